@@ -1,0 +1,3 @@
+"""kdsl compiles index notation to tuned Triton kernels."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,147 @@
+"""A kernel's statements to equations, each with its whole domain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kdsl.diagnostics import ErrorList, error, suggest
+from kdsl.semantics import build
+from kdsl.semantics.elaborate import CONSTANTS, Elaborator, Place
+from kdsl.semantics.expr import TRUE, Expr, Given, Size, Tensor, axes_in_order, conjuncts
+from kdsl.semantics.kernel import Equation, Origin, Requirement
+from kdsl.semantics.names import Ambiguous, Def, Let, Scope
+from kdsl.semantics.printing import show
+from kdsl.semantics.prover import Prover
+from kdsl.semantics.signature import static_value
+from kdsl.syntax import tree
+
+_NOT_YET_KNOWN = Size("?")
+
+
+@dataclass(frozen=True)
+class Body:
+    equations: tuple[Equation, ...]
+    requirements: tuple[Requirement, ...]
+    origins: dict[Expr, Origin]
+
+
+def check_body(statements: tuple[tree.Node, ...], scope: Scope) -> Body:
+    """Reads the statements twice: to see which dimensions each index addresses, then with the ranges that gives."""
+    survey = _BodyReader(lambda _name: _NOT_YET_KNOWN)
+    survey.read(statements, scope)
+    ranges = _infer_ranges(survey)
+    survey.check_unused_lets()
+    lets = {
+        part.name.text: part for each in statements for part in tree.descendants(each) if isinstance(part, tree.Let)
+    }
+
+    def range_of(name: tree.Name) -> Expr:
+        if name.text in ranges:
+            return ranges[name.text]
+        if name.text in lets:
+            hint = f"it is known only inside the block of line {lets[name.text].span.line}; move it out"
+            raise error(f"let '{name.text}' is not known here", name.span, hint)
+        bound_it = f"write {name.text} < N in a for or a reducer, or use it as a whole subscript"
+        hint = suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
+        raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
+
+    reader = _BodyReader(range_of)
+    reader.read(statements, scope)
+    return Body(tuple(reader.equations), tuple(reader.requirements), reader.elaborator.origins)
+
+
+def _infer_ranges(survey: _BodyReader) -> dict[str, Expr]:
+    prover = Prover().assuming(requirement.condition for requirement in survey.requirements)
+    first_uses: dict[str, tuple[Expr, tree.Node]] = {}
+    for index, size, node in survey.elaborator.whole_subscripts:
+        if index.hi is not _NOT_YET_KNOWN:
+            continue
+        first_size, first_node = first_uses.setdefault(index.name, (size, node))
+        if size is not first_size and not prover.equal(size, first_size):
+            message = f"index '{index.name}' runs over {show(size)} here, but over {show(first_size)}"
+            hint = f"give both dimensions one size, or bound the index: for {index.name} < {show(first_size)}"
+            raise error(f"{message} on line {first_node.span.line}", node.span, hint)
+    return {name: size for name, (size, _) in first_uses.items()}
+
+
+class _BodyReader:
+    def __init__(self, range_of: Callable[[tree.Name], Expr]) -> None:
+        self.elaborator = Elaborator()
+        self.equations: list[Equation] = []
+        self.requirements: list[Requirement] = []
+        self._range_of = range_of
+        self._lets: list[tuple[tree.Let, Place]] = []
+        self._errors = ErrorList()
+
+    def read(self, statements: tuple[tree.Node, ...], scope: Scope) -> None:
+        self._block(statements, Place(scope, range_of=self._range_of), TRUE)
+        self._errors.raise_if_any()
+
+    def check_unused_lets(self) -> None:
+        for let, place in self._lets:
+            if let not in self.elaborator.used_lets:
+                with self._errors.attempt(let.span):
+                    self.elaborator.value(let.name, place)
+        self._errors.raise_if_any()
+
+    def _block(self, statements: tuple[tree.Node, ...], place: Place, predicate: Expr) -> None:
+        place = replace(place, scope=place.scope.new_child())
+        for let in (statement for statement in statements if isinstance(statement, tree.Let)):
+            name = let.name.text
+            if (
+                name in CONSTANTS
+                or place.index_named(name)
+                or not isinstance(place.scope.get(name), Def | Ambiguous | None)
+            ):
+                raise error(f"'{name}' is already defined", let.name.span, "a name keeps one meaning; pick another")
+            place.scope[name] = Let(let, place.scope)
+            self._lets.append((let, place))
+        for statement in statements:
+            with self._errors.attempt(statement.span):
+                match statement:
+                    case tree.Equation():
+                        self.equations.append(self._equation(statement, place, predicate))
+                    case tree.For():
+                        self._for(statement, place, predicate)
+                    case tree.Require(span, node):
+                        condition = self.elaborator.condition(node, replace(place, range_of=None))
+                        message = f"it requires {' '.join(node.span.text.split())}"
+                        self.requirements.append(Requirement(static_value(condition, node, "a require"), message, span))
+
+    def _for(self, node: tree.For, place: Place, predicate: Expr) -> None:
+        taken = {index.name for index in axes_in_order(*place.indices, predicate)}
+        for binder in node.domain.binders:
+            if binder.index.text in taken:
+                message = f"index '{binder.index.text}' is already in use by an enclosing for"
+                raise error(message, binder.span, "rename it, or add the condition to that for")
+        _, condition, inside = self.elaborator.domain(node.domain, place)
+        self._block(node.body, inside, build.op("and", predicate, condition))
+
+    def _equation(self, node: tree.Equation, place: Place, predicate: Expr) -> Equation:
+        target = _writable(node.target, place.scope)
+        subscripts = self.elaborator.subscripts(node.target, target, node.subscripts, place)
+        value = self.elaborator.number(node.value, place)
+        if node.accumulates and "bool" in target.element.choices:
+            raise error("cannot accumulate into bool", node.span, "count in i32, or write true with '='")
+        mentioned = axes_in_order(*subscripts, value, predicate, *place.indices)
+        indices = (*(index for index in mentioned if index not in place.indices), *place.indices)
+        equation = Equation(target, subscripts, value, indices, predicate, node.accumulates, node.span)
+        present = conjuncts(target.condition)
+        for part in equation.expressions:
+            for name, use in part.optionals.items():
+                if Given(name) not in present:
+                    hint = f"say what to use without it: ({show(use)} ?? 0)"
+                    raise error(f"optional '{name}' is used outside any '??'", self.elaborator.origins[use].span, hint)
+        return equation
+
+
+def _writable(name: tree.Name, scope: Scope) -> Tensor:
+    found = scope.get(name.text)
+    if isinstance(found, Tensor) and found.role != "input":
+        return found
+    if isinstance(found, Tensor):
+        raise error(f"'{name.text}' is an input, so it cannot be written", name.span, "mark it inout, or add an output")
+    writable = [each for each, what in scope.items() if isinstance(what, Tensor) and what.role != "input"]
+    hint = suggest(name.text, writable, f"to name a value, write let {name.text} = ...")
+    raise error(f"'{name.text}' is not an output or an inout", name.span, hint)

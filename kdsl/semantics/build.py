@@ -1,0 +1,127 @@
+"""Constructors that keep the graph well typed: they insert conversions and fold constants."""
+
+import functools
+from collections.abc import Iterable
+
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import (
+    BOOL,
+    CHOICE,
+    F32,
+    FALSE,
+    FLOAT_FUNCTIONS,
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Index,
+    Op,
+    Reduce,
+    Select,
+    promote,
+)
+from kdsl.semantics.static import OPERATIONS
+
+_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_RIGHT_IDENTITY = {"+": ZERO, "-": ZERO, "*": ONE, "//": ONE, "cdiv": ONE, "exact_div": ONE}
+
+
+def op(name: str, *args: Expr) -> Expr:
+    if name in ("and", "or"):
+        return _logical(name, *args)
+    if name == "not":
+        return negate(args[0])
+    if name == "**" and isinstance(args[1], Const) and args[1].is_integer:
+        base = as_number(args[0])
+        args = (base if int(args[1].value) >= 0 else as_float(base), args[1])
+    elif name in FLOAT_FUNCTIONS or name == "/":
+        args = tuple(map(as_float, args))
+    elif not (name in ("&", "|", "^", "==", "!=") and promote(arg.types for arg in args) in (BOOL, CHOICE)):
+        args = _unify(*map(as_number, args))
+    if name in ("floor", "ceil") and args[0].is_integer:
+        return args[0]
+    if args[-1] is _RIGHT_IDENTITY.get(name) and args[0].is_integer:
+        return args[0]
+    if name in ("+", "*") and args[0] is _RIGHT_IDENTITY[name]:
+        return args[1]
+    return _fold(Op(name, args))
+
+
+def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    if then.types != otherwise.types:
+        then, otherwise = _unify(as_number(then), as_number(otherwise))
+    if isinstance(condition, Const):
+        return then if condition.value else otherwise
+    return then if then is otherwise else Select(condition, then, otherwise)
+
+
+def negate(condition: Expr) -> Expr:
+    match condition:
+        case Const(value):
+            return Const(not value)
+        case Op("not", (inner,)):
+            return inner
+        case Op(name, (left, right)) if name in _OPPOSITE and ValueType.F32 not in left.types | right.types:
+            return Op(_OPPOSITE[name], (left, right))  # not for floats, where NaN fails both
+    return Op("not", (condition,))
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: op("and", a, b), dict.fromkeys(conditions), TRUE)
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: op("or", a, b), dict.fromkeys(conditions), FALSE)
+
+
+def product(factors: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: op("*", a, b), factors, ONE)
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: op("+", a, b), terms, ZERO)
+
+
+def length(index: Index) -> Expr:
+    """`hi - lo`, which is negative for some empty ranges."""
+    return op("-", index.hi, index.lo)
+
+
+def as_number(value: Expr) -> Expr:
+    return _fold(Op("int", (value,))) if value.types == BOOL else value
+
+
+def as_float(value: Expr) -> Expr:
+    match value:
+        case _ if value.types == F32:
+            return value
+        case Reduce("max" | "min"):  # so that an empty domain gives an infinity
+            return Reduce(value.kind, value.indices, value.predicate, as_float(value.body))
+        case Op("**", (base, exponent)):  # so that 10 ** i need not fit an integer
+            return op("**", as_float(base), exponent)
+        case Select(condition, Const() as then, Const() as otherwise):
+            return Select(condition, as_float(then), as_float(otherwise))
+    return _fold(Op("float", (value,)))
+
+
+def _unify(*values: Expr) -> tuple[Expr, ...]:
+    return tuple(map(as_float, values)) if promote(value.types for value in values) == F32 else values
+
+
+def _logical(name: str, left: Expr, right: Expr) -> Expr:
+    neutral, decisive = (TRUE, FALSE) if name == "and" else (FALSE, TRUE)
+    if left is neutral or right is decisive:
+        return right
+    return left if right is neutral or left is decisive else Op(name, (left, right))
+
+
+def _fold(node: Op) -> Expr:
+    values = [arg.value for arg in node.args if isinstance(arg, Const)]
+    if len(values) < len(node.args) or any(value != value for value in values):
+        return node
+    try:
+        result = OPERATIONS[node.op](*values)
+    except (ArithmeticError, ValueError):
+        return node  # log(0) and the like keep their IEEE meaning
+    return node if isinstance(result, int) and not -(2**63) <= result < 2**63 else Const(result)

@@ -1,0 +1,328 @@
+"""The typed expression graph.
+
+Nodes are interned: two that mean the same are one object, so `is`, `==` and hashing cost nothing however
+deep the graph, and a repeated subexpression is shared. `let`, `def` and `??` are gone by this stage.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+from kdsl.semantics.dtypes import Element, ValueType
+
+Types = frozenset[ValueType]
+BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
+
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+LOGICAL = ("and", "or", "not")
+FLOAT_FUNCTIONS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "tf32")
+
+
+class _Interned(type):
+    nodes: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Any]] = weakref.WeakValueDictionary()
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        node = super().__call__(*args, **kwargs)
+        # repr keeps 1, 1.0, true and the two zeros apart.
+        parts = (repr(part) if isinstance(part, int | float) else part for part in vars(node).values())
+        return _Interned.nodes.setdefault((cls, *parts), node)
+
+
+@dataclass(frozen=True, eq=False)
+class Expr(metaclass=_Interned):
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        parts = (getattr(self, each.name) for each in fields(self))
+        flat = (item for part in parts for item in (part if isinstance(part, tuple) else (part,)))
+        return tuple(item for item in flat if isinstance(item, Expr))
+
+    def map_children(self, change: Callable[[Expr], Expr]) -> Expr:
+        def apply(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return tuple(map(apply, part))
+            return change(part) if isinstance(part, Expr) else part
+
+        if not self.children:
+            return self
+        return type(self)(*(apply(getattr(self, each.name)) for each in fields(self)))
+
+    @cached_property
+    def types(self) -> Types:
+        """The value's type, or several if it depends on a type variable."""
+        raise NotImplementedError
+
+    @cached_property
+    def axes(self) -> frozenset[Index]:
+        """The indices that the value mentions and no reducer in it binds."""
+        return frozenset().union(*(child.axes for child in self.children))
+
+    @cached_property
+    def reach(self) -> frozenset[Index]:
+        """The axes, and the indices that their bounds depend on."""
+        return self.axes.union(*(child.reach for axis in self.axes for child in axis.children))
+
+    @cached_property
+    def is_static(self) -> bool:
+        """Whether sizes, types and options alone give the value, so that the host can work it out."""
+        return not isinstance(self, Index | Scalar | Load | Reduce | Cast) and all(c.is_static for c in self.children)
+
+    @cached_property
+    def optionals(self) -> dict[str, Expr]:
+        """The optional arguments that must be present to evaluate this, each with a use of it."""
+        if isinstance(self, Select) and isinstance(conjuncts(self.condition)[0], Given):
+            return self.otherwise.optionals
+        used = {name: use for child in self.children for name, use in child.optionals.items()}
+        if isinstance(self, OptionalScalar):
+            used[self.name] = self
+        elif isinstance(self, Load) and self.tensor.optional:
+            used[self.tensor.name] = self
+        return used
+
+    @cached_property
+    def height(self) -> int:
+        return 1 + max((child.height for child in self.children), default=0)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.types <= INT | I64
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    """A number or truth value, or the name of a function or type."""
+
+    value: bool | int | float | str
+
+    @cached_property
+    def types(self) -> Types:
+        if isinstance(self.value, bool):
+            return BOOL
+        if isinstance(self.value, int):
+            return INT if -(2**31) <= self.value < 2**31 else I64
+        return CHOICE if isinstance(self.value, str) else F32
+
+
+ZERO, ONE, TRUE, FALSE = Const(0), Const(1), Const(True), Const(False)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Expr):
+    name: str
+    type: ValueType = ValueType.INT
+
+    @cached_property
+    def types(self) -> Types:
+        return frozenset({self.type})
+
+
+class Size(Variable):
+    """A size solved from the arguments' shapes."""
+
+
+class Option(Variable):
+    """A `const`, or a type variable as a choice of type."""
+
+
+class Scalar(Variable):
+    """A number passed at run time."""
+
+
+class OptionalScalar(Scalar):
+    """A scalar that may be left out."""
+
+
+class Knob(Variable):
+    """A value that the tuner picks, such as `tile.m`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Expr):
+    """Whether an optional argument is present."""
+
+    name: str
+    types = BOOL
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Expr):
+    """An index that runs over `lo..hi`. Indices of one name with different bounds are different indices.
+
+    `tag` tells apart two that would otherwise be equal.
+    """
+
+    name: str
+    lo: Expr
+    hi: Expr
+    tag: int = 0
+    types = INT
+
+    @cached_property
+    def axes(self) -> frozenset[Index]:
+        return frozenset({self})
+
+    @property
+    def is_rectangular(self) -> bool:
+        return all(bound.is_static for bound in self.children)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    element: Element
+    shape: tuple[Expr, ...]
+    role: str = "input"  # input, inout or output; schedules add scratch
+    folded: bool = False  # the first dimension is written *M
+    optional: bool = False
+    condition: Expr = TRUE  # when an output exists
+    unique: bool = False
+    splits: Expr | None = None
+    drawn_from: tuple[Expr, Expr] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of a tensor, widened."""
+
+    tensor: Tensor
+    subscripts: tuple[Expr, ...]
+
+    @cached_property
+    def types(self) -> Types:
+        return self.tensor.element.value_types
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Expr):
+    """An operator or built-in function, by its name in the language.
+
+    Beyond those: `neg` is unary minus, `exact_div` is the `/` of a shape, and `float` and `int` widen without
+    rounding. An integer operand of float arithmetic is always wrapped in `float`, and a bool in `int`, except
+    that a literal exponent stays an integer. `and` and `or` evaluate their right side only where it matters.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+
+    @cached_property
+    def types(self) -> Types:
+        if self.op in COMPARISONS or self.op in LOGICAL:
+            return BOOL
+        if self.op in FLOAT_FUNCTIONS or self.op in ("/", "float"):
+            return F32
+        return INT if self.op == "int" else promote(arg.types for arg in self.args)
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Expr):
+    """`value` rounded to an element type, then widened again."""
+
+    element: Element
+    value: Expr
+
+    @cached_property
+    def types(self) -> Types:
+        return self.element.value_types
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Expr):
+    """`then if condition else otherwise`. Only the side that is taken need be in range or present."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    @cached_property
+    def types(self) -> Types:
+        return promote((self.then.types, self.otherwise.types))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Expr):
+    """A reducer over the points of `indices` where `predicate` holds. `value` is `attend`'s second argument.
+
+    An index may be one that is also bound outside. Inside the reducer, the inner binding counts.
+    """
+
+    kind: str
+    indices: tuple[Index, ...]
+    predicate: Expr
+    body: Expr
+    value: Expr | None = None
+
+    @cached_property
+    def types(self) -> Types:
+        return INT if self.kind in ("argmax", "first_at_max") else self.body.types
+
+    @cached_property
+    def axes(self) -> frozenset[Index]:
+        bounds = (bound for index in self.indices for bound in index.children)
+        return frozenset().union(*(part.axes for part in (*self.children, *bounds))) - set(self.indices)
+
+
+def promote(operands: Iterable[Types]) -> Types:
+    result = BOOL
+    for types in operands:
+        result = frozenset(max(a, b) for a in result for b in types)
+    return result
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct node under the roots, bounds of indices included, children first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(node.children))
+
+
+def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
+    """The reach of the roots by first mention, each index after those that its bounds use."""
+    reach = frozenset().union(*(root.reach for root in roots))
+    return tuple(node for node in walk(*roots) if isinstance(node, Index) and node in reach)
+
+
+def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
+    if isinstance(predicate, Op) and predicate.op == "and":
+        return tuple(dict.fromkeys(part for arg in predicate.args for part in conjuncts(arg)))
+    return () if predicate is TRUE else (predicate,)
+
+
+def rewrite(root: Expr, rule: Callable[[Expr, Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:
+    """Rebuilds a graph from the leaves up. `rule` gets each node as it was, and with its new children."""
+    done = {} if done is None else done
+    for node in walk(root):
+        if node not in done:
+            done[node] = rule(node, node.map_children(done.__getitem__))
+    return done[root]
+
+
+def substitute(root: Expr, changes: Mapping[Any, Expr], moved: Callable[[Expr, Expr], None] | None = None) -> Expr:
+    """Replaces free indices. `moved` hears of each node that changed."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(node: Expr) -> Expr:
+        if node.reach.isdisjoint(changes):
+            return node
+        if node not in done:
+            if node in changes:
+                done[node] = changes[node]
+            elif isinstance(node, Reduce) and not changes.keys().isdisjoint(node.indices):
+                free = {index: to for index, to in changes.items() if index not in node.indices}
+                done[node] = substitute(node, free, moved)
+            else:
+                done[node] = node.map_children(visit)
+            if moved is not None:
+                moved(node, done[node])
+        return done[node]
+
+    return visit(root)

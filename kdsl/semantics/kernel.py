@@ -1,0 +1,144 @@
+"""A checked kernel: all that the reference and the schedules need to know."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kdsl.diagnostics import Span
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.expr import Expr, Index, Tensor
+
+Value = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class ScalarParameter:
+    name: str
+    type: ValueType
+    default: Expr | None
+    optional: bool
+
+
+@dataclass(frozen=True)
+class OptionParameter:
+    """A `const`. A choice of function or type is its name, as a string."""
+
+    name: str
+    default: Value
+    choices: tuple[Value, ...] | None
+    is_type: bool = False
+
+
+Parameter = Tensor | ScalarParameter | OptionParameter
+
+
+@dataclass(frozen=True)
+class Equation:
+    """`target[subscripts] = value` at each point of `indices` where `predicate` holds.
+
+    The bounds of an index use only those before it. Storing rounds to the target's element type.
+    """
+
+    target: Tensor
+    subscripts: tuple[Expr, ...]
+    value: Expr
+    indices: tuple[Index, ...]
+    predicate: Expr
+    accumulates: bool
+    span: Span
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.indices, self.predicate, *self.subscripts, self.value)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A static condition that a call must meet, and what to say if it does not."""
+
+    condition: Expr
+    message: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class KnobSetting:
+    name: str
+    values: tuple[Value, ...]
+    span: Span
+
+
+@dataclass(frozen=True)
+class Tuning:
+    knobs: tuple[KnobSetting, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    """One shape to run a kernel on: a point of a workload."""
+
+    label: str
+    # Every type variable, size and option, and the scalars and one-element tensors that were given a value.
+    values: Mapping[str, Value]
+    # The optional arguments that are present.
+    given: frozenset[str] = frozenset()
+    # Equations that give whole tensors. Each may read those before it.
+    fills: tuple[Equation, ...] = ()
+    # A tensor's dimensions in memory order, slowest first.
+    orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """`grad kernel(upstream) -> (inputs) = backward(arguments)`. An argument is a name, or a literal in a tuple."""
+
+    upstream: tuple[str, ...]
+    inputs: tuple[str, ...]
+    backward: str
+    arguments: tuple[str | tuple[Value], ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was written, and the `let` that names it, if one does."""
+
+    span: Span
+    let_name: str | None = None
+    let_span: Span | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    doc: str | None
+    span: Span
+    type_variables: tuple[Element, ...]
+    sizes: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+    outputs: tuple[Tensor, ...]
+    equations: tuple[Equation, ...]
+    # The spec's `require` lines, then the conditions under which subscripts stay in range.
+    requirements: tuple[Requirement, ...]
+    origins: Mapping[Expr, Origin]
+    tuning: Tuning = Tuning()
+    cases: tuple[Case, ...] = ()
+    gradients: tuple[Gradient, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensor parameters, `inout` ones included."""
+        return tuple(each for each in self.parameters if isinstance(each, Tensor))
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def scalars(self) -> tuple[ScalarParameter, ...]:
+        return tuple(each for each in self.parameters if isinstance(each, ScalarParameter))
+
+    @property
+    def options(self) -> tuple[OptionParameter, ...]:
+        return tuple(each for each in self.parameters if isinstance(each, OptionParameter))

@@ -1,0 +1,64 @@
+"""The type rules of operators, and the errors for breaking them."""
+
+from kdsl.diagnostics import Span, error
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import BOOL, CHOICE, ZERO, Const, Expr, Given
+from kdsl.semantics.prover import Prover
+
+_INTEGER_ONLY = ("&", "|", "^", "<<", ">>", "~", "cdiv")
+
+
+def number(value: Expr, span: Span) -> Expr:
+    if value.types == CHOICE:
+        raise error(f"'{span.text}' is a function or type, not a number", span, "call it, or compare it with ==")
+    return value
+
+
+def integer(value: Expr, span: Span, what: str) -> Expr:
+    value = build.as_number(number(value, span))
+    if not value.is_integer:
+        hint = (
+            "'/' is always floating: divide with //" if "/" in span.text else "round it with a cast, such as i32(...)"
+        )
+        kind = "is a float" if len(value.types) == 1 else "may be a float"
+        raise error(f"{what} must be an integer, but this {kind}", span, hint)
+    return value
+
+
+def truth(value: Expr, span: Span) -> Expr:
+    """A condition. As in Python, an integer counts as true unless it is 0."""
+    if value.types == BOOL:
+        return value
+    if ValueType.F32 in number(value, span).types:
+        raise error("a condition must be true or false, but this is a float", span, f"compare it: {span.text} != 0")
+    return build.op("!=", value, ZERO)
+
+
+def operate(operator: str, operands: list[tuple[Expr, Span]]) -> Expr:
+    values = [number(value, span) for value, span in operands]
+    if operator in ("and", "or"):
+        for value, span in operands:
+            if value.types != BOOL:
+                raise error(f"'{operator}' needs true or false", span, f"compare the number: {span.text} != 0")
+    if operator in _INTEGER_ONLY:
+        for value, span in operands:
+            integer(value, span, f"an operand of '{operator}'")
+    if operator in ("//", "%", "cdiv") and values[1] is ZERO:
+        raise error("division by zero", operands[1][1], "divide by something else")
+    if operator == "~" and values[0].types == BOOL:
+        return build.negate(values[0])
+    if len(values) == 1 and operator in ("+", "-"):
+        return build.as_number(values[0]) if operator == "+" else build.op("neg", values[0])
+    if operator == "**" and not isinstance(values[1], Const) and not _is_natural(build.as_number(values[1])):
+        values[0] = build.as_float(values[0])  # 2 ** -h is a fraction
+    return build.op(operator, *values)
+
+
+def fall_back(value: Expr, fallback: Expr) -> Expr:
+    """`value ?? fallback`."""
+    return build.select(build.all_of(map(Given, sorted(value.optionals))), value, fallback)
+
+
+def _is_natural(exponent: Expr) -> bool:
+    return exponent.is_integer and Prover().nonnegative(exponent)

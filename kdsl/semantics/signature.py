@@ -1,0 +1,268 @@
+"""A kernel's type variables, sizes, parameters and outputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kdsl.diagnostics import error, suggest
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
+from kdsl.semantics.elaborate import Elaborator, Place
+from kdsl.semantics.expr import (
+    BOOL,
+    F32,
+    INT,
+    TRUE,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Given,
+    Option,
+    OptionalScalar,
+    Scalar,
+    Size,
+    Tensor,
+    walk,
+)
+from kdsl.semantics.kernel import OptionParameter, Parameter, Requirement, ScalarParameter, Value
+from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_distinct
+from kdsl.semantics.polynomial import polynomial
+from kdsl.syntax import tree
+
+_SHAPE_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "exact_div", "//": "//", "%": "%"}
+
+
+@dataclass(frozen=True)
+class Signature:
+    type_variables: tuple[Element, ...]
+    sizes: tuple[str, ...]
+    parameters: tuple[Parameter, ...]
+    outputs: tuple[Tensor, ...]
+    requirements: tuple[Requirement, ...]
+    scope: Scope
+
+
+def check_signature(node: tree.Kernel, file_scope: Scope) -> Signature:
+    check_distinct([each.name for each in (*node.type_variables, *node.parameters, *node.outputs)], "parameters")  # type: ignore[attr-defined]
+    return _SignatureChecker(node, file_scope).check()
+
+
+def literal_value(node: tree.Node, scope: Scope, what: str) -> Value:
+    value = Elaborator().value(node, Place(scope))
+    if not isinstance(value, Const):
+        raise error(f"{what} must be a literal", node.span, "write a number, true or false")
+    return value.value
+
+
+def static_value(value: Expr, node: tree.Node, what: str) -> Expr:
+    if not value.is_static:
+        raise error(f"{what} may use only sizes, types and options", node.span, "make a scalar that it needs a const")
+    return value
+
+
+class _SignatureChecker:
+    def __init__(self, node: tree.Kernel, file_scope: Scope) -> None:
+        self.node = node
+        self.file_scope = file_scope
+        self.scope = file_scope.new_child()
+        self.place = Place(self.scope)
+        self.elaborator = Elaborator()
+        self.sizes: dict[str, tree.Name] = {}
+        self.requirements: list[Requirement] = []
+        self.arguments = [each for each in node.parameters if isinstance(each, tree.Argument)]
+
+    def check(self) -> Signature:
+        type_variables = tuple(map(self._type_variable, self.node.type_variables))
+        parameters: dict[str, Parameter] = {
+            each.name.text: self._option(each) for each in self.node.parameters if isinstance(each, tree.Option)
+        }
+        self._declare_sizes()
+        for argument in self.arguments:
+            parameters[argument.name.text] = (
+                self._scalar(argument) if argument.shape is None else self._tensor(argument)
+            )
+        inputs = [each for each in parameters.values() if isinstance(each, Tensor)]
+        outputs = tuple(self._output(output, inputs) for output in self.node.outputs)
+        self._check_solvable(inputs)
+        self._check_types_bound(inputs)
+        ordered = tuple(parameters[each.name.text] for each in self.node.parameters)
+        return Signature(type_variables, tuple(self.sizes), ordered, outputs, tuple(self.requirements), self.scope)
+
+    def _type_variable(self, node: tree.TypeVariable) -> Element:
+        _check_not_a_type(node.name)
+        choices: list[str] = []
+        for choice in node.choices:
+            if choice.text not in DTYPES and choice.text not in TYPE_CLASSES:
+                raise _unknown_type(choice, [*DTYPES, *TYPE_CLASSES])
+            choices += TYPE_CLASSES.get(choice.text, (choice.text,))
+        element = self.scope[node.name.text] = Element(node.name.text, tuple(dict.fromkeys(choices)))
+        return element
+
+    def _option(self, node: tree.Option) -> OptionParameter:
+        name = node.name.text
+        names = [
+            each for each in node.choices or () if isinstance(each, tree.Name) and each.text not in ("true", "false")
+        ]
+        if not names:
+            default = literal_value(node.default, self.file_scope, "the default of a const")
+            choices = node.choices and tuple(literal_value(each, self.file_scope, "a choice") for each in node.choices)
+            if choices and (default not in choices or {type(each) for each in choices} != {type(default)}):
+                raise error("the default must be one of the choices", node.default.span, "use one type for them all")
+            self.scope[name] = Option(name, max(Const(default).types))
+            return OptionParameter(name, default, choices)
+        meanings = {each.text: self.elaborator.callee(each, Place(self.file_scope)) for each in names}
+        functions = tuple((text, each) for text, each in meanings.items() if isinstance(each, Def | Builtin))
+        if len(names) != len(node.choices or ()) or 0 < len(functions) < len(meanings):
+            raise error("the choices must all be of one kind", node.span, "list only functions, types or numbers")
+        default = node.default.span.text
+        if default not in meanings:
+            raise error("the default must be one of the choices", node.default.span, f"pick from {', '.join(meanings)}")
+        _check_not_a_type(node.name)
+        chooser = Option(name, ValueType.CHOICE)
+        self.scope[name] = FunctionChoice(chooser, functions) if functions else Element(name, tuple(meanings))
+        return OptionParameter(name, default, tuple(meanings), is_type=not functions)
+
+    def _declare_sizes(self) -> None:
+        taken = [each.name for each in (*self.node.type_variables, *self.node.parameters, *self.node.outputs)]  # type: ignore[attr-defined]
+        dimensions = [dimension for argument in self.arguments for dimension in argument.shape or ()]
+        parts = [part for dimension in dimensions for part in tree.descendants(dimension)]
+        skipped = {name.text for name in taken} | {"true", "false"}
+        called = {part.function for part in parts if isinstance(part, tree.Call)}
+        for part in parts:
+            if isinstance(part, tree.Name) and part.text not in skipped and part not in called:
+                self.sizes.setdefault(part.text, part)
+                self.scope[part.text] = Size(part.text)
+        check_distinct([*taken, *self.sizes.values()], "parameters or sizes")
+
+    def _element(self, name: tree.Name) -> Element:
+        found = self.scope.get(name.text)
+        if isinstance(found, Element):
+            return found
+        if name.text in DTYPES:
+            return Element.fixed(name.text)
+        if name.text in TYPE_CLASSES:
+            raise error(f"'{name.text}' is a class of types", name.span, f"declare <T: {name.text}> and write T here")
+        raise _unknown_type(name, [*DTYPES, *(each for each, what in self.scope.items() if isinstance(what, Element))])
+
+    def _scalar(self, node: tree.Argument) -> ScalarParameter:
+        name, element = node.name.text, self._element(node.element)
+        if node.inout or node.promises:
+            raise error(
+                f"'{name}' is a Python number, not a tensor", node.span, f"for one element, write {element.name}[]"
+            )
+        value_type = max(element.value_types)
+        scalar = (OptionalScalar if node.optional else Scalar)(name, value_type)
+        self.scope[name] = scalar if element.name in ("f32", "i32", "i64", "bool") else Cast(element, scalar)
+        if node.default is None:
+            return ScalarParameter(name, value_type, None, node.optional)
+        if node.optional:
+            raise error("an optional argument's default is None", node.default.span, "remove the '?' or the default")
+        default = static_value(self.elaborator.number(node.default, self.place), node.default, "a default")
+        if (default.types == BOOL) != (scalar.types == BOOL) or (default.types == F32 and scalar.types != F32):
+            raise error(f"this default is not of type {element.name}", node.default.span, "change one to match")
+        return ScalarParameter(name, value_type, build.as_float(default) if scalar.types == F32 else default, False)
+
+    def _tensor(self, node: tree.Argument) -> Tensor:
+        if node.default is not None:
+            raise error("a tensor has no default", node.default.span, "put '?' after the shape to make it optional")
+        tensor = self._shaped(node, "inout" if node.inout else "input")
+        if node.optional:
+            tensor = replace(tensor, optional=True, condition=Given(tensor.name) if node.inout else TRUE)
+        for promise in node.promises:
+            if not tensor.element.value_types <= {ValueType.INT, ValueType.I64}:
+                if promise.kind != "in":
+                    raise error(f"'{promise.kind}' is a promise about integers", promise.span, "use i32 or i64")
+            if promise.kind == "splits" and len(tensor.shape) != 1:
+                raise error("'splits' is a promise about a list of offsets", promise.span, "give it the shape [B + 1]")
+            args = [self._promised(arg, promise) for arg in promise.args]
+            if promise.kind == "in":
+                tensor = replace(tensor, drawn_from=(args[0], args[1]))
+            else:
+                tensor = replace(tensor, splits=args[0]) if args else replace(tensor, unique=True)
+        self.scope[tensor.name] = tensor
+        return tensor
+
+    def _promised(self, node: tree.Node, promise: tree.Promise) -> Expr:
+        if promise.kind == "splits" or "/" in node.span.text:
+            return self._size(node)
+        return static_value(self.elaborator.number(node, self.place), node, "a range")
+
+    def _output(self, node: tree.Output, inputs: list[Tensor]) -> Tensor:
+        if node.shape is None:
+            raise error("an output is a tensor", node.span, f"for one element, write {node.element.text}[]")
+        tensor = self._shaped(node, "output")
+        if tensor.folded and not any(each.folded and each.shape[0] is tensor.shape[0] for each in inputs):
+            raise error("no parameter has these leading dimensions", node.shape[0].span, "star them in a parameter too")
+        if node.condition is not None:
+            optional = {each.name.text: Given(each.name.text) for each in self.arguments if each.optional}
+            condition = self.elaborator.condition(node.condition, Place(self.scope.new_child(dict(optional))))
+            tensor = replace(tensor, condition=static_value(condition, node.condition, "an output's condition"))
+        self.scope[tensor.name] = tensor
+        return tensor
+
+    def _shaped(self, node: tree.Argument | tree.Output, role: str) -> Tensor:
+        dimensions = node.shape or ()
+        shape = tuple(self._size(dimension.size) for dimension in dimensions)
+        for position, dimension in enumerate(dimensions):
+            if dimension.starred and (position > 0 or not isinstance(shape[0], Size)):
+                raise error("only a first dimension that is one name may have a '*'", dimension.span, "write [*M, ...]")
+        return Tensor(node.name.text, self._element(node.element), shape, role, bool(shape) and dimensions[0].starred)
+
+    def _size(self, node: tree.Node) -> Expr:
+        if isinstance(node, tree.Operation) and node.operator in _SHAPE_OPERATORS and len(node.operands) == 2:
+            left, right = map(self._size, node.operands)
+            if right is ZERO and node.operator in ("/", "//", "%"):
+                raise error("division by zero", node.operands[1].span, "divide by something else")
+            return build.op(_SHAPE_OPERATORS[node.operator], left, right)
+        if isinstance(node, tree.Call) and node.function.text == "cdiv" and len(node.args) == 2:
+            return build.op("cdiv", *map(self._size, node.args))
+        if isinstance(node, tree.Name) and any(node.text == each.name.text for each in self.arguments):
+            raise error("a shape may use only sizes and options", node.span, f"write const {node.text} = ...")
+        size = static_value(self.elaborator.integer(node, self.place, "a size"), node, "a shape")
+        if isinstance(size, Const) and int(size.value) < 0:
+            raise error("a size cannot be negative", node.span, "use 0 or more")
+        if isinstance(size, Option) and size.types == INT:
+            rule = Requirement(
+                build.op(">=", size, ZERO), f"{size.name} is a size, so it cannot be negative", node.span
+            )
+            self.requirements += [] if any(rule.condition is r.condition for r in self.requirements) else [rule]
+        return size
+
+    def _check_solvable(self, inputs: list[Tensor]) -> None:
+        unknown = {Size(name) for name in self.sizes}
+        dimensions = [size for tensor in inputs for size in tensor.shape]
+        while solved := {size for each in dimensions if (size := _solved_by(each, unknown)) is not None}:
+            unknown -= solved
+        for name, node in self.sizes.items():
+            if Size(name) in unknown:
+                hint = f"give some parameter a dimension in which {name} is the only unknown, or make it a const"
+                raise error(f"size '{name}' cannot be solved from the arguments", node.span, hint)
+
+    def _check_types_bound(self, inputs: list[Tensor]) -> None:
+        for variable in self.node.type_variables:
+            name = variable.name.text
+            if all(tensor.element.name != name for tensor in inputs):
+                hint = f"let the caller choose it: const {name} in {{f16, bf16}} = bf16"
+                raise error(f"no tensor argument binds the type '{name}'", variable.span, hint)
+
+
+def _solved_by(dimension: Expr, unknown: set[Size]) -> Size | None:
+    """The one unknown size that the dimension's value gives away."""
+    mentioned = [node for node in walk(dimension) if isinstance(node, Size) and node in unknown]
+    if len(mentioned) != 1:
+        return None
+    expanded = polynomial(dimension)
+    hidden = any(mentioned[0] in walk(*atom.children) for atom in expanded.atoms)
+    return mentioned[0] if not hidden and expanded.powers_of(mentioned[0]) in ({1}, {-1}) else None
+
+
+def _check_not_a_type(name: tree.Name) -> None:
+    if name.text in DTYPES:
+        raise error(f"'{name.text}' is already a type", name.span, "pick another name")
+
+
+def _unknown_type(name: tree.Name, known: list[str]) -> Exception:
+    return error(
+        f"unknown type '{name.text}'", name.span, suggest(name.text, known, f"the types are {', '.join(known)}")
+    )

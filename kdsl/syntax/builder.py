@@ -1,0 +1,200 @@
+"""lark's parse tree to `kdsl.syntax.tree`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import lark
+
+from kdsl.diagnostics import Source, Span, error
+from kdsl.syntax import tree
+
+LANGUAGE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Filtered(tree.Node):
+    item: tree.Node
+    predicate: tree.Node
+
+
+def _unquote(literal: str) -> str:
+    quotes = 3 if literal.startswith('"""') else 1
+    return re.sub(r"""\\(["'\\])""", r"\1", literal[quotes:-quotes])
+
+
+class TreeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, tree.File]):
+    def __init__(self, source: Source) -> None:
+        super().__init__(visit_tokens=False)
+        self._rules = _Rules(source)
+
+    def __default__(self, data: str, children: list[Any], meta: lark.tree.Meta) -> Any:
+        rule = getattr(self._rules, data, None)
+        if rule is None:
+            return tuple(children)
+        span = None if meta.empty else Span(self._rules.source, meta.line, meta.column, meta.start_pos, meta.end_pos)
+        return rule(span, *children)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """One method for each rule of the grammar that is more than a list."""
+
+    source: Source
+
+    def start(self, _span: Span, *items: tree.Node) -> tree.File:
+        for item in items[1:]:
+            if isinstance(item, tree.Number):
+                raise error("the language version must come first", item.span, "move this line to the top")
+        return tree.File(self.source, tuple(item for item in items if not isinstance(item, tree.Number)))
+
+    def version(self, span: Span, number: str) -> tree.Number:
+        if number != str(LANGUAGE_VERSION):
+            hint = f"this kdsl reads 'kspec {LANGUAGE_VERSION}'; a later version needs a newer kdsl"
+            raise error(f"unknown language version {number}", span, hint)
+        return tree.Number(span, LANGUAGE_VERSION)
+
+    def use(self, span: Span, path: str) -> tree.Use:
+        return tree.Use(span, _unquote(path))
+
+    def function(self, span: Span, name: tree.Name, parameters: Any, body: tree.Node) -> tree.Function:
+        return tree.Function(span, name, parameters or (), body)
+
+    def grad(self, span: Span, *parts: Any) -> tree.Grad:
+        return tree.Grad(span, *parts)
+
+    def kernel(self, span: Span, name: tree.Name, types: Any, parameters: Any, outputs: Any, body: Any) -> tree.Kernel:
+        doc = body[0] and inspect.cleandoc(_unquote(body[0]))
+        return tree.Kernel(span, name, types or (), parameters or (), outputs or (), doc, body[1:])
+
+    def type_variable(self, span: Span, name: tree.Name, *choices: tree.Name) -> tree.TypeVariable:
+        return tree.TypeVariable(span, name, choices)
+
+    def argument(self, span: Span, inout: str | None, *parts: Any) -> tree.Argument:
+        name, element, shape, optional, promises, default = parts
+        return tree.Argument(span, name, element, shape, bool(inout), bool(optional), promises, default)
+
+    def option(self, span: Span, *parts: Any) -> tree.Option:
+        return tree.Option(span, *parts)
+
+    def output(self, span: Span, *parts: Any) -> tree.Output:
+        return tree.Output(span, *parts)
+
+    def dimension(self, span: Span, star: str | None, size: tree.Node) -> tree.Dimension:
+        return tree.Dimension(span, bool(star), size)
+
+    def unique(self, span: Span) -> tree.Promise:
+        return tree.Promise(span, "unique", ())
+
+    def splits(self, span: Span, total: tree.Node) -> tree.Promise:
+        return tree.Promise(span, "splits", (total,))
+
+    def drawn_from(self, span: Span, lo: tree.Node, hi: tree.Node) -> tree.Promise:
+        return tree.Promise(span, "in", (lo, hi))
+
+    def equation(self, span: Span, target: tree.Name, subscripts: Any, sign: str, value: tree.Node) -> tree.Equation:
+        return tree.Equation(span, target, subscripts or (), sign == "+=", value)
+
+    def let(self, span: Span, name: tree.Name, value: tree.Node) -> tree.Let:
+        return tree.Let(span, name, value)
+
+    def for_block(self, span: Span, items: Any, body: Any) -> tree.For:
+        return tree.For(span, _domain(items), body)
+
+    def require(self, span: Span, condition: tree.Node) -> tree.Require:
+        return tree.Require(span, condition)
+
+    def tune(self, span: Span, kernel: tree.Name, *lines: Any) -> tree.Tune:
+        return tree.Tune(span, kernel, lines)
+
+    def knob(self, span: Span, name: tree.Name, member: tree.Name | None, values: Any) -> tree.Setting:
+        return _setting(span, tree.Name(name.span, f"{name.text}.{member.text}") if member else name, values)
+
+    def workload(self, span: Span, kernel: tree.Name, label: tuple[str], *lines: Any) -> tree.Workload:
+        return tree.Workload(span, kernel, str(label[0]), lines)
+
+    def setting(self, span: Span, name: tree.Name, values: Any) -> tree.Setting:
+        return _setting(span, name, values)
+
+    def with_line(self, span: Span, names: Any) -> tree.With:
+        return tree.With(span, names)
+
+    def order(self, span: Span, tensor: tree.Name, dimensions: Any) -> tree.Order:
+        return tree.Order(span, tensor, dimensions)
+
+    def conditional(self, span: Span, *parts: tree.Node) -> tree.Conditional:
+        return tree.Conditional(span, *parts)
+
+    def binary(self, span: Span, left: tree.Node, operator: str, right: tree.Node) -> tree.Operation:
+        return tree.Operation(span, str(operator), (left, right))
+
+    def unary(self, span: Span, operator: str, operand: tree.Node) -> tree.Operation:
+        return tree.Operation(span, str(operator), (operand,))
+
+    def comparison(self, span: Span, *parts: Any) -> tree.Operation:
+        chain = tree.Operation(span, str(parts[1]), (parts[0], parts[2]))
+        for at in range(3, len(parts), 2):
+            link = tree.Operation(span, str(parts[at]), (parts[at - 1], parts[at + 1]))
+            chain = tree.Operation(span, "and", (chain, link))
+        return chain
+
+    def number(self, span: Span, text: str) -> tree.Number:
+        based = text[:2].lower() in ("0x", "0b")
+        if not based and any(mark in text for mark in ".eE"):
+            return tree.Number(span, float(text))
+        if len(text) > 100 or (value := int(text, 0 if based else 10)) >= 2**63:
+            raise error("this integer does not fit in 64 bits", span, "write it as a float, with a decimal point")
+        return tree.Number(span, value)
+
+    def name(self, span: Span, text: str) -> tree.Name:
+        return tree.Name(span, str(text))
+
+    def attribute(self, span: Span, owner: tree.Name, member: tree.Name) -> tree.Attribute:
+        return tree.Attribute(span, owner, member)
+
+    def subscript(self, span: Span, tensor: tree.Name, subscripts: Any) -> tree.Subscript:
+        return tree.Subscript(span, tensor, subscripts)
+
+    def call(self, span: Span, function: tree.Name, items: Any) -> tree.Call:
+        for item in items or ():
+            if isinstance(item, _Filtered):
+                raise error("this 'if' has no 'else'", item.span, "write a if c else b, or end a domain with ':'")
+            if isinstance(item, tree.Binder):
+                raise error("this domain has no body", item.span, f"write {function.text}({item.span.text}: ...)")
+        return tree.Call(span, function, items or ())
+
+    def reduction(self, span: Span, reducer: tree.Name, items: Any, args: Any) -> tree.Reduction:
+        return tree.Reduction(span, reducer, _domain(items), args)
+
+    def filtered(self, span: Span, item: tree.Node, predicate: tree.Node) -> _Filtered:
+        return _Filtered(span, item, predicate)
+
+    def ranged(self, span: Span, index: tree.Name, lo: tree.Node, hi: tree.Node) -> tree.Binder:
+        return tree.Binder(span, index, lo, hi)
+
+
+def _setting(span: Span, name: tree.Name, values: tree.Node | tuple[tree.Node, ...]) -> tree.Setting:
+    return tree.Setting(span, name, values if isinstance(values, tuple) else (values,))
+
+
+def _domain(items: tuple[tree.Node, ...]) -> tree.Domain:
+    last, predicate = items[-1], None
+    if isinstance(last, _Filtered):
+        last, predicate = last.item, last.predicate
+    return tree.Domain(items[0].span, tuple(map(_binder, (*items[:-1], last))), predicate)
+
+
+def _binder(item: tree.Node) -> tree.Binder:
+    match item:
+        case tree.Binder():
+            return item
+        case tree.Name():
+            return tree.Binder(item.span, item, None, None)
+        case tree.Operation(operator="<", operands=(tree.Name() as index, hi)):
+            return tree.Binder(item.span, index, None, hi)
+        case _Filtered():
+            raise error("a domain has one 'if', after its last index", item.span, "join the conditions with 'and'")
+    raise error("expected an index here", item.span, "a domain lists i, i < hi or i in lo..hi, then an optional if")

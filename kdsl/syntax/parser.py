@@ -1,0 +1,134 @@
+"""Text to a tree, or to an error that says what was expected."""
+
+import functools
+import unicodedata
+from collections.abc import Iterator
+from importlib import resources
+
+import lark
+from lark.indenter import DedentError, Indenter
+
+from kdsl.diagnostics import Source, Span, SpecError, error, suggest
+from kdsl.syntax import tree
+from kdsl.syntax.builder import TreeBuilder
+
+_BRACKETS = {"(": ")", "[": "]", "{": "}"}
+_ITEM_KEYWORDS = ("kernel", "def", "use", "tune", "workload", "grad")
+_TOKEN_NAMES = {
+    "_NL": "the end of the line",
+    "_INDENT": "an indented block",
+    "_DEDENT": "the end of the block",
+    "$END": "the end of the file",
+    "NAME": "a name",
+    "LABEL": "a label",
+    "NUMBER": "a number",
+    "STRING": "a string",
+}
+_LOOKALIKES = {
+    "\u201c\u201d\u201e\u2018\u2019": 'a straight quote, "',
+    "\u2212\u2013\u2014": "a plain minus, -",
+    "\u00d7\u00b7": "*",
+    "\u00a0\u2009\u202f\u3000": "a plain space",
+    "\u2264": "<=",
+    "\u2265": ">=",
+    "\u2192": "->",
+    "\u2026": "..",
+    "!": "'not', or != to compare",
+    "@": "sum(k: a[m, k] * b[k, n]) for a matrix product",
+    "\\": "brackets to continue a line",
+    ";": "a new line",
+}
+
+
+class _Layout(Indenter):
+    """Python's rules for indents and brackets, keeping what an error message needs."""
+
+    NL_type = "_NL"
+    OPEN_PAREN_types = ["LPAR", "LSQB", "LBRACE"]  # noqa: RUF012
+    CLOSE_PAREN_types = ["RPAR", "RSQB", "RBRACE"]  # noqa: RUF012
+    INDENT_type = "_INDENT"
+    DEDENT_type = "_DEDENT"
+    tab_len = 8
+
+    def process(self, stream: Iterator[lark.Token]) -> Iterator[lark.Token]:
+        self.open_brackets: list[lark.Token] = []
+        self.offset = 0
+        for token in super().process(self._remember(stream)):
+            yield token
+            if token.type in self.OPEN_PAREN_types:
+                self.open_brackets.append(token)
+            elif token.type in self.CLOSE_PAREN_types:
+                self.open_brackets.pop()
+
+    def _remember(self, stream: Iterator[lark.Token]) -> Iterator[lark.Token]:
+        for token in stream:
+            self.offset = token.end_pos or 0
+            yield token
+
+
+@functools.cache
+def _parser() -> tuple[lark.Lark, _Layout]:
+    grammar = resources.files("kdsl.syntax").joinpath("grammar.lark").read_text(encoding="utf-8")
+    layout = _Layout()
+    return lark.Lark(grammar, parser="lalr", postlex=layout, propagate_positions=True), layout
+
+
+def parse(source: Source) -> tree.File:
+    parser, layout = _parser()
+    try:
+        return TreeBuilder(source).transform(parser.parse(source.text))
+    except lark.exceptions.VisitError as failure:
+        raise failure.orig_exc from None
+    except DedentError:
+        span = Span.at(source, layout.offset)
+        raise error("this indent matches no enclosing block", span, "line it up with a line above") from None
+    except lark.UnexpectedCharacters as failure:
+        raise _bad_character(Span.at(source, failure.pos_in_stream or 0)) from None
+    except lark.UnexpectedToken as failure:
+        raise _bad_token(source, failure, layout) from None
+
+
+def _bad_character(span: Span) -> SpecError:
+    character = span.text
+    if character in "\"'":
+        return error("this string is never closed", span, f"end it with {character} on the same line")
+    wanted = next((f"use {plain}" for marks, plain in _LOOKALIKES.items() if character in marks), "remove it")
+    name = unicodedata.name(character, "a control character").lower()
+    return error(f"unexpected character {character!r} ({name})", span, wanted)
+
+
+def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -> SpecError:
+    token, expected = failure.token, set(failure.accepts or failure.expected)
+    span = Span.at(source, token.start_pos or 0)
+    if token.type == "_INDENT":
+        return error("unexpected indent", Span.at(source, layout.offset), "only a line that ends in ':' opens a block")
+    if "_INDENT" in expected:
+        return error("expected an indented block", span, "indent the lines under a ':'")
+    if layout.open_brackets:
+        bracket = layout.open_brackets[-1]
+        starts_line = not source.line(span.line)[: span.column - 1].strip()
+        closer = _BRACKETS[str(bracket)]
+        if token.type in ("$END", "_DEDENT") or (starts_line and not _follows_open_signature(source, bracket)):
+            hint = f"add '{closer}', or the comma or operator that is missing before line {span.line}"
+            return error(f"this '{bracket}' is never closed", Span.at(source, bracket.start_pos or 0), hint)
+    found = _TOKEN_NAMES[token.type] if token.type[0] in "_$" else f"'{source.text[span.start :][: len(token)]}'"
+    if "KERNEL" in expected:
+        hint = suggest(str(token), _ITEM_KEYWORDS, f"a file holds these items: {', '.join(_ITEM_KEYWORDS)}")
+    elif {"NAME", "NUMBER"} <= expected:
+        hint = "expected an expression"
+    else:
+        if "PERCENT" in expected:
+            expected &= {"_NL", "COMMA", "COLON", "RPAR", "RSQB", "RBRACE", "ELSE"}
+            expected.add("an operator")
+        hint = "expected " + " or ".join(sorted(map(_describe, expected)))
+    return error(f"did not expect {found} here", span, hint)
+
+
+def _follows_open_signature(source: Source, bracket: lark.Token) -> bool:
+    """A bracket that ends its line was meant to span lines, so it is not the fault."""
+    return source.line(bracket.line or 1).rstrip().endswith(str(bracket))
+
+
+def _describe(terminal: str) -> str:
+    patterns = {known.name: f"'{known.pattern.value}'" for known in _parser()[0].terminals}
+    return _TOKEN_NAMES.get(terminal) or patterns.get(terminal, terminal)
