@@ -1,0 +1,249 @@
+"""Plain PyTorch versions of the stock kernels, in f32, written from what each operation means.
+
+The reference shares the parser with the compiler. These share nothing, so they catch a spec that is misread.
+Each takes a kernel's arguments as keywords, leaves them unchanged, and returns its outputs and inouts by name.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Results = dict[str, Tensor]
+MODELS: dict[str, Callable[..., Results]] = {}
+
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+DTYPES = {"e4m3": torch.float8_e4m3fn, "i8": torch.int8, "bf16": torch.bfloat16, "f16": torch.float16}
+
+
+def assert_close(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> None:
+    """Allows a few steps of each dtype, measured against the element and the tensor's typical size."""
+    assert got.keys() == want.keys()
+    for name, wanted in want.items():
+        assert (got[name].dtype, got[name].shape) == (wanted.dtype, wanted.shape), name
+        values = wanted.cpu().double()
+        if not wanted.is_floating_point():
+            rtol, atol = 0.0, float(wanted.dtype == torch.int8)  # quantising may round either way
+        elif wanted.element_size() == 1:
+            limits = torch.finfo(wanted.dtype)
+            rtol, atol = limits.eps, limits.smallest_normal * limits.eps
+        else:
+            rtol = max(2 * torch.finfo(wanted.dtype).eps, 2e-5)
+            finite = values[values.isfinite()]
+            atol = rtol * float(finite.square().mean().sqrt()) if finite.numel() else 0.0
+        torch.testing.assert_close(
+            got[name].cpu().double(),
+            values,
+            rtol=rtol,
+            atol=atol,
+            equal_nan=True,
+            msg=lambda text, name=name: f"{name}: {text}",
+        )
+
+
+def model(function: Callable[..., Results]) -> Callable[..., Results]:
+    MODELS[function.__name__] = function
+    return function
+
+
+def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, but rounding and saturating for the one-byte types."""
+    if dtype == torch.int8:
+        return x.round().clamp(-128, 127).to(dtype)
+    if dtype.itemsize == 1:
+        return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    return x.to(dtype)
+
+
+@model
+def act_and_mul(x, act="silu"):
+    gate, up = x.float().tensor_split(2, dim=-1)
+    return {"y": (ACTIVATIONS[act](gate).to(x.dtype).float() * up).to(x.dtype)}
+
+
+@model
+def softmax(x):
+    return {"y": x.float().softmax(-1).to(x.dtype)}
+
+
+@model
+def cross_entropy(logits, label, ignore=-100):
+    rows = logits.float().reshape(label.numel(), logits.shape[-1])
+    return {"loss": F.cross_entropy(rows, label.flatten(), ignore_index=ignore, reduction="none").view(label.shape)}
+
+
+@model
+def group_quant(x, group=128, Q="e4m3"):
+    dtype = DTYPES.get(Q, Q)
+    limit = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
+    groups = x.float().unflatten(1, (x.shape[1] // group, group))
+    scale = groups.abs().amax(-1).clamp(min=1e-10) / limit
+    return {"y": narrow((groups / scale[..., None]).flatten(1), dtype), "scale": scale}
+
+
+@model
+def rms_norm(x, w, eps=1e-6, gemma=False):
+    unit = F.rms_norm(x.float(), x.shape[-1:], eps=eps)
+    return {"y": (unit * (1 + w.float()) if gemma else unit.to(x.dtype).float() * w.float()).to(x.dtype)}
+
+
+@model
+def rms_norm_backward(dy, x, w, eps=1e-6, gemma=False):
+    with torch.enable_grad():
+        inputs = [each.detach().float().requires_grad_() for each in (x, w)]
+        y = F.rms_norm(inputs[0], x.shape[-1:], inputs[1] + float(gemma), eps)
+        dx, dw = torch.autograd.grad(y, inputs, dy.float())
+    return {"dx": dx.to(x.dtype), "dw": dw.to(w.dtype)}
+
+
+@model
+def add_rms_norm(x, residual, w, eps=1e-6):
+    stream = x + residual
+    return {"x": rms_norm(stream, w, eps)["y"], "residual": stream}
+
+
+@model
+def layer_norm(x, w=None, bias=None, eps=1e-5):
+    w, bias = (None if each is None else each.float() for each in (w, bias))
+    return {"y": F.layer_norm(x.float(), x.shape[-1:], w, bias, eps).to(x.dtype)}
+
+
+@model
+def rope(x, pos, table, neox=True):
+    half = table.shape[1] // 2
+    turn = torch.complex(*table[pos].float().tensor_split(2, dim=-1))[:, None]
+    head = x[..., : 2 * half].float()
+    pairs = head.tensor_split(2, dim=-1) if neox else (head[..., 0::2], head[..., 1::2])
+    turned = torch.view_as_real(torch.complex(*pairs) * turn)
+    head = (turned.transpose(-1, -2) if neox else turned).flatten(-2)
+    return {"x": torch.cat([head.to(x.dtype), x[..., 2 * half :]], dim=-1)}
+
+
+@model
+def kv_write(k, v, kc, vc, slot, k_scale=None, v_scale=None):
+    def written(cache, new, scale):
+        slots = cache.float().flatten(0, 1).clone()
+        new = narrow(new.float() if scale is None else new.float() / scale, cache.dtype)
+        slots[slot[slot >= 0]] = new.float()[slot >= 0]
+        return slots.view(cache.shape).to(cache.dtype)
+
+    return {"kc": written(kc, k, k_scale), "vc": written(vc, v, v_scale)}
+
+
+@model
+def linear(x, w, bias=None, act="identity"):
+    return {"y": ACTIVATIONS[act](F.linear(x.float(), w.float(), None if bias is None else bias.float())).to(x.dtype)}
+
+
+@model
+def gated_linear(x, w, act="silu"):
+    gate, up = F.linear(x.float(), w.float()).tensor_split(2, dim=-1)
+    return {"y": (ACTIVATIONS[act](gate) * up).to(x.dtype)}
+
+
+@model
+def scaled_linear(x, w, x_scale, w_scale, T="bf16", fast=False):
+    return {"y": (x.float() @ w.float().T * torch.outer(x_scale, w_scale)).to(DTYPES.get(T, T))}
+
+
+@model
+def block_scaled_linear(x, w, x_scale, w_scale):
+    x = x.float() * x_scale.repeat_interleave(128, dim=1)
+    w = w.float() * w_scale.repeat_interleave(128, dim=0)[: len(w)].repeat_interleave(128, dim=1)
+    return {"y": (x @ w.T).bfloat16()}
+
+
+@model
+def int4_linear(x, w, scale, zero=None):
+    codes = torch.stack([w % 16, w // 16], dim=-1).flatten(1).T.float()
+    run = len(codes) // max(1, len(scale))
+    offset = 8 if zero is None else zero.float().repeat_interleave(run, dim=0)
+    weight = ((codes - offset) * scale.float().repeat_interleave(run, dim=0)).to(x.dtype)
+    return {"y": (x.float() @ weight.float()).to(x.dtype)}
+
+
+@model
+def expert_linear(x, w, starts, token):
+    y = x.new_zeros(len(token), w.shape[1])
+    for weight, (start, stop) in zip(w, itertools.pairwise(starts.tolist()), strict=True):
+        y[start:stop] = F.linear(x[token[start:stop].long()].float(), weight.float())
+    return {"y": y}
+
+
+def attend(q, k, v, scale, causal, window=None, cap=None, slope=None, sink=None):
+    """Takes [..., heads, length, features], and returns the output and the scores' logsumexp in f32."""
+    k, v = (each.float().repeat_interleave(q.shape[-3] // k.shape[-3], dim=-3) for each in (k, v))
+    queries, keys = q.shape[-2], k.shape[-2]
+    scores = q.float() @ k.mT * scale
+    if cap is not None:
+        scores = cap * torch.tanh(scores / cap)
+    age = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+    if slope is not None:
+        scores = scores - slope[:, None, None] * age.abs()
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
+    if causal:
+        visible = visible.tril(keys - queries)
+    if window is not None:
+        visible = visible.triu(keys - queries - window + 1)
+    scores = scores.masked_fill(~visible, -math.inf)
+    # A sink is one more key, whose value is zero.
+    extended = scores if sink is None else torch.cat([scores, sink[:, None, None].expand(-1, queries, 1)], dim=-1)
+    weights = extended.softmax(-1)[..., :keys].masked_fill(~visible, 0)
+    # Keys that no query sees may hold NaN.
+    return weights @ v.masked_fill(~visible.any(0)[:, None], 0), scores.logsumexp(-1)
+
+
+@model
+def attention(q, k, v, scale=None, causal=True, window=None, cap=None, slope=None, with_lse=False):
+    o, lse = attend(q, k, v, q.shape[-1] ** -0.5 if scale is None else scale, causal, window, cap, slope)
+    return {"o": o.to(q.dtype), "lse": lse} if with_lse else {"o": o.to(q.dtype)}
+
+
+@model
+def varlen_attention(q, k, v, cu_q, cu_k, scale=None, causal=True):
+    o = q.new_zeros(*q.shape[:2], v.shape[-1])
+    for queries, keys in zip(itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True):
+        sequence = (each.transpose(0, 1) for each in (q[slice(*queries)], k[slice(*keys)], v[slice(*keys)]))
+        o[slice(*queries)] = attention(*sequence, scale, causal)["o"].transpose(0, 1)
+    return {"o": o}
+
+
+def unpage(cache, pages, length):
+    """The first `length` slots of a sequence's pages."""
+    used = pages[: math.ceil(length / cache.shape[1])].tolist()
+    return torch.cat([cache[:0].flatten(0, 1).float(), *(cache[page].float() for page in used)])[:length]
+
+
+@model
+def paged_attention(
+    q, kc, vc, cu_q, lens, table, scale=None, k_scale=None, v_scale=None, window=None, cap=None, slope=None, sink=None
+):
+    o = q.new_zeros(*q.shape[:2], vc.shape[-1])
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    for (start, stop), length, pages in zip(itertools.pairwise(cu_q.tolist()), lens.tolist(), table, strict=True):
+        k, v = (
+            unpage(cache, pages, length).to(q.dtype).float().transpose(0, 1) * (1 if factor is None else factor)
+            for cache, factor in ((kc, k_scale), (vc, v_scale))
+        )
+        mixed, _ = attend(q[start:stop].transpose(0, 1), k, v, scale, True, window, cap, slope, sink)
+        o[start:stop] = mixed.transpose(0, 1)
+    return {"o": o}
+
+
+@model
+def latent_decode(q, cache, lens, table, scale, E=512):
+    o = q.new_zeros(*q.shape[:2], E)
+    for sequence, length in enumerate(lens.tolist()):
+        latent = unpage(cache, table[sequence], length)
+        o[sequence] = (q[sequence].float() @ latent.T * scale).softmax(-1) @ latent[:, :E]
+    return {"o": o}
