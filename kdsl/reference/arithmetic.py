@@ -187,10 +187,11 @@ def _divide(a: Approx, b: Approx) -> Approx:
 
 def _divide_floats(name: str, a: Approx, b: Approx) -> Approx:
     quotient = _unary("floor", _divide(a, b))
+    unsettled = unknown_where(a.value.isinf() | b.value.isinf())  # libraries disagree about these
     if name == "//":
-        return quotient
+        return Approx(quotient.value, quotient.radius + unsettled)
     remainder = _binary("-", a, _binary("*", quotient, b))
-    return Approx(torch.remainder(a.value, b.value), remainder.error)
+    return Approx(torch.remainder(a.value, b.value), remainder.radius + unsettled)
 
 
 def _divide_integers(name: str, a: Approx, b: Approx) -> Approx:

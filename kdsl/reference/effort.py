@@ -43,7 +43,8 @@ class Effort:
         budget = max(budget, 1.5 * self._sampled(quotas))
         growing = [dimension for dimension, size in enumerate(self._shape) if quotas[dimension] < size]
         while growing:
-            dimension = min(growing, key=quotas.__getitem__)
+            # A long dimension has more tiles to go wrong, so it gets more coordinates.
+            dimension = min(growing, key=lambda d: quotas[d] / math.sqrt(self._shape[d]))
             larger = list(quotas)
             larger[dimension] = min(self._shape[dimension], 2 * quotas[dimension])
             if larger != quotas and math.prod(larger) <= points and self._sampled(larger) <= budget:

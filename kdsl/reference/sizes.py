@@ -14,6 +14,8 @@ from kdsl.semantics.workloads import size_fault
 _SMALL = (3, 5, 7, 11, 2, 9, 13, 4, 6, 15, 17, 8, 10)
 _PAST_A_TILE = (37, 19, 21)
 _ATTEMPTS, _REPAIRS = 4, 24
+# Sizes rank by how far their dimension is from the last. These two kinds rank above all others.
+_SEGMENT_COUNT, _FACTOR = 3, 4
 
 
 def small_sizes(kernel: Kernel, case: Case, number: int) -> dict[str, int] | None:
@@ -35,13 +37,18 @@ def _first_guess(kernel: Kernel, wide: bool, rng: random.Random) -> dict[str, in
     for tensor in kernel.tensors:
         for position, size in enumerate(tensor.shape):
             names = _sizes_in(size)
-            multiplies = tensor.splits is not None or (isinstance(size, Op) and size.op == "*" and len(names) > 1)
+            is_product = isinstance(size, Op) and size.op == "*" and len(names) > 1
+            from_last = min(2, len(tensor.shape) - 1 - position)
+            rank = _FACTOR if is_product else _SEGMENT_COUNT if tensor.splits else from_last
             for name in names:
-                depth[name] = max(depth[name], 3 if multiplies else min(2, len(tensor.shape) - 1 - position))
+                depth[name] = max(depth[name], rank)
     for tensor in kernel.inputs:
         depth |= dict.fromkeys(_sizes_in(tensor.splits or ZERO), 0)
     names = sorted(kernel.sizes, key=lambda name: (-depth[name], rng.random()))
-    values = sorted(itertools.islice(itertools.chain(_SMALL, itertools.count(23, 2)), len(names)))
+    # Of two segments one is made empty, which would leave nothing ragged.
+    least = 3 if max(depth.values(), default=0) == _SEGMENT_COUNT else 2
+    pool = [value for value in _SMALL if value >= least]
+    values = sorted(itertools.islice(itertools.chain(pool, itertools.count(23, 2)), len(names)))
     if len(names) <= 3 and names:
         values[-1] = rng.choice(_PAST_A_TILE if wide else (7, 9, 11, 13))
     return dict(zip(names, values, strict=True))
