@@ -38,6 +38,11 @@ class Span:
     def text(self) -> str:
         return self.source.text[self.start : self.end]
 
+    @property
+    def one_line(self) -> str:
+        """The text without its comments and line breaks."""
+        return " ".join(word for line in self.text.split("\n") for word in line.partition("#")[0].split())
+
     def __str__(self) -> str:
         return f"{self.source.path}:{self.line}:{self.column}"
 
@@ -82,9 +87,14 @@ def warning(message: str, span: Span | None, hint: str | None = None) -> Diagnos
     return Diagnostic(message, span, hint, "warning")
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
     """A hint that offers the known name nearest to a misspelt one."""
-    nearest = difflib.get_close_matches(name, sorted(set(known) - {name}), n=1)
+    others = sorted(set(known) - {name})
+    nearest = [each for each in others if each.lower() == name.lower()] or difflib.get_close_matches(name, others, n=1)
     return f"did you mean '{nearest[0]}'?" if nearest else otherwise
 
 

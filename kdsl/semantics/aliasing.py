@@ -1,4 +1,7 @@
-"""What follows if two accesses touch one element: that they cannot, or that some of their indices are equal."""
+"""What follows if two accesses touch one element: that they cannot, or that some of their indices are equal.
+
+The second access is given twins of its indices, so that the two can stand at different points.
+"""
 
 from __future__ import annotations
 
@@ -8,82 +11,132 @@ from collections.abc import Iterator
 
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access
-from kdsl.semantics.expr import ONE, Expr, Index, Load, Op, Select, Size, rewrite, substitute, walk
-from kdsl.semantics.polynomial import Polynomial, polynomial
-from kdsl.semantics.prover import Prover, facts_of
+from kdsl.semantics.contradiction import is_contradictory
+from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, Select, conjuncts, rewrite, substitute, walk
+from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
+from kdsl.semantics.prover import Prover
 
-_TWIN_TAG = 1_000_000
+_FIRST_TWIN_TAG = 1_000_000
 _MOST_CASE_SPLITS = 6
-
-
-def shared_indices(a: Access, b: Access, prover: Prover) -> frozenset[Index] | None:
-    """The indices that are equal wherever `a` and `b` touch one element, or None if they never do."""
-    twins: dict[Index, Expr] = {}
-    for index in b.indices:
-        lo, hi = (substitute(bound, twins) for bound in (index.lo, index.hi))
-        twins[index] = Index(index.name, lo, hi, index.tag + _TWIN_TAG)
-    originals = {twin: index for index, twin in twins.items()}
-    left = a.subscripts
-    right = tuple(substitute(subscript, twins) for subscript in b.subscripts)
-    guards = a.guards + tuple(substitute(guard, twins) for guard in b.guards)
-    indices = (*a.indices, *(twin for twin in originals if isinstance(twin, Index)))
-    results = []
-    for chosen, pairs in _static_cases(tuple(zip(left, right, strict=True)), _MOST_CASE_SPLITS):
-        meeting = _Meeting(indices, guards + chosen, prover)
-        if meeting.is_possible(pairs):
-            results.append({index for index, twin in meeting.matched if originals.get(twin) is index})
-    return frozenset(set.intersection(*results)) if results else None
-
-
 _Pairs = tuple[tuple[Expr, Expr], ...]
 
 
-def _static_cases(pairs: _Pairs, splits_left: int) -> Iterator[tuple[tuple[Expr, ...], _Pairs]]:
-    """The subscripts under each setting of the options that they depend on."""
-    nodes = walk(*itertools.chain(*pairs))
-    choice = next((node for node in nodes if isinstance(node, Select) and node.condition.is_static), None)
-    if choice is None or splits_left == 0:
+def shared_indices(a: Access, b: Access, prover: Prover) -> frozenset[Index] | None:
+    """The indices that are equal wherever `a` and `b` touch one element, or None if they never do.
+
+    For an index that a reducer around the access binds again, this speaks of the reducer's.
+    """
+    mirrored = (a.subscripts, a.guards) == (b.subscripts, b.guards)
+    if mirrored and {*a.indices, *b.indices} <= set(a.subscripts):
+        return frozenset(a.indices)
+    twins: dict[Index, Index] = {}
+    for tag, index in enumerate(b.indices, _FIRST_TWIN_TAG):
+        twins[index] = Index(index.name, substitute(index.lo, twins), substitute(index.hi, twins), tag)
+    guards = a.guards + tuple(substitute(guard, twins) for guard in b.guards)
+    # Both points pass a shared guard `p == q`, so they agree on p - q as they do on a subscript.
+    gaps = [gap for guard in a.guards if guard in b.guards and (gap := _gap_of_equality(guard)) is not None]
+    pairs = zip((*a.subscripts, *gaps), (substitute(part, twins) for part in (*b.subscripts, *gaps)), strict=True)
+    prover = prover.knowing(polynomial(size) - 1 for size in a.tensor.shape)
+    results = []
+    for chosen, case in _cases(tuple(pairs), _MOST_CASE_SPLITS):
+        meeting = _Meeting(a.indices, twins, guards + chosen, prover, case)
+        # Mirrored accesses meet at every point, so there is no use in trying to show that they do not.
+        if (mirrored and not chosen) or not meeting.is_impossible():
+            results.append({index for index, twin in meeting.matched if twins.get(index) is twin})
+    return frozenset(set.intersection(*results)) if results else None
+
+
+def _gap_of_equality(guard: Expr) -> Expr | None:
+    match guard:
+        case Op("==", (a, b)) if a.is_integer and b.is_integer:
+            return build.op("-", a, b)
+    return None
+
+
+def _cases(pairs: _Pairs, splits_left: int) -> Iterator[tuple[tuple[Expr, ...], _Pairs]]:
+    """The subscripts on each side of the conditions in them, with those conditions."""
+    condition = _first_condition([part for pair in pairs for part in pair]) if splits_left else None
+    if condition is None:
         yield (), pairs
         return
     for taken in (True, False):
+        picked = tuple((_decide(a, condition, taken), _decide(b, condition, taken)) for a, b in pairs)
+        for chosen, rest in _cases(picked, splits_left - 1):
+            yield (*conjuncts(condition if taken else build.negate(condition)), *chosen), rest
 
-        def pick(old: Expr, new: Expr, taken: bool = taken) -> Expr:
-            if isinstance(new, Select) and new.condition is choice.condition:
-                return new.then if taken else new.otherwise
-            return old if isinstance(old, Index) else new
 
-        picked = tuple((rewrite(a, pick), rewrite(b, pick)) for a, b in pairs)
-        for chosen, rest in _static_cases(picked, splits_left - 1):
-            yield (choice.condition if taken else build.negate(choice.condition), *chosen), rest
+def _first_condition(pending: list[Expr]) -> Expr | None:
+    seen = set(pending)
+    for node in pending:
+        if isinstance(node, Select):
+            return node.condition
+        if not isinstance(node, Index | Reduce):
+            pending += dict.fromkeys(child for child in node.children if child not in seen)
+            seen.update(node.children)
+    return None
+
+
+def _decide(root: Expr, condition: Expr, taken: bool) -> Expr:
+    def pick(old: Expr, new: Expr) -> Expr:
+        if isinstance(old, Select) and isinstance(new, Select) and old.condition is condition:
+            return new.then if taken else new.otherwise
+        return old if isinstance(old, Index | Reduce) else new
+
+    return rewrite(root, pick)
 
 
 class _Meeting:
-    """Two points, one with twinned indices, that are supposed to touch one element."""
+    """Two points at which the two halves of each pair are supposed equal, and all that follows from it."""
 
-    def __init__(self, indices: tuple[Index, ...], guards: tuple[Expr, ...], prover: Prover) -> None:
+    def __init__(
+        self,
+        indices: tuple[Index, ...],
+        twins: dict[Index, Index],
+        guards: tuple[Expr, ...],
+        prover: Prover,
+        pairs: _Pairs,
+    ) -> None:
         self.matched: list[tuple[Index, Index]] = []
-        self._indices = indices
+        self._indices = (*indices, *twins.values())
+        self._twins = twins
         self._guards = guards
         self._base = prover
-        self._prover = prover.assuming(guards, indices)
+        self._current: Prover | None = None
         self._merged: dict[Index, Expr] = {}
         self._equal: dict[tuple[Expr, Expr], None] = {}
         self._zeros: dict[Polynomial, None] = {}
-
-    def is_possible(self, pairs: _Pairs) -> bool:
         for a, b in pairs:
             self._learn(a, b)
         progress = -1
         while progress != (progress := len(self._equal) + len(self._zeros)):
             for zero in list(self._zeros):
-                zero = zero.map_atoms(self._merge)
-                if self._is_never_zero(zero):
-                    return False
-                self._separate_digits(zero)
+                self._separate_digits(zero.map_atoms(self._merge))
             for a, b in list(self._equal):
                 self._invert(a, b)
                 self._locate_in_splits(a, b)
-        return not self._guards_conflict()
+            if progress == len(self._equal) + len(self._zeros):
+                self._separate_ranges()
+
+    def is_impossible(self) -> bool:
+        zeros = [merged for zero in self._zeros if (merged := zero.map_atoms(self._merge)).terms]
+        if any(map(_is_indivisible, zeros)):
+            return True
+        prover = self._prover.knowing(self._order_of_splits())
+        if any(prover.nonnegative(zero * sign - 1) for zero in zeros for sign in (1, -1)):
+            return True
+        guards = [self._merge(guard) for guard in self._guards]
+        # Where one side is a bare index, its guards can be put to the other side's subscript.
+        pairs = [(self._merge(a), self._merge(b)) for a, b in self._equal]
+        for index, value in (*pairs, *(pair[::-1] for pair in pairs)):
+            if isinstance(index, Index) and index not in value.reach:
+                guards += [substitute(guard, {index: value}) for guard in guards if index in guard.axes]
+        return is_contradictory(guards, prover.assuming(guards))
+
+    @property
+    def _prover(self) -> Prover:
+        if self._current is None:
+            self._current = self._base.assuming(map(self._merge, self._guards), self._indices)
+        return self._current
 
     def _merge(self, node: Expr) -> Expr:
         """The node with each matched twin replaced by its match."""
@@ -94,42 +147,49 @@ class _Meeting:
         self._zeros[polynomial(a) - polynomial(b)] = None
 
     def _match(self, a: Expr, b: Expr) -> None:
-        if isinstance(a, Index) and isinstance(b, Index) and a.tag < _TWIN_TAG <= b.tag:
+        if isinstance(a, Index) and isinstance(b, Index):
             # Merging an index has rebuilt the twins whose bounds use it, so find this one as it was.
-            twin = next((each for each in self._indices if self._merge(each) is b), b)
+            twin = next((each for each in self._indices if each.tag == b.tag), b)
             self.matched.append((a, twin))
             self._merged[twin] = a
-            inside = build.all_of((build.op("<=", twin.lo, a), build.op("<", a, twin.hi)))
-            self._guards += (inside,)
-            self._prover = self._base.assuming(map(self._merge, self._guards), self._indices)
+            if (a.lo, a.hi) != (b.lo, b.hi):
+                self._guards += (build.op("<=", twin.lo, a), build.op("<", a, twin.hi))
+            self._current = None
             b = twin
         self._equal[a, b] = None
 
-    def _is_never_zero(self, zero: Polynomial) -> bool:
-        factors = [factor for monomial, factor in zero.terms.items() if monomial]
-        whole = all(power > 0 for monomial in zero.terms for _, power in monomial)
-        if factors and whole and all(factor == int(factor) for factor in factors):
-            if zero.offset % math.gcd(*map(int, factors)):
-                return True
-        return self._prover.nonnegative(zero - 1) or self._prover.nonnegative(-zero - 1)
-
     def _separate_digits(self, zero: Polynomial) -> None:
         """If c * (x - y) + rest = 0 and rest is smaller than c, then x = y and rest = 0."""
-        linear = [atom for atom in zero.atoms if atom.axes and zero.powers_of(atom) == {1}]
-        for x, y in itertools.permutations(sorted(linear, key=lambda atom: atom.height), 2):
+        linear = sorted((atom for atom in zero.atoms if atom.axes and zero.powers_of(atom) == {1}), key=sort_key)
+        for x, y in itertools.permutations(linear, 2):
+            if _is_twinned(x) or not _is_twinned(y):
+                continue
             scale, others = zero.split(x)
             opposite, rest = others.split(y)
-            if _is_twinned(x) or not _is_twinned(y) or scale != -opposite:
-                continue
-            if not rest.terms and len(scale.terms) == 1 and all(isinstance(atom, Size) for atom in scale.atoms):
-                self._match(x, y)  # a size of 0 leaves nothing to write to
-                return
-            if any(self._within(rest, scale * sign) for sign in (1, -1)):
+            if scale == -opposite and any(self._within(rest, scale * sign) for sign in (1, -1)):
                 self._match(x, y)
                 self._zeros[rest] = None
                 return
 
+    def _separate_ranges(self) -> None:
+        """Matches an index if the guards allow it to be neither less nor greater than its twin.
+
+        So n in g * 4..g * 4 + 4 gives g.
+        """
+        guards = [self._merge(guard) for guard in self._guards]
+        tied = [guard for guard in guards if not guard.axes.isdisjoint(self._merged.values())]
+        for index, twin in self._twins.items():
+            other = self._merge(twin)
+            if index not in self._indices or twin in self._merged or not any(other in each.axes for each in tied):
+                continue
+            orders = (build.op(op, index, other) for op in "<>")
+            if all(is_contradictory(guards, self._prover.assuming([order])) for order in orders):
+                self._match(index, other)
+                return
+
     def _within(self, value: Polynomial, limit: Polynomial) -> bool:
+        if not value.terms and not limit.atoms:
+            return limit.offset > 0
         return self._prover.nonnegative(limit - 1 - value) and self._prover.nonnegative(limit - 1 + value)
 
     def _invert(self, a: Expr, b: Expr) -> None:
@@ -138,20 +198,33 @@ class _Meeting:
             case Load(tensor, left), Load(other, right) if tensor.unique and tensor == other:
                 for x, y in zip(left, right, strict=True):
                     self._learn(x, y)
-            case Op("^", (x, key)), Op("^", (y, other_key)) if key is other_key:
-                self._learn(x, y)
+            case Op("^", left), Op("^", right):
+                for key in (0, 1):
+                    if left[key] is right[key]:
+                        self._learn(left[1 - key], right[1 - key])
+            case Op("|", left), Op("|", right) if all(map(self._has_separate_bits, (left, right))):
+                self._learn(Op("+", left), Op("+", right))
             case Op("%", (x, divisor)), Op("%", (y, other_divisor)) if divisor is other_divisor:
                 near = self._within(polynomial(x) - polynomial(y), polynomial(divisor))
                 if near or self._have_equal_quotients(x, y, divisor):
                     self._learn(x, y)
                 self._invert_middle_digit(x, y, divisor)
 
+    def _has_separate_bits(self, operands: tuple[Expr, ...]) -> bool:
+        """Whether `|` is a sum, as in g << 2 | i with i < 4."""
+        for high, low in (map(polynomial, order) for order in (operands, operands[::-1])):
+            if high.is_integral and high.terms:
+                step = math.gcd(*map(int, high.terms.values()))
+                if self._prover.nonnegative(low) and self._prover.nonnegative(-low + ((step & -step) - 1)):
+                    return True
+        return False
+
     def _invert_middle_digit(self, x: Expr, y: Expr, divisor: Expr) -> None:
         """With x % b equal, an equal x % (a * b) // b makes x % (a * b) equal."""
         for left, right in self._equal_quotients(polynomial(divisor)):
             match left, right:
                 case Op("%", (u, outer)), Op("%", (v, other)) if (u, v, outer) == (x, y, other):
-                    if isinstance(outer, Op) and outer.op == "*" and divisor in outer.args:
+                    if polynomial(outer).is_multiple_of(polynomial(divisor)):
                         self._learn(left, right)
 
     def _have_equal_quotients(self, x: Expr, y: Expr, divisor: Expr) -> bool:
@@ -160,7 +233,7 @@ class _Meeting:
             found = [(polynomial(u), polynomial(v)) for u, v in self._equal_quotients(wanted)]
             if (polynomial(x), polynomial(y)) in found:
                 return True
-            match x, y:  # x // a // b is x // (a * b)
+            match _as_atom(x), _as_atom(y):  # x // a // b is x // (a * b)
                 case Op("//", (u, inner)), Op("//", (v, other)) if inner is other and self._prover.nonnegative(wanted):
                     x, y, wanted = u, v, wanted * polynomial(inner)
                 case _:
@@ -168,29 +241,56 @@ class _Meeting:
 
     def _equal_quotients(self, divisor: Polynomial) -> Iterator[tuple[Expr, Expr]]:
         for a, b in list(self._equal):
-            match self._merge(a), self._merge(b):
+            match _as_atom(self._merge(a)), _as_atom(self._merge(b)):
                 case Op("//", (x, c)), Op("//", (y, d)) if polynomial(c) == polynomial(d) == divisor:
                     yield x, y
 
     def _locate_in_splits(self, a: Expr, b: Expr) -> None:
         """A position lies in just one of the intervals cu[s]..cu[s + 1]."""
-        for start, other in itertools.product(self._interval_starts(a), self._interval_starts(b)):
+        position = self._merge(a)
+        offsets = self._offsets(a, b)
+        intervals = [
+            (start, end)
+            for start, end in itertools.permutations(offsets, 2)
+            if start.tensor == end.tensor and polynomial(end.subscripts[0]) == polynomial(start.subscripts[0]) + 1
+        ]
+        if len(intervals) < 2 or not position.axes:
+            return
+        holding = [
+            start
+            for start, end in intervals
+            if any(self._lies_between(each, start, end) for each in dict.fromkeys((position, self._merge(b))))
+        ]
+        for start, other in itertools.combinations(holding, 2):
             if start.tensor == other.tensor:
                 self._learn(start.subscripts[0], other.subscripts[0])
 
-    def _interval_starts(self, position: Expr) -> Iterator[Load]:
-        for node in walk(position):
-            if isinstance(node, Load) and node.tensor.splits is not None:
-                end = Load(node.tensor, (build.op("+", node.subscripts[0], ONE),))
-                if self._prover.nonnegative(build.op("-", position, node)) and self._prover.less(position, end):
-                    yield node
+    def _lies_between(self, position: Expr, start: Expr, end: Expr) -> bool:
+        return self._prover.nonnegative(build.op("-", position, start)) and self._prover.less(position, end)
 
-    def _guards_conflict(self) -> bool:
-        guards = [self._merge(guard) for guard in self._guards]
-        if any(build.negate(guard) in guards for guard in guards):
-            return True
-        return any(self._prover.nonnegative(-fact - 1) for guard in guards for fact in facts_of(guard))
+    def _offsets(self, *roots: Expr) -> list[Load]:
+        """The entries of `splits` tensors that the roots or the guards use."""
+        nodes = walk(*map(self._merge, (*roots, *self._guards)))
+        return [node for node in nodes if isinstance(node, Load) and node.tensor.splits is not None]
+
+    def _order_of_splits(self) -> Iterator[Polynomial]:
+        for early, late in itertools.permutations(self._offsets(*itertools.chain(*self._equal)), 2):
+            gap = polynomial(late.subscripts[0]) - polynomial(early.subscripts[0])
+            if early.tensor == late.tensor and self._prover.nonnegative(gap):
+                yield polynomial(late) - polynomial(early)
+
+
+def _as_atom(node: Expr) -> Expr:
+    """Turns a shift or a mask into the // or % that it stands for."""
+    atoms = list(polynomial(node).atoms)
+    return atoms[0] if atoms and polynomial(node) == Polynomial.atom(atoms[0]) else node
+
+
+def _is_indivisible(zero: Polynomial) -> bool:
+    """Whether a common factor keeps it from 0, as with 2 * i - 2 * j + 1."""
+    factors = [int(factor) for monomial, factor in zero.terms.items() if monomial]
+    return zero.is_integral and bool(factors) and zero.offset % math.gcd(*factors) != 0
 
 
 def _is_twinned(node: Expr) -> bool:
-    return any(axis.tag >= _TWIN_TAG for axis in node.axes)
+    return any(axis.tag >= _FIRST_TWIN_TAG for axis in node.axes)

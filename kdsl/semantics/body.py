@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kdsl.diagnostics import ErrorList, error, suggest
-from kdsl.semantics import build
-from kdsl.semantics.elaborate import CONSTANTS, Elaborator, Place
-from kdsl.semantics.expr import TRUE, Expr, Given, Size, Tensor, axes_in_order, conjuncts
+from kdsl.diagnostics import ErrorList, Span, error, suggest
+from kdsl.semantics import build, operators
+from kdsl.semantics.elaborate import Elaborator
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Load, Size, Tensor, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
-from kdsl.semantics.names import Ambiguous, Def, Let, Scope
+from kdsl.semantics.lookup import Place
+from kdsl.semantics.names import Let, Scope
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import static_value
 from kdsl.syntax import tree
 
+MOST_EQUATIONS = 128  # every pair of them is checked for overlap
 _NOT_YET_KNOWN = Size("?")
 
 
@@ -24,17 +26,26 @@ class Body:
     equations: tuple[Equation, ...]
     requirements: tuple[Requirement, ...]
     origins: dict[Expr, Origin]
+    mentions: dict[Span, dict[Expr, Span]]  # by the span of the equation
+
+    def locate(self, node: Expr, equation: Equation) -> Span:
+        """Where the equation uses an index or load. Equal nodes are one object, so a node's origin may be elsewhere."""
+        origin = self.origins.get(node, Origin(equation.span))
+        return self.mentions[equation.span].get(node, origin.span)
 
 
-def check_body(statements: tuple[tree.Node, ...], scope: Scope) -> Body:
+def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) -> Body:
     """Reads the statements twice: to see which dimensions each index addresses, then with the ranges that gives."""
-    survey = _BodyReader(lambda _name: _NOT_YET_KNOWN)
+    parts = tree.descendants(*statements)
+    equations = [part for part in parts if isinstance(part, tree.Equation)]
+    if len(equations) > MOST_EQUATIONS:
+        message = f"a kernel may have at most {MOST_EQUATIONS} equations"
+        raise error(message, equations[MOST_EQUATIONS].span, "join similar ones with an index")
+    survey = _BodyReader(lambda _name: _NOT_YET_KNOWN, prover)
     survey.read(statements, scope)
-    ranges = _infer_ranges(survey)
+    ranges = _infer_ranges(survey.elaborator)
     survey.check_unused_lets()
-    lets = {
-        part.name.text: part for each in statements for part in tree.descendants(each) if isinstance(part, tree.Let)
-    }
+    lets = {part.name.text: part for part in parts if isinstance(part, tree.Let)}
 
     def range_of(name: tree.Name) -> Expr:
         if name.text in ranges:
@@ -46,19 +57,16 @@ def check_body(statements: tuple[tree.Node, ...], scope: Scope) -> Body:
         hint = suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 
-    reader = _BodyReader(range_of)
-    reader.read(statements, scope)
-    return Body(tuple(reader.equations), tuple(reader.requirements), reader.elaborator.origins)
+    return _BodyReader(range_of, prover).read(statements, scope)
 
 
-def _infer_ranges(survey: _BodyReader) -> dict[str, Expr]:
-    prover = Prover().assuming(requirement.condition for requirement in survey.requirements)
+def _infer_ranges(survey: Elaborator) -> dict[str, Expr]:
     first_uses: dict[str, tuple[Expr, tree.Node]] = {}
-    for index, size, node in survey.elaborator.whole_subscripts:
+    for index, size, node in survey.whole_subscripts:
         if index.hi is not _NOT_YET_KNOWN:
             continue
         first_size, first_node = first_uses.setdefault(index.name, (size, node))
-        if size is not first_size and not prover.equal(size, first_size):
+        if size is not first_size and not survey.prover.equal(size, first_size):
             message = f"index '{index.name}' runs over {show(size)} here, but over {show(first_size)}"
             hint = f"give both dimensions one size, or bound the index: for {index.name} < {show(first_size)}"
             raise error(f"{message} on line {first_node.span.line}", node.span, hint)
@@ -66,17 +74,19 @@ def _infer_ranges(survey: _BodyReader) -> dict[str, Expr]:
 
 
 class _BodyReader:
-    def __init__(self, range_of: Callable[[tree.Name], Expr]) -> None:
-        self.elaborator = Elaborator()
-        self.equations: list[Equation] = []
-        self.requirements: list[Requirement] = []
+    def __init__(self, range_of: Callable[[tree.Name], Expr], prover: Prover) -> None:
+        self.elaborator = Elaborator(prover)
+        self._equations: list[Equation] = []
+        self._requirements: list[Requirement] = []
+        self._mentions: dict[Span, dict[Expr, Span]] = {}
         self._range_of = range_of
         self._lets: list[tuple[tree.Let, Place]] = []
         self._errors = ErrorList()
 
-    def read(self, statements: tuple[tree.Node, ...], scope: Scope) -> None:
+    def read(self, statements: tuple[tree.Node, ...], scope: Scope) -> Body:
         self._block(statements, Place(scope, range_of=self._range_of), TRUE)
         self._errors.raise_if_any()
+        return Body(tuple(self._equations), tuple(self._requirements), self.elaborator.origins, self._mentions)
 
     def check_unused_lets(self) -> None:
         for let, place in self._lets:
@@ -89,25 +99,30 @@ class _BodyReader:
         place = replace(place, scope=place.scope.new_child())
         for let in (statement for statement in statements if isinstance(statement, tree.Let)):
             name = let.name.text
-            if (
-                name in CONSTANTS
-                or place.index_named(name)
-                or not isinstance(place.scope.get(name), Def | Ambiguous | None)
-            ):
+            if place.index_named(name) or not place.is_free(name):
                 raise error(f"'{name}' is already defined", let.name.span, "a name keeps one meaning; pick another")
             place.scope[name] = Let(let, place.scope)
             self._lets.append((let, place))
-        for statement in statements:
+        # Requirements come first, because they can make a power an integer.
+        for statement in sorted(statements, key=lambda each: not isinstance(each, tree.Require)):
             with self._errors.attempt(statement.span):
                 match statement:
                     case tree.Equation():
-                        self.equations.append(self._equation(statement, place, predicate))
+                        self._equations.append(self._equation(statement, place, predicate))
                     case tree.For():
                         self._for(statement, place, predicate)
-                    case tree.Require(span, node):
-                        condition = self.elaborator.condition(node, replace(place, range_of=None))
-                        message = f"it requires {' '.join(node.span.text.split())}"
-                        self.requirements.append(Requirement(static_value(condition, node, "a require"), message, span))
+                    case tree.Require():
+                        self._require(statement, place, predicate)
+
+    def _require(self, node: tree.Require, place: Place, predicate: Expr) -> None:
+        condition = self.elaborator.condition(node.condition, replace(place, range_of=None))
+        static_value(condition, node.condition, "a require")
+        applies = build.all_of(part for part in conjuncts(predicate) if part.is_static)
+        condition = build.op("or", build.negate(applies), condition)
+        if condition is FALSE:
+            raise error("this can never hold", node.condition.span, "no call could meet it; correct or remove it")
+        self._requirements.append(Requirement(condition, f"it requires {node.condition.span.one_line}", node.span))
+        self.elaborator.prover = self.elaborator.prover.assuming([condition])
 
     def _for(self, node: tree.For, place: Place, predicate: Expr) -> None:
         taken = {index.name for index in axes_in_order(*place.indices, predicate)}
@@ -120,8 +135,10 @@ class _BodyReader:
 
     def _equation(self, node: tree.Equation, place: Place, predicate: Expr) -> Equation:
         target = _writable(node.target, place.scope)
+        self.elaborator.take_mentions()
         subscripts = self.elaborator.subscripts(node.target, target, node.subscripts, place)
-        value = self.elaborator.number(node.value, place)
+        value = operators.bound_for(target.element, self.elaborator.number(node.value, place))
+        mentions = self._mentions[node.span] = {Load(target, subscripts): node.span} | self.elaborator.take_mentions()
         if node.accumulates and "bool" in target.element.choices:
             raise error("cannot accumulate into bool", node.span, "count in i32, or write true with '='")
         mentioned = axes_in_order(*subscripts, value, predicate, *place.indices)
@@ -132,7 +149,8 @@ class _BodyReader:
             for name, use in part.optionals.items():
                 if Given(name) not in present:
                     hint = f"say what to use without it: ({show(use)} ?? 0)"
-                    raise error(f"optional '{name}' is used outside any '??'", self.elaborator.origins[use].span, hint)
+                    span = mentions.get(use) or self.elaborator.origins.get(use, Origin(node.span)).span
+                    raise error(f"optional '{name}' is used outside any '??'", span, hint)
         return equation
 
 

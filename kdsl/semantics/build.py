@@ -1,6 +1,5 @@
 """Constructors that keep the graph well typed: they insert conversions and fold constants."""
 
-import functools
 from collections.abc import Iterable
 
 from kdsl.semantics.dtypes import ValueType
@@ -68,19 +67,19 @@ def negate(condition: Expr) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: op("and", a, b), dict.fromkeys(conditions), TRUE)
+    return _chain("and", dict.fromkeys(conditions), TRUE)
 
 
 def any_of(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: op("or", a, b), dict.fromkeys(conditions), FALSE)
+    return _chain("or", dict.fromkeys(conditions), FALSE)
 
 
 def product(factors: Iterable[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: op("*", a, b), factors, ONE)
+    return _chain("*", factors, ONE)
 
 
 def total(terms: Iterable[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: op("+", a, b), terms, ZERO)
+    return _chain("+", terms, ZERO)
 
 
 def length(index: Index) -> Expr:
@@ -103,6 +102,12 @@ def as_float(value: Expr) -> Expr:
         case Select(condition, Const() as then, Const() as otherwise):
             return Select(condition, as_float(then), as_float(otherwise))
     return _fold(Op("float", (value,)))
+
+
+def _chain(name: str, operands: Iterable[Expr], result: Expr) -> Expr:
+    for operand in operands:
+        result = op(name, result, operand)
+    return result
 
 
 def _unify(*values: Expr) -> tuple[Expr, ...]:

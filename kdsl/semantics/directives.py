@@ -2,14 +2,26 @@
 
 from collections.abc import Mapping
 
-from kdsl.diagnostics import error, suggest
+from kdsl.diagnostics import count, error, suggest
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.elaborate import Elaborator, Place
+from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import Const, Index, Knob, Tensor, walk
-from kdsl.semantics.kernel import Gradient, Kernel, KnobSetting, Requirement, ScalarParameter, Tuning, Value
+from kdsl.semantics.kernel import (
+    Gradient,
+    Kernel,
+    KnobSetting,
+    OptionParameter,
+    Requirement,
+    ScalarParameter,
+    Tuning,
+    Value,
+)
+from kdsl.semantics.lookup import Place
 from kdsl.semantics.names import Meaning, Scope, check_distinct
 from kdsl.semantics.signature import literal_value, static_value
 from kdsl.syntax import tree
+
+_NAMED_KNOBS = ("variant", "cache", "order")
 
 
 def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
@@ -28,7 +40,7 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
         if isinstance(line, tree.Require):
             inside = scope.new_child(known | _named_knobs(line.condition, knobs, scope))
             condition = static_value(Elaborator().condition(line.condition, Place(inside)), line.condition, "a require")
-            requirements.append(Requirement(condition, " ".join(line.condition.span.text.split()), line.span))
+            requirements.append(Requirement(condition, line.condition.span.one_line, line.span))
     return Tuning(tuple(knobs.values()), tuple(requirements))
 
 
@@ -48,12 +60,12 @@ def _knob_value(knob: str, node: tree.Node, scope: Scope) -> Value:
 
 def _named_knobs(condition: tree.Node, knobs: Mapping[str, KnobSetting], scope: Scope) -> dict[str, Meaning]:
     """The meanings that `variant == row` needs: a knob whose values are names, and the name."""
-    named = {"variant", *(name for name, knob in knobs.items() if isinstance(knob.values[0], str))}
+    named = {*_NAMED_KNOBS, *(name for name, knob in knobs.items() if isinstance(knob.values[0], str))}
     meanings: dict[str, Meaning] = {name: Knob(name, max(Const(k.values[0]).types)) for name, k in knobs.items()}
     for part in tree.descendants(condition):
         if isinstance(part, tree.Operation) and part.operator in ("==", "!="):
             words = [operand.text for operand in part.operands if isinstance(operand, tree.Name)]
-            if named.intersection(words):
+            if any(word in named and word not in scope.maps[0] for word in words):
                 meanings |= {word: Knob(word, ValueType.CHOICE) if word in named else Const(word) for word in words}
     return {
         name: meaning for name, meaning in meanings.items() if isinstance(meaning, Knob) or name not in scope.maps[0]
@@ -71,11 +83,12 @@ def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], 
     backward = kernels[callee.text]
     if any(tensor.role == "inout" for tensor in (*forward.inputs, *backward.inputs)):
         raise error("a kernel with an inout cannot take part in a grad", node.span, "write to an output")
-    if len(node.upstream) != len(forward.outputs):
-        hint = f"name one gradient for each of {', '.join(output.name for output in forward.outputs)}"
-        raise error(f"'{forward.name}' has {len(forward.outputs)} outputs, not {len(node.upstream)}", node.span, hint)
+    if len(node.upstream) > len(forward.outputs):
+        message = f"'{forward.name}' has {count(len(forward.outputs), 'output')}, not {len(node.upstream)}"
+        hint = f"name the gradients of {', '.join(output.name for output in forward.outputs)}, in that order"
+        raise error(message, node.upstream[len(forward.outputs)].span, hint)
     check_distinct([*node.upstream, *node.inputs], "gradients")
-    own = [each.name for each in (*forward.parameters, *forward.outputs)]  # type: ignore[attr-defined]
+    own = [each.name for each in forward.parameters + forward.outputs]
     for name in node.upstream:
         if name.text in own:
             raise error(f"'{name.text}' is already a parameter or output", name.span, f"call it d{name.text}")
@@ -88,21 +101,25 @@ def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], 
         if name.text in taken:
             raise error(f"'{name.text}' already has a grad", name.span, "remove it from one line")
     if len(node.inputs) != len(backward.outputs):
-        message = f"'{backward.name}' returns {len(backward.outputs)} gradients, not {len(node.inputs)}"
+        message = f"'{backward.name}' returns {count(len(backward.outputs), 'gradient')}, not {len(node.inputs)}"
         raise error(message, callee.span, "list one input for each of its outputs")
-    tensors = [*inputs, *(output.name for output in forward.outputs), *(name.text for name in node.upstream)]
-    arguments = _backward_arguments(node.backward, backward, own + tensors, tensors, scope)
+    for name, gradient in zip(node.inputs, backward.outputs, strict=True):
+        _check_rank(name, inputs[name.text], gradient)
+    tensors = {tensor.name: tensor for tensor in forward.tensors}
+    tensors |= {name.text: output for name, output in zip(node.upstream, forward.outputs, strict=False)}
+    arguments = _backward_arguments(node.backward, backward, [*own, *tensors], tensors, scope)
     return Gradient(tuple(n.text for n in node.upstream), tuple(n.text for n in node.inputs), backward.name, arguments)
 
 
 def _backward_arguments(
-    call: tree.Call, backward: Kernel, known: list[str], tensors: list[str], scope: Scope
+    call: tree.Call, backward: Kernel, known: list[str], tensors: Mapping[str, Tensor], scope: Scope
 ) -> tuple[str | tuple[Value], ...]:
     if len(call.args) > len(backward.parameters):
-        raise error(f"'{backward.name}' takes {len(backward.parameters)} arguments", call.span, "remove the extra ones")
+        message = f"'{backward.name}' takes {count(len(backward.parameters), 'argument')}"
+        raise error(message, call.args[len(backward.parameters)].span, "remove the extra ones")
     for parameter in backward.parameters[len(call.args) :]:
         needed = isinstance(parameter, Tensor) or (isinstance(parameter, ScalarParameter) and parameter.default is None)
-        if needed and not getattr(parameter, "optional", False):
+        if needed and not (isinstance(parameter, Tensor | ScalarParameter) and parameter.optional):
             raise error(f"'{backward.name}' also needs '{parameter.name}'", call.span, "pass it")
     arguments: list[str | tuple[Value]] = []
     for arg, parameter in zip(call.args, backward.parameters, strict=False):
@@ -110,9 +127,19 @@ def _backward_arguments(
         if (text in tensors) != isinstance(parameter, Tensor):
             wanted = "a tensor" if isinstance(parameter, Tensor) else "a scalar or option"
             raise error(f"'{parameter.name}' must be {wanted}", arg.span, suggest(text, known, "check the order"))
+        if isinstance(parameter, Tensor):
+            _check_rank(arg, tensors[text], parameter)
         if text in known:
             arguments.append(text)
         else:
-            is_choice = text in (getattr(parameter, "choices", None) or ())
+            is_choice = isinstance(parameter, OptionParameter) and text in (parameter.choices or ())
             arguments.append((text if is_choice else literal_value(arg, scope, "this argument"),))
     return tuple(arguments)
+
+
+def _check_rank(node: tree.Node, own: Tensor, other: Tensor) -> None:
+    if len(own.shape) != len(other.shape) and not own.folded and not other.folded:
+        message = (
+            f"'{node.span.text}' has {count(len(own.shape), 'dimension')}, but '{other.name}' has {len(other.shape)}"
+        )
+        raise error(message, node.span, "check the order")

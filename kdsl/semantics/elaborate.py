@@ -1,61 +1,59 @@
-"""Expression trees to the typed graph: looks up names, inlines `let` and `def`, and binds indices."""
+"""Expression trees to the typed graph: inlines `let` and `def`, and binds indices."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from kdsl.diagnostics import SpecError, error, suggest
-from kdsl.semantics import build, operators
-from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
-from kdsl.semantics.expr import CHOICE, FALSE, TRUE, ZERO, Cast, Const, Expr, Index, Load, Option, Reduce, Tensor
+from kdsl.diagnostics import Span, SpecError, count, error, suggest
+from kdsl.semantics import build, choices, operators
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Reduce, Tensor
 from kdsl.semantics.kernel import Origin
-from kdsl.semantics.names import (
-    BUILTIN_ARITY,
-    REDUCER_ARITY,
-    Ambiguous,
-    Builtin,
-    Def,
-    FunctionChoice,
-    Let,
-    Meaning,
-    Scope,
-)
+from kdsl.semantics.lookup import FOREIGN_VALUES, Place
+from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
+from kdsl.semantics.prover import Prover
 from kdsl.syntax import tree
 
-CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
-_FROM_PYTHON = {"True": "true", "False": "false", "max": "maximum", "min": "minimum", "ln": "log", "pow": "**"}
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where an expression stands. Names are found where it was written, and indices where it is used."""
-
-    scope: Scope
-    indices: tuple[Index, ...] = ()
-    # Gives the range of an index that has no bounds. None where an unknown name cannot be an index.
-    range_of: Callable[[tree.Name], Expr] | None = None
-    # Indices that the arguments of a def carry in, which its own must not capture.
-    hidden: frozenset[Index] = frozenset()
-
-    def index_named(self, name: str) -> Index | None:
-        return next((index for index in reversed(self.indices) if index.name == name), None)
+# Both count what `let` and `def` inline. Later stages recurse over the graph, and rely on the first.
+MOST_DEPTH = 128
+MOST_OPERATIONS = 20_000
 
 
 class Elaborator:
-    def __init__(self) -> None:
+    def __init__(self, prover: Prover | None = None) -> None:
+        self.prover = prover or Prover()
         self.origins: dict[Expr, Origin] = {}
         self.used_lets: set[tree.Let] = set()
         # Each subscript that is a bare index, with the dimension that it addresses.
         self.whole_subscripts: list[tuple[Index, Expr, tree.Node]] = []
         self._expanded: dict[object, Expr] = {}
         self._expanding: list[Let | Def] = []
+        self._mentions: dict[Expr, tuple[int, Span]] = {}
+        self._shelter = 0
+        self._path: list[tree.Node] = []
+        self._operations_left = MOST_OPERATIONS
+
+    def take_mentions(self) -> dict[Expr, Span]:
+        """Where each index and load since the last call is least guarded, and so likeliest to be at fault."""
+        found = {value: span for value, (_, span) in self._mentions.items()}
+        self._mentions, self._expanded = {}, {}
+        return found
 
     def value(self, node: tree.Node, place: Place) -> Expr:
-        result = self._value(node, place)
+        self._enter(node)
+        try:
+            result = self._value(node, place)
+            if result.height > MOST_DEPTH:
+                raise too_deep(self._path[0].span)
+        finally:
+            self._path.pop()
         self.origins.setdefault(result, Origin(node.span))
+        if isinstance(result, Index):
+            self._mention(result, node.span, shelter=int(result in place.indices))
+        elif isinstance(result, Load | OptionalScalar):
+            self._mention(result, node.span, self._shelter)
         return result
 
     def number(self, node: tree.Node, place: Place) -> Expr:
@@ -65,18 +63,23 @@ class Elaborator:
         return operators.integer(self.value(node, place), node.span, what)
 
     def condition(self, node: tree.Node, place: Place) -> Expr:
-        if isinstance(node, tree.Operation) and node.operator in ("and", "or", "not"):
+        if not isinstance(node, tree.Operation) or node.operator not in ("and", "or", "not"):
+            return operators.truth(self.value(node, place), node.span)
+        self._enter(node)
+        try:
             return build.op(node.operator, *(self.condition(operand, place) for operand in node.operands))
-        return operators.truth(self.value(node, place), node.span)
+        finally:
+            self._path.pop()
 
     def subscripts(
         self, name: tree.Name, tensor: Tensor, nodes: tuple[tree.Node, ...], place: Place
     ) -> tuple[Expr, ...]:
         if len(nodes) != len(tensor.shape):
-            message = (
-                f"'{name.text}' has {_count(len(tensor.shape), 'dimension')} but {_count(len(nodes), 'subscript')}"
-            )
-            raise error(message, name.span, "give one subscript for each dimension; a *M counts as one")
+            message = f"'{name.text}' has {count(len(tensor.shape), 'dimension')} but {count(len(nodes), 'subscript')}"
+            hint = "give one subscript for each dimension; a *M counts as one"
+            if tensor.optional and not nodes:
+                hint = f"to allow for its absence, write {name.text}[...] ?? default"
+            raise error(message, name.span, hint)
         subscripts = tuple(self.integer(node, place, "a subscript") for node in nodes)
         for subscript, size, node in zip(subscripts, tensor.shape, nodes, strict=True):
             if isinstance(subscript, Index):
@@ -88,6 +91,8 @@ class Elaborator:
         outer_count = len(place.indices)
         for position, binder in enumerate(node.binders):
             _check_binder(binder, node.binders[:position], place)
+            if len(place.indices) >= MOST_DEPTH:
+                raise too_deep(binder.span)
             lo = ZERO if binder.lo is None else self.integer(binder.lo, place, "a bound")
             if binder.hi is not None:
                 hi = self.integer(binder.hi, place, "a bound")
@@ -104,36 +109,20 @@ class Elaborator:
         predicate = TRUE if node.predicate is None else self.condition(node.predicate, place)
         return place.indices[outer_count:], predicate, place
 
-    def meaning(self, name: tree.Name, place: Place) -> Meaning | None:
-        found = place.scope.get(name.text)
-        if isinstance(found, Ambiguous):
-            where = f"{found.first.node.span} and {found.second.node.span}"
-            raise error(f"'{name.text}' is defined in two used files", name.span, f"see {where}; rename one")
-        if found is None and name.text in DTYPES:
-            return Element.fixed(name.text)
-        return CONSTANTS.get(name.text) if found is None else found
+    def _enter(self, node: tree.Node) -> None:
+        outermost = self._path[0] if self._path else node
+        self._operations_left -= 1
+        if self._operations_left < 0:
+            self._operations_left = MOST_OPERATIONS
+            message = f"with every let and def inlined, the kernel passes {MOST_OPERATIONS} operations here"
+            raise error(message, outermost.span, "write repeated work as a reducer, or split the kernel")
+        if len(self._path) >= MOST_DEPTH:
+            raise too_deep(outermost.span)
+        self._path.append(node)
 
-    def callee(self, name: tree.Name, place: Place) -> Element | Builtin | Def | FunctionChoice:
-        found = self.meaning(name, place)
-        if found is None and name.text in BUILTIN_ARITY:
-            return Builtin(name.text)
-        if isinstance(found, Element | Builtin | Def | FunctionChoice):
-            return found
-        if found is not None:
-            hint = (
-                f"subscript a tensor with brackets: {name.text}[...]"
-                if isinstance(found, Tensor)
-                else "remove the call"
-            )
-            raise error(f"'{name.text}' is not a function", name.span, hint)
-        if name.text in REDUCER_ARITY:
-            also = f", or {_FROM_PYTHON[name.text]}(a, b) for two values" if name.text in _FROM_PYTHON else ""
-            raise error(f"'{name.text}' needs the indices to reduce", name.span, f"write {name.text}(k: ...){also}")
-        if name.text in TYPE_CLASSES:
-            hint = f"cast to one of {', '.join(TYPE_CLASSES[name.text])}, or to a type variable"
-            raise error(f"'{name.text}' is a class of types, not a type", name.span, hint)
-        hint = suggest(name.text, [*BUILTIN_ARITY, *DTYPES, *place.scope], f"define it: def {name.text}(x) = ...")
-        raise error(f"unknown function '{name.text}'", name.span, hint)
+    def _mention(self, value: Expr, span: Span, shelter: int) -> None:
+        if value not in self._mentions or shelter < self._mentions[value][0]:
+            self._mentions[value] = shelter, span
 
     def _value(self, node: tree.Node, place: Place) -> Expr:
         match node:
@@ -142,62 +131,46 @@ class Elaborator:
             case tree.Name():
                 return self._name(node, place)
             case tree.Attribute():
-                return self._limit(node, place)
+                return choices.attribute(node, place)
             case tree.Subscript(_, name, subscripts):
-                tensor = self._readable(name, place)
+                tensor = place.readable(name)
                 return Load(tensor, self.subscripts(name, tensor, subscripts, place))
             case tree.Call():
-                return self._call(self.callee(node.function, place), node, place)
+                return self._call(place.callee(node.function), node, place)
             case tree.Reduction():
                 return self._reduction(node, place)
             case tree.Conditional(_, then, condition, otherwise):
-                return build.select(
-                    self.condition(condition, place), self.number(then, place), self.number(otherwise, place)
-                )
-            case tree.Operation(_, "??", (value, fallback)):
-                return operators.fall_back(self.number(value, place), self.number(fallback, place))
-            case tree.Operation(_, "not"):
-                return self.condition(node, place)
-            case tree.Operation(_, "==" | "!=") if (comparison := self._compare_choices(node, place)) is not None:
+                chosen = self.condition(condition, place)
+                with self._sheltered(1):
+                    return build.select(chosen, self.number(then, place), self.number(otherwise, place))
+            case tree.Operation(_, "??", (first, fallback)):
+                with self._sheltered(MOST_DEPTH):
+                    preferred = self.number(first, place)
+                return operators.fall_back(preferred, self.number(fallback, place))
+            case tree.Operation(_, "not", (operand,)):
+                return build.negate(self.condition(operand, place))
+            case tree.Operation(_, "==" | "!=") if (comparison := choices.comparison(node, place)) is not None:
                 return comparison
             case tree.Operation(_, operator, operands):
-                return operators.operate(operator, [(self.value(each, place), each.span) for each in operands])
+                return operators.operate(operator, [(self.value(x, place), x.span) for x in operands], self.prover)
         raise TypeError(type(node).__name__)
 
     def _name(self, name: tree.Name, place: Place) -> Expr:
-        if (index := place.index_named(name.text)) is not None:
-            return index
-        match self.meaning(name, place):
+        match place.meaning(name):
             case Expr() as value:
                 return value
             case Let() as let:
                 return self._let(let, name, place)
             case Tensor() as tensor:
-                return Load(self._readable(name, place), self.subscripts(name, tensor, (), place))
-            case None if place.range_of is not None and name.text not in ("True", "False"):
+                return Load(place.readable(name), self.subscripts(name, tensor, (), place))
+            case None if place.range_of is not None and name.text not in FOREIGN_VALUES:
                 return Index(name.text, ZERO, place.range_of(name))
             case None:
-                raise unknown_name(name, place.scope)
-        raise error(f"'{name.text}' is a function or type, not a number", name.span, "call it, or compare it with ==")
-
-    def _readable(self, name: tree.Name, place: Place) -> Tensor:
-        found = self.meaning(name, place)
-        if isinstance(found, Tensor) and found.role == "output":
-            raise error(f"output '{name.text}' cannot be read", name.span, "name its value with let, and use that")
-        if isinstance(found, Tensor):
-            return found
-        if found is None:
-            tensors = [each for each, meaning in place.scope.items() if isinstance(meaning, Tensor)]
-            raise error(
-                f"unknown tensor '{name.text}'", name.span, suggest(name.text, tensors, "add it to the signature")
-            )
-        hint = (
-            "a let keeps the indices that it was written with" if isinstance(found, Let) else "only tensors have them"
-        )
-        raise error(f"'{name.text}' takes no subscripts", name.span, hint)
+                raise place.unknown(name)
+        raise operators.not_a_number(name.span)
 
     def _let(self, let: Let, use: tree.Name, place: Place) -> Expr:
-        key = (let, frozenset(place.indices), frozenset({index.name: index for index in place.indices}.values()))
+        key = (let, place.indices, place.range_of)
         if key not in self._expanded:
             self.used_lets.add(let.node)
             with self._expanding_once(let, use):
@@ -206,38 +179,33 @@ class Elaborator:
                 self.origins[value] = Origin(self.origins[value].span, use.text, let.node.span)
         return self._expanded[key]
 
-    def _call(self, callee: Element | Builtin | Def | FunctionChoice, node: tree.Call, place: Place) -> Expr:
-        if isinstance(callee, FunctionChoice):
-            *others, (_, last) = callee.functions
-            result = self._call(last, node, place)
-            for name, function in reversed(others):
-                chosen = build.op("==", callee.option, Const(name))
-                result = build.select(chosen, self._call(function, node, place), result)
-            return result
+    def _call(self, callee: Callee, node: tree.Call, place: Place) -> Expr:
         if isinstance(callee, Element):
             _check_arity(node.function, 1, node.args)
-            return Cast(callee, self.number(node.args[0], place))
-        if isinstance(callee, Builtin):
-            _check_arity(node.function, BUILTIN_ARITY[callee.name], node.args)
-            return operators.operate(callee.name, [(self.value(arg, place), arg.span) for arg in node.args])
-        _check_arity(node.function, len(callee.node.parameters), node.args)
-        args = tuple(self.number(arg, place) for arg in node.args)
-        if (callee, args) not in self._expanded:
-            scope = callee.scope.new_child({p.text: arg for p, arg in zip(callee.node.parameters, args, strict=True)})
-            inside = Place(scope, hidden=frozenset().union(*(arg.reach for arg in args)))
-            with self._expanding_once(callee, node.function):
-                self._expanded[callee, args] = self.value(callee.node.body, inside)
-        return self._expanded[callee, args]
+            return Cast(callee, operators.bound_for(callee, self.number(node.args[0], place)))
+        # The arguments are read once, however many functions a choice has.
+        args = tuple(place.function_or_type(arg) or self.number(arg, place) for arg in node.args)
+        if isinstance(callee, FunctionChoice):
+            return choices.by_choice(callee.option, {name: self._apply(f, args, node) for name, f in callee.functions})
+        return self._apply(callee, args, node)
 
-    @contextmanager
-    def _expanding_once(self, definition: Let | Def, use: tree.Name) -> Iterator[None]:
-        if definition in self._expanding:
-            raise error(f"'{use.text}' is defined in terms of itself", use.span, "a let or def cannot be recursive")
-        self._expanding.append(definition)
-        try:
-            yield
-        finally:
-            self._expanding.pop()
+    def _apply(self, function: Def | Builtin, args: tuple[Callee | Expr, ...], node: tree.Call) -> Expr:
+        if isinstance(function, Builtin):
+            _check_arity(node.function, BUILTIN_ARITY[function.name], node.args)
+            operands = []
+            for arg, written in zip(args, node.args, strict=True):
+                if not isinstance(arg, Expr):
+                    raise operators.not_a_number(written.span)
+                operands.append((arg, written.span))
+            return operators.operate(function.name, operands, self.prover)
+        _check_arity(node.function, len(function.node.parameters), node.args)
+        if (function, args) not in self._expanded:
+            bound: dict[str, Meaning] = {p.text: arg for p, arg in zip(function.node.parameters, args, strict=True)}
+            hidden = frozenset().union(*(arg.reach for arg in args if isinstance(arg, Expr)))
+            with self._expanding_once(function, node.function):
+                inside = Place(function.scope.new_child(bound), hidden=hidden)
+                self._expanded[function, args] = self.value(function.node.body, inside)
+        return self._expanded[function, args]
 
     def _reduction(self, node: tree.Reduction, place: Place) -> Expr:
         kind = node.reducer.text
@@ -249,64 +217,42 @@ class Elaborator:
         if kind == "argmax" and len(indices) > 1:
             raise error("argmax takes one index", node.domain.span, "run one index over both, with // and %")
         convert = build.as_float if kind in ("mean", "logsumexp", "attend") else build.as_number
-        return Reduce(kind, indices, predicate, *(convert(self.number(arg, inside)) for arg in node.args))
+        return Reduce(kind, indices, predicate, *[convert(self.number(arg, inside)) for arg in node.args])
 
-    def _limit(self, node: tree.Attribute, place: Place) -> Expr:
-        element = self.meaning(node.owner, place)
-        if not isinstance(element, Element) or node.member.text not in ("max", "min"):
-            if isinstance(knob := place.scope.get(f"{node.owner.text}.{node.member.text}"), Expr):
-                return knob
-            hint = suggest(node.span.text, place.scope, "a type T has T.max and T.min")
-            raise error(f"unknown name '{node.span.text}'", node.span, hint)
-        *others, last = element.choices
-        result: Expr = Const(getattr(DTYPES[last], node.member.text))
-        for name in reversed(others):
-            chosen = build.op("==", Option(element.name, ValueType.CHOICE), Const(name))
-            result = build.select(chosen, Const(getattr(DTYPES[name], node.member.text)), result)
-        return result
+    @contextmanager
+    def _expanding_once(self, definition: Let | Def, use: tree.Name) -> Iterator[None]:
+        if definition in self._expanding:
+            raise error(f"'{use.text}' is defined in terms of itself", use.span, "a let or def cannot be recursive")
+        self._expanding.append(definition)
+        try:
+            yield
+        finally:
+            self._expanding.pop()
 
-    def _compare_choices(self, node: tree.Operation, place: Place) -> Expr | None:
-        """`act == gelu` or `T != f32`, if that is what the node is."""
-        left, right = (self._choice(operand, place) for operand in node.operands)
-        if left is None and right is None:
-            named = [self.meaning(each, place) if isinstance(each, tree.Name) else None for each in node.operands]
-            choices_named = [each for each in named if isinstance(each, Expr) and each.types == CHOICE]
-            return build.op(node.operator, *choices_named) if len(choices_named) == 2 else None
-        variable, choices = left or right or (TRUE, ())
-        other_node = node.operands[1 if left else 0]
-        if left and right and not isinstance(left[0], Const) and not isinstance(right[0], Const):
-            return build.op(node.operator, left[0], right[0])
-        if left and right and isinstance(variable, Const):
-            (variable, choices), other_node = right, node.operands[0]
-        if other_node.span.text not in choices:
-            hint = f"the choices are {', '.join(choices)}"
-            raise error(f"'{other_node.span.text}' is not one of the choices", other_node.span, hint)
-        return build.op(node.operator, variable, Const(other_node.span.text))
-
-    def _choice(self, node: tree.Node, place: Place) -> tuple[Expr, tuple[str, ...]] | None:
-        match self.meaning(node, place) if isinstance(node, tree.Name) else None:
-            case Element(name, choices) as element:
-                return (Const(name) if element.is_fixed else Option(name, ValueType.CHOICE)), choices
-            case FunctionChoice(option, functions):
-                return option, tuple(name for name, _ in functions)
-        return None
+    @contextmanager
+    def _sheltered(self, amount: int) -> Iterator[None]:
+        self._shelter += amount
+        try:
+            yield
+        finally:
+            self._shelter -= amount
 
 
-def unknown_name(name: tree.Name, scope: Scope) -> SpecError:
-    if name.text in _FROM_PYTHON:
-        return error(f"unknown name '{name.text}'", name.span, f"write {_FROM_PYTHON[name.text]}")
-    hint = suggest(name.text, [*scope, *CONSTANTS], "it is not a parameter, size or option that is known here")
-    return error(f"unknown name '{name.text}'", name.span, hint)
+def too_deep(span: Span) -> SpecError:
+    message = f"with every let and def inlined, this is nested more than {MOST_DEPTH} deep"
+    return error(message, span, "write a long sum as a reducer, or bracket it into shorter ones")
 
 
 def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: Place) -> None:
     name = binder.index.text
-    if name in CONSTANTS or not isinstance(place.scope.get(name), Def | Ambiguous | None):
+    if not place.is_free(name):
         raise error(f"'{name}' already means something, so it cannot be an index", binder.span, "rename the index")
     if any(other.index.text == name for other in earlier):
         raise error(f"index '{name}' is listed twice", binder.span, "remove one")
     for other in earlier:
-        if any(isinstance(part, tree.Name) and part.text == name for part in tree.descendants(other)):
+        parts = tree.descendants(other)
+        rebound = any(isinstance(part, tree.Binder) and part.index.text == name for part in parts)
+        if not rebound and any(isinstance(part, tree.Name) and part.text == name for part in parts):
             message = f"the bounds of '{other.index.text}' use '{name}', which comes after it"
             raise error(message, binder.span, f"list '{name}' first")
 
@@ -314,8 +260,4 @@ def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: 
 def _check_arity(name: tree.Name, wanted: int, args: tuple[tree.Node, ...]) -> None:
     if len(args) != wanted:
         hint = "write attend(j: score, value)" if name.text == "attend" else f"give it {wanted}"
-        raise error(f"'{name.text}' takes {_count(wanted, 'argument')}, not {len(args)}", name.span, hint)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+        raise error(f"'{name.text}' takes {count(wanted, 'argument')}, not {len(args)}", name.span, hint)

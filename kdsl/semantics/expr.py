@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -36,8 +36,7 @@ class _Interned(type):
 class Expr(metaclass=_Interned):
     @cached_property
     def children(self) -> tuple[Expr, ...]:
-        parts = (getattr(self, each.name) for each in fields(self))
-        flat = (item for part in parts for item in (part if isinstance(part, tuple) else (part,)))
+        flat = (item for part in self._parts() for item in (part if isinstance(part, tuple) else (part,)))
         return tuple(item for item in flat if isinstance(item, Expr))
 
     def map_children(self, change: Callable[[Expr], Expr]) -> Expr:
@@ -48,7 +47,10 @@ class Expr(metaclass=_Interned):
 
         if not self.children:
             return self
-        return type(self)(*(apply(getattr(self, each.name)) for each in fields(self)))
+        return type(self)(*map(apply, self._parts()))
+
+    def _parts(self) -> list[Any]:
+        return [getattr(self, name) for name in self.__dataclass_fields__]
 
     @cached_property
     def types(self) -> Types:
@@ -73,7 +75,7 @@ class Expr(metaclass=_Interned):
     @cached_property
     def optionals(self) -> dict[str, Expr]:
         """The optional arguments that must be present to evaluate this, each with a use of it."""
-        if isinstance(self, Select) and isinstance(conjuncts(self.condition)[0], Given):
+        if isinstance(self, Select) and any(isinstance(part, Given) for part in conjuncts(self.condition)):
             return self.otherwise.optionals
         used = {name: use for child in self.children for name, use in child.optionals.items()}
         if isinstance(self, OptionalScalar):
@@ -292,9 +294,18 @@ def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
 
 
 def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
-    if isinstance(predicate, Op) and predicate.op == "and":
-        return tuple(dict.fromkeys(part for arg in predicate.args for part in conjuncts(arg)))
-    return () if predicate is TRUE else (predicate,)
+    found: list[Expr] = []
+    seen: set[Expr] = {TRUE}
+    pending = [predicate]
+    while pending:
+        part = pending.pop()
+        if part not in seen:
+            seen.add(part)
+            if isinstance(part, Op) and part.op == "and":
+                pending += reversed(part.args)
+            else:
+                found.append(part)
+    return tuple(found)
 
 
 def rewrite(root: Expr, rule: Callable[[Expr, Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:

@@ -1,82 +1,134 @@
-"""Refuses subscripts that the sizes alone put out of range: now if they always do, else when called."""
+"""Refuses subscripts that the sizes alone put out of range: now if they always do, else when called.
 
-from collections.abc import Iterator, Mapping
+Each refusal rests on a corner of the domain at which the access happens and is out of range, so none is wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kdsl.diagnostics import Span, error
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access, reads_of, write_of
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Op, Scalar, Select, walk
-from kdsl.semantics.kernel import Equation, Origin, Requirement
-from kdsl.semantics.legality import span_within
+from kdsl.semantics.body import Body
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Op, Select, conjuncts, rewrite, substitute, walk
+from kdsl.semantics.kernel import Requirement
+from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
 
+_MOST_CORNERS = 8
+_MINUS_ONE = build.op("neg", ONE)
 
-def range_requirements(
-    equations: tuple[Equation, ...], origins: Mapping[Expr, Origin], prover: Prover
-) -> tuple[Requirement, ...]:
+
+@dataclass(frozen=True)
+class _Corner:
+    """The value of a subscript at one point, and what must hold for the access to happen there."""
+
+    value: Expr
+    conditions: tuple[Expr, ...]
+
+    def at(self, index: Index, position: Expr) -> _Corner:
+        parts = [_fold(substitute(part, {index: position})) for part in (self.value, *self.conditions)]
+        return _Corner(parts[0], (build.op("<", index.lo, index.hi), *parts[1:]))
+
+
+def range_requirements(body: Body, prover: Prover) -> tuple[Requirement, ...]:
     found: dict[Expr, Requirement] = {}
-    for equation in equations:
-        located = [(read, span_within(read.load, equation, origins)) for read in reads_of(equation)]
-        for access, span in [(write_of(equation), equation.span), *located]:
-            for requirement in _requirements(access, span, prover):
+    for equation in body.equations:
+        for access in (write_of(equation), *reads_of(equation)):
+            for requirement in _requirements(access, body.locate(access.load, equation), prover):
                 found.setdefault(requirement.condition, requirement)
     return tuple(found.values())
 
 
 def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Requirement]:
-    prover = outer.assuming(access.guards, access.indices)
+    limits = (*access.guards, *access.indices)
     for subscript, size in zip(access.subscripts, access.tensor.shape, strict=True):
-        if isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size):
+        is_whole = isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size)
+        if is_whole or not _follows_from_sizes(subscript, *limits):
             continue
-        extremes = _extremes(subscript, prover)
-        if extremes is None or not _always_reached(access, subscript):
-            continue
-        least, greatest = extremes
-        static_guards = build.all_of(guard for guard in access.guards if guard.is_static)
-        populated = build.all_of(build.op("<", i.lo, i.hi) for i in access.indices if i.is_rectangular)
-        for low, high, fault in (
-            (build.op("neg", ONE), least, "is negative"),
-            (greatest, size, f"passes the end of a dimension of size {show(size)}"),
-        ):
-            if prover.less(low, high):
+        inside = outer.assuming(access.guards, access.indices)
+        where = f"in {show(access.load)}, the subscript {show(subscript)}"
+        for upper, fault in ((False, "is negative"), (True, f"passes the end of a dimension of size {show(size)}")):
+            if inside.less(*_in_range(subscript, size, upper)) and not (
+                upper and _may_divide_by_zero(subscript, inside)
+            ):
                 continue
-            message = f"in {show(access.load)}, the subscript {show(subscript)} {fault}"
-            if static_guards is TRUE and prover.nonnegative(build.op("-", low, high)):
-                raise error(message, span, "narrow the index's range, or guard the access: a if condition else b")
-            skipped = build.negate(build.op("and", static_guards, populated))
-            yield Requirement(build.op("or", skipped, build.op("<", low, high)), message, span)
+            for corner in _corners(access, subscript, upper, inside):
+                reached = build.all_of(corner.conditions)
+                low, high = _in_range(corner.value, size, upper)
+                if inside.less(low, high) and upper and _may_divide_by_zero(subscript, inside):
+                    low, high = ZERO, size  # what was proved holds only if there is an element to wrap round to
+                elif outer.assuming([reached]).less(low, high):
+                    continue
+                condition = build.op("or", build.negate(reached), build.op("<", low, high))
+                if condition is FALSE or _always_fails(access, reached, build.op("-", low, high), outer):
+                    hint = "narrow the index's range, or guard the access: a if condition else b"
+                    raise error(f"{where} {fault}", span, hint)
+                if condition is not TRUE:
+                    yield Requirement(condition, f"{where} {fault}", span)
 
 
-def _always_reached(access: Access, subscript: Expr) -> bool:
-    """Whether nothing but the sizes can keep the subscript from its extremes."""
-    limits = [*access.guards, *(bound for index in access.indices for bound in index.children)]
-    dynamic = [limit for limit in limits if not limit.is_static]
-    reads_data = any(isinstance(node, Load | Scalar) for node in walk(*dynamic))
-    return not reads_data and all(limit.reach.isdisjoint(subscript.reach) for limit in dynamic)
+def _in_range(value: Expr, size: Expr, upper: bool) -> tuple[Expr, Expr]:
+    """The value is within one end of the dimension if the first of these is less than the second."""
+    return (value, size) if upper else (_MINUS_ONE, value)
 
 
-def _extremes(node: Expr, prover: Prover) -> tuple[Expr, Expr] | None:
-    """The least and greatest values that the node really takes, where they are simple to tell."""
-    if node.is_static:
-        return node, node
-    if isinstance(node, Index):
-        return (node.lo, build.op("-", node.hi, ONE)) if node.is_rectangular else None
-    parts = [_extremes(child, prover) for child in node.children]
-    known = [part for part in parts if part is not None]
-    if len(known) < len(parts):
-        return None
-    match node:
-        case Select(condition) if condition.is_static:
-            return build.select(condition, known[1][0], known[2][0]), build.select(condition, known[1][1], known[2][1])
-        case Op("neg"):
-            return build.op("neg", known[0][1]), build.op("neg", known[0][0])
-        case Op("+" | "-" | "minimum" | "maximum" as op, (a, b)) if a.axes.isdisjoint(b.axes):
-            right = known[1][::-1] if op == "-" else known[1]
-            return build.op(op, known[0][0], right[0]), build.op(op, known[0][1], right[1])
-        case Op("*" | "//" as op, (a, b)) if b.is_static or (op == "*" and a.is_static):
-            low, high = (build.op(op, known[0][end], known[1][end]) for end in (0, 1))
-            if prover.nonnegative(b if b.is_static else a):
-                return low, high
-            return build.op("minimum", low, high), build.op("maximum", low, high)
-    return None
+def _follows_from_sizes(*roots: Expr) -> bool:
+    return all(node.is_static or isinstance(node, Index | Op | Select) for node in walk(*roots))
+
+
+def _may_divide_by_zero(subscript: Expr, prover: Prover) -> bool:
+    divisors = (node.args[1] for node in walk(subscript) if isinstance(node, Op) and node.op == "%")
+    return not all(prover.less(ZERO, divisor) for divisor in divisors)
+
+
+def _always_fails(access: Access, reached: Expr, excess: Expr, outer: Prover) -> bool:
+    """Whether every call that has anything to do would be refused."""
+    busy = outer.assuming((), (index for index in access.indices if index.is_rectangular))
+    return (
+        reached is not FALSE and busy.nonnegative(excess) and all(_is_proved(each, busy) for each in conjuncts(reached))
+    )
+
+
+def _is_proved(condition: Expr, prover: Prover) -> bool:
+    match condition:
+        case Op("<" | "<=" | ">" | ">=" as op, (a, b)) if a.is_integer and b.is_integer:
+            gap = polynomial(b) - polynomial(a) if op[0] == "<" else polynomial(a) - polynomial(b)
+            return prover.nonnegative(gap if op[-1] == "=" else gap - 1)
+    return False
+
+
+def _corners(access: Access, subscript: Expr, upper: bool, prover: Prover) -> list[_Corner]:
+    """The points at which the subscript is likeliest to be greatest, or least."""
+    corners = [_Corner(subscript, access.guards)]
+    # Inner indices first, because their bounds use outer ones. One that is bound twice is put in place twice.
+    for index in reversed(access.outer + access.inner):
+        ends = (_fold(build.op("-", index.hi, ONE)), index.lo)
+        corners = [each for corner in corners for each in _worst(corner, index, ends, upper, prover)][:_MOST_CORNERS]
+    return corners
+
+
+def _worst(corner: _Corner, index: Index, ends: tuple[Expr, Expr], upper: bool, prover: Prover) -> list[_Corner]:
+    last, first = (corner.at(index, end) for end in ends)
+    if any(index in condition.reach for condition in corner.conditions):
+        return [last, first] if upper else [first, last]
+    rise = (polynomial(last.value) - polynomial(first.value)) * (1 if upper else -1)
+    if prover.nonnegative(rise):
+        return [last]
+    return [first] if prover.nonnegative(-rise) else [last, first]
+
+
+def _fold(root: Expr) -> Expr:
+    """Works out what has become constant."""
+
+    def rebuild(old: Expr, new: Expr) -> Expr:
+        if isinstance(new, Select):
+            return build.select(new.condition, new.then, new.otherwise)
+        if isinstance(new, Op) and new.op not in ("int", "float"):
+            return build.op(new.op, *new.args)
+        return old if isinstance(old, Index) else new
+
+    return rewrite(root, rebuild)

@@ -92,7 +92,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Gradient:
-    """`grad kernel(upstream) -> (inputs) = backward(arguments)`. An argument is a name, or a literal in a tuple."""
+    """`grad kernel(upstream) -> (inputs) = backward(arguments)`. An argument is a name, or a literal in a tuple.
+
+    `upstream` may stop short of the last outputs, which then have no gradient.
+    """
 
     upstream: tuple[str, ...]
     inputs: tuple[str, ...]
@@ -119,7 +122,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     outputs: tuple[Tensor, ...]
     equations: tuple[Equation, ...]
-    # The spec's `require` lines, then the conditions under which subscripts stay in range.
+    # The limits of options, the spec's `require` lines, then what keeps writes apart and subscripts in range.
     requirements: tuple[Requirement, ...]
     origins: Mapping[Expr, Origin]
     tuning: Tuning = Tuning()

@@ -1,29 +1,36 @@
 """The rules that make a kernel's result independent of the order of its writes."""
 
 import itertools
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 
-from kdsl.diagnostics import ErrorList, Span, error
+from kdsl.diagnostics import ErrorList, SpecError, error
+from kdsl.semantics import build
 from kdsl.semantics.accesses import reads_of, write_of
 from kdsl.semantics.aliasing import shared_indices
-from kdsl.semantics.expr import Expr, Index, Load, axes_in_order, walk
-from kdsl.semantics.kernel import Equation, Origin
+from kdsl.semantics.body import Body
+from kdsl.semantics.expr import ONE, Index, Load, Op, Option, Size, axes_in_order, walk
+from kdsl.semantics.kernel import Equation, Requirement
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
 
 
-def check_writes(equations: tuple[Equation, ...], origins: Mapping[Expr, Origin], prover: Prover) -> None:
+def check_writes(body: Body, prover: Prover) -> tuple[Requirement, ...]:
+    """Returns what a call must meet for the writes to be legal."""
     errors = ErrorList()
-    for equation in equations:
-        with errors.attempt():
-            _check_one_value_per_element(equation, prover)
-    for first, second in itertools.combinations(equations, 2):
-        with errors.attempt():
+    requirements: list[Requirement] = []
+    for equation in body.equations:
+        with errors.attempt(equation.span):
+            if _loose_indices(equation, prover):
+                needed = list(_positive_strides(equation, body, prover))
+                prover = prover.assuming(requirement.condition for requirement in needed)
+                requirements += needed
+    for first, second in itertools.combinations(body.equations, 2):
+        with errors.attempt(second.span):
             _check_apart(first, second, prover)
     with errors.attempt():
-        _check_slices(equations, origins)
+        _check_slices(body)
     errors.raise_if_any()
+    return tuple(requirements)
 
 
 def determined_indices(equation: Equation, prover: Prover) -> frozenset[Index]:
@@ -33,51 +40,67 @@ def determined_indices(equation: Equation, prover: Prover) -> frozenset[Index]:
     return frozenset(equation.indices) if shared is None else shared
 
 
-def span_within(node: Expr, equation: Equation, origins: Mapping[Expr, Origin]) -> Span:
-    return origins[node].span if node in origins else equation.span
+def _loose_indices(equation: Equation, prover: Prover) -> list[Index]:
+    """The axes of the value that would give one element several values."""
+    if equation.accumulates or equation.value.axes <= set(equation.subscripts):
+        return []
+    loose = equation.value.axes - determined_indices(equation, prover)
+    return [index for index in equation.indices if index in loose]
 
 
-def _check_one_value_per_element(equation: Equation, prover: Prover) -> None:
-    loose = set() if equation.accumulates else equation.value.axes - determined_indices(equation, prover)
-    index = next((each for each in equation.indices if each in loose), None)
-    if index is None:
-        return
+def _positive_strides(equation: Equation, body: Body, prover: Prover) -> Iterator[Requirement]:
+    """`y[i * stride] = x[i]` is legal unless the stride is 0, which a call can check."""
+    strides = [node for node in walk(*equation.subscripts) if isinstance(node, Size | Option) and node.is_integer]
+    needed = {stride: build.op(">=", stride, ONE) for stride in strides}
+    if loose := _loose_indices(equation, prover.assuming(needed.values())):
+        raise _collision(equation, loose[0], body)
+    for stride in strides:
+        if _loose_indices(equation, prover.assuming(needed[other] for other in needed if other is not stride)):
+            message = f"{stride.name} must be at least 1, or writes to '{equation.target.name}' would collide"
+            yield Requirement(needed[stride], message, equation.span)
+        else:
+            del needed[stride]
+
+
+def _collision(equation: Equation, index: Index, body: Body) -> SpecError:
     if index not in axes_in_order(*equation.subscripts):
-        mentions = list(re.finditer(rf"\b{index.name}\b", equation.span.text))
-        span = Span.at(equation.span.source, equation.span.start + mentions[0].start()) if mentions else equation.span
         hint = f"to add up over {index.name}, write sum({index.name}: {show(equation.value, depth=4)})"
-        raise error(f"index '{index.name}' is on the right but not on the left", span, hint)
+        return error(f"index '{index.name}' is on the right but not on the left", body.locate(index, equation), hint)
     remedy = f"bound {index.name} so that each of its values has an element of its own"
     for node in walk(*equation.subscripts):
-        if isinstance(node, Load) and index in node.axes and not node.tensor.unique:
+        if isinstance(node, Load) and index in node.axes and not node.tensor.unique and node.tensor.splits is None:
             in_subscript = any(index in subscript.axes for subscript in equation.subscripts)
             remedy = f"mark '{node.tensor.name}' with {'unique' if in_subscript else 'splits N'} in the signature"
+        elif isinstance(node, Op) and node.op == "%" and node in equation.subscripts and index in node.axes:
+            remedy = f"keep it from wrapping onto itself: require {show(build.length(index))} <= {show(node.args[1])}"
     message = f"two values of '{index.name}' may write one element of '{equation.target.name}'"
-    raise error(message, equation.span, f"use += to accumulate, or {remedy}")
+    return error(message, equation.span, f"use += to accumulate, or {remedy}")
 
 
 def _check_apart(first: Equation, second: Equation, prover: Prover) -> None:
     if first.target != second.target or (first.accumulates and second.accumulates):
         return
     if shared_indices(write_of(first), write_of(second), prover) is not None:
+        hint = "keep them apart by range or by remainder, or join them with 'a if condition else b'"
         raise error(
             f"this equation and the one on line {first.span.line} may write one element of '{first.target.name}'",
             second.span,
-            "keep them apart by range or by remainder, or join them with 'a if condition else b'",
+            "write += in both to add them up" if first.accumulates or second.accumulates else hint,
         )
 
 
-def _check_slices(equations: tuple[Equation, ...], origins: Mapping[Expr, Origin]) -> None:
-    reads = [read for equation in equations for read in reads_of(equation)]
-    for tensor in dict.fromkeys(equation.target for equation in equations):
+def _check_slices(body: Body) -> None:
+    updated = dict.fromkeys(equation.target for equation in body.equations if equation.target.role == "inout")
+    reads = [read for equation in body.equations for read in reads_of(equation)] if updated else []
+    for tensor in updated:
         own_reads = [read for read in reads if read.tensor == tensor]
-        accesses = [write_of(equation) for equation in equations if equation.target == tensor] + own_reads
+        accesses = [write_of(equation) for equation in body.equations if equation.target == tensor] + own_reads
         shared = set(range(len(tensor.shape)))
         for access in accesses if own_reads and shared else ():
             shared = {at for at in shared if show(access.subscripts[at]) == show(accesses[0].subscripts[at])}
             if not shared:
                 raise error(
                     f"'{tensor.name}' is read outside the slice being written",
-                    span_within(access.load, access.equation, origins),
+                    body.locate(access.load, access.equation),
                     "its reads and writes must all share a subscript; otherwise write to an output",
                 )

@@ -50,7 +50,8 @@ class FunctionChoice:
     functions: tuple[tuple[str, Def | Builtin], ...]
 
 
-Meaning = Expr | Tensor | Element | Builtin | Def | Ambiguous | Let | FunctionChoice
+Callee = Element | Builtin | Def | FunctionChoice
+Meaning = Expr | Tensor | Callee | Ambiguous | Let
 Scope = ChainMap[str, Meaning]
 
 

@@ -1,9 +1,9 @@
 """The type rules of operators, and the errors for breaking them."""
 
-from kdsl.diagnostics import Span, error
+from kdsl.diagnostics import Span, SpecError, error
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import BOOL, CHOICE, ZERO, Const, Expr, Given
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.expr import BOOL, CHOICE, F32, ZERO, Const, Expr, Given, Op, Reduce
 from kdsl.semantics.prover import Prover
 
 _INTEGER_ONLY = ("&", "|", "^", "<<", ">>", "~", "cdiv")
@@ -11,16 +11,29 @@ _INTEGER_ONLY = ("&", "|", "^", "<<", ">>", "~", "cdiv")
 
 def number(value: Expr, span: Span) -> Expr:
     if value.types == CHOICE:
-        raise error(f"'{span.text}' is a function or type, not a number", span, "call it, or compare it with ==")
+        raise not_a_number(span)
     return value
+
+
+def not_a_number(span: Span) -> SpecError:
+    return error(f"'{span.text}' is a function or type, not a number", span, "call it, or compare it with ==")
+
+
+def bound_for(element: Element, value: Expr) -> Expr:
+    """The value to store or cast. An integer maximum or power that is wanted as a float is worked out as one."""
+    has_float_form = isinstance(value, Reduce) or (isinstance(value, Op) and value.op == "**")
+    converted = build.as_float(value) if has_float_form and element.value_types == F32 else value
+    return value if isinstance(converted, Op) and converted.op == "float" else converted
 
 
 def integer(value: Expr, span: Span, what: str) -> Expr:
     value = build.as_number(number(value, span))
     if not value.is_integer:
-        hint = (
-            "'/' is always floating: divide with //" if "/" in span.text else "round it with a cast, such as i32(...)"
-        )
+        hint = "round it with a cast, such as i32(...)"
+        if "/" in span.text.replace("//", ""):
+            hint = "'/' is always floating: divide with //"
+        elif "**" in span.text:
+            hint = "a power whose exponent may be negative is a float: write 1 << n, or require n >= 0"
         kind = "is a float" if len(value.types) == 1 else "may be a float"
         raise error(f"{what} must be an integer, but this {kind}", span, hint)
     return value
@@ -35,7 +48,7 @@ def truth(value: Expr, span: Span) -> Expr:
     return build.op("!=", value, ZERO)
 
 
-def operate(operator: str, operands: list[tuple[Expr, Span]]) -> Expr:
+def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) -> Expr:
     values = [number(value, span) for value, span in operands]
     if operator in ("and", "or"):
         for value, span in operands:
@@ -50,7 +63,7 @@ def operate(operator: str, operands: list[tuple[Expr, Span]]) -> Expr:
         return build.negate(values[0])
     if len(values) == 1 and operator in ("+", "-"):
         return build.as_number(values[0]) if operator == "+" else build.op("neg", values[0])
-    if operator == "**" and not isinstance(values[1], Const) and not _is_natural(build.as_number(values[1])):
+    if operator == "**" and not isinstance(values[1], Const) and not _is_natural(build.as_number(values[1]), prover):
         values[0] = build.as_float(values[0])  # 2 ** -h is a fraction
     return build.op(operator, *values)
 
@@ -60,5 +73,5 @@ def fall_back(value: Expr, fallback: Expr) -> Expr:
     return build.select(build.all_of(map(Given, sorted(value.optionals))), value, fallback)
 
 
-def _is_natural(exponent: Expr) -> bool:
-    return exponent.is_integer and Prover().nonnegative(exponent)
+def _is_natural(exponent: Expr, prover: Prover) -> bool:
+    return exponent.is_integer and prover.nonnegative(exponent)

@@ -1,6 +1,5 @@
 """Expressions as text, with Python's precedence and no spare brackets."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kdsl.semantics.expr import COMPARISONS, TRUE, ZERO, Cast, Const, Expr, Given, Index, Load, Op, Reduce, Select
@@ -64,7 +63,9 @@ def show_domain(indices: tuple[Index, ...], predicate: Expr = TRUE) -> str:
 
 
 def _show(node: Expr, depth: int) -> Text:
-    inner: Callable[[Expr], Text] = lambda child: _show(child, depth - 1)  # noqa: E731
+    def inner(child: Expr) -> Text:
+        return _show(child, depth - 1)
+
     match node:
         case Const(value):
             return literal(str(value).lower() if isinstance(value, bool) else str(value))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator
 
 from kdsl.semantics.build import negate
 from kdsl.semantics.dtypes import DTYPES
-from kdsl.semantics.expr import Cast, Expr, Index, Knob, Load, Op, Select, Size, conjuncts
-from kdsl.semantics.polynomial import Polynomial, polynomial
-from kdsl.semantics.printing import show
+from kdsl.semantics.expr import Cast, Const, Expr, Index, Knob, Load, Op, Select, Size, Variable, conjuncts
+from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 _FACTS_PER_PROOF = 2
 _STEPS_PER_PROOF = 400
@@ -18,29 +19,52 @@ _STEPS_PER_PROOF = 400
 def facts_of(condition: Expr) -> list[Polynomial]:
     """Polynomials that are at least 0 wherever the condition holds."""
     facts = []
-    for part in conjuncts(condition):
+    for part in spread_conjuncts(condition):
         match part:
-            case Op("not", (Op("or", (a, b)),)):
-                facts += facts_of(negate(a)) + facts_of(negate(b))
+            case Op("==", (Op("%", (a, b)) as rest, Const(0))) if rest.is_integer:
+                quotient = polynomial(Op("//", (a, b)))
+                facts += [-polynomial(rest), polynomial(rest), quotient * polynomial(b) - polynomial(a)]
+                facts.append(quotient - polynomial(Op("cdiv", (a, b))))
             case Op("<" | "<=" | ">" | ">=" | "==" as op, (a, b)) if a.is_integer and b.is_integer:
                 gap = polynomial(a) - polynomial(b)
                 facts += {"<": [-gap - 1], "<=": [-gap], ">": [gap - 1], ">=": [gap], "==": [gap, -gap]}[op]
+            case Op("!=", (Op("%", (_, Const(2))) as parity, Const(0))) if parity.is_integer:
+                facts.append(polynomial(parity) - 1)
     return facts
 
 
+def spread_conjuncts(condition: Expr) -> list[Expr]:
+    """The conjuncts, with `not (a or b)` counted as two."""
+    found = list(conjuncts(condition))
+    for part in found:
+        match part:
+            case Op("not", (Op("or", alternatives),)):
+                found += dict.fromkeys(
+                    new for each in alternatives for new in conjuncts(negate(each)) if new not in found
+                )
+    return found
+
+
 class Prover:
-    """Knows `facts`, that sizes are not negative, and that each index lies within its bounds."""
+    """Knows `facts`, that sizes are not negative, that each index lies within its bounds, and that no divisor is 0."""
 
     def __init__(self, facts: Iterable[Polynomial] = ()) -> None:
         self._facts = tuple(dict.fromkeys(facts))
+        self._floors = _floors(self._facts)
         self._known: dict[Polynomial, bool] = {}
+        self._tried: dict[tuple[Polynomial, int], bool] = {}
         self._steps = 0
 
     def assuming(self, conditions: Iterable[Expr] = (), inside: Iterable[Index] = ()) -> Prover:
         """A prover for the points where `conditions` hold, within the ranges of `inside`, which are so not empty."""
         facts = [fact for condition in conditions for fact in facts_of(condition)]
         facts += [polynomial(index.hi) - polynomial(index.lo) - 1 for index in inside]
-        return Prover((*self._facts, *(fact for fact in facts if fact.atoms)))
+        return self.knowing(facts)
+
+    def knowing(self, facts: Iterable[Polynomial]) -> Prover:
+        """A prover for the points where each of `facts` is at least 0."""
+        new = [each for fact in facts if fact.atoms for each in (fact, *self._positive_factors(fact))]
+        return Prover((*self._facts, *new)) if new else self
 
     def less(self, a: Expr, b: Expr) -> bool:
         return self.nonnegative(polynomial(b) - polynomial(a) - 1)
@@ -50,30 +74,64 @@ class Prover:
         return self.nonnegative(gap) and self.nonnegative(-gap)
 
     def nonnegative(self, claim: Polynomial | Expr) -> bool:
+        """Whether an integer is surely 0 or more."""
         claim = polynomial(claim) if isinstance(claim, Expr) else claim
         if claim not in self._known:
-            self._steps = _STEPS_PER_PROOF
+            self._steps, self._tried = _STEPS_PER_PROOF, {}
             self._known[claim] = any(self._holds(claim, facts) for facts in range(_FACTS_PER_PROOF + 1))
         return self._known[claim]
 
+    def _positive_factors(self, fact: Polynomial) -> list[Polynomial]:
+        """If G * R is at least 1, so are the sizes G and R."""
+        factors = [factor for monomial, factor in fact.terms.items() if monomial]
+        if len(factors) != 1 or factors[0] < 0 or fact.offset >= 0:
+            return []
+        return [Polynomial.atom(atom) - 1 for atom in _in_order(fact.atoms) if self._is_size(atom)]
+
+    def _is_size(self, atom: Expr) -> bool:
+        return isinstance(atom, Size | Knob) or atom in self._floors
+
     def _holds(self, claim: Polynomial, facts_left: int) -> bool:
-        open_atoms = [atom for atom in claim.atoms if not isinstance(atom, Size | Knob)]
-        if not open_atoms and all(factor >= 0 for factor in claim.terms.values()):
+        """Whether the claim is above -1. Bounds bring in fractions, but what is to be proved is an integer."""
+        if not claim.atoms:
+            return claim.offset > -1
+        if self._is_plainly_nonnegative(claim):
             return True
-        self._steps -= 1
-        if self._steps < 0:
+        if (claim, facts_left) not in self._tried:
+            self._steps -= 1
+            self._tried[claim, facts_left] = self._steps >= 0 and self._search(claim, facts_left)
+        return self._tried[claim, facts_left]
+
+    def _is_plainly_nonnegative(self, claim: Polynomial) -> bool:
+        """Whether it is a sum of products of sizes, once each size is measured from its least value."""
+        if not all(map(self._is_size, claim.atoms)):
             return False
-        bounded = [atom for atom in open_atoms if atom.children and claim.powers_of(atom) == {1}]
-        if bounded and self._eliminate(claim, max(bounded, key=_elimination_order), facts_left):
+        if any(factor < 0 for factor in claim.terms.values()):
+            for atom in claim.atoms:
+                claim = claim.shifted(atom, self._floors.get(atom, 0))
+        return all(factor >= 0 for factor in claim.terms.values())
+
+    def _search(self, claim: Polynomial, facts_left: int) -> bool:
+        bounded = [atom for atom in claim.atoms if atom.children and claim.powers_of(atom) == {1}]
+        if bounded and self._eliminate(claim, _outermost(bounded), facts_left):
             return True
         return facts_left > 0 and any(self._holds(rest, facts_left - 1) for rest in self._less_a_fact(claim))
+
+    def _is_at_least_zero(self, factor: Polynomial, facts_left: int) -> bool:
+        """Unlike a claim, a factor may be a fraction."""
+        whole = factor * math.lcm(*(each.denominator for each in factor.terms.values()))
+        return self._holds(whole, facts_left) if whole.is_integral else self._is_positive_ratio(whole, facts_left)
+
+    def _is_positive_ratio(self, ratio: Polynomial, facts_left: int) -> bool:
+        signs = all(factor > 0 for factor in ratio.terms.values())
+        return signs and all(self._holds(Polynomial.atom(atom), facts_left) for atom in _in_order(ratio.atoms))
 
     def _eliminate(self, claim: Polynomial, atom: Expr, facts_left: int) -> bool:
         """Puts the atom's worst value in its place."""
         holds = functools.partial(self._holds, facts_left=facts_left)
         slope, rest = claim.split(atom)
         cases = _cases(atom)
-        if cases and all(holds(slope * polynomial(case) + rest) for case in cases):
+        if cases and all(holds(slope * case + rest) for case in cases):
             return True
         if isinstance(atom, Op) and atom.op == "//" and not slope.atoms and abs(slope.offset) == 1:
             # Comparing before the division loses nothing to rounding.
@@ -81,7 +139,7 @@ class Prover:
             if holds(b) and holds(a + b * rest if slope.offset == 1 else b * (rest + 1) - 1 - a):
                 return True
         for sign, upper in ((1, False), (-1, True)):
-            if holds(slope * sign):
+            if self._is_at_least_zero(slope * sign, facts_left):
                 return any(holds(slope * bound + rest) for bound in self._bounds(atom, upper, facts_left))
         return False
 
@@ -98,6 +156,8 @@ class Prover:
             case Op("//" | "cdiv" as op, (a, b)) if holds(polynomial(b)):
                 if not upper and holds(polynomial(a)):
                     yield zero
+                if upper and op == "//" and isinstance(a, Index):
+                    yield polynomial(Op("cdiv", (a.hi, b))) - 1
                 if (inverse := polynomial(b).reciprocal()) is not None:
                     slack = (polynomial(b) - 1) * ((op == "cdiv") - (not upper))
                     yield (polynomial(a) + slack) * inverse
@@ -105,6 +165,8 @@ class Prover:
                 yield from map(polynomial, args)
             case Op("&", args):
                 yield from (polynomial(arg) if upper else zero for arg in args if holds(polynomial(arg)))
+            case Op("|" | "^", (a, b)) if holds(polynomial(a)) and holds(polynomial(b)):
+                yield polynomial(a) + polynomial(b) if upper else zero
             case Op("abs") if not upper:
                 yield zero
             case Op("int"):
@@ -116,28 +178,55 @@ class Prover:
 
     def _less_a_fact(self, claim: Polynomial) -> Iterator[Polynomial]:
         """The claim minus each non-negative multiple of a fact that cancels one of its terms."""
+        terms = [term for term in claim.summands() if term.atoms]
         for fact in self._facts:
             if fact.atoms.isdisjoint(claim.atoms):
                 continue
-            for known in fact.summands():
-                inverse = known.reciprocal()
-                for term in claim.summands():
-                    if inverse is not None and known.atoms and known.atoms <= term.atoms:
-                        multiple = term * inverse
-                        if self._holds(multiple, 0):
-                            yield claim - multiple * fact
+            for known, term in itertools.product(fact.summands(), terms):
+                if known.atoms and known.atoms <= term.atoms and (inverse := known.reciprocal()) is not None:
+                    multiple = term * inverse
+                    # Only an atom that is a divisor already is known not to be 0.
+                    if _divisors(multiple) <= _divisors(term) and self._is_at_least_zero(multiple, 0):
+                        yield claim - multiple * fact
 
 
-def _cases(atom: Expr) -> tuple[Expr, ...]:
+def _floors(facts: Iterable[Polynomial]) -> dict[Expr, int]:
+    """The least value of each variable that a fact alone keeps at or above 0."""
+    floors: dict[Expr, int] = {}
+    for fact in (fact for fact in facts if len(fact.atoms) == 1):
+        (atom,) = fact.atoms
+        least = math.ceil(-fact.offset)
+        if isinstance(atom, Variable) and least >= 0 and fact + least == Polynomial.atom(atom):
+            floors[atom] = max(floors.get(atom, 0), least)
+    return floors
+
+
+def _divisors(term: Polynomial) -> set[Expr]:
+    return {atom for monomial in term.terms for atom, power in monomial if power < 0}
+
+
+def _cases(atom: Expr) -> tuple[Polynomial, ...]:
     """Values of which the atom equals one."""
     match atom:
         case Select(_, then, otherwise):
-            return then, otherwise
+            return polynomial(then), polynomial(otherwise)
         case Op("minimum" | "maximum", args):
-            return args
+            return tuple(map(polynomial, args))
+        case Op("abs", (value,)):
+            return polynomial(value), -polynomial(value)
+        case Op("%", (a, Const(int(divisor)))) if divisor > 0:
+            varying = polynomial(a) - Polynomial.constant(polynomial(a).offset)
+            if polynomial(a).is_integral and varying.is_multiple_of(Polynomial.constant(divisor)):
+                return (Polynomial.constant(polynomial(a).offset % divisor),)
     return ()
 
 
-def _elimination_order(atom: Expr) -> tuple[int, str]:
-    """An atom goes before those inside it or its bounds. The text only makes builds repeatable."""
-    return atom.height, show(atom, depth=4)
+def _outermost(atoms: list[Expr]) -> Expr:
+    """An atom goes before those inside it or its bounds."""
+    height = max(atom.height for atom in atoms)
+    return _in_order([atom for atom in atoms if atom.height == height])[-1]
+
+
+def _in_order(atoms: Collection[Expr]) -> list[Expr]:
+    """Sets of nodes are ordered by address, which would make one build differ from the next."""
+    return list(atoms) if len(atoms) == 1 else sorted(atoms, key=sort_key)

@@ -4,33 +4,38 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kdsl.diagnostics import error, suggest
-from kdsl.semantics import build
+from kdsl.diagnostics import SpecError, error, suggest
+from kdsl.semantics import build, operators
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
-from kdsl.semantics.elaborate import Elaborator, Place
+from kdsl.semantics.elaborate import MOST_DEPTH, Elaborator, too_deep
 from kdsl.semantics.expr import (
     BOOL,
     F32,
-    INT,
     TRUE,
     ZERO,
     Cast,
     Const,
     Expr,
     Given,
+    Op,
     Option,
     OptionalScalar,
     Scalar,
+    Select,
     Size,
     Tensor,
     walk,
 )
 from kdsl.semantics.kernel import OptionParameter, Parameter, Requirement, ScalarParameter, Value
+from kdsl.semantics.lookup import CONSTANTS, Place
 from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_distinct
 from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.printing import show
+from kdsl.semantics.prover import Prover
 from kdsl.syntax import tree
 
-_SHAPE_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "exact_div", "//": "//", "%": "%"}
+_SHAPE_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "exact_div", "//": "//", "%": "%", "**": "**"}
+_SHAPE_FUNCTIONS = ("cdiv", "minimum", "maximum")
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,23 @@ class Signature:
     requirements: tuple[Requirement, ...]
     scope: Scope
 
+    def prover(self) -> Prover:
+        """One that knows the requirements, and that each `/` in the shape of a tensor that always exists is exact."""
+        tensors = [each for each in (*self.parameters, *self.outputs) if isinstance(each, Tensor)]
+        sizes = [size for each in tensors if not each.optional and each.condition is TRUE for size in each.shape]
+        certain = [size for size in sizes if not any(isinstance(part, Select) for part in walk(size))]
+        divisions = [part for part in walk(*certain) if isinstance(part, Op) and part.op == "exact_div"]
+        exact = [build.op("==", build.op("%", *division.args), ZERO) for division in divisions]
+        return Prover().assuming([*(requirement.condition for requirement in self.requirements), *exact])
+
 
 def check_signature(node: tree.Kernel, file_scope: Scope) -> Signature:
-    check_distinct([each.name for each in (*node.type_variables, *node.parameters, *node.outputs)], "parameters")  # type: ignore[attr-defined]
+    check_distinct(_declared(node), "parameters")
     return _SignatureChecker(node, file_scope).check()
+
+
+def _declared(node: tree.Kernel) -> list[tree.Name]:
+    return [each.name for group in (node.type_variables, node.parameters, node.outputs) for each in group]
 
 
 def literal_value(node: tree.Node, scope: Scope, what: str) -> Value:
@@ -69,7 +87,8 @@ class _SignatureChecker:
         self.place = Place(self.scope)
         self.elaborator = Elaborator()
         self.sizes: dict[str, tree.Name] = {}
-        self.requirements: list[Requirement] = []
+        self.requirements: dict[Expr, Requirement] = {}
+        self.signed_options: set[str] = set()
         self.arguments = [each for each in node.parameters if isinstance(each, tree.Argument)]
 
     def check(self) -> Signature:
@@ -87,7 +106,8 @@ class _SignatureChecker:
         self._check_solvable(inputs)
         self._check_types_bound(inputs)
         ordered = tuple(parameters[each.name.text] for each in self.node.parameters)
-        return Signature(type_variables, tuple(self.sizes), ordered, outputs, tuple(self.requirements), self.scope)
+        requirements = tuple(self.requirements.values())
+        return Signature(type_variables, tuple(self.sizes), ordered, outputs, requirements, self.scope)
 
     def _type_variable(self, node: tree.TypeVariable) -> Element:
         _check_not_a_type(node.name)
@@ -100,40 +120,64 @@ class _SignatureChecker:
         return element
 
     def _option(self, node: tree.Option) -> OptionParameter:
+        _check_not_a_type(node.name)
+        if any(isinstance(each, tree.Name) and each.text not in CONSTANTS for each in node.choices or ()):
+            return self._named_option(node)
         name = node.name.text
-        names = [
-            each for each in node.choices or () if isinstance(each, tree.Name) and each.text not in ("true", "false")
-        ]
-        if not names:
-            default = literal_value(node.default, self.file_scope, "the default of a const")
-            choices = node.choices and tuple(literal_value(each, self.file_scope, "a choice") for each in node.choices)
-            if choices and (default not in choices or {type(each) for each in choices} != {type(default)}):
-                raise error("the default must be one of the choices", node.default.span, "use one type for them all")
-            self.scope[name] = Option(name, max(Const(default).types))
-            return OptionParameter(name, default, choices)
-        meanings = {each.text: self.elaborator.callee(each, Place(self.file_scope)) for each in names}
+        if node.choices is None and Place(self.file_scope).function_or_type(node.default):
+            hint = f"write const {name} in {{{node.default.span.text}, ...}} = {node.default.span.text}"
+            raise error("a choice of function or type must list its choices", node.default.span, hint)
+        default = literal_value(node.default, self.file_scope, "the default of a const")
+        choices = tuple(literal_value(each, self.file_scope, "a choice") for each in node.choices or ())
+        kinds = {type(each) for each in (default, *choices)}
+        if kinds == {int, float}:
+            default, choices = float(default), tuple(map(float, choices))
+        elif len(kinds) > 1:
+            raise error("the choices must all be of one kind", node.span, "list only numbers, or true and false")
+        if choices and default not in choices:
+            hint = f"pick from {', '.join(each.span.text for each in node.choices or ())}"
+            raise error("the default must be one of the choices", node.default.span, hint)
+        option = self.scope[name] = Option(name, max(Const(default).types))
+        if option.is_integer and min(map(int, (default, *choices))) < 0:
+            self.signed_options.add(name)
+        if choices and option.is_integer:
+            self._require_at_least(option, min(map(int, choices)), node)
+        return OptionParameter(name, default, tuple(dict.fromkeys(choices)) or None)
+
+    def _named_option(self, node: tree.Option) -> OptionParameter:
+        name, listed = node.name.text, node.choices or ()
+        meanings = {each.text: Place(self.file_scope).callee(each) for each in listed if isinstance(each, tree.Name)}
         functions = tuple((text, each) for text, each in meanings.items() if isinstance(each, Def | Builtin))
-        if len(names) != len(node.choices or ()) or 0 < len(functions) < len(meanings):
+        if not all(isinstance(each, tree.Name) for each in listed) or 0 < len(functions) < len(meanings):
             raise error("the choices must all be of one kind", node.span, "list only functions, types or numbers")
         default = node.default.span.text
         if default not in meanings:
             raise error("the default must be one of the choices", node.default.span, f"pick from {', '.join(meanings)}")
-        _check_not_a_type(node.name)
         chooser = Option(name, ValueType.CHOICE)
         self.scope[name] = FunctionChoice(chooser, functions) if functions else Element(name, tuple(meanings))
         return OptionParameter(name, default, tuple(meanings), is_type=not functions)
 
+    def _require_at_least(self, value: Expr, least: int, node: tree.Node) -> None:
+        condition = build.op(">=", value, Const(least))
+        if not self.elaborator.prover.nonnegative(polynomial(value) - least):
+            self.requirements[condition] = Requirement(condition, f"{show(value)} must be at least {least}", node.span)
+            self.elaborator.prover = self.elaborator.prover.assuming([condition])
+
     def _declare_sizes(self) -> None:
-        taken = [each.name for each in (*self.node.type_variables, *self.node.parameters, *self.node.outputs)]  # type: ignore[attr-defined]
-        dimensions = [dimension for argument in self.arguments for dimension in argument.shape or ()]
-        parts = [part for dimension in dimensions for part in tree.descendants(dimension)]
-        skipped = {name.text for name in taken} | {"true", "false"}
+        """Any name in a parameter's shape that stands for nothing else is a size."""
+        declared = _declared(self.node)
+        skipped = {name.text for name in declared} | {*CONSTANTS, *DTYPES}
+        choices = [
+            each for option in self.node.parameters if isinstance(option, tree.Option) for each in option.choices or ()
+        ]
+        skipped |= {each.span.text for each in choices}
+        parts = tree.descendants(*(dimension for argument in self.arguments for dimension in argument.shape or ()))
         called = {part.function for part in parts if isinstance(part, tree.Call)}
         for part in parts:
             if isinstance(part, tree.Name) and part.text not in skipped and part not in called:
                 self.sizes.setdefault(part.text, part)
                 self.scope[part.text] = Size(part.text)
-        check_distinct([*taken, *self.sizes.values()], "parameters or sizes")
+        check_distinct([*declared, *self.sizes.values()], "parameters or sizes")
 
     def _element(self, name: tree.Name) -> Element:
         found = self.scope.get(name.text)
@@ -170,12 +214,11 @@ class _SignatureChecker:
         if node.optional:
             tensor = replace(tensor, optional=True, condition=Given(tensor.name) if node.inout else TRUE)
         for promise in node.promises:
-            if not tensor.element.value_types <= {ValueType.INT, ValueType.I64}:
-                if promise.kind != "in":
-                    raise error(f"'{promise.kind}' is a promise about integers", promise.span, "use i32 or i64")
+            if promise.kind != "in" and not tensor.element.value_types <= {ValueType.INT, ValueType.I64}:
+                raise error(f"'{promise.kind}' is a promise about integers", promise.span, "use i32 or i64")
             if promise.kind == "splits" and len(tensor.shape) != 1:
                 raise error("'splits' is a promise about a list of offsets", promise.span, "give it the shape [B + 1]")
-            args = [self._promised(arg, promise) for arg in promise.args]
+            args = [self._promised(arg, promise, tensor.element.value_types != F32) for arg in promise.args]
             if promise.kind == "in":
                 tensor = replace(tensor, drawn_from=(args[0], args[1]))
             else:
@@ -183,8 +226,8 @@ class _SignatureChecker:
         self.scope[tensor.name] = tensor
         return tensor
 
-    def _promised(self, node: tree.Node, promise: tree.Promise) -> Expr:
-        if promise.kind == "splits" or "/" in node.span.text:
+    def _promised(self, node: tree.Node, promise: tree.Promise, is_integer: bool) -> Expr:
+        if promise.kind == "splits" or (is_integer and "/" in node.span.text):
             return self._size(node)
         return static_value(self.elaborator.number(node, self.place), node, "a range")
 
@@ -210,23 +253,42 @@ class _SignatureChecker:
         return Tensor(node.name.text, self._element(node.element), shape, role, bool(shape) and dimensions[0].starred)
 
     def _size(self, node: tree.Node) -> Expr:
-        if isinstance(node, tree.Operation) and node.operator in _SHAPE_OPERATORS and len(node.operands) == 2:
-            left, right = map(self._size, node.operands)
-            if right is ZERO and node.operator in ("/", "//", "%"):
-                raise error("division by zero", node.operands[1].span, "divide by something else")
-            return build.op(_SHAPE_OPERATORS[node.operator], left, right)
-        if isinstance(node, tree.Call) and node.function.text == "cdiv" and len(node.args) == 2:
-            return build.op("cdiv", *map(self._size, node.args))
-        if isinstance(node, tree.Name) and any(node.text == each.name.text for each in self.arguments):
-            raise error("a shape may use only sizes and options", node.span, f"write const {node.text} = ...")
-        size = static_value(self.elaborator.integer(node, self.place, "a size"), node, "a shape")
+        size = self._size_part(node)
+        if size.height > MOST_DEPTH:
+            raise too_deep(node.span)
         if isinstance(size, Const) and int(size.value) < 0:
             raise error("a size cannot be negative", node.span, "use 0 or more")
-        if isinstance(size, Option) and size.types == INT:
-            rule = Requirement(
-                build.op(">=", size, ZERO), f"{size.name} is a size, so it cannot be negative", node.span
-            )
-            self.requirements += [] if any(rule.condition is r.condition for r in self.requirements) else [rule]
+        return size
+
+    def _size_part(self, node: tree.Node) -> Expr:
+        """Like any integer expression, but `/` is exact and a power is an integer."""
+        match node:
+            case tree.Operation(_, operator, (first, second)) if operator in _SHAPE_OPERATORS:
+                left, right = self._size_part(first), self._size_part(second)
+                if operator == "**":
+                    if isinstance(right, Const) and int(right.value) < 0:
+                        raise error("a size must be an integer, but this is a fraction", node.span, "divide with '/'")
+                    self._require_at_least(right, 0, second)
+                if right is ZERO and operator in ("/", "//", "%"):
+                    raise error("division by zero", second.span, "divide by something else")
+                size = build.op(_SHAPE_OPERATORS[operator], left, right)
+                if not isinstance(size, Const) and isinstance(left, Const) and isinstance(right, Const):
+                    raise error("this is not a whole number that fits 64 bits", node.span, "in a shape, '/' is exact")
+                return size
+            case tree.Call(_, name, (first, second)) if name.text in _SHAPE_FUNCTIONS and name.text not in self.scope:
+                operands = [(self._size_part(arg), arg.span) for arg in (first, second)]
+                return operators.operate(name.text, operands, self.elaborator.prover)
+            case tree.Conditional(_, then, condition, otherwise):
+                chosen = static_value(self.elaborator.condition(condition, self.place), condition, "a shape")
+                return build.select(chosen, self._size_part(then), self._size_part(otherwise))
+            case tree.Name(span, text) if any(text == each.name.text for each in self.arguments):
+                raise error("a shape may use only sizes and options", span, f"write const {text} = ...")
+            case tree.Name(span, text) if self.place.meaning(node) is None:
+                hint = suggest(text, self.sizes, f"give a parameter this size, or add: const {text} = ...")
+                raise error(f"size '{text}' is not known from the arguments", span, hint)
+        size = static_value(self.elaborator.integer(node, self.place, "a size"), node, "a shape")
+        if isinstance(size, Option) and size.name not in self.signed_options:
+            self._require_at_least(size, 0, node)
         return size
 
     def _check_solvable(self, inputs: list[Tensor]) -> None:
@@ -262,7 +324,7 @@ def _check_not_a_type(name: tree.Name) -> None:
         raise error(f"'{name.text}' is already a type", name.span, "pick another name")
 
 
-def _unknown_type(name: tree.Name, known: list[str]) -> Exception:
+def _unknown_type(name: tree.Name, known: list[str]) -> SpecError:
     return error(
         f"unknown type '{name.text}'", name.span, suggest(name.text, known, f"the types are {', '.join(known)}")
     )

@@ -7,6 +7,8 @@ from typing import Any
 
 from kdsl.semantics.expr import Const, Expr, Given, Op, Select, Variable
 
+_MOST_BITS = 256
+
 
 def _exact_div(a: int, b: int) -> int:
     if a % b:
@@ -14,11 +16,11 @@ def _exact_div(a: int, b: int) -> int:
     return a // b
 
 
-def _bounded(grow: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Python would spend hours on 9 ** 9 ** 9."""
+def _bounded(grow: Callable[[Any, Any], Any], bits: Callable[[int, int], int]) -> Callable[[Any, Any], Any]:
+    """Python would spend hours on 9 ** 9 ** 9. `bits` gives roughly the length of an integer result."""
 
     def apply(a: Any, b: Any) -> Any:
-        if isinstance(a, int) and isinstance(b, int) and b > 64:
+        if isinstance(a, int) and isinstance(b, int) and bits(a, b) > _MOST_BITS:
             raise OverflowError("the result does not fit in 64 bits")
         return grow(a, b)
 
@@ -28,12 +30,14 @@ def _bounded(grow: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
-    "*": operator.mul,
+    "*": _bounded(operator.mul, lambda a, b: a.bit_length() + b.bit_length()),
     "/": operator.truediv,
     "//": operator.floordiv,
     "%": operator.mod,
-    "**": _bounded(lambda a, b: math.pow(a, b) if isinstance(a, float) else a**b),
-    "<<": _bounded(operator.lshift),
+    "**": _bounded(
+        lambda a, b: math.pow(a, b) if isinstance(a, float) else a**b, lambda a, b: (a.bit_length() - 1) * b
+    ),
+    "<<": _bounded(operator.lshift, lambda a, b: b),
     ">>": operator.rshift,
     "&": operator.and_,
     "|": operator.or_,

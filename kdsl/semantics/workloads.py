@@ -2,63 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from kdsl.diagnostics import error, suggest
 from kdsl.semantics import static
 from kdsl.semantics.body import check_body
-from kdsl.semantics.dtypes import Element
-from kdsl.semantics.elaborate import Elaborator, Place
-from kdsl.semantics.expr import BOOL, F32, Const, Expr, Load, Scalar, Size, Tensor, Variable, walk
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.elaborate import Elaborator
+from kdsl.semantics.expr import (
+    BOOL,
+    F32,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Option,
+    OptionalScalar,
+    Scalar,
+    Size,
+    Tensor,
+    Variable,
+    walk,
+)
 from kdsl.semantics.kernel import Case, Equation, Kernel, Value
 from kdsl.semantics.legality import check_writes
-from kdsl.semantics.names import FunctionChoice, Scope
+from kdsl.semantics.lookup import Place
+from kdsl.semantics.names import Meaning, Scope
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import literal_value
 from kdsl.syntax import tree
 
 MOST_CASES = 4096
+_Point = dict[str, Value]
 
 
 def expand_workload(node: tree.Workload, kernel: Kernel, scope: Scope) -> list[Case]:
     settings = [line for line in node.lines if isinstance(line, tree.Setting)]
+    _check_settings(settings, node, scope)
     names = [setting.name.text for setting in settings]
-    for position, setting in enumerate(settings):
-        if setting.name.text in names[:position]:
-            raise error(f"'{setting.name.text}' is set twice", setting.span, "list its values in one line: in {a, b}")
+    scope = scope.new_child({each.name.text: _helper(each) for each in settings if each.name.text not in scope.maps[0]})
     fills = _fills(node, scope)
     optional = {each.name for each in kernel.inputs if each.optional} | {s.name for s in kernel.scalars if s.optional}
     given = frozenset({*names, *_listed(node, optional), *(fill.target.name for fill in fills)} & optional)
     orders = {line.tensor.text: _order(line, scope) for line in node.lines if isinstance(line, tree.Order)}
-    defaults: dict[str, Value] = {variable.name: variable.choices[0] for variable in kernel.type_variables}
-    defaults |= {option.name: option.default for option in kernel.options}
-    needed = {
-        n.name
-        for t in kernel.inputs
-        if t.name in given or not t.optional
-        for n in walk(*t.shape)
-        if isinstance(n, Size)
-    }
-    for size in kernel.sizes:
-        if size not in names and size in needed:
-            raise error(f"workload '{node.label}' does not set the size {size}", node.span, f"add a line: {size} = ...")
-        if size not in names:
-            defaults[size] = 1
-    points = [{name: value for name, value in defaults.items() if name not in names}]
-    for position, setting in enumerate(settings):
-        _check_known(setting, scope, node.lines)
-        earlier = scope.new_child({name: Size(name) for name in names[:position] if name not in scope})
+    points = [{name: value for name, value in _defaults(node, kernel, names, given).items() if name not in names}]
+    for setting in settings:
+        values = [_reader(setting, value, kernel, scope, points[0]) for value in setting.values]
         points = [
             {**point, setting.name.text: value}
             for point in points
-            for value in _values(setting, point, kernel, earlier)
+            for value in dict.fromkeys(read(point) for read in values)
         ]
-        if len(points) > MOST_CASES:
-            raise error(
-                f"this workload has more than {MOST_CASES} shapes", setting.span, "split it, or list fewer values"
-            )
     varying = [setting.name.text for setting in settings if len(setting.values) > 1]
     cases = []
     for point in points:
@@ -86,72 +84,113 @@ def size_fault(kernel: Kernel, case: Case) -> str | None:
     return None
 
 
-def _check_known(setting: tree.Setting, scope: Scope, lines: tuple[tree.Node, ...]) -> None:
-    """A name of the workload's own is fine if another line uses it."""
-    name = setting.name
-    uses = (part for line in lines for part in tree.descendants(line) if isinstance(part, tree.Name))
-    if name.text not in scope.maps[0] and not any(use.text == name.text and use is not name for use in uses):
-        hint = suggest(name.text, scope.maps[0], "a workload sets the kernel's types, options, scalars and sizes")
-        raise error(f"the kernel has no '{name.text}'", name.span, hint)
+def _check_settings(settings: list[tree.Setting], node: tree.Workload, scope: Scope) -> None:
+    uses = Counter(part.text for part in tree.descendants(*node.lines) if isinstance(part, tree.Name))
+    seen: set[str] = set()
+    shapes = 1
+    for setting in settings:
+        name = setting.name.text
+        if name in seen:
+            raise error(f"'{name}' is set twice", setting.span, "list its values in one line: in {a, b}")
+        seen.add(name)
+        # A name of the workload's own is fine if another line uses it.
+        if name not in scope.maps[0] and uses[name] == 1:
+            hint = suggest(name, scope.maps[0], "a workload sets the kernel's types, options, scalars and sizes")
+            raise error(f"the kernel has no '{name}'", setting.name.span, hint)
+        if (shapes := shapes * len(setting.values)) > MOST_CASES:
+            raise error(f"this workload has more than {MOST_CASES} shapes", setting.span, "list fewer values")
 
 
-def _values(setting: tree.Setting, point: dict[str, Value], kernel: Kernel, scope: Scope) -> Iterator[Value]:
-    name = setting.name.text
-    meaning = scope.maps[1].get(name, Size(name))
+def _helper(setting: tree.Setting) -> Variable:
+    """A name of the workload's own is a size, unless it is written with a float."""
+    numbers = (part.value for part in tree.descendants(setting) if isinstance(part, tree.Number))
+    is_float = any(isinstance(number, float) for number in numbers)
+    return Option(setting.name.text, ValueType.F32) if is_float else Size(setting.name.text)
+
+
+def _defaults(node: tree.Workload, kernel: Kernel, names: list[str], given: frozenset[str]) -> dict[str, Value]:
+    present = [size for tensor in kernel.inputs if tensor.name in given or not tensor.optional for size in tensor.shape]
+    for size in walk(*present):
+        if isinstance(size, Size) and size.name not in names:
+            message = f"workload '{node.label}' does not set the size {size.name}"
+            raise error(message, node.span, f"add a line: {size.name} = ...")
+    defaults: dict[str, Value] = {variable.name: variable.choices[0] for variable in kernel.type_variables}
+    return defaults | {option.name: option.default for option in kernel.options} | dict.fromkeys(kernel.sizes, 1)
+
+
+def _reader(
+    setting: tree.Setting, node: tree.Node, kernel: Kernel, scope: Scope, known: Collection[str]
+) -> Callable[[_Point], Value]:
+    """A function from the earlier lines' values to one of this line's."""
+    name, meaning = setting.name.text, scope[setting.name.text]
+    if isinstance(meaning, Tensor) and (meaning.shape or meaning.role == "output"):
+        raise error(f"'{name}' is a tensor", setting.span, f"give an input by an equation: {name}[i] = ...")
+    wanted = Load(meaning, ()) if isinstance(meaning, Tensor) else meaning
     choices = next((option.choices for option in kernel.options if option.name == name), None)
     choices = meaning.choices if isinstance(meaning, Element) else choices
-    for node in setting.values:
-        if isinstance(meaning, Element | FunctionChoice):
-            value: Value = node.span.text
-        elif isinstance(meaning, Tensor) and (meaning.shape or meaning.role == "output"):
-            raise error(f"'{name}' is a tensor", setting.span, f"give an input by an equation: {name}[i] = ...")
-        else:
-            wanted = Load(meaning, ()) if isinstance(meaning, Tensor) else meaning
-            assert isinstance(wanted, Expr)
-            value = _number(node, wanted, point, scope)
+    expression = _expression(node, scope, known) if isinstance(wanted, Expr) else None
+
+    def read(point: _Point) -> Value:
+        if isinstance(wanted, Expr) and expression is not None:
+            value = _number(node, expression, wanted, point)
+        else:  # a choice, or an earlier line that holds one, as in W = T
+            earlier = point.get(node.span.text)
+            value = earlier if isinstance(earlier, str) else node.span.text
         if choices is not None and value not in choices:
             raise error(f"{name} cannot be {node.span.text}", node.span, f"pick from {', '.join(map(str, choices))}")
-        yield value
+        return value
+
+    return read
 
 
-def _number(node: tree.Node, wanted: Expr, point: dict[str, Value], scope: Scope) -> Value:
+def _expression(node: tree.Node, scope: Scope, known: Collection[str]) -> Expr:
     expression = Elaborator().number(node, Place(scope))
     for part in walk(expression):
-        if isinstance(part, Variable) and part.name not in point:
+        if isinstance(part, Variable) and part.name not in known:
             raise error(f"'{part.name}' is not set yet", node.span, "a workload's lines may use only earlier ones")
-        if not part.is_static and not isinstance(part, Scalar) and all(child.is_static for child in part.children):
+        if isinstance(part, Index | Load | Cast):
             raise error("a setting may use only numbers and earlier lines", node.span, "write the value out")
+    return expression
+
+
+def _number(node: tree.Node, expression: Expr, wanted: Expr, point: _Point) -> Value:
     try:
-        value = static.evaluate(expression, point)
+        value = static.evaluate(expression, point, given=point)
     except (ArithmeticError, ValueError) as failure:
         raise error(f"this has no value: {failure}", node.span, "check the lines that it uses") from None
     if isinstance(value, bool) != (wanted.types == BOOL):
-        raise error(
-            "this value is of the wrong type",
-            node.span,
-            f"write {'true or false' if wanted.types == BOOL else 'a number'}",
-        )
+        hint = f"write {'true or false' if wanted.types == BOOL else 'a number'}"
+        raise error("this value is of the wrong type", node.span, hint)
     if wanted.types == F32:
         return float(value)
-    if value != value // 1 or (isinstance(wanted, Size) and value < 0):
-        raise error(f"expected a whole number{', 0 or more' * isinstance(wanted, Size)}", node.span, f"this is {value}")
+    least = 0 if isinstance(wanted, Size) else -(2**63)
+    if not least <= value < 2**63 or value % 1:
+        raise error(f"expected a whole number{', 0 or more' if least == 0 else ''}", node.span, f"this is {value}")
     return value if isinstance(value, bool) else int(value)
 
 
 def _fills(node: tree.Workload, scope: Scope) -> tuple[Equation, ...]:
-    helpers = {line.name.text: Size(line.name.text) for line in node.lines if isinstance(line, tree.Setting)}
-    scope = scope.new_child({name: size for name, size in helpers.items() if name not in scope})
     # A workload says which arguments are present, so its equations need no '??'.
-    inputs = {name: replace(what, optional=False) for name, what in scope.items() if isinstance(what, Tensor)}
-    fills = []
-    for line in node.lines:
-        if isinstance(line, tree.Equation):
-            target = _input(line.target, scope)
-            body = check_body(
-                (line,), scope.new_child({**inputs, target.name: replace(inputs[target.name], role="output")})
-            )
-            check_writes(body.equations, body.origins, Prover())
-            fills.append(body.equations[0])
+    present: dict[str, Meaning] = {}
+    for name, meaning in scope.items():
+        if isinstance(meaning, Tensor):
+            present[name] = replace(meaning, optional=False)
+        elif isinstance(meaning, OptionalScalar):
+            present[name] = Scalar(meaning.name, meaning.type)
+    scope = scope.new_child(present)
+    lines = [line for line in node.lines if isinstance(line, tree.Equation)]
+    fills: list[Equation] = []
+    for position, line in enumerate(lines):
+        target = _input(line.target, scope)
+        if any(fill.target.name == target.name for fill in fills):
+            raise error(f"'{target.name}' is set twice", line.span, "join the two with 'a if condition else b'")
+        unset = {later.target.text for later in lines[position:]}
+        for part in tree.descendants(line.value, *line.subscripts):
+            if isinstance(part, tree.Name) and part.text in unset:
+                raise error(f"'{part.text}' is not set yet", part.span, "a workload's lines may use only earlier ones")
+        body = check_body((line,), scope.new_child({target.name: replace(target, role="output")}), Prover())
+        check_writes(body, Prover())
+        fills += body.equations
     return tuple(fills)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import lark
@@ -13,16 +13,18 @@ from kdsl.diagnostics import Source, Span, error
 from kdsl.syntax import tree
 
 LANGUAGE_VERSION = 1
+_INFIX_LEVELS = (("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"))
+_PRECEDENCE = {operator: level for level, operators in enumerate(_INFIX_LEVELS) for operator in operators}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Filtered(tree.Node):
     item: tree.Node
     predicate: tree.Node
 
 
 def _unquote(literal: str) -> str:
-    quotes = 3 if literal.startswith('"""') else 1
+    quotes = 3 if literal.startswith(('"""', "'''")) else 1
     return re.sub(r"""\\(["'\\])""", r"\1", literal[quotes:-quotes])
 
 
@@ -131,6 +133,25 @@ class _Rules:
     def binary(self, span: Span, left: tree.Node, operator: str, right: tree.Node) -> tree.Operation:
         return tree.Operation(span, str(operator), (left, right))
 
+    def bracketed(self, span: Span, inner: tree.Node) -> tree.Node:
+        return replace(inner, span=span) if isinstance(inner, tree.Operation | tree.Conditional) else inner
+
+    def arithmetic(self, _span: Span, first: tree.Node, *rest: Any) -> tree.Node:
+        operands: list[tree.Node] = [first]
+        waiting: list[str] = []
+
+        def apply_down_to(level: int) -> None:
+            while waiting and _PRECEDENCE[waiting[-1]] >= level:
+                right, left = operands.pop(), operands.pop()
+                operands.append(tree.Operation(replace(left.span, end=right.span.end), waiting.pop(), (left, right)))
+
+        for operator, operand in zip(rest[::2], rest[1::2], strict=True):
+            apply_down_to(_PRECEDENCE[operator])
+            waiting.append(str(operator))
+            operands.append(operand)
+        apply_down_to(0)
+        return operands[0]
+
     def unary(self, span: Span, operator: str, operand: tree.Node) -> tree.Operation:
         return tree.Operation(span, str(operator), (operand,))
 
@@ -181,10 +202,9 @@ def _setting(span: Span, name: tree.Name, values: tree.Node | tuple[tree.Node, .
 
 
 def _domain(items: tuple[tree.Node, ...]) -> tree.Domain:
-    last, predicate = items[-1], None
-    if isinstance(last, _Filtered):
-        last, predicate = last.item, last.predicate
-    return tree.Domain(items[0].span, tuple(map(_binder, (*items[:-1], last))), predicate)
+    *earlier, last = items
+    final, predicate = (last.item, last.predicate) if isinstance(last, _Filtered) else (last, None)
+    return tree.Domain(items[0].span, tuple(map(_binder, (*earlier, final))), predicate)
 
 
 def _binder(item: tree.Node) -> tree.Binder:
@@ -195,6 +215,14 @@ def _binder(item: tree.Node) -> tree.Binder:
             return tree.Binder(item.span, item, None, None)
         case tree.Operation(operator="<", operands=(tree.Name() as index, hi)):
             return tree.Binder(item.span, index, None, hi)
+        case tree.Operation(span, "<=", (tree.Name() as index, last)):
+            return tree.Binder(span, index, None, tree.Operation(last.span, "+", (last, tree.Number(last.span, 1))))
+        case tree.Operation(span, "??", (tree.Operation(_, "<", (tree.Name() as index, hi)), fallback)):
+            return tree.Binder(span, index, None, tree.Operation(hi.span, "??", (hi, fallback)))
+        case tree.Conditional():
+            raise error(
+                "a domain's 'if' takes no 'else'", item.span, "bracket a bound that has one: i < (a if c else b)"
+            )
         case _Filtered():
             raise error("a domain has one 'if', after its last index", item.span, "join the conditions with 'and'")
     raise error("expected an index here", item.span, "a domain lists i, i < hi or i in lo..hi, then an optional if")

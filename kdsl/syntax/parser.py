@@ -1,9 +1,13 @@
 """Text to a tree, or to an error that says what was expected."""
 
+import contextlib
 import functools
+import re
+import sys
+import threading
 import unicodedata
 from collections.abc import Iterator
-from importlib import resources
+from pathlib import Path
 
 import lark
 from lark.indenter import DedentError, Indenter
@@ -12,6 +16,7 @@ from kdsl.diagnostics import Source, Span, SpecError, error, suggest
 from kdsl.syntax import tree
 from kdsl.syntax.builder import TreeBuilder
 
+_LAYOUT_IN_USE = threading.Lock()
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _ITEM_KEYWORDS = ("kernel", "def", "use", "tune", "workload", "grad")
 _TOKEN_NAMES = {
@@ -37,7 +42,21 @@ _LOOKALIKES = {
     "@": "sum(k: a[m, k] * b[k, n]) for a matrix product",
     "\\": "brackets to continue a line",
     ";": "a new line",
+    "\u00b2\u00b3": "** for a power",
+    "\u00f7": "/",
+    "\u2260": "!=",
+    "\uff08\uff09\uff0c\uff1a": "the ASCII form of it",
 }
+# What people write out of habit from other languages, as patterns at the token that does not fit.
+_HABITS = {
+    r"(?<=&)&": "write 'and'",
+    r"(?<=\|)\|": "write 'or'",
+    r"(?<=\bif )|(?<=\breturn )": "a kernel holds equations, let, for and require; to choose, write a if c else b",
+    r"(?<=\])\[": "put all the subscripts in one pair of brackets: x[m, n]",
+    r"(?<=\[):|(?<=, ):": "there are no slices; name an index for each dimension",
+    r"[-*/]=": "an equation has = or +=",
+}
+_SOFT_KEYWORDS = {"INOUT", "CONST", "LET", "FOR", "REQUIRE", "WITH", "ORDER"}
 
 
 class _Layout(Indenter):
@@ -68,20 +87,34 @@ class _Layout(Indenter):
 
 @functools.cache
 def _parser() -> tuple[lark.Lark, _Layout]:
-    grammar = resources.files("kdsl.syntax").joinpath("grammar.lark").read_text(encoding="utf-8")
+    folder = Path(__file__).parent
+    grammar = (folder / "grammar.lark").read_text(encoding="utf-8")
+    # Making the tables takes longer than parsing a library. They are pickled, so they are kept where only those
+    # who can change this code can write. lark makes them again if the file is missing, stale or damaged.
+    tables = folder / "__pycache__" / f"grammar.{sys.implementation.cache_tag}.tables"
+    with contextlib.suppress(OSError):
+        tables.parent.mkdir(exist_ok=True)
     layout = _Layout()
-    return lark.Lark(grammar, parser="lalr", postlex=layout, propagate_positions=True), layout
+    return lark.Lark(grammar, parser="lalr", postlex=layout, propagate_positions=True, cache=str(tables)), layout
 
 
 def parse(source: Source) -> tree.File:
-    parser, layout = _parser()
+    with _LAYOUT_IN_USE:
+        return _parse(source, *_parser())
+
+
+def _parse(source: Source, parser: lark.Lark, layout: _Layout) -> tree.File:
     try:
         return TreeBuilder(source).transform(parser.parse(source.text))
     except lark.exceptions.VisitError as failure:
         raise failure.orig_exc from None
     except DedentError:
         span = Span.at(source, layout.offset)
-        raise error("this indent matches no enclosing block", span, "line it up with a line above") from None
+        raise error(
+            "this indent matches no enclosing block",
+            span,
+            "line it up with a line above, and do not mix tabs with spaces",
+        ) from None
     except lark.UnexpectedCharacters as failure:
         raise _bad_character(Span.at(source, failure.pos_in_stream or 0)) from None
     except lark.UnexpectedToken as failure:
@@ -100,9 +133,13 @@ def _bad_character(span: Span) -> SpecError:
 def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -> SpecError:
     token, expected = failure.token, set(failure.accepts or failure.expected)
     span = Span.at(source, token.start_pos or 0)
+    is_layout = token.type in ("_NL", "_INDENT", "_DEDENT", "$END")
+    if not is_layout and any(span.text in marks for marks in _LOOKALIKES if not marks.isascii()):
+        return _bad_character(span)
     if token.type == "_INDENT":
         return error("unexpected indent", Span.at(source, layout.offset), "only a line that ends in ':' opens a block")
     if "_INDENT" in expected:
+        span = Span.at(source, len(source.text[: layout.offset].rstrip())) if is_layout else span
         return error("expected an indented block", span, "indent the lines under a ':'")
     if layout.open_brackets:
         bracket = layout.open_brackets[-1]
@@ -111,17 +148,27 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
         if token.type in ("$END", "_DEDENT") or (starts_line and not _follows_open_signature(source, bracket)):
             hint = f"add '{closer}', or the comma or operator that is missing before line {span.line}"
             return error(f"this '{bracket}' is never closed", Span.at(source, bracket.start_pos or 0), hint)
-    found = _TOKEN_NAMES[token.type] if token.type[0] in "_$" else f"'{source.text[span.start :][: len(token)]}'"
+    found = _TOKEN_NAMES[token.type] if is_layout else f"'{source.text[span.start :][: len(token)]}'"
     if "KERNEL" in expected:
         hint = suggest(str(token), _ITEM_KEYWORDS, f"a file holds these items: {', '.join(_ITEM_KEYWORDS)}")
+    elif habit := next((hint for text, hint in _HABITS.items() if _is_at(span, text)), None):
+        hint = habit
     elif {"NAME", "NUMBER"} <= expected:
         hint = "expected an expression"
+    elif "in range(" in source.line(span.line):
+        hint = "write i < hi, or i in lo..hi"
     else:
+        if "NAME" in expected:
+            expected -= _SOFT_KEYWORDS
         if "PERCENT" in expected:
             expected &= {"_NL", "COMMA", "COLON", "RPAR", "RSQB", "RBRACE", "ELSE"}
             expected.add("an operator")
         hint = "expected " + " or ".join(sorted(map(_describe, expected)))
     return error(f"did not expect {found} here", span, hint)
+
+
+def _is_at(span: Span, pattern: str) -> bool:
+    return re.compile(pattern).match(span.source.text, span.start) is not None
 
 
 def _follows_open_signature(source: Source, bracket: lark.Token) -> bool:

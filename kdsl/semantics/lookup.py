@@ -1,0 +1,115 @@
+"""Finds what a name means where it is used, or says why it cannot be used so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kdsl.diagnostics import SpecError, error, suggest
+from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
+from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Tensor
+from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Ambiguous, Builtin, Callee, Def, Let, Meaning, Scope
+from kdsl.syntax import tree
+
+CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
+# Names from Python and PyTorch, with what to write in their place.
+FOREIGN_VALUES = {"True": "true", "False": "false", "None": "a ?? b to say what an absent argument counts as"}
+_FOREIGN_FUNCTIONS = {
+    "ln": "log(x)",
+    "pow": "a ** b",
+    "where": "a if condition else b",
+    "round": "a cast, such as i32(x), which rounds to nearest even",
+    "int": "a cast, such as i32(x), which rounds to nearest even",
+    "clamp": "minimum(maximum(x, lo), hi)",
+    "range": "i < hi or i in lo..hi",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an expression stands. Names are found where it was written, and indices where it is used."""
+
+    scope: Scope
+    indices: tuple[Index, ...] = ()
+    # Gives the range of an index that has no bounds. None where an unknown name cannot be an index.
+    range_of: Callable[[tree.Name], Expr] | None = None
+    # Indices that the arguments of a def carry in, which its own must not capture.
+    hidden: frozenset[Index] = frozenset()
+
+    def index_named(self, name: str) -> Index | None:
+        return next((index for index in reversed(self.indices) if index.name == name), None)
+
+    def meaning(self, name: tree.Name) -> Meaning | None:
+        found = self.index_named(name.text) or self.scope.get(name.text)
+        if found is None:
+            return Element.fixed(name.text) if name.text in DTYPES else CONSTANTS.get(name.text)
+        return _unambiguous(found, name)
+
+    def function_or_type(self, node: tree.Node) -> Callee | None:
+        """What the node stands for, if it is the bare name of a function or type."""
+        if not isinstance(node, tree.Name):
+            return None
+        found = self.meaning(node)
+        if found is None and node.text in BUILTIN_ARITY:
+            return Builtin(node.text)
+        return found if isinstance(found, Callee) else None
+
+    def callee(self, name: tree.Name) -> Callee:
+        """A value cannot be called, so `let cos = cos(a)` looks past it. A call of an input is a slip for brackets."""
+        found = self.meaning(name)
+        if isinstance(found, Tensor) and found.role != "output":
+            raise error(f"'{name.text}' is not a function", name.span, f"subscript a tensor: {name.text}[...]")
+        for names in self.scope.maps:
+            if name.text in names and isinstance(outer := _unambiguous(names[name.text], name), Callee):
+                return outer
+        if name.text in BUILTIN_ARITY:
+            return Builtin(name.text)
+        if name.text in DTYPES:
+            return Element.fixed(name.text)
+        raise self._uncallable(name, found)
+
+    def readable(self, name: tree.Name) -> Tensor:
+        found = self.meaning(name)
+        if isinstance(found, Tensor) and found.role == "output":
+            raise error(f"output '{name.text}' cannot be read", name.span, "name its value with let, and use that")
+        if isinstance(found, Tensor):
+            return found
+        if found is None:
+            tensors = [each for each, meaning in self.scope.items() if isinstance(meaning, Tensor)]
+            hint = suggest(name.text, tensors, "add it to the signature")
+            raise error(f"unknown tensor '{name.text}'", name.span, hint)
+        hint = "a let keeps the indices it was written with" if isinstance(found, Let) else "only tensors have them"
+        raise error(f"'{name.text}' takes no subscripts", name.span, hint)
+
+    def is_free(self, name: str) -> bool:
+        """Whether a let or an index may take this name."""
+        return name not in CONSTANTS and isinstance(self.scope.get(name), Def | Ambiguous | None)
+
+    def unknown(self, name: tree.Name) -> SpecError:
+        if name.text in FOREIGN_VALUES:
+            return error(f"unknown name '{name.text}'", name.span, f"write {FOREIGN_VALUES[name.text]}")
+        hint = suggest(name.text, [*self.scope, *CONSTANTS], "it is not a parameter, size or option that is known here")
+        return error(f"unknown name '{name.text}'", name.span, hint)
+
+    def _uncallable(self, name: tree.Name, found: Meaning | None) -> SpecError:
+        text = name.text
+        if text in REDUCER_ARITY:
+            also = f", or {text}imum(a, b) for two values" if text in ("max", "min") else ""
+            return error(f"'{text}' needs the indices to reduce", name.span, f"write {text}(k: ...){also}")
+        if found is not None:
+            return error(f"'{text}' is not a function", name.span, "remove the call, or multiply with *")
+        if text in TYPE_CLASSES:
+            hint = f"use one of {', '.join(TYPE_CLASSES[text])}, or a type variable"
+            return error(f"'{text}' is a class of types, not a type", name.span, hint)
+        functions = [each for each, meaning in self.scope.items() if isinstance(meaning, Callee)]
+        hint = suggest(text, [*BUILTIN_ARITY, *DTYPES, *functions], f"define it: def {text}(x) = ...")
+        hint = f"write {_FOREIGN_FUNCTIONS[text]}" if text in _FOREIGN_FUNCTIONS else hint
+        return error(f"unknown function '{text}'", name.span, hint)
+
+
+def _unambiguous(found: Meaning, name: tree.Name) -> Meaning:
+    if isinstance(found, Ambiguous):
+        where = f"{found.first.node.span} and {found.second.node.span}"
+        raise error(f"'{name.text}' is defined in two used files", name.span, f"see {where}; rename one")
+    return found
