@@ -1,9 +1,11 @@
 """The type rules of operators, and the errors for breaking them."""
 
+import functools
+
 from kdsl.diagnostics import Span, SpecError, error
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import BOOL, CHOICE, F32, ZERO, Const, Expr, Given, Op, Reduce
+from kdsl.semantics.expr import BOOL, CHOICE, F32, ZERO, Const, Expr, Given, Op, Reduce, Select
 from kdsl.semantics.prover import Prover
 
 _INTEGER_ONLY = ("&", "|", "^", "<<", ">>", "~", "cdiv")
@@ -45,20 +47,34 @@ def truth(value: Expr, span: Span) -> Expr:
         return value
     if ValueType.F32 in number(value, span).types:
         raise error("a condition must be true or false, but this is a float", span, f"compare it: {span.text} != 0")
+    return _nonzero(value)
+
+
+@functools.lru_cache(maxsize=1024)  # branches share values
+def _nonzero(value: Expr) -> Expr:
+    """Turns an `and` or `or` of integers back into one of conditions, from which bounds can be read."""
+    match value:
+        case Op("int", (flag,)):
+            return flag
+        case Select(condition, then, otherwise) if condition is _nonzero(otherwise):
+            return build.op("and", condition, _nonzero(then))
+        case Select(condition, then, otherwise) if condition is _nonzero(then):
+            return build.op("or", condition, _nonzero(otherwise))
     return build.op("!=", value, ZERO)
 
 
 def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) -> Expr:
     values = [number(value, span) for value, span in operands]
-    if operator in ("and", "or"):
-        for value, span in operands:
-            if value.types != BOOL:
-                raise error(f"'{operator}' needs true or false", span, f"compare the number: {span.text} != 0")
+    if operator in ("and", "or") and any(value.types != BOOL for value in values):
+        decides, _ = (truth(value, span) for value, span in operands)
+        return build.select(decides, *(values[::-1] if operator == "and" else values))  # an operand, as in Python
     if operator in _INTEGER_ONLY:
         for value, span in operands:
             integer(value, span, f"an operand of '{operator}'")
     if operator in ("//", "%", "cdiv") and values[1] is ZERO:
         raise error("division by zero", operands[1][1], "divide by something else")
+    if operator in ("<<", ">>") and isinstance(values[1], Const) and not 0 <= int(values[1].value) < 64:
+        raise error("a shift must be by 0 to 63 bits", operands[1][1], "to scale a float, multiply by 2.0 ** n")
     if operator == "~" and values[0].types == BOOL:
         return build.negate(values[0])
     if len(values) == 1 and operator in ("+", "-"):

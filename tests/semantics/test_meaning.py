@@ -80,6 +80,8 @@ def result(statements: str, defs: str = "", **arguments: Any) -> list[Any]:
         ("y[i] = x[i] / 2", [0.5, 1, 1.5]),
         ("y[i] = 2 ** -i + -2 ** i", [0, -1.5, -3.75]),
         ("y[i] = 1 if i else-i-1", [-1, 1, 1]),
+        ("y[i] = (i or 7) + (i and 10)", [7, 11, 12]),
+        ("let seen = x[i] % 2 and i > 0 or i == 1; y[i] = 5 if seen else 0", [0, 5, 5]),
         ("y[i] = 0 < i < 2", [0, 1, 0]),
         ("y[i] = i + 1 < N and x[i + 1] > 2", [0, 1, 0]),
         ("y[i] = i == 0 or x[i - 1] > 1", [1, 0, 1]),
