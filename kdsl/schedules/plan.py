@@ -1,0 +1,111 @@
+"""What a schedule hands to the emitter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kdsl.diagnostics import Diagnostic
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, Tensor, walk
+from kdsl.semantics.kernel import Equation, Kernel, Origin, Value
+from kdsl.semantics.prover import Prover
+
+Formula = str  # evaluated on the host for each new call; see kdsl.runtime.formula
+
+# The call's integer type, as an element of scratch: i32, or i64 when its addresses need that.
+INT_ELEMENT = Element("call.int", ("i32",))
+
+
+@dataclass(frozen=True, eq=False)
+class Strided(Index):
+    """The points of an index that one program visits, when its tiles are dealt out in turn to `part`."""
+
+    part: Expr = ZERO
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch. Programs divide up `grid`. Any other index is `held` whole in a tile, or else looped over."""
+
+    purpose: str
+    equations: tuple[Equation, ...]
+    grid: tuple[Index, ...]
+    held: frozenset[Index] = frozenset()
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(part for equation in self.equations for part in equation.expressions)
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return tuple(node for node in walk(*self.expressions) if isinstance(node, Index))
+
+    @property
+    def reducers(self) -> tuple[Reduce, ...]:
+        return tuple(node for node in walk(*self.expressions) if isinstance(node, Reduce))
+
+    def looped(self, binder: Equation | Reduce) -> tuple[Index, ...]:
+        """A reducer loops even over an index of the grid, since it needs all of it."""
+        given = self.held.union(self.grid) if isinstance(binder, Equation) else self.held
+        return tuple(index for index in binder.indices if index not in given)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a stage's indices map to tiles. An index that has no dimension is a scalar."""
+
+    dimensions: Mapping[Index, int]
+    # The sets of indices that some one value spans, which decide the registers needed.
+    footprints: tuple[tuple[Index, ...], ...]
+    contiguous: frozenset[Index]
+
+    @property
+    def rank(self) -> int:
+        return 1 + max(self.dimensions.values(), default=-1)
+
+
+@dataclass(frozen=True)
+class Launch:
+    stage: Stage
+    tiling: Tiling
+    tiles: Mapping[Index, Formula]
+    warps: Formula
+    knobs: frozenset[str]  # which of stages, cache and order it obeys
+
+
+@dataclass(frozen=True)
+class KnobRange:
+    name: str
+    values: tuple[Value, ...]
+    default: Formula
+
+
+@dataclass(frozen=True)
+class Scratch:
+    tensor: Tensor
+    zeroed: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    summary: str
+    launches: tuple[Launch, ...]
+    scratch: tuple[Scratch, ...]
+    knobs: tuple[KnobRange, ...]
+    legal: tuple[Formula, ...]  # a configuration that fails one cannot run
+    sensible: tuple[Formula, ...]  # one that fails these is not worth timing
+    preferred: Formula  # when an untuned call should take this variant
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernel: Kernel
+    schedule: str
+    variants: tuple[Variant, ...]
+    zeroed: Mapping[str, Formula]  # when an output has elements that no store reaches
+    magnitudes: tuple[Formula, ...]  # bounds on integers that may outgrow the addresses
+    origins: Mapping[Expr, Origin]
+    prover: Prover
+    warnings: tuple[Diagnostic, ...]

@@ -1,0 +1,125 @@
+"""Rewrites of values that every variant starts from."""
+
+from dataclasses import replace
+
+from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
+from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import (
+    COMPARISONS,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    conjuncts,
+    walk,
+)
+
+_NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
+_EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
+_FINE_TYPES = {"f32", "f16", "bf16"}
+
+
+def skip_neutral_operand(node: Expr) -> Expr:
+    """`x * (w ?? 1)` as `x * w ?? x`."""
+    match node:
+        case Op(op, (value, Select(condition, then, otherwise))) if condition.is_static and op in _NEUTRAL:
+            if otherwise is _NEUTRAL[op]:
+                return Select(condition, Op(op, (value, then)), value)
+    return node
+
+
+def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A GPU's quick division can be an ulp short of 6 / 3, which a floor or a coarse cast turns into a whole step."""
+    pending = [equation.value for equation in equations if _is_coarse(equation.target.element)]
+    for node in walk(*(part for equation in equations for part in equation.expressions)):
+        if isinstance(node, Op) and node.op in ("floor", "ceil", *COMPARISONS):
+            pending += node.args
+        elif isinstance(node, Cast) and _is_coarse(node.element):
+            pending.append(node.value)
+    reached: set[Expr] = set()
+    while pending:
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
+            if isinstance(node, Select) or (isinstance(node, Op) and node.op in ("+", "-", "maximum", "minimum")):
+                pending += node.children
+    return rewriter.apply(equations, _exact_division, only=reached)
+
+
+def _exact_division(node: Expr) -> Expr:
+    return Op(_EXACT[node.op], node.args) if isinstance(node, Op) and node.op in _EXACT else node
+
+
+def _is_coarse(element: Element) -> bool:
+    return not _FINE_TYPES.issuperset(element.choices)
+
+
+def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Repeats the conditions around a reducer in its predicate, if its bounds are loaded.
+
+    Both sides of a condition are computed. Where it fails, a loaded bound may be any number, and so loop for ever.
+    """
+    nodes = list(walk(*(part for equation in equations for part in equation.expressions)))
+    risky: set[Expr] = set()
+    for node in nodes:
+        loaded = isinstance(node, Reduce) and any(isinstance(part, Load) for part in walk(*node.indices))
+        if loaded or (not isinstance(node, Index) and not risky.isdisjoint(node.children)):
+            risky.add(node)
+    done: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
+
+    def visit(node: Expr, guards: tuple[Expr, ...]) -> Expr:
+        if node not in risky:
+            return node
+        if isinstance(node, Reduce):
+            guards = tuple(guard for guard in guards if guard.reach.isdisjoint(node.indices))
+        if (node, guards) not in done:
+            conditions: dict[Expr, tuple[Expr, ...]] = {}
+            for child, needed in guarded_children(node):
+                conditions[child] = () if child in conditions else tuple(c for c in needed if c not in risky)
+            new = node.map_children(lambda child: visit(child, guards + conditions.get(child, ())))
+            if isinstance(new, Reduce) and not all(index.is_rectangular for index in new.indices):
+                own = (guard for guard in guards if guard.reach <= node.reach and not guard.is_static)
+                new = replace(new, predicate=build.all_of((*own, *conjuncts(new.predicate))))
+            rewriter.moved(node, new)
+            done[node, guards] = new
+        return done[node, guards]
+
+    return tuple(replace(each, value=visit(each.value, conjuncts(each.predicate))) for each in equations)
+
+
+def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
+    """`sum(n < lens[m]: x[m, n])` as `sum(n < N if n < lens[m]: x[m, n])`, whose range can be held in a tile."""
+    if not isinstance(node, Reduce) or len(node.indices) > 1 or node.indices[0].is_rectangular:
+        return node
+    (index,) = node.indices
+    if any(index in condition.reach for condition in conjuncts(node.predicate)):
+        return node  # it may be the predicate that keeps the subscript in range
+    size = _dimension_addressed(node.body, index)
+    if size is None:
+        return node
+    whole = Index(index.name, ZERO, size)
+    if whole in node.reach:
+        return node
+    bounds = [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
+    parts = [rewriter.substitute(part, {index: whole}) for part in (node.body, node.value) if part is not None]
+    return Reduce(node.kind, as_indices(whole), build.all_of((node.predicate, *bounds)), *parts)
+
+
+def _dimension_addressed(body: Expr, index: Index) -> Expr | None:
+    """The size of a dimension that every point of the body subscripts with just this index."""
+    pending, seen = [body], {body}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Load) and index in node.subscripts:
+            return node.tensor.shape[node.subscripts.index(index)]
+        if not isinstance(node, Reduce | Index):
+            certain = [child for child, needed in guarded_children(node) if not needed and child not in seen]
+            seen.update(certain)
+            pending += certain
+    return None

@@ -1,0 +1,68 @@
+"""Gives a stage's indices their tile dimensions, in the order that memory has them."""
+
+import itertools
+from dataclasses import replace
+
+from kdsl.schedules.plan import Stage, Tiling
+from kdsl.semantics.expr import Expr, Index, Knob, Load, Select, walk
+from kdsl.semantics.polynomial import Polynomial, polynomial
+
+_MOST_TILED_GRID_INDICES = 3
+
+
+def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
+    """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
+    depths = _depths(stage) | {index: -1 for index in stage.grid if isinstance(index.hi, Knob)}
+    order = sorted(stage.indices, key=lambda index: -depths.get(index, len(depths) + 1))
+    stage = replace(stage, grid=tuple(index for index in order if index in stage.grid))
+    scalars = _scalars(stage)
+    spans = [frozenset(equation.indices) for equation in stage.equations]
+    spans += [reducer.reach.union(reducer.indices) for reducer in stage.reducers]
+    spans = [span - scalars for span in dict.fromkeys(spans)]
+    spans = [span for span in dict.fromkeys(spans) if not any(span < other for other in spans)]
+    # Indices that never meet in one value share a dimension. They are counted from the innermost.
+    from_end: dict[Index, int] = {}
+    for index in (index for index in reversed(order) if index not in scalars):
+        taken = {from_end.get(other) for span in spans if index in span for other in span}
+        from_end[index] = next(free for free in itertools.count() if free not in taken)
+    last = max(from_end.values(), default=0)
+    dimensions = {index: last - position for index, position in from_end.items()}
+    footprints = tuple(tuple(index for index in order if index in span) for span in spans if span)
+    return stage, Tiling(dimensions, footprints, frozenset(index for index in dimensions if depths.get(index) == 0))
+
+
+def _depths(stage: Stage) -> dict[Index, float]:
+    """How far each index is from the last dimension of the largest accesses. 0 is unit stride."""
+    accesses = [node for node in walk(*stage.expressions) if isinstance(node, Load)]
+    accesses += [Load(equation.target, equation.subscripts) for equation in stage.equations]
+    own = [access for access in accesses if access.tensor.role != "scratch"]
+    return _depths_in(accesses) | _depths_in(own)
+
+
+def _depths_in(accesses: list[Load]) -> dict[Index, float]:
+    depths: dict[Index, float] = {}
+    for access in accesses:
+        if any(access.axes < other.axes for other in accesses):
+            continue
+        for distance, subscript in enumerate(reversed(access.subscripts)):
+            for index in subscript.axes:
+                depth = distance + (0 if _steps_by_one(subscript, index) else 0.5)
+                depths[index] = min(depth, depths.get(index, depth))
+    return depths
+
+
+def _steps_by_one(subscript: Expr, index: Index) -> bool:
+    """Under some setting of the options, at least."""
+    if isinstance(subscript, Select) and subscript.condition.is_static:
+        return _steps_by_one(subscript.then, index) or _steps_by_one(subscript.otherwise, index)
+    expanded = polynomial(subscript)
+    return expanded.powers_of(index) == {1} and expanded.split(index)[0] == Polynomial.constant(1)
+
+
+def _scalars(stage: Stage) -> frozenset[Index]:
+    """Grid indices that a program takes one value of: parts, those that pick a ragged range, and the outermost."""
+    reduced = {index for reducer in stage.reducers for index in reducer.indices}
+    bounds = [bound for index in stage.indices for bound in (index.lo, index.hi)]
+    ragged = {index for node in walk(*bounds) if isinstance(node, Load) for index in node.reach}
+    tiled = [index for index in stage.grid if index not in ragged and not isinstance(index.hi, Knob)]
+    return frozenset(stage.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], reduced)
