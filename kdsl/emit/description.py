@@ -1,0 +1,78 @@
+"""A plan as the calls to `kdsl.runtime` that describe it."""
+
+from typing import Any
+
+from kdsl.emit.templates import python_literal
+from kdsl.schedules.formulas import formula
+from kdsl.schedules.plan import INT_ELEMENT, Plan, Variant
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import TRUE, Tensor
+from kdsl.semantics.kernel import Gradient, Kernel
+from kdsl.semantics.names import python_name
+
+_SCALAR_TYPES = {ValueType.F32: "f32", ValueType.BOOL: "bool", ValueType.INT: "i32", ValueType.I64: "i64"}
+
+
+def describe_signature(plan: Plan) -> dict[str, list[str]]:
+    kernel = plan.kernel
+    return {
+        "types": [python_literal((python_name(each.name), each.choices)) for each in kernel.type_variables],
+        "sizes": [python_literal(python_name(size)) for size in kernel.sizes],
+        "tensors": [_tensor(tensor, plan.zeroed.get(tensor.name)) for tensor in kernel.tensors],
+        "scalars": [
+            _call(
+                "Scalar",
+                python_name(each.name),
+                _SCALAR_TYPES[each.type],
+                default=each.default and formula(each.default),
+                optional=each.optional,
+            )
+            for each in kernel.scalars
+        ],
+        "options": [
+            _call("Option", python_name(each.name), each.default, choices=each.choices, is_type=each.is_type)
+            for each in kernel.options
+        ],
+        "requirements": [python_literal((formula(each.condition), each.message)) for each in kernel.requirements],
+        "magnitudes": [python_literal(each) for each in plan.magnitudes],
+    }
+
+
+def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[str, Any]:
+    return {
+        "name": variant.name,
+        "preferred": variant.preferred,
+        "knobs": [_call("Knob", knob.name, knob.values, knob.default) for knob in variant.knobs],
+        "legal": list(map(python_literal, variant.legal)),
+        "sensible": list(map(python_literal, variant.sensible)),
+        "scratch": [_tensor(each.tensor, "True" if each.zeroed else None) for each in variant.scratch],
+        "launches": launches,
+    }
+
+
+def describe_gradient(gradient: Gradient, backward: Kernel) -> str:
+    arguments = tuple(
+        (python_name(parameter.name), python_name(argument) if isinstance(argument, str) else argument)
+        for parameter, argument in zip(backward.parameters, gradient.arguments, strict=False)
+    )
+    upstream, inputs = (tuple(map(python_name, names)) for names in (gradient.upstream, gradient.inputs))
+    return _call("Gradient", upstream, inputs, python_name(backward.name), arguments)
+
+
+def _tensor(tensor: Tensor, cleared: str | None) -> str:
+    return _call(
+        "Tensor",
+        python_name(tensor.name),
+        tensor.element.name if tensor.element == INT_ELEMENT else python_name(tensor.element.name),
+        tuple(map(formula, tensor.shape)),
+        role=None if tensor.role == "input" else tensor.role,
+        folded=tensor.folded,
+        optional=tensor.optional,
+        exists=None if tensor.condition is TRUE or tensor.optional else formula(tensor.condition),
+        cleared=cleared,
+    )
+
+
+def _call(name: str, *args: object, **unless_default: object) -> str:
+    keywords = (f"{key}={python_literal(value)}" for key, value in unless_default.items() if value not in (None, False))
+    return f"runtime.{name}({', '.join([*map(python_literal, args), *keywords])})"

@@ -1,0 +1,94 @@
+"""The Python function that users call: its signature and docstring."""
+
+from dataclasses import dataclass
+
+from kdsl.emit.templates import python_literal
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import TRUE, Const, Tensor
+from kdsl.semantics.kernel import Kernel, OptionParameter, Parameter, ScalarParameter
+from kdsl.semantics.names import python_name
+from kdsl.semantics.printing import show
+
+_PYTHON_TYPES = {ValueType.F32: "float", ValueType.BOOL: "bool", ValueType.INT: "int", ValueType.I64: "int"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kernel: str  # the module's runtime.Kernel
+    parameters: list[str]
+    returns: str
+    doc: str
+    arguments: list[str]
+
+
+def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
+    parameters = []
+    defaults_began = False
+    for parameter in kernel.parameters:
+        annotation, default = _annotation_and_default(parameter)
+        if default is None and defaults_began:  # Python insists on one; the call still refuses None
+            annotation, default = f"{annotation} | None", "None"
+        defaults_began |= default is not None
+        parameters.append(f"{python_name(parameter.name)}: {annotation}" + (f" = {default}" if default else ""))
+    if kernel.outputs:
+        parameters += ["*", *(f"{python_name(output.name)}: torch.Tensor | None = None" for output in kernel.outputs)]
+    groups = ([python_name(each.name) for each in group] for group in (kernel.tensors, kernel.scalars, kernel.options))
+    arguments = [f"({', '.join(names)}{',' * (len(names) == 1)})" for names in groups]
+    return Entry(name, kernel_variable, parameters, _returns(kernel), _docstring(kernel), arguments)
+
+
+def _annotation_and_default(parameter: Parameter) -> tuple[str, str | None]:
+    match parameter:
+        case Tensor():
+            return ("torch.Tensor | None", "None") if parameter.optional else ("torch.Tensor", None)
+        case OptionParameter():
+            return "str | torch.dtype" if parameter.is_type else type(parameter.default).__name__, python_literal(
+                parameter.default
+            )
+        case ScalarParameter(default=Const(value)):
+            return _PYTHON_TYPES[parameter.type], python_literal(value)
+        case ScalarParameter() if parameter.optional or parameter.default is not None:
+            return f"{_PYTHON_TYPES[parameter.type]} | None", "None"
+    return _PYTHON_TYPES[parameter.type], None
+
+
+def _returns(kernel: Kernel) -> str:
+    always = sum(output.condition is TRUE for output in kernel.outputs)
+    counts = range(always, len(kernel.outputs) + 1)
+    return " | ".join(
+        {0: "None", 1: "torch.Tensor"}.get(n, f"tuple[{', '.join(['torch.Tensor'] * n)}]") for n in counts
+    )
+
+
+def _docstring(kernel: Kernel) -> str:
+    lines = [kernel.doc or f"The {kernel.name} kernel.", "", "Args:"]
+    lines += [f"    {python_name(parameter.name)}: {describe(parameter)}" for parameter in kernel.parameters]
+    if kernel.outputs:
+        lines += ["", "Returns, or writes into the buffers passed as:"]
+        lines += [f"    {python_name(output.name)}: {describe(output)}" for output in kernel.outputs]
+    if kernel.type_variables:
+        lines += ["", "Types:", *(f"    {each.name}: {', '.join(each.choices)}" for each in kernel.type_variables)]
+    text = "\n".join(line.rstrip() for line in "\n".join(lines).split("\n"))
+    text = text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+
+
+def describe(parameter: Parameter) -> str:
+    match parameter:
+        case Tensor():
+            sizes = ", ".join(map(show, parameter.shape))
+            notes = {
+                "updated in place": parameter.role == "inout",
+                "optional": parameter.optional,
+                f"only if {show(parameter.condition)}": parameter.role == "output" and parameter.condition is not TRUE,
+                "with no entry in use twice": parameter.unique,
+                f"rising from 0 to at most {show(parameter.splits or TRUE)}": parameter.splits is not None,
+            }
+            shape = f"{parameter.element.name}[{'*' * parameter.folded}{sizes}]"
+            return ", ".join([shape, *(note for note, applies in notes.items() if applies)])
+        case OptionParameter():
+            choices = f", one of {', '.join(map(str, parameter.choices))}" if parameter.choices else ""
+            return f"a compile-time option{choices}"
+    default = "" if parameter.default is None else f", {show(parameter.default)} by default"
+    return _PYTHON_TYPES[parameter.type] + (", optional" if parameter.optional else default)

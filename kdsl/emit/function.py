@@ -1,0 +1,210 @@
+"""One launch as a Triton function: its grid, loops and stores."""
+
+from __future__ import annotations
+
+from kdsl.emit import operators, steps
+from kdsl.emit.accumulators import Accumulators
+from kdsl.emit.names import Namer
+from kdsl.emit.operators import both
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.scopes import Scopes
+from kdsl.emit.values import Values
+from kdsl.schedules import nest
+from kdsl.schedules.formulas import extent, formula, times
+from kdsl.schedules.plan import Formula, Launch, Plan, Strided
+from kdsl.semantics import build, printing
+from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, Reduce, walk
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.names import python_name
+from kdsl.semantics.printing import Text, call
+
+# Globals that generated kernels use, and one that Triton's interpreter adds.
+RESERVED = ("tl", "kl", "libdevice", "triton", "range", "float", "interpreter_semantic")
+_WIDTH = 116
+
+
+def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> steps.Function:
+    return _FunctionWriter(plan, launch).write(name, summary)
+
+
+def program_count(launch: Launch) -> Formula:
+    count = times(_tile_count(index, launch) for index in launch.stage.grid)
+    needed = build.any_of(equation.target.condition for equation in launch.stage.equations)
+    return count if needed is TRUE else f"{count} if {formula(needed)} else 0"
+
+
+def _tile_count(index: Index, launch: Launch) -> Formula:
+    return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
+
+
+class _FunctionWriter:
+    def __init__(self, plan: Plan, launch: Launch) -> None:
+        namer = Namer(RESERVED)
+        self.launch = launch
+        self.parameters = Parameters(plan.kernel, launch.stage, namer)
+        self.scopes = Scopes(namer)
+        self.values = Values(plan, launch, self.parameters, self.scopes)
+        self._loaded = {node.tensor for node in walk(*launch.stage.expressions) if isinstance(node, Load)}
+        self._accumulators: list[Accumulators] = []
+
+    def write(self, name: str, summary: str) -> steps.Function:
+        stage, parameters = self.launch.stage, self.parameters
+        program = self.scopes.name("pid")
+        reorders = "order" in self.launch.knobs
+        grid = [self._bind_grid_index(index, counted=reorders or at > 0) for at, index in enumerate(stage.grid)]
+        for index in stage.indices:
+            if index in stage.held:
+                self._bind_tile(index, None if index.lo is ZERO else self.values.text(index.lo))
+        self._block(nest.build_nest(stage))
+        reversed_if = parameters.constant("OUTER_FIRST", "config.order == 'outer'") if reorders else None
+        return steps.Function(
+            name,
+            summary,
+            [row for group in parameters.groups() for row in _rows(group)],
+            parameters.unspecialized(),
+            program,
+            grid,
+            reversed_if,
+            parameters.int_type,
+            self.scopes.current.body,
+            [python_name(tensor.name) for tensor in parameters.tensors],
+            [python_name(scalar.name) for scalar in parameters.scalars],
+            [*parameters.runtime.values(), *parameters.constants.values()],
+        )
+
+    def _bind_grid_index(self, index: Index, counted: bool) -> steps.GridAxis:
+        count = self.parameters.value(f"{index.name}_tiles", _tile_count(index, self.launch)) if counted else ""
+        is_tiled = index in self.launch.tiling.dimensions
+        position = start = Text(
+            self.scopes.name(f"pid_{index.name}" if is_tiled or index.lo is not ZERO else index.name)
+        )
+        if is_tiled:
+            start = printing.apply("*", start, Text(self.values.block(index)))
+        if index.lo is not ZERO:
+            start = printing.apply("+", self.values.text(index.lo), start)
+        if is_tiled:
+            self._bind_tile(index, start)
+        else:
+            name = position.text if index.lo is ZERO else self.scopes.name(index.name)
+            if name != position.text:
+                self.scopes.current.add(steps.Assign(name, start.text))
+            self.scopes.current.masks[index] = None
+            self.values.define(index, name)
+        return steps.GridAxis(position.text, count)
+
+    def _bind_tile(self, index: Index, start: Text | None, bounds: list[tuple[str, Text]] | None = None) -> None:
+        scope, tiling = self.scopes.current, self.launch.tiling
+        name = self.scopes.name(index.name)
+        bounds = bounds or [("<", self.values.text(index.hi))]
+        in_range = both([printing.apply(comparison, Text(name), bound) for comparison, bound in bounds])
+        assert in_range is not None
+        # The length of a row is worth a compile of its own when tiles divide it. A batch size is not.
+        if (
+            index.lo.is_static
+            and index.hi.is_static
+            and (index in tiling.contiguous or index in self.launch.stage.held)
+        ):
+            even = self.parameters.constant(
+                f"EVEN_{index.name.upper()}", f"divides({self.launch.tiles[index]}, {extent(index)})"
+            )
+            in_range = printing.apply("|", in_range, Text(even))
+        slices = (":" if dimension == tiling.dimensions[index] else "None" for dimension in range(tiling.rank))
+        placement = f"[{', '.join(slices)}]" if tiling.rank > 1 else ""
+        mask = scope.masks[index] = self.scopes.name(f"{name}_mask")
+        scope.add(steps.Lanes(name, start and start.text, self.values.block(index), placement, mask, in_range.text))
+        self.values.define(index, name)
+
+    def _block(self, block: nest.Block) -> None:
+        roots = [part for each in block.updates for part in each.children]
+        self._load_early(roots + [part for each in block.stores for part in each.expressions])
+        reducing = [loop for loop in block.loops if not loop.stores or loop.reducers]
+        for loop in reducing:
+            self._loop(loop, is_last_pass=loop is block.loops[-1])
+        for reducer in block.updates:
+            next(each for each in reversed(self._accumulators) if reducer in each).update(reducer)
+        # Every load comes before any store, since an inout is read as it was on entry.
+        stores = [self._store(equation) for equation in block.stores]
+        for loop in block.loops:
+            if loop not in reducing:
+                self._loop(loop, is_last_pass=loop is block.loops[-1])
+        written = {equation.target for equation in block.stores}
+        if not written.isdisjoint(self._loaded):
+            self.scopes.current.add(steps.Barrier())
+        for equation, store in zip(block.stores, stores, strict=True):
+            for step in store:
+                self.scopes.current.add(step, None if equation.target.role == "scratch" else equation.span)
+
+    def _load_early(self, roots: list[Expr]) -> None:
+        """A load that comes after a reduction waits for its barrier, and then adds its own latency."""
+        pending, seen = roots[::-1], set(roots)
+        while pending:
+            node = pending.pop()
+            if isinstance(node, Load) and not any(isinstance(part, Reduce) for part in walk(node)):
+                self.values.text(node)
+            elif not isinstance(node, Index) and not (isinstance(node, Reduce) and self.launch.stage.looped(node)):
+                pending += [child for child in reversed(node.children) if child not in seen]
+                seen.update(node.children)
+
+    def _store(self, equation: Equation) -> list[steps.Step]:
+        target, values = equation.target, self.values
+        value = values.tensor(equation.value)
+        value = operators.narrowed(value, equation.value, target.element, self.parameters.element(target.element))
+        present = self.parameters.presence_of(target)
+        address, mask = values.access(target, equation.subscripts, equation.indices, equation.predicate)
+        body: list[steps.Step] = []
+        if len(f"{address}{value}{mask}") > _WIDTH - 24:
+            name = self.scopes.name(f"{target.name}_ptrs")
+            body.append(steps.Assign(name, address.text))
+            address = Text(name)
+        body.append(steps.Store(address.text, value.text, mask and mask.text, equation.accumulates))
+        return body if present is None else [steps.When(present, body)]
+
+    def _loop(self, loop: nest.Loop, is_last_pass: bool) -> None:
+        index = loop.index
+        start, end, bounds = self._loop_range(loop)
+        step = block = Text(self.values.block(index))
+        if isinstance(index, Strided):
+            assert isinstance(index.part, Index)
+            offset = printing.apply("*", self.values.text(index.part), block)
+            start = offset if index.lo is ZERO else printing.apply("+", start, offset)
+            step = printing.apply("*", self.values.text(index.part.hi), block)
+        self._accumulators.append(Accumulators(loop.reducers, self.values, self.scopes))
+        with self.scopes.loop(is_last_pass) as scope:
+            variable = self.scopes.name(f"{index.name}_start")
+            self._bind_tile(index, Text(variable), bounds)
+            self._block(loop.body)
+        pipelined = "stages" in self.launch.knobs and not loop.body.loops
+        stages = self.parameters.constant("STAGES", "config.stages") if pipelined else None
+        self.scopes.current.add(steps.Loop(variable, start.text, end.text, step.text, stages, scope.body))
+        self._accumulators.pop().finish()
+
+    def _loop_range(self, loop: nest.Loop) -> tuple[Text, Text, list[tuple[str, Text]]]:
+        """Where lanes have bounds of their own, the loop covers them all, and each lane is masked by its own."""
+        index, values = loop.index, self.values
+        lo, hi = values.variable(index.lo, f"{index.name}_lo"), values.variable(index.hi, f"{index.name}_hi")
+        bounds = [("<", hi)]
+        if index.lo.is_static and index.hi.is_static:
+            return lo, hi, bounds
+        live = values.mask(index.lo.reach | index.hi.reach, loop.conditions) or Text("True")
+        start = lo
+        if not index.lo.reach.isdisjoint(self.launch.tiling.dimensions):
+            start = self._assign(f"{index.name}_first", call("kl.loop_start", lo, live, self.parameters.int_type))
+            bounds.append((">=", lo))
+        end = hi
+        if live.text != "True" or index.hi.types != INT or not index.hi.reach.isdisjoint(self.launch.tiling.dimensions):
+            end = self._assign(f"{index.name}_end", call("kl.loop_end", start, hi, live, self.parameters.int_type))
+        return start, end, bounds
+
+    def _assign(self, wanted: str, value: Text) -> Text:
+        name = self.scopes.name(wanted)
+        self.scopes.current.add(steps.Assign(name, value.text))
+        return Text(name)
+
+
+def _rows(parameters: list[str]) -> list[list[str]]:
+    rows: list[list[str]] = []
+    for parameter in parameters:
+        if not rows or len(", ".join([*rows[-1], parameter])) >= _WIDTH:
+            rows.append([])
+        rows[-1].append(parameter)
+    return rows

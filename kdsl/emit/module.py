@@ -1,0 +1,69 @@
+"""One kernel's Python module: the function that users call, its Triton, and its description."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+from kdsl.emit.description import describe_gradient, describe_signature, describe_variant
+from kdsl.emit.entry import make_entry
+from kdsl.emit.function import RESERVED, program_count, write_function
+from kdsl.emit.names import Namer
+from kdsl.emit.templates import template
+from kdsl.schedules.plan import Launch, Plan, Variant
+from kdsl.semantics import Program
+from kdsl.semantics.names import python_name
+
+PACKAGE_FORMAT = 1
+_MODULE_GLOBALS = (*RESERVED, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
+_PURPOSES = {"merge": "Merges the partial results", "copy": "Copies what will be overwritten"}
+
+
+@dataclass(frozen=True)
+class Module:
+    text: str
+    function: str
+    code: str  # changes when the Triton does, but not with comments
+
+
+def render_module(plan: Plan, program: Program, spec: str) -> Module:
+    kernel = plan.kernel
+    namer = Namer(_MODULE_GLOBALS)
+    function_name = namer.claim(python_name(kernel.name))
+    for each in (*kernel.parameters, *kernel.outputs):
+        namer.claim(python_name(each.name))
+    entry = make_entry(kernel, function_name, namer.claim("KERNEL"))
+    sources, variants = [], []
+    for variant in plan.variants:
+        launches = []
+        for launch in variant.launches:
+            name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
+            function = write_function(plan, launch, name, _summary(variant, launch))
+            sources.append(template("nest.jinja").module.function(function))  # type: ignore[attr-defined]
+            launches.append({"function": function, "programs": program_count(launch), "warps": launch.warps})
+        variants.append(describe_variant(variant, launches))
+    description = template("description.jinja").render(
+        signature=describe_signature(plan),
+        gradients=[describe_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],
+        variants=variants,
+    )
+    triton_code = "".join(re.sub(r"\n\s*#.*", "", source) for source in sources)
+    code = hashlib.sha256(triton_code.encode()).hexdigest()[:12]
+    text = template("module.py.jinja").render(
+        spec="".join(filter(str.isprintable, spec)),
+        uses_libdevice="libdevice." in triton_code,
+        uses_language="kl." in triton_code,
+        entry=entry,
+        functions=sources,
+        format=PACKAGE_FORMAT,
+        name=python_name(kernel.name),
+        code=code,
+        description=description,
+    )
+    return Module(text, function_name, code)
+
+
+def _summary(variant: Variant, launch: Launch) -> str:
+    written = ", ".join(dict.fromkeys(equation.target.name for equation in launch.stage.equations))
+    if launch.stage.purpose in _PURPOSES:
+        return f"{_PURPOSES[launch.stage.purpose]}. Writes {written}."
+    return f"{variant.summary.capitalize()}. Writes {written}."

@@ -1,0 +1,32 @@
+"""Unique Python names that stay as close as they can to the spec's own."""
+
+import itertools
+import keyword
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+def ascii_name(name: str) -> str:
+    """Symbols in GPU assembly, and portable file names, are ASCII."""
+    plain = re.sub(r"\W", "", unicodedata.normalize("NFKD", name), flags=re.ASCII)
+    return plain if plain.isidentifier() else f"v{plain}"
+
+
+class Namer:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._live = {*reserved, *keyword.kwlist, "__debug__"}
+        self._ever = set(self._live)
+
+    def claim(self, wanted: str, reusing: bool = False) -> str:
+        """With `reusing`, a name that was released may be given out again."""
+        wanted = ascii_name(wanted)
+        taken = self._live if reusing else self._ever
+        candidates = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+        name = next(candidate for candidate in candidates if candidate not in taken)
+        self._live.add(name)
+        self._ever.add(name)
+        return name
+
+    def release(self, names: Iterable[str]) -> None:
+        self._live.difference_update(names)

@@ -1,0 +1,105 @@
+"""The language's operators, literals and casts as Triton text."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from kdsl.semantics import printing
+from kdsl.semantics.dtypes import DTYPES, Element
+from kdsl.semantics.expr import BOOL, F32, I64, INT, Const, Expr, Op
+from kdsl.semantics.printing import Text, call
+from kdsl.semantics.prover import Prover
+
+ATOM = printing.PRECEDENCE["atom"]
+_SMALLEST_NORMAL = 2.0**-126
+_LONGEST_WRITTEN_POWER = 4
+_FUNCTIONS = {
+    **{name: f"tl.{name}" for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf")},
+    **{name: f"tl.{name}" for name in ("sigmoid", "abs", "sqrt_rn", "div_rn")},
+    "tanh": "libdevice.tanh",
+    "finite_or_zero": "kl.finite_or_zero",
+}
+
+
+def literal(node: Const) -> Text:
+    """Triton would make an f64 or a u32 of a number that is outside the usual range."""
+    value = node.value
+    if isinstance(value, float):
+        if math.isnan(value) or abs(value) > DTYPES["f32"].max * (1 + 2**-25):
+            return Text(f'float("{value * math.inf}")')
+        value = math.copysign(min(abs(value), DTYPES["f32"].max), value)
+        if 0 < abs(value) < _SMALLEST_NORMAL:
+            return call("tl.full", "()", repr(value), "tl.float32")
+    if node.types == I64:
+        return call("tl.full", "()", repr(value), "tl.int64")
+    return Text(f'"{value}"') if isinstance(value, str) else printing.literal(repr(value))
+
+
+def method(value: Text, name: str, *args: str) -> Text:
+    return call(f"{value.at_least(ATOM)}.{name}", *args)
+
+
+def both(conditions: list[Text]) -> Text | None:
+    distinct = list(dict.fromkeys(conditions))
+    return functools.reduce(lambda a, b: printing.apply("&", a, b), distinct) if distinct else None
+
+
+def narrowed(value: Text, source: Expr, element: Element, dtype: str) -> Text:
+    """A tensor rounded to an element type."""
+    plain = element.value_types == F32 if source.types == F32 else set(element.choices) <= {"i32", "i64"}
+    if plain and len(source.types) == 1:
+        return value if element.name == "f32" and element.is_fixed else method(value, "to", dtype)
+    return call("kl.narrow", value, dtype)
+
+
+def widened(value: Text, element: Element, int_type: str) -> Text:
+    if element.choices == ("f32",) or element.value_types in (BOOL, I64):
+        return value
+    if element.value_types in (F32, INT):
+        return method(value, "to", "tl.float32" if element.value_types == F32 else int_type)
+    return call("kl.widen", value, int_type)
+
+
+def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], Text], prover: Prover) -> Text:
+    """`text` may give a Python number. `tensor` never does."""
+    name, first, last = node.op, node.args[0], node.args[-1]
+    match name:
+        case "and" | "or":
+            return printing.apply("&" if name == "and" else "|", text(first), text(last))
+        case "not":
+            return printing.apply("~", tensor(first))
+        case "tf32":
+            return text(first)
+        case "exact_div":
+            return printing.apply("//", text(first), text(last))
+        case "//" | "%" | "cdiv" if node.is_integer and prover.nonnegative(first) and prover.nonnegative(last):
+            return printing.apply("tl.cdiv" if name == "cdiv" else name, text(first), text(last))
+        case "//" | "%" | "cdiv":
+            return call(
+                {"//": "kl.floor_div", "%": "kl.floor_mod", "cdiv": "kl.ceil_div"}[name], tensor(first), text(last)
+            )
+        case "maximum" | "minimum":
+            return call(f"{'tl' if node.is_integer else 'kl'}.{name}", text(first), text(last))
+        case "floor" | "ceil":
+            return call(f"tl.{name}", tensor(first) if node.types == F32 else method(tensor(first), "to", "tl.float32"))
+        case "**" if (times := written_out_power(node)) is not None:
+            power = functools.reduce(lambda a, b: printing.apply("*", a, b), [tensor(first)] * abs(times))
+            return power if times > 0 else printing.apply("/", Text("1.0"), power)
+        case "**":
+            return call("kl.power", tensor(first), tensor(last))
+        case "/" if first.is_static and last.is_static:  # Python would raise on a zero
+            return printing.apply("/", text(first), tensor(last))
+        case _ if name in _FUNCTIONS:
+            return call(_FUNCTIONS[name], *map(tensor, node.args))
+    return printing.apply(name, *map(text, node.args))
+
+
+def written_out_power(node: Op) -> int | None:
+    exponent = node.args[-1]
+    if (
+        node.op == "**"
+        and isinstance(exponent, Const)
+        and exponent.value in range(-_LONGEST_WRITTEN_POWER, 1 + _LONGEST_WRITTEN_POWER)
+    ):
+        return int(exponent.value) or None
+    return None

@@ -1,0 +1,65 @@
+"""A program as the files of a Python package."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from kdsl.diagnostics import Diagnostic, ErrorList, error
+from kdsl.emit.module import PACKAGE_FORMAT, render_module
+from kdsl.emit.names import Namer
+from kdsl.emit.templates import template
+from kdsl.schedules import plan_kernel
+from kdsl.semantics import Kernel, Program
+from kdsl.semantics.names import python_name
+
+MANIFEST = "kdsl-package.json"
+_PACKAGE_NAMES = ("__init__", "__main__", "__all__", "__path__", "__name__", "__file__", "__doc__", "__spec__")
+
+
+@dataclass(frozen=True)
+class Package:
+    files: dict[str, str]  # text by relative path, the manifest last
+    codes: dict[str, str]  # a digest of each kernel's Triton
+    warnings: tuple[Diagnostic, ...]
+
+
+def render_package(program: Program, kernels: tuple[Kernel, ...] | None = None) -> Package:
+    """Of these kernels and the backward kernels that they need, or else of all."""
+    wanted = _with_backwards(program, kernels or program.kernels)
+    specs = _spec_paths(program)
+    files = {specs[source.path]: source.text for source in sorted(program.sources, key=lambda each: specs[each.path])}
+    namer = Namer((*_PACKAGE_NAMES, *(kernel.name.lower() for kernel in wanted)))
+    exports, entries, errors = [], {}, ErrorList()
+    warnings: list[Diagnostic] = []
+    for kernel in wanted:
+        with errors.attempt(kernel.span):
+            if kernel.name.startswith("__"):
+                raise error("a kernel's name cannot start with two underscores", kernel.span, "Python reserves those")
+            plan = plan_kernel(kernel)
+            spec = specs[kernel.span.source.path]
+            module, name = render_module(plan, program, spec), namer.claim(f"_{kernel.name.lower()}")
+            files[f"{name}.py"] = module.text
+            warnings += plan.warnings
+            exports.append({"name": python_name(kernel.name), "module": name, "function": module.function})
+            entries[kernel.name] = {"module": name, "spec": spec, "code": module.code}
+    errors.raise_if_any()
+    files["__init__.py"] = template("package.py.jinja").render(exports=exports)
+    manifest = {"format": PACKAGE_FORMAT, "kernels": entries, "files": list(files)}
+    files[MANIFEST] = json.dumps(manifest, indent=2) + "\n"
+    return Package(files, {name: entry["code"] for name, entry in entries.items()}, tuple(warnings))
+
+
+def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kernel]:
+    found = list(kernels)
+    for kernel in found:
+        backwards = dict.fromkeys(program.kernel(gradient.backward) for gradient in kernel.gradients)
+        found += [backward for backward in backwards if backward not in found]
+    return sorted(found, key=lambda kernel: kernel.name)
+
+
+def _spec_paths(program: Program) -> dict[Path, str]:
+    """Specs keep their places relative to one another, so that `use` still finds its file."""
+    places = {source.path: Path(os.path.abspath(source.path)) for source in program.sources}
+    root = os.path.commonpath([place.parent for place in places.values()])
+    return {path: f"specs/{place.relative_to(root).as_posix()}" for path, place in places.items()}

@@ -1,0 +1,66 @@
+"""The loops that are open while a kernel is written, and the values known in each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from kdsl.diagnostics import Span
+from kdsl.emit import steps
+from kdsl.emit.names import Namer
+from kdsl.semantics.expr import Expr, Index
+from kdsl.semantics.printing import Text
+
+
+@dataclass
+class Scope:
+    is_last_pass: bool = True  # no later loop reads what this one does
+    body: list[steps.Step] = field(default_factory=list)
+    masks: dict[Index, str | None] = field(default_factory=dict)  # of the indices bound here
+    values: dict[Expr, Text] = field(default_factory=dict)
+    _commented: Span | None = None
+
+    def add(self, step: steps.Step, span: Span | None = None) -> None:
+        """Puts the spec's line above the first step that comes from it."""
+        last = self._commented
+        if span is not None and (last is None or (span.source.path, span.line) != (last.source.path, last.line)):
+            words = span.source.line(span.line).partition("#")[0].split()
+            self.body.append(steps.Comment("".join(filter(str.isprintable, " ".join(words)))))
+            self._commented = span
+        self.body.append(step)
+
+
+class Scopes:
+    def __init__(self, namer: Namer) -> None:
+        self._namer = namer
+        self._open = [Scope()]
+        self._loop_names: list[str] = []
+
+    @property
+    def current(self) -> Scope:
+        return self._open[-1]
+
+    def home(self, indices: Iterable[Index]) -> Scope:
+        """The outermost scope in which all these indices have the values that they have here."""
+        wanted = set(indices)
+        return next((scope for scope in reversed(self._open) if not wanted.isdisjoint(scope.masks)), self._open[0])
+
+    def mask_of(self, index: Index) -> str | None:
+        return self.home([index]).masks[index]
+
+    def name(self, wanted: str, scope: Scope | None = None) -> str:
+        name = self._namer.claim(wanted, reusing=True)
+        if (scope or self.current) is not self._open[0]:
+            self._loop_names.append(name)
+        return name
+
+    @contextmanager
+    def loop(self, is_last_pass: bool) -> Iterator[Scope]:
+        self._open.append(Scope(is_last_pass and self.current.is_last_pass))
+        yield self.current
+        self._open.pop()
+        # Not sooner: a value hoisted above an inner loop that reused its name would become loop-carried.
+        if len(self._open) == 1:
+            self._namer.release(self._loop_names)
+            self._loop_names.clear()

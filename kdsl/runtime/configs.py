@@ -1,0 +1,88 @@
+"""Configurations: a variant and a value for each of its knobs."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kdsl.runtime.description import Knob, Value, Variant
+from kdsl.runtime.formula import Values, evaluate
+
+Config = Mapping[str, Value]  # "variant", then the knobs by name
+_MOST_REPAIRS = 20_000
+
+
+def variant_of(config: Config, variants: tuple[Variant, ...]) -> Variant | None:
+    return next((variant for variant in variants if variant.name == config.get("variant")), None)
+
+
+def with_knobs(variant: Variant, config: Config, values: Values) -> dict[str, Any]:
+    return {**values, **{knob.variable: config[knob.name] for knob in variant.knobs}}
+
+
+def is_legal(variant: Variant, config: Config, values: Values) -> bool:
+    if any(not _offers(knob, config.get(knob.name)) for knob in variant.knobs):
+        return False
+    return _all_hold(variant.legal, with_knobs(variant, config, values))
+
+
+def is_sensible(variant: Variant, config: Config, values: Values) -> bool:
+    return is_legal(variant, config, values) and _all_hold(variant.sensible, with_knobs(variant, config, values))
+
+
+def default_config(variants: tuple[Variant, ...], values: Values) -> Config | None:
+    """The first preferred variant's default. None if a spec's `tune` block rules out everything."""
+    for variant in sorted(variants, key=lambda each: not evaluate(each.preferred, values)):
+        if (config := variant_default(variant, values)) is not None:
+            return config
+    return None
+
+
+def variant_default(variant: Variant, values: Values) -> Config | None:
+    """The knobs' defaults, or the legal configuration nearest to them."""
+    known = dict(values)
+    chosen: dict[str, Value] = {"variant": variant.name}
+    for knob in variant.knobs:
+        known[knob.variable] = chosen[knob.name] = _nearest(knob, evaluate(knob.default, known))
+    if is_legal(variant, chosen, values):
+        return chosen
+    smallest = {**chosen, **{knob.name: knob.values[0] for knob in variant.knobs}}
+    if not _all_hold(variant.legal[:1], with_knobs(variant, smallest, values)):
+        return None  # the first condition is that the tiles fit
+    return next((each for each in _outwards(variant, chosen) if is_legal(variant, each, values)), None)
+
+
+def neighbours(variant: Variant, config: Config) -> Iterator[Config]:
+    """The configurations that are one step away in one knob."""
+    for knob in variant.knobs:
+        at = knob.values.index(config[knob.name])
+        for other in (at - 1, at + 1):
+            if 0 <= other < len(knob.values):
+                yield {**config, knob.name: knob.values[other]}
+
+
+def _outwards(variant: Variant, start: Config) -> Iterator[Config]:
+    queue, seen = deque([start]), {tuple(start.values())}
+    while queue and len(seen) < _MOST_REPAIRS:
+        yield queue[0]
+        for each in neighbours(variant, queue.popleft()):
+            if tuple(each.values()) not in seen:
+                seen.add(tuple(each.values()))
+                queue.append(each)
+
+
+def _offers(knob: Knob, value: object) -> bool:
+    return type(value) is type(knob.values[0]) and value in knob.values
+
+
+def _nearest(knob: Knob, wanted: Any) -> Value:
+    if isinstance(wanted, str):
+        return wanted if wanted in knob.values else knob.values[0]
+    return min(knob.values, key=lambda value: abs(math.log(int(value) / wanted)))
+
+
+def _all_hold(conditions: tuple[str, ...], values: Values) -> bool:
+    try:
+        return all(evaluate(condition, values) for condition in conditions)
+    except ArithmeticError:
+        return False

@@ -1,0 +1,93 @@
+"""How a generated module describes its kernel. Every `Formula` is evaluated by `kdsl.runtime.formula`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+Formula = str
+Value = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    element: str  # a type, or the type variable or option that gives it
+    shape: tuple[Formula, ...]
+    role: str = "input"  # input, inout, output or scratch
+    folded: bool = False  # the first size stands for any number of leading dimensions
+    optional: bool = False
+    exists: Formula | None = None
+    cleared: Formula | None = None  # when it must be zeroed before the launches
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    type: str
+    default: Formula | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Value
+    choices: tuple[Value, ...] | None = None
+    is_type: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    tensors: tuple[Tensor, ...]  # parameters, then outputs
+    types: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    sizes: tuple[str, ...] = ()
+    scalars: tuple[Scalar, ...] = ()
+    options: tuple[Option, ...] = ()
+    requirements: tuple[tuple[Formula, str], ...] = ()  # each with what to say if it fails
+    magnitudes: tuple[Formula, ...] = ()  # bounds on integers that may be larger than any address
+
+
+@dataclass(frozen=True)
+class Gradient:
+    upstream: tuple[str, ...]
+    inputs: tuple[str, ...]
+    backward: str  # a function of the same package
+    arguments: tuple[tuple[str, str | tuple[Value]], ...]  # by keyword: a name, or a literal in a tuple
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    values: tuple[Value, ...]
+    default: Formula  # may use the knobs before it
+
+    @property
+    def variable(self) -> str:
+        """Its name in formulas."""
+        return self.name if "." in self.name else f"config.{self.name}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The function takes the tensors' pointers, the scalars, each tensor's strides, then the values.
+
+    A folded dimension that has no single stride gets a tuple: (stride, size, stride, size, stride...), outermost
+    first. In a call that needs 64-bit addresses, every integer is passed in 64 bits.
+    """
+
+    function: Any
+    programs: Formula
+    warps: Formula
+    tensors: tuple[str, ...]
+    scalars: tuple[str, ...]
+    values: tuple[Formula, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    preferred: Formula  # an untuned call takes the first variant for which this holds
+    knobs: tuple[Knob, ...]
+    legal: tuple[Formula, ...]  # the first says that the tiles fit, and never fails because one shrinks
+    sensible: tuple[Formula, ...]  # a configuration that fails one can run, but is not worth timing
+    launches: tuple[Launch, ...]
+    scratch: tuple[Tensor, ...] = ()

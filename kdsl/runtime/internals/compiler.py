@@ -1,0 +1,80 @@
+"""Compiles a Triton function from a description of its arguments, with or without a GPU."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from kdsl.runtime.internals import TRITON_LOCK
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Stands in for a tensor, with just what Triton specialises on."""
+
+    dtype: torch.dtype
+    aligned: bool
+
+    def data_ptr(self) -> int:
+        return 16 if self.aligned else 1
+
+    def ptr_range(self) -> int:
+        return 2**62  # so that AMD never assumes a storage under 2 GiB, which a warm call does not check
+
+
+@dataclass(frozen=True)
+class Request:
+    function: Any
+    args: tuple[Any, ...]
+    warps: int
+    wide: bool  # every integer is 64 bits
+
+    def key(self, target: GPUTarget) -> tuple[Any, ...]:
+        """Equal for requests that one binary serves."""
+        specialization = _binder(self.function, target)(*self.args)[1]
+        return self.function, target, repr(specialization), self.warps, self.wide
+
+
+def nvidia_target(capability: int) -> GPUTarget:
+    return GPUTarget("cuda", capability, 32)
+
+
+def compile_request(request: Request, target: GPUTarget) -> Any:
+    """Goes through Triton's disk cache, which another process may have warmed."""
+    function, backend = request.function, _backend(target)
+    options = {
+        "num_warps": request.warps,
+        "enable_fp_fusion": True,
+        "debug": triton.knobs.runtime.debug,
+        "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+    }
+    with TRITON_LOCK:
+        bound, specialization, _ = _binder(function, target)(*request.args)
+        parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialization, options)
+        if request.wide:
+            signature = {name: _widened(kind) for name, kind in signature.items()}
+        attributes = {path: value for path, value in attributes.items() if path not in constants}
+        return triton.compile(
+            ASTSource(function, signature, constants, attributes), target=target, options=vars(parsed)
+        )
+
+
+def _widened(kind: Any) -> Any:
+    return tuple(map(_widened, kind)) if isinstance(kind, tuple) else "i64" if kind == "i32" else kind
+
+
+@functools.cache
+def _backend(target: GPUTarget) -> Any:
+    return make_backend(target)
+
+
+@functools.cache
+def _binder(function: Any, target: GPUTarget) -> Any:
+    return create_function_from_signature(function.signature, function.params, _backend(target))

@@ -1,0 +1,74 @@
+"""The GPU: what it is, and the shortest ways to allocate on it and launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kdsl.runtime.internals.compiler import Request, compile_request
+from kdsl.runtime.layout import Layout
+
+# A build of PyTorch without a GPU has neither.
+current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _index: 0)
+
+_loaded: dict[tuple[Any, ...], Any] = {}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    multiprocessors: int
+    warp_size: int
+    target: GPUTarget | None  # None for the interpreter
+
+    @property
+    def values(self) -> dict[str, int]:
+        return {"gpu.sms": self.multiprocessors, "gpu.warp_size": self.warp_size}
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return Device("interpreter", 1, 32, None)
+    with torch.cuda.device(device):
+        properties, target = torch.cuda.get_device_properties(device), triton.runtime.driver.active.get_current_target()
+    return Device(properties.name, properties.multi_processor_count, target.warp_size, target)
+
+
+def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
+    """For use while `device` is current."""
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None) if device.type == "cuda" else None
+    if direct is not None:
+        return functools.partial(direct, layout.shape, layout.strides, layout.dtype)
+    return functools.partial(torch.empty, layout.shape, dtype=layout.dtype, device=device)
+
+
+def warm_disk_cache(request: Request, target: GPUTarget) -> None:
+    """Compiles the kernel and the stub that launches it, without touching the GPU."""
+    compiled = compile_request(request, target)
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
+def launcher(request: Request, programs: int, device: torch.device) -> Callable[..., None]:
+    """Takes the stream, then the function's arguments with addresses for tensors. Nothing is checked again."""
+    target = describe(device).target
+    key = (device, *request.key(target))
+    if key not in _loaded:
+        with torch.cuda.device(device):
+            compiled = compile_request(request, target)
+            compiled.run  # noqa: B018 (reading it loads the binary)
+        _loaded.setdefault(key, compiled)
+    compiled = _loaded[key]
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def launch(stream: int, *args: Any) -> None:
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *args)
+
+    return launch

@@ -1,0 +1,126 @@
+"""Runs a Triton function on the CPU, one call at a time, with the interpreter's faults mended.
+
+Left alone it computes bf16 on raw bits, truncates casts to bf16, misrounds some to fp8, and has no libdevice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language import core  # noqa: F401 (Triton patches the language modules among a function's globals)
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from kdsl.runtime import language
+from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES, TYPE_NAMES
+from kdsl.runtime.internals import TRITON_LOCK
+from kdsl.runtime.internals.compiler import Pointer, Request
+
+_RAW_BITS = {TRITON_TYPES[name].name: TORCH_TYPES[name] for name in ("bf16", "e4m3", "e5m2")}
+_LIBDEVICE = {"tanh": np.tanh, "rint": np.rint, "pow": np.power, "fmod": np.fmod}
+
+
+def launcher(request: Request, programs: int) -> Callable[..., None]:
+    """Takes the same arguments as a GPU's launcher."""
+
+    def launch(_stream: int, *args: Any) -> None:
+        function = request.function
+        with TRITON_LOCK, _patched(), np.errstate(all="ignore"):
+            values = [_argument(*each, request.wide) for each in zip(function.params, request.args, args, strict=True)]
+            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            for program in range(programs):
+                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
+                _as_python(function.fn)(*values)
+
+    return launch
+
+
+def _argument(parameter: Any, described: Any, value: Any, wide: bool) -> Any:
+    """As compiled code would see it, with a specialised 1 as a constant."""
+    if parameter.is_constexpr or value is None:
+        return value
+    if isinstance(described, Pointer):
+        return _scalar(value, np.uint64, tl.pointer_type(TRITON_TYPES[TYPE_NAMES[described.dtype]]))
+    if isinstance(value, tuple):
+        return tl.tuple([_argument(parameter, each, each, wide) for each in value])
+    if parameter.annotation_type == "fp32":
+        return _scalar(value, np.float32, tl.float32)
+    if value == 1 and not parameter.do_not_specialize:
+        return 1
+    if wide or parameter.annotation_type == "i64":
+        return _scalar(value, np.int64, tl.int64)
+    return _scalar(value, np.int32, tl.int32)
+
+
+def _scalar(value: Any, storage: type, dtype: Any) -> Any:
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=storage), dtype), dtype)
+
+
+@functools.cache
+def _as_python(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    scope = interpreter._patch_lang(_scalar)
+    try:
+        builder = interpreter.interpreter_builder
+        scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        _mend_casts(scope)
+        _mend_reductions(scope)
+        for name, function in _LIBDEVICE.items():
+            scope.set_attr(libdevice, name, functools.partial(_elementwise, function))
+        yield
+    finally:
+        scope.restore()
+
+
+def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
+    shaped = tl.broadcast(*operands) if len(operands) == 2 else operands
+    data = function(*(operand.handle.data for operand in shaped))
+    return tl.tensor(interpreter.TensorHandle(data, tl.float32), shaped[0].type)
+
+
+def _mend_casts(scope: Any) -> None:
+    """Generated kernels compute in f32, so casts are all that touch the narrow floats."""
+    builder = interpreter.InterpreterBuilder
+    plain_cast = builder.cast_impl
+
+    def cast(self: Any, source: Any, dtype: Any, _rounding: Any = None) -> Any:
+        if (stored := _RAW_BITS.get(source.dtype.scalar.name)) is not None:
+            source = interpreter.TensorHandle(
+                torch.from_numpy(np.array(source.data)).view(stored).float().numpy(), tl.float32
+            )
+        if (stored := _RAW_BITS.get(dtype.scalar.name)) is None:
+            return plain_cast(self, source, dtype)
+        values = torch.from_numpy(np.array(source.data, dtype=np.float32))
+        if stored.itemsize == 1:
+            values = values.clamp(torch.finfo(stored).min, torch.finfo(stored).max)
+        bits = values.to(stored).view(torch.uint8 if stored.itemsize == 1 else torch.uint16)
+        return interpreter.TensorHandle(bits.numpy(), dtype.scalar)
+
+    scope.set_attr(builder, "cast_impl", cast)
+    scope.set_attr(builder, "create_fp_to_fp", cast)
+
+
+def _mend_reductions(scope: Any) -> None:
+    """A reduction with a combiner of our own would otherwise call it once for each element."""
+    plain_apply = interpreter.ReduceOps.apply_impl
+
+    def apply(self: Any, inputs: Any) -> Any:
+        if self.combine_fn is language.maximum or self.combine_fn is language.minimum:
+            return self.min_max(inputs[0], np.max if self.combine_fn is language.maximum else np.min)
+        return plain_apply(self, inputs)
+
+    scope.set_attr(interpreter.ReduceOps, "apply_impl", apply)

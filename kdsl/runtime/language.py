@@ -1,0 +1,163 @@
+"""What generated kernels need beyond `triton.language`, mostly where its meaning is not the spec's."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.constexpr_function
+def lowest(dtype: tl.dtype) -> float:
+    return float("-inf") if dtype.is_floating() else int(dtype.get_int_min_value())
+
+
+@triton.constexpr_function
+def highest(dtype: tl.dtype) -> float:
+    return float("inf") if dtype.is_floating() else int(dtype.get_int_max_value())
+
+
+@triton.constexpr_function
+def widest(*dtypes: tl.dtype) -> tl.dtype:
+    """The type of arithmetic on values loaded as these."""
+    if any(dtype.is_floating() for dtype in dtypes):
+        return tl.float32
+    return tl.int64 if tl.int64 in dtypes else tl.int32
+
+
+@triton.jit
+def unfold(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The offset of an index into leading dimensions. A tuple lists those that one stride cannot stand for."""
+    if isinstance(stride, tl.tuple):
+        offset = index * 0
+        for level in tl.static_range(len(stride) // 2, 0, -1):
+            offset += index % stride[2 * level - 1] * stride[2 * level]
+            index = index // stride[2 * level - 1]
+        return offset + index * stride[0]
+    else:
+        return index * stride
+
+
+@triton.jit
+def widen(x: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    return x.to(widest(x.dtype, INT))
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest even, saturating for 8-bit integers. NaN becomes the integer 0."""
+    if dtype == tl.int1:
+        return x != 0
+    elif dtype.is_floating():
+        return x.to(tl.float32).to(dtype)
+    else:
+        if x.dtype.is_floating():
+            x = tl.where(x == x, libdevice.rint(x), 0.0)
+        if dtype.primitive_bitwidth == 8 and x.dtype != tl.int1:
+            x = tl.minimum(tl.maximum(x, lowest(dtype)), highest(dtype))
+        return x.to(dtype)
+
+
+@triton.jit
+def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounds down, where Triton's `//` rounds towards zero."""
+    if (a + b).dtype.is_floating():
+        return tl.floor(tl.div_rn(tl.cast(a, tl.float32) - floor_mod(a, b), tl.cast(b, tl.float32)) + 0.5)
+    else:
+        remainder = a % b
+        return a // b - ((remainder != 0) & ((remainder ^ b) < 0)).to(remainder.dtype)
+
+
+@triton.jit
+def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Takes the sign of the divisor, where Triton's `%` takes that of the dividend."""
+    if (a + b).dtype.is_floating():
+        remainder = libdevice.fmod(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
+    else:
+        remainder = a % b
+    return tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
+
+
+@triton.jit
+def ceil_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return -floor_div(-a, b)
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    if (base + exponent).dtype.is_floating():
+        return libdevice.pow(base.to(tl.float32), exponent.to(tl.float32))
+    else:
+        result = (base + exponent) * 0 + 1
+        square = base.to(result.dtype)
+        for bit in tl.static_range(6):  # a larger exponent overflows, unless the base is 0, 1 or -1
+            result = tl.where((exponent >> bit) & 1 == 1, result * square, result)
+            square *= square
+        return tl.where(exponent >> 6 == 0, result, result * square)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, axis, keep_dims=True)
+
+
+@triton.jit
+def max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Propagates NaN, which `tl.max` ignores."""
+    return tl.reduce(x, axis, maximum, keep_dims=True)
+
+
+@triton.jit
+def min(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.reduce(x, axis, minimum, keep_dims=True)
+
+
+@triton.jit
+def finite_or_zero(x: tl.tensor) -> tl.tensor:
+    """What to subtract before an exponential, so that an infinite maximum never gives inf - inf."""
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
+
+
+@triton.jit
+def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new running maximum, the factor that brings earlier sums in line with it, and this tile's weights."""
+    new_peak = maximum(peak, tile_peak)
+    shift = finite_or_zero(new_peak)
+    return new_peak, tl.exp(peak - shift), tl.exp(score - shift)
+
+
+@triton.jit
+def keep_best(
+    best: tl.tensor, first: tl.tensor, x: tl.tensor, at: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's greatest value so far and where it first came. NaN counts as greatest."""
+    better = mask & ((first == highest(first.dtype)) | (x > best) | ((x != x) & (best == best)))
+    return tl.where(better, x, best), tl.where(better, at.to(first.dtype), first)
+
+
+@triton.jit
+def first_best(best: tl.tensor, first: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    greatest = (best == max(best, axis)) | (best != best)
+    return min(tl.where(greatest, first, highest(first.dtype)), axis)
+
+
+@triton.jit
+def loop_start(lo: tl.tensor, live: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """The least lower bound of the live lanes."""
+    candidates = tl.where(live, tl.cast(lo, INT), highest(INT) // 2)
+    return tl.min(candidates) if len(candidates.shape) else candidates
+
+
+@triton.jit
+def loop_end(start: tl.tensor, hi: tl.tensor, live: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """The greatest upper bound of the live lanes. With none, the loop is empty."""
+    candidates = tl.cast(tl.where(live, tl.maximum(hi, start), start), INT)
+    return tl.max(candidates) if len(candidates.shape) else candidates

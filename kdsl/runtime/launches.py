@@ -1,0 +1,76 @@
+"""What a configuration makes of a bound call: its scratch, and each launch's grid and arguments."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kdsl.runtime.binding import Binding, element_type, exists
+from kdsl.runtime.configs import Config, with_knobs
+from kdsl.runtime.description import Launch, Signature, Tensor, Variant
+from kdsl.runtime.formula import Values, evaluate
+from kdsl.runtime.internals.compiler import Pointer, Request
+from kdsl.runtime.layout import Layout
+
+# Short of 2 ** 31 by more than a loop's last step can overshoot.
+_NARROW_LIMIT = 2**31 - 2**27
+_MOST_PROGRAMS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Step:
+    launch: Launch
+    programs: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Program:
+    tensors: tuple[Tensor, ...]  # the signature's, then scratch
+    layouts: dict[str, Layout]
+    cleared: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+def plan_launches(signature: Signature, binding: Binding, variant: Variant, config: Config, known: Values) -> Program:
+    values = with_knobs(variant, config, known)
+    scratch = {
+        each: tuple(evaluate(size, values) for size in each.shape) for each in variant.scratch if exists(each, values)
+    }
+    wide = _is_wide(signature, binding, list(scratch.values()), values)
+    values["call.int"] = "i64" if wide else "i32"
+    layouts = binding.layouts | {
+        each.name: Layout.contiguous(element_type(each, values), shape) for each, shape in scratch.items()
+    }
+    tensors = {tensor.name: tensor for tensor in signature.tensors + variant.scratch}
+    scalar_types = {scalar.name: scalar.type for scalar in signature.scalars}
+    steps = []
+    for launch in variant.launches:
+        programs = evaluate(launch.programs, values)
+        if programs > _MOST_PROGRAMS:
+            raise ValueError(f"{config} needs {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
+        if programs:
+            args: list[Any] = [
+                Pointer(layouts[n].dtype, layouts[n].aligned) if n in layouts else None for n in launch.tensors
+            ]
+            args += [0.0 if scalar_types[name] == "f32" else 0 for name in launch.scalars]
+            for name in launch.tensors:
+                rank = len(tensors[name].shape)
+                args += layouts[name].kernel_strides(rank, tensors[name].folded) if name in layouts else [0] * rank
+            args += [evaluate(each, values) for each in launch.values]
+            steps.append(
+                Step(launch, programs, Request(launch.function, tuple(args), evaluate(launch.warps, values), wide))
+            )
+    cleared = (
+        name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)
+    )
+    return Program(tuple(tensors.values()), layouts, tuple(cleared), tuple(steps))
+
+
+def _is_wide(signature: Signature, binding: Binding, scratch: list[tuple[int, ...]], values: Values) -> bool:
+    numbers = [number for layout in binding.layouts.values() for number in (layout.span, layout.count)]
+    numbers += [*map(math.prod, scratch), *(values[size] for size in signature.sizes)]
+    for magnitude in signature.magnitudes:
+        with contextlib.suppress(ArithmeticError):  # then it is in a branch that the options do not take
+            numbers.append(evaluate(magnitude, values))
+    return max(numbers, default=0) >= _NARROW_LIMIT

@@ -1,0 +1,55 @@
+"""Where a tensor's elements are, without the tensor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+# An integer, or for leading dimensions that no one stride can stand for: (stride, size, stride, size, stride...).
+Stride = int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        return Layout(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0)
+
+    @staticmethod
+    def contiguous(dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
+        return Layout(dtype, shape, tuple(math.prod(max(n, 1) for n in shape[at + 1 :]) for at in range(len(shape))))
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, gaps included."""
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)) if self.count else 0
+
+    def kernel_strides(self, rank: int, folded: bool) -> list[Stride]:
+        """One for each dimension of the signature. Those that never count are 0, so they cause no compile."""
+        pairs = [(n, step if n > 1 and self.count else 0) for n, step in zip(self.shape, self.strides, strict=True)]
+        leading = len(pairs) - rank + 1 if folded else 0
+        trailing: list[Stride] = [step for _, step in pairs[leading:]] if rank else []
+        return [_fold(pairs[:leading]), *trailing] if folded else trailing
+
+
+def _fold(dimensions: list[tuple[int, int]]) -> Stride:
+    merged: list[tuple[int, int]] = []
+    for size, stride in dimensions:
+        if size > 1 and merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        elif size > 1:
+            merged.append((size, stride))
+    if len(merged) < 2:
+        return merged[0][1] if merged else 0
+    return tuple(number for pair in merged for number in pair)[1:]
