@@ -1,0 +1,5 @@
+"""The `kdsl` command."""
+
+from kdsl.cli.app import main
+
+__all__ = ["main"]

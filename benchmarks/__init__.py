@@ -1,0 +1,1 @@
+"""Measurements against other libraries. Nothing in kdsl imports these."""

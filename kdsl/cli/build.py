@@ -1,0 +1,13 @@
+"""`kdsl build`."""
+
+from pathlib import Path
+
+from kdsl.cli import specs
+from kdsl.emit import render_package, write_package
+
+
+def run(paths: list[Path], names: list[str] | None, output: Path) -> None:
+    package = render_package(*specs.load(paths, names))
+    write_package(package, output)
+    specs.report(package.warnings)
+    print(f"built {len(package.codes)} kernel{'s' * (len(package.codes) != 1)} in {output}")

@@ -1,0 +1,43 @@
+"""`kdsl check`."""
+
+from pathlib import Path
+
+import torch
+import typer
+
+from kdsl import reference
+from kdsl.cli import specs
+from kdsl.cli.display import console, show_config
+from kdsl.tuning.checking import check_variants
+from kdsl.tuning.packages import built_kernel, temporary_package
+from kdsl.tuning.trial import Trial
+
+
+def run(paths: list[Path], names: list[str] | None) -> None:
+    program, kernels = specs.load(paths, names)
+    on_gpu = torch.cuda.is_available()
+    where = (
+        torch.cuda.get_device_name() if on_gpu else "Triton's interpreter, at small sizes only, since there is no GPU"
+    )
+    console.print(f"Checking on {where}.", soft_wrap=True)
+    failures = 0
+    with temporary_package(program, kernels) as folder:
+        for kernel in kernels:
+            built = built_kernel(folder, kernel.name)
+            cases = [*reference.small_cases(kernel), *(kernel.cases if on_gpu else ())]
+            variants: dict[object, None] = {}
+            faults = []
+            for case in cases:
+                trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda" if on_gpu else "cpu"))
+                for outcome in check_variants(trial):
+                    variants[outcome.config["variant"]] = None
+                    if outcome.fault is not None:
+                        faults.append(f"  {case.label}; {show_config(outcome.config)}\n    {outcome.fault}")
+            faults += [] if variants else ["  its tune block allows no configuration for these shapes"]
+            failures += bool(faults)
+            summary = (
+                f"{'FAILED' if faults else 'ok'}  {kernel.name}: {', '.join(map(str, variants))} on {len(cases)} shapes"
+            )
+            console.print("\n".join([summary, *faults]), style="red" if faults else None, soft_wrap=True)
+    if failures:
+        raise typer.Exit(1)

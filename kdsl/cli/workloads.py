@@ -1,0 +1,24 @@
+"""What `tune` and `bench` need before they start: a GPU and workloads."""
+
+from kdsl.cli import specs
+from kdsl.diagnostics import error, warning
+from kdsl.semantics import Kernel
+
+
+def with_workloads(kernels: tuple[Kernel, ...], command: str) -> tuple[Kernel, ...]:
+    def hint(kernel: Kernel) -> str:
+        return f"add a block 'workload {kernel.name} LABEL:' that sets {', '.join(kernel.sizes) or 'its types'}"
+
+    ready = tuple(kernel for kernel in kernels if kernel.cases)
+    if not ready:
+        raise error(f"'{kernels[0].name}' has no workload to {command}", kernels[0].span, hint(kernels[0]))
+    specs.report(
+        warning(f"'{k.name}' has no workload, so it is skipped", k.span, hint(k)) for k in kernels if not k.cases
+    )
+    import torch
+
+    if not torch.cuda.is_available():
+        raise error(
+            f"kdsl {command} needs a GPU, and PyTorch finds none", None, "build, check and explain work without one"
+        )
+    return ready

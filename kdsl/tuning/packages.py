@@ -1,0 +1,43 @@
+"""Imports generated packages from wherever they are."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from kdsl import runtime
+from kdsl.emit import MANIFEST, read_manifest, render_package, write_package
+from kdsl.semantics import Kernel, Program
+
+
+def import_package(folder: Path) -> ModuleType:
+    """Under a name of its own, which changes when it is rebuilt."""
+    files = sorted(folder.glob("*.py"))
+    digest = hashlib.sha256(b"".join([bytes(folder.resolve()), *(path.read_bytes() for path in files)]))
+    name = f"kdsl_package_{digest.hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def built_kernel(folder: Path, name: str) -> runtime.Kernel:
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise FileNotFoundError(folder / MANIFEST)
+    module = getattr(import_package(folder), manifest.kernels[name]["module"])
+    return next(value for value in vars(module).values() if isinstance(value, runtime.Kernel))
+
+
+@contextmanager
+def temporary_package(program: Program, kernels: tuple[Kernel, ...]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
+        write_package(render_package(program, kernels), Path(folder))
+        yield Path(folder)

@@ -1,0 +1,89 @@
+"""GPU time by replaying CUDA graphs over more inputs than the cache holds, with contenders in shuffled order."""
+
+from __future__ import annotations
+
+import random
+import statistics
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from kdsl.tuning.trial import same_layout_copy
+
+Key = TypeVar("Key", bound=Hashable)
+
+_BEYOND_THE_CACHE = 200_000_000
+_MOST_SETS = 64
+_SHORTEST_SAMPLE = 500.0  # microseconds
+
+
+def input_sets(inputs: Mapping[str, Any], bytes_read: int) -> list[Mapping[str, Any]]:
+    count = max(2, min(_MOST_SETS, _BEYOND_THE_CACHE // max(bytes_read, 1) + 1))
+    return [
+        {name: same_layout_copy(value) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
+        for _ in range(count)
+    ]
+
+
+@dataclass
+class Replay:
+    graph: torch.cuda.CUDAGraph
+    sets: Sequence[Any]  # a graph does not keep its inputs alive
+    repeats: int = 1
+
+    def microseconds(self) -> float:
+        """For one call."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self.graph.replay()  # warms up, and keeps the GPU busy while the host queues the rest
+        start.record()
+        for _ in range(self.repeats):
+            self.graph.replay()
+        end.record()
+        end.synchronize()
+        each = float(start.elapsed_time(end)) * 1000 / self.repeats
+        self.repeats = max(self.repeats, min(32, int(_SHORTEST_SAMPLE / max(each, 1)) + 1))
+        return each / len(self.sets)
+
+
+class Recorder:
+    """Its graphs share one memory pool, so every contender's outputs land in the same place."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._first: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+
+    def record(self, function: Callable[[Any], object], sets: Sequence[Any]) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            function(sets[0])
+            # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
+            graph.capture_begin(pool=self._first and self._first.pool())
+            try:
+                for each in sets:
+                    function(each)
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self._first = self._first or graph
+        return Replay(graph, sets)
+
+
+def race(replays: Mapping[Key, Replay], rounds: int) -> dict[Key, float]:
+    """Median microseconds for a call."""
+    samples: dict[Key, list[float]] = {key: [] for key in replays}
+    shuffler = random.Random(0)
+    for replay in replays.values():
+        replay.microseconds()  # settles how many repeats it needs
+    for _ in range(rounds):
+        for key in shuffler.sample(list(replays), len(replays)):
+            samples[key].append(replays[key].microseconds())
+    return {key: statistics.median(times) for key, times in samples.items()}
+
+
+def copy_replay(recorder: Recorder, bytes_moved: int, sets: int) -> Replay:
+    """A copy that reads and writes this many bytes in all."""
+    sources = [torch.randn(max(bytes_moved // 4, 1), dtype=torch.bfloat16, device="cuda") for _ in range(sets)]
+    return recorder.record(torch.clone, sources)

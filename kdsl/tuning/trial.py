@@ -1,0 +1,60 @@
+"""A built kernel on made-up inputs, with what the reference expects of it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from kdsl import reference, runtime
+from kdsl.runtime.call import Call
+from kdsl.runtime.configs import Config
+from kdsl.runtime.kernel import Arguments
+from kdsl.semantics import Kernel
+from kdsl.semantics.names import python_name
+
+_POISON = 0x7F  # as bytes, a NaN in e4m3 and e5m2, and an unlikely integer
+
+
+class Trial:
+    def __init__(self, kernel: Kernel, built: runtime.Kernel, inputs: Mapping[str, Any]) -> None:
+        self.kernel, self.built, self.inputs = kernel, built, inputs
+        self.binding = built.bind(self.arrange(inputs))
+
+    def arrange(self, inputs: Mapping[str, Any]) -> Arguments:
+        return self.built.arrange({python_name(name): value for name, value in inputs.items()})
+
+    @functools.cached_property
+    def expected(self) -> reference.Expectation:
+        return reference.expect(self.kernel, self.inputs)
+
+    def prepare(self, config: Config) -> Call:
+        return self.built.prepare(self.binding, config)
+
+    def mismatch(self, config: Config) -> str | None:
+        """Runs on copies of the inouts and on poisoned outputs, so no earlier run can hide a hole."""
+        written = {
+            t.name: same_layout_copy(self.inputs[t.name])
+            for t in self.kernel.inputs
+            if t.role == "inout" and self.inputs.get(t.name) is not None
+        }
+        for output in self.kernel.outputs:
+            if (layout := self.binding.layouts.get(python_name(output.name))) is not None:
+                written[output.name] = _poisoned(layout.shape, layout.dtype, self.binding.device)
+        arguments = self.arrange({**self.inputs, **written})
+        self.built.prepare(self.built.bind(arguments), config)(*arguments[:2])
+        return self.expected.mismatch(written)
+
+
+def same_layout_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if dtype.is_floating_point and dtype.itemsize > 1:
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
+    if dtype.is_floating_point:
+        return torch.full(shape, _POISON, dtype=torch.uint8, device=device).view(dtype)
+    return torch.full(shape, _POISON, dtype=dtype, device=device)
