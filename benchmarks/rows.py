@@ -17,8 +17,10 @@ import torch
 import torch.nn.functional as F
 import triton
 
+import kdsl.kernels as kernels
+
 from benchmarks.peers import PEERS, Inputs, Peer, Peers
-from kdsl import kernels, reference
+from kdsl import reference
 from kdsl.semantics import Case, Kernel, load_files
 from kdsl.tuning import timing
 from kdsl.tuning.checking import describe_failure, fault_of
@@ -27,7 +29,12 @@ from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import work_of
 
 PACKAGE = Path(kernels.__file__).parent
-COMPILE_MODES = ("default", "max-autotune-no-cudagraphs")
+_OVERLAPPED = {"triton.enable_pdl": True}
+COMPILE_MODES = {
+    "default": {},
+    "overlapped": _OVERLAPPED,
+    "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, **_OVERLAPPED},
+}
 _FEWEST_ROWS = 16
 _LARGE_INPUT = 64 * 2**20
 _ROUNDS = 15
@@ -51,7 +58,7 @@ class Result:
 
     @property
     def against_copy(self) -> float:
-        return self.microseconds["copy"] / self.microseconds["kdsl"]
+        return (self.best("copy") or 0) / self.microseconds["kdsl"]
 
 
 def shapes(names: list[str]) -> list[tuple[Kernel, Case]]:
@@ -65,7 +72,7 @@ def contenders(peers: Peers, modes: tuple[str, ...]) -> dict[str, Peer]:
     found = {"pytorch": peers.pytorch} | ({"liger": peers.liger} if peers.liger else {})
     for function, names in peers.formulas:
         for mode in modes:
-            compiled = torch.compile(function, dynamic=False, fullgraph=True, mode=mode)
+            compiled = torch.compile(function, dynamic=False, fullgraph=True, options=dict(COMPILE_MODES[mode]))
             found[f"compile {function.__name__} {mode}"] = functools.partial(_call_with, compiled, names)
     return found
 
@@ -92,7 +99,7 @@ def measure(kernel: Kernel, case: Case, modes: tuple[str, ...]) -> Result:
 
     sets = [{**inputs, **peers.prepare(dict(inputs))} for inputs in timing.input_sets(trial.inputs, work.read)]
     recorder, expected = timing.Recorder(), _first_rows(ours(fresh()))
-    replays = {"kdsl": recorder.record(ours, sets), "copy": timing.copy_replay(recorder, work.moved, len(sets))}
+    replays = {"kdsl": recorder.record(ours, sets), **timing.copy_replays(recorder, work.moved, len(sets))}
     skipped = {}
     for name, peer in contenders(peers, modes).items():
         try:
@@ -188,7 +195,7 @@ def main() -> None:
     )
     results = []
     for kernel, case in shapes(arguments.kernels):
-        results.append(measure(kernel, case, COMPILE_MODES[:1] if arguments.quick else COMPILE_MODES))
+        results.append(measure(kernel, case, tuple(COMPILE_MODES)[: -1 if arguments.quick else None]))
         print(row(results[-1]), flush=True)
         torch.cuda.empty_cache()
         if arguments.json:

@@ -35,9 +35,10 @@ def act_and_mul_tiled(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    act: tl.constexpr, T: tl.constexpr,
+    act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program computes one tile. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -61,21 +62,21 @@ def act_and_mul_tiled(
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
     product_3 = (x * tl.sigmoid(x) if act == "silu" else value).to(T).to(tl.float32) * x_2
-    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, product_3.to(T), m_mask & n_mask)
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    tl.store(y_ptrs, product_3.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="act_and_mul",
-    code="8767fbf0d1d6",
+    code="ae3ad80b06aa",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "N",
+            "M", "N",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "2 * N"), folded=True),
@@ -90,39 +91,39 @@ KERNEL = runtime.Kernel(
             name="tiled",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2048)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (tile.n), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N // (2 * gpu.sms))))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (tile.n))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n"),
             ),
             legal=(
-                "tile.m * tile.n <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n",
-                "tile.m * tile.n <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     act_and_mul_tiled,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "act",
-                        "dtype(T)",
+                        "M", "tiles(N, tile.n)", "N", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "act", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),

@@ -34,9 +34,10 @@ def add_rms_norm_split_partials(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, STAGES: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -55,7 +56,8 @@ def add_rms_norm_split_partials(
         z = (x + residual).to(T).to(tl.float32)
         total_acc += tl.where(n_mask, z * z, 0.0)
     total = kl.sum(total_acc, 1)
-    tl.store(partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1, total, m_mask)
+    partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
@@ -66,9 +68,11 @@ def add_rms_norm_split(
     partial_sum_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes residual, x."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -99,10 +103,10 @@ def add_rms_norm_split(
     tl.debug_barrier()  # every thread has read what is about to be overwritten
 
     # residual[m, n] = z
-    tl.store(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, z.to(T), m_mask & n_mask)
+    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    tl.store(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, (rounded * w).to(T), m_mask & n_mask)
+    tl.store(x_ptrs, (rounded * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -112,9 +116,10 @@ def add_rms_norm_row(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes residual, x."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -139,10 +144,10 @@ def add_rms_norm_row(
     tl.debug_barrier()  # every thread has read what is about to be overwritten
 
     # residual[m, n] = z
-    tl.store(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, z.to(T), m_mask & n_mask)
+    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-    tl.store(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, (rounded * w).to(T), m_mask & n_mask)
+    tl.store(x_ptrs, (rounded * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -152,9 +157,10 @@ def add_rms_norm_looped(
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes residual, x."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -192,16 +198,16 @@ def add_rms_norm_looped(
         tl.debug_barrier()  # every thread has read what is about to be overwritten
 
         # residual[m, n] = z
-        tl.store(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, z.to(T), m_mask & n_mask)
+        tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
-        tl.store(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, (rounded * w).to(T), m_mask & n_mask)
+        tl.store(x_ptrs, (rounded * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="add_rms_norm",
-    code="5a4ab3af6c8a",
+    code="ee23497fd30e",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -209,8 +215,7 @@ KERNEL = runtime.Kernel(
             ("W", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "N",
+            "M", "N",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "N"), role="inout", folded=True),
@@ -224,25 +229,30 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) < 2 * gpu.sms and (N) > 16384",
+            preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
             ),
             legal=(
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.m * tile.n, tile.m * next_power_of_2(split.n))",
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -252,41 +262,28 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "residual", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(split.n, 1)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
-                        "config.stages",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)", "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     add_rms_norm_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "residual", "w", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
+                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -295,35 +292,37 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (next_power_of_2(N)), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * next_power_of_2(N) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(N)"),
             ),
             legal=(
-                "tile.m * next_power_of_2(N) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * next_power_of_2(N)",
-                "tile.m * next_power_of_2(N) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     add_rms_norm_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
+                        "next_power_of_2(N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -333,38 +332,39 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n"),
             ),
             legal=(
-                "tile.m * tile.n <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n",
-                "tile.m * tile.n <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     add_rms_norm_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "dtype(T)",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'stream' else ''",
+                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
+                        "dtype(T)", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

@@ -59,9 +59,10 @@ def attention_split_partials(
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVICT: tl.constexpr,
+    EVICT: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // j_part_tiles // i_tiles // h_tiles
     pid_h = pid // j_part_tiles // i_tiles % h_tiles
@@ -110,6 +111,8 @@ def attention_split_partials(
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 3), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 3)
+    partial_max_ptrs = partial_max_ptr + j_part * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
+    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_part * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < E) | EVEN_E
@@ -147,9 +150,7 @@ def attention_split_partials(
         total_2 = kl.sum(total_2_acc, 3)
         partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_part * partial_sum_of_exp2_stride_0 + i * partial_sum_of_exp2_stride_1 + b * partial_sum_of_exp2_stride_2 + h * partial_sum_of_exp2_stride_3 + e * partial_sum_of_exp2_stride_4
         tl.store(partial_sum_of_exp2_ptrs, total_2, b_mask & h_mask & i_mask & e_mask)
-    partial_max_ptrs = partial_max_ptr + j_part * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
     tl.store(partial_max_ptrs, peak, b_mask & h_mask & i_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_part * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
     tl.store(partial_sum_of_exp1_ptrs, total, b_mask & h_mask & i_mask)
 
 
@@ -162,9 +163,10 @@ def attention_split_merge(
     partial_sum_of_exp2_stride_2, partial_sum_of_exp2_stride_3, partial_sum_of_exp2_stride_4,
     h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, T: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // e_tiles // i_tiles // h_tiles
     pid_h = pid // e_tiles // i_tiles % h_tiles
@@ -202,9 +204,10 @@ def attention_split_merge_2(
     partial_sum_of_exp1_stride_3,
     B, h_tiles, G, R, i_tiles, I, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, HAS_LSE: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, HAS_LSE: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -227,8 +230,7 @@ def attention_split_merge_2(
 
     # lse[b, h, i] = logsumexp(j if seen: s)
     if HAS_LSE:
-        lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
-        tl.store(lse_ptrs, value + tl.log(total), b_mask & h_mask & i_mask)
+        tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, value + tl.log(total), b_mask & h_mask & i_mask)
 
 
 @triton.jit(do_not_specialize=["window", "B", "G", "J"])
@@ -242,9 +244,10 @@ def attention_row(
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, HAS_CAP: tl.constexpr, causal: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o, lse."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -296,12 +299,11 @@ def attention_row(
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), b_mask & h_mask & i_mask & e_mask)
+    tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
     # lse[b, h, i] = logsumexp(j if seen: s)
     if HAS_LSE:
-        lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
-        tl.store(lse_ptrs, value_2 + tl.log(total_2), b_mask & h_mask & i_mask)
+        tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, value_2 + tl.log(total_2), b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["window", "B", "G", "J"])
@@ -314,10 +316,12 @@ def attention_looped(
     B, h_tiles, G, i_tiles, I, J, D, E,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, HAS_LSE: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -403,31 +407,24 @@ def attention_looped(
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-        tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), b_mask & h_mask & i_mask & e_mask)
+        tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
     # lse[b, h, i] = logsumexp(j if seen: s)
     if HAS_LSE:
-        lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
-        tl.store(lse_ptrs, kl.finite_or_zero(peak) + tl.log(total), b_mask & h_mask & i_mask)
+        tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, kl.finite_or_zero(peak) + tl.log(total), b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="b3de3bcb4e30",
+    code="b226de246dad",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
         ),
         sizes=(
-            "B",
-            "G",
-            "R",
-            "I",
-            "D",
-            "J",
-            "E",
+            "B", "G", "R", "I", "D", "J", "E",
         ),
         tensors=(
             runtime.Tensor("q", "T", ("B", "G * R", "I", "D")),
@@ -453,22 +450,27 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(B) * (G * R) * (I) < 2 * gpu.sms and (J) > 64",
+            preferred="B * (G * R) * I < 4 * gpu.sms and J > 128",
             knobs=(
                 runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 4096 // (max(tile.d, tile.e)))"),
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(4096 // (max(tile.j * tile.d, tile.j * tile.e)), (I) * (B) * (G * R) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * (B) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(4096 // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), (B) * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(4096 // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(4096 // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
                 runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(J, tile.j), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
             ),
             legal=(
-                "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)), next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.j)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -478,8 +480,8 @@ KERNEL = runtime.Kernel(
                 "tile.h <= next_power_of_2(G * R)",
                 "tile.b <= next_power_of_2(B)",
                 "split.j <= next_power_of_2(cdiv(J, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)",
-                "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.j", "I", "B", "G * R"), role="scratch"),
@@ -491,84 +493,56 @@ KERNEL = runtime.Kernel(
                     attention_split_partials,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.j, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "k", "v", "slope", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "B",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "tiles(split.j, 1)",
-                        "J",
-                        "split.j",
-                        "D",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.j",
-                        "given.slope",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "config.stages",
-                        "causal",
-                        "given.window",
-                        "given.cap",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'evict_first' if config.cache == 'stream' else ''",
+                        "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(split.j, 1)",
+                        "J", "split.j", "D", "E", "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
+                        "tile.j", "given.slope", "tile.d", "divides(tile.d, D)", "config.stages",
+                        "causal", "given.window", "given.cap", "tile.e", "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     attention_split_merge,
                     programs="tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=(),
                     values=(
                         "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))))",
-                        "G",
-                        "R",
+                        "G", "R",
                         "tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))))",
-                        "I",
-                        "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
-                        "E",
-                        "split.j",
-                        "dtype(call.int)",
+                        "I", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))", "E",
+                        "split.j", "dtype(call.int)",
                         "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))",
                         "fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))",
                         "fit(E, min(4096 // (next_power_of_2(split.j)), 32))",
                         "divides(fit(E, min(4096 // (next_power_of_2(split.j)), 32)), E)",
-                        "divides(next_power_of_2(split.j), split.j)",
-                        "next_power_of_2(split.j)",
-                        "dtype(T)",
+                        "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
+                        "dtype(T)", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     attention_split_merge_2,
                     programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), 32))) if with_lse else 0",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("lse", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
                         "B",
                         "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))))",
-                        "G",
-                        "R",
-                        "tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), 32)))",
-                        "I",
-                        "split.j",
-                        "dtype(call.int)",
+                        "G", "R", "tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), 32)))", "I",
+                        "split.j", "dtype(call.int)",
                         "fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))",
                         "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))",
                         "fit(I, min(4096 // (next_power_of_2(split.j)), 32))",
                         "divides(fit(I, min(4096 // (next_power_of_2(split.j)), 32)), I)",
-                        "divides(next_power_of_2(split.j), split.j)",
-                        "next_power_of_2(split.j)",
-                        "with_lse",
+                        "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
+                        "with_lse", "config.overlap",
                     ),
                 ),
             ),
@@ -577,57 +551,45 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E)) <= 16384",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(2048 // (max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E))), (I) * (B) * (G * R) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2048 // (max(tile.i * next_power_of_2(J) * next_power_of_2(D), tile.i * next_power_of_2(J) * next_power_of_2(E))), (G * R) * (B) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2048 // (max(tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))), (B) * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E)) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(2048, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E))))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2048, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.i * next_power_of_2(J) * next_power_of_2(D), tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
+                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2048, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))"),
             ),
             legal=(
-                "max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E)) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(I)",
                 "tile.h <= next_power_of_2(G * R)",
                 "tile.b <= next_power_of_2(B)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))",
-                "max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E)) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     attention_row,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("cap", "scale", "window"),
                     values=(
-                        "B",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "E",
-                        "J",
-                        "D",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "divides(next_power_of_2(E), E)",
-                        "next_power_of_2(E)",
-                        "divides(next_power_of_2(J), J)",
-                        "next_power_of_2(J)",
-                        "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)",
-                        "given.slope",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "given.cap",
-                        "causal",
-                        "given.window",
-                        "dtype(T)",
-                        "with_lse",
+                        "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "E", "J", "D",
+                        "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
+                        "divides(next_power_of_2(E), E)", "next_power_of_2(E)",
+                        "divides(next_power_of_2(J), J)", "next_power_of_2(J)",
+                        "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "given.slope",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.cap", "causal",
+                        "given.window", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "with_lse", "config.overlap",
                     ),
                 ),
             ),
@@ -639,16 +601,21 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
                 runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 4096 // (max(tile.d, tile.e)))"),
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(4096 // (max(tile.j * tile.d, tile.j * tile.e)), (I) * (B) * (G * R) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * (B) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(4096 // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), (B) * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(4096 // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(4096 // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
             ),
             legal=(
-                "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -657,43 +624,25 @@ KERNEL = runtime.Kernel(
                 "tile.i <= next_power_of_2(I)",
                 "tile.h <= next_power_of_2(G * R)",
                 "tile.b <= next_power_of_2(B)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)",
-                "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     attention_looped,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "B",
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "tiles(I, tile.i)",
-                        "I",
-                        "J",
-                        "D",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.b",
-                        "tile.h",
-                        "R",
-                        "tile.i",
-                        "tile.j",
-                        "given.slope",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "config.stages",
-                        "causal",
-                        "given.window",
-                        "given.cap",
-                        "with_lse",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "J", "D", "E",
+                        "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i", "tile.j", "given.slope",
+                        "tile.d", "divides(tile.d, D)", "config.stages", "causal", "given.window",
+                        "given.cap", "with_lse", "'evict_first' if config.cache == 'bypass' else ''",
+                        "tile.e", "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "config.overlap",
                     ),
                 ),
             ),

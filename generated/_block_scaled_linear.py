@@ -36,9 +36,10 @@ def block_scaled_linear_split_partials(
     w_scale_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, g_part_tiles, K, split_g,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_I: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_part_tiles // n_tiles
     pid_n = pid // g_part_tiles % n_tiles
@@ -82,9 +83,10 @@ def block_scaled_linear_split_merge(
     y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, split_g,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_G_PARTS: tl.constexpr,
-    BLOCK_G_PARTS: tl.constexpr,
+    BLOCK_G_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -99,7 +101,8 @@ def block_scaled_linear_split_merge(
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
     total = kl.sum(tl.where(g_parts_mask, partial_sum, 0.0), 0)
-    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
+    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
+    tl.store(y_ptrs, total.to(tl.bfloat16), m_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -109,9 +112,11 @@ def block_scaled_linear_row(
     w_scale_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_G: tl.constexpr,
-    BLOCK_G: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr,
+    BLOCK_G: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -140,7 +145,8 @@ def block_scaled_linear_row(
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
     total_2 = kl.sum(tl.where(g_mask, x_scale * w_scale * block, 0.0), 1)
-    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total_2.to(tl.bfloat16), m_mask & n_mask)
+    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
+    tl.store(y_ptrs, total_2.to(tl.bfloat16), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -150,9 +156,11 @@ def block_scaled_linear_looped(
     w_scale_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_G: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -187,19 +195,18 @@ def block_scaled_linear_looped(
     total = kl.sum(total_acc, 1)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
+    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
+    tl.store(y_ptrs, total.to(tl.bfloat16), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="block_scaled_linear",
-    code="22e6928a2e3b",
+    code="9379bfeb4a1c",
     module=__name__,
     signature=runtime.Signature(
         sizes=(
-            "M",
-            "K",
-            "N",
+            "M", "K", "N",
         ),
         tensors=(
             runtime.Tensor("x", "e4m3", ("M", "K")),
@@ -215,20 +222,25 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) * (N) < 2 * gpu.sms and (K / 128) > 64",
+            preferred="M * N < 4 * gpu.sms and (K / 128) > 128",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096)"),
                 runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 4096 // (tile.i))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.g * tile.i), (N) * (M) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.g * tile.i), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.g * tile.i), N * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.g * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K / 128, tile.g), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n * tile.g * tile.i // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * tile.g * tile.i"),
             ),
             legal=(
-                "max(tile.m * tile.n * tile.g * tile.i, next_power_of_2(split.g) * fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.g)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.g)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(128)",
@@ -236,8 +248,8 @@ KERNEL = runtime.Kernel(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
                 "split.g <= next_power_of_2(cdiv(K / 128, tile.g))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n * tile.g * tile.i",
-                "tile.m * tile.n * tile.g * tile.i <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.g", "M", "N"), role="scratch"),
@@ -247,41 +259,30 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.g, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "x_scale", "w_scale", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(split.g, 1)",
-                        "K",
-                        "split.g",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "tile.g",
-                        "tile.i",
-                        "divides(tile.i, 128)",
-                        "config.stages",
+                        "M", "tiles(N, tile.n)", "N", "tiles(split.g, 1)", "K", "split.g",
+                        "dtype(call.int)", "tile.m", "tile.n", "tile.g", "tile.i",
+                        "divides(tile.i, 128)", "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     block_scaled_linear_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.g) * fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), 32)))",
-                        "N",
-                        "split.g",
-                        "dtype(call.int)",
+                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), 32)))", "N",
+                        "split.g", "dtype(call.int)",
                         "fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32))))",
                         "fit(N, min(4096 // (next_power_of_2(split.g)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.g)), 32)), N)",
-                        "divides(next_power_of_2(split.g), split.g)",
-                        "next_power_of_2(split.g)",
+                        "divides(next_power_of_2(split.g), split.g)", "next_power_of_2(split.g)",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -290,41 +291,40 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K / 128) * next_power_of_2(128) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2048 // (next_power_of_2(K / 128) * next_power_of_2(128)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (next_power_of_2(K / 128) * tile.n * next_power_of_2(128)), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * next_power_of_2(128)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * tile.n * next_power_of_2(128)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128)"),
             ),
             legal=(
-                "tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128)",
-                "tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     block_scaled_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(K / 128), K / 128)",
-                        "next_power_of_2(K / 128)",
-                        "divides(next_power_of_2(128), 128)",
-                        "next_power_of_2(128)",
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(K / 128), K / 128)",
+                        "next_power_of_2(K / 128)", "divides(next_power_of_2(128), 128)",
+                        "next_power_of_2(128)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -334,45 +334,43 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (tile.i))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.i), 256))"),
                 runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 4096 // (tile.n * tile.i))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.n * tile.i), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.g * tile.n * tile.i // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.n * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.g * tile.n * tile.i"),
             ),
             legal=(
-                "tile.m * tile.g * tile.n * tile.i <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(128)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.g * tile.n * tile.i",
-                "tile.m * tile.g * tile.n * tile.i <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     block_scaled_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "tile.g",
-                        "tile.i",
-                        "divides(tile.i, 128)",
-                        "config.stages",
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "tile.g", "tile.i", "divides(tile.i, 128)",
+                        "config.stages", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),

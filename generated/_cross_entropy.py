@@ -37,9 +37,10 @@ def cross_entropy_split_partials(
     partial_sum_of_exp1_stride_1,
     M, v_part_tiles, V, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_part_tiles
     v_part = pid % v_part_tiles
@@ -58,8 +59,9 @@ def cross_entropy_split_partials(
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 1)
-    tl.store(partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1, peak, m_mask)
+    partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
+    tl.store(partial_max_ptrs, peak, m_mask)
     tl.store(partial_sum_of_exp1_ptrs, total, m_mask)
 
 
@@ -71,9 +73,10 @@ def cross_entropy_split_merge(
     partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
     M, split_v, V,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, EVEN_V_PARTS: tl.constexpr,
-    BLOCK_V_PARTS: tl.constexpr,
+    BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes loss."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :]
     m_mask = (m < M) | EVEN_M
@@ -104,8 +107,10 @@ def cross_entropy_row(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     M, V,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -124,7 +129,7 @@ def cross_entropy_row(
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_mask, tl.exp(logits - value), 0.0), 1)
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
-    tl.store(loss_ptrs, tl.where(label != ignore, value + tl.log(total) - logits_2, 0.0), m_mask)
+    tl.store(loss_ptrs, tl.where(label != ignore, value + tl.log(total) - logits_2, 0.0), m_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -134,9 +139,10 @@ def cross_entropy_looped(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     M, V,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -161,21 +167,20 @@ def cross_entropy_looped(
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 1)
     value = tl.where(label != ignore, kl.finite_or_zero(peak) + tl.log(total) - logits, 0.0)
-    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), value, m_mask)
+    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), value, m_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy",
-    code="1eccb26da653",
+    code="c295d6f6b7ea",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "V",
+            "M", "V",
         ),
         tensors=(
             runtime.Tensor("logits", "T", ("M", "V"), folded=True),
@@ -189,25 +194,30 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) < 2 * gpu.sms and (V) > 16384",
+            preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.v), (M) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.v // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.v"),
             ),
             legal=(
-                "max(tile.m * tile.v, next_power_of_2(split.v) * fit(M, min(4096 // (next_power_of_2(split.v)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.v)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.v <= next_power_of_2(V)",
                 "tile.m <= next_power_of_2(M)",
                 "split.v <= next_power_of_2(cdiv(V, tile.v))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.v",
-                "tile.m * tile.v <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
@@ -218,36 +228,28 @@ KERNEL = runtime.Kernel(
                     cross_entropy_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.v, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("logits", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(split.v, 1)",
-                        "V",
-                        "split.v",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.v",
-                        "divides(tile.v, V)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m", "tile.v",
+                        "divides(tile.v, V)", "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     cross_entropy_split_merge,
                     programs="tiles(M, fit(M, min(4096 // (next_power_of_2(split.v)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.v) * fit(M, min(4096 // (next_power_of_2(split.v)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("logits", "label", "loss", "partial_max", "partial_sum_of_exp1"),
                     scalars=("ignore",),
                     values=(
-                        "M",
-                        "split.v",
-                        "V",
-                        "dtype(call.int)",
+                        "M", "split.v", "V", "dtype(call.int)",
                         "fit(M, min(4096 // (next_power_of_2(split.v)), 32))",
                         "divides(fit(M, min(4096 // (next_power_of_2(split.v)), 32)), M)",
-                        "divides(next_power_of_2(split.v), split.v)",
-                        "next_power_of_2(split.v)",
+                        "divides(next_power_of_2(split.v), split.v)", "next_power_of_2(split.v)",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -256,34 +258,36 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (next_power_of_2(V)), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * next_power_of_2(V) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(V)"),
             ),
             legal=(
-                "tile.m * next_power_of_2(V) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * next_power_of_2(V)",
-                "tile.m * next_power_of_2(V) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     cross_entropy_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "M",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "divides(next_power_of_2(V), V)",
-                        "next_power_of_2(V)",
-                        "'evict_first' if config.cache == 'stream' else ''",
+                        "M", "V", "dtype(call.int)", "tile.m", "divides(next_power_of_2(V), V)",
+                        "next_power_of_2(V)", "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -293,37 +297,38 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.v), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.v // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.v"),
             ),
             legal=(
-                "tile.m * tile.v <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.v <= next_power_of_2(V)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.v",
-                "tile.m * tile.v <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     cross_entropy_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "M",
-                        "V",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.v",
-                        "divides(tile.v, V)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "V", "dtype(call.int)", "tile.m", "tile.v", "divides(tile.v, V)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

@@ -38,9 +38,11 @@ def expert_linear_row(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     n_tiles, N, p_part_tiles, K, split_p, P, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_P: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_P: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
@@ -67,7 +69,8 @@ def expert_linear_row(
         x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
         x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
         total = kl.sum(tl.where(k_mask, x * w, 0.0), 2)
-        tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, total.to(T), p_mask & n_mask & (p >= 0) & (p < P))
+        y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
+        tl.store(y_ptrs, total.to(T), p_mask & n_mask & (p >= 0) & (p < P), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_p", "P", "M"])
@@ -76,9 +79,11 @@ def expert_linear_looped(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     n_tiles, N, p_part_tiles, split_p, K, P, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
+    EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
@@ -102,30 +107,27 @@ def expert_linear_looped(
             k_mask = (k < K) | EVEN_K
 
             # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-            x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
-            x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
             w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
             w = tl.load(w_ptrs, n_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+            x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
+            x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
             total_acc += tl.where(k_mask, x * w, 0.0)
         total = kl.sum(total_acc, 2)
-        tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, total.to(T), p_mask & n_mask & (p >= 0) & (p < P))
+        y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
+        tl.store(y_ptrs, total.to(T), p_mask & n_mask & (p >= 0) & (p < P), eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="4d813efb84f2",
+    code="5ff9554c177b",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "K",
-            "E",
-            "N",
-            "P",
+            "M", "K", "E", "N", "P",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "K")),
@@ -140,48 +142,44 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (next_power_of_2(K)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (next_power_of_2(K)), 256))"),
                 runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 4096 // (tile.n * next_power_of_2(K)))"),
-                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E) * cdiv(N, tile.n), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.p * tile.n * next_power_of_2(K) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 2 * gpu.sms // max(E * cdiv(N, tile.n), 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.p * tile.n * next_power_of_2(K)"),
             ),
             legal=(
-                "tile.p * tile.n * next_power_of_2(K) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.p <= next_power_of_2(P)",
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.p * tile.n * next_power_of_2(K)",
-                "tile.p * tile.n * next_power_of_2(K) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     expert_linear_row,
                     programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(split.p, 1)",
-                        "K",
-                        "split.p",
-                        "P",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(K), K)",
-                        "next_power_of_2(K)",
-                        "tile.p",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
-                        "config.stages",
+                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "K", "split.p", "P", "M",
+                        "dtype(call.int)", "tile.n", "divides(tile.n, N)",
+                        "divides(next_power_of_2(K), K)", "next_power_of_2(K)", "tile.p",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.stages",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -191,49 +189,44 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (tile.k))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
                 runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 4096 // (tile.n * tile.k))"),
-                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E) * cdiv(N, tile.n), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.p * tile.n * tile.k // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 4 * gpu.sms // max(E * cdiv(N, tile.n), 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.p * tile.n * tile.k"),
             ),
             legal=(
-                "tile.p * tile.n * tile.k <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.p <= next_power_of_2(P)",
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.p * tile.n * tile.k",
-                "tile.p * tile.n * tile.k <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     expert_linear_looped,
                     programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(split.p, 1)",
-                        "split.p",
-                        "K",
-                        "P",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "tile.p",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
-                        "dtype(T)",
+                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "split.p", "K", "P", "M",
+                        "dtype(call.int)", "tile.n", "divides(tile.n, N)", "tile.p", "tile.k",
+                        "divides(tile.k, K)", "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

@@ -38,9 +38,10 @@ def group_quant_split_partials(
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     M, g_tiles, N, i_part_tiles, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_I: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_part_tiles // g_tiles
     pid_g = pid // i_part_tiles % g_tiles
@@ -71,9 +72,10 @@ def group_quant_split_merge(
     scale_stride_0, scale_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     M, g_tiles, N, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_G: tl.constexpr,
-    EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, Q: tl.constexpr,
+    EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, Q: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes scale."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     pid_g = pid % g_tiles
@@ -91,7 +93,8 @@ def group_quant_split_merge(
     s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # scale[m, g] = s
-    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask)
+    scale_ptrs = scale_ptr + m * scale_stride_0 + g * scale_stride_1
+    tl.store(scale_ptrs, s, m_mask & g_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_i"])
@@ -101,8 +104,10 @@ def group_quant_split(
     M, g_tiles, N, i_tiles, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_I: tl.constexpr, EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_tiles // g_tiles
     pid_g = pid // i_tiles % g_tiles
@@ -128,7 +133,7 @@ def group_quant_split(
 
     # y[m, g * group + i] = v / s
     y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
-    tl.store(y_ptrs, kl.narrow(tl.div_rn(v, s), Q), m_mask & g_mask & i_mask)
+    tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -137,9 +142,10 @@ def group_quant_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     M, g_tiles, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_I: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes scale, y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     pid_g = pid % g_tiles
@@ -159,11 +165,16 @@ def group_quant_row(
     s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # scale[m, g] = s
-    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask)
+    scale_ptrs = scale_ptr + m * scale_stride_0 + g * scale_stride_1
 
     # y[m, g * group + i] = v / s
     y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
-    tl.store(y_ptrs, kl.narrow(tl.div_rn(v, s), Q), m_mask & g_mask & i_mask)
+
+    # scale[m, g] = s
+    tl.store(scale_ptrs, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
+
+    # y[m, g * group + i] = v / s
+    tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -172,9 +183,11 @@ def group_quant_looped(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     M, g_tiles, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT: tl.constexpr,
+    EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes scale, y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     pid_g = pid % g_tiles
@@ -197,6 +210,9 @@ def group_quant_looped(
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
     s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
+
+    # scale[m, g] = s
+    scale_ptrs = scale_ptr + m * scale_stride_0 + g * scale_stride_1
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
@@ -207,24 +223,21 @@ def group_quant_looped(
 
         # y[m, g * group + i] = v / s
         y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
-        tl.store(y_ptrs, kl.narrow(tl.div_rn(v, s), Q), m_mask & g_mask & i_mask)
-
-    # scale[m, g] = s
-    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask)
+        tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
+    tl.store(scale_ptrs, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="group_quant",
-    code="78978cc3a3de",
+    code="ded7cc7ceb1c",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "N",
+            "M", "N",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "N")),
@@ -246,27 +259,32 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) * (N / group) < 2 * gpu.sms and (group) > 16384",
+            preferred="M * (N / group) < 4 * gpu.sms and group > 16384",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(group, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(4096 // (tile.i), (N / group) * (M) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.i), (M) * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(4096 // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
                 runtime.Knob("split.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(group, tile.i), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
             ),
             legal=(
-                "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)), next_power_of_2(split.i) * tile.m * tile.g) <= 65536",
+                "max(launch.elements, next_power_of_2(split.i)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(group)",
                 "tile.g <= next_power_of_2(N / group)",
                 "tile.m <= next_power_of_2(M)",
                 "split.i <= next_power_of_2(cdiv(group, tile.i))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)",
-                "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.i", "M", "N / group"), role="scratch"),
@@ -276,67 +294,48 @@ KERNEL = runtime.Kernel(
                     group_quant_split_partials,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "partial_max"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "tiles(split.i, 1)",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "tile.i",
-                        "divides(tile.i, group)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "tiles(N / group, tile.g)", "N", "tiles(split.i, 1)", "split.i",
+                        "dtype(call.int)", "tile.m", "tile.g", "group", "tile.i",
+                        "divides(tile.i, group)", "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     group_quant_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))))) * tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.i) * fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("scale", "partial_max"),
                     scalars=(),
                     values=(
                         "M",
                         "tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))",
-                        "N",
-                        "split.i",
-                        "dtype(call.int)",
+                        "N", "split.i", "dtype(call.int)",
                         "fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))))",
-                        "fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))",
-                        "group",
+                        "fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))", "group",
                         "divides(fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)), N / group)",
-                        "divides(next_power_of_2(split.i), split.i)",
-                        "next_power_of_2(split.i)",
-                        "dtype(Q)",
+                        "divides(next_power_of_2(split.i), split.i)", "next_power_of_2(split.i)",
+                        "dtype(Q)", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     group_quant_split,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y", "partial_max"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "tiles(group, tile.i)",
-                        "split.i",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "tile.i",
-                        "divides(tile.i, group)",
-                        "divides(next_power_of_2(split.i), split.i)",
+                        "M", "tiles(N / group, tile.g)", "N", "tiles(group, tile.i)", "split.i",
+                        "dtype(call.int)", "tile.m", "tile.g", "group", "tile.i",
+                        "divides(tile.i, group)", "divides(next_power_of_2(split.i), split.i)",
                         "next_power_of_2(split.i)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(Q)",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -345,40 +344,39 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(2048 // (next_power_of_2(group)), (N / group) * (M) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (tile.g * next_power_of_2(group)), (M) * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.g * next_power_of_2(group) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(2048, max(512, M * (N / group) * group // (2 * gpu.sms))) // (next_power_of_2(group)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * (N / group) * group // (2 * gpu.sms))) // (tile.g * next_power_of_2(group)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
             ),
             legal=(
-                "tile.m * tile.g * next_power_of_2(group) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.g <= next_power_of_2(N / group)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.g * next_power_of_2(group)",
-                "tile.m * tile.g * next_power_of_2(group) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     group_quant_row,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "divides(next_power_of_2(group), group)",
-                        "next_power_of_2(group)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(Q)",
+                        "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g",
+                        "group", "divides(next_power_of_2(group), group)", "next_power_of_2(group)",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -388,43 +386,41 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(group, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(4096 // (tile.i), (N / group) * (M) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.i), (M) * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.g * tile.i // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(4096 // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.g * tile.i"),
             ),
             legal=(
-                "tile.m * tile.g * tile.i <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(group)",
                 "tile.g <= next_power_of_2(N / group)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.g * tile.i",
-                "tile.m * tile.g * tile.i <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     group_quant_looped,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N / group, tile.g)",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.g",
-                        "group",
-                        "tile.i",
-                        "divides(tile.i, group)",
-                        "config.stages",
-                        "dtype(Q)",
-                        "'evict_first' if config.cache == 'stream' else ''",
+                        "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g",
+                        "group", "tile.i", "divides(tile.i, group)", "config.stages", "dtype(Q)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
                     ),
                 ),
             ),

@@ -40,8 +40,10 @@ def int4_linear_split_partials(
     M, n_tiles, N, k_part_tiles, K, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // k_part_tiles // n_tiles
     pid_n = pid // k_part_tiles % n_tiles
@@ -86,9 +88,10 @@ def int4_linear_split_merge(
     y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K_PARTS: tl.constexpr,
-    BLOCK_K_PARTS: tl.constexpr, T: tl.constexpr,
+    BLOCK_K_PARTS: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -103,7 +106,8 @@ def int4_linear_split_merge(
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     total = kl.sum(tl.where(k_parts_mask, partial_sum, 0.0), 0)
-    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    tl.store(y_ptrs, total.to(T), m_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -113,9 +117,11 @@ def int4_linear_row(
     y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr,
+    BLOCK_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -146,7 +152,8 @@ def int4_linear_row(
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     rounded = ((code - (zero if HAS_ZERO else 8)).to(tl.float32) * scale).to(T).to(tl.float32)
     total = kl.sum(tl.where(k_mask, x * rounded, 0.0), 2)
-    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    tl.store(y_ptrs, total.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -157,8 +164,10 @@ def int4_linear_looped(
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -194,23 +203,21 @@ def int4_linear_looped(
     total = kl.sum(total_acc, 2)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    tl.store(y_ptrs, total.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="afa4d7ee5593",
+    code="0b2a69b80804",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "K",
-            "N",
-            "Z",
+            "M", "K", "N", "Z",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "K"), folded=True),
@@ -226,27 +233,32 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) * cdiv(N, 32) < 2 * gpu.sms and (K) > 16384",
+            preferred="M * cdiv(N, 32) < 4 * gpu.sms and K > 16384",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (tile.k))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n * tile.k // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * tile.k"),
             ),
             legal=(
-                "max(tile.m * tile.n * tile.k, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.k)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
                 "split.k <= next_power_of_2(cdiv(K, tile.k))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n * tile.k",
-                "tile.m * tile.n * tile.k <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.k", "M", "N"), role="scratch"),
@@ -256,45 +268,31 @@ KERNEL = runtime.Kernel(
                     int4_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "scale", "zero", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "tiles(split.k, 1)",
-                        "K",
-                        "split.k",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                        "Z",
-                        "given.zero",
-                        "dtype(T)",
-                        "config.stages",
+                        "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
+                        "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)", "tile.k",
+                        "divides(tile.k, K)", "Z", "given.zero", "dtype(T)", "config.stages",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     int4_linear_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
-                        "N",
-                        "split.k",
-                        "dtype(call.int)",
+                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))", "N",
+                        "split.k", "dtype(call.int)",
                         "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))",
                         "fit(N, min(4096 // (next_power_of_2(split.k)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.k)), 32)), N)",
-                        "divides(next_power_of_2(split.k), split.k)",
-                        "next_power_of_2(split.k)",
-                        "dtype(T)",
+                        "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
+                        "dtype(T)", "config.overlap",
                     ),
                 ),
             ),
@@ -303,42 +301,39 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2048 // (next_power_of_2(K)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (tile.n * next_power_of_2(K)), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n * next_power_of_2(K) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * next_power_of_2(K)"),
             ),
             legal=(
-                "tile.m * tile.n * next_power_of_2(K) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n * next_power_of_2(K)",
-                "tile.m * tile.n * next_power_of_2(K) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     int4_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "scale", "zero", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(K), K)",
-                        "next_power_of_2(K)",
-                        "Z",
-                        "given.zero",
-                        "dtype(T)",
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(K), K)", "next_power_of_2(K)",
+                        "Z", "given.zero", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -348,45 +343,41 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (tile.k))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n * tile.k // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * tile.k"),
             ),
             legal=(
-                "tile.m * tile.n * tile.k <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n * tile.k",
-                "tile.m * tile.n * tile.k <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     int4_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "scale", "zero", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "tile.k",
-                        "divides(tile.k, K)",
-                        "Z",
-                        "given.zero",
-                        "dtype(T)",
-                        "config.stages",
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "tile.k", "divides(tile.k, K)", "Z", "given.zero",
+                        "dtype(T)", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

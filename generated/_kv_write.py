@@ -40,9 +40,11 @@ def kv_write_split(
     k_stride_0, k_stride_1, k_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, slot_stride_0,
     N, g_tiles, G, d_tiles, D, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // d_tiles // g_tiles
     pid_g = pid // d_tiles % g_tiles
@@ -63,7 +65,7 @@ def kv_write_split(
     k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     kc_at = kl.floor_div(slot, S)
     kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-    tl.store(kc_ptrs, (tl.div_rn(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot >= 0) & (kc_at < P))
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot >= 0) & (kc_at < P), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -72,9 +74,11 @@ def kv_write_split_2(
     v_stride_0, v_stride_1, v_stride_2, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, e_tiles, E, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row. Writes vc."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // e_tiles // g_tiles
     pid_g = pid // e_tiles % g_tiles
@@ -99,7 +103,7 @@ def kv_write_split_2(
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     vc_ptrs = vc_ptr + vc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-    tl.store(vc_ptrs, (tl.div_rn(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & (slot >= 0) & (vc_at < P))
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & (slot >= 0) & (vc_at < P), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -110,9 +114,10 @@ def kv_write_row(
     N, g_tiles, G, D, E, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // g_tiles
     pid_g = pid % g_tiles
@@ -146,11 +151,15 @@ def kv_write_row(
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-    tl.store(kc_ptrs, (tl.div_rn(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P))
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-    tl.store(vc_ptrs, (tl.div_rn(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P))
+
+    # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
+
+    # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -160,10 +169,11 @@ def kv_write_looped(
     kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, D, P, E,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // g_tiles
     pid_g = pid % g_tiles
@@ -189,7 +199,7 @@ def kv_write_looped(
         k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & g_mask & d_mask).to(tl.float32)
         kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-        tl.store(kc_ptrs, (tl.div_rn(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P))
+        tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
@@ -201,13 +211,13 @@ def kv_write_looped(
         v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
         vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-        tl.store(vc_ptrs, (tl.div_rn(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P))
+        tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="45e64fc917a8",
+    code="bc1ca47f7386",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -215,12 +225,7 @@ KERNEL = runtime.Kernel(
             ("C", ("f16", "bf16", "e4m3", "e5m2")),
         ),
         sizes=(
-            "N",
-            "G",
-            "D",
-            "E",
-            "P",
-            "S",
+            "N", "G", "D", "E", "P", "S",
         ),
         tensors=(
             runtime.Tensor("k", "T", ("N", "G", "D")),
@@ -235,74 +240,59 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(N) * (G) < gpu.sms and max(N, G, D) > 16384",
+            preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2048)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2048 // (tile.d), (G) * (N) * cdiv(D, tile.d) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048 // (tile.g * tile.d), (N) * cdiv(G, tile.g) * cdiv(D, tile.d) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2048)"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, min(2048, max(512, N * G * D // (2 * gpu.sms))))"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (tile.d))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (tile.g * tile.d))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2048, max(512, N * G * E // (2 * gpu.sms))))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
             ),
             legal=(
-                "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
                 "tile.g <= next_power_of_2(G)",
                 "tile.t <= next_power_of_2(N)",
                 "tile.e <= next_power_of_2(E)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)",
-                "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     kv_write_split,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(D, tile.d)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "tiles(D, tile.d)",
-                        "D",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "given.k_scale",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(C)",
-                        "S",
+                        "N", "tiles(G, tile.g)", "G", "tiles(D, tile.d)", "D", "P", "dtype(call.int)",
+                        "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "given.k_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     kv_write_split_2,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(E, tile.e)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "tiles(E, tile.e)",
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.v_scale",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(C)",
-                        "S",
+                        "N", "tiles(G, tile.g)", "G", "tiles(E, tile.e)", "E", "P", "dtype(call.int)",
+                        "tile.t", "tile.g", "tile.e", "divides(tile.e, E)", "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -311,47 +301,41 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2048 // (max(next_power_of_2(D), next_power_of_2(E))), (G) * (N) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048 // (max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E))), (N) * cdiv(G, tile.g) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (max(next_power_of_2(D), next_power_of_2(E))))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E))))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
             ),
             legal=(
-                "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.g <= next_power_of_2(G)",
                 "tile.t <= next_power_of_2(N)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))",
-                "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E)) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     kv_write_row,
                     programs="tiles(N, tile.t) * tiles(G, tile.g)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "D",
-                        "E",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
-                        "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)",
-                        "divides(next_power_of_2(E), E)",
-                        "next_power_of_2(E)",
-                        "given.k_scale",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "given.v_scale",
-                        "dtype(C)",
-                        "S",
+                        "N", "tiles(G, tile.g)", "G", "D", "E", "P", "dtype(call.int)", "tile.t",
+                        "tile.g", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
+                        "divides(next_power_of_2(E), E)", "next_power_of_2(E)", "given.k_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
+                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -362,51 +346,43 @@ KERNEL = runtime.Kernel(
             knobs=(
                 runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(4096 // (max(tile.d, tile.e)), (G) * (N) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (max(tile.g * tile.d, tile.g * tile.e)), (N) * cdiv(G, tile.g) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(4096 // (max(tile.d, tile.e)), G * N // (2 * gpu.sms)))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (max(tile.g * tile.d, tile.g * tile.e)), N * cdiv(G, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
             ),
             legal=(
-                "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
                 "tile.d <= next_power_of_2(D)",
                 "tile.g <= next_power_of_2(G)",
                 "tile.t <= next_power_of_2(N)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)",
-                "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     kv_write_looped,
                     programs="tiles(N, tile.t) * tiles(G, tile.g)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(G, tile.g)",
-                        "G",
-                        "D",
-                        "P",
-                        "E",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.g",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "given.k_scale",
-                        "dtype(C)",
-                        "S",
-                        "config.stages",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "given.v_scale",
-                        "'evict_first' if config.cache == 'stream' else ''",
+                        "N", "tiles(G, tile.g)", "G", "D", "P", "E", "dtype(call.int)", "tile.t",
+                        "tile.g", "tile.d", "divides(tile.d, D)", "given.k_scale", "dtype(C)", "S",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.stages", "tile.e",
+                        "divides(tile.e, E)", "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
                     ),
                 ),
             ),

@@ -47,9 +47,10 @@ def latent_decode_split_partials(
     h_tiles, H, j_part_tiles, split_j, D, W, P,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     S: tl.constexpr, STAGES: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVICT: tl.constexpr,
+    EVICT: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // j_part_tiles // h_tiles
     pid_h = pid // j_part_tiles % h_tiles
@@ -89,6 +90,8 @@ def latent_decode_split_partials(
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 0)
+    partial_max_ptrs = partial_max_ptr + j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_part * partial_sum_of_exp1_stride_0 + b * partial_sum_of_exp1_stride_1 + h * partial_sum_of_exp1_stride_2
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_mask = (e < E) | EVEN_E
@@ -130,9 +133,7 @@ def latent_decode_split_partials(
         total_2 = kl.sum(total_2_acc, 0)
         partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_part * partial_sum_of_exp2_stride_0 + b * partial_sum_of_exp2_stride_1 + h * partial_sum_of_exp2_stride_2 + e * partial_sum_of_exp2_stride_3
         tl.store(partial_sum_of_exp2_ptrs, total_2, h_mask & e_mask)
-    partial_max_ptrs = partial_max_ptr + j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
     tl.store(partial_max_ptrs, peak, h_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_part * partial_sum_of_exp1_stride_0 + b * partial_sum_of_exp1_stride_1 + h * partial_sum_of_exp1_stride_2
     tl.store(partial_sum_of_exp1_ptrs, total, h_mask)
 
 
@@ -146,8 +147,10 @@ def latent_decode_split_merge(
     B, h_tiles, H, e_tiles, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
     EVEN_E: tl.constexpr, EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, T: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
@@ -185,9 +188,10 @@ def latent_decode_row(
     h_tiles, H, e_tiles, D, W, P,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_J: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr,
-    T: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
@@ -238,7 +242,7 @@ def latent_decode_row(
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask)
+    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["H", "P"])
@@ -250,9 +254,10 @@ def latent_decode_looped(
     h_tiles, H, e_tiles, W, P, D,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
     BLOCK_J: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
-    T: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
@@ -304,25 +309,20 @@ def latent_decode_looped(
     total = kl.sum(total_acc, 0)
     total_2 = kl.sum(total_2_acc, 0)
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask)
+    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="b7c9ba84489c",
+    code="ebc2c77f0488",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
         ),
         sizes=(
-            "B",
-            "H",
-            "D",
-            "P",
-            "S",
-            "W",
+            "B", "H", "D", "P", "S", "W",
         ),
         tensors=(
             runtime.Tensor("q", "T", ("B", "H", "D")),
@@ -348,20 +348,25 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(B) * (H) < 2 * gpu.sms and (128) > 64",
+            preferred="B * H < 4 * gpu.sms and 128 > 128",
             knobs=(
                 runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(tile.d, tile.e)), (H) * (B) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(tile.d, tile.e)), H * B // (2 * gpu.sms)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
-                runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(128, tile.j), 4 * gpu.sms // max((B) * cdiv(H, tile.h), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(128, tile.j), 4 * gpu.sms // max(B * cdiv(H, tile.h), 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.j)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -369,8 +374,8 @@ KERNEL = runtime.Kernel(
                 "tile.h <= next_power_of_2(H)",
                 "tile.j <= next_power_of_2(128)",
                 "split.j <= next_power_of_2(cdiv(128, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)",
-                "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch"),
@@ -382,50 +387,34 @@ KERNEL = runtime.Kernel(
                     latent_decode_split_partials,
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(split.j, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "cache", "lens", "table", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)",
-                        "H",
-                        "tiles(split.j, 1)",
-                        "split.j",
-                        "D",
-                        "W",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "tile.j",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "S",
-                        "config.stages",
-                        "E",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "'evict_first' if config.cache == 'stream' else ''",
+                        "tiles(H, tile.h)", "H", "tiles(split.j, 1)", "split.j", "D", "W", "P",
+                        "dtype(call.int)", "tile.h", "tile.j", "tile.d", "divides(tile.d, D)", "S",
+                        "config.stages", "E", "tile.e", "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     latent_decode_split_merge,
                     programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=(),
                     values=(
                         "B",
                         "tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))))",
-                        "H",
-                        "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
-                        "split.j",
+                        "H", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))", "split.j",
                         "dtype(call.int)",
                         "fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))",
                         "fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), 32))",
-                        "E",
+                        "fit(E, min(4096 // (next_power_of_2(split.j)), 32))", "E",
                         "divides(fit(E, min(4096 // (next_power_of_2(split.j)), 32)), E)",
-                        "divides(next_power_of_2(split.j), split.j)",
-                        "next_power_of_2(split.j)",
-                        "dtype(T)",
+                        "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
+                        "dtype(T)", "config.overlap",
                     ),
                 ),
             ),
@@ -434,49 +423,42 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), 1) <= 16384",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(next_power_of_2(D), tile.e)), (H) * (B) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(next_power_of_2(D), tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.j <= next_power_of_2(128)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)",
-                "max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     latent_decode_row,
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)",
-                        "H",
-                        "tiles(E, tile.e)",
-                        "D",
-                        "W",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)",
-                        "tile.j",
-                        "S",
-                        "config.stages",
-                        "dtype(T)",
+                        "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "D", "W", "P", "dtype(call.int)",
+                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "divides(next_power_of_2(D), D)",
+                        "next_power_of_2(D)", "tile.j", "S", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -486,50 +468,43 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(tile.d, tile.e)), (H) * (B) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(tile.d, tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.j <= next_power_of_2(128)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)",
-                "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     latent_decode_looped,
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)",
-                        "H",
-                        "tiles(E, tile.e)",
-                        "W",
-                        "P",
-                        "D",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "tile.e",
-                        "E",
-                        "divides(tile.e, E)",
-                        "tile.j",
-                        "S",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "config.stages",
-                        "dtype(T)",
+                        "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "W", "P", "D", "dtype(call.int)",
+                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "tile.j", "S", "tile.d",
+                        "divides(tile.d, D)", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

@@ -39,9 +39,10 @@ def layer_norm_split_partials(
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -57,7 +58,8 @@ def layer_norm_split_partials(
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc += tl.where(n_mask, x, 0.0)
     total = kl.sum(total_acc, 1)
-    tl.store(partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1, total, m_mask)
+    partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
@@ -66,9 +68,10 @@ def layer_norm_split_partials_2(
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_part_tiles, split_n, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum1."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -90,7 +93,8 @@ def layer_norm_split_partials_2(
         c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
         total_acc += tl.where(n_mask, c * c, 0.0)
     total = kl.sum(total_acc, 1)
-    tl.store(partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1, total, m_mask)
+    partial_sum1_ptrs = partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1
+    tl.store(partial_sum1_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
@@ -102,8 +106,10 @@ def layer_norm_split(
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -133,7 +139,7 @@ def layer_norm_split(
     product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
     value = product * w if HAS_W else product
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask)
+    tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -143,9 +149,10 @@ def layer_norm_row(
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, HAS_BIAS: tl.constexpr,
-    HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -167,7 +174,7 @@ def layer_norm_row(
     product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
     value = product * w if HAS_W else product
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask)
+    tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -177,9 +184,11 @@ def layer_norm_looped(
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    HAS_BIAS: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -221,13 +230,13 @@ def layer_norm_looped(
         product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
         value = product * w if HAS_W else product
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask)
+        tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm",
-    code="28448ed36b2d",
+    code="24da2fe1257c",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -235,8 +244,7 @@ KERNEL = runtime.Kernel(
             ("W", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "N",
+            "M", "N",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "N"), folded=True),
@@ -251,25 +259,30 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) < 2 * gpu.sms and (N) > 16384",
+            preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
             ),
             legal=(
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.m * tile.n, tile.m * next_power_of_2(split.n))",
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -280,63 +293,43 @@ KERNEL = runtime.Kernel(
                     layer_norm_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(split.n, 1)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     layer_norm_split_partials_2,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(split.n, 1)",
-                        "split.n",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "tiles(split.n, 1)", "split.n", "N", "dtype(call.int)", "tile.m",
+                        "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
+                        "tile.n", "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     layer_norm_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "bias", "y", "partial_sum", "partial_sum1"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
-                        "given.bias",
-                        "given.w",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
+                        "next_power_of_2(split.n)", "given.bias", "given.w",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -345,37 +338,37 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (next_power_of_2(N)), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * next_power_of_2(N) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(N)"),
             ),
             legal=(
-                "tile.m * next_power_of_2(N) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * next_power_of_2(N)",
-                "tile.m * next_power_of_2(N) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     layer_norm_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)",
-                        "given.bias",
-                        "given.w",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
+                        "next_power_of_2(N)", "given.bias", "given.w",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -385,40 +378,39 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n"),
             ),
             legal=(
-                "tile.m * tile.n <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n",
-                "tile.m * tile.n <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     layer_norm_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "config.stages",
-                        "given.bias",
-                        "given.w",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
+                        "config.stages", "given.bias", "given.w",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

@@ -59,13 +59,15 @@ def paged_attention_row(
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    h_tiles, G, e_tiles, E, t_part_tiles, D, split_t, N, W, P,
+    h_tiles, G, e_tiles, E, t_part_tiles, D, split_t, W, N, P,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr,
     EVICT: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // t_part_tiles // e_tiles // h_tiles
     pid_h = pid // t_part_tiles // e_tiles % h_tiles
@@ -151,7 +153,7 @@ def paged_attention_row(
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) + tl.log(total) - sink) if HAS_SINK else mixed
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, (value_2 * v_scale if HAS_V_SCALE else value_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N))
+        tl.store(o_ptrs, (value_2 * v_scale if HAS_V_SCALE else value_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["window", "G", "split_t", "P", "N"])
@@ -166,8 +168,10 @@ def paged_attention_looped(
     BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // t_part_tiles // e_tiles // h_tiles
     pid_h = pid // t_part_tiles // e_tiles % h_tiles
@@ -256,13 +260,13 @@ def paged_attention_looped(
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) + tl.log(total) - sink) if HAS_SINK else mixed
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, (value_2 * v_scale if HAS_V_SCALE else value_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N))
+        tl.store(o_ptrs, (value_2 * v_scale if HAS_V_SCALE else value_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="55a66d0a87a4",
+    code="586571d7d556",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -270,15 +274,7 @@ KERNEL = runtime.Kernel(
             ("C", ("f16", "bf16", "e4m3", "e5m2")),
         ),
         sizes=(
-            "N",
-            "G",
-            "R",
-            "D",
-            "P",
-            "S",
-            "E",
-            "B",
-            "W",
+            "N", "G", "R", "D", "P", "S", "E", "B", "W",
         ),
         tensors=(
             runtime.Tensor("q", "T", ("N", "G * R", "D")),
@@ -307,18 +303,23 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), 1) <= 16384",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(next_power_of_2(D), tile.e)), (G * R) * (B) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(next_power_of_2(D), tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
                 runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.t * tile.h * next_power_of_2(D), tile.t * tile.h * tile.e)))"),
-                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 2 * gpu.sms // max(B * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -326,46 +327,25 @@ KERNEL = runtime.Kernel(
                 "tile.t <= next_power_of_2(N)",
                 "tile.j <= next_power_of_2(128)",
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e)",
-                "max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     paged_attention_row,
                     programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "tiles(E, tile.e)",
-                        "E",
-                        "tiles(split.t, 1)",
-                        "D",
-                        "split.t",
-                        "N",
-                        "W",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)",
-                        "tile.t",
-                        "given.v_scale",
-                        "given.sink",
-                        "tile.j",
-                        "given.slope",
-                        "given.k_scale",
-                        "S",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "given.window",
-                        "given.cap",
-                        "dtype(T)",
-                        "config.stages",
+                        "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)", "D",
+                        "split.t", "W", "N", "P", "dtype(call.int)", "tile.h", "R", "tile.e",
+                        "divides(tile.e, E)", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
+                        "tile.t", "given.v_scale", "given.sink", "tile.j", "given.slope",
+                        "given.k_scale", "S", "'' if config.cache == 'default' else 'evict_first'",
+                        "given.window", "given.cap", "dtype(T)", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -375,18 +355,23 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.d, tile.e)), (G * R) * (B) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.d, tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
                 runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"),
-                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(B * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -395,46 +380,25 @@ KERNEL = runtime.Kernel(
                 "tile.t <= next_power_of_2(N)",
                 "tile.j <= next_power_of_2(128)",
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)",
-                "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     paged_attention_looped,
                     programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "tiles(G * R, tile.h)",
-                        "G",
-                        "tiles(E, tile.e)",
-                        "E",
-                        "tiles(split.t, 1)",
-                        "split.t",
-                        "W",
-                        "P",
-                        "D",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "tile.t",
-                        "given.v_scale",
-                        "given.sink",
-                        "tile.j",
-                        "given.slope",
-                        "given.k_scale",
-                        "S",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "dtype(T)",
-                        "config.stages",
-                        "given.window",
-                        "given.cap",
+                        "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)",
+                        "split.t", "W", "P", "D", "N", "dtype(call.int)", "tile.h", "R", "tile.e",
+                        "divides(tile.e, E)", "tile.t", "given.v_scale", "given.sink", "tile.j",
+                        "given.slope", "given.k_scale", "S",
+                        "'' if config.cache == 'default' else 'evict_first'", "tile.d",
+                        "divides(tile.d, D)", "dtype(T)", "config.stages", "given.window", "given.cap",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

@@ -45,9 +45,10 @@ def rms_norm_backward_columns_partials(
     partial_sum_stride_1,
     N, M, split_m,
     INT: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx, partial_sum."""
+    kl.follow_previous_launch(OVERLAP)
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
@@ -77,13 +78,15 @@ def rms_norm_backward_columns_partials(
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
         g = dy * (1.0 + w if gemma else w)
-        total_3 = kl.sum(tl.where(n_mask, g * u, 0.0), 1)
+        total_3 = kl.sum(tl.where(n_mask, g * x, 0.0), 1)
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
+        ratio = tl.where(N > 0, total_3 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        tl.store(dx_ptrs, (r * (g - u * (total_3 / tl.cast(tl.maximum(N, 1), tl.float32)))).to(T), m_mask & n_mask)
+        tl.store(dx_ptrs, (r * (g - u * ratio)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
     total = kl.sum(total_acc, 0)
-    tl.store(partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1, total, n_mask)
+    partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1
+    tl.store(partial_sum_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -92,9 +95,10 @@ def rms_norm_backward_columns_merge(
     dw_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
-    BLOCK_M_PARTS: tl.constexpr, W: tl.constexpr,
+    BLOCK_M_PARTS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
+    kl.follow_previous_launch(OVERLAP)
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
@@ -110,19 +114,22 @@ def rms_norm_backward_columns_merge(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def rms_norm_backward_split_partials(
-    x_ptr, partial_sum_ptr,
-    x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum1_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
+    partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    gemma: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_part * BLOCK_N, N, split_n * BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -130,61 +137,24 @@ def rms_norm_backward_split_partials(
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        total_acc += tl.where(n_mask, x * x, 0.0)
-    total = kl.sum(total_acc, 1)
-    tl.store(partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1, total, m_mask)
-
-
-@triton.jit(do_not_specialize=["M", "split_n"])
-def rms_norm_backward_split_partials_2(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum1_ptr,
-    eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum1_stride_0, partial_sum1_stride_1,
-    M, n_part_tiles, split_n, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, STAGES: tl.constexpr,
-):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum1."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-    m_mask = m < M
-    n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
-    n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    total_2 = kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1)
-
-    # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    r = tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    for n_start in tl.range(n_part * BLOCK_N, N, split_n * BLOCK_N, num_stages=STAGES):
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-
-        # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-
-        # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
+        total_acc += tl.where(n_mask, x * x, 0.0)
         g = dy * (1.0 + w if gemma else w)
-
-        # let u = x[m, n] * r
-        u = x * r
-        total_acc += tl.where(n_mask, g * u, 0.0)
+        total_2_acc += tl.where(n_mask, g * x, 0.0)
     total = kl.sum(total_acc, 1)
-    tl.store(partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1, total, m_mask)
+    total_2 = kl.sum(total_2_acc, 1)
+    partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum1_ptrs = partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1
+    tl.store(partial_sum_ptrs, total, m_mask)
+    tl.store(partial_sum1_ptrs, total_2, m_mask)
 
 
 @triton.jit(do_not_specialize=["split_n", "M", "split_m"])
-def rms_norm_backward_split_partials_3(
+def rms_norm_backward_split_partials_2(
     dy_ptr, x_ptr, partial_sum_ptr, partial_sum2_ptr,
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum2_stride_0,
@@ -192,8 +162,10 @@ def rms_norm_backward_split_partials_3(
     N, m_part_tiles, split_n, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, BLOCK_M: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum2."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     m_part = pid % m_part_tiles
@@ -224,7 +196,8 @@ def rms_norm_backward_split_partials_3(
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
     total = kl.sum(total_acc, 0)
-    tl.store(partial_sum2_ptr + m_part * partial_sum2_stride_0 + n * partial_sum2_stride_1, total, n_mask)
+    partial_sum2_ptrs = partial_sum2_ptr + m_part * partial_sum2_stride_0 + n * partial_sum2_stride_1
+    tl.store(partial_sum2_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
@@ -235,9 +208,11 @@ def rms_norm_backward_split(
     partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -271,8 +246,9 @@ def rms_norm_backward_split(
     total_2 = kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1)
 
     # dx[m, n] = r * (g - u * mean(n: g * u))
+    ratio = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-    tl.store(dx_ptrs, (r * (g - u * (total_2 / tl.cast(tl.maximum(N, 1), tl.float32)))).to(T), m_mask & n_mask)
+    tl.store(dx_ptrs, (r * (g - u * ratio)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -281,9 +257,10 @@ def rms_norm_backward_split_merge(
     dw_stride_0, partial_sum2_stride_0, partial_sum2_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
-    BLOCK_M_PARTS: tl.constexpr, W: tl.constexpr,
+    BLOCK_M_PARTS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
+    kl.follow_previous_launch(OVERLAP)
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
@@ -303,14 +280,16 @@ def rms_norm_backward_looped(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    gemma: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, gemma: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -318,32 +297,22 @@ def rms_norm_backward_looped(
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        total_acc += tl.where(n_mask, x * x, 0.0)
-    total = kl.sum(total_acc, 1)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-
-    # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask = (n < N) | EVEN_N
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-
-        # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-
-        # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
+        total_acc += tl.where(n_mask, x * x, 0.0)
         g = dy * (1.0 + w if gemma else w)
-
-        # let u = x[m, n] * r
-        u = x * r
-        total_2_acc += tl.where(n_mask, g * u, 0.0)
+        total_2_acc += tl.where(n_mask, g * x, 0.0)
+    total = kl.sum(total_acc, 1)
     total_2 = kl.sum(total_2_acc, 1)
+
+    # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
+    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+
+    # dx[m, n] = r * (g - u * mean(n: g * u))
+    ratio = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -365,7 +334,7 @@ def rms_norm_backward_looped(
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        tl.store(dx_ptrs, (r * (g - u * (total_2 / tl.cast(tl.maximum(N, 1), tl.float32)))).to(T), m_mask & n_mask)
+        tl.store(dx_ptrs, (r * (g - u * ratio)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -375,9 +344,10 @@ def rms_norm_backward_looped_2(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0,
     N, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr, W: tl.constexpr,
+    STAGES: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw."""
+    kl.follow_previous_launch(OVERLAP)
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
@@ -413,13 +383,13 @@ def rms_norm_backward_looped_2(
     total = kl.sum(total_acc, 0)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
+    tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm_backward",
-    code="c8513641e4ac",
+    code="aecebb8fb388",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -427,8 +397,7 @@ KERNEL = runtime.Kernel(
             ("W", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "N",
+            "M", "N",
         ),
         tensors=(
             runtime.Tensor("dy", "T", ("M", "N"), folded=True),
@@ -450,20 +419,25 @@ KERNEL = runtime.Kernel(
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, 4096 // (next_power_of_2(N)))"),
-                runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 4 * gpu.sms // max(1, 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * next_power_of_2(N) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 2 * gpu.sms)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(N)"),
             ),
             legal=(
-                "max(tile.m * next_power_of_2(N), next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * next_power_of_2(N)",
-                "tile.m * next_power_of_2(N) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
@@ -473,64 +447,62 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_columns_partials,
                     programs="tiles(split.m, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("dy", "x", "w", "dx", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "N",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)",
-                        "tile.m",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "gemma",
-                        "dtype(T)",
-                        "config.stages",
+                        "N", "M", "split.m", "dtype(call.int)", "divides(next_power_of_2(N), N)",
+                        "next_power_of_2(N)", "tile.m",
+                        "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.stages",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_columns_merge,
                     programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("dw", "partial_sum"),
                     scalars=(),
                     values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
+                        "N", "split.m", "dtype(call.int)",
                         "fit(N, min(4096 // (next_power_of_2(split.m)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.m)), 32)), N)",
-                        "divides(next_power_of_2(split.m), split.m)",
-                        "next_power_of_2(split.m)",
-                        "dtype(W)",
+                        "divides(next_power_of_2(split.m), split.m)", "next_power_of_2(split.m)",
+                        "dtype(W)", "config.overlap",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="split",
-            preferred="(M) < 2 * gpu.sms and (N) > 16384",
+            preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
             ),
             legal=(
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n), next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32))) <= 65536",
+                "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.m * tile.n, tile.m * next_power_of_2(split.n))",
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
@@ -542,102 +514,58 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    tensors=("x", "partial_sum"),
+                    overlaps="config.overlap",
+                    tensors=("dy", "x", "w", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(split.n, 1)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "gemma", "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split_partials_2,
-                    programs="tiles(M, tile.m) * tiles(split.n, 1)",
-                    warps="config.warps",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum1"),
-                    scalars=("eps",),
-                    values=(
-                        "M",
-                        "tiles(split.n, 1)",
-                        "split.n",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "gemma",
-                        "config.stages",
-                    ),
-                ),
-                runtime.Launch(
-                    rms_norm_backward_split_partials_3,
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("dy", "x", "partial_sum", "partial_sum2"),
                     scalars=("eps",),
                     values=(
-                        "N",
-                        "tiles(split.m, 1)",
-                        "split.n",
-                        "M",
-                        "split.m",
-                        "dtype(call.int)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
-                        "tile.m",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "N", "tiles(split.m, 1)", "split.n", "M", "split.m", "dtype(call.int)",
+                        "tile.n", "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
+                        "next_power_of_2(split.n)", "tile.m",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum1"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
+                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "gemma",
-                        "dtype(T)",
+                        "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split_merge,
                     programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), 32)))",
-                    warps="4",
+                    warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32)) // 512)",
+                    overlaps="config.overlap",
                     tensors=("dw", "partial_sum2"),
                     scalars=(),
                     values=(
-                        "N",
-                        "split.m",
-                        "dtype(call.int)",
+                        "N", "split.m", "dtype(call.int)",
                         "fit(N, min(4096 // (next_power_of_2(split.m)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.m)), 32)), N)",
-                        "divides(next_power_of_2(split.m), split.m)",
-                        "next_power_of_2(split.m)",
-                        "dtype(W)",
+                        "divides(next_power_of_2(split.m), split.m)", "next_power_of_2(split.m)",
+                        "dtype(W)", "config.overlap",
                     ),
                 ),
             ),
@@ -647,57 +575,53 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n"),
             ),
             legal=(
-                "tile.m * tile.n <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n",
-                "tile.m * tile.n <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     rms_norm_backward_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "config.stages",
-                        "gemma",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)", "gemma",
+                        "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_looped_2,
                     programs="tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("dy", "x", "dw"),
                     scalars=("eps",),
                     values=(
-                        "N",
-                        "M",
-                        "dtype(call.int)",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "tile.m",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
-                        "dtype(W)",
+                        "N", "M", "dtype(call.int)", "tile.n", "divides(tile.n, N)", "tile.m",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "dtype(W)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kdsl import runtime
+from kdsl.runtime import language as kl
 
 
 def rope(
@@ -33,9 +34,10 @@ def rope_tiled(
     x_stride_0, x_stride_1, x_stride_2, pos_stride_0, table_stride_0, table_stride_1,
     N, h_tiles, H, i_tiles, R, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program computes one tile. Writes x."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -57,8 +59,6 @@ def rope_tiled(
 
     # let c = table[pos[t], i]
     pos = tl.load(pos_ptr + t * pos_stride_0, t_mask, other=0)
-    table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
-    c = tl.load(table_ptrs, t_mask & i_mask & (pos >= 0) & (pos < P)).to(tl.float32)
 
     # let b = i + R if neox else 2 * i + 1
     b = i + R if neox else product + 1
@@ -67,24 +67,26 @@ def rope_tiled(
     x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
     x_2 = tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
+    # let c = table[pos[t], i]
+    table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
+    c = tl.load(table_ptrs, t_mask & i_mask & (pos >= 0) & (pos < P)).to(tl.float32)
+
     # let s = table[pos[t], R + i]
     table_ptrs_2 = table_ptr + pos * table_stride_0 + (R + i) * table_stride_1
     s = tl.load(table_ptrs_2, t_mask & i_mask & (pos >= 0) & (pos < P)).to(tl.float32)
     tl.debug_barrier()  # every thread has read what is about to be overwritten
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_ptrs_3 = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
-    tl.store(x_ptrs_3, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask)
+    tl.store(x_ptrs, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
     # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
-    x_ptrs_4 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
-    tl.store(x_ptrs_4, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask)
+    tl.store(x_ptrs_2, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="rope",
-    code="f848cd8ba057",
+    code="63f4e4eb42d6",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -92,11 +94,7 @@ KERNEL = runtime.Kernel(
             ("C", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "N",
-            "H",
-            "D",
-            "P",
-            "R",
+            "N", "H", "D", "P", "R",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("N", "H", "D"), role="inout"),
@@ -115,45 +113,41 @@ KERNEL = runtime.Kernel(
             name="tiled",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(R, 2048)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2048 // (tile.i), (H) * (N) * cdiv(R, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048 // (tile.h * tile.i), (N) * cdiv(H, tile.h) * cdiv(R, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.t * tile.h * tile.i // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(R, min(2048, max(512, N * H * R // (2 * gpu.sms))))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2048, max(512, N * H * R // (2 * gpu.sms))) // (tile.i))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, N * H * R // (2 * gpu.sms))) // (tile.h * tile.i))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.t * tile.h * tile.i"),
             ),
             legal=(
-                "tile.t * tile.h * tile.i <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(R)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.t <= next_power_of_2(N)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.t * tile.h * tile.i",
-                "tile.t * tile.h * tile.i <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     rope_tiled,
                     programs="tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "pos", "table"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(H, tile.h)",
-                        "H",
-                        "tiles(R, tile.i)",
-                        "R",
-                        "P",
-                        "dtype(call.int)",
-                        "tile.t",
-                        "tile.h",
-                        "tile.i",
-                        "divides(tile.i, R)",
-                        "neox",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "N", "tiles(H, tile.h)", "H", "tiles(R, tile.i)", "R", "P", "dtype(call.int)",
+                        "tile.t", "tile.h", "tile.i", "divides(tile.i, R)", "neox",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

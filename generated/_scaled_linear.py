@@ -42,9 +42,11 @@ def scaled_linear_row(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K: tl.constexpr, fast: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
+    BLOCK_K: tl.constexpr, fast: tl.constexpr, Q: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -69,7 +71,7 @@ def scaled_linear_row(
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
     total = kl.sum(tl.where(k_mask, tl.cast(p, kl.widest(INT, Q)), 0), 2)
     y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask)
+    tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -79,8 +81,10 @@ def scaled_linear_looped(
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
     Q: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -106,22 +110,20 @@ def scaled_linear_looped(
         total_acc += tl.where(k_mask, tl.cast(p, kl.widest(INT, Q)), 0)
     total = kl.sum(total_acc, 2)
     y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask)
+    tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="02c4e6388551",
+    code="11ee25618ef1",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
         ),
         sizes=(
-            "M",
-            "K",
-            "N",
+            "M", "K", "N",
         ),
         tensors=(
             runtime.Tensor("x", "Q", ("M", "K")),
@@ -140,42 +142,39 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2048 // (next_power_of_2(K)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (tile.n * next_power_of_2(K)), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n * next_power_of_2(K) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * next_power_of_2(K)"),
             ),
             legal=(
-                "tile.m * tile.n * next_power_of_2(K) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n * next_power_of_2(K)",
-                "tile.m * tile.n * next_power_of_2(K) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     scaled_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(K), K)",
-                        "next_power_of_2(K)",
-                        "fast",
-                        "dtype(Q)",
-                        "dtype(T)",
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(K), K)", "next_power_of_2(K)",
+                        "fast", "dtype(Q)", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -185,45 +184,41 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (tile.k))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), (M) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n * tile.k // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * tile.k"),
             ),
             legal=(
-                "tile.m * tile.n * tile.k <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n * tile.k",
-                "tile.m * tile.n * tile.k <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     scaled_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "K",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "tile.k",
-                        "dtype(Q)",
-                        "divides(tile.k, K)",
-                        "config.stages",
-                        "fast",
-                        "dtype(T)",
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "tile.k", "dtype(Q)", "divides(tile.k, K)",
+                        "config.stages", "fast", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

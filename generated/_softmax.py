@@ -33,9 +33,10 @@ def softmax_split_partials(
     partial_sum_of_exp1_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -54,8 +55,9 @@ def softmax_split_partials(
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 1)
-    tl.store(partial_max_ptr + n_part * partial_max_stride_0 + m * partial_max_stride_1, peak, m_mask)
+    partial_max_ptrs = partial_max_ptr + n_part * partial_max_stride_0 + m * partial_max_stride_1
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + n_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
+    tl.store(partial_max_ptrs, peak, m_mask)
     tl.store(partial_sum_of_exp1_ptrs, total, m_mask)
 
 
@@ -66,9 +68,11 @@ def softmax_split(
     partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -92,7 +96,8 @@ def softmax_split(
 
     # y[m, n] = e / sum(n: e)
     value = tl.where(tl.abs(peak) < float("inf"), total, tl.where(N > 0, float("nan"), 0.0))
-    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, (e / value).to(T), m_mask & n_mask)
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    tl.store(y_ptrs, (e / value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -101,9 +106,10 @@ def softmax_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -118,7 +124,8 @@ def softmax_row(
 
     # y[m, n] = e / sum(n: e)
     total = kl.sum(tl.where(n_mask, e, 0.0), 1)
-    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, (e / total).to(T), m_mask & n_mask)
+    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+    tl.store(y_ptrs, (e / total).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -127,9 +134,10 @@ def softmax_looped(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
+    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
@@ -159,21 +167,21 @@ def softmax_looped(
         e = tl.exp(x - peak)
 
         # y[m, n] = e / sum(n: e)
-        tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, (e / value).to(T), m_mask & n_mask)
+        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        tl.store(y_ptrs, (e / value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="softmax",
-    code="382ccd8a921a",
+    code="162b868f6919",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
         ),
         sizes=(
-            "M",
-            "N",
+            "M", "N",
         ),
         tensors=(
             runtime.Tensor("x", "T", ("M", "N"), folded=True),
@@ -183,25 +191,30 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="(M) < 2 * gpu.sms and (N) > 16384",
+            preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
             ),
             legal=(
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.m * tile.n, tile.m * next_power_of_2(split.n))",
-                "max(tile.m * tile.n, tile.m * next_power_of_2(split.n)) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.n", "M"), role="scratch"),
@@ -212,40 +225,28 @@ KERNEL = runtime.Kernel(
                     softmax_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(split.n, 1)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "config.stages",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages", "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     softmax_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
-                        "M",
-                        "tiles(N, tile.n)",
-                        "N",
-                        "split.n",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
+                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -254,35 +255,37 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048 // (next_power_of_2(N)), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * next_power_of_2(N) // 512)"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * next_power_of_2(N)"),
             ),
             legal=(
-                "tile.m * next_power_of_2(N) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * next_power_of_2(N)",
-                "tile.m * next_power_of_2(N) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     softmax_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
+                        "next_power_of_2(N)", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -292,38 +295,39 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), (M) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, tile.m * tile.n // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n"),
             ),
             legal=(
-                "tile.m * tile.n <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= tile.m * tile.n",
-                "tile.m * tile.n <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     softmax_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.m",
-                        "tile.n",
-                        "divides(tile.n, N)",
-                        "config.stages",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "dtype(T)",
+                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
+                        "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap",
                     ),
                 ),
             ),

@@ -47,9 +47,10 @@ def varlen_attention_row(
     G, e_tiles, E, b_tiles, t_part_tiles, D, split_t, N, L,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, EVICT: tl.constexpr,
-    causal: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
+    causal: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_part_tiles // b_tiles // e_tiles
     pid_e = pid // t_part_tiles // b_tiles % e_tiles
@@ -110,7 +111,7 @@ def varlen_attention_row(
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N))
+        tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["G", "split_t", "L", "N"])
@@ -122,9 +123,10 @@ def varlen_attention_looped(
     G, e_tiles, E, b_tiles, t_part_tiles, split_t, L, D, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr,
+    STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
+    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_part_tiles // b_tiles // e_tiles
     pid_e = pid // t_part_tiles // b_tiles % e_tiles
@@ -186,26 +188,20 @@ def varlen_attention_looped(
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N))
+        tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="e69a77c6c5d9",
+    code="2671a6408358",
     module=__name__,
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
         ),
         sizes=(
-            "N",
-            "G",
-            "R",
-            "D",
-            "L",
-            "E",
-            "B",
+            "N", "G", "R", "D", "L", "E", "B",
         ),
         tensors=(
             runtime.Tensor("q", "T", ("N", "G * R", "D")),
@@ -230,18 +226,23 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), 1) <= 16384",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(next_power_of_2(D), tile.e)), (G * R) * cdiv(E, tile.e) * (B) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(next_power_of_2(D), tile.e)), (G * R) * cdiv(E, tile.e) * B // (2 * gpu.sms)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(L, 4096 // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
                 runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)))"),
-                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.t * tile.j * tile.h * next_power_of_2(D), tile.t * tile.j * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 2 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * B, 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.t * tile.j * tile.h * next_power_of_2(D), tile.t * tile.j * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.t * tile.j * tile.h * next_power_of_2(D), tile.t * tile.j * tile.h * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -249,39 +250,24 @@ KERNEL = runtime.Kernel(
                 "tile.j <= next_power_of_2(L)",
                 "tile.t <= next_power_of_2(N)",
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.t * tile.j * tile.h * next_power_of_2(D), tile.t * tile.j * tile.h * tile.e)",
-                "max(tile.t * tile.j * tile.h * next_power_of_2(D), tile.t * tile.j * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     varlen_attention_row,
                     programs="tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B, 1) * tiles(split.t, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "o"),
                     scalars=("scale",),
                     values=(
-                        "G",
-                        "tiles(E, tile.e)",
-                        "E",
-                        "tiles(B, 1)",
-                        "tiles(split.t, 1)",
-                        "D",
-                        "split.t",
-                        "N",
-                        "L",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)",
-                        "tile.t",
-                        "tile.j",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "causal",
-                        "config.stages",
-                        "dtype(T)",
+                        "G", "tiles(E, tile.e)", "E", "tiles(B, 1)", "tiles(split.t, 1)", "D",
+                        "split.t", "N", "L", "dtype(call.int)", "tile.h", "R", "tile.e",
+                        "divides(tile.e, E)", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
+                        "tile.t", "tile.j", "'' if config.cache == 'default' else 'evict_first'",
+                        "causal", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),
@@ -291,18 +277,23 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.d, tile.e)), (G * R) * cdiv(E, tile.e) * (B) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.d, tile.e)), (G * R) * cdiv(E, tile.e) * B // (2 * gpu.sms)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(L, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
                 runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"),
-                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * (B), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) // 512)"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1"),
-                runtime.Knob("cache", ("default", "stream"), "'default'"),
+                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * B, 1))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+            ),
+            terms=(
+                ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
             ),
             legal=(
-                "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 65536",
+                "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or not config.overlap",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -311,39 +302,23 @@ KERNEL = runtime.Kernel(
                 "tile.j <= next_power_of_2(L)",
                 "tile.t <= next_power_of_2(N)",
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)",
-                "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e) <= 64 * config.warps * gpu.warp_size",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
             launches=(
                 runtime.Launch(
                     varlen_attention_looped,
                     programs="tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B, 1) * tiles(split.t, 1)",
                     warps="config.warps",
+                    overlaps="config.overlap",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "o"),
                     scalars=("scale",),
                     values=(
-                        "G",
-                        "tiles(E, tile.e)",
-                        "E",
-                        "tiles(B, 1)",
-                        "tiles(split.t, 1)",
-                        "split.t",
-                        "L",
-                        "D",
-                        "N",
-                        "dtype(call.int)",
-                        "tile.h",
-                        "R",
-                        "tile.e",
-                        "divides(tile.e, E)",
-                        "tile.t",
-                        "tile.j",
-                        "'evict_first' if config.cache == 'stream' else ''",
-                        "tile.d",
-                        "divides(tile.d, D)",
-                        "config.stages",
-                        "causal",
-                        "dtype(T)",
+                        "G", "tiles(E, tile.e)", "E", "tiles(B, 1)", "tiles(split.t, 1)", "split.t",
+                        "L", "D", "N", "dtype(call.int)", "tile.h", "R", "tile.e", "divides(tile.e, E)",
+                        "tile.t", "tile.j", "'' if config.cache == 'default' else 'evict_first'",
+                        "tile.d", "divides(tile.d, D)", "config.stages", "causal", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
                     ),
                 ),
             ),

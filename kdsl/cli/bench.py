@@ -47,9 +47,9 @@ def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, product_rate: fl
     if (fault := fault_of(trial, choice.config)) is not None:
         raise error(f"'{kernel.name}' is wrong on {case.label}: {fault}", kernel.span, "run kdsl check on it")
     stopwatch = Stopwatch(trial, work)
-    copy = timing.copy_replay(stopwatch.recorder, work.moved, len(stopwatch.sets))
-    times = timing.race({"kernel": stopwatch.replay(choice.config), "copy": copy}, _ROUNDS)
-    taken, limit = times["kernel"], max(times["copy"], (work.operations or 0) / product_rate)
+    copies = timing.copy_replays(stopwatch.recorder, work.moved, len(stopwatch.sets))
+    times = timing.race({"kernel": stopwatch.replay(choice.config), **copies}, _ROUNDS)
+    taken, limit = times["kernel"], max(min(times[name] for name in copies), (work.operations or 0) / product_rate)
     return [
         f"{taken:.2f}",
         f"{work.moved / taken / 1e3:.0f}",

@@ -43,6 +43,7 @@ def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[s
         "name": variant.name,
         "preferred": variant.preferred,
         "knobs": [_call("Knob", knob.name, knob.values, knob.default) for knob in variant.knobs],
+        "terms": list(map(python_literal, variant.terms.items())),
         "legal": list(map(python_literal, variant.legal)),
         "sensible": list(map(python_literal, variant.sensible)),
         "scratch": [_tensor(each.tensor, "True" if each.zeroed else None) for each in variant.scratch],

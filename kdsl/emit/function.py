@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kdsl.diagnostics import Span
 from kdsl.emit import operators, steps
 from kdsl.emit.accumulators import Accumulators
 from kdsl.emit.names import Namer
@@ -20,7 +21,7 @@ from kdsl.semantics.printing import Text, call
 
 # Globals that generated kernels use, and one that Triton's interpreter adds.
 RESERVED = ("tl", "kl", "libdevice", "triton", "range", "float", "interpreter_semantic")
-_WIDTH = 116
+_LONGEST_STORE = 64
 
 
 def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> steps.Function:
@@ -35,6 +36,10 @@ def program_count(launch: Launch) -> Formula:
 
 def _tile_count(index: Index, launch: Launch) -> Formula:
     return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
+
+
+def _span_of(equation: Equation) -> Span | None:
+    return None if equation.target.role == "scratch" else equation.span
 
 
 class _FunctionWriter:
@@ -57,14 +62,16 @@ class _FunctionWriter:
                 self._bind_tile(index, None if index.lo is ZERO else self.values.text(index.lo))
         self._block(nest.build_nest(stage))
         reversed_if = parameters.constant("OUTER_FIRST", "config.order == 'outer'") if reorders else None
+        overlaps = parameters.constant("OVERLAP", "config.overlap")
         return steps.Function(
             name,
             summary,
-            [row for group in parameters.groups() for row in _rows(group)],
+            parameters.groups(),
             parameters.unspecialized(),
             program,
             grid,
             reversed_if,
+            overlaps,
             parameters.int_type,
             self.scopes.current.body,
             [python_name(tensor.name) for tensor in parameters.tensors],
@@ -111,7 +118,9 @@ class _FunctionWriter:
         slices = (":" if dimension == tiling.dimensions[index] else "None" for dimension in range(tiling.rank))
         placement = f"[{', '.join(slices)}]" if tiling.rank > 1 else ""
         mask = scope.masks[index] = self.scopes.name(f"{name}_mask")
-        scope.add(steps.Lanes(name, start and start.text, self.values.block(index), placement, mask, in_range.text))
+        scope.add(
+            steps.Lanes(name, start.text if start else None, self.values.block(index), placement, mask, in_range.text)
+        )
         self.values.define(index, name)
 
     def _block(self, block: nest.Block) -> None:
@@ -131,33 +140,35 @@ class _FunctionWriter:
         if not written.isdisjoint(self._loaded):
             self.scopes.current.add(steps.Barrier())
         for equation, store in zip(block.stores, stores, strict=True):
-            for step in store:
-                self.scopes.current.add(step, None if equation.target.role == "scratch" else equation.span)
+            self.scopes.current.add(store, _span_of(equation))
 
     def _load_early(self, roots: list[Expr]) -> None:
-        """A load that comes after a reduction waits for its barrier, and then adds its own latency."""
+        """Loads are issued in order, so one that waits for a reduction or for another load holds up those after it."""
         pending, seen = roots[::-1], set(roots)
+        waits: dict[Expr, int] = {}
         while pending:
             node = pending.pop()
             if isinstance(node, Load) and not any(isinstance(part, Reduce) for part in walk(node)):
-                self.values.text(node)
-            elif not isinstance(node, Index) and not (isinstance(node, Reduce) and self.launch.stage.looped(node)):
+                waits[node] = sum(isinstance(part, Load) for part in walk(*node.subscripts))
+            if not isinstance(node, Index) and not (isinstance(node, Reduce) and self.launch.stage.looped(node)):
                 pending += [child for child in reversed(node.children) if child not in seen]
                 seen.update(node.children)
+        for load in sorted(waits, key=waits.__getitem__):
+            self.values.text(load)
 
-    def _store(self, equation: Equation) -> list[steps.Step]:
+    def _store(self, equation: Equation) -> steps.Step:
         target, values = equation.target, self.values
         value = values.tensor(equation.value)
         value = operators.narrowed(value, equation.value, target.element, self.parameters.element(target.element))
         present = self.parameters.presence_of(target)
         address, mask = values.access(target, equation.subscripts, equation.indices, equation.predicate)
-        body: list[steps.Step] = []
-        if len(f"{address}{value}{mask}") > _WIDTH - 24:
-            name = self.scopes.name(f"{target.name}_ptrs")
-            body.append(steps.Assign(name, address.text))
-            address = Text(name)
-        body.append(steps.Store(address.text, value.text, mask and mask.text, equation.accumulates))
-        return body if present is None else [steps.When(present, body)]
+        if present is None and len(f"{address}{value}{mask}") > _LONGEST_STORE:
+            address = values.named_address(target, address, equation.indices, _span_of(equation))
+        policy = None
+        if "cache" in self.launch.knobs and target.role != "scratch" and not equation.accumulates:
+            policy = self.parameters.constant("EVICT_STORES", "'evict_first' if config.cache == 'bypass' else ''")
+        store = steps.Store(address.text, value.text, mask.text if mask else None, equation.accumulates, policy)
+        return store if present is None else steps.When(present, [store])
 
     def _loop(self, loop: nest.Loop, is_last_pass: bool) -> None:
         index = loop.index
@@ -199,12 +210,3 @@ class _FunctionWriter:
         name = self.scopes.name(wanted)
         self.scopes.current.add(steps.Assign(name, value.text))
         return Text(name)
-
-
-def _rows(parameters: list[str]) -> list[list[str]]:
-    rows: list[list[str]] = []
-    for parameter in parameters:
-        if not rows or len(", ".join([*rows[-1], parameter])) >= _WIDTH:
-            rows.append([])
-        rows[-1].append(parameter)
-    return rows

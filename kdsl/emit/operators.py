@@ -87,6 +87,8 @@ def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], T
             return power if times > 0 else printing.apply("/", Text("1.0"), power)
         case "**":
             return call("kl.power", tensor(first), tensor(last))
+        case "div_rn" if last.reach < first.reach:
+            return call("kl.divide", tensor(first), tensor(last))
         case "/" if first.is_static and last.is_static:  # Python would raise on a zero
             return printing.apply("/", text(first), tensor(last))
         case _ if name in _FUNCTIONS:

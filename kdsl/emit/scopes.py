@@ -19,6 +19,7 @@ class Scope:
     body: list[steps.Step] = field(default_factory=list)
     masks: dict[Index, str | None] = field(default_factory=dict)  # of the indices bound here
     values: dict[Expr, Text] = field(default_factory=dict)
+    addresses: dict[Text, Text] = field(default_factory=dict)  # those that have names
     _commented: Span | None = None
 
     def add(self, step: steps.Step, span: Span | None = None) -> None:

@@ -115,6 +115,7 @@ class Store(Step):
     value: str
     mask: str | None
     accumulates: bool
+    policy: str | None
 
 
 @dataclass(frozen=True)
@@ -133,11 +134,12 @@ class GridAxis:
 class Function:
     name: str
     summary: str
-    parameter_rows: list[list[str]]
+    parameter_groups: list[list[str]]
     unspecialized: list[str]
     program: str
     grid: list[GridAxis]
     reversed_if: str | None
+    overlaps: str
     int_type: str
     body: list[Step]
     # What the runtime passes: pointers, scalars, each tensor's strides, then the values of these formulas.

@@ -22,6 +22,16 @@ def _block(text: str, levels: int = 1) -> str:
     return textwrap.indent(text, "    " * levels)
 
 
+def _rows(items: list[str], width: int) -> list[list[str]]:
+    """As many to a row as fit when joined by commas."""
+    rows: list[list[str]] = []
+    for item in items:
+        if not rows or len(", ".join([*rows[-1], item])) >= width:
+            rows.append([])
+        rows[-1].append(item)
+    return rows
+
+
 @functools.cache
 def template(name: str) -> jinja2.Template:
     return _environment().get_template(name)
@@ -35,5 +45,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"python": python_literal, "block": _block, "tuple": tuple}
+    environment.filters |= {"python": python_literal, "block": _block, "rows": _rows, "tuple": tuple}
     return environment

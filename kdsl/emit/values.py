@@ -190,6 +190,13 @@ class Values:
             address = call("tl.broadcast_to", address, self.shape(indices))
         return address, self.mask(indices, checks)
 
+    def named_address(self, tensor: Tensor, address: Text, indices: Iterable[Index], span: Span | None) -> Text:
+        home = self._scopes.home(indices)
+        if address not in home.addresses:
+            home.addresses[address] = Text(self._scopes.name(f"{tensor.name}_ptrs", home))
+            home.add(steps.Assign(home.addresses[address].text, address.text), span)
+        return home.addresses[address]
+
     def _render(self, node: Expr) -> Text:
         match node:
             case Const():
@@ -230,15 +237,12 @@ class Values:
         address, mask = self.access(node.tensor, node.subscripts, node.reach, TRUE)
         present = self._parameters.presence_of(node.tensor)
         if present is None and len(f"{address}{mask}") > _LONGEST_ADDRESS_AND_MASK:
-            home = self._scopes.home(node.reach)
-            name = self._scopes.name(f"{node.tensor.name}_ptrs", home)
-            home.add(steps.Assign(name, address.text), self.span_of(node))
-            address = Text(name)
+            address = self.named_address(node.tensor, address, node.reach, self.span_of(node))
         args = [address.text, *([] if mask is None else [mask.text])]
         if mask is not None and node.is_integer:
             args.append("other=0")
         if self._is_streamed(node):
-            policy = self._parameters.constant("EVICT", "'evict_first' if config.cache == 'stream' else ''")
+            policy = self._parameters.constant("EVICT", "'' if config.cache == 'default' else 'evict_first'")
             args.append(f"eviction_policy={policy}")
         value = operators.widened(call("tl.load", *args), node.tensor.element, self._parameters.int_type)
         absent = {F32: "0.0", BOOL: "False"}.get(node.types, "0")

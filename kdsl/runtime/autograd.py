@@ -66,6 +66,10 @@ class _Function(torch.autograd.Function):
             named[each.name] for each in signature.tensors if each.role == "inout" and named[each.name] is not None
         ]
         ctx.mark_dirty(*updated)
+        # An output that no `grad` line names a gradient for is a saved statistic.
+        followed = max((len(gradient.upstream) for gradient in recorded.gradients), default=len(signature.tensors))
+        declared = [each.name for each in signature.tensors if each.role == "output"]
+        ctx.mark_non_differentiable(*(named[name] for name in declared[followed:] if named[name] is not None))
         return (*outputs, *updated)
 
     @staticmethod
@@ -85,7 +89,7 @@ class _Function(torch.autograd.Function):
         for gradient in (each for each in recorded.gradients if set(needed) & set(each.inputs)):
             known = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
             outputs = (each.name for each in tensors if each.role == "output")
-            known.update(zip(gradient.upstream, map(by_output.get, outputs), strict=True))
+            known.update(zip(gradient.upstream, map(by_output.get, outputs), strict=False))
             found |= _run(gradient, known, recorded.package)
         return (None, None, *(found.get(each.name) if each.name in needed else None for each in tensors))
 

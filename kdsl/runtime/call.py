@@ -12,6 +12,7 @@ from kdsl.runtime import overlap
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.description import Signature
 from kdsl.runtime.internals import gpu
+from kdsl.runtime.internals.compiler import Launcher
 from kdsl.runtime.launches import Program, Step
 
 _INTEGER_LIMITS = {"i32": 2**31, "i64": 2**63}
@@ -49,7 +50,7 @@ class Call:
         if index is not None and index != gpu.current_index():
             with torch.cuda.device(index):
                 return self(passed, scalars)
-        tensors = [*passed, *self._scratch_slots]
+        tensors: list[Any] = [*passed, *self._scratch_slots]
         for at, allocate in self._fresh:
             tensors[at] = allocate()
         args: list[Any] = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -67,8 +68,8 @@ class Call:
         for at in self._cleared:
             tensors[at].detach().zero_()
         stream = 0 if index is None else gpu.current_stream(index)
-        for launch, pick, fixed in self._launches:
-            launch(stream, *pick(args), *fixed)
+        for (launch, head), pick, fixed in self._launches:
+            launch(stream, *head, *pick(args), *fixed)
         return self._result(tensors)
 
     def _pairs_to_keep_apart(self, binding: Binding) -> list[tuple[int, int, int, int]]:
@@ -99,9 +100,7 @@ class Call:
             self._known_apart.add((a, b, distance))
 
 
-def _prepare(
-    step: Step, slots: dict[str, int], device: torch.device
-) -> tuple[Callable[..., None], Any, tuple[Any, ...]]:
+def _prepare(step: Step, slots: dict[str, int], device: torch.device) -> tuple[Launcher, Any, tuple[Any, ...]]:
     """The launcher, what picks its arguments from the call's, and the arguments that never change."""
     if device.type == "cuda":
         launch = gpu.launcher(step.request, step.programs, device)

@@ -16,8 +16,19 @@ def variant_of(config: Config, variants: tuple[Variant, ...]) -> Variant | None:
     return next((variant for variant in variants if variant.name == config.get("variant")), None)
 
 
+class _Known(dict[str, Any]):
+    """A call's values and some knobs, with the variant's terms worked out when they are asked for."""
+
+    def __init__(self, variant: Variant, values: Values) -> None:
+        super().__init__(values)
+        self._terms = dict(variant.terms)
+
+    def __missing__(self, name: str) -> Any:
+        return evaluate(self._terms[name], self)
+
+
 def with_knobs(variant: Variant, config: Config, values: Values) -> dict[str, Any]:
-    return {**values, **{knob.variable: config[knob.name] for knob in variant.knobs}}
+    return _Known(variant, {**values, **{knob.variable: config[knob.name] for knob in variant.knobs}})
 
 
 def is_legal(variant: Variant, config: Config, values: Values) -> bool:
@@ -40,7 +51,7 @@ def default_config(variants: tuple[Variant, ...], values: Values) -> Config | No
 
 def variant_default(variant: Variant, values: Values) -> Config | None:
     """The knobs' defaults, or the legal configuration nearest to them."""
-    known = dict(values)
+    known = _Known(variant, values)
     chosen: dict[str, Value] = {"variant": variant.name}
     for knob in variant.knobs:
         known[knob.variable] = chosen[knob.name] = _nearest(knob, evaluate(knob.default, known))
@@ -56,9 +67,9 @@ def neighbours(variant: Variant, config: Config) -> Iterator[Config]:
     """The configurations that are one step away in one knob."""
     for knob in variant.knobs:
         at = knob.values.index(config[knob.name])
-        for other in (at - 1, at + 1):
-            if 0 <= other < len(knob.values):
-                yield {**config, knob.name: knob.values[other]}
+        for other, value in enumerate(knob.values):
+            if abs(other - at) == 1 or (other != at and isinstance(value, str)):
+                yield {**config, knob.name: value}
 
 
 def _outwards(variant: Variant, start: Config) -> Iterator[Config]:
@@ -76,7 +87,7 @@ def _offers(knob: Knob, value: object) -> bool:
 
 
 def _nearest(knob: Knob, wanted: Any) -> Value:
-    if isinstance(wanted, str):
+    if isinstance(wanted, str | bool):
         return wanted if wanted in knob.values else knob.values[0]
     return min(knob.values, key=lambda value: abs(math.log(int(value) / wanted)))
 

@@ -77,6 +77,7 @@ class Launch:
     function: Any
     programs: Formula
     warps: Formula
+    overlaps: Formula  # whether it may start early; if so it must wait before it touches memory
     tensors: tuple[str, ...]
     scalars: tuple[str, ...]
     values: tuple[Formula, ...]
@@ -91,3 +92,4 @@ class Variant:
     sensible: tuple[Formula, ...]  # a configuration that fails one can run, but is not worth timing
     launches: tuple[Launch, ...]
     scratch: tuple[Tensor, ...] = ()
+    terms: tuple[tuple[str, Formula], ...] = ()  # names for formulas that the others use

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import triton
+
 from kdsl.runtime import configs, formula, tables
 from kdsl.runtime.autograd import RecordedCall
 from kdsl.runtime.binding import Binding, bind
@@ -77,7 +79,10 @@ class Kernel:
             raise TypeError(
                 f"{self.name}: a tensor has no memory of its own; tracing and functorch transforms are not supported"
             )
-        plain = self.prepare(binding, self.choose(binding).config)
+        try:
+            plain = self.prepare(binding, self.choose(binding).config)
+        except triton.OutOfResources:  # tuned on a smaller shape, or with narrower types
+            plain = self.prepare(binding, self._default(binding))
         call: Callable[[Sequence[Any], Sequence[Any]], Any] = plain
         if any(tensor is not None and tensor.requires_grad for tensor in arguments[0]):
             call = RecordedCall(self.name, self._package, self.signature, self._gradients, binding, plain)
@@ -105,6 +110,7 @@ class Kernel:
         """Only sizes that a tile or a grid depends on count, so a cache's capacity does not."""
         signature, values = self.signature, binding.values
         formulas = [each for v in self.variants for each in (*v.sensible, *(launch.programs for launch in v.launches))]
+        formulas += [each for variant in self.variants for _, each in variant.terms]
         used = {name for each in formulas for name in formula.variables(each)}
         names = [*(name for name, _ in signature.types), *(option.name for option in signature.options)]
         optional = [each.name for each in (*signature.tensors, *signature.scalars) if each.optional]  # type: ignore[attr-defined]
@@ -128,11 +134,14 @@ class Kernel:
             suits = configs.is_sensible if distance else configs.is_legal
             if distance <= tables.FARTHEST and variant is not None and suits(variant, entry.config, values):
                 return Choice(entry.config, entry)
-        default = configs.default_config(self.variants, values)
+        return Choice(self._default(binding), None)
+
+    def _default(self, binding: Binding) -> Config:
+        default = configs.default_config(self.variants, self.values(binding))
         if default is None:
-            sizes = ", ".join(f"{name} = {size}" for name, size in shape.sizes.items())
+            sizes = ", ".join(f"{name} = {size}" for name, size in self.shape(binding).sizes.items())
             raise ValueError(f"{self.name}: its tune block leaves no configuration for {sizes}; widen the block")
-        return Choice(default, None)
+        return default
 
     def launches(self, binding: Binding, config: Config) -> Program:
         variant, values = configs.variant_of(config, self.variants), self.values(binding)

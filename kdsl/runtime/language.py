@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
@@ -21,6 +24,14 @@ def widest(*dtypes: tl.dtype) -> tl.dtype:
     if any(dtype.is_floating() for dtype in dtypes):
         return tl.float32
     return tl.int64 if tl.int64 in dtypes else tl.int32
+
+
+@triton.jit
+def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
+    """An overlapped launch starts while the one before it still runs, and touches no memory until that has ended."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -54,6 +65,17 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         if dtype.primitive_bitwidth == 8 and x.dtype != tl.int1:
             x = tl.minimum(tl.maximum(x, lowest(dtype)), highest(dtype))
         return x.to(dtype)
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiplies by the reciprocal, then corrects by the remainder. Where lanes share `b`, that beats `div_rn`."""
+    scale = tl.where(tl.abs(b) < 2.0**-100, 2.0**64, 1.0)  # or the reciprocal could overflow
+    a, b = a * scale, b * scale
+    reciprocal = 1.0 / b
+    quotient = a * reciprocal
+    corrected = tl.fma(tl.fma(-b, quotient, a), reciprocal, quotient)
+    return tl.where(tl.abs(corrected) < float("inf"), corrected, quotient)
 
 
 @triton.jit
@@ -131,7 +153,7 @@ def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tup
     """The new running maximum, the factor that brings earlier sums in line with it, and this tile's weights."""
     new_peak = maximum(peak, tile_peak)
     shift = finite_or_zero(new_peak)
-    return new_peak, tl.exp(peak - shift), tl.exp(score - shift)
+    return new_peak, tl.exp2((peak - shift) * LOG2_E), tl.exp2((score - shift) * LOG2_E)
 
 
 @triton.jit

@@ -58,9 +58,8 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
                 rank = len(tensors[name].shape)
                 args += layouts[name].kernel_strides(rank, tensors[name].folded) if name in layouts else [0] * rank
             args += [evaluate(each, values) for each in launch.values]
-            steps.append(
-                Step(launch, programs, Request(launch.function, tuple(args), evaluate(launch.warps, values), wide))
-            )
+            warps, overlaps = evaluate(launch.warps, values), evaluate(launch.overlaps, values)
+            steps.append(Step(launch, programs, Request(launch.function, tuple(args), warps, overlaps, wide)))
     cleared = (
         name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)
     )

@@ -1,6 +1,7 @@
 """Static expressions as the formulas that generated packages carry."""
 
 import math
+import re
 from collections.abc import Iterable
 
 from kdsl.semantics import build, printing
@@ -34,7 +35,8 @@ def knob_variable(name: str) -> str:
 
 
 def times(factors: Iterable[str]) -> str:
-    return " * ".join(factor for factor in factors if factor != "1") or "1"
+    """Each factor is a name, a call, or in brackets, which are dropped where they hold only a name."""
+    return " * ".join(re.sub(r"^\((\w+)\)$", r"\1", factor) for factor in factors if factor != "1") or "1"
 
 
 def largest(values: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, times
@@ -14,28 +15,33 @@ _TILES = tuple(2**power for power in range(15))
 _SPLITS = tuple(2**power for power in range(11))
 _WARPS = (1, 2, 4, 8, 16, 32)
 
+# In elements, unless they say otherwise.
 _LARGEST_TILE = 65536  # beyond this a compile takes minutes, and the result lives in spilled memory
 _LONGEST_HELD_ROW = 16384
-_USUAL_TILE = 2048
-_USUAL_LOOPED_TILE = 4096
-_ELEMENTS_PER_WARP = 512
+_SMALL_TILE, _USUAL_TILE, _LOOPED_TILE = 512, 2048, 4096
 _TRANSPOSE_EDGE = 64
-_MERGE_TILE, _MERGE_WIDTH, _MERGE_WARPS = 4096, 32, "4"
+_MERGE_TILE, _MERGE_WIDTH = 4096, 32
 _UNKNOWN_EXTENT = "128"
+_PREFETCH_BYTES = 65536  # every target has this much shared memory
+
+_ELEMENTS = "launch.elements"
+_THREADS = "config.warps * gpu.warp_size"
 
 
 def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Variant:
     space = _Space()
     launches = tuple(space.add_launch(*tile_stage(stage)) for stage in arrangement.stages)
+    tuned = [launch for launch in launches if launch.stage.purpose != "merge"]
     return Variant(
         arrangement.name,
         arrangement.summary,
         launches,
         scratch + arrangement.scratch,
-        space.knobs(),
-        space.legal(),
+        space.knobs(tuned),
+        {_ELEMENTS: largest(each for launch in tuned for each in _footprints(launch.tiling, launch.tiles))},
+        (_fits(launches), f"{_THREADS} <= 1024", "gpu.overlaps or not config.overlap"),
         space.sensible(),
-        space.preferred(arrangement.name),
+        _preferred(arrangement.name, tuned),
     )
 
 
@@ -43,7 +49,6 @@ def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Vari
 class _Space:
     """Launches share a knob when their indices share a name."""
 
-    launches: list[Launch] = field(default_factory=list)
     tile_defaults: dict[str, Formula] = field(default_factory=dict)
     extents: dict[str, list[Formula]] = field(default_factory=dict)
     split_defaults: dict[str, Formula] = field(default_factory=dict)
@@ -51,119 +56,124 @@ class _Space:
 
     def add_launch(self, stage: Stage, tiling: Tiling) -> Launch:
         is_merge = stage.purpose == "merge"
-        loops = any(stage.looped(binder) for binder in (*stage.equations, *stage.reducers))  # type: ignore[arg-type]
-        budget = _MERGE_TILE if is_merge else _USUAL_LOOPED_TILE if loops else _USUAL_TILE
         tiles = {index: f"next_power_of_2({extent(index)})" for index in tiling.dimensions if index in stage.held}
         for index in (index for index in tiling.dimensions if index not in stage.held):  # innermost first
-            beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
-            used = largest(times(tiles.get(other, "1") for other in others) for others in beside)
-            room = str(budget) if used == "1" else f"{budget} // ({used})"
-            rivals = any(other in tiling.contiguous and other not in tiles for others in beside for other in others)
-            if is_merge and index in tiling.contiguous:
-                room = f"min({room}, {_MERGE_WIDTH})"
-            elif rivals:
-                room = f"min({room}, {_TRANSPOSE_EDGE})"
-            elif index in stage.grid and index not in tiling.contiguous and not is_merge:
-                room = f"min({room}, {_spare(stage, index, tiles)})"
-            default = f"fit({_likely_extent(index, stage)}, {room})"
-            tiles[index] = default if is_merge else _tile_knob(index)
+            default = f"fit({_likely_extent(index, stage)}, {_room(index, stage, tiling, tiles)})"
+            tiles[index] = default if is_merge else knob_name(f"tile.{index.name}")
             if not is_merge:
                 self.tile_defaults.setdefault(tiles[index], default)
                 self.extents.setdefault(tiles[index], []).append(_likely_extent(index, stage))
+        if is_merge:
+            return Launch(stage, tiling, tiles, f"fit(8, {largest(_footprints(tiling, tiles))} // 512)", frozenset())
         self._add_splits(stage, tiles)
-        obeyed = {"cache"} | ({"stages"} if loops else set())
+        obeyed = {"cache"} | ({"stages"} if stage.has_loops else set())
         if not stage.reducers and len(tiling.contiguous.intersection(stage.grid)) > 1:
             obeyed.add("order")
-        launch = Launch(
-            stage, tiling, tiles, _MERGE_WARPS if is_merge else "config.warps", frozenset(() if is_merge else obeyed)
-        )
-        self.launches.append(launch)
-        return launch
+        return Launch(stage, tiling, tiles, "config.warps", frozenset(obeyed))
 
     def _add_splits(self, stage: Stage, tiles: dict[Index, Formula]) -> None:
-        programs = [_tile_count(index, stage, tiles) for index in stage.grid if not isinstance(index.hi, Knob)]
-        for index in stage.indices:
-            if isinstance(index, Strided):
-                knob = knob_name(f"split.{index.name}")
-                count = _tile_count(index, stage, tiles)
-                self.split_limits.setdefault(knob, count)
-                self.split_defaults.setdefault(knob, f"fit({count}, 4 * gpu.sms // max({times(programs)}, 1))")
-                programs += [] if knob in programs else [knob]
+        programs = [_tile_count(index, stage, tiles) for index in _rows(stage)]
+        # A program that holds whole rows leaves a large partial result, so there should be few of them.
+        wanted = "2 * gpu.sms" if any(not isinstance(index.hi, Knob) for index in stage.held) else "4 * gpu.sms"
+        for index in (index for index in stage.indices if isinstance(index, Strided)):
+            knob, count = knob_name(f"split.{index.name}"), _tile_count(index, stage, tiles)
+            share = f"{wanted} // max({times(programs)}, 1)" if programs else wanted
+            self.split_limits.setdefault(knob, count)
+            self.split_defaults.setdefault(knob, f"fit({count}, {share})")
+            programs += [] if knob in programs else [knob]
 
-    def knobs(self) -> tuple[KnobRange, ...]:
-        ranges = [KnobRange(name, _TILES, default) for name, default in self.tile_defaults.items()]
-        ranges += [KnobRange(name, _SPLITS, default) for name, default in self.split_defaults.items()]
-        ranges.append(KnobRange("warps", _WARPS, f"fit(16, {self._footprint()} // {_ELEMENTS_PER_WARP})"))
-        others = (
-            KnobRange("stages", (1, 2, 3, 4), "1"),
-            KnobRange("cache", ("default", "stream"), "'default'"),
+    def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:
+        loads = max(_matrices_loaded(launch.stage) for launch in launches)
+        optional = (
+            KnobRange("stages", (1, 2, 3, 4), f"3 if {_ELEMENTS} <= {_PREFETCH_BYTES // (8 * loads)} else 1"),
+            KnobRange("cache", ("default", "stream", "bypass"), "'default'"),
             KnobRange("order", ("inner", "outer"), "'inner'"),
         )
-        return (*ranges, *(each for each in others if any(each.name in launch.knobs for launch in self.launches)))
-
-    def legal(self) -> tuple[Formula, ...]:
-        return f"{self._footprint(self.launches)} <= {_LARGEST_TILE}", "config.warps * gpu.warp_size <= 1024"
+        return (
+            *(KnobRange(name, _TILES, default) for name, default in self.tile_defaults.items()),
+            *(KnobRange(name, _SPLITS, default) for name, default in self.split_defaults.items()),
+            KnobRange("warps", _WARPS, f"fit(16, max({_ELEMENTS} // 512, min({_ELEMENTS} // 128, 4)))"),
+            *(knob for knob in optional if any(knob.name in launch.knobs for launch in launches)),
+            KnobRange("overlap", (False, True), "gpu.overlaps"),
+        )
 
     def sensible(self) -> tuple[Formula, ...]:
-        threads = "config.warps * gpu.warp_size"
         return (
             *(f"{knob} <= next_power_of_2({largest(extents)})" for knob, extents in self.extents.items()),
             *(f"{knob} <= next_power_of_2({count})" for knob, count in self.split_limits.items()),
-            f"config.warps == 1 or 2 * {threads} <= {self._footprint()}",
-            f"{self._footprint()} <= 64 * {threads}",
+            f"config.warps == 1 or 2 * {_THREADS} <= {_ELEMENTS}",
+            f"{_ELEMENTS} <= 64 * {_THREADS}",
         )
 
-    def preferred(self, name: str) -> Formula:
-        if name == "split":
-            first = self.launches[0]
-            rows = [extent(i) for i in first.stage.grid if not isinstance(i.hi, Knob)]
-            if not self.split_limits:
-                shared = [
-                    index for index in first.stage.grid if all(index in each.stage.grid for each in self.launches)
-                ]
-                return f"{times(f'({extent(index)})' for index in shared)} < gpu.sms and {largest(rows)} > {_LONGEST_HELD_ROW}"
-            # A program takes one row of a contiguous reduction, but a tile of the columns of a strided one.
-            programs = times(
-                f"cdiv({extent(i)}, {_MERGE_WIDTH})" if i in first.tiling.contiguous else f"({extent(i)})"
-                for i in first.stage.grid
-                if not isinstance(i.hi, Knob)
-            )
-            reduced = [index for index in first.stage.indices if isinstance(index, Strided)]
-            long = _LONGEST_HELD_ROW if first.tiling.contiguous.intersection(reduced) else _USUAL_TILE // _MERGE_WIDTH
-            return (
-                f"{programs} < 2 * gpu.sms and {times(f'({_likely_extent(i, first.stage)})' for i in reduced)} > {long}"
-            )
-        if name in ("row", "columns"):
-            held = (
-                times(launch.tiles[index] for index in footprint if index in launch.stage.held)
-                for launch in self._tuned()
-                for footprint in launch.tiling.footprints
-            )
-            return f"{largest(held)} <= {_LONGEST_HELD_ROW}"
+
+def _fits(launches: tuple[Launch, ...]) -> Formula:
+    merges = [launch for launch in launches if launch.stage.purpose == "merge"]
+    return f"{largest([_ELEMENTS, *(each for launch in merges for each in _held(launch))])} <= {_LARGEST_TILE}"
+
+
+def _held(launch: Launch) -> list[Formula]:
+    spans = ([index for index in footprint if index in launch.stage.held] for footprint in launch.tiling.footprints)
+    return [times(launch.tiles[index] for index in span) for span in spans]
+
+
+def _room(index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula]) -> Formula:
+    """How large a default tile of the index may be, beside the tiles of the indices inside it."""
+    if stage.purpose == "merge" or stage.has_loops:
+        budget = str(_MERGE_TILE if stage.purpose == "merge" else _LOOPED_TILE)
+    else:  # a small problem takes small tiles, to reach more multiprocessors
+        work = times(f"({extent(each)})" for each in dict.fromkeys((*stage.grid, *tiling.footprints[0])))
+        budget = f"min({_USUAL_TILE}, max({_SMALL_TILE}, {work} // (2 * gpu.sms)))"
+    beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
+    used = largest(times(tiles.get(other, "1") for other in others) for others in beside)
+    room = budget if used == "1" else f"{budget} // ({used})"
+    if stage.purpose == "merge":
+        return f"min({room}, {_MERGE_WIDTH})" if index in tiling.contiguous else room
+    if any(other in tiling.contiguous and other not in tiles for others in beside for other in others):
+        return f"min({room}, {_TRANSPOSE_EDGE})"
+    if stage.has_loops and index in stage.grid and index not in tiling.contiguous:
+        others = (_tile_count(each, stage, tiles) for each in _rows(stage) if each is not index)
+        return f"min({room}, {times([f'({extent(index)})', *others])} // (2 * gpu.sms))"
+    if index in tiling.contiguous and index in stage.grid and stage.has_loops and stage.reducers:
+        return f"min({room}, {4 * _TRANSPOSE_EDGE})"  # columns, with room left for a tile of the rows that are summed
+    return room
+
+
+def _preferred(name: str, launches: list[Launch]) -> Formula:
+    """When an untuned call should take the variant, if it has taken none of those before it."""
+    if name in ("row", "columns"):
+        return f"{largest(each for launch in launches for each in _held(launch))} <= {_LONGEST_HELD_ROW}"
+    if name != "split":
         return "True"
+    stage, contiguous = launches[0].stage, launches[0].tiling.contiguous
+    long: list[Index] = [index for index in stage.indices if isinstance(index, Strided)]
+    rows = _rows(stage)
+    if not long:  # equations that would otherwise share a launch over their common indices
+        rows = [index for index in rows if all(index in launch.stage.grid for launch in launches)]
+        long = [index for index in _rows(stage) if index not in rows]
+    # One program takes one row of a contiguous reduction, but many columns of a strided one.
+    programs = times(f"cdiv({extent(i)}, {_MERGE_WIDTH})" if i in contiguous else f"({extent(i)})" for i in rows)
+    length = times(f"({_likely_extent(index, stage)})" for index in long)
+    limit = _LONGEST_HELD_ROW if contiguous.intersection(long) else _LOOPED_TILE // _MERGE_WIDTH
+    return f"{programs} < 4 * gpu.sms and {length} > {limit}"
 
-    def _tuned(self) -> list[Launch]:
-        return [launch for launch in self.launches if launch.stage.purpose != "merge"]
 
-    def _footprint(self, launches: list[Launch] | None = None) -> Formula:
-        """The elements in the largest tile."""
-        chosen = self._tuned() if launches is None else launches
-        return largest(times(each.tiles[i] for i in indices) for each in chosen for indices in each.tiling.footprints)
+def _rows(stage: Stage) -> list[Index]:
+    """The grid without its parts."""
+    return [index for index in stage.grid if not isinstance(index.hi, Knob)]
 
 
-def _tile_knob(index: Index) -> str:
-    return knob_name(f"tile.{index.name}")
+def _footprints(tiling: Tiling, tiles: Mapping[Index, Formula]) -> list[Formula]:
+    return [times(tiles[index] for index in footprint) for footprint in tiling.footprints]
+
+
+def _matrices_loaded(stage: Stage) -> int:
+    loads = [node for node in walk(*stage.expressions) if isinstance(node, Load)]
+    return max(1, sum(not any(load.reach < other.reach for other in loads) for load in loads))
 
 
 def _tile_count(index: Index, stage: Stage, tiles: dict[Index, Formula]) -> Formula:
     length = _likely_extent(index, stage)
     return f"cdiv({length}, {tiles[index]})" if index in tiles else f"({length})"
-
-
-def _spare(stage: Stage, index: Index, tiles: dict[Index, Formula]) -> Formula:
-    """The largest tile of an index that still leaves a few programs for each multiprocessor."""
-    others = [each for each in stage.grid if each is not index and not isinstance(each.hi, Knob)]
-    return f"{times([f'({extent(index)})', *(_tile_count(each, stage, tiles) for each in others)])} // (2 * gpu.sms)"
 
 
 def _likely_extent(index: Index, stage: Stage) -> Formula:

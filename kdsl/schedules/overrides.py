@@ -7,6 +7,7 @@ from kdsl.schedules.formulas import formula, knob_name
 from kdsl.schedules.plan import KnobRange, Variant
 from kdsl.semantics.expr import Const, Expr, Knob, Op, rewrite, walk
 from kdsl.semantics.kernel import KnobSetting, Requirement, Tuning
+from kdsl.semantics.printing import show
 
 
 def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant], list[Diagnostic]]:
@@ -42,11 +43,15 @@ def _narrow(variant: Variant, settings: dict[str, KnobSetting], requirements: tu
 
 
 def _with_values(knob: KnobRange, setting: KnobSetting) -> KnobRange:
-    if isinstance(knob.values[0], int):
+    if type(knob.values[0]) is int:
         return replace(knob, values=tuple(sorted(map(int, setting.values))))
     for value in setting.values:
-        if value not in knob.values:
-            raise error(f"{knob.name} cannot be {value}", setting.span, f"pick from {', '.join(map(str, knob.values))}")
+        if value not in knob.values or type(value) is not type(knob.values[0]):
+            raise error(
+                f"{knob.name} cannot be {value}",
+                setting.span,
+                f"pick from {', '.join(show(Const(each)) for each in knob.values)}",
+            )
     return replace(knob, values=setting.values)
 
 

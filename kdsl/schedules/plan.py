@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics.dtypes import Element
@@ -33,17 +34,21 @@ class Stage:
     grid: tuple[Index, ...]
     held: frozenset[Index] = frozenset()
 
-    @property
+    @cached_property
     def expressions(self) -> tuple[Expr, ...]:
         return tuple(part for equation in self.equations for part in equation.expressions)
 
-    @property
+    @cached_property
     def indices(self) -> tuple[Index, ...]:
         return tuple(node for node in walk(*self.expressions) if isinstance(node, Index))
 
-    @property
+    @cached_property
     def reducers(self) -> tuple[Reduce, ...]:
         return tuple(node for node in walk(*self.expressions) if isinstance(node, Reduce))
+
+    @property
+    def has_loops(self) -> bool:
+        return any(map(self.looped, self.equations)) or any(map(self.looped, self.reducers))
 
     def looped(self, binder: Equation | Reduce) -> tuple[Index, ...]:
         """A reducer loops even over an index of the grid, since it needs all of it."""
@@ -94,6 +99,7 @@ class Variant:
     launches: tuple[Launch, ...]
     scratch: tuple[Scratch, ...]
     knobs: tuple[KnobRange, ...]
+    terms: Mapping[str, Formula]  # names for formulas that the others use
     legal: tuple[Formula, ...]  # a configuration that fails one cannot run
     sensible: tuple[Formula, ...]  # one that fails these is not worth timing
     preferred: Formula  # when an untuned call should take this variant

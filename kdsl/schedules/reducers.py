@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Op, Reduce
+from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, walk
 from kdsl.semantics.prover import Prover
 
 ONLINE = ("sum_of_exp", "first_at_max")
 UNWEIGHTED = Const(1.0)
+_DEEPEST_FACTOR = 3
 
 
 def over(domain: Reduce, kind: str, body: Expr, value: Expr | None = None) -> Reduce:
@@ -40,10 +41,11 @@ def to_primitives(node: Expr, prover: Prover) -> Expr:
     if not isinstance(node, Reduce):
         return node
     match node.kind:
-        case "fast_sum":
-            return over(node, "sum", node.body)
+        case "sum" | "fast_sum":
+            return _take_out_statistics(over(node, "sum", node.body), prover)
         case "mean":
-            return build.op("/", over(node, "sum", node.body), build.op("maximum", _count(node, prover), ONE))
+            total = _take_out_statistics(over(node, "sum", node.body), prover)
+            return build.op("/", total, build.op("maximum", _count(node, prover), ONE))
         case "logsumexp":
             total = over(node, "sum_of_exp", node.body, UNWEIGHTED)
             return build.op("+", _shift(node), build.op("log", total))
@@ -55,6 +57,29 @@ def to_primitives(node: Expr, prover: Prover) -> Expr:
             first = over(node, "first_at_max", node.body, node.indices[0])
             return build.select(build.op(">", _count(node, prover), ZERO), first, Const(-1))
     return node
+
+
+def _take_out_statistics(node: Reduce, prover: Prover) -> Expr:
+    """`sum(n: a * r)` as `sum(n: a) * r`, where `r` comes from a reducer that the sum then need not wait for."""
+    varying, statistic = _factor(node.body, node.indices, _DEEPEST_FACTOR)
+    if node.types != F32 or varying is None or statistic is None:
+        return node
+    scaled = build.op("*", over(node, "sum", varying), statistic)
+    return build.select(build.op(">", _count(node, prover), ZERO), scaled, ZERO)
+
+
+def _factor(node: Expr, indices: tuple[Index, ...], depth: int) -> tuple[Expr | None, Expr | None]:
+    """A product as its statistics, which the indices do not change, and the rest. None is a factor of 1."""
+    if node.reach.isdisjoint(indices) and any(isinstance(part, Reduce) for part in walk(node)):
+        return None, node
+    if not isinstance(node, Op) or node.op != "*" or depth == 0 or node.args[0] is node.args[1]:
+        return node, None
+    (left, a), (right, b) = (_factor(arg, indices, depth - 1) for arg in node.args)
+    return _times(left, right), _times(a, b)
+
+
+def _times(a: Expr | None, b: Expr | None) -> Expr | None:
+    return a if b is None else b if a is None else build.op("*", a, b)
 
 
 def to_one_pass(node: Expr, is_looped: Callable[[Reduce], bool], prover: Prover) -> Expr:

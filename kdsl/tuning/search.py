@@ -11,7 +11,8 @@ from kdsl.runtime.formula import Values
 # Times for a batch of configurations, in order. One that failed takes for ever.
 Measure = Callable[[Sequence[Config]], Sequence[float]]
 
-_LEADERS = 3
+_LEADERS = 2
+_NOISE = 0.005
 _MOST_CANDIDATES = 400
 # A variant this much slower than the best is left, after one step of climbing and then after more.
 _FIRST_MARGIN, _LATER_MARGIN = 3.0, 1.25
@@ -23,15 +24,17 @@ def search(
     """All that was tried, fastest first."""
     tried: dict[tuple[object, ...], tuple[Config, float]] = {}
 
-    def run(batch: Iterable[Config]) -> bool:
+    def run(batch: Iterable[Config]) -> None:
         fresh = {_key(config): config for config in batch if _key(config) not in tried}
         chosen = list(fresh.values())[: _MOST_CANDIDATES - len(tried)]
         tried.update((_key(config), (config, time)) for config, time in zip(chosen, measure(chosen), strict=True))
-        return bool(chosen)
 
     def ranked(variant: Variant | None = None) -> list[tuple[Config, float]]:
         own = (pair for pair in tried.values() if variant is None or pair[0]["variant"] == variant.name)
         return sorted(own, key=lambda pair: pair[1])
+
+    def bests() -> list[float]:
+        return [min((time for _, time in ranked(variant)), default=math.inf) for variant in variants]
 
     def around(margin: float, leaders: int, steps: int) -> Iterator[Config]:
         for variant in variants:
@@ -47,9 +50,12 @@ def search(
     )
     run([*filter(None, defaults), *usable])
     run(around(_FIRST_MARGIN, 1, steps=1))
-    # Knobs such as a tile and the warps often have to move together, which a single step cannot find.
-    while run(around(_LATER_MARGIN, _LEADERS, steps=1)) or run(around(_LATER_MARGIN, 1, steps=2)):
-        pass
+    steps = 1
+    while steps <= 2:
+        before = bests()
+        run(around(_LATER_MARGIN, _LEADERS if steps == 1 else 1, steps))
+        # Knobs such as a tile and the warps often have to move together, which a single step cannot find.
+        steps = 1 if any(now < (1 - _NOISE) * then for now, then in zip(bests(), before, strict=True)) else steps + 1
     return ranked()
 
 

@@ -60,7 +60,7 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             function(sets[0])
             # Not torch.cuda.graph, which collects garbage and empties the allocator's cache each time.
-            graph.capture_begin(pool=self._first and self._first.pool())
+            graph.capture_begin(pool=None if self._first is None else self._first.pool())
             try:
                 for each in sets:
                     function(each)
@@ -83,7 +83,10 @@ def race(replays: Mapping[Key, Replay], rounds: int) -> dict[Key, float]:
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
-def copy_replay(recorder: Recorder, bytes_moved: int, sets: int) -> Replay:
-    """A copy that reads and writes this many bytes in all."""
+def copy_replays(recorder: Recorder, bytes_moved: int, sets: int) -> dict[str, Replay]:
+    """Copies that read and write this many bytes in all. In a graph, either way can be much the slower."""
     sources = [torch.randn(max(bytes_moved // 4, 1), dtype=torch.bfloat16, device="cuda") for _ in range(sets)]
-    return recorder.record(torch.clone, sources)
+    return {
+        "copy by memcpy": recorder.record(torch.clone, sources),
+        "copy by kernel": recorder.record(torch.neg, sources),
+    }

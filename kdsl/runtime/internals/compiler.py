@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
+
+# A function and a tuple. It takes the stream, the tuple's items, then the kernel's arguments with addresses for tensors.
+Launcher = tuple[Callable[..., None], tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,13 @@ class Request:
     function: Any
     args: tuple[Any, ...]
     warps: int
+    overlaps: bool  # it may start before the launch ahead of it has ended
     wide: bool  # every integer is 64 bits
 
     def key(self, target: GPUTarget) -> tuple[Any, ...]:
         """Equal for requests that one binary serves."""
         specialization = _binder(self.function, target)(*self.args)[1]
-        return self.function, target, repr(specialization), self.warps, self.wide
+        return self.function, target, repr(specialization), self.warps, self.overlaps, self.wide
 
 
 def nvidia_target(capability: int) -> GPUTarget:
@@ -55,6 +60,8 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
         "debug": triton.knobs.runtime.debug,
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
     }
+    if request.overlaps:  # another vendor's backend refuses the option
+        options["launch_pdl"] = True
     with TRITON_LOCK:
         bound, specialization, _ = _binder(function, target)(*request.args)
         parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialization, options)

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kdsl.runtime.internals.compiler import Request, compile_request
+from kdsl.runtime.internals.compiler import Launcher, Request, compile_request
 from kdsl.runtime.layout import Layout
 
 # A build of PyTorch without a GPU has neither.
@@ -30,7 +30,8 @@ class Device:
 
     @property
     def values(self) -> dict[str, int]:
-        return {"gpu.sms": self.multiprocessors, "gpu.warp_size": self.warp_size}
+        overlaps = self.target is not None and self.target.backend == "cuda" and self.target.arch >= 90
+        return {"gpu.sms": self.multiprocessors, "gpu.warp_size": self.warp_size, "gpu.overlaps": overlaps}
 
 
 @functools.cache
@@ -56,8 +57,8 @@ def warm_disk_cache(request: Request, target: GPUTarget) -> None:
     triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
-def launcher(request: Request, programs: int, device: torch.device) -> Callable[..., None]:
-    """Takes the stream, then the function's arguments with addresses for tensors. Nothing is checked again."""
+def launcher(request: Request, programs: int, device: torch.device) -> Launcher:
+    """Nothing that the binary was specialised on is checked again."""
     target = describe(device).target
     key = (device, *request.key(target))
     if key not in _loaded:
@@ -66,9 +67,14 @@ def launcher(request: Request, programs: int, device: torch.device) -> Callable[
             compiled.run  # noqa: B018 (reading it loads the binary)
         _loaded.setdefault(key, compiled)
     compiled = _loaded[key]
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-
-    def launch(stream: int, *args: Any) -> None:
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *args)
-
-    return launch
+    run, unhooked = compiled.run, (compiled.packed_metadata, None, None, None)
+    if (
+        triton.__version__.startswith("3.6.")
+        and target
+        and target.backend == "cuda"
+        and not (run.global_scratch_size or run.profile_scratch_size)
+    ):
+        # Straight to the C stub, past a Python wrapper that only finds that there is no scratch to allocate.
+        flags = (run.launch_cooperative_grid, run.launch_pdl, None, None)
+        return functools.partial(run.launch, programs, 1, 1), (compiled.function, *flags, *unhooked)
+    return functools.partial(run, programs, 1, 1), (compiled.function, *unhooked)

@@ -1,6 +1,7 @@
 """Runs a Triton function on the CPU, one call at a time, with the interpreter's faults mended.
 
-Left alone it computes bf16 on raw bits, truncates casts to bf16, misrounds some to fp8, and has no libdevice.
+Left alone it computes bf16 on raw bits, truncates casts to bf16, misrounds some to fp8, rounds twice in an fma,
+and has no libdevice.
 """
 
 from __future__ import annotations
@@ -22,15 +23,13 @@ from triton.runtime.jit import JITFunction
 from kdsl.runtime import language
 from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES, TYPE_NAMES
 from kdsl.runtime.internals import TRITON_LOCK
-from kdsl.runtime.internals.compiler import Pointer, Request
+from kdsl.runtime.internals.compiler import Launcher, Pointer, Request
 
 _RAW_BITS = {TRITON_TYPES[name].name: TORCH_TYPES[name] for name in ("bf16", "e4m3", "e5m2")}
 _LIBDEVICE = {"tanh": np.tanh, "rint": np.rint, "pow": np.power, "fmod": np.fmod}
 
 
-def launcher(request: Request, programs: int) -> Callable[..., None]:
-    """Takes the same arguments as a GPU's launcher."""
-
+def launcher(request: Request, programs: int) -> Launcher:
     def launch(_stream: int, *args: Any) -> None:
         function = request.function
         with TRITON_LOCK, _patched(), np.errstate(all="ignore"):
@@ -40,7 +39,7 @@ def launcher(request: Request, programs: int) -> Callable[..., None]:
                 interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
                 _as_python(function.fn)(*values)
 
-    return launch
+    return launch, ()
 
 
 def _argument(parameter: Any, described: Any, value: Any, wide: bool) -> Any:
@@ -79,6 +78,7 @@ def _patched() -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         _mend_casts(scope)
         _mend_reductions(scope)
+        scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
         for name, function in _LIBDEVICE.items():
             scope.set_attr(libdevice, name, functools.partial(_elementwise, function))
         yield
@@ -90,6 +90,10 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     shaped = tl.broadcast(*operands) if len(operands) == 2 else operands
     data = function(*(operand.handle.data for operand in shaped))
     return tl.tensor(interpreter.TensorHandle(data, tl.float32), shaped[0].type)
+
+
+def _fused_multiply_add(_builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return interpreter.TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(np.float32), tl.float32)
 
 
 def _mend_casts(scope: Any) -> None:
