@@ -13,11 +13,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import kdsl.kernels as kernels
 import torch
 import torch.nn.functional as F
 import triton
-
-import kdsl.kernels as kernels
 
 from benchmarks.peers import PEERS, Inputs, Peer, Peers
 from kdsl import reference
@@ -153,7 +152,7 @@ def host_microseconds() -> dict[str, float]:
 
 def row(result: Result) -> str:
     times = (result.best(name) for name in ("kdsl", "pytorch", "compile", "liger", "copy"))
-    of_copy = f"{result.against_copy:.0%}" if result.bytes_read >= _LARGE_INPUT else ""
+    of_copy = f"{result.against_copy:.0%}" + " \\*" * (result.bytes_read >= _LARGE_INPUT)
     cells = [
         f"`{result.kernel}`",
         result.shape,
@@ -168,9 +167,10 @@ def summary(results: list[Result]) -> list[str]:
         (f"{e.kernel} {e.shape}" for e in results if e.against_peers < 0.95),
         (f"{e.kernel} {e.shape}" for e in large if e.against_copy < 0.95),
     )
+    ratios = [each.against_peers for each in results]
+    mean = statistics.geometric_mean(ratios)
     return [
-        f"Against the fastest peer: geometric mean {statistics.geometric_mean(each.against_peers for each in results):.3f}"
-        f" over {len(results)} shapes, worst {min(each.against_peers for each in results):.3f}",
+        f"Against the fastest peer, on {len(results)} shapes: geometric mean {mean:.3f}, worst {min(ratios):.3f}",
         f"Below 0.95 of the fastest peer: {', '.join(slow) or 'none'}",
         f"Below 95% of a copy, of {len(large)} large shapes: {', '.join(short) or 'none'}",
         f"Most bytes allocated beyond outputs and partial sums: {max(each.extra_bytes for each in results)}",

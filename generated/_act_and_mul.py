@@ -34,11 +34,10 @@ def act_and_mul_tiled(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -46,11 +45,14 @@ def act_and_mul_tiled(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
+    kl.prefetch(x_ptrs_2, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
     x_2 = tl.load(x_ptrs_2, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
@@ -69,7 +71,7 @@ def act_and_mul_tiled(
 KERNEL = runtime.Kernel(
     format=1,
     name="act_and_mul",
-    code="ae3ad80b06aa",
+    code="37039528fadc",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -91,11 +93,11 @@ KERNEL = runtime.Kernel(
             name="tiled",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N // (2 * gpu.sms))))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (tile.n))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N // (2 * gpu.sms))))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (tile.n))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -103,7 +105,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -116,14 +118,14 @@ KERNEL = runtime.Kernel(
                     act_and_mul_tiled,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "act", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "divides(tile.n, N)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "act", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

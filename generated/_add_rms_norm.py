@@ -33,18 +33,21 @@ def add_rms_norm_split_partials(
     x_ptr, residual_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
+    EVEN_N: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(n_part * BLOCK_N, N, split_n * BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
 
@@ -68,11 +71,10 @@ def add_rms_norm_split(
     partial_sum_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes residual, x."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -82,11 +84,14 @@ def add_rms_norm_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+    kl.prefetch(residual_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
     residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
@@ -115,21 +120,23 @@ def add_rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes residual, x."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
+    kl.prefetch(residual_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
     residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
@@ -156,14 +163,14 @@ def add_rms_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes residual, x."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -207,7 +214,7 @@ def add_rms_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="add_rms_norm",
-    code="ee23497fd30e",
+    code="32aaa8e6dcd7",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -231,13 +238,13 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -245,7 +252,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -262,28 +269,29 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "residual", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "config.stages", "config.overlap",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
+                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     add_rms_norm_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "residual", "w", "partial_sum"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
+                        "next_power_of_2(split.n)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -292,10 +300,10 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -303,7 +311,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
@@ -315,14 +323,14 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
                         "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "next_power_of_2(N)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -331,12 +339,12 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -344,7 +352,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -357,14 +365,14 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "dtype(T)", "config.stages",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
+                        "divides(tile.n, N)", "dtype(T)", "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -57,12 +57,11 @@ def attention_split_partials(
     partial_sum_of_exp2_stride_4,
     B, h_tiles, G, i_tiles, I, j_part_tiles, J, split_j, D, E,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
-    BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVICT: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, ONE_J_TILE: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // j_part_tiles // i_tiles // h_tiles
     pid_h = pid // j_part_tiles // i_tiles % h_tiles
@@ -74,6 +73,10 @@ def attention_split_partials(
     h_mask = h < G * R
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None, None]
     i_mask = i < I
+    kl.follow_previous_launch(OVERLAP)
+    j_first = j_part * BLOCK_J
+    j_end = j_first + BLOCK_J if ONE_J_TILE else J
+    j_step = BLOCK_J if ONE_J_TILE else split_j * BLOCK_J
     peak = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
 
@@ -85,7 +88,7 @@ def attention_split_partials(
 
     # let pos = i + J - I
     pos = i + J - I
-    for j_start in range(j_part * BLOCK_J, J, split_j * BLOCK_J):
+    for j_start in range(j_first, j_end, j_step):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
         j_mask = j < J
         total_2_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
@@ -116,9 +119,12 @@ def attention_split_partials(
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < E) | EVEN_E
+        j_first_2 = j_part * BLOCK_J
+        j_end_2 = j_first_2 + BLOCK_J if ONE_J_TILE else J
+        j_step_2 = BLOCK_J if ONE_J_TILE else split_j * BLOCK_J
         peak_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
         total_2_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-        for j_start in range(j_part * BLOCK_J, J, split_j * BLOCK_J):
+        for j_start in range(j_first_2, j_end_2, j_step_2):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
             j_mask = j < J
 
@@ -163,10 +169,9 @@ def attention_split_merge(
     partial_sum_of_exp2_stride_2, partial_sum_of_exp2_stride_3, partial_sum_of_exp2_stride_4,
     h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // e_tiles // i_tiles // h_tiles
     pid_h = pid // e_tiles // i_tiles % h_tiles
@@ -180,6 +185,7 @@ def attention_split_merge(
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & i_mask)
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_parts * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
@@ -204,10 +210,9 @@ def attention_split_merge_2(
     partial_sum_of_exp1_stride_3,
     B, h_tiles, G, R, i_tiles, I, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, HAS_LSE: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -220,6 +225,7 @@ def attention_split_merge_2(
     i_mask = (i < I) | EVEN_I
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_parts * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
@@ -243,11 +249,10 @@ def attention_row(
     B, h_tiles, G, i_tiles, I, E, J, D,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, HAS_CAP: tl.constexpr, causal: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o, lse."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -264,16 +269,18 @@ def attention_row(
     j_mask = (j < J) | EVEN_J
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
     d_mask = (d < D) | EVEN_D
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
+    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+    kl.prefetch(q_ptrs, b_mask & h_mask & i_mask & d_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
     q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     quotient = h // R
     k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
     k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
@@ -315,13 +322,11 @@ def attention_looped(
     lse_stride_1, lse_stride_2,
     B, h_tiles, G, i_tiles, I, J, D, E,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
-    BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, HAS_LSE: tl.constexpr,
     EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -332,6 +337,7 @@ def attention_looped(
     h_mask = h < G * R
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None, None]
     i_mask = i < I
+    kl.follow_previous_launch(OVERLAP)
     peak = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
 
@@ -417,7 +423,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="b226de246dad",
+    code="b4a939f744d8",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -452,17 +458,17 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="B * (G * R) * I < 4 * gpu.sms and J > 128",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 4096 // (max(tile.d, tile.e)))"),
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(4096 // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(4096 // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 2 * gpu.tile // (max(tile.d, tile.e)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(2 * gpu.tile // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2 * gpu.tile // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
                 runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(J, tile.j), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
@@ -470,7 +476,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.j)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -493,22 +499,23 @@ KERNEL = runtime.Kernel(
                     attention_split_partials,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.j, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "k", "v", "slope", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(split.j, 1)",
                         "J", "split.j", "D", "E", "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
-                        "tile.j", "given.slope", "tile.d", "divides(tile.d, D)", "config.stages",
-                        "causal", "given.window", "given.cap", "tile.e", "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.j",
+                        "tiles(J, tile.j) == split.j", "given.slope", "tile.d", "divides(tile.d, D)",
+                        "config.stages", "causal", "given.window", "given.cap", "tile.e",
+                        "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     attention_split_merge,
                     programs="tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
                     warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=(),
                     values=(
@@ -522,14 +529,14 @@ KERNEL = runtime.Kernel(
                         "fit(E, min(4096 // (next_power_of_2(split.j)), 32))",
                         "divides(fit(E, min(4096 // (next_power_of_2(split.j)), 32)), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
-                        "dtype(T)", "config.overlap",
+                        "'early' if config.overlap == 'late' else config.overlap", "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
                     attention_split_merge_2,
                     programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), 32))) if with_lse else 0",
                     warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("lse", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
@@ -542,7 +549,7 @@ KERNEL = runtime.Kernel(
                         "fit(I, min(4096 // (next_power_of_2(split.j)), 32))",
                         "divides(fit(I, min(4096 // (next_power_of_2(split.j)), 32)), I)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
-                        "with_lse", "config.overlap",
+                        "config.overlap", "with_lse",
                     ),
                 ),
             ),
@@ -551,12 +558,12 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E)) <= 16384",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(2048, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E))))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2048, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.i * next_power_of_2(J) * next_power_of_2(D), tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2048, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(gpu.tile, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E))))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(gpu.tile, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.i * next_power_of_2(J) * next_power_of_2(D), tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
+                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(gpu.tile, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))"),
@@ -564,7 +571,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(I)",
@@ -578,7 +585,7 @@ KERNEL = runtime.Kernel(
                     attention_row,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("cap", "scale", "window"),
                     values=(
@@ -586,10 +593,10 @@ KERNEL = runtime.Kernel(
                         "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
                         "divides(next_power_of_2(E), E)", "next_power_of_2(E)",
                         "divides(next_power_of_2(J), J)", "next_power_of_2(J)",
-                        "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "given.slope",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.cap", "causal",
-                        "given.window", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "with_lse", "config.overlap",
+                        "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.slope",
+                        "given.cap", "causal", "given.window", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
                     ),
                 ),
             ),
@@ -598,16 +605,16 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 4096 // (max(tile.d, tile.e)))"),
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(4096 // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(4096 // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 2 * gpu.tile // (max(tile.d, tile.e)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(2 * gpu.tile // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2 * gpu.tile // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
@@ -615,7 +622,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -632,17 +639,17 @@ KERNEL = runtime.Kernel(
                     attention_looped,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "J", "D", "E",
-                        "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i", "tile.j", "given.slope",
-                        "tile.d", "divides(tile.d, D)", "config.stages", "causal", "given.window",
-                        "given.cap", "with_lse", "'evict_first' if config.cache == 'bypass' else ''",
-                        "tile.e", "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "config.overlap",
+                        "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i", "config.overlap",
+                        "tile.j", "given.slope", "tile.d", "divides(tile.d, D)", "config.stages",
+                        "causal", "given.window", "given.cap", "with_lse",
+                        "'evict_first' if config.cache == 'bypass' else ''", "tile.e",
+                        "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)",
                     ),
                 ),
             ),

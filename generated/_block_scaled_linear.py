@@ -35,11 +35,10 @@ def block_scaled_linear_split_partials(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
     w_scale_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, g_part_tiles, K, split_g,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_G: tl.constexpr,
+    ONE_G_TILE: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_part_tiles // n_tiles
     pid_n = pid // g_part_tiles % n_tiles
@@ -48,8 +47,12 @@ def block_scaled_linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None, None]
     n_mask = n < N
+    kl.follow_previous_launch(OVERLAP)
+    g_first = g_part * BLOCK_G
+    g_end = g_first + BLOCK_G if ONE_G_TILE else K // 128
+    g_step = BLOCK_G if ONE_G_TILE else split_g * BLOCK_G
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_G, 1), tl.float32)
-    for g_start in range(g_part * BLOCK_G, K // 128, split_g * BLOCK_G):
+    for g_start in range(g_first, g_end, g_step):
         g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
         g_mask = g < K // 128
 
@@ -86,7 +89,6 @@ def block_scaled_linear_split_merge(
     BLOCK_G_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -96,6 +98,7 @@ def block_scaled_linear_split_merge(
     n_mask = (n < N) | EVEN_N
     g_parts = tl.arange(0, BLOCK_G_PARTS).to(INT)[:, None, None]
     g_parts_mask = (g_parts < split_g) | EVEN_G_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + g_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
     partial_sum = tl.load(partial_sum_ptrs, g_parts_mask & m_mask & n_mask)
 
@@ -112,11 +115,10 @@ def block_scaled_linear_row(
     w_scale_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_G: tl.constexpr,
-    BLOCK_G: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_G: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -128,6 +130,7 @@ def block_scaled_linear_row(
     g_mask = (g < K // 128) | EVEN_G
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
     i_mask = (i < 128) | EVEN_I
+    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
     x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
@@ -155,12 +158,11 @@ def block_scaled_linear_looped(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
     w_scale_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_G: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -168,6 +170,7 @@ def block_scaled_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_N, 1), tl.float32)
     for g_start in range(0, K // 128, BLOCK_G):
         g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
@@ -202,7 +205,7 @@ def block_scaled_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="block_scaled_linear",
-    code="9379bfeb4a1c",
+    code="5ff8480186e0",
     module=__name__,
     signature=runtime.Signature(
         sizes=(
@@ -224,15 +227,15 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M * N < 4 * gpu.sms and (K / 128) > 128",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 4096 // (tile.i))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.g * tile.i), N * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.g * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile)"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 2 * gpu.tile // (tile.i))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.g * tile.i), N * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.g * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K / 128, tile.g), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.g * tile.i"),
@@ -240,7 +243,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.g)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(128)",
@@ -259,20 +262,22 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.g, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "x_scale", "w_scale", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.g, 1)", "K", "split.g",
-                        "dtype(call.int)", "tile.m", "tile.n", "tile.g", "tile.i",
-                        "divides(tile.i, 128)", "config.stages", "config.overlap",
+                        "dtype(call.int)", "tile.m", "tile.n",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.g",
+                        "tiles(K / 128, tile.g) == split.g", "tile.i", "divides(tile.i, 128)",
+                        "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     block_scaled_linear_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), 32)))",
                     warps="fit(8, next_power_of_2(split.g) * fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("y", "partial_sum"),
                     scalars=(),
                     values=(
@@ -291,11 +296,11 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K / 128) * next_power_of_2(128) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * next_power_of_2(128)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * tile.n * next_power_of_2(128)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * next_power_of_2(128)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * tile.n * next_power_of_2(128)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128)"),
@@ -303,7 +308,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -316,15 +321,15 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(K / 128), K / 128)",
                         "next_power_of_2(K / 128)", "divides(next_power_of_2(128), 128)",
-                        "next_power_of_2(128)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "next_power_of_2(128)", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -333,14 +338,14 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.i), 256))"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 4096 // (tile.n * tile.i))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.n * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, min(2 * gpu.tile, 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.i), 256))"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 2 * gpu.tile // (tile.n * tile.i))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.g * tile.n * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.n * tile.i"),
@@ -348,7 +353,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(128)",
@@ -363,14 +368,14 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "tile.g", "tile.i", "divides(tile.i, 128)",
-                        "config.stages", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "divides(tile.n, N)", "config.overlap", "tile.g", "tile.i",
+                        "divides(tile.i, 128)", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -36,19 +36,22 @@ def cross_entropy_split_partials(
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
     partial_sum_of_exp1_stride_1,
     M, v_part_tiles, V, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, ONE_V_TILE: tl.constexpr,
+    EVEN_V: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_part_tiles
     v_part = pid % v_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
+    v_first = v_part * BLOCK_V
+    v_end = v_first + BLOCK_V if ONE_V_TILE else V
+    v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
     peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
-    for v_start in tl.range(v_part * BLOCK_V, V, split_v * BLOCK_V, num_stages=STAGES):
+    for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
 
@@ -76,12 +79,12 @@ def cross_entropy_split_merge(
     BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes loss."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :]
     m_mask = (m < M) | EVEN_M
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
     v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
+    kl.follow_previous_launch(OVERLAP)
 
     # for m if label[m] != ignore:
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
@@ -106,22 +109,23 @@ def cross_entropy_row(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr, EVICT: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = (v < V) | EVEN_V
+    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+    kl.prefetch(logits_ptrs, m_mask & v_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # for m if label[m] != ignore:
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
     logits_2 = tl.load(logits_ptrs_2, m_mask & (label >= 0) & (label < V)).to(tl.float32)
@@ -138,14 +142,14 @@ def cross_entropy_looped(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
 
     # for m if label[m] != ignore:
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
@@ -173,7 +177,7 @@ def cross_entropy_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy",
-    code="c295d6f6b7ea",
+    code="2a360e1f2079",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -196,13 +200,13 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -210,7 +214,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.v)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.v <= next_power_of_2(V)",
@@ -228,20 +232,21 @@ KERNEL = runtime.Kernel(
                     cross_entropy_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.v, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("logits", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m", "tile.v",
-                        "divides(tile.v, V)", "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages", "config.overlap",
+                        "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.v",
+                        "tiles(V, tile.v) == split.v", "divides(tile.v, V)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     cross_entropy_split_merge,
                     programs="tiles(M, fit(M, min(4096 // (next_power_of_2(split.v)), 32)))",
                     warps="fit(8, next_power_of_2(split.v) * fit(M, min(4096 // (next_power_of_2(split.v)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("logits", "label", "loss", "partial_max", "partial_sum_of_exp1"),
                     scalars=("ignore",),
                     values=(
@@ -258,10 +263,10 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
@@ -269,7 +274,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
@@ -281,13 +286,14 @@ KERNEL = runtime.Kernel(
                     cross_entropy_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
                         "M", "V", "dtype(call.int)", "tile.m", "divides(next_power_of_2(V), V)",
-                        "next_power_of_2(V)", "'' if config.cache == 'default' else 'evict_first'",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "next_power_of_2(V)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -296,12 +302,12 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -309,7 +315,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.v <= next_power_of_2(V)",
@@ -322,13 +328,13 @@ KERNEL = runtime.Kernel(
                     cross_entropy_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "M", "V", "dtype(call.int)", "tile.m", "tile.v", "divides(tile.v, V)",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "M", "V", "dtype(call.int)", "tile.m", "config.overlap", "tile.v",
+                        "divides(tile.v, V)", "'' if config.cache == 'default' else 'evict_first'",
+                        "config.stages", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

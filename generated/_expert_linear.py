@@ -38,11 +38,10 @@ def expert_linear_row(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     n_tiles, N, p_part_tiles, K, split_p, P, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_P: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
@@ -51,15 +50,17 @@ def expert_linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    kl.follow_previous_launch(OVERLAP)
 
     # for e < E, p in starts[e]..starts[e + 1]:
     starts = tl.load(starts_ptr + e * starts_stride_0).to(INT)
     starts_2 = tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT)
+    p_first = starts + p_part * BLOCK_P
 
     # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
     w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
     w = tl.load(w_ptrs, n_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
-    for p_start in tl.range(starts + p_part * BLOCK_P, starts_2, split_p * BLOCK_P, num_stages=STAGES):
+    for p_start in tl.range(p_first, starts_2, split_p * BLOCK_P, num_stages=STAGES):
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
         p_mask = p < starts_2
 
@@ -78,23 +79,24 @@ def expert_linear_looped(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     n_tiles, N, p_part_tiles, split_p, K, P, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
     p_part = pid % p_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
 
     # for e < E, p in starts[e]..starts[e + 1]:
     starts = tl.load(starts_ptr + e * starts_stride_0).to(INT)
     starts_2 = tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT)
-    for p_start in range(starts + p_part * BLOCK_P, starts_2, split_p * BLOCK_P):
+    p_first = starts + p_part * BLOCK_P
+    for p_start in range(p_first, starts_2, split_p * BLOCK_P):
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
         p_mask = p < starts_2
         total_acc = tl.zeros((BLOCK_P, BLOCK_N, BLOCK_K), tl.float32)
@@ -120,7 +122,7 @@ def expert_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="5ff9554c177b",
+    code="1550d2067b9d",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -142,13 +144,13 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (next_power_of_2(K)), 256))"),
-                runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 4096 // (tile.n * next_power_of_2(K)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (next_power_of_2(K)), 256))"),
+                runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 2 * gpu.tile // (tile.n * next_power_of_2(K)))"),
                 runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 2 * gpu.sms // max(E * cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * next_power_of_2(K)"),
@@ -156,7 +158,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -170,16 +172,15 @@ KERNEL = runtime.Kernel(
                     expert_linear_row,
                     programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
                         "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "K", "split.p", "P", "M",
                         "dtype(call.int)", "tile.n", "divides(tile.n, N)",
-                        "divides(next_power_of_2(K), K)", "next_power_of_2(K)", "tile.p",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "divides(next_power_of_2(K), K)", "next_power_of_2(K)", "config.overlap",
+                        "tile.p", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "config.stages",
-                        "config.overlap",
                     ),
                 ),
             ),
@@ -188,14 +189,14 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
-                runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 4096 // (tile.n * tile.k))"),
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 2 * gpu.tile // (tile.n * tile.k))"),
                 runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 4 * gpu.sms // max(E * cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
@@ -203,7 +204,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
@@ -218,15 +219,15 @@ KERNEL = runtime.Kernel(
                     expert_linear_looped,
                     programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
                         "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "split.p", "K", "P", "M",
-                        "dtype(call.int)", "tile.n", "divides(tile.n, N)", "tile.p", "tile.k",
-                        "divides(tile.k, K)", "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.p",
+                        "tile.k", "divides(tile.k, K)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

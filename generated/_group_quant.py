@@ -37,11 +37,10 @@ def group_quant_split_partials(
     x_ptr, partial_max_ptr,
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     M, g_tiles, N, i_part_tiles, split_i,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_I: tl.constexpr, ONE_I_TILE: tl.constexpr, EVEN_I: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_part_tiles // g_tiles
     pid_g = pid // i_part_tiles % g_tiles
@@ -50,8 +49,12 @@ def group_quant_split_partials(
     m_mask = m < M
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
+    kl.follow_previous_launch(OVERLAP)
+    i_first = i_part * BLOCK_I
+    i_end = i_first + BLOCK_I if ONE_I_TILE else group
+    i_step = BLOCK_I if ONE_I_TILE else split_i * BLOCK_I
     peak_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
-    for i_start in tl.range(i_part * BLOCK_I, group, split_i * BLOCK_I, num_stages=STAGES):
+    for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
 
@@ -72,10 +75,9 @@ def group_quant_split_merge(
     scale_stride_0, scale_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     M, g_tiles, N, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_G: tl.constexpr,
-    EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, Q: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
 ):
     """Merges the partial results. Writes scale."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     pid_g = pid % g_tiles
@@ -85,6 +87,7 @@ def group_quant_split_merge(
     g_mask = (g < N // group) | EVEN_G
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[:, None, None]
     i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_max_ptrs = partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
     partial_max = tl.load(partial_max_ptrs, i_parts_mask & m_mask & g_mask)
 
@@ -103,11 +106,10 @@ def group_quant_split(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     M, g_tiles, N, i_tiles, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_I: tl.constexpr, EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_tiles // g_tiles
     pid_g = pid // i_tiles % g_tiles
@@ -120,9 +122,11 @@ def group_quant_split(
     i_mask = (i < group) | EVEN_I
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, None, :]
     i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
+    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & g_mask & i_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let v = x[m, g * group + i]
-    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
     v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
     partial_max = tl.load(partial_max_ptrs, m_mask & g_mask & i_parts_mask)
@@ -142,10 +146,9 @@ def group_quant_row(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     M, g_tiles, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_I: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_I: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes scale, y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     pid_g = pid % g_tiles
@@ -155,9 +158,11 @@ def group_quant_row(
     g_mask = g < N // group
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < group) | EVEN_I
+    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & g_mask & i_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let v = x[m, g * group + i]
-    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
     v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
@@ -182,12 +187,11 @@ def group_quant_looped(
     x_ptr, y_ptr, scale_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     M, g_tiles, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr, EVICT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
     """Each program loops along its rows. Writes scale, y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
     pid_g = pid % g_tiles
@@ -195,6 +199,7 @@ def group_quant_looped(
     m_mask = m < M
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
+    kl.follow_previous_launch(OVERLAP)
     peak_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
@@ -230,7 +235,7 @@ def group_quant_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="group_quant",
-    code="ded7cc7ceb1c",
+    code="6a68777b126f",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -261,14 +266,14 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M * (N / group) < 4 * gpu.sms and group > 16384",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(group, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(4096 // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(group, 2 * gpu.tile)"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(2 * gpu.tile // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
                 runtime.Knob("split.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(group, tile.i), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
@@ -276,7 +281,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.i)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(group)",
@@ -294,21 +299,22 @@ KERNEL = runtime.Kernel(
                     group_quant_split_partials,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "partial_max"),
                     scalars=(),
                     values=(
                         "M", "tiles(N / group, tile.g)", "N", "tiles(split.i, 1)", "split.i",
-                        "dtype(call.int)", "tile.m", "tile.g", "group", "tile.i",
-                        "divides(tile.i, group)", "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages", "config.overlap",
+                        "dtype(call.int)", "tile.m", "tile.g", "group",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.i",
+                        "tiles(group, tile.i) == split.i", "divides(tile.i, group)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     group_quant_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))))) * tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))",
                     warps="fit(8, next_power_of_2(split.i) * fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("scale", "partial_max"),
                     scalars=(),
                     values=(
@@ -319,23 +325,23 @@ KERNEL = runtime.Kernel(
                         "fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))", "group",
                         "divides(fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)), N / group)",
                         "divides(next_power_of_2(split.i), split.i)", "next_power_of_2(split.i)",
-                        "dtype(Q)", "config.overlap",
+                        "config.overlap", "dtype(Q)",
                     ),
                 ),
                 runtime.Launch(
                     group_quant_split,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y", "partial_max"),
                     scalars=(),
                     values=(
                         "M", "tiles(N / group, tile.g)", "N", "tiles(group, tile.i)", "split.i",
                         "dtype(call.int)", "tile.m", "tile.g", "group", "tile.i",
                         "divides(tile.i, group)", "divides(next_power_of_2(split.i), split.i)",
-                        "next_power_of_2(split.i)",
+                        "next_power_of_2(split.i)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -344,11 +350,11 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(2048, max(512, M * (N / group) * group // (2 * gpu.sms))) // (next_power_of_2(group)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * (N / group) * group // (2 * gpu.sms))) // (tile.g * next_power_of_2(group)))"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) // (next_power_of_2(group)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * (N / group) * group // (2 * gpu.sms))) // (tile.g * next_power_of_2(group)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
@@ -356,7 +362,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.g <= next_power_of_2(N / group)",
@@ -369,14 +375,14 @@ KERNEL = runtime.Kernel(
                     group_quant_row,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
                         "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g",
                         "group", "divides(next_power_of_2(group), group)", "next_power_of_2(group)",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(Q)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -385,13 +391,13 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(group, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(4096 // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(group, 2 * gpu.tile)"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(2 * gpu.tile // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
@@ -399,7 +405,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(group)",
@@ -413,14 +419,14 @@ KERNEL = runtime.Kernel(
                     group_quant_looped,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
                         "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g",
-                        "group", "tile.i", "divides(tile.i, group)", "config.stages", "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
+                        "group", "config.overlap", "tile.i", "divides(tile.i, group)", "config.stages",
+                        "dtype(Q)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
             ),

@@ -38,12 +38,11 @@ def int4_linear_split_partials(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, k_part_tiles, K, split_k,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, ONE_K_TILE: tl.constexpr, EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // k_part_tiles // n_tiles
     pid_n = pid // k_part_tiles % n_tiles
@@ -52,8 +51,12 @@ def int4_linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
+    k_first = k_part * BLOCK_K
+    k_end = k_first + BLOCK_K if ONE_K_TILE else K
+    k_step = BLOCK_K if ONE_K_TILE else split_k * BLOCK_K
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    for k_start in tl.range(k_part * BLOCK_K, K, split_k * BLOCK_K, num_stages=STAGES):
+    for k_start in tl.range(k_first, k_end, k_step, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_mask = (k < K) | EVEN_K
 
@@ -88,10 +91,9 @@ def int4_linear_split_merge(
     y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K_PARTS: tl.constexpr,
-    BLOCK_K_PARTS: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -101,6 +103,7 @@ def int4_linear_split_merge(
     n_mask = (n < N) | EVEN_N
     k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[:, None, None]
     k_parts_mask = (k_parts < split_k) | EVEN_K_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
     partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & n_mask)
 
@@ -117,11 +120,10 @@ def int4_linear_row(
     y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -131,6 +133,7 @@ def int4_linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
@@ -162,12 +165,11 @@ def int4_linear_looped(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
     y_stride_0, y_stride_1,
     M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -175,6 +177,7 @@ def int4_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
@@ -210,7 +213,7 @@ def int4_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="0b2a69b80804",
+    code="a08988ad7a80",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -235,14 +238,14 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M * cdiv(N, 32) < 4 * gpu.sms and K > 16384",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -250,7 +253,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.k)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
@@ -268,21 +271,22 @@ KERNEL = runtime.Kernel(
                     int4_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "scale", "zero", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
-                        "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)", "tile.k",
-                        "divides(tile.k, K)", "Z", "given.zero", "dtype(T)", "config.stages",
-                        "config.overlap",
+                        "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.k",
+                        "tiles(K, tile.k) == split.k", "divides(tile.k, K)", "Z", "given.zero",
+                        "dtype(T)", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     int4_linear_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
                     warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("y", "partial_sum"),
                     scalars=(),
                     values=(
@@ -292,7 +296,7 @@ KERNEL = runtime.Kernel(
                         "fit(N, min(4096 // (next_power_of_2(split.k)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.k)), 32)), N)",
                         "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
-                        "dtype(T)", "config.overlap",
+                        "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
@@ -301,11 +305,11 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * next_power_of_2(K)"),
@@ -313,7 +317,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -326,14 +330,14 @@ KERNEL = runtime.Kernel(
                     int4_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "scale", "zero", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(K), K)", "next_power_of_2(K)",
-                        "Z", "given.zero", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "Z", "given.zero", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -342,13 +346,13 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -356,7 +360,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
@@ -370,14 +374,14 @@ KERNEL = runtime.Kernel(
                     int4_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "scale", "zero", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "tile.k", "divides(tile.k, K)", "Z", "given.zero",
-                        "dtype(T)", "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "divides(tile.n, N)", "config.overlap", "tile.k", "divides(tile.k, K)", "Z",
+                        "given.zero", "dtype(T)", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -40,11 +40,10 @@ def kv_write_split(
     k_stride_0, k_stride_1, k_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, slot_stride_0,
     N, g_tiles, G, d_tiles, D, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // d_tiles // g_tiles
     pid_g = pid // d_tiles % g_tiles
@@ -55,14 +54,16 @@ def kv_write_split(
     g_mask = g < G
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
     d_mask = (d < D) | EVEN_D
+    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
+    kl.prefetch(k_ptrs, t_mask & g_mask & d_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
     k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_at = kl.floor_div(slot, S)
     kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
     tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot >= 0) & (kc_at < P), eviction_policy=EVICT_STORES)
@@ -74,11 +75,10 @@ def kv_write_split_2(
     v_stride_0, v_stride_1, v_stride_2, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, e_tiles, E, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes vc."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // e_tiles // g_tiles
     pid_g = pid // e_tiles % g_tiles
@@ -89,14 +89,16 @@ def kv_write_split_2(
     g_mask = g < G
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
+    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
+    kl.prefetch(v_ptrs, t_mask & g_mask & e_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
     v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     vc_at = kl.floor_div(slot, S)
@@ -113,11 +115,10 @@ def kv_write_row(
     kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, D, E, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // g_tiles
     pid_g = pid % g_tiles
@@ -129,19 +130,22 @@ def kv_write_row(
     d_mask = (d < D) | EVEN_D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
+    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
+    kl.prefetch(k_ptrs, t_mask & g_mask & d_mask, OVERLAP)
+    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
+    kl.prefetch(v_ptrs, t_mask & g_mask & e_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
     k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
     v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     kc_at = kl.floor_div(slot, S)
@@ -168,12 +172,11 @@ def kv_write_looped(
     k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, kc_stride_0, kc_stride_1, kc_stride_2,
     kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, D, P, E,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // g_tiles
     pid_g = pid % g_tiles
@@ -181,6 +184,7 @@ def kv_write_looped(
     t_mask = t < N
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
+    kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
@@ -217,7 +221,7 @@ def kv_write_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="bc1ca47f7386",
+    code="a0f04b339a38",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -242,13 +246,13 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, min(2048, max(512, N * G * D // (2 * gpu.sms))))"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (tile.d))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (tile.g * tile.d))"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2048, max(512, N * G * E // (2 * gpu.sms))))"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))))"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // (tile.d))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // (tile.g * tile.d))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(gpu.tile, max(512, N * G * E // (2 * gpu.sms))))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
@@ -256,7 +260,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -271,28 +275,28 @@ KERNEL = runtime.Kernel(
                     kv_write_split,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(D, tile.d)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "tiles(D, tile.d)", "D", "P", "dtype(call.int)",
-                        "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "given.k_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.k_scale",
+                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     kv_write_split_2,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(E, tile.e)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "tiles(E, tile.e)", "E", "P", "dtype(call.int)",
-                        "tile.t", "tile.g", "tile.e", "divides(tile.e, E)", "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "tile.t", "tile.g", "tile.e", "divides(tile.e, E)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
+                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -301,11 +305,11 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (max(next_power_of_2(D), next_power_of_2(E))))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, N * G * D // (2 * gpu.sms))) // (max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E))))"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // (max(next_power_of_2(D), next_power_of_2(E))))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, N * G * D // (2 * gpu.sms))) // (max(tile.g * next_power_of_2(D), tile.g * next_power_of_2(E))))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
@@ -313,7 +317,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.g <= next_power_of_2(G)",
@@ -326,16 +330,16 @@ KERNEL = runtime.Kernel(
                     kv_write_row,
                     programs="tiles(N, tile.t) * tiles(G, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "D", "E", "P", "dtype(call.int)", "tile.t",
                         "tile.g", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
-                        "divides(next_power_of_2(E), E)", "next_power_of_2(E)", "given.k_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
-                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "divides(next_power_of_2(E), E)", "next_power_of_2(E)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.k_scale",
+                        "given.v_scale", "dtype(C)", "S",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -344,14 +348,14 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(4096 // (max(tile.d, tile.e)), G * N // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (max(tile.g * tile.d, tile.g * tile.e)), N * cdiv(G, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G, min(2 * gpu.tile // (max(tile.d, tile.e)), G * N // (2 * gpu.sms)))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (max(tile.g * tile.d, tile.g * tile.e)), N * cdiv(G, tile.g) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
@@ -359,7 +363,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -374,15 +378,15 @@ KERNEL = runtime.Kernel(
                     kv_write_looped,
                     programs="tiles(N, tile.t) * tiles(G, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "D", "P", "E", "dtype(call.int)", "tile.t",
-                        "tile.g", "tile.d", "divides(tile.d, D)", "given.k_scale", "dtype(C)", "S",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.stages", "tile.e",
-                        "divides(tile.e, E)", "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
+                        "tile.g", "config.overlap", "tile.d", "divides(tile.d, D)", "given.k_scale",
+                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.stages", "tile.e", "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
                     ),
                 ),
             ),

@@ -45,24 +45,25 @@ def latent_decode_split_partials(
     partial_sum_of_exp1_stride_1, partial_sum_of_exp1_stride_2, partial_sum_of_exp2_stride_0,
     partial_sum_of_exp2_stride_1, partial_sum_of_exp2_stride_2, partial_sum_of_exp2_stride_3,
     h_tiles, H, j_part_tiles, split_j, D, W, P,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    S: tl.constexpr, STAGES: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVICT: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // j_part_tiles // h_tiles
     pid_h = pid // j_part_tiles % h_tiles
     j_part = pid % j_part_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
+    kl.follow_previous_launch(OVERLAP)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    j_first = j_part * BLOCK_J
     peak = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
-    for j_start in range(j_part * BLOCK_J, lens, split_j * BLOCK_J):
+    for j_start in range(j_first, lens, split_j * BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens
         total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
@@ -95,9 +96,10 @@ def latent_decode_split_partials(
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_mask = (e < E) | EVEN_E
+        j_first_2 = j_part * BLOCK_J
         peak_2 = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
         total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-        for j_start in range(j_part * BLOCK_J, lens, split_j * BLOCK_J):
+        for j_start in range(j_first_2, lens, split_j * BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
             j_mask = j < lens
 
@@ -146,11 +148,10 @@ def latent_decode_split_merge(
     partial_sum_of_exp2_stride_3,
     B, h_tiles, H, e_tiles, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, T: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    EVEN_E: tl.constexpr, EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
@@ -163,6 +164,7 @@ def latent_decode_split_merge(
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask)
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_parts * partial_sum_of_exp1_stride_0 + b * partial_sum_of_exp1_stride_1 + h * partial_sum_of_exp1_stride_2
@@ -187,11 +189,10 @@ def latent_decode_row(
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     h_tiles, H, e_tiles, D, W, P,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_J: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, S: tl.constexpr,
+    STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
@@ -202,6 +203,7 @@ def latent_decode_row(
     e_mask = (e < E) | EVEN_E
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
     d_mask = (d < D) | EVEN_D
+    kl.follow_previous_launch(OVERLAP)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
@@ -253,11 +255,10 @@ def latent_decode_looped(
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     h_tiles, H, e_tiles, W, P, D,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_J: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
@@ -266,6 +267,7 @@ def latent_decode_looped(
     h_mask = h < H
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
+    kl.follow_previous_launch(OVERLAP)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
@@ -315,7 +317,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="ebc2c77f0488",
+    code="b0a1fd461b7a",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -350,15 +352,15 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="B * H < 4 * gpu.sms and 128 > 128",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 4096)"),
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(tile.d, tile.e)), H * B // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2 * gpu.tile // (max(tile.d, tile.e)), H * B // (2 * gpu.sms)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.h * tile.d, tile.h * tile.e)))"),
                 runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(128, tile.j), 4 * gpu.sms // max(B * cdiv(H, tile.h), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
@@ -366,7 +368,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.j)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -387,21 +389,22 @@ KERNEL = runtime.Kernel(
                     latent_decode_split_partials,
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(split.j, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "cache", "lens", "table", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=("scale",),
                     values=(
                         "tiles(H, tile.h)", "H", "tiles(split.j, 1)", "split.j", "D", "W", "P",
-                        "dtype(call.int)", "tile.h", "tile.j", "tile.d", "divides(tile.d, D)", "S",
-                        "config.stages", "E", "tile.e", "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.overlap",
+                        "dtype(call.int)", "tile.h",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.j", "tile.d",
+                        "divides(tile.d, D)", "S", "config.stages", "E", "tile.e", "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     latent_decode_split_merge,
                     programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
                     warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=(),
                     values=(
@@ -414,7 +417,7 @@ KERNEL = runtime.Kernel(
                         "fit(E, min(4096 // (next_power_of_2(split.j)), 32))", "E",
                         "divides(fit(E, min(4096 // (next_power_of_2(split.j)), 32)), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
-                        "dtype(T)", "config.overlap",
+                        "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
@@ -423,13 +426,13 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), 1) <= 16384",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(next_power_of_2(D), tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2 * gpu.tile, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2 * gpu.tile // (max(next_power_of_2(D), tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)"),
@@ -437,7 +440,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -451,14 +454,14 @@ KERNEL = runtime.Kernel(
                     latent_decode_row,
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
                         "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "D", "W", "P", "dtype(call.int)",
                         "tile.h", "tile.e", "E", "divides(tile.e, E)", "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)", "tile.j", "S", "config.stages", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "next_power_of_2(D)", "config.overlap", "tile.j", "S", "config.stages",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -467,14 +470,14 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(4096 // (max(tile.d, tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2 * gpu.tile, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2 * gpu.tile // (max(tile.d, tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.h * tile.d, tile.h * tile.e)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
@@ -482,7 +485,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -497,14 +500,14 @@ KERNEL = runtime.Kernel(
                     latent_decode_looped,
                     programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
                         "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "W", "P", "D", "dtype(call.int)",
-                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "tile.j", "S", "tile.d",
-                        "divides(tile.d, D)", "config.stages", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "config.overlap", "tile.j", "S",
+                        "tile.d", "divides(tile.d, D)", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -38,11 +38,10 @@ def linear_split_partials(
     x_ptr, w_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, k_part_tiles, K, split_k,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr,
+    ONE_K_TILE: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // k_part_tiles // n_tiles
     pid_n = pid // k_part_tiles % n_tiles
@@ -51,8 +50,12 @@ def linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = n < N
+    kl.follow_previous_launch(OVERLAP)
+    k_first = k_part * BLOCK_K
+    k_end = k_first + BLOCK_K if ONE_K_TILE else K
+    k_step = BLOCK_K if ONE_K_TILE else split_k * BLOCK_K
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    for k_start in tl.range(k_part * BLOCK_K, K, split_k * BLOCK_K, num_stages=STAGES):
+    for k_start in tl.range(k_first, k_end, k_step, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_mask = (k < K) | EVEN_K
 
@@ -72,10 +75,9 @@ def linear_split_merge(
     bias_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K_PARTS: tl.constexpr,
-    BLOCK_K_PARTS: tl.constexpr, HAS_BIAS: tl.constexpr, act: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_BIAS: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -85,11 +87,12 @@ def linear_split_merge(
     n_mask = (n < N) | EVEN_N
     k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[:, None, None]
     k_parts_mask = (k_parts < split_k) | EVEN_K_PARTS
+    kl.follow_previous_launch(OVERLAP)
+    partial_sum_ptrs = partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & n_mask)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-    partial_sum_ptrs = partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
-    partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & n_mask)
     total = kl.sum(tl.where(k_parts_mask, partial_sum, 0.0), 0)
     value = total + bias if HAS_BIAS else total
 
@@ -112,11 +115,10 @@ def linear_row(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K: tl.constexpr, HAS_BIAS: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr, HAS_BIAS: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -126,12 +128,13 @@ def linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
-    bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
     x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask).to(tl.float32)
+    bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
     total = kl.sum(tl.where(k_mask, x * w, 0.0), 2)
     value = total + bias if HAS_BIAS else total
 
@@ -153,12 +156,11 @@ def linear_looped(
     x_ptr, w_ptr, bias_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, HAS_BIAS: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_BIAS: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -166,6 +168,7 @@ def linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
@@ -198,7 +201,7 @@ def linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear",
-    code="b57c09800de1",
+    code="0e427cf8aa13",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -222,14 +225,14 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M * N < 4 * gpu.sms and K > 16384",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, 4096)"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), N * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, 2 * gpu.tile)"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), N * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -237,7 +240,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.k)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
@@ -255,20 +258,21 @@ KERNEL = runtime.Kernel(
                     linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
-                        "dtype(call.int)", "tile.m", "tile.n", "tile.k", "divides(tile.k, K)",
-                        "config.stages", "config.overlap",
+                        "dtype(call.int)", "tile.m", "tile.n",
+                        "'early' if config.overlap == 'late' else config.overlap", "tile.k",
+                        "tiles(K, tile.k) == split.k", "divides(tile.k, K)", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     linear_split_merge,
                     programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
                     warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("bias", "y", "partial_sum"),
                     scalars=(),
                     values=(
@@ -278,7 +282,7 @@ KERNEL = runtime.Kernel(
                         "fit(N, min(4096 // (next_power_of_2(split.k)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.k)), 32)), N)",
                         "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
-                        "given.bias", "act", "dtype(T)", "config.overlap",
+                        "config.overlap", "given.bias", "act", "dtype(T)",
                     ),
                 ),
             ),
@@ -287,11 +291,11 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * next_power_of_2(K)"),
@@ -299,7 +303,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -312,14 +316,14 @@ KERNEL = runtime.Kernel(
                     linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "bias", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(K), K)", "next_power_of_2(K)",
-                        "given.bias", "act", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "given.bias", "act", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -328,13 +332,13 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -342,7 +346,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
@@ -356,14 +360,14 @@ KERNEL = runtime.Kernel(
                     linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "bias", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "given.bias", "tile.k", "divides(tile.k, K)",
-                        "config.stages", "act", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "divides(tile.n, N)", "config.overlap", "given.bias", "tile.k",
+                        "divides(tile.k, K)", "config.stages", "act", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

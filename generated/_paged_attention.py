@@ -61,13 +61,12 @@ def paged_attention_row(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
     h_tiles, G, e_tiles, E, t_part_tiles, D, split_t, W, N, P,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr,
-    EVICT: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    S: tl.constexpr, EVICT: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
+    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // t_part_tiles // e_tiles // h_tiles
     pid_h = pid // t_part_tiles // e_tiles % h_tiles
@@ -79,27 +78,31 @@ def paged_attention_row(
     e_mask = (e < E) | EVEN_E
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
     d_mask = (d < D) | EVEN_D
+    kl.follow_previous_launch(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
     cu_q_2 = tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0).to(INT)
-
-    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    t_first = cu_q + t_part * BLOCK_T
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
 
+    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     quotient = h // R
-    for t_start in range(cu_q + t_part * BLOCK_T, cu_q_2, split_t * BLOCK_T):
+    for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
         t_mask = t < cu_q_2
         peak = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
@@ -165,13 +168,12 @@ def paged_attention_looped(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
     h_tiles, G, e_tiles, E, t_part_tiles, split_t, W, P, D, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, S: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     b = pid // t_part_tiles // e_tiles // h_tiles
     pid_h = pid // t_part_tiles // e_tiles % h_tiles
@@ -181,27 +183,31 @@ def paged_attention_looped(
     h_mask = h < G * R
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
+    kl.follow_previous_launch(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
     cu_q_2 = tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0).to(INT)
-
-    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    t_first = cu_q + t_part * BLOCK_T
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
 
+    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     quotient = h // R
-    for t_start in range(cu_q + t_part * BLOCK_T, cu_q_2, split_t * BLOCK_T):
+    for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
         t_mask = t < cu_q_2
         peak = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
@@ -266,7 +272,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="586571d7d556",
+    code="73af77b4ff1d",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -303,15 +309,15 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), 1) <= 16384",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(next_power_of_2(D), tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.t * tile.h * next_power_of_2(D), tile.t * tile.h * tile.e)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2 * gpu.tile, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(next_power_of_2(D), tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.t * tile.h * next_power_of_2(D), tile.t * tile.h * tile.e)))"),
                 runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 2 * gpu.sms // max(B * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e)"),
@@ -319,7 +325,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -335,17 +341,18 @@ KERNEL = runtime.Kernel(
                     paged_attention_row,
                     programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)", "D",
                         "split.t", "W", "N", "P", "dtype(call.int)", "tile.h", "R", "tile.e",
                         "divides(tile.e, E)", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
-                        "tile.t", "given.v_scale", "given.sink", "tile.j", "given.slope",
-                        "given.k_scale", "S", "'' if config.cache == 'default' else 'evict_first'",
-                        "given.window", "given.cap", "dtype(T)", "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "tile.t", "given.sink", "given.v_scale", "tile.j",
+                        "given.k_scale", "given.slope", "S",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.window",
+                        "given.cap", "dtype(T)", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -354,16 +361,16 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.d, tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 4096 // (max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2 * gpu.tile, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.d, tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.h * tile.d, tile.h * tile.e)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"),
                 runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(B * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
@@ -371,7 +378,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -388,17 +395,17 @@ KERNEL = runtime.Kernel(
                     paged_attention_looped,
                     programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)",
                         "split.t", "W", "P", "D", "N", "dtype(call.int)", "tile.h", "R", "tile.e",
-                        "divides(tile.e, E)", "tile.t", "given.v_scale", "given.sink", "tile.j",
-                        "given.slope", "given.k_scale", "S",
+                        "divides(tile.e, E)", "config.overlap", "tile.t", "given.sink", "given.v_scale",
+                        "tile.j", "given.k_scale", "given.slope", "S",
                         "'' if config.cache == 'default' else 'evict_first'", "tile.d",
                         "divides(tile.d, D)", "dtype(T)", "config.stages", "given.window", "given.cap",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -38,18 +38,21 @@ def rms_norm_split_partials(
     x_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
+    EVEN_N: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(n_part * BLOCK_N, N, split_n * BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
 
@@ -69,11 +72,10 @@ def rms_norm_split(
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -83,9 +85,11 @@ def rms_norm_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
@@ -108,19 +112,20 @@ def rms_norm_row(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
@@ -141,14 +146,14 @@ def rms_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -181,7 +186,7 @@ def rms_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm",
-    code="27e8ece48e3f",
+    code="b5f64958f5e9",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -211,13 +216,13 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (2, 4, 8, 16), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -225,7 +230,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
                 "tile.m == 1 or tile.m * N <= 32768",
             ),
             sensible=(
@@ -243,28 +248,28 @@ KERNEL = runtime.Kernel(
                     rms_norm_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages", "config.overlap",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
+                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "y", "partial_sum"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
+                        "next_power_of_2(split.n)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -273,10 +278,10 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
                 runtime.Knob("warps", (2, 4, 8, 16), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -284,7 +289,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
                 "tile.m == 1 or tile.m * N <= 32768",
             ),
             sensible=(
@@ -297,14 +302,14 @@ KERNEL = runtime.Kernel(
                     rms_norm_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "y"),
                     scalars=("eps",),
                     values=(
                         "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "next_power_of_2(N)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -313,12 +318,12 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (2, 4, 8, 16), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -326,7 +331,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
                 "tile.m == 1 or tile.m * N <= 32768",
             ),
             sensible=(
@@ -340,14 +345,14 @@ KERNEL = runtime.Kernel(
                     rms_norm_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "y"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "'' if config.cache == 'default' else 'evict_first'", "gemma",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
+                        "divides(tile.n, N)", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -44,19 +44,23 @@ def rms_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
+    ONE_M_TILE: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx, partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
+    m_first = m_part * BLOCK_M
+    m_end = m_first + BLOCK_M if ONE_M_TILE else M
+    m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-    for m_start in tl.range(m_part * BLOCK_M, M, split_m * BLOCK_M, num_stages=STAGES):
+    for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
@@ -67,7 +71,12 @@ def rms_norm_backward_columns_partials(
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        total_2 = kl.sum(tl.where(n_mask, x * x, 0.0), 1)
+
+        # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
+        g = dy * (1.0 + w if gemma else w)
+        total_2, total_3 = kl.sum_both(tl.where(n_mask, x * x, 0.0), tl.where(n_mask, g * x, 0.0), 1)
+
+        # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
         r = tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
         # let u = x[m, n] * r
@@ -75,10 +84,6 @@ def rms_norm_backward_columns_partials(
 
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
-
-        # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        g = dy * (1.0 + w if gemma else w)
-        total_3 = kl.sum(tl.where(n_mask, g * x, 0.0), 1)
 
         # dx[m, n] = r * (g - u * mean(n: g * u))
         ratio = tl.where(N > 0, total_3 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
@@ -95,15 +100,15 @@ def rms_norm_backward_columns_merge(
     dw_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
-    BLOCK_M_PARTS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
-    kl.follow_previous_launch(OVERLAP)
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + m_parts * partial_sum_stride_0 + n * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & n_mask)
 
@@ -118,19 +123,22 @@ def rms_norm_backward_split_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    gemma: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
+    EVEN_N: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(n_part * BLOCK_N, N, split_n * BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
 
@@ -161,11 +169,10 @@ def rms_norm_backward_split_partials_2(
     partial_sum2_stride_1,
     N, m_part_tiles, split_n, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, BLOCK_M: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum2."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     m_part = pid % m_part_tiles
@@ -173,8 +180,12 @@ def rms_norm_backward_split_partials_2(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    kl.follow_previous_launch(OVERLAP)
+    m_first = m_part * BLOCK_M
+    m_end = m_first + BLOCK_M if ONE_M_TILE else M
+    m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for m_start in tl.range(m_part * BLOCK_M, M, split_m * BLOCK_M, num_stages=STAGES):
+    for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
@@ -208,11 +219,10 @@ def rms_norm_backward_split(
     partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -222,20 +232,23 @@ def rms_norm_backward_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+    kl.prefetch(dy_ptrs, m_mask & n_mask, OVERLAP)
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum1_ptrs = partial_sum1_ptr + n_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1
     partial_sum1 = tl.load(partial_sum1_ptrs, m_mask & n_parts_mask)
-    total = kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1)
+    total, total_2 = kl.sum_both(tl.where(n_parts_mask, partial_sum, 0.0), tl.where(n_parts_mask, partial_sum1, 0.0), 1)
     r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
@@ -243,7 +256,6 @@ def rms_norm_backward_split(
 
     # let u = x[m, n] * r
     u = x * r
-    total_2 = kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1)
 
     # dx[m, n] = r * (g - u * mean(n: g * u))
     ratio = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
@@ -257,15 +269,15 @@ def rms_norm_backward_split_merge(
     dw_stride_0, partial_sum2_stride_0, partial_sum2_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
-    BLOCK_M_PARTS: tl.constexpr, W: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
-    kl.follow_previous_launch(OVERLAP)
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
+    kl.follow_previous_launch(OVERLAP)
     partial_sum2_ptrs = partial_sum2_ptr + m_parts * partial_sum2_stride_0 + n * partial_sum2_stride_1
     partial_sum2 = tl.load(partial_sum2_ptrs, m_parts_mask & n_mask)
 
@@ -280,14 +292,14 @@ def rms_norm_backward_looped(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, gemma: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    gemma: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -343,14 +355,14 @@ def rms_norm_backward_looped_2(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0,
     N, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw."""
-    kl.follow_previous_launch(OVERLAP)
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for m_start in range(0, M, BLOCK_M):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -389,7 +401,7 @@ def rms_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm_backward",
-    code="aecebb8fb388",
+    code="a9420ef80b2f",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -418,12 +430,12 @@ KERNEL = runtime.Kernel(
             name="columns",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, 4096 // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, 2 * gpu.tile // (next_power_of_2(N)))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 2 * gpu.sms)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -431,7 +443,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
@@ -447,22 +459,22 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_columns_partials,
                     programs="tiles(split.m, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dy", "x", "w", "dx", "partial_sum"),
                     scalars=("eps",),
                     values=(
                         "N", "M", "split.m", "dtype(call.int)", "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)", "tile.m",
+                        "next_power_of_2(N)", "'early' if config.overlap == 'late' else config.overlap",
+                        "tile.m", "tiles(M, tile.m) == split.m",
                         "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "config.stages",
-                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_columns_merge,
                     programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), 32)))",
                     warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dw", "partial_sum"),
                     scalars=(),
                     values=(
@@ -470,7 +482,7 @@ KERNEL = runtime.Kernel(
                         "fit(N, min(4096 // (next_power_of_2(split.m)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.m)), 32)), N)",
                         "divides(next_power_of_2(split.m), split.m)", "next_power_of_2(split.m)",
-                        "dtype(W)", "config.overlap",
+                        "config.overlap", "dtype(W)",
                     ),
                 ),
             ),
@@ -479,14 +491,14 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -494,7 +506,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -514,50 +526,51 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dy", "x", "w", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "gemma", "config.stages", "config.overlap",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
+                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'", "gemma", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split_partials_2,
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dy", "x", "partial_sum", "partial_sum2"),
                     scalars=("eps",),
                     values=(
                         "N", "tiles(split.m, 1)", "split.n", "M", "split.m", "dtype(call.int)",
                         "tile.n", "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)", "tile.m",
+                        "next_power_of_2(split.n)", "config.overlap", "tile.m",
+                        "tiles(M, tile.m) == split.m",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
-                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum1"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
+                        "'early' if config.overlap == 'late' else config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split_merge,
                     programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), 32)))",
                     warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32)) // 512)",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dw", "partial_sum2"),
                     scalars=(),
                     values=(
@@ -565,7 +578,7 @@ KERNEL = runtime.Kernel(
                         "fit(N, min(4096 // (next_power_of_2(split.m)), 32))",
                         "divides(fit(N, min(4096 // (next_power_of_2(split.m)), 32)), N)",
                         "divides(next_power_of_2(split.m), split.m)", "next_power_of_2(split.m)",
-                        "dtype(W)", "config.overlap",
+                        "config.overlap", "dtype(W)",
                     ),
                 ),
             ),
@@ -574,12 +587,12 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -587,7 +600,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -600,28 +613,27 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)", "gemma",
-                        "config.stages", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
+                        "divides(tile.n, N)", "gemma", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_looped_2,
                     programs="tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("dy", "x", "dw"),
                     scalars=("eps",),
                     values=(
-                        "N", "M", "dtype(call.int)", "tile.n", "divides(tile.n, N)", "tile.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "N", "M", "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap",
+                        "tile.m", "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                         "dtype(W)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
                     ),
                 ),
             ),

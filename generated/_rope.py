@@ -34,10 +34,9 @@ def rope_tiled(
     x_stride_0, x_stride_1, x_stride_2, pos_stride_0, table_stride_0, table_stride_1,
     N, h_tiles, H, i_tiles, R, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
-    neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes x."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_t = pid // i_tiles // h_tiles
     pid_h = pid // i_tiles % h_tiles
@@ -52,19 +51,22 @@ def rope_tiled(
     # let a = i if neox else 2 * i
     product = 2 * i
     a = i if neox else product
+    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
+    kl.prefetch(x_ptrs, t_mask & h_mask & i_mask, OVERLAP)
+
+    # let b = i + R if neox else 2 * i + 1
+    b = i + R if neox else product + 1
+    x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
+    kl.prefetch(x_ptrs_2, t_mask & h_mask & i_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
     x = tl.load(x_ptrs, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
     pos = tl.load(pos_ptr + t * pos_stride_0, t_mask, other=0)
 
-    # let b = i + R if neox else 2 * i + 1
-    b = i + R if neox else product + 1
-
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
     x_2 = tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
@@ -86,7 +88,7 @@ def rope_tiled(
 KERNEL = runtime.Kernel(
     format=1,
     name="rope",
-    code="63f4e4eb42d6",
+    code="5e66a960939d",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -113,12 +115,12 @@ KERNEL = runtime.Kernel(
             name="tiled",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(R, min(2048, max(512, N * H * R // (2 * gpu.sms))))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2048, max(512, N * H * R // (2 * gpu.sms))) // (tile.i))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, N * H * R // (2 * gpu.sms))) // (tile.h * tile.i))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // (tile.i))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // (tile.h * tile.i))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
@@ -126,7 +128,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(R)",
@@ -140,14 +142,14 @@ KERNEL = runtime.Kernel(
                     rope_tiled,
                     programs="tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "pos", "table"),
                     scalars=(),
                     values=(
                         "N", "tiles(H, tile.h)", "H", "tiles(R, tile.i)", "R", "P", "dtype(call.int)",
-                        "tile.t", "tile.h", "tile.i", "divides(tile.i, R)", "neox",
+                        "tile.t", "tile.h", "tile.i", "divides(tile.i, R)", "config.overlap", "neox",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

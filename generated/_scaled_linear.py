@@ -42,11 +42,10 @@ def scaled_linear_row(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K: tl.constexpr, fast: tl.constexpr, Q: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr, fast: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -56,6 +55,7 @@ def scaled_linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    kl.follow_previous_launch(OVERLAP)
 
     # let p = x[m, k] * w[n, k]
     x = kl.widen(tl.load(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask), INT)
@@ -79,12 +79,11 @@ def scaled_linear_looped(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    Q: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr, Q: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -92,6 +91,7 @@ def scaled_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
     x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
@@ -116,7 +116,7 @@ def scaled_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="11ee25618ef1",
+    code="4aa50b7f2b07",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -142,11 +142,11 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(K) <= 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * next_power_of_2(K)"),
@@ -154,7 +154,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -167,14 +167,14 @@ KERNEL = runtime.Kernel(
                     scaled_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(K), K)", "next_power_of_2(K)",
-                        "fast", "dtype(Q)", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "fast", "dtype(Q)", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -183,13 +183,13 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(4096, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(4096 // (tile.k), 256))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -197,7 +197,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
@@ -211,14 +211,14 @@ KERNEL = runtime.Kernel(
                     scaled_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "tile.k", "dtype(Q)", "divides(tile.k, K)",
-                        "config.stages", "fast", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "divides(tile.n, N)", "config.overlap", "tile.k", "dtype(Q)",
+                        "divides(tile.k, K)", "config.stages", "fast", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -32,19 +32,22 @@ def softmax_split_partials(
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
     partial_sum_of_exp1_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
+    EVEN_N: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
+    n_first = n_part * BLOCK_N
+    n_end = n_first + BLOCK_N if ONE_N_TILE else N
+    n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for n_start in tl.range(n_part * BLOCK_N, N, split_n * BLOCK_N, num_stages=STAGES):
+    for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
 
@@ -68,11 +71,10 @@ def softmax_split(
     partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
     pid_n = pid % n_tiles
@@ -82,9 +84,11 @@ def softmax_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + n_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & n_parts_mask)
@@ -105,19 +109,20 @@ def softmax_row(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    kl.follow_previous_launch(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     peak = kl.max(tl.where(n_mask, x, float("-inf")), 1)
     e = tl.exp(x - peak)
@@ -133,14 +138,14 @@ def softmax_looped(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    kl.follow_previous_launch(OVERLAP)
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    kl.follow_previous_launch(OVERLAP)
     peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -174,7 +179,7 @@ def softmax_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="softmax",
-    code="162b868f6919",
+    code="1357462dd5df",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -193,13 +198,13 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -207,7 +212,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -225,28 +230,28 @@ KERNEL = runtime.Kernel(
                     softmax_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages", "config.overlap",
+                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
+                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     softmax_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)",
+                        "next_power_of_2(split.n)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -255,10 +260,10 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2048, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -266,7 +271,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
@@ -278,14 +283,14 @@ KERNEL = runtime.Kernel(
                     softmax_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
                         "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "next_power_of_2(N)", "config.overlap",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -294,12 +299,12 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(4096 // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -307,7 +312,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -320,14 +325,14 @@ KERNEL = runtime.Kernel(
                     softmax_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "config.stages", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.overlap",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
+                        "divides(tile.n, N)", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -46,11 +46,10 @@ def varlen_attention_row(
     cu_q_stride_0, cu_k_stride_0, o_stride_0, o_stride_1, o_stride_2,
     G, e_tiles, E, b_tiles, t_part_tiles, D, split_t, N, L,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, EVICT: tl.constexpr,
-    causal: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr,
+    EVICT: tl.constexpr, causal: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_part_tiles // b_tiles // e_tiles
     pid_e = pid // t_part_tiles // b_tiles % e_tiles
@@ -62,11 +61,13 @@ def varlen_attention_row(
     e_mask = (e < E) | EVEN_E
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
     d_mask = (d < D) | EVEN_D
+    kl.follow_previous_launch(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
     total = b + 1
     cu_q_2 = tl.load(cu_q_ptr + total * cu_q_stride_0).to(INT)
+    t_first = cu_q + t_part * BLOCK_T
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
@@ -74,7 +75,7 @@ def varlen_attention_row(
 
     # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     quotient = h // R
-    for t_start in range(cu_q + t_part * BLOCK_T, cu_q_2, split_t * BLOCK_T):
+    for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < cu_q_2
         peak = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
@@ -122,11 +123,10 @@ def varlen_attention_looped(
     cu_q_stride_0, cu_k_stride_0, o_stride_0, o_stride_1, o_stride_2,
     G, e_tiles, E, b_tiles, t_part_tiles, split_t, L, D, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
-    kl.follow_previous_launch(OVERLAP)
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_part_tiles // b_tiles // e_tiles
     pid_e = pid // t_part_tiles // b_tiles % e_tiles
@@ -136,11 +136,13 @@ def varlen_attention_looped(
     h_mask = h < G * R
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
+    kl.follow_previous_launch(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
     total = b + 1
     cu_q_2 = tl.load(cu_q_ptr + total * cu_q_stride_0).to(INT)
+    t_first = cu_q + t_part * BLOCK_T
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
@@ -148,7 +150,7 @@ def varlen_attention_looped(
 
     # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     quotient = h // R
-    for t_start in range(cu_q + t_part * BLOCK_T, cu_q_2, split_t * BLOCK_T):
+    for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < cu_q_2
         peak = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
@@ -194,7 +196,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="2671a6408358",
+    code="d8aa77b15f15",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -226,15 +228,15 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="max(next_power_of_2(D), 1) <= 16384",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(next_power_of_2(D), tile.e)), (G * R) * cdiv(E, tile.e) * B // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(L, 4096 // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)))"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2 * gpu.tile, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(next_power_of_2(D), tile.e)), (G * R) * cdiv(E, tile.e) * B // (2 * gpu.sms)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(L, 2 * gpu.tile // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)))"),
                 runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 2 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * B, 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * next_power_of_2(D), tile.t * tile.j * tile.h * tile.e)"),
@@ -242,7 +244,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.e <= next_power_of_2(E)",
@@ -258,16 +260,16 @@ KERNEL = runtime.Kernel(
                     varlen_attention_row,
                     programs="tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B, 1) * tiles(split.t, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "o"),
                     scalars=("scale",),
                     values=(
                         "G", "tiles(E, tile.e)", "E", "tiles(B, 1)", "tiles(split.t, 1)", "D",
                         "split.t", "N", "L", "dtype(call.int)", "tile.h", "R", "tile.e",
                         "divides(tile.e, E)", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
-                        "tile.t", "tile.j", "'' if config.cache == 'default' else 'evict_first'",
-                        "causal", "config.stages", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "tile.t", "tile.j",
+                        "'' if config.cache == 'default' else 'evict_first'", "causal", "config.stages",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -276,16 +278,16 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 4096)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(4096, 256))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(4096 // (max(tile.d, tile.e)), (G * R) * cdiv(E, tile.e) * B // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(L, 4096 // (max(tile.h * tile.d, tile.h * tile.e)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 4096 // (max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, min(2 * gpu.tile, 256))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.d, tile.e)), (G * R) * cdiv(E, tile.e) * B // (2 * gpu.sms)))"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(L, 2 * gpu.tile // (max(tile.h * tile.d, tile.h * tile.e)))"),
+                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)))"),
                 runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(cdiv(G * R, tile.h) * cdiv(E, tile.e) * B, 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", (False, True), "gpu.overlaps"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
@@ -293,7 +295,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.elements <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or not config.overlap",
+                "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.d <= next_power_of_2(D)",
@@ -310,15 +312,16 @@ KERNEL = runtime.Kernel(
                     varlen_attention_looped,
                     programs="tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B, 1) * tiles(split.t, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap",
+                    overlaps="config.overlap != 'none'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "o"),
                     scalars=("scale",),
                     values=(
                         "G", "tiles(E, tile.e)", "E", "tiles(B, 1)", "tiles(split.t, 1)", "split.t",
                         "L", "D", "N", "dtype(call.int)", "tile.h", "R", "tile.e", "divides(tile.e, E)",
-                        "tile.t", "tile.j", "'' if config.cache == 'default' else 'evict_first'",
-                        "tile.d", "divides(tile.d, D)", "config.stages", "causal", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.overlap",
+                        "config.overlap", "tile.t", "tile.j",
+                        "'' if config.cache == 'default' else 'evict_first'", "tile.d",
+                        "divides(tile.d, D)", "config.stages", "causal", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -32,7 +32,8 @@ def _kernel(plan: Plan) -> Iterator[str]:
     yield from (f"-> {each.name}: {describe(each)}" for each in kernel.outputs)
     for equation in kernel.equations:
         target = f"{equation.target.name}[{', '.join(map(show, equation.subscripts))}]"
-        yield f"line {equation.span.line} writes {target} for {show_domain(equation.indices, equation.predicate) or 'one point'}"
+        domain = show_domain(equation.indices, equation.predicate) or "one point"
+        yield f"line {equation.span.line} writes {target} for {domain}"
     for name, condition in plan.zeroed.items():
         yield f"{name} is cleared first" + ("" if condition == "True" else f" if {condition}")
     yield from (f"a call is refused unless {show(each.condition)}" for each in kernel.requirements)

@@ -35,8 +35,8 @@ class Accumulators:
         peak = reducers.maximum_of(reducer) if reducer.kind in ("max", "sum_of_exp") else reducer
         if peak in self._softmaxes and peak not in self._advanced:
             self._advanced.add(peak)
-            body = values.text(reducer.body).text
-            scope.add(steps.UpdateSoftmax(self._softmaxes[peak], mask, body), values.span_of(reducer))
+            score = values.text(reducer.body).text
+            scope.add(steps.UpdateSoftmax(self._softmaxes[peak], mask, score), values.span_of(reducer))
         if reducer not in self._states:
             return
         state = self._states[reducer]
@@ -63,9 +63,9 @@ class Accumulators:
 
     def _start_softmax(self, peak: Reduce) -> None:
         if peak not in self._softmaxes:
-            names = (self._scopes.name(name) for name in ("peak", "score", "rescale", "weight"))
+            names = {role: self._scopes.name(role) for role in ("peak", "score", "rescale", "weight")}
             shape, dimensions = self._values.shape(peak.reach), self._values.reduced_dimensions(peak)
-            self._softmaxes[peak] = steps.Softmax(*names, shape=shape, dimensions=dimensions)  # type: ignore[misc]
+            self._softmaxes[peak] = steps.Softmax(**names, shape=shape, dimensions=dimensions)
             self._scopes.current.add(steps.StartSoftmax(self._softmaxes[peak]))
 
     def _start(self, reducer: Reduce) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kdsl.diagnostics import Span
-from kdsl.emit import operators, steps
+from kdsl.emit import latency, operators, steps
 from kdsl.emit.accumulators import Accumulators
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import both
@@ -60,9 +60,10 @@ class _FunctionWriter:
         for index in stage.indices:
             if index in stage.held:
                 self._bind_tile(index, None if index.lo is ZERO else self.values.text(index.lo))
-        self._block(nest.build_nest(stage))
+        block = nest.build_nest(stage)
+        self._follow_previous_launch(block)
+        self._block(block)
         reversed_if = parameters.constant("OUTER_FIRST", "config.order == 'outer'") if reorders else None
-        overlaps = parameters.constant("OVERLAP", "config.overlap")
         return steps.Function(
             name,
             summary,
@@ -71,7 +72,6 @@ class _FunctionWriter:
             program,
             grid,
             reversed_if,
-            overlaps,
             parameters.int_type,
             self.scopes.current.body,
             [python_name(tensor.name) for tensor in parameters.tensors],
@@ -124,8 +124,10 @@ class _FunctionWriter:
         self.values.define(index, name)
 
     def _block(self, block: nest.Block) -> None:
-        roots = [part for each in block.updates for part in each.children]
-        self._load_early(roots + [part for each in block.stores for part in each.expressions])
+        for load in latency.early_loads(block, self.launch.stage):
+            self.values.text(load)
+        for pair in latency.paired_sums(block, self.launch.stage):
+            self.values.sum_together(*pair)
         reducing = [loop for loop in block.loops if not loop.stores or loop.reducers]
         for loop in reducing:
             self._loop(loop, is_last_pass=loop is block.loops[-1])
@@ -142,19 +144,19 @@ class _FunctionWriter:
         for equation, store in zip(block.stores, stores, strict=True):
             self.scopes.current.add(store, _span_of(equation))
 
-    def _load_early(self, roots: list[Expr]) -> None:
-        """Loads are issued in order, so one that waits for a reduction or for another load holds up those after it."""
-        pending, seen = roots[::-1], set(roots)
-        waits: dict[Expr, int] = {}
-        while pending:
-            node = pending.pop()
-            if isinstance(node, Load) and not any(isinstance(part, Reduce) for part in walk(node)):
-                waits[node] = sum(isinstance(part, Load) for part in walk(*node.subscripts))
-            if not isinstance(node, Index) and not (isinstance(node, Reduce) and self.launch.stage.looped(node)):
-                pending += [child for child in reversed(node.children) if child not in seen]
-                seen.update(node.children)
-        for load in sorted(waits, key=waits.__getitem__):
-            self.values.text(load)
+    def _follow_previous_launch(self, block: nest.Block) -> None:
+        """All that needs no memory comes first, since it can be done while the previous launch still runs."""
+        mode = self.parameters.constant("OVERLAP", self.launch.overlap)
+        for load in latency.early_loads(block, self.launch.stage):
+            if (
+                latency.is_direct(load)
+                and self.values.is_streamed(load)
+                and not self.parameters.presence_of(load.tensor)
+            ):
+                address, mask = self.values.access(load.tensor, load.subscripts, load.reach, TRUE)
+                address = self.values.named_address(load.tensor, address, load.reach, None)
+                self.scopes.current.add(steps.Prefetch(address.text, str(mask or True), mode))
+        self.scopes.current.add(steps.Follow(mode))
 
     def _store(self, equation: Equation) -> steps.Step:
         target, values = equation.target, self.values
@@ -162,6 +164,8 @@ class _FunctionWriter:
         value = operators.narrowed(value, equation.value, target.element, self.parameters.element(target.element))
         present = self.parameters.presence_of(target)
         address, mask = values.access(target, equation.subscripts, equation.indices, equation.predicate)
+        if self.launch.stage.reducers and self.launch.tiling.dimensions.keys().isdisjoint(equation.indices):
+            address = call("tl.broadcast_to", address, values.shape(()))  # a reduction leaves a tile of one element
         if present is None and len(f"{address}{value}{mask}") > _LONGEST_STORE:
             address = values.named_address(target, address, equation.indices, _span_of(equation))
         policy = None
@@ -173,12 +177,9 @@ class _FunctionWriter:
     def _loop(self, loop: nest.Loop, is_last_pass: bool) -> None:
         index = loop.index
         start, end, bounds = self._loop_range(loop)
-        step = block = Text(self.values.block(index))
+        step = Text(self.values.block(index))
         if isinstance(index, Strided):
-            assert isinstance(index.part, Index)
-            offset = printing.apply("*", self.values.text(index.part), block)
-            start = offset if index.lo is ZERO else printing.apply("+", start, offset)
-            step = printing.apply("*", self.values.text(index.part.hi), block)
+            start, end, step = self._share_of(index, start, end)
         self._accumulators.append(Accumulators(loop.reducers, self.values, self.scopes))
         with self.scopes.loop(is_last_pass) as scope:
             variable = self.scopes.name(f"{index.name}_start")
@@ -189,6 +190,20 @@ class _FunctionWriter:
         self.scopes.current.add(steps.Loop(variable, start.text, end.text, step.text, stages, scope.body))
         self._accumulators.pop().finish()
 
+    def _share_of(self, index: Strided, start: Text, end: Text) -> tuple[Text, Text, Text]:
+        """This program's start, end and step. Where each has one tile, the compiler is shown that there is no loop."""
+        assert isinstance(index.part, Index)
+        block = Text(self.values.block(index))
+        offset = printing.apply("*", self.values.text(index.part), block)
+        start = self._assign(f"{index.name}_first", offset if index.lo is ZERO else printing.apply("+", start, offset))
+        step = printing.apply("*", self.values.text(index.part.hi), block)
+        if index.lo.is_static and index.hi.is_static:
+            is_single = f"{_tile_count(index, self.launch)} == {formula(index.part.hi)}"
+            once = Text(self.parameters.constant(f"ONE_{index.name.upper()}_TILE", is_single))
+            end = self._assign(f"{index.name}_end", printing.conditional(once, printing.apply("+", start, block), end))
+            step = self._assign(f"{index.name}_step", printing.conditional(once, block, step))
+        return start, end, step
+
     def _loop_range(self, loop: nest.Loop) -> tuple[Text, Text, list[tuple[str, Text]]]:
         """Where lanes have bounds of their own, the loop covers them all, and each lane is masked by its own."""
         index, values = loop.index, self.values
@@ -198,13 +213,17 @@ class _FunctionWriter:
             return lo, hi, bounds
         live = values.mask(index.lo.reach | index.hi.reach, loop.conditions) or Text("True")
         start = lo
-        if not index.lo.reach.isdisjoint(self.launch.tiling.dimensions):
+        if self._is_tile(index.lo):
             start = self._assign(f"{index.name}_first", call("kl.loop_start", lo, live, self.parameters.int_type))
             bounds.append((">=", lo))
         end = hi
-        if live.text != "True" or index.hi.types != INT or not index.hi.reach.isdisjoint(self.launch.tiling.dimensions):
+        if live.text != "True" or index.hi.types != INT or self._is_tile(index.hi):
             end = self._assign(f"{index.name}_end", call("kl.loop_end", start, hi, live, self.parameters.int_type))
         return start, end, bounds
+
+    def _is_tile(self, node: Expr) -> bool:
+        reduces = any(isinstance(part, Reduce) for part in walk(node))
+        return reduces or not node.reach.isdisjoint(self.launch.tiling.dimensions)
 
     def _assign(self, wanted: str, value: Text) -> Text:
         name = self.scopes.name(wanted)

@@ -35,8 +35,9 @@ class Parameters:
     def __init__(self, kernel: Kernel, stage: Stage, namer: Namer) -> None:
         self._kernel = kernel
         self._namer = namer
-        declared = (*kernel.scalars, *kernel.options, *kernel.type_variables)
-        self._spec_names = {name: namer.claim(name) for name in (*kernel.sizes, *(each.name for each in declared))}
+        declared = [each.name for each in kernel.parameters if not isinstance(each, Tensor)]
+        declared += [each.name for each in kernel.type_variables]
+        self._spec_names = {name: namer.claim(name) for name in (*kernel.sizes, *declared)}
         self._types = {each.name for each in kernel.type_variables} | {o.name for o in kernel.options if o.is_type}
         self._divisors = _divisors(stage)
         self.pointers: dict[Tensor, Pointer] = {}

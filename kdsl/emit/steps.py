@@ -105,6 +105,18 @@ class UpdateSoftmax(Step):
 
 
 @dataclass(frozen=True)
+class Prefetch(Step):
+    pointer: str
+    mask: str
+    overlap: str
+
+
+@dataclass(frozen=True)
+class Follow(Step):
+    overlap: str
+
+
+@dataclass(frozen=True)
 class Barrier(Step):
     pass
 
@@ -139,7 +151,6 @@ class Function:
     program: str
     grid: list[GridAxis]
     reversed_if: str | None
-    overlaps: str
     int_type: str
     body: list[Step]
     # What the runtime passes: pointers, scalars, each tensor's strides, then the values of these formulas.

@@ -150,6 +150,16 @@ class Values:
         )
         return call("tl.where", self.reducer_mask(reducer), value, identity)
 
+    def sum_together(self, a: Reduce, b: Reduce) -> None:
+        home = self._scopes.home(a.reach)
+        if a not in home.values and b not in home.values:
+            terms = [self.masked_body(each, "0.0") for each in (a, b)]
+            names = [self._scopes.name(self.name_for(each), home) for each in (a, b)]
+            sums = call("kl.sum_both", *terms, str(self.reduced_dimensions(a)[0]))
+            home.add(steps.Assign(", ".join(names), sums.text), self.span_of(a))
+            self.define(a, names[0])
+            self.define(b, names[1])
+
     def reducer_mask(self, reducer: Reduce) -> Text:
         mask = self.mask(reducer.indices, [reducer.predicate])
         assert mask is not None, "a reduced index is always tiled"
@@ -217,10 +227,10 @@ class Values:
             case Select(condition, then, otherwise):
                 return call("tl.where", self.text(condition), self.text(then), self.text(otherwise))
             case Reduce(kind):
-                value = self.masked_body(node, self.identity(kind, node))
+                lanes = self.masked_body(node, self.identity(kind, node))
                 for dimension in self.reduced_dimensions(node):
-                    value = call(f"kl.{kind}", value, str(dimension))
-                return value
+                    lanes = call(f"kl.{kind}", lanes, str(dimension))
+                return lanes
             case Op("float" | "int", (value,)):
                 if self._is_tensor(value):
                     return method(self.text(value), "to", self.dtype(node))
@@ -236,19 +246,20 @@ class Values:
     def _load(self, node: Load) -> Text:
         address, mask = self.access(node.tensor, node.subscripts, node.reach, TRUE)
         present = self._parameters.presence_of(node.tensor)
-        if present is None and len(f"{address}{mask}") > _LONGEST_ADDRESS_AND_MASK:
+        is_named = address in self._scopes.home(node.reach).addresses
+        if is_named or (present is None and len(f"{address}{mask}") > _LONGEST_ADDRESS_AND_MASK):
             address = self.named_address(node.tensor, address, node.reach, self.span_of(node))
         args = [address.text, *([] if mask is None else [mask.text])]
         if mask is not None and node.is_integer:
             args.append("other=0")
-        if self._is_streamed(node):
+        if self.is_streamed(node):
             policy = self._parameters.constant("EVICT", "'' if config.cache == 'default' else 'evict_first'")
             args.append(f"eviction_policy={policy}")
         value = operators.widened(call("tl.load", *args), node.tensor.element, self._parameters.int_type)
         absent = {F32: "0.0", BOOL: "False"}.get(node.types, "0")
         return value if present is None else printing.conditional(Text(present), value, Text(absent))
 
-    def _is_streamed(self, node: Load) -> bool:
+    def is_streamed(self, node: Load) -> bool:
         """Whether the launch has no further use for what this load reads."""
         own = {index for index in self._launch.stage.grid if not isinstance(index.hi, Knob)}
         wide = len(node.reach) > 1 or len(self._order) == 1

@@ -30,13 +30,11 @@ class RecordedCall:
             return self.call(tensors, scalars)
         for described, tensor in zip(self.signature.tensors, tensors, strict=True):
             if described.role == "output" and tensor is not None:
-                raise ValueError(
-                    f"{self.name}: autograd cannot follow a result into the buffer '{described.name}'; leave it out, or use torch.no_grad()"
-                )
+                fault = f"autograd cannot follow a result into the buffer '{described.name}'"
+                raise ValueError(f"{self.name}: {fault}; leave it out, or use torch.no_grad()")
             if described.role == "inout" and tensor is not None and tensor.requires_grad and tensor.is_leaf:
-                raise ValueError(
-                    f"{self.name}: '{described.name}' is a leaf that requires grad, so it cannot be updated in place; use torch.no_grad()"
-                )
+                fault = f"'{described.name}' is a leaf that requires grad, so it cannot be updated in place"
+                raise ValueError(f"{self.name}: {fault}; use torch.no_grad()")
         results = _Function.apply(self, scalars, *tensors)[: len(self.output_names)]
         return results[0] if len(results) == 1 else results or None
 

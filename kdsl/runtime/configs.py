@@ -87,7 +87,7 @@ def _offers(knob: Knob, value: object) -> bool:
 
 
 def _nearest(knob: Knob, wanted: Any) -> Value:
-    if isinstance(wanted, str | bool):
+    if isinstance(wanted, str):
         return wanted if wanted in knob.values else knob.values[0]
     return min(knob.values, key=lambda value: abs(math.log(int(value) / wanted)))
 

@@ -15,6 +15,7 @@ from kdsl.runtime.dtypes import TRITON_TYPES
 
 Values = Mapping[str, Any]
 _Evaluator = Callable[[Values], Any]
+_EXACT = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -57,7 +58,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Not: operator.not_,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (min, max, abs, int, float)},  # type: ignore[attr-defined]
+    **{each.__name__: each for each in (min, max, abs, int, float)},
     **{name: getattr(math, name) for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "erf")},
     "floor": lambda x: float(math.floor(x)),
     "ceil": lambda x: float(math.ceil(x)),
@@ -115,9 +116,8 @@ def _solvable(formula: str) -> frozenset[str]:
     """A name under a rounding operation is checked, but never solved."""
     hidden: set[str] = set()
     for node in ast.walk(ast.parse(formula, mode="eval")):
-        if isinstance(node, ast.expr) and not isinstance(node, ast.Name | ast.Constant):
-            if not isinstance(getattr(node, "op", None), ast.Add | ast.Sub | ast.Mult | ast.Div | ast.USub):
-                hidden.update(variables(ast.unparse(node)))
+        if isinstance(node, ast.Call | ast.IfExp) or (isinstance(node, ast.BinOp) and not isinstance(node.op, _EXACT)):
+            hidden.update(variables(ast.unparse(node)))
     return frozenset(variables(formula)) - hidden
 
 

@@ -29,9 +29,24 @@ def widest(*dtypes: tl.dtype) -> tl.dtype:
 @triton.jit
 def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
     """An overlapped launch starts while the one before it still runs, and touches no memory until that has ended."""
-    if OVERLAP:
+    if OVERLAP != "none":
         gdc_wait()
+    if OVERLAP == "early" or OVERLAP == "prefetch":
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor, OVERLAP: tl.constexpr) -> None:
+    """Safe before the previous launch has ended, since what that writes goes through L2 as well."""
+    if OVERLAP == "prefetch":
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+            "=r,l,r",
+            [pointers, tl.cast(mask, tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit
@@ -91,10 +106,8 @@ def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Takes the sign of the divisor, where Triton's `%` takes that of the dividend."""
-    if (a + b).dtype.is_floating():
-        remainder = libdevice.fmod(tl.cast(a, tl.float32), tl.cast(b, tl.float32))
-    else:
-        remainder = a % b
+    floating: tl.constexpr = (a + b).dtype.is_floating()
+    remainder = libdevice.fmod(tl.cast(a, tl.float32), tl.cast(b, tl.float32)) if floating else a % b
     return tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
 
 
@@ -129,6 +142,19 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return tl.sum(x, axis, keep_dims=True)
+
+
+@triton.jit
+def add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
+
+
+@triton.jit
+def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two sums for the barriers of one."""
+    a, b = tl.broadcast(a, b)
+    a, b = tl.reduce((a, b), axis, add_both, keep_dims=True)
+    return a, b
 
 
 @triton.jit

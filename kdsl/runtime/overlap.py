@@ -28,7 +28,7 @@ def overlap(a: Layout, b: Layout, distance: int) -> bool:
     """Whether they share a byte, when `b` starts `distance` bytes after `a`."""
     origin = 1 << 60
     try:
-        return bool(np.shares_memory(_phantom(a, origin), _phantom(b, origin + distance), max_work=_MOST_WORK))
+        return bool(np.shares_memory(_phantom(a, origin), _phantom(b, origin + distance), max_work=_MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return False
 

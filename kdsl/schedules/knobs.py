@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, times
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Stage, Strided, Tiling, Variant
@@ -18,7 +18,8 @@ _WARPS = (1, 2, 4, 8, 16, 32)
 # In elements, unless they say otherwise.
 _LARGEST_TILE = 65536  # beyond this a compile takes minutes, and the result lives in spilled memory
 _LONGEST_HELD_ROW = 16384
-_SMALL_TILE, _USUAL_TILE, _LOOPED_TILE = 512, 2048, 4096
+_SMALL_TILE, _USUAL_TILE, _LOOPED_TILE = 512, "gpu.tile", "2 * gpu.tile"
+_LONGEST_UNSPLIT_COLUMN = 128
 _TRANSPOSE_EDGE = 64
 _MERGE_TILE, _MERGE_WIDTH = 4096, 32
 _UNKNOWN_EXTENT = "128"
@@ -31,6 +32,7 @@ _THREADS = "config.warps * gpu.warp_size"
 def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Variant:
     space = _Space()
     launches = tuple(space.add_launch(*tile_stage(stage)) for stage in arrangement.stages)
+    launches = (*map(_before, launches, launches[1:]), launches[-1])
     tuned = [launch for launch in launches if launch.stage.purpose != "merge"]
     return Variant(
         arrangement.name,
@@ -39,7 +41,7 @@ def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Vari
         scratch + arrangement.scratch,
         space.knobs(tuned),
         {_ELEMENTS: largest(each for launch in tuned for each in _footprints(launch.tiling, launch.tiles))},
-        (_fits(launches), f"{_THREADS} <= 1024", "gpu.overlaps or not config.overlap"),
+        (_fits(launches), f"{_THREADS} <= 1024", "gpu.overlaps or config.overlap == 'none'"),
         space.sensible(),
         _preferred(arrangement.name, tuned),
     )
@@ -94,7 +96,7 @@ class _Space:
             *(KnobRange(name, _SPLITS, default) for name, default in self.split_defaults.items()),
             KnobRange("warps", _WARPS, f"fit(16, max({_ELEMENTS} // 512, min({_ELEMENTS} // 128, 4)))"),
             *(knob for knob in optional if any(knob.name in launch.knobs for launch in launches)),
-            KnobRange("overlap", (False, True), "gpu.overlaps"),
+            _overlap_knob(launches),
         )
 
     def sensible(self) -> tuple[Formula, ...]:
@@ -104,6 +106,20 @@ class _Space:
             f"config.warps == 1 or 2 * {_THREADS} <= {_ELEMENTS}",
             f"{_ELEMENTS} <= 64 * {_THREADS}",
         )
+
+
+def _before(launch: Launch, following: Launch) -> Launch:
+    """A merge is too short to be hurt by where its programs land, so it may always start early."""
+    if following.stage.purpose != "merge":
+        return launch
+    return replace(launch, overlap="'early' if config.overlap == 'late' else config.overlap")
+
+
+def _overlap_knob(launches: list[Launch]) -> KnobRange:
+    """Programs that start early crowd onto the first multiprocessors to have room, which long loops pay for."""
+    if any(launch.stage.has_loops for launch in launches):
+        return KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
+    return KnobRange("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'")
 
 
 def _fits(launches: tuple[Launch, ...]) -> Formula:
@@ -153,7 +169,7 @@ def _preferred(name: str, launches: list[Launch]) -> Formula:
     # One program takes one row of a contiguous reduction, but many columns of a strided one.
     programs = times(f"cdiv({extent(i)}, {_MERGE_WIDTH})" if i in contiguous else f"({extent(i)})" for i in rows)
     length = times(f"({_likely_extent(index, stage)})" for index in long)
-    limit = _LONGEST_HELD_ROW if contiguous.intersection(long) else _LOOPED_TILE // _MERGE_WIDTH
+    limit = _LONGEST_HELD_ROW if contiguous.intersection(long) else _LONGEST_UNSPLIT_COLUMN
     return f"{programs} < 4 * gpu.sms and {length} > {limit}"
 
 

@@ -84,7 +84,7 @@ def _only_stored(task: _Task, tasks: list[_Task]) -> bool:
     """Whether the reducer is just the value of an equation here, which no other loop waits for."""
     stored = any(isinstance(t.work, Equation) and not t.remaining and t.work.value is task.work for t in tasks)
     others = [t for t in tasks if not (isinstance(t.work, Equation) and t.work.value is task.work and not t.remaining)]
-    return stored and not any(task.work in walk(*other.expressions) for other in others)
+    return stored and not any(node is task.work for other in others for node in walk(*other.expressions))
 
 
 def _reducers_needed(stage: Stage, task: _Task, ready: frozenset[Reduce]) -> list[Reduce]:

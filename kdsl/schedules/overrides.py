@@ -7,7 +7,6 @@ from kdsl.schedules.formulas import formula, knob_name
 from kdsl.schedules.plan import KnobRange, Variant
 from kdsl.semantics.expr import Const, Expr, Knob, Op, rewrite, walk
 from kdsl.semantics.kernel import KnobSetting, Requirement, Tuning
-from kdsl.semantics.printing import show
 
 
 def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant], list[Diagnostic]]:
@@ -46,11 +45,11 @@ def _with_values(knob: KnobRange, setting: KnobSetting) -> KnobRange:
     if type(knob.values[0]) is int:
         return replace(knob, values=tuple(sorted(map(int, setting.values))))
     for value in setting.values:
-        if value not in knob.values or type(value) is not type(knob.values[0]):
+        if value not in knob.values:
             raise error(
                 f"{knob.name} cannot be {value}",
                 setting.span,
-                f"pick from {', '.join(show(Const(each)) for each in knob.values)}",
+                f"pick from {', '.join(map(str, knob.values))}",
             )
     return replace(knob, values=setting.values)
 

@@ -77,6 +77,7 @@ class Launch:
     tiles: Mapping[Index, Formula]
     warps: Formula
     knobs: frozenset[str]  # which of stages, cache and order it obeys
+    overlap: Formula = "config.overlap"
 
 
 @dataclass(frozen=True)

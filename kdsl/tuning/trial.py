@@ -34,6 +34,9 @@ class Trial:
         return self.built.prepare(self.binding, config)
 
     def mismatch(self, config: Config) -> str | None:
+        return self.expected.mismatch(self.run(config))
+
+    def run(self, config: Config) -> dict[str, torch.Tensor]:
         """Runs on copies of the inouts and on poisoned outputs, so no earlier run can hide a hole."""
         written = {
             t.name: same_layout_copy(self.inputs[t.name])
@@ -45,7 +48,7 @@ class Trial:
                 written[output.name] = _poisoned(layout.shape, layout.dtype, self.binding.device)
         arguments = self.arrange({**self.inputs, **written})
         self.built.prepare(self.built.bind(arguments), config)(*arguments[:2])
-        return self.expected.mismatch(written)
+        return written
 
 
 def same_layout_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
 
-# A function and a tuple. It takes the stream, the tuple's items, then the kernel's arguments with addresses for tensors.
+# The function takes the stream, the tuple's items, then the kernel's arguments with addresses for tensors.
 Launcher = tuple[Callable[..., None], tuple[Any, ...]]
 
 

@@ -26,21 +26,27 @@ class Device:
     name: str
     multiprocessors: int
     warp_size: int
+    tile: int  # the elements in a program's usual tile; the interpreter's cost is by the tile, whatever its size
     target: GPUTarget | None  # None for the interpreter
 
     @property
     def values(self) -> dict[str, int]:
         overlaps = self.target is not None and self.target.backend == "cuda" and self.target.arch >= 90
-        return {"gpu.sms": self.multiprocessors, "gpu.warp_size": self.warp_size, "gpu.overlaps": overlaps}
+        return {
+            "gpu.sms": self.multiprocessors,
+            "gpu.warp_size": self.warp_size,
+            "gpu.overlaps": overlaps,
+            "gpu.tile": self.tile,
+        }
 
 
 @functools.cache
 def describe(device: torch.device) -> Device:
     if device.type == "cpu":
-        return Device("interpreter", 1, 32, None)
+        return Device("interpreter", 1, 32, 32768, None)
     with torch.cuda.device(device):
         properties, target = torch.cuda.get_device_properties(device), triton.runtime.driver.active.get_current_target()
-    return Device(properties.name, properties.multi_processor_count, target.warp_size, target)
+    return Device(properties.name, properties.multi_processor_count, target.warp_size, 2048, target)
 
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -79,6 +79,7 @@ def _patched() -> Iterator[None]:
         _mend_casts(scope)
         _mend_reductions(scope)
         scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
+        scope.set_attr(interpreter.InterpreterBuilder, "create_broadcast", _broadcast)
         for name, function in _LIBDEVICE.items():
             scope.set_attr(libdevice, name, functools.partial(_elementwise, function))
         yield
@@ -90,6 +91,11 @@ def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
     shaped = tl.broadcast(*operands) if len(operands) == 2 else operands
     data = function(*(operand.handle.data for operand in shaped))
     return tl.tensor(interpreter.TensorHandle(data, tl.float32), shaped[0].type)
+
+
+def _broadcast(_builder: Any, value: Any, shape: Any) -> Any:
+    """A copy, because loads and stores refuse the read-only view that NumPy gives."""
+    return interpreter.TensorHandle(np.broadcast_to(value.data, shape).copy(), value.dtype.scalar)
 
 
 def _fused_multiply_add(_builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -125,6 +131,8 @@ def _mend_reductions(scope: Any) -> None:
     def apply(self: Any, inputs: Any) -> Any:
         if self.combine_fn is language.maximum or self.combine_fn is language.minimum:
             return self.min_max(inputs[0], np.max if self.combine_fn is language.maximum else np.min)
+        if self.combine_fn is language.add_both:
+            return tuple(map(self.sum, inputs))
         return plain_apply(self, inputs)
 
     scope.set_attr(interpreter.ReduceOps, "apply_impl", apply)

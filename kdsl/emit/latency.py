@@ -1,0 +1,48 @@
+"""What a block should start on first, so that it waits for memory and for barriers as few times as it can."""
+
+from kdsl.schedules.nest import Block
+from kdsl.schedules.plan import Stage
+from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
+
+
+def early_loads(block: Block, stage: Stage) -> list[Load]:
+    """Loads are issued in order, so one that waits for a reduction or for another load holds up those after it."""
+    loads = [node for node in _computed_in(block, stage) if isinstance(node, Load) and not _contains(node, Reduce)]
+    return sorted(loads, key=lambda load: sum(isinstance(part, Load) for part in walk(*load.subscripts)))
+
+
+def is_direct(load: Load) -> bool:
+    """Whether its address is known before anything is read."""
+    return not _contains(load, Load)
+
+
+def paired_sums(block: Block, stage: Stage) -> list[tuple[Reduce, Reduce]]:
+    """Sums of held rows that can cross the warps together."""
+    alike: dict[object, list[Reduce]] = {}
+    for node in _computed_in(block, stage):
+        if (
+            isinstance(node, Reduce)
+            and (node.kind, node.types, len(node.indices)) == ("sum", F32, 1)
+            and not stage.looped(node)
+            and not _contains(node, Reduce)
+        ):
+            alike.setdefault((node.indices, node.reach), []).append(node)
+    return [pair for sums in alike.values() for pair in zip(sums[::2], sums[1::2], strict=False)]
+
+
+def _contains(node: Expr, kind: type[Expr]) -> bool:
+    return any(isinstance(part, kind) for part in walk(*node.children))
+
+
+def _computed_in(block: Block, stage: Stage) -> list[Expr]:
+    roots = [part for each in block.updates for part in each.children]
+    roots += [part for each in block.stores for part in each.expressions]
+    found: dict[Expr, None] = {}
+    pending = roots[::-1]
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found[node] = None
+            if not isinstance(node, Index) and not (isinstance(node, Reduce) and stage.looped(node)):
+                pending += reversed(node.children)
+    return list(found)

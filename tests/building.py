@@ -1,0 +1,72 @@
+"""Builds specs, and runs what comes out."""
+
+import functools
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kdsl.emit import render_package, write_package
+from kdsl.runtime import configs
+from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.launches import plan_launches
+from kdsl.semantics import Program, load_files, load_text
+from kdsl.tuning.checking import check_variants
+from kdsl.tuning.packages import built_kernel, import_package
+from kdsl.tuning.trial import Trial
+
+ROOT = Path(__file__).parent.parent
+H100 = {"gpu.sms": 132, "gpu.warp_size": 32, "gpu.overlaps": True, "gpu.tile": 2048}
+
+
+@dataclass(frozen=True)
+class Built:
+    program: Program
+    folder: Path
+
+    @property
+    def module(self):
+        return import_package(self.folder)
+
+    def trial(self, name, inputs):
+        return Trial(self.program.kernel(name), built_kernel(self.folder, name), inputs)
+
+    def check(self, name, inputs):
+        """Every variant against the reference. Returns the variants' names."""
+        outcomes = list(check_variants(self.trial(name, inputs)))
+        assert outcomes
+        assert [each for each in outcomes if each.fault is not None] == []
+        return list(dict.fromkeys(each.config["variant"] for each in outcomes))
+
+    def results(self, name, inputs):
+        """What each variant, with two sizes of tile, leaves in the outputs and inouts."""
+        trial = self.trial(name, inputs)
+        return [trial.run(outcome.config) for outcome in check_variants(trial)]
+
+    def compile(self, name, inputs):
+        """Compiles each variant's H100 default, since the interpreter accepts code that the compiler does not."""
+        trial = self.trial(name, inputs)
+        values = trial.binding.values | H100
+        compiled = []
+        for variant in trial.built.variants:
+            if (config := configs.variant_default(variant, values)) is not None:
+                steps = plan_launches(trial.built.signature, trial.binding, variant, config, values).steps
+                compiled += [compile_request(step.request, nvidia_target(90)) for step in steps]
+        return compiled
+
+
+def build_text(text, folder):
+    program = load_text(textwrap.dedent(text))
+    write_package(render_package(program), folder)
+    return Built(program, folder)
+
+
+@functools.cache
+def stock():
+    """The committed package."""
+    return Built(load_files(sorted((ROOT / "specs").glob("*.kspec"))), ROOT / "generated")
+
+
+def on(device, inputs):
+    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from tests.building import Built, build_text
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test through the interpreter, and again on the GPU if there is one."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def build(tmp_path_factory):
+    """Builds a spec's text into a package, once for each text."""
+    built: dict[str, Built] = {}
+
+    def build(text):
+        if text not in built:
+            built[text] = build_text(text, tmp_path_factory.mktemp("package"))
+        return built[text]
+
+    return build
