@@ -1,0 +1,179 @@
+"""Which configuration a call gets, and how it is launched."""
+
+import json
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from kdsl.runtime import configs, tables
+from kdsl.runtime.internals.compiler import nvidia_target
+from kdsl.runtime.launches import plan_launches
+from kdsl.tuning.packages import built_kernel
+from tests.building import H100, ROOT, build_text, stock
+
+SPEC = """
+kernel centre<T: float>(x: T[M, N]) -> (y: T[M, N]):
+    y[m, n] = x[m, n] - mean(n: x[m, n])
+"""
+LOOPED = {"variant": "looped", "tile.n": 64, "tile.m": 2, "warps": 1, "stages": 1, "cache": "stream", "overlap": "none"}
+
+
+@pytest.fixture
+def package(tmp_path):
+    return build_text(SPEC, tmp_path)
+
+
+def choice(package, x):
+    trial = package.trial("centre", {"x": x})
+    return trial.built.choose(trial.binding)
+
+
+def tune(package, x, config):
+    trial = package.trial("centre", {"x": x})
+    entry = tables.Entry(trial.built.shape(trial.binding), config, 1.0, trial.built.code, "3.6.0")
+    path = tables.table_path(package.folder, "interpreter")
+    tables.write_table(path, "interpreter", {"centre": [*tables.read_table(path).get("centre", []), entry]})
+    return path
+
+
+def test_the_nearest_entry_serves_nearby_shapes(package):
+    tune(package, torch.ones(8, 256), LOOPED)
+    tune(package, torch.ones(64, 256), LOOPED | {"tile.m": 4})
+    assert choice(package, torch.ones(8, 256)).config == LOOPED
+    assert choice(package, torch.ones(11, 200).half()).config == LOOPED
+    assert choice(package, torch.ones(40, 256)).config["tile.m"] == 4
+    assert choice(package, torch.ones(8, 8192)).entry is None
+    assert choice(package, torch.ones(256, 8).T).entry is None
+    x = torch.randn(9, 250)
+    torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
+
+
+@pytest.mark.parametrize("change", [{"variant": "gone"}, {"tile.n": 48}, {"warps": True}, {"overlap": "early"}])
+def test_an_entry_that_is_not_legal_is_passed_over(package, change):
+    tune(package, torch.ones(8, 256), LOOPED | change)
+    assert choice(package, torch.ones(8, 256)).entry is None
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: text.replace('"format": 1', '"format": 99'),
+        lambda text: text.replace('"M": 8', '"M": "eight"'),
+        lambda text: text.replace('"config"', '"other"'),
+        lambda _: "[]",
+    ],
+)
+def test_a_damaged_table_is_one_warning(package, damage):
+    path = tune(package, torch.ones(8, 256), LOOPED)
+    path.write_text(damage(path.read_text()))
+    with pytest.warns(RuntimeWarning, match="cannot use the tuned table") as caught:
+        assert all(package.module.centre(torch.ones(rows, 256)).eq(0).all() for rows in (8, 9))
+    assert len(caught) == 1
+
+
+def test_committed_tables_are_legal():
+    paths = list(ROOT.glob("generated/tuned/*.json"))
+    assert paths
+    for path in paths:
+        assert json.loads(path.read_text())["format"] == 1
+        for name, entries in tables.read_table(path).items():
+            built = built_kernel(ROOT / "generated", name)
+            for entry in entries:
+                values = entry.shape.sizes | entry.shape.options | H100
+                assert configs.is_legal(configs.variant_of(entry.config, built.variants), entry.config, values)
+
+
+def test_a_tune_block_binds_the_default(build):
+    narrowed = build(SPEC + "tune centre:\n    variant in {looped}\n    require tile.n * 4 <= N and warps == 2\n")
+    config = choice(narrowed, torch.ones(3, 100)).config
+    assert (config["variant"], config["warps"]) == ("looped", 2)
+    assert config["tile.n"] <= 25
+    with pytest.raises(ValueError, match="its tune block leaves no configuration for M = 3, N = 2"):
+        narrowed.module.centre(torch.ones(3, 2))
+
+
+def test_few_compiles_serve_every_number_of_rows():
+    built, keys = built_kernel(ROOT / "generated", "rms_norm"), set()
+    x, w = torch.empty(4096, 4096, dtype=torch.bfloat16), torch.empty(4096, dtype=torch.bfloat16)
+    for rows in range(1, 4097, 3):
+        binding = built.bind(built.arrange({"x": x[:rows], "w": w}))
+        values = binding.values | H100
+        config = configs.default_config(built.variants, values)
+        program = plan_launches(built.signature, binding, configs.variant_of(config, built.variants), config, values)
+        keys.update(step.request.key(nvidia_target(90)) for step in program.steps)
+    assert len(keys) == 1
+
+
+def test_threads_on_a_cold_kernel(package, device):
+    inputs = [torch.randn(3, 50 + at % 2, device=device) for at in range(4)]
+    results, centre = {}, package.module.centre
+    threads = [threading.Thread(target=lambda at=at: results.update({at: centre(inputs[at])})) for at in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for at, x in enumerate(inputs):
+        torch.testing.assert_close(results[at], x - x.mean(1, keepdim=True))
+
+
+@pytest.mark.gpu
+def test_alignment_is_part_of_the_key():
+    room, w = torch.randn(4 * 256 + 1, device="cuda"), torch.randn(256, device="cuda")
+    for x in (room[:-1].view(4, 256), room[1:].view(4, 256)):
+        torch.testing.assert_close(stock().module.rms_norm(x, w, 1e-6), F.rms_norm(x, (256,), w, 1e-6))
+
+
+@pytest.mark.gpu
+def test_the_first_call_can_be_captured(package):
+    x, graph = torch.zeros(2, 40000, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = package.module.centre(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, x - x.mean(1, keepdim=True))
+
+
+@pytest.mark.gpu
+def test_a_call_runs_on_the_current_stream(package):
+    x, stream = torch.zeros(4, 64, device="cuda"), torch.cuda.Stream()
+    package.module.centre(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)
+        x[:, 0] = 64
+        y = package.module.centre(x)
+    stream.synchronize()
+    assert y[:, 0].eq(63).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlap", ["late", "early", "prefetch"])
+@pytest.mark.parametrize("rows", [2, 300, 5000])
+def test_overlapped_launches_see_what_came_before(build, overlap, rows):
+    step = build(
+        f"""
+        kernel step(x: i32[M, N]) -> (y: i32[M, N]):
+            y[m, n] = x[M - 1 - m, n] + 1
+        tune step:
+            overlap in {{{overlap}}}
+        """
+    ).module.step
+    a, b = torch.zeros(2, rows, 2048, dtype=torch.int32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(100):
+            step(step(a, y=b), y=a)
+    for _ in range(5):
+        graph.replay()
+    assert a.eq(1000).all()
+
+
+@pytest.mark.gpu
+def test_a_call_allocates_only_its_output():
+    x, w = torch.randn(8, 64, 512, device="cuda").transpose(0, 1), torch.randn(1024, device="cuda")[::2]
+    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+    y = stock().module.rms_norm(x, w)
+    assert torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before == y.nbytes

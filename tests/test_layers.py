@@ -1,0 +1,46 @@
+"""Each folder imports only those that docs/architecture.md allows."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.building import ROOT
+
+ALLOWED = {
+    "syntax": {"diagnostics"},
+    "semantics": {"diagnostics", "syntax"},
+    "reference": {"diagnostics", "semantics"},
+    "schedules": {"diagnostics", "semantics"},
+    "emit": {"diagnostics", "semantics", "schedules"},
+    "runtime": set(),
+    "tuning": {"diagnostics", "semantics", "reference", "schedules", "emit", "runtime"},
+}
+
+
+def imported(paths):
+    names = set()
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))):
+        if isinstance(node, ast.Import):
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names.update(f"{node.module}.{alias.name}" for alias in node.names)
+    return names
+
+
+@pytest.mark.parametrize("folder", ALLOWED)
+def test_imports_go_one_way(folder):
+    names = imported((ROOT / "kdsl" / folder).rglob("*.py"))
+    assert {name.split(".")[1] for name in names if name.startswith("kdsl.")} <= ALLOWED[folder] | {folder}
+
+
+def test_generated_code_needs_only_the_runtime():
+    names = imported((ROOT / "generated").glob("*.py"))
+    assert [name for name in names if not name.startswith(("torch", "triton", "kdsl.runtime"))] == []
+
+
+def test_importing_the_stock_library_loads_no_compiler():
+    script = "import sys; from kdsl.kernels import rms_norm; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"lark", "typer", "kdsl.semantics"} & set(loaded)
