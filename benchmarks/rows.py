@@ -22,8 +22,9 @@ from benchmarks.peers import PEERS, Inputs, Peer, Peers
 from kdsl import reference
 from kdsl.semantics import Case, Kernel, load_files
 from kdsl.tuning import timing
-from kdsl.tuning.checking import describe_failure, fault_of
+from kdsl.tuning.checking import fault_of
 from kdsl.tuning.packages import built_kernel
+from kdsl.tuning.results import describe_failure
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import work_of
 

@@ -11,6 +11,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Keeps the user's own store and tables out of every test."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("KDSL_HOME", str(folder))
+    return folder
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Runs a test through the interpreter, and again on the GPU if there is one."""

@@ -19,6 +19,7 @@ app = typer.Typer(
 Specs = Annotated[list[Path], typer.Argument(help="Spec files, or folders of them.", show_default=False)]
 Names = Annotated[list[str] | None, typer.Option("--kernel", metavar="NAME", help="Only this kernel. May be repeated.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The generated package's folder.")]
+StorePath = Annotated[Path | None, typer.Option("--store", help="The measurement store, if not the usual one.")]
 _GENERATED = Path("generated")
 
 
@@ -62,11 +63,23 @@ def explain(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> 
 
 
 @app.command()
-def tune(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> None:
-    """Find the fastest configuration for each workload on this GPU, and keep it in the package."""
+def tune(
+    specs: Specs,
+    output: Output = _GENERATED,
+    kernel: Names = None,
+    budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="The most search for each shape.")
+    ] = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every configuration, for comparison.")] = False,
+    random: Annotated[bool, typer.Option("--random", help="Try configurations at random, for comparison.")] = False,
+    store: StorePath = None,
+) -> None:
+    """Find the fastest configuration for each workload on every visible GPU, and keep it in the package."""
+    if exhaustive and random:
+        raise typer.BadParameter("give --exhaustive or --random, not both")
     from kdsl.cli.tune import run
 
-    run(specs, kernel, output)
+    run(specs, kernel, output, "exhaustive" if exhaustive else "random" if random else "model", budget, store)
 
 
 @app.command()
@@ -75,6 +88,39 @@ def bench(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> No
     from kdsl.cli.bench import run
 
     run(specs, kernel, output)
+
+
+store_app = typer.Typer(help="Look after the measurements that tuning has kept.", no_args_is_help=True)
+app.add_typer(store_app, name="store")
+
+
+@store_app.command("list")
+def list_store(store: StorePath = None) -> None:
+    """Count the measurements of each kernel and GPU."""
+    from kdsl.cli.store import show
+
+    show(store)
+
+
+@store_app.command("merge")
+def merge_stores(sources: Annotated[list[Path], typer.Argument(help="Other stores.")], store: StorePath = None) -> None:
+    """Take in other stores' measurements. Where both have one, the newer stays."""
+    from kdsl.cli.store import merge
+
+    merge(sources, store)
+
+
+@store_app.command("prune")
+def prune_store(
+    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel's.")] = None,
+    older_than: Annotated[float | None, typer.Option(min=0, metavar="DAYS", help="Only those this old.")] = None,
+    failures: Annotated[bool, typer.Option("--failures", help="Only failures, so that they are tried again.")] = False,
+    store: StorePath = None,
+) -> None:
+    """Remove the measurements that meet every condition given."""
+    from kdsl.cli.store import prune
+
+    prune(kernel, older_than, failures, store)
 
 
 def main() -> None:

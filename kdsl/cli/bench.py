@@ -10,12 +10,13 @@ from kdsl.cli import specs
 from kdsl.cli.display import console, show_config, table
 from kdsl.cli.workloads import with_workloads
 from kdsl.diagnostics import error
+from kdsl.runtime import tables
 from kdsl.semantics import Case, Kernel
 from kdsl.tuning import timing
 from kdsl.tuning.checking import fault_of
+from kdsl.tuning.executor import Stopwatch
 from kdsl.tuning.packages import built_kernel, temporary_package
 from kdsl.tuning.trial import Trial
-from kdsl.tuning.tuner import Stopwatch
 from kdsl.tuning.work import work_of
 
 _ROUNDS = 7
@@ -28,8 +29,9 @@ def run(paths: list[Path], names: list[str] | None, output: Path) -> None:
     product_rate = _product_rate()
     results = table("kernel", "workload", ">µs", ">GB/s", ">TFLOP/s", ">of limit", "configuration")
     with temporary_package(program, kernels) as folder:
-        if (output / "tuned").is_dir():
-            shutil.copytree(output / "tuned", folder / "tuned")
+        (folder / "tuned").mkdir()
+        for number, path in enumerate(tables.table_paths(output)):
+            shutil.copyfile(path, folder / "tuned" / f"{number}-{path.name}")
         for kernel in kernels:
             for case in kernel.cases:
                 results.add_row(
@@ -55,7 +57,7 @@ def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, product_rate: fl
         f"{work.moved / taken / 1e3:.0f}",
         "" if work.operations is None else f"{work.operations / taken / 1e6:.1f}",
         f"{limit / taken:.0%}",
-        f"{'default' if choice.entry is None else 'tuned'}: {show_config(choice.config)}",
+        f"{choice.source}: {show_config(choice.config)}",
     ]
 
 

@@ -75,14 +75,13 @@ def _knob(knob: KnobRange) -> str:
 
 
 def _tuned(name: str, code: str, output: Path) -> Iterator[str]:
-    for path in sorted(output.glob("tuned/*.json")):
+    for path in tables.table_paths(output):
         try:
-            entries = tables.read_table(path).get(name, [])
+            table = tables.read_table(path)
         except tables.DamagedTable as failure:
             yield str(failure)
             continue
-        yield from ("", f"tuned in {path}") if entries else ()
-        for entry in entries:
-            sizes = " ".join(f"{size}={value}" for size, value in entry.shape.sizes.items())
-            stale = "" if entry.code == code else " (stale: measured on other code)"
-            yield f"  {sizes}: {show_config(entry.config)}, {entry.microseconds} µs{stale}"
+        yield from ("", f"tuned on {table.gpu}") if name in table.kernels else ()
+        for entry in table.kernels.get(name, ()):
+            stale = f" (stale: {reason})" if (reason := entry.staleness(code)) else ""
+            yield f"  {entry.shape}: {show_config(entry.config)}, {entry.microseconds} µs{stale}"

@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from kdsl.runtime import formula
 from kdsl.runtime.description import Option, Scalar, Signature, Tensor
 from kdsl.runtime.dtypes import TORCH_TYPES, TYPE_NAMES
+from kdsl.runtime.internals import gpu
 from kdsl.runtime.layout import Layout
 
 
@@ -21,10 +23,16 @@ class Binding:
     """All that a call's configuration and compiled code depend on. It holds no tensor."""
 
     device: torch.device
+    gpu: gpu.Device
     values: dict[str, Any]  # sizes, types, options, and `given.NAME` for each optional
     layouts: dict[str, Layout]  # of each tensor that exists
     supplied: frozenset[str]  # the tensors that the caller passed
     defaults: dict[str, Any]  # for the scalars that the caller did not
+
+    @cached_property
+    def known(self) -> dict[str, Any]:
+        """What formulas may use, before any knob is set."""
+        return self.values | self.gpu.values
 
 
 def bind(
@@ -83,7 +91,9 @@ class _Binder:
             for scalar, value in zip(signature.scalars, scalars, strict=True)
             if value is None
         }
-        return Binding(device, values, layouts, frozenset(tensor.name for tensor in passed), defaults)
+        return Binding(
+            device, gpu.describe(device), values, layouts, frozenset(tensor.name for tensor in passed), defaults
+        )
 
     def _bind_types(self, inputs: dict[Tensor, torch.Tensor]) -> None:
         choices = dict(self.signature.types)

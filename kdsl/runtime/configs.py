@@ -1,5 +1,6 @@
 """Configurations: a variant and a value for each of its knobs."""
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -41,6 +42,27 @@ def is_sensible(variant: Variant, config: Config, values: Values) -> bool:
     return is_legal(variant, config, values) and _all_hold(variant.sensible, with_knobs(variant, config, values))
 
 
+def may_be_sensible(variant: Variant, partial: Config, values: Values) -> bool:
+    """Whether no condition fails on the knobs that are set so far."""
+    known = _Known(
+        variant, {**values, **{knob.variable: partial[knob.name] for knob in variant.knobs if knob.name in partial}}
+    )
+    for condition in (*variant.legal, *variant.sensible):
+        with contextlib.suppress(KeyError):
+            if not _all_hold((condition,), known):
+                return False
+    return True
+
+
+def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
+    known = _Known(variant, values)
+    config: dict[str, Value] = {"variant": variant.name}
+    for knob in variant.knobs:
+        value = partial[knob.name] if knob.name in partial else _nearest(knob, evaluate(knob.default, known))
+        known[knob.variable] = config[knob.name] = value
+    return config
+
+
 def default_config(variants: tuple[Variant, ...], values: Values) -> Config | None:
     """The first preferred variant's default. None if a spec's `tune` block rules out everything."""
     for variant in sorted(variants, key=lambda each: not evaluate(each.preferred, values)):
@@ -51,10 +73,7 @@ def default_config(variants: tuple[Variant, ...], values: Values) -> Config | No
 
 def variant_default(variant: Variant, values: Values) -> Config | None:
     """The knobs' defaults, or the legal configuration nearest to them."""
-    known = _Known(variant, values)
-    chosen: dict[str, Value] = {"variant": variant.name}
-    for knob in variant.knobs:
-        known[knob.variable] = chosen[knob.name] = _nearest(knob, evaluate(knob.default, known))
+    chosen = with_defaults(variant, {}, values)
     if is_legal(variant, chosen, values):
         return chosen
     smallest = {**chosen, **{knob.name: knob.values[0] for knob in variant.knobs}}

@@ -35,6 +35,19 @@ class Layout:
         """The elements from the first to the last, gaps included."""
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)) if self.count else 0
 
+    @property
+    def has_strided_rows(self) -> bool:
+        return len(self.shape) > 1 and self.shape[-1] > 1 and self.strides[-1] != 1
+
+    def filled(self, values: torch.Tensor) -> torch.Tensor:
+        """A new tensor that is laid out this way. Along a dimension of stride 0 it holds the first value."""
+        start = 0 if self.aligned else 1
+        room = torch.empty(start + self.span, dtype=self.dtype, device=values.device)
+        tensor = room.as_strided(self.shape, self.strides, start)
+        distinct = tuple(slice(None if stride else 1) for stride in self.strides)
+        tensor[distinct] = values[distinct]
+        return tensor
+
     def kernel_strides(self, rank: int, folded: bool) -> list[Stride]:
         """One for each dimension of the signature. Those that never count are 0, so they cause no compile."""
         pairs = [(n, step if n > 1 and self.count else 0) for n, step in zip(self.shape, self.strides, strict=True)]

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import functools
+import hashlib
 import json
 import math
 import os
 import re
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
+
+import triton
 
 from kdsl.runtime.description import Value
 from kdsl.runtime.dtypes import TORCH_TYPES
+from kdsl.runtime.internals.gpu import Device
 
 TABLE_FORMAT = 1
 # An entry serves shapes within this many doublings of its own, summed over the sizes.
@@ -37,6 +44,9 @@ class Shape:
         doublings = sum(abs(math.log2(max(size, 1) / max(other.sizes[name], 1))) for name, size in self.sizes.items())
         return doublings + sum(_option_distance(value, other.options.get(name)) for name, value in self.options.items())
 
+    def __str__(self) -> str:
+        return " ".join(f"{name}={size}" for name, size in self.sizes.items())
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -45,13 +55,65 @@ class Entry:
     microseconds: float
     code: str  # of the kernel that was measured
     triton: str
+    other_sizes: dict[str, int] = field(default_factory=dict)  # as they were, though they do not count
+
+    def staleness(self, code: str) -> str | None:
+        if self.code != code:
+            return "measured on other code"
+        return None if self.triton == triton.__version__ else f"measured with Triton {self.triton}"
 
 
-Table = dict[str, list[Entry]]
+@dataclass(frozen=True)
+class Table:
+    gpu: str
+    family: str  # GPUs of one family may borrow each other's tables
+    kernels: dict[str, list[Entry]]
+
+
+def home() -> Path:
+    """Where kdsl keeps what belongs to the user rather than to a package."""
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("KDSL_HOME") or f"{cache}/kdsl"))
+
+
+def stand_in(package: Path) -> Path:
+    """Holds the tables of a package whose own folder cannot be written."""
+    return home() / "packages" / hashlib.sha256(bytes(package.resolve())).hexdigest()[:16]
 
 
 def table_path(package: Path, gpu: str) -> Path:
     return package / "tuned" / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower()).strip('-')}.json"
+
+
+def table_paths(package: Path) -> list[Path]:
+    found = []
+    for folder in (stand_in(package), package):
+        with contextlib.suppress(OSError):
+            found += sorted(folder.glob("tuned/[!.]*.json"))
+    return found
+
+
+def entries_for(package: Path, kernel: str, device: Device) -> list[tuple[bool, list[tuple[str, Entry]]]]:
+    """This GPU's entries, then its siblings', each with the name of the GPU that it was measured on."""
+    tables = [table for table in _tables_for_calls(package) if table.family == device.family]
+    found = [(table.gpu, entry) for table in tables for entry in table.kernels.get(kernel, ())]
+    return [(is_own, [pair for pair in found if (pair[0] == device.name) == is_own]) for is_own in (True, False)]
+
+
+@functools.cache
+def _tables_for_calls(package: Path) -> list[Table]:
+    """Read once for each process. Calls go on without a table that is damaged."""
+    tables = []
+    for path in table_paths(package):
+        try:
+            tables.append(read_table(path))
+        except DamagedTable as failure:
+            warnings.warn(f"{failure}; going on without it", RuntimeWarning, stacklevel=2)
+    return tables
+
+
+def forget_tables() -> None:
+    _tables_for_calls.cache_clear()
 
 
 def read_table(path: Path) -> Table:
@@ -59,46 +121,48 @@ def read_table(path: Path) -> Table:
         data = json.loads(path.read_text(encoding="utf-8"))
         if data["format"] != TABLE_FORMAT:
             raise ValueError(f"its format is {data['format']}, and this kdsl reads {TABLE_FORMAT}")
-        return {kernel: list(map(_entry, entries)) for kernel, entries in data["kernels"].items()}
-    except FileNotFoundError:
-        return {}
+        kernels = {kernel: list(map(_entry, entries)) for kernel, entries in data["kernels"].items()}
+        return Table(str(data["gpu"]), str(data["family"]), kernels)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as failure:
         raise DamagedTable(f"cannot use the tuned table {path}: {type(failure).__name__}: {failure}") from None
 
 
-@functools.cache
-def table_for_calls(path: Path) -> Table:
-    """Read once for each process. Calls go on without a table that is damaged."""
+def add_entry(package: Path, device: Device, kernel: str, entry: Entry) -> Path:
+    """Replaces any entry for the same shape. Other processes may be doing the same, and readers see all or none."""
+    path = table_path(package, device.name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
     try:
-        return read_table(path)
-    except DamagedTable as failure:
-        warnings.warn(f"{failure}; using default configurations", RuntimeWarning, stacklevel=2)
-        return {}
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        kernels = read_table(path).kernels if path.exists() else {}
+        kernels[kernel] = [*(each for each in kernels.get(kernel, ()) if each.shape != entry.shape), entry]
+        temporary = path.with_name(f".{path.name}.tmp")
+        temporary.write_text(_text(Table(device.name, device.family, kernels)), encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        os.close(folder)
+    forget_tables()
+    return path
 
 
-def write_table(path: Path, gpu: str, table: Table) -> None:
+def _text(table: Table) -> str:
     """One entry a line, so that a retune reads well as a diff."""
     kernels = []
-    for kernel, entries in sorted(table.items()):
+    for kernel, entries in sorted(table.kernels.items()):
         ordered = sorted(entries, key=lambda each: (repr(each.shape.options), list(each.shape.sizes.values())[::-1]))
         lines = ",\n".join(f"      {json.dumps(asdict(entry))}" for entry in ordered)
         kernels.append(f"    {json.dumps(kernel)}: [\n{lines}\n    ]")
-    body = ",\n".join(kernels)
-    path.parent.mkdir(exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    header = f'  "format": {TABLE_FORMAT},\n  "gpu": {json.dumps(gpu)}'
-    temporary.write_text(f'{{\n{header},\n  "kernels": {{\n{body}\n  }}\n}}\n', encoding="utf-8")
-    temporary.replace(path)
-    table_for_calls.cache_clear()
+    header = {"format": TABLE_FORMAT, "gpu": table.gpu, "family": table.family}
+    lines = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in header.items())
+    return "{\n" + lines + '  "kernels": {\n' + ",\n".join(kernels) + "\n  }\n}\n"
 
 
-def _entry(data: dict[str, object]) -> Entry:
-    entry = Entry(**{**data, "shape": Shape(**data["shape"])})  # type: ignore[arg-type]
-    scalars = [*entry.config.values(), *entry.shape.options.values()]
-    if not all(isinstance(size, int) for size in entry.shape.sizes.values()) or not all(
-        isinstance(each, Value) for each in scalars
-    ):
-        raise TypeError("a size, option or knob is not a plain value")
+def _entry(data: dict[str, Any]) -> Entry:
+    entry = Entry(**{**data, "shape": Shape(**data["shape"])})
+    if not all(type(size) is int for size in (*entry.shape.sizes.values(), *entry.other_sizes.values())):
+        raise TypeError("a size is not an integer")
+    if not all(isinstance(each, Value) for each in (*entry.config.values(), *entry.shape.options.values())):
+        raise TypeError("an option or knob is not a plain value")
     return entry
 
 

@@ -7,6 +7,7 @@ from kdsl.runtime import configs
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Variant
 from kdsl.runtime.formula import Values
+from kdsl.tuning.results import describe_failure
 from kdsl.tuning.trial import Trial
 
 
@@ -18,7 +19,7 @@ class Outcome:
 
 def check_variants(trial: Trial) -> Iterator[Outcome]:
     """Each variant's default, and the same with smaller tiles, so that even a small shape has several and a tail."""
-    values = trial.built.values(trial.binding)
+    values = trial.binding.known
     for variant in trial.built.variants:
         default = configs.variant_default(variant, values)
         if default is not None:
@@ -33,12 +34,6 @@ def fault_of(trial: Trial, config: Config) -> str | None:
         return trial.mismatch(config)
     except Exception as failure:  # whatever Triton raises, this configuration cannot be used
         return describe_failure(failure)
-
-
-def describe_failure(failure: BaseException) -> str:
-    while failure.__cause__ is not None:
-        failure = failure.__cause__
-    return f"{type(failure).__name__}: {(str(failure).strip().splitlines() or [''])[-1]}"
 
 
 def _finer(variant: Variant, config: Config, values: Values) -> Config:

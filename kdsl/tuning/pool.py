@@ -1,83 +1,95 @@
-"""Compiles in other processes, which leave the results in Triton's disk cache for this one."""
+"""Compiles in other processes, which leave the results in Triton's disk cache for the workers."""
 
 from __future__ import annotations
 
 import functools
-import multiprocessing
 import os
+import signal
 import sys
+import threading
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any
 
 from kdsl.runtime.internals import gpu
-from kdsl.runtime.internals.compiler import Request
-from kdsl.tuning.checking import describe_failure
+from kdsl.runtime.internals.compiler import Request, compile_request, resources
 from kdsl.tuning.packages import import_package
+from kdsl.tuning.results import Result, Verdict, describe_failure
+from kdsl.tuning.worker import process_context
 
-_MOST_WORKERS = 32
+_MOST_PROCESSES = 32
+_MOST_SPILLED_BYTES = 512  # for each thread; a little spilling can still win
 
 
 class CompilePool:
-    def __init__(self, target: Any) -> None:
-        self._target = target
-        self._submitted: dict[tuple[Any, ...], Future[str | None]] = {}
-        self._executor = _start(min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
+    """A compile's outcome is None if it is fit to run."""
 
-    def __enter__(self) -> CompilePool:
-        return self
+    def __init__(self) -> None:
+        self.size = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+        self._submitted: dict[tuple[Any, ...], Future[Result | None]] = {}
+        self._executor = _start(self.size)
+        self._lock = threading.Lock()
 
-    def __exit__(self, kind: type | None, failure: BaseException | None, trace: TracebackType | None) -> None:
-        self._executor.shutdown(cancel_futures=True)
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
 
-    def submit(self, request: Request) -> Future[str | None]:
-        key = request.key(self._target)
-        if key not in self._submitted:
-            try:
-                self._submitted[key] = self._send(self._executor, request)
-            except BrokenProcessPool:
-                self._executor = _start(min(len(os.sched_getaffinity(0)), _MOST_WORKERS))
-                self._submitted[key] = self._send(self._executor, request)
-        return self._submitted[key]
+    def submit(self, request: Request, device: gpu.Device) -> Future[Result | None]:
+        key = (device, request.key(device.target))
+        with self._lock:
+            if key not in self._submitted or self._submitted[key].cancelled():
+                try:
+                    self._submitted[key] = _send(self._executor, request, device)
+                except BrokenProcessPool:
+                    self._executor = _start(self.size)
+                    self._submitted[key] = _send(self._executor, request, device)
+            return self._submitted[key]
 
-    def fault(self, request: Request) -> str | None:
-        """Waits for the compile, and says why it failed if it did."""
+    def outcome(self, request: Request, device: gpu.Device) -> Result | None:
         try:
-            return self.submit(request).result()
+            return self.submit(request, device).result()
         except BrokenProcessPool:
             pass
         # Some compiler errors end the process, and with it the whole pool. Alone, this one shows if it was to blame.
         with _start(1) as alone:
-            try:
-                return self._send(alone, request).result()
-            except BrokenProcessPool:
-                return "the compiler crashed"
-
-    def _send(self, executor: ProcessPoolExecutor, request: Request) -> Future[str | None]:
-        function = request.function.fn
-        path = Path(sys.modules[function.__module__].__file__ or "")
-        return executor.submit(_compile, path, replace(request, function=function.__name__), self._target)
+            retry = _send(alone, request, device)
+        if isinstance(retry.exception(), BrokenProcessPool):
+            retry = Future()
+            retry.set_result(Result(Verdict.NO_COMPILE, detail="the compiler crashed"))
+        self._submitted[device, request.key(device.target)] = retry
+        return retry.result()
 
 
-def _start(workers: int) -> ProcessPoolExecutor:
-    # A fork of this process would inherit its GPU context. The server has none, and imports torch just once.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    return ProcessPoolExecutor(workers, mp_context=context)
+def _start(processes: int) -> ProcessPoolExecutor:
+    ignore_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    return ProcessPoolExecutor(processes, mp_context=process_context(), initializer=ignore_interrupts)
+
+
+def _send(executor: ProcessPoolExecutor, request: Request, device: gpu.Device) -> Future[Result | None]:
+    function = request.function.fn
+    path = Path(sys.modules[function.__module__].__file__ or "")
+    return executor.submit(_compile, path, function.__module__, replace(request, function=function.__name__), device)
 
 
 @functools.cache
-def _module(path: Path) -> ModuleType:
+def _module(path: Path, _version: str) -> ModuleType:
     module: ModuleType = getattr(import_package(path.parent), path.stem)
     return module
 
 
-def _compile(path: Path, request: Request, target: Any) -> str | None:
+def _compile(path: Path, version: str, request: Request, device: gpu.Device) -> Result | None:
     try:
-        gpu.warm_disk_cache(replace(request, function=getattr(_module(path), request.function)), target)
+        compiled = compile_request(
+            replace(request, function=getattr(_module(path, version), request.function)), device.target
+        )
     except Exception as failure:
-        return describe_failure(failure)
+        return Result(Verdict.NO_COMPILE, detail=describe_failure(failure))
+    shared, spilled = resources(compiled)
+    if shared > device.shared_bytes:
+        return Result(Verdict.TOO_LARGE, detail=f"{shared} bytes of shared memory, of {device.shared_bytes}")
+    if spilled > _MOST_SPILLED_BYTES:
+        return Result(Verdict.TOO_LARGE, detail=f"each thread spills {spilled} bytes")
+    gpu.build_launch_stub(compiled)
     return None

@@ -1,70 +1,127 @@
-"""Climbs from each variant's default towards its fastest configuration, a batch of neighbours at a time."""
+"""Ways to choose what to try next. Each is asked for candidates, and told how long they took."""
 
+from __future__ import annotations
+
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import random
+from collections.abc import Iterable, Iterator
 
-from kdsl.runtime import configs
+import numpy as np
+
 from kdsl.runtime.configs import Config
-from kdsl.runtime.description import Variant
-from kdsl.runtime.formula import Values
+from kdsl.tuning.space import Key, Space, key_of
 
-# Times for a batch of configurations, in order. One that failed takes for ever.
-Measure = Callable[[Sequence[Config]], Sequence[float]]
-
-_LEADERS = 2
-_NOISE = 0.005
-_MOST_CANDIDATES = 400
-# A variant this much slower than the best is left, after one step of climbing and then after more.
-_FIRST_MARGIN, _LATER_MARGIN = 3.0, 1.25
+_PATIENCE = 96  # candidates without a gain, after which the model search ends
+_GAIN = 0.005
+_SLOWEST = 2.0  # times the best; the model need not learn how bad the bad ones are
+_LEADERS, _WANDERS, _DRAWS = 4, 60, 20
+_MISSES = 200  # draws in a row that give nothing new, after which a space counts as used up
 
 
-def search(
-    variants: tuple[Variant, ...], values: Values, seeds: Iterable[Config], measure: Measure
-) -> list[tuple[Config, float]]:
-    """All that was tried, fastest first."""
-    tried: dict[tuple[object, ...], tuple[Config, float]] = {}
+class Search:
+    """Offers the defaults and the seeds, then whatever `_propose` does, and nothing twice."""
 
-    def run(batch: Iterable[Config]) -> None:
-        fresh = {_key(config): config for config in batch if _key(config) not in tried}
-        chosen = list(fresh.values())[: _MOST_CANDIDATES - len(tried)]
-        tried.update((_key(config), (config, time)) for config, time in zip(chosen, measure(chosen), strict=True))
+    def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
+        self.space = space
+        self.times: dict[Key, tuple[Config, float]] = {}
+        self.best = math.inf
+        self._rng = random.Random(seed)
+        self._first = [*space.defaults, *(config for config in seeds if config in space)]
+        self._asked: set[Key] = set()
 
-    def ranked(variant: Variant | None = None) -> list[tuple[Config, float]]:
-        own = (pair for pair in tried.values() if variant is None or pair[0]["variant"] == variant.name)
-        return sorted(own, key=lambda pair: pair[1])
+    def ask(self, count: int) -> list[Config]:
+        """None at all means that there is nothing to try until it has been told more, if ever."""
+        fresh = (config for config in itertools.chain(self._first, self._propose()) if self._claim(config))
+        return list(itertools.islice(fresh, count))
 
-    def bests() -> list[float]:
-        return [min((time for _, time in ranked(variant)), default=math.inf) for variant in variants]
+    def tell(self, config: Config, microseconds: float) -> None:
+        """A candidate that failed took for ever."""
+        self._asked.add(key_of(config))
+        self.times[key_of(config)] = (config, microseconds)
+        self.best = min(self.best, microseconds)
 
-    def around(margin: float, leaders: int, steps: int) -> Iterator[Config]:
-        for variant in variants:
-            for config, time in ranked(variant)[:leaders]:
-                if time <= margin * ranked()[0][1] or ranked()[0][1] == math.inf:
-                    yield from (
-                        each for each in _within(steps, variant, config) if configs.is_sensible(variant, each, values)
-                    )
+    def ranked(self) -> list[tuple[Config, float]]:
+        return sorted((pair for pair in self.times.values() if pair[1] < math.inf), key=lambda pair: pair[1])
 
-    defaults = (configs.variant_default(variant, values) for variant in variants)
-    usable = (
-        s for s in seeds if (v := configs.variant_of(s, variants)) is not None and configs.is_sensible(v, s, values)
-    )
-    run([*filter(None, defaults), *usable])
-    run(around(_FIRST_MARGIN, 1, steps=1))
-    steps = 1
-    while steps <= 2:
-        before = bests()
-        run(around(_LATER_MARGIN, _LEADERS if steps == 1 else 1, steps))
-        # Knobs such as a tile and the warps often have to move together, which a single step cannot find.
-        steps = 1 if any(now < (1 - _NOISE) * then for now, then in zip(bests(), before, strict=True)) else steps + 1
-    return ranked()
+    def _claim(self, config: Config) -> bool:
+        is_new = key_of(config) not in self._asked
+        self._asked.add(key_of(config))
+        return is_new
 
+    def _propose(self) -> Iterator[Config]:
+        raise NotImplementedError
 
-def _within(steps: int, variant: Variant, config: Config) -> Iterator[Config]:
-    for each in configs.neighbours(variant, config):
-        yield each
-        if steps > 1:
-            yield from _within(steps - 1, variant, each)
+    def _draws(self) -> Iterator[Config]:
+        misses = 0
+        while misses < _MISSES and self.space.defaults:
+            config = self.space.draw(self._rng)
+            is_new = config is not None and key_of(config) not in self._asked
+            misses = 0 if is_new else misses + 1
+            if config is not None and is_new:
+                yield config
 
 
-def _key(config: Config) -> tuple[object, ...]:
-    return tuple(sorted(config.items()))
+class ExhaustiveSearch(Search):
+    def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
+        super().__init__(space, seeds, seed)
+        self._rest = iter(space)
+
+    def _propose(self) -> Iterator[Config]:
+        return self._rest
+
+
+class RandomSearch(Search):
+    def _propose(self) -> Iterator[Config]:
+        return self._draws()
+
+
+class ModelSearch(Search):
+    """Fits a forest to the times so far, and tries what it rates best or is least sure of among nearby settings."""
+
+    def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
+        super().__init__(space, seeds, seed)
+        self._since_gain = 0
+
+    def tell(self, config: Config, microseconds: float) -> None:
+        self._since_gain = 0 if microseconds < (1 - _GAIN) * self.best else self._since_gain + 1
+        super().tell(config, microseconds)
+
+    def _propose(self) -> Iterator[Config]:
+        ranked = self.ranked()
+        if not ranked:  # nothing is known yet, or nothing has worked
+            yield from (each for default in self.space.defaults[:1] for each in self.space.neighbours(default))
+            yield from self._draws() if len(self.times) >= len(self._asked) else ()
+            return
+        # The best so far is never left with a neighbour untried, whatever the model thinks.
+        beside_best = [each for each in self.space.neighbours(ranked[0][0]) if key_of(each) not in self._asked]
+        if self._since_gain >= _PATIENCE:
+            yield from beside_best
+            return
+        yield from self._rated([*beside_best, *self._candidates(ranked)])
+
+    def _candidates(self, ranked: list[tuple[Config, float]]) -> Iterator[Config]:
+        best_of_variant = {config["variant"]: config for config, _ in reversed(ranked)}
+        for leader in (*(config for config, _ in ranked[:_LEADERS]), *best_of_variant.values()):
+            yield from self.space.neighbours(leader)
+            walks = (self.space.wander(leader, 2 + step % 3, self._rng) for step in range(_WANDERS))
+            yield from filter(None, walks)
+        yield from itertools.islice(self._draws(), _DRAWS)
+
+    def _rated(self, candidates: list[Config]) -> list[Config]:
+        from sklearn.ensemble import ExtraTreesRegressor  # slow to import, and only this search needs it
+
+        fresh = list({key_of(each): each for each in candidates if key_of(each) not in self._asked}.values())
+        if not fresh:
+            return []
+        rows = [self.space.features(config) for config in (*(config for config, _ in self.times.values()), *fresh)]
+        names = sorted({name for row in rows for name in row})
+        matrix = np.array([[row.get(name, -1.0) for name in names] for row in rows], dtype=np.float32)
+        slowness = np.log([min(time / self.best, _SLOWEST) for _, time in self.times.values()])
+        forest = ExtraTreesRegressor(n_estimators=16, max_features=0.7, random_state=self._rng.randrange(2**31))
+        forest.fit(matrix[: len(slowness)], slowness)
+        guesses = np.array([tree.predict(matrix[len(slowness) :], check_input=False) for tree in forest.estimators_])
+        return [fresh[at] for at in np.argsort(guesses.mean(axis=0) - guesses.std(axis=0), kind="stable")]
+
+
+SEARCHES: dict[str, type[Search]] = {"model": ModelSearch, "random": RandomSearch, "exhaustive": ExhaustiveSearch}

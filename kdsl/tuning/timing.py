@@ -71,6 +71,16 @@ class Recorder:
         return Replay(graph, sets)
 
 
+def one_call(function: Callable[[], object]) -> float:
+    """Microseconds, the launch included."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1000
+
+
 def race(replays: Mapping[Key, Replay], rounds: int) -> dict[Key, float]:
     """Median microseconds for a call."""
     samples: dict[Key, list[float]] = {key: [] for key in replays}

@@ -12,6 +12,7 @@ from kdsl import reference, runtime
 from kdsl.runtime.call import Call
 from kdsl.runtime.configs import Config
 from kdsl.runtime.kernel import Arguments
+from kdsl.runtime.layout import Layout
 from kdsl.semantics import Kernel
 from kdsl.semantics.names import python_name
 
@@ -52,7 +53,7 @@ class Trial:
 
 
 def same_layout_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return Layout.of(tensor).filled(tensor)
 
 
 def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
 from kdsl.emit import operators
 from kdsl.tuning.packages import built_kernel, import_package
+from kdsl.tuning.results import Result, Verdict
+from kdsl.tuning.store import Problem, Store
 
 SPEC = """\
 use "lib/defs.kspec"
@@ -143,7 +146,7 @@ def test_tuning_one_file_never_drops_the_kernels_of_another(kdsl, tmp_path):
 
 @pytest.mark.gpu
 def test_tune_writes_the_table_that_calls_and_bench_then_use(kdsl, tmp_path):
-    status, printed = kdsl("tune mine.kspec --kernel peak")
+    status, printed = kdsl("tune mine.kspec --kernel peak --budget 2")
     assert status == 0, printed
     (path,) = tmp_path.glob("generated/tuned/*.json")
     entries = json.loads(path.read_text())["kernels"]["peak"]
@@ -154,3 +157,14 @@ def test_tune_writes_the_table_that_calls_and_bench_then_use(kdsl, tmp_path):
     assert import_package(tmp_path / "generated").peak(x).equal(x.amax(1))
     assert "M=512 N=3000: " in kdsl("explain mine.kspec")[1]
     assert kdsl("bench mine.kspec --kernel peak")[1].count("tuned:") == 2
+
+
+def test_store_lists_merges_and_prunes(kdsl, tmp_path):
+    with closing(Store(tmp_path / "other")) as other:
+        for warps, result in ((1, Result(Verdict.TIMED, 2.0)), (2, Result(Verdict.HUNG))):
+            other.add(Problem("peak", "H100", "3.6.0", "{}"), "code", {"warps": warps}, result)
+    assert "there is no store at" in kdsl("store list")[1]
+    assert kdsl("store merge other") == (0, "Took 2 measurements from other.\n")
+    assert kdsl("store list")[1].splitlines()[-1].split()[:6] == ["peak", "H100", "3.6.0", "1", "1", "1"]
+    assert kdsl("store prune")[0] == 1
+    assert kdsl("store prune --failures") == (0, "Removed 1 measurements.\n")

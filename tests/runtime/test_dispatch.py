@@ -2,12 +2,15 @@
 
 import json
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 
-from kdsl.runtime import configs, tables
+import kdsl
+from kdsl.runtime import configs, controls, tables
 from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.runtime.launches import plan_launches
 from kdsl.tuning.packages import built_kernel
@@ -26,16 +29,13 @@ def package(tmp_path):
 
 
 def choice(package, x):
-    trial = package.trial("centre", {"x": x})
-    return trial.built.choose(trial.binding)
+    return kdsl.which(package.module.centre, x)
 
 
-def tune(package, x, config):
+def tune(package, x, config, code=None, **gpu):
     trial = package.trial("centre", {"x": x})
-    entry = tables.Entry(trial.built.shape(trial.binding), config, 1.0, trial.built.code, "3.6.0")
-    path = tables.table_path(package.folder, "interpreter")
-    tables.write_table(path, "interpreter", {"centre": [*tables.read_table(path).get("centre", []), entry]})
-    return path
+    entry = tables.Entry(trial.built.shape(trial.binding), config, 1.0, code or trial.built.code, triton.__version__)
+    return tables.add_entry(package.folder, replace(trial.binding.gpu, **gpu), "centre", entry)
 
 
 def test_the_nearest_entry_serves_nearby_shapes(package):
@@ -44,8 +44,8 @@ def test_the_nearest_entry_serves_nearby_shapes(package):
     assert choice(package, torch.ones(8, 256)).config == LOOPED
     assert choice(package, torch.ones(11, 200).half()).config == LOOPED
     assert choice(package, torch.ones(40, 256)).config["tile.m"] == 4
-    assert choice(package, torch.ones(8, 8192)).entry is None
-    assert choice(package, torch.ones(256, 8).T).entry is None
+    assert choice(package, torch.ones(8, 8192)).source == "default"
+    assert choice(package, torch.ones(256, 8).T).source == "default"
     x = torch.randn(9, 250)
     torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
 
@@ -53,7 +53,7 @@ def test_the_nearest_entry_serves_nearby_shapes(package):
 @pytest.mark.parametrize("change", [{"variant": "gone"}, {"tile.n": 48}, {"warps": True}, {"overlap": "early"}])
 def test_an_entry_that_is_not_legal_is_passed_over(package, change):
     tune(package, torch.ones(8, 256), LOOPED | change)
-    assert choice(package, torch.ones(8, 256)).entry is None
+    assert choice(package, torch.ones(8, 256)).source == "default"
 
 
 @pytest.mark.parametrize(
@@ -79,11 +79,79 @@ def test_committed_tables_are_legal():
     assert paths
     for path in paths:
         assert json.loads(path.read_text())["format"] == 1
-        for name, entries in tables.read_table(path).items():
+        for name, entries in tables.read_table(path).kernels.items():
             built = built_kernel(ROOT / "generated", name)
             for entry in entries:
                 values = entry.shape.sizes | entry.shape.options | H100
                 assert configs.is_legal(configs.variant_of(entry.config, built.variants), entry.config, values)
+
+
+def test_a_sibling_serves_until_this_gpu_has_its_own(package):
+    x = torch.ones(8, 256)
+    tune(package, x, LOOPED | {"warps": 2}, name="stranger", target=nvidia_target(80))
+    assert choice(package, x).source == "default"
+    path = tune(package, x, LOOPED, name="cousin")
+    path.write_text(path.read_text().replace('"family": "cousin"', '"family": "interpreter"'))
+    assert (choice(package, x).source, choice(package, x).reason) == ("sibling", "tuned on cousin for M=8 N=256")
+    tune(package, torch.ones(16, 256), LOOPED | {"tile.m": 4})
+    assert (choice(package, x).source, choice(package, x).config["tile.m"]) == ("tuned", 4)
+
+
+def test_an_entry_for_other_code_serves_and_says_so(package):
+    tune(package, torch.ones(8, 256), LOOPED, code="older")
+    assert choice(package, torch.ones(8, 256)).reason.endswith("(stale: measured on other code)")
+
+
+def test_a_pin_replaces_even_a_warm_call(package, monkeypatch):
+    centre, x, prepared = package.module.centre, torch.randn(3, 50), []
+    centre(x)
+    kernel = controls.kernel_of(centre)
+    prepare = kernel.prepare
+    monkeypatch.setattr(kernel, "prepare", lambda binding, config: prepared.append(config) or prepare(binding, config))
+    kdsl.pin(centre, {"variant": "looped", "tile.n": 16})
+    torch.testing.assert_close(centre(x), x - x.mean(1, keepdim=True))
+    assert (prepared[0]["variant"], prepared[0]["tile.n"]) == ("looped", 16)
+    assert choice(package, x).source == "pinned"
+    kdsl.pin(centre, None)
+    assert choice(package, x).source == "default"
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"warps": 4}, "needs a 'variant', one of"),
+        ({"variant": "row", "tile.n": 16}, "has no knob 'tile.n'"),
+        ({"variant": "row", "warps": 3}, "'warps' must be one of"),
+        ({"variant": "row", "tile.m": 64}, "is not legal for M=2 N=4096"),
+    ],
+)
+def test_a_bad_pin_says_why(package, config, message):
+    with pytest.raises(ValueError, match=message):
+        kdsl.pin(package.module.centre, config)
+        package.module.centre(torch.ones(2, 4096))
+
+
+def test_precompiling_covers_the_shapes_between_tuned_ones(package):
+    for rows in (16, 128):
+        tune(package, torch.ones(rows, 256), LOOPED | {"tile.m": rows // 16})
+    trial = package.trial("centre", {"x": torch.ones(1, 1)})
+
+    def binaries(binding):
+        steps = trial.built.launches(binding, trial.built.choose(binding).config).steps
+        return {step.request.key(nvidia_target(90)) for step in steps}
+
+    ahead = set().union(*map(binaries, controls.tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)))
+    for rows in range(4, 512, 7):
+        assert binaries(package.trial("centre", {"x": torch.ones(rows, 256)}).binding) <= ahead
+
+
+@pytest.mark.gpu
+def test_a_call_after_precompiling_compiles_nothing(package, monkeypatch):
+    x = torch.randn(64, 256, device="cuda")
+    tune(package, x, LOOPED)
+    assert kdsl.precompile(package.module) == 1
+    monkeypatch.setattr(triton, "compile", None)
+    torch.testing.assert_close(package.module.centre(x[:50]), x[:50] - x[:50].mean(1, keepdim=True))
 
 
 def test_a_tune_block_binds_the_default(build):
@@ -91,7 +159,7 @@ def test_a_tune_block_binds_the_default(build):
     config = choice(narrowed, torch.ones(3, 100)).config
     assert (config["variant"], config["warps"]) == ("looped", 2)
     assert config["tile.n"] <= 25
-    with pytest.raises(ValueError, match="its tune block leaves no configuration for M = 3, N = 2"):
+    with pytest.raises(ValueError, match="its tune block leaves no configuration for M=3 N=2"):
         narrowed.module.centre(torch.ones(3, 2))
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -71,6 +73,17 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
         return triton.compile(
             ASTSource(function, signature, constants, attributes), target=target, options=vars(parsed)
         )
+
+
+def resources(compiled: Any) -> tuple[int, int]:
+    """The bytes of shared memory that a program takes, and the bytes that each of its threads spills."""
+    if "cubin" in compiled.asm:
+        path = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+        found = re.search(r"STACK:(\d+)", usage)
+    else:
+        found = re.search(r"\.private_segment_fixed_size:\s+(\d+)", compiled.asm["amdgcn"])
+    return compiled.metadata.shared, int(found[1]) if found else 0
 
 
 def _widened(kind: Any) -> Any:

@@ -27,7 +27,12 @@ class Device:
     multiprocessors: int
     warp_size: int
     tile: int  # the elements in a program's usual tile; the interpreter's cost is by the tile, whatever its size
+    shared_bytes: int  # the most that one program may have
     target: GPUTarget | None  # None for the interpreter
+
+    @property
+    def family(self) -> str:
+        return self.name if self.target is None else f"{self.target.backend}-{self.target.arch}"
 
     @property
     def values(self) -> dict[str, int]:
@@ -43,10 +48,11 @@ class Device:
 @functools.cache
 def describe(device: torch.device) -> Device:
     if device.type == "cpu":
-        return Device("interpreter", 1, 32, 32768, None)
+        return Device("interpreter", 1, 32, 32768, 0, None)
     with torch.cuda.device(device):
         properties, target = torch.cuda.get_device_properties(device), triton.runtime.driver.active.get_current_target()
-    return Device(properties.name, properties.multi_processor_count, target.warp_size, 2048, target)
+    shared = getattr(properties, "shared_memory_per_block_optin", 0) or properties.shared_memory_per_block
+    return Device(properties.name, properties.multi_processor_count, target.warp_size, 2048, shared, target)
 
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -57,10 +63,10 @@ def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor
     return functools.partial(torch.empty, layout.shape, dtype=layout.dtype, device=device)
 
 
-def warm_disk_cache(request: Request, target: GPUTarget) -> None:
-    """Compiles the kernel and the stub that launches it, without touching the GPU."""
-    compiled = compile_request(request, target)
-    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+def build_launch_stub(compiled: Any) -> None:
+    """Some versions compile C for each signature. This puts it in the disk cache, without touching the GPU."""
+    if torch.cuda.is_available():
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
 def launcher(request: Request, programs: int, device: torch.device) -> Launcher:

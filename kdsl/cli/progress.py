@@ -1,0 +1,53 @@
+"""A progress bar while tuning, and each winner against its default."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kdsl.cli.display import console, show_config
+from kdsl.runtime.internals import gpu
+from kdsl.tuning import session
+from kdsl.tuning.jobs import Job
+from kdsl.tuning.results import Verdict
+from kdsl.tuning.tuner import Tuned
+
+_SHOWN_FAULTS = 3
+
+
+def tune_with_progress(jobs: Sequence[Job], settings: session.Settings) -> None:
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        listener = _Printer(bar)
+        try:
+            session.tune_jobs(jobs, session.visible_gpus(), settings, listener)
+        finally:
+            for path, name in listener.tables.items():
+                console.print(f"Wrote {path} for {name}.", soft_wrap=True)
+
+
+class _Printer(session.Listener):
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("starting", total=None)
+        self.tables: dict[Path, str] = {}
+
+    def planned(self, shapes: int) -> None:
+        self._bar.update(self._task, total=shapes)
+
+    def progressed(self, job: Job, device: gpu.Device, tried: int, best: float) -> None:
+        self._bar.update(self._task, description=f"{job}: {tried} tried" + f", best {best:.2f} µs" * (best < math.inf))
+
+    def finished(self, job: Job, device: gpu.Device, tuned: Tuned, table: Path) -> None:
+        self._bar.advance(self._task)
+        self.tables[table] = device.name
+        best, default = tuned.entry.microseconds, tuned.default_microseconds
+        against = "the default was not timed" if default is None else f"{default / best:.2f} × the default's speed"
+        effort = f"{tuned.measured} tried in {tuned.seconds:.1f} s" + f", {tuned.recalled} from the store" * bool(
+            tuned.recalled
+        )
+        lines = [f"{job}: {best:.2f} µs, {against} ({effort})", f"  {show_config(tuned.entry.config)}"]
+        faults = [(config, result) for config, result in tuned.rejected if result.verdict != Verdict.TOO_LARGE]
+        lines += [f"  rejected {show_config(config)}: {result}" for config, result in faults[:_SHOWN_FAULTS]]
+        lines += [f"  and {len(faults) - _SHOWN_FAULTS} more"] * (len(faults) > _SHOWN_FAULTS)
+        console.print("\n".join(lines), soft_wrap=True)

@@ -1,0 +1,36 @@
+"""`kdsl store`."""
+
+import time
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
+
+from kdsl.cli.display import console, table
+from kdsl.diagnostics import error
+from kdsl.tuning.store import Store, default_store
+
+_DAY = 86400
+
+
+def show(path: Path | None) -> None:
+    with closing(Store(path or default_store(), create=False)) as store:
+        rows = table("kernel", "GPU", "Triton", ">shapes", ">timed", ">failed", "newest")
+        for each in store.summaries():
+            counts = map(str, (each.shapes, each.timed, each.failed))
+            rows.add_row(each.kernel, each.gpu, each.triton, *counts, f"{datetime.fromtimestamp(each.newest):%Y-%m-%d}")
+        console.print(store.path, soft_wrap=True)
+        console.print(rows)
+
+
+def merge(sources: list[Path], path: Path | None) -> None:
+    with closing(Store(path or default_store())) as store:
+        for source in sources:
+            console.print(f"Took {store.merge(source)} measurements from {source}.", soft_wrap=True)
+
+
+def prune(kernel: str | None, older_than: float | None, failures: bool, path: Path | None) -> None:
+    if kernel is None and older_than is None and not failures:
+        raise error("say what to remove", None, "give --kernel, --older-than or --failures; together they narrow it")
+    before = None if older_than is None else time.time() - older_than * _DAY
+    with closing(Store(path or default_store(), create=False)) as store:
+        console.print(f"Removed {store.prune(kernel, before, failures)} measurements.")

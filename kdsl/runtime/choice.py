@@ -1,0 +1,62 @@
+"""Which configuration a call gets: a pinned one, this GPU's table, a sibling GPU's, or the default."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kdsl.runtime import configs, formula, tables
+from kdsl.runtime.binding import Binding
+from kdsl.runtime.configs import Config
+from kdsl.runtime.description import Signature, Variant
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`source` is "pinned", "tuned", "sibling" or "default", and `reason` says the same for people."""
+
+    config: Config
+    source: str
+    reason: str
+
+
+def shape_of(signature: Signature, variants: tuple[Variant, ...], binding: Binding) -> tables.Shape:
+    """Only sizes that a tile or a grid depends on count, so a cache's capacity does not."""
+    formulas = [each for variant in variants for each in (*variant.sensible, *dict(variant.terms).values())]
+    formulas += [launch.programs for variant in variants for launch in variant.launches]
+    used = {name for each in formulas for name in formula.variables(each)}
+    values = binding.values
+    options = {name: values[name] for name in (*dict(signature.types), *(each.name for each in signature.options))}
+    optional = [each.name for each in signature.tensors if each.optional]
+    optional += [each.name for each in signature.scalars if each.optional]
+    return tables.Shape(
+        options | {name: values[f"given.{name}"] for name in optional},
+        {size: values[size] for size in signature.sizes if size in used},
+        sorted(name for name, layout in binding.layouts.items() if layout.has_strided_rows),
+    )
+
+
+def tuned_choices(
+    name: str, code: str, package: Path, variants: tuple[Variant, ...], binding: Binding, shape: tables.Shape
+) -> Iterator[Choice]:
+    """The entries that are near enough to the shape and suit it, best first."""
+    for is_own, entries in tables.entries_for(package, name, binding.gpu):
+        for gpu, entry in sorted(entries, key=lambda pair: shape.distance(pair[1].shape)):
+            distance, variant = shape.distance(entry.shape), configs.variant_of(entry.config, variants)
+            suits = configs.is_sensible if distance else configs.is_legal
+            if distance <= tables.FARTHEST and variant is not None and suits(variant, entry.config, binding.known):
+                stale = entry.staleness(code)
+                reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
+                yield Choice(entry.config, "tuned" if is_own else "sibling", reason)
+
+
+def pinned_choice(pin: Config, variants: tuple[Variant, ...], binding: Binding) -> Choice | None:
+    """Knobs that the pin leaves out take their defaults. None if it is not legal for this call."""
+    variant = configs.variant_of(pin, variants)
+    if variant is None:
+        return None
+    config = configs.with_defaults(variant, pin, binding.known)
+    if not configs.is_legal(variant, config, binding.known):
+        return None
+    return Choice(config, "pinned", "pinned with kdsl.pin")

@@ -1,0 +1,106 @@
+"""What users can ask of a generated function besides calling it. `kdsl` exports these."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from kdsl.runtime import formula, tables
+from kdsl.runtime.binding import Binding, element_type, exists
+from kdsl.runtime.choice import Choice
+from kdsl.runtime.description import Value
+from kdsl.runtime.internals import gpu
+from kdsl.runtime.kernel import Kernel
+from kdsl.runtime.layout import Layout
+
+# The tuned size, the doublings around it that an entry also serves, and a neighbour of each that no tile divides.
+_NEARBY = [(1, 0)] + [(2.0**power, offset) for power in range(-2, 3) for offset in (0, 1, 16)]
+
+
+def which(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
+    """The configuration that `function(*args, **kwargs)` would run with, and why. Nothing is run."""
+    kernel = kernel_of(function)
+    return kernel.choose(kernel.bind(kernel.arrange(inspect.signature(function).bind(*args, **kwargs).arguments)))
+
+
+def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> None:
+    """Makes every call use this configuration, until it is pinned to None. Knobs left out take their defaults."""
+    kernel = kernel_of(function)
+    if config is not None:
+        variants = {variant.name: variant for variant in kernel.variants}
+        if config.get("variant") not in variants:
+            raise ValueError(f"{kernel.name}: a configuration needs a 'variant', one of {', '.join(variants)}")
+        knobs = {knob.name: knob.values for knob in variants[str(config["variant"])].knobs}
+        for name, value in config.items():
+            if name != "variant" and name not in knobs:
+                raise ValueError(f"{kernel.name}: that variant has no knob '{name}', only {', '.join(knobs)}")
+            if name != "variant" and value not in knobs[name]:
+                raise ValueError(f"{kernel.name}: '{name}' must be one of {knobs[name]}, got {value!r}")
+    kernel.pin(None if config is None else dict(config))
+
+
+def precompile(*targets: Callable[..., Any] | ModuleType) -> int:
+    """Compiles, for the current GPU, what the tables of these functions or packages need. Returns how many shapes.
+
+    That covers contiguous arguments of each tuned shape, and of the nearby ones along any size that the table varies.
+    """
+    if not torch.cuda.is_available():
+        raise RuntimeError("kdsl.precompile needs a GPU, and PyTorch finds none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    functions = [
+        f for t in targets for f in ([getattr(t, name) for name in t.__all__] if isinstance(t, ModuleType) else [t])
+    ]
+    count = 0
+    for kernel in map(kernel_of, functions):
+        for binding in tuned_bindings(kernel, device, gpu.describe(device)):
+            kernel.prepare(binding, kernel.choose(binding).config)
+            count += 1
+    return count
+
+
+def kernel_of(function: Callable[..., Any]) -> Kernel:
+    found = [value for value in getattr(function, "__globals__", {}).values() if isinstance(value, Kernel)]
+    if not found:
+        raise TypeError(f"expected a function of a package that kdsl built, got {function!r}")
+    return found[0]
+
+
+def tuned_bindings(kernel: Kernel, device: torch.device, described: gpu.Device) -> Iterator[Binding]:
+    groups = tables.entries_for(kernel.folder, kernel.name, described)
+    entries = [entry for _, entry in next((found for _, found in groups if found), []) if not entry.shape.strided]
+    for entry in entries:
+        # Two entries that differ in just one size show that it varies from call to call.
+        differences = ([n for n, size in entry.shape.sizes.items() if o.shape.sizes.get(n) != size] for o in entries)
+        varying = {names[0] for names in differences if len(names) == 1}
+        changes = [
+            {name: max(int(entry.shape.sizes[name] * scale), 1) + offset}
+            for name, (scale, offset) in itertools.product(sorted(varying), _NEARBY)
+        ]
+        for change in [{}, *changes]:
+            sizes = entry.other_sizes | entry.shape.sizes | change
+            if (binding := _contiguous_call(kernel, entry.shape.options, sizes, device, described)) is not None:
+                yield binding
+
+
+def _contiguous_call(
+    kernel: Kernel, options: Mapping[str, Value], sizes: Mapping[str, int], device: torch.device, described: gpu.Device
+) -> Binding | None:
+    """None if there can be no such call, as when a size does not divide, or the entry is for another signature."""
+    signature = kernel.signature
+    values: dict[str, Any] = {**options, **sizes}
+    values |= {f"given.{each.name}": options.get(each.name, True) for each in signature.tensors}
+    values |= {f"given.{each.name}": options.get(each.name, True) for each in signature.scalars}
+    try:
+        present = [each for each in signature.tensors if values[f"given.{each.name}"] and exists(each, values)]
+        shapes = {each: tuple(formula.evaluate(size, values) for size in each.shape) for each in present}
+        layouts = {each.name: Layout.contiguous(element_type(each, values), shape) for each, shape in shapes.items()}
+        if not all(formula.evaluate(condition, values) for condition, _ in signature.requirements):
+            return None
+    except (ArithmeticError, KeyError):
+        return None
+    return Binding(device, described, values, layouts, frozenset(), {})

@@ -1,0 +1,57 @@
+"""Sizes that are only a capacity, such as a cache's pages. Tuning needs no more of one than a call can reach."""
+
+import math
+from dataclasses import replace
+
+from kdsl.semantics import Case, Kernel, static
+from kdsl.semantics.accesses import reads_of, write_of
+from kdsl.semantics.expr import Expr, Index, Load, Size, Tensor, walk
+from kdsl.semantics.workloads import size_fault
+
+
+def length_tensors(kernel: Kernel) -> set[Tensor]:
+    """The integer tensors that bound a range, and so decide how much work there is."""
+    indices = (node for node in _nodes(kernel) if isinstance(node, Index))
+    return {node.tensor for index in indices for node in walk(index) if isinstance(node, Load) and node.is_integer}
+
+
+def shrunk(kernel: Kernel, case: Case) -> Case:
+    """A tensor of subscripts that a workload spells out is left as it is, and so is what it points into."""
+    fixed = {tensor.name for tensor in length_tensors(kernel)} | {fill.target.name for fill in case.fills}
+    for name in kernel.sizes:
+        pointers = _pointers_into(kernel, Size(name))
+        if pointers and fixed.isdisjoint(tensor.name for tensor in pointers):
+            entries = sum(
+                math.prod(static.evaluate(size, case.values, case.given) for size in each.shape) for each in pointers
+            )
+            smaller = replace(case, values={**case.values, name: min(int(case.values[name]), max(entries, 1))})
+            case = smaller if size_fault(kernel, smaller) is None else case
+    return case
+
+
+def _pointers_into(kernel: Kernel, size: Size) -> set[Tensor]:
+    """The tensors whose values subscript the dimensions of this size, if nothing else uses it."""
+    if size in _nodes(kernel) or any(size in walk(*output.shape) for output in kernel.outputs):
+        return set()
+    accesses = [access for equation in kernel.equations for access in (write_of(equation), *reads_of(equation))]
+    pointers: set[Tensor] = set()
+    for access in accesses:
+        for at, (subscript, dimension) in enumerate(zip(access.subscripts, access.tensor.shape, strict=True)):
+            if size in walk(dimension):
+                loads = _loads_alone(subscript)
+                if dimension is not size or not loads or (access.tensor.folded and at == 0):
+                    return set()
+                pointers.update(load.tensor for load in loads)
+    return pointers
+
+
+def _loads_alone(subscript: Expr) -> list[Load] | None:
+    """The loads that a subscript is made of, or None if an index takes part too."""
+    if isinstance(subscript, Load):
+        return [subscript]
+    parts = [None] if isinstance(subscript, Index) else [_loads_alone(child) for child in subscript.children]
+    return None if None in parts else [load for part in parts for load in part or ()]
+
+
+def _nodes(kernel: Kernel) -> list[Expr]:
+    return list(walk(*(part for equation in kernel.equations for part in equation.expressions)))

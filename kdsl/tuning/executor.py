@@ -1,0 +1,118 @@
+"""Checks and times candidates on one GPU. It lives in a worker, since a candidate may take its process down."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import triton
+
+from kdsl.runtime.binding import Binding
+from kdsl.runtime.configs import Config
+from kdsl.runtime.internals import gpu
+from kdsl.tuning import timing
+from kdsl.tuning.jobs import Job
+from kdsl.tuning.packages import built_kernel
+from kdsl.tuning.results import Result, Verdict, describe_failure
+from kdsl.tuning.trial import Trial
+from kdsl.tuning.work import Work, work_of
+
+_FINAL_ROUNDS = 9
+_LAUNCH_MICROSECONDS = 100.0  # the most that timing one call without a graph may add
+
+
+@dataclass(frozen=True)
+class Opened:
+    binding: Binding
+    data_digest: str
+
+
+class Executor(Protocol):
+    def describe(self) -> gpu.Device: ...
+
+    def open(self, job: Job) -> Opened:
+        """Makes the job's inputs, and what the reference expects of them."""
+
+    def measure(self, config: Config, hopeless: float) -> Result:
+        """A candidate slower than `hopeless` microseconds need only be timed roughly."""
+
+    def race(self, configs: Sequence[Config]) -> list[float]:
+        """Careful times of candidates that were measured before, taken in shuffled order."""
+
+
+class Stopwatch:
+    """Records a trial's configurations over one rotation of inputs."""
+
+    def __init__(self, trial: Trial, work: Work) -> None:
+        self._trial = trial
+        self.recorder = timing.Recorder()
+        self.sets = [trial.arrange(inputs) for inputs in timing.input_sets(trial.inputs, work.read)]
+
+    def once(self, config: Config) -> float:
+        call = self._trial.prepare(config)
+        return timing.one_call(lambda: call(*self.sets[0][:2]))
+
+    def replay(self, config: Config) -> timing.Replay:
+        call = self._trial.prepare(config)
+        return self.recorder.record(lambda arguments: call(*arguments[:2]), self.sets)
+
+
+class CheckedExecutor:
+    """The part of an executor that needs no GPU: a candidate's time counts only after it has matched the reference."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def describe(self) -> gpu.Device:
+        return gpu.describe(self._device)
+
+    def open(self, job: Job) -> Opened:
+        kernel, case = job.load()
+        self.trial = Trial(kernel, built_kernel(job.package, job.kernel), job.make_inputs(kernel, case, self._device))
+        self.work = work_of(kernel, case, self.trial.binding)
+        self.trial.expected  # noqa: B018 (a fault here is the job's, not the first candidate's)
+        return Opened(self.trial.binding, job.data_digest(case))
+
+    def measure(self, config: Config, hopeless: float) -> Result:
+        try:
+            if (mismatch := self.trial.mismatch(config)) is not None:
+                return Result(Verdict.WRONG, detail=mismatch)
+            return Result(Verdict.TIMED, self.time(config, hopeless))
+        except triton.OutOfResources as failure:
+            return Result(Verdict.TOO_LARGE, detail=describe_failure(failure))
+        except torch.OutOfMemoryError as failure:
+            return Result(Verdict.NO_MEMORY, detail=describe_failure(failure))
+        except Exception as failure:  # an illegal access, for one
+            return Result(Verdict.CRASHED, detail=describe_failure(failure))
+
+    def time(self, config: Config, hopeless: float) -> float:
+        raise NotImplementedError
+
+
+class GpuExecutor(CheckedExecutor):
+    def __init__(self, index: int) -> None:
+        super().__init__(torch.device("cuda", index))
+        torch.cuda.set_device(index)
+
+    def open(self, job: Job) -> Opened:
+        for name in ("trial", "_stopwatch"):  # the last job's tensors make room for this one's
+            vars(self).pop(name, None)
+        torch.cuda.empty_cache()
+        opened = super().open(job)
+        self._stopwatch = Stopwatch(self.trial, self.work)
+        return opened
+
+    def time(self, config: Config, hopeless: float) -> float:
+        rough = self._stopwatch.once(config)
+        # Twice, since the first call may have waited for an allocation.
+        if (
+            rough > hopeless + _LAUNCH_MICROSECONDS
+            and (rough := self._stopwatch.once(config)) > hopeless + _LAUNCH_MICROSECONDS
+        ):
+            return rough
+        return self._stopwatch.replay(config).microseconds()
+
+    def race(self, configs: Sequence[Config]) -> list[float]:
+        return list(timing.race(dict(enumerate(map(self._stopwatch.replay, configs))), _FINAL_ROUNDS).values())

@@ -1,0 +1,42 @@
+"""Stand-ins for a GPU. They check candidates for real, through the interpreter, and make up the times."""
+
+import math
+import os
+import time
+from dataclasses import replace
+
+import torch
+
+from kdsl.tuning.executor import CheckedExecutor
+
+
+class Pretend(CheckedExecutor):
+    """`faults` says what happens in a variant. `log` is a file that gets a line for each candidate timed."""
+
+    def __init__(self, costs, faults=None, name="interpreter", log=None):
+        super().__init__(torch.device("cpu"))
+        self._costs, self._faults, self._name, self._log = costs, faults or {}, name, log
+
+    def describe(self):
+        return replace(super().describe(), name=self._name)
+
+    def open(self, job):
+        opened = super().open(job)
+        return replace(opened, binding=replace(opened.binding, gpu=self.describe()))
+
+    def time(self, config, hopeless):
+        match self._faults.get(config["variant"]):
+            case "abort":
+                os.abort()
+            case "hang":
+                time.sleep(600)
+            case "raise":
+                raise RuntimeError("CUDA error: an illegal memory access was encountered\nAdvice follows.")
+        if self._log is not None:
+            with open(self._log, "a") as file:
+                print(self._name, config, file=file)
+        return self.race([config])[0]
+
+    def race(self, configs):
+        """The best tile is 16 long."""
+        return [self._costs[each["variant"]] + abs(math.log2(each.get("tile.n", 16) / 16)) for each in configs]

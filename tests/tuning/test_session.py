@@ -1,0 +1,163 @@
+"""Whole runs of the tuner, with real workers and a real store."""
+
+import functools
+import os
+from contextlib import closing
+
+import pytest
+import torch
+
+import kdsl
+from kdsl.diagnostics import SpecError
+from kdsl.runtime import tables
+from kdsl.tuning import session
+from kdsl.tuning.jobs import Job
+from kdsl.tuning.results import Verdict
+from kdsl.tuning.store import Store, default_store
+from tests.building import build_text
+from tests.tuning.executors import Pretend
+
+SPEC = """
+kernel centre(x: f32[M, N]) -> (y: f32[M, N]):
+    y[m, n] = x[m, n] - mean(n: x[m, n])
+
+workload centre rows:
+    M in {3, 4}
+    N = 50
+
+tune centre:
+    tile.m in {4}
+    tile.n in {16, 32}
+    split.n in {2}
+    warps in {1}
+    stages in {1}
+    cache in {default}
+"""
+COSTS = {"split": 1, "row": 2, "looped": 3}
+
+
+class Results(session.Listener):
+    def __init__(self):
+        self.all = []
+
+    def finished(self, job, device, tuned, table):
+        self.all.append(tuned)
+
+
+def tune(folder, *executors, shapes=("rows M=3",), listener=None, **settings):
+    jobs = [Job((folder / "specs/spec.kspec",), folder, "centre", label) for label in shapes]
+    listener = listener or Results()
+    session.tune_jobs(jobs, executors, session.Settings(**{"compiles_ahead": False, **settings}), listener)
+    return listener.all
+
+
+def pretend(costs=COSTS, **more):
+    return functools.partial(Pretend, costs, **more)
+
+
+def verdicts(tuned):
+    return {config["variant"]: result.verdict for config, result in tuned.rejected}
+
+
+def damage(folder, function, old, new):
+    path = folder / "_centre.py"
+    before, name, after = path.read_text().partition(f"def {function}(")
+    assert old in after.partition("@triton.jit")[0]
+    path.write_text(before + name + after.replace(old, new, 1))
+
+
+@pytest.fixture
+def package(tmp_path):
+    return build_text(SPEC, tmp_path / "package")
+
+
+def test_the_winner_is_what_calls_then_use(package):
+    (tuned,) = tune(package.folder, pretend())
+    assert (tuned.entry.config["variant"], tuned.entry.config["tile.n"]) == ("split", 16)
+    assert (tuned.entry.microseconds, tuned.default_microseconds, tuned.measured) == (1, 2, 5)
+    assert kdsl.which(package.module.centre, torch.ones(3, 50)).config == tuned.entry.config
+
+
+def test_a_faster_candidate_that_leaves_holes_is_rejected(package):
+    damage(package.folder, "centre_split", "m_mask = m < M", "m_mask = m < M // 2")
+    (tuned,) = tune(package.folder, pretend())
+    assert tuned.entry.config["variant"] == "row"
+    assert verdicts(tuned) == {"split": Verdict.WRONG}
+
+
+def test_the_default_is_not_taken_on_trust(package):
+    damage(package.folder, "centre_row", "tl.where(n_mask,", "tl.where(n_mask & (n >= 16),")
+    (tuned,) = tune(package.folder, pretend(COSTS | {"row": 0.5}))
+    assert (tuned.entry.config["variant"], tuned.default_microseconds) == ("split", None)
+    assert verdicts(tuned) == {"row": Verdict.WRONG}
+
+
+def test_the_search_outlives_a_crash_and_a_hang_and_remembers_them(package):
+    faults = {"split": "abort", "row": "hang"}
+    (tuned,) = tune(package.folder, pretend(faults=faults), deadline=5, budget=100)
+    assert tuned.entry.config["variant"] == "looped"
+    assert verdicts(tuned) == {"split": Verdict.CRASHED, "row": Verdict.HUNG}
+    (again,) = tune(package.folder, pretend(faults=faults))
+    assert (again.measured, again.recalled, verdicts(again)) == (0, 5, verdicts(tuned))
+
+
+def test_a_shape_where_nothing_works_says_why(package):
+    with pytest.raises(SpecError, match=r"no configuration of 'centre rows M=3' works: crashed: .*illegal memory"):
+        tune(package.folder, pretend(faults=dict.fromkeys(COSTS, "raise")))
+    assert not (package.folder / "tuned").exists()
+
+
+def test_an_interrupted_run_resumes(package):
+    class Interrupts(Results):
+        def progressed(self, job, device, tried, best):
+            if tried == 3:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tune(package.folder, pretend(), listener=Interrupts())
+    (tuned,) = tune(package.folder, pretend())
+    assert (tuned.recalled, tuned.measured) == (3, 2)
+
+
+def test_a_wider_space_measures_only_what_is_new_and_new_code_everything(package):
+    tune(package.folder, pretend())
+    build_text("# A comment.\n" + SPEC.replace("{16, 32}", "{8, 16, 32}"), package.folder)
+    (wider,) = tune(package.folder, pretend())
+    assert (wider.recalled, wider.measured) == (5, 2)
+    build_text(SPEC.replace("- mean", "+ mean"), package.folder)
+    (changed,) = tune(package.folder, pretend())
+    assert (changed.recalled, changed.measured) == (0, 5)
+
+
+def test_no_budget_still_gives_a_checked_default(package):
+    (tuned,) = tune(package.folder, pretend(), budget=0)
+    assert (tuned.entry.config["variant"], tuned.measured) == ("row", 1)
+
+
+def test_gpus_of_one_model_share_the_shapes_and_each_model_gets_a_table(package, tmp_path):
+    log = tmp_path / "log"
+    gpus = [pretend(name="A", log=log), pretend(name="A", log=log), pretend(COSTS | {"looped": 0.5}, name="B", log=log)]
+    tune(package.folder, *gpus, shapes=("rows M=3", "rows M=4"))
+    found = map(tables.read_table, tables.table_paths(package.folder))
+    winners = {table.gpu: [entry.config["variant"] for entry in table.kernels["centre"]] for table in found}
+    assert winners == {"A": ["split", "split"], "B": ["looped", "looped"]}
+    assert len(log.read_text().splitlines()) == 2 * 2 * 5
+    with closing(Store(default_store())) as store:
+        assert [(each.gpu, each.shapes, each.timed) for each in store.summaries()] == [("A", 2, 10), ("B", 2, 10)]
+
+
+def test_a_read_only_package_is_tuned_all_the_same(package, home, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root may write anywhere
+    (tuned,) = tune(package.folder, pretend())
+    assert not (package.folder / "tuned").exists()
+    assert list(home.glob("packages/*/tuned/interpreter.json"))
+    assert kdsl.which(package.module.centre, torch.ones(3, 50)).config == tuned.entry.config
+
+
+def test_a_damaged_table_is_not_overwritten(package):
+    path = tables.table_path(package.folder, "interpreter")
+    path.parent.mkdir()
+    path.write_text('{"format": 1, "kern')
+    with pytest.raises(SpecError, match="restore the file, or remove it"):
+        tune(package.folder, pretend())
+    assert path.read_text() == '{"format": 1, "kern'

@@ -1,0 +1,81 @@
+"""Tuning on the calls that a program really makes."""
+
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kdsl
+from kdsl.runtime.layout import Layout
+from kdsl.tuning.traffic import recording
+from tests.building import build_text, stock
+
+BUMP = """
+kernel bump(inout x: f32[N], by: f32 = 1):
+    x[n] = x[n] + by
+"""
+
+
+def remade(job):
+    job = pickle.loads(pickle.dumps(job))
+    return job.make_inputs(*job.load(), torch.device("cpu"))
+
+
+def test_calls_are_recorded_once_for_each_kind_of_shape(build):
+    bump, x = build(BUMP).module.bump, torch.zeros(1000)
+    bump(x)
+    with recording() as recorder:
+        for length in (1000, 1000, 990, 100, 0):
+            bump(x[:length])
+    bump(x[:10])
+    assert [job.label for job, _ in recorder.jobs] == ["N=1000", "N=100"]
+    assert x[[0, 50, 500, 995]].tolist() == [6, 5, 4, 3]
+
+
+def test_made_up_inputs_have_the_strides_that_were_seen():
+    x, w = torch.ones(5, 4, 33)[:, :3, 1:].transpose(0, 1), torch.ones(1).expand(32)
+    with recording() as recorder:
+        stock().module.rms_norm(x, w, 0.25, gemma=True)
+    inputs = remade(recorder.jobs[0][0])
+    assert [Layout.of(inputs[name]) for name in ("x", "w")] == [Layout.of(x), Layout.of(w)]
+    assert (inputs["eps"], inputs["gemma"]) == (0.25, True)
+    assert not inputs["x"].equal(x)
+
+
+def test_ragged_lengths_are_kept_and_a_cache_shrinks_to_what_a_call_can_reach():
+    kc, vc = torch.zeros(5000, 2, 4, 1, 8, dtype=torch.float16).unbind(1)
+    q, table = torch.ones(3, 2, 8, dtype=torch.float16), torch.tensor([[4999, 7], [8, 9]], dtype=torch.int32)
+    cu_q, lens = torch.tensor([0, 1, 3], dtype=torch.int32), torch.tensor([7, 2], dtype=torch.int32)
+    with recording() as recorder:
+        stock().module.paged_attention(q, kc, vc, cu_q, lens, table)
+        stock().module.paged_attention(q, kc[:10], vc[:10], cu_q, lens, table % 10)
+    ((job, _),) = recorder.jobs
+    inputs = remade(job)
+    assert (inputs["cu_q"].tolist(), inputs["lens"].tolist()) == ([0, 1, 3], [7, 2])
+    assert (inputs["kc"].shape, inputs["kc"].stride()) == ((4, 4, 1, 8), kc.stride())
+    assert inputs["table"].max() < 4
+
+
+def test_cpu_calls_just_run(build, home):
+    x = torch.zeros(3)
+    with kdsl.autotune():
+        build(BUMP).module.bump(x)
+    assert x.tolist() == [1, 1, 1]
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.gpu
+def test_a_script_tunes_an_in_place_kernel_and_adds_one_just_once(tmp_path):
+    build_text(BUMP, tmp_path / "mine")
+    lines = [
+        "import kdsl, mine, torch",
+        "x = torch.zeros(100_000, device='cuda')",
+        "with kdsl.autotune(budget=1):",
+        "    mine.bump(x)",
+        "print('result', x.unique().tolist(), kdsl.which(mine.bump, x).source)",
+    ]
+    (tmp_path / "script.py").write_text("\n".join(lines))
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
+    assert [line for line in done.stdout.splitlines() if "result" in line] == ["result [1.0] tuned"], done.stderr
