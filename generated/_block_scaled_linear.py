@@ -250,6 +250,7 @@ KERNEL = runtime.Kernel(
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(128) * next_power_of_2(K / 128) * next_power_of_2(N) * next_power_of_2(M))",
                 "split.g <= next_power_of_2(cdiv(K / 128, tile.g))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -313,6 +314,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -360,6 +362,7 @@ KERNEL = runtime.Kernel(
                 "tile.n <= next_power_of_2(N)",
                 "tile.g <= next_power_of_2(K / 128)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(128) * next_power_of_2(N) * next_power_of_2(K / 128) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

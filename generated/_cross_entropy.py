@@ -219,6 +219,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.v <= next_power_of_2(V)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(V) * next_power_of_2(M))",
                 "split.v <= next_power_of_2(cdiv(V, tile.v))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -278,6 +279,7 @@ KERNEL = runtime.Kernel(
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -320,6 +322,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.v <= next_power_of_2(V)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(V) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

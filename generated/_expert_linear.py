@@ -163,6 +163,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.p <= next_power_of_2(P)",
+                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(P))",
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -210,6 +211,7 @@ KERNEL = runtime.Kernel(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.p <= next_power_of_2(P)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(P))",
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",

@@ -287,6 +287,7 @@ KERNEL = runtime.Kernel(
                 "tile.i <= next_power_of_2(group)",
                 "tile.g <= next_power_of_2(N / group)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M))",
                 "split.i <= next_power_of_2(cdiv(group, tile.i))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -367,6 +368,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.g <= next_power_of_2(N / group)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(N / group) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -411,6 +413,7 @@ KERNEL = runtime.Kernel(
                 "tile.i <= next_power_of_2(group)",
                 "tile.g <= next_power_of_2(N / group)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(group) * next_power_of_2(N / group) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

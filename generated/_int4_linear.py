@@ -70,9 +70,9 @@ def int4_linear_split_partials(
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
         quotient = k // Z
-        zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask, other=0).to(INT) if HAS_ZERO else 0
+        zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
         scale_ptrs = scale_ptr + quotient * scale_stride_0 + n * scale_stride_1
-        scale = tl.load(scale_ptrs, n_mask & k_mask).to(tl.float32)
+        scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0)).to(tl.float32)
 
         # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
         code = w >> 4 * (k % 2) & 15
@@ -145,9 +145,9 @@ def int4_linear_row(
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     quotient = k // Z
-    zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask, other=0).to(INT) if HAS_ZERO else 0
+    zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
     scale_ptrs = scale_ptr + quotient * scale_stride_0 + n * scale_stride_1
-    scale = tl.load(scale_ptrs, n_mask & k_mask).to(tl.float32)
+    scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0)).to(tl.float32)
 
     # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
     code = w >> 4 * (k % 2) & 15
@@ -193,9 +193,9 @@ def int4_linear_looped(
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
         quotient = k // Z
-        zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask, other=0).to(INT) if HAS_ZERO else 0
+        zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
         scale_ptrs = scale_ptr + quotient * scale_stride_0 + n * scale_stride_1
-        scale = tl.load(scale_ptrs, n_mask & k_mask).to(tl.float32)
+        scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0)).to(tl.float32)
 
         # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
         code = w >> 4 * (k % 2) & 15
@@ -213,7 +213,7 @@ def int4_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="a08988ad7a80",
+    code="eb3bd7e62e03",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -259,6 +259,7 @@ KERNEL = runtime.Kernel(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
                 "split.k <= next_power_of_2(cdiv(K, tile.k))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -322,6 +323,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -366,6 +368,7 @@ KERNEL = runtime.Kernel(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

@@ -66,7 +66,7 @@ def kv_write_split(
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_at = kl.floor_div(slot, S)
     kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot >= 0) & (kc_at < P), eviction_policy=EVICT_STORES)
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot >= 0) & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -105,7 +105,7 @@ def kv_write_split_2(
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     vc_ptrs = vc_ptr + vc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & (slot >= 0) & (vc_at < P), eviction_policy=EVICT_STORES)
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & (slot >= 0) & (vc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -160,10 +160,10 @@ def kv_write_row(
     vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -203,7 +203,7 @@ def kv_write_looped(
         k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & g_mask & d_mask).to(tl.float32)
         kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-        tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
+        tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
@@ -215,13 +215,13 @@ def kv_write_looped(
         v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
         vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-        tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P), eviction_policy=EVICT_STORES)
+        tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="a0f04b339a38",
+    code="d47c29b447f0",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -267,6 +267,7 @@ KERNEL = runtime.Kernel(
                 "tile.g <= next_power_of_2(G)",
                 "tile.t <= next_power_of_2(N)",
                 "tile.e <= next_power_of_2(E)",
+                "launch.elements >= min(64, next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N) * next_power_of_2(E))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -322,6 +323,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.g <= next_power_of_2(G)",
                 "tile.t <= next_power_of_2(N)",
+                "launch.elements >= min(64, next_power_of_2(G) * next_power_of_2(N))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -370,6 +372,7 @@ KERNEL = runtime.Kernel(
                 "tile.d <= next_power_of_2(D)",
                 "tile.g <= next_power_of_2(G)",
                 "tile.t <= next_power_of_2(N)",
+                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

@@ -71,7 +71,7 @@ def latent_decode_split_partials(
         # let page = table[b, j // S]
         table_at = j // S
         table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W), other=0).to(INT)
+        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         remainder = j % S
@@ -83,7 +83,7 @@ def latent_decode_split_partials(
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
             cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-            cache = tl.load(cache_ptrs, j_mask & d_mask & (page >= 0) & (page < P)).to(tl.float32)
+            cache = tl.load(cache_ptrs, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
             total_2_acc += tl.where(d_mask, q * cache, 0.0)
         total_2 = kl.sum(total_2_acc, 2)
         s = scale * total_2
@@ -106,14 +106,14 @@ def latent_decode_split_partials(
             # let page = table[b, j // S]
             table_at = j // S
             table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (table_at < W), other=0).to(INT)
+            page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             remainder = j % S
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
-            cache = tl.load(cache_ptrs, j_mask & e_mask & (page >= 0) & (page < P)).to(tl.float32)
+            cache = tl.load(cache_ptrs, j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
             total_3_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
@@ -123,7 +123,7 @@ def latent_decode_split_partials(
                 q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
                 cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-                cache_2 = tl.load(cache_ptrs_2, j_mask & d_mask & (page >= 0) & (page < P)).to(tl.float32)
+                cache_2 = tl.load(cache_ptrs_2, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
                 total_3_acc += tl.where(d_mask, q * cache_2, 0.0)
             total_3 = kl.sum(total_3_acc, 2)
 
@@ -221,16 +221,16 @@ def latent_decode_row(
         # let page = table[b, j // S]
         table_at = j // S
         table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W), other=0).to(INT)
+        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         remainder = j % S
         cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-        cache = tl.load(cache_ptrs, j_mask & d_mask & (page >= 0) & (page < P)).to(tl.float32)
+        cache = tl.load(cache_ptrs, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
         cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
-        cache_2 = tl.load(cache_ptrs_2, j_mask & e_mask & (page >= 0) & (page < P)).to(tl.float32)
+        cache_2 = tl.load(cache_ptrs_2, j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         total_3 = kl.sum(tl.where(d_mask, q * cache, 0.0), 2)
@@ -281,14 +281,14 @@ def latent_decode_looped(
         # let page = table[b, j // S]
         table_at = j // S
         table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W), other=0).to(INT)
+        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         remainder = j % S
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
         cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
-        cache = tl.load(cache_ptrs, j_mask & e_mask & (page >= 0) & (page < P)).to(tl.float32)
+        cache = tl.load(cache_ptrs, j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
         total_3_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
         for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
@@ -298,7 +298,7 @@ def latent_decode_looped(
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
             cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-            cache_2 = tl.load(cache_ptrs_2, j_mask & d_mask & (page >= 0) & (page < P)).to(tl.float32)
+            cache_2 = tl.load(cache_ptrs_2, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
             total_3_acc += tl.where(d_mask, q * cache_2, 0.0)
         total_3 = kl.sum(total_3_acc, 2)
 
@@ -317,7 +317,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="b0a1fd461b7a",
+    code="f740f99c693e",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -375,6 +375,7 @@ KERNEL = runtime.Kernel(
                 "tile.d <= next_power_of_2(D)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.j <= next_power_of_2(128)",
+                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(128))",
                 "split.j <= next_power_of_2(cdiv(128, tile.j))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -446,6 +447,7 @@ KERNEL = runtime.Kernel(
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.j <= next_power_of_2(128)",
+                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(128))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -492,6 +494,7 @@ KERNEL = runtime.Kernel(
                 "tile.e <= next_power_of_2(E)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.j <= next_power_of_2(128)",
+                "launch.elements >= min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(128))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

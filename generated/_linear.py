@@ -246,6 +246,7 @@ KERNEL = runtime.Kernel(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
                 "split.k <= next_power_of_2(cdiv(K, tile.k))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -308,6 +309,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -352,6 +354,7 @@ KERNEL = runtime.Kernel(
                 "tile.k <= next_power_of_2(K)",
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

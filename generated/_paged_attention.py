@@ -122,16 +122,16 @@ def paged_attention_row(
             # let page = table[b, j // S]
             table_at = j // S
             table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (table_at < W), other=0).to(INT)
+            page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             remainder = j % S
             kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-            kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P)).to(tl.float32)
+            kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + quotient * vc_stride_2 + e * vc_stride_3
-            vc = tl.load(vc_ptrs, j_mask & h_mask & e_mask & (page >= 0) & (page < P), eviction_policy=EVICT).to(tl.float32)
+            vc = tl.load(vc_ptrs, j_mask & h_mask & e_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT).to(tl.float32)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             total_3 = kl.sum(tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0), 3)
@@ -223,14 +223,14 @@ def paged_attention_looped(
             # let page = table[b, j // S]
             table_at = j // S
             table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (table_at < W), other=0).to(INT)
+            page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             remainder = j % S
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + quotient * vc_stride_2 + e * vc_stride_3
-            vc = tl.load(vc_ptrs, j_mask & h_mask & e_mask & (page >= 0) & (page < P), eviction_policy=EVICT).to(tl.float32)
+            vc = tl.load(vc_ptrs, j_mask & h_mask & e_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT).to(tl.float32)
             total_3_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
@@ -240,7 +240,7 @@ def paged_attention_looped(
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask & (t >= 0) & (t < N)).to(tl.float32)
                 kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-                kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P)).to(tl.float32)
+                kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
                 total_3_acc += tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0)
             total_3 = kl.sum(total_3_acc, 3)
 
@@ -272,7 +272,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="73af77b4ff1d",
+    code="fadaa80200ed",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -332,6 +332,7 @@ KERNEL = runtime.Kernel(
                 "tile.h <= next_power_of_2(G * R)",
                 "tile.t <= next_power_of_2(N)",
                 "tile.j <= next_power_of_2(128)",
+                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N) * next_power_of_2(128))",
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -386,6 +387,7 @@ KERNEL = runtime.Kernel(
                 "tile.h <= next_power_of_2(G * R)",
                 "tile.t <= next_power_of_2(N)",
                 "tile.j <= next_power_of_2(128)",
+                "launch.elements >= min(64, next_power_of_2(D) * next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N) * next_power_of_2(128))",
                 "split.t <= next_power_of_2(cdiv(N, tile.t))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",

@@ -447,6 +447,7 @@ KERNEL = runtime.Kernel(
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(M))",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -511,6 +512,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "split.m <= next_power_of_2(cdiv(M, tile.m))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
@@ -605,6 +607,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

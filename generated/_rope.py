@@ -134,6 +134,7 @@ KERNEL = runtime.Kernel(
                 "tile.i <= next_power_of_2(R)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.t <= next_power_of_2(N)",
+                "launch.elements >= min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(N))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

@@ -41,7 +41,7 @@ class Accumulators:
             return
         state = self._states[reducer]
         if reducer.value is None:
-            update = steps.Update(state, mask, values.masked_body(reducer, state.identity).text)
+            update = steps.Update(state, mask, values.masked_body(reducer).text)
         elif reducer.kind == "sum_of_exp":
             weight = "" if reducer.value is reducers.UNWEIGHTED else values.variable(reducer.value).at_least(ATOM)
             update = steps.Update(state, mask, weight, softmax=self._softmaxes[peak])
@@ -64,7 +64,7 @@ class Accumulators:
     def _start_softmax(self, peak: Reduce) -> None:
         if peak not in self._softmaxes:
             names = {role: self._scopes.name(role) for role in ("peak", "score", "rescale", "weight")}
-            shape, dimensions = self._values.shape(peak.reach), self._values.reduced_dimensions(peak)
+            shape, dimensions = self._values.tiles.shape(peak.reach), self._values.tiles.reduced_dimensions(peak)
             self._softmaxes[peak] = steps.Softmax(**names, shape=shape, dimensions=dimensions)
             self._scopes.current.add(steps.StartSoftmax(self._softmaxes[peak]))
 
@@ -76,10 +76,10 @@ class Accumulators:
             kind=reducer.kind,
             name=self._scopes.name(f"{result}_acc"),
             result=result,
-            shape=values.shape(reducer.reach.union(reducer.indices)),
+            shape=values.tiles.shape(reducer.reach.union(reducer.indices)),
             dtype=values.dtype(reducer),
-            identity=values.identity(reducer.kind, reducer),
-            dimensions=values.reduced_dimensions(reducer),
+            identity=values.identity(reducer),
+            dimensions=values.tiles.reduced_dimensions(reducer),
             best=self._scopes.name("best") if tracks_best else "",
             best_dtype=values.dtype(reducer.body) if tracks_best else "",
         )

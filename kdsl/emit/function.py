@@ -21,6 +21,8 @@ from kdsl.semantics.printing import Text, call
 
 # Globals that generated kernels use, and one that Triton's interpreter adds.
 RESERVED = ("tl", "kl", "libdevice", "triton", "range", "float", "interpreter_semantic")
+# Triton binds arguments with a function that has the kernel's parameters, and these names of its own.
+_BINDER_NAMES = ("options", "params", "specialization", "specialize_impl", "backend")
 _LONGEST_STORE = 64
 
 
@@ -44,7 +46,7 @@ def _span_of(equation: Equation) -> Span | None:
 
 class _FunctionWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
-        namer = Namer(RESERVED)
+        namer = Namer(RESERVED + _BINDER_NAMES)
         self.launch = launch
         self.parameters = Parameters(plan.kernel, launch.stage, namer)
         self.scopes = Scopes(namer)
@@ -86,7 +88,7 @@ class _FunctionWriter:
             self.scopes.name(f"pid_{index.name}" if is_tiled or index.lo is not ZERO else index.name)
         )
         if is_tiled:
-            start = printing.apply("*", start, Text(self.values.block(index)))
+            start = printing.apply("*", start, Text(self.values.tiles.block(index)))
         if index.lo is not ZERO:
             start = printing.apply("+", self.values.text(index.lo), start)
         if is_tiled:
@@ -119,7 +121,9 @@ class _FunctionWriter:
         placement = f"[{', '.join(slices)}]" if tiling.rank > 1 else ""
         mask = scope.masks[index] = self.scopes.name(f"{name}_mask")
         scope.add(
-            steps.Lanes(name, start.text if start else None, self.values.block(index), placement, mask, in_range.text)
+            steps.Lanes(
+                name, start.text if start else None, self.values.tiles.block(index), placement, mask, in_range.text
+            )
         )
         self.values.define(index, name)
 
@@ -150,11 +154,11 @@ class _FunctionWriter:
         for load in latency.early_loads(block, self.launch.stage):
             if (
                 latency.is_direct(load)
-                and self.values.is_streamed(load)
+                and self.values.memory.is_streamed(load)
                 and not self.parameters.presence_of(load.tensor)
             ):
-                address, mask = self.values.access(load.tensor, load.subscripts, load.reach, TRUE)
-                address = self.values.named_address(load.tensor, address, load.reach, None)
+                address, mask = self.values.memory.access(load.tensor, load.subscripts, load.reach, TRUE)
+                address = self.values.memory.named_address(load.tensor, address, load.reach, None)
                 self.scopes.current.add(steps.Prefetch(address.text, str(mask or True), mode))
         self.scopes.current.add(steps.Follow(mode))
 
@@ -163,11 +167,11 @@ class _FunctionWriter:
         value = values.tensor(equation.value)
         value = operators.narrowed(value, equation.value, target.element, self.parameters.element(target.element))
         present = self.parameters.presence_of(target)
-        address, mask = values.access(target, equation.subscripts, equation.indices, equation.predicate)
+        address, mask = values.memory.access(target, equation.subscripts, equation.indices, equation.predicate)
         if self.launch.stage.reducers and self.launch.tiling.dimensions.keys().isdisjoint(equation.indices):
-            address = call("tl.broadcast_to", address, values.shape(()))  # a reduction leaves a tile of one element
+            address = call("tl.broadcast_to", address, values.tiles.shape(()))  # reductions keep their dimensions
         if present is None and len(f"{address}{value}{mask}") > _LONGEST_STORE:
-            address = values.named_address(target, address, equation.indices, _span_of(equation))
+            address = values.memory.named_address(target, address, equation.indices, _span_of(equation))
         policy = None
         if "cache" in self.launch.knobs and target.role != "scratch" and not equation.accumulates:
             policy = self.parameters.constant("EVICT_STORES", "'evict_first' if config.cache == 'bypass' else ''")
@@ -177,7 +181,7 @@ class _FunctionWriter:
     def _loop(self, loop: nest.Loop, is_last_pass: bool) -> None:
         index = loop.index
         start, end, bounds = self._loop_range(loop)
-        step = Text(self.values.block(index))
+        step = Text(self.values.tiles.block(index))
         if isinstance(index, Strided):
             start, end, step = self._share_of(index, start, end)
         self._accumulators.append(Accumulators(loop.reducers, self.values, self.scopes))
@@ -193,7 +197,7 @@ class _FunctionWriter:
     def _share_of(self, index: Strided, start: Text, end: Text) -> tuple[Text, Text, Text]:
         """This program's start, end and step. Where each has one tile, the compiler is shown that there is no loop."""
         assert isinstance(index.part, Index)
-        block = Text(self.values.block(index))
+        block = Text(self.values.tiles.block(index))
         offset = printing.apply("*", self.values.text(index.part), block)
         start = self._assign(f"{index.name}_first", offset if index.lo is ZERO else printing.apply("+", start, offset))
         step = printing.apply("*", self.values.text(index.part.hi), block)

@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import DTYPES, Element
-from kdsl.semantics.expr import BOOL, F32, I64, INT, Const, Expr, Op
+from kdsl.semantics.expr import BOOL, F32, I64, INT, ZERO, Const, Expr, Op
 from kdsl.semantics.printing import Text, call
 from kdsl.semantics.prover import Prover
 
 ATOM = printing.PRECEDENCE["atom"]
 _SMALLEST_NORMAL = 2.0**-126
 _LONGEST_WRITTEN_POWER = 4
+_FLOORED = {"//": "kl.floor_div", "%": "kl.floor_mod", "cdiv": "kl.ceil_div"}
 _FUNCTIONS = {
     **{name: f"tl.{name}" for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf")},
     **{name: f"tl.{name}" for name in ("sigmoid", "abs", "sqrt_rn", "div_rn")},
@@ -72,12 +73,15 @@ def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], T
             return text(first)
         case "exact_div":
             return printing.apply("//", text(first), text(last))
+        # Python would raise on these, even in a branch that the options do not take.
+        case "<<" | ">>" if node.is_static and not prover.nonnegative(last):
+            return printing.apply(name, tensor(first), tensor(last))
+        case "//" | "%" | "cdiv" if node.is_static and node.is_integer and not prover.less(ZERO, last):
+            return call(_FLOORED[name], tensor(first), text(last))
         case "//" | "%" | "cdiv" if node.is_integer and prover.nonnegative(first) and prover.nonnegative(last):
             return printing.apply("tl.cdiv" if name == "cdiv" else name, text(first), text(last))
         case "//" | "%" | "cdiv":
-            return call(
-                {"//": "kl.floor_div", "%": "kl.floor_mod", "cdiv": "kl.ceil_div"}[name], tensor(first), text(last)
-            )
+            return call(_FLOORED[name], tensor(first), text(last))
         case "maximum" | "minimum":
             return call(f"{'tl' if node.is_integer else 'kl'}.{name}", text(first), text(last))
         case "floor" | "ceil":

@@ -1,11 +1,13 @@
 """Searches for small, awkward sizes that a kernel accepts."""
 
 import itertools
+import math
 import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kdsl.semantics import Case, Kernel, build, static
+from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Option, Size, conjuncts, walk
 from kdsl.semantics.kernel import Value
 from kdsl.semantics.workloads import size_fault
@@ -61,12 +63,14 @@ def _sizes_in(node: Expr) -> list[str]:
 def _conditions(kernel: Kernel, case: Case, wide: bool) -> tuple[list[Expr], list[Expr]]:
     """What must hold, and what makes for a better test."""
     needs = [part for requirement in kernel.requirements for part in conjuncts(requirement.condition)]
+    exact: list[Expr] = []  # these go first, since the others have no value until they hold
     wishes: list[Expr] = []
     for tensor in kernel.tensors:
         if tensor.optional and tensor.name not in case.given:
             continue
         absent = build.negate(tensor.condition)
         for size in tensor.shape:
+            exact += [build.op("or", absent, each) for each in _exactness(size)]
             needs.append(build.op("or", absent, build.op(">=", size, ZERO)))
             wishes.append(build.op(">=", size, ONE))
         for node in walk(*tensor.shape):
@@ -83,7 +87,16 @@ def _conditions(kernel: Kernel, case: Case, wide: bool) -> tuple[list[Expr], lis
         elif tensor.unique:  # it scatters, so whatever it addresses had better have room
             targets = (each for each in kernel.tensors if each.role != "input" and each.shape)
             wishes += [build.op("<=", build.product(tensor.shape), each.shape[0]) for each in targets]
-    return needs, wishes
+    return exact + needs, wishes
+
+
+def _exactness(node: Expr) -> Iterator[Expr]:
+    """That each division is exact, inner ones first. One change of size can mend one of these, but not them all."""
+    for child, guards in guarded_children(node):
+        skipped = build.negate(build.all_of(guards))
+        yield from (build.op("or", skipped, each) for each in _exactness(child))
+    if isinstance(node, Op) and node.op == "exact_div":
+        yield build.op("==", build.op("%", *node.args), ZERO)
 
 
 class _Search:
@@ -120,11 +133,23 @@ class _Search:
         values = {**self._case.values, **sizes}
         leaves = (n for n in walk(condition, *self._needs) if isinstance(n, Const | Option | Size) and n.is_integer)
         units = {abs(static.evaluate(leaf, values)) for leaf in leaves}
-        bases = units | {a * b for a in units for b in units}
+        bases = units | {a * b for a in units for b in units} | self._common_multiples(values)
         candidates = {*range(1, 24), *(base * times + extra for base in bases for times in (1, 2) for extra in (0, 1))}
         for name in _sizes_in(condition):
             fitting = (value for value in sorted(candidates - {0}) if self._holds(condition, {**values, name: value}))
             yield from ({**sizes, name: value} for value in itertools.islice(fitting, 16))
+
+    def _common_multiples(self, values: Mapping[str, Value]) -> set[int]:
+        """For each size, a value that everything it must be a multiple of divides."""
+        multiples: dict[str, int] = {}
+        for node in walk(*self._needs):
+            if isinstance(node, Op) and node.op == "%" and node.is_integer:
+                quotients = (n for n in walk(node.args[0]) if isinstance(n, Op) and n.op in ("exact_div", "//"))
+                divisor = build.product((node.args[1], *(each.args[1] for each in quotients)))
+                if self._holds(build.op(">", divisor, ZERO), values):
+                    for name in _sizes_in(node.args[0]):
+                        multiples[name] = math.lcm(multiples.get(name, 1), static.evaluate(divisor, values))
+        return set(multiples.values())
 
     def _badness(self, sizes: dict[str, int], start: dict[str, int]) -> tuple[int, ...]:
         changed = [value for name, value in sizes.items() if value != start[name]]

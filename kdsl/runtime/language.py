@@ -179,7 +179,8 @@ def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tup
     """The new running maximum, the factor that brings earlier sums in line with it, and this tile's weights."""
     new_peak = maximum(peak, tile_peak)
     shift = finite_or_zero(new_peak)
-    return new_peak, tl.exp2((peak - shift) * LOG2_E), tl.exp2((score - shift) * LOG2_E)
+    drop = tl.minimum(peak - shift, 0.0)  # or an infinite peak would turn a sum of 0 into NaN
+    return new_peak, tl.exp2(drop * LOG2_E), tl.exp2((score - shift) * LOG2_E)
 
 
 @triton.jit

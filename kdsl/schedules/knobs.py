@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, times
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Stage, Strided, Tiling, Variant
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Stage, Strided, Tiling, Variant, is_part
 from kdsl.schedules.tiling import tile_stage
 from kdsl.schedules.variants import Arrangement
-from kdsl.semantics.expr import Index, Knob, Load, walk
+from kdsl.semantics.expr import Index, Load, walk
 
 _TILES = tuple(2**power for power in range(15))
 _SPLITS = tuple(2**power for power in range(11))
@@ -20,6 +20,7 @@ _LARGEST_TILE = 65536  # beyond this a compile takes minutes, and the result liv
 _LONGEST_HELD_ROW = 16384
 _SMALL_TILE, _USUAL_TILE, _LOOPED_TILE = 512, "gpu.tile", "2 * gpu.tile"
 _LONGEST_UNSPLIT_COLUMN = 128
+_SMALLEST_USEFUL_TILE = 64
 _TRANSPOSE_EDGE = 64
 _MERGE_TILE, _MERGE_WIDTH = 4096, 32
 _UNKNOWN_EXTENT = "128"
@@ -51,9 +52,9 @@ def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Vari
 class _Space:
     """Launches share a knob when their indices share a name."""
 
-    tile_defaults: dict[str, Formula] = field(default_factory=dict)
+    # In the order that launches need them, since a default may use the knobs of an earlier launch.
+    counts: dict[str, KnobRange] = field(default_factory=dict)
     extents: dict[str, list[Formula]] = field(default_factory=dict)
-    split_defaults: dict[str, Formula] = field(default_factory=dict)
     split_limits: dict[str, Formula] = field(default_factory=dict)
 
     def add_launch(self, stage: Stage, tiling: Tiling) -> Launch:
@@ -63,7 +64,7 @@ class _Space:
             default = f"fit({_likely_extent(index, stage)}, {_room(index, stage, tiling, tiles)})"
             tiles[index] = default if is_merge else knob_name(f"tile.{index.name}")
             if not is_merge:
-                self.tile_defaults.setdefault(tiles[index], default)
+                self.counts.setdefault(tiles[index], KnobRange(tiles[index], _TILES, default))
                 self.extents.setdefault(tiles[index], []).append(_likely_extent(index, stage))
         if is_merge:
             return Launch(stage, tiling, tiles, f"fit(8, {largest(_footprints(tiling, tiles))} // 512)", frozenset())
@@ -76,12 +77,12 @@ class _Space:
     def _add_splits(self, stage: Stage, tiles: dict[Index, Formula]) -> None:
         programs = [_tile_count(index, stage, tiles) for index in _rows(stage)]
         # A program that holds whole rows leaves a large partial result, so there should be few of them.
-        wanted = "2 * gpu.sms" if any(not isinstance(index.hi, Knob) for index in stage.held) else "4 * gpu.sms"
+        wanted = "2 * gpu.sms" if any(not is_part(index) for index in stage.held) else "4 * gpu.sms"
         for index in (index for index in stage.indices if isinstance(index, Strided)):
             knob, count = knob_name(f"split.{index.name}"), _tile_count(index, stage, tiles)
             share = f"{wanted} // max({times(programs)}, 1)" if programs else wanted
             self.split_limits.setdefault(knob, count)
-            self.split_defaults.setdefault(knob, f"fit({count}, {share})")
+            self.counts.setdefault(knob, KnobRange(knob, _SPLITS, f"fit({count}, {share})"))
             programs += [] if knob in programs else [knob]
 
     def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:
@@ -92,16 +93,17 @@ class _Space:
             KnobRange("order", ("inner", "outer"), "'inner'"),
         )
         return (
-            *(KnobRange(name, _TILES, default) for name, default in self.tile_defaults.items()),
-            *(KnobRange(name, _SPLITS, default) for name, default in self.split_defaults.items()),
+            *self.counts.values(),
             KnobRange("warps", _WARPS, f"fit(16, max({_ELEMENTS} // 512, min({_ELEMENTS} // 128, 4)))"),
             *(knob for knob in optional if any(knob.name in launch.knobs for launch in launches)),
             _overlap_knob(launches),
         )
 
     def sensible(self) -> tuple[Formula, ...]:
+        whole = {knob: f"next_power_of_2({largest(extents)})" for knob, extents in self.extents.items()}
         return (
-            *(f"{knob} <= next_power_of_2({largest(extents)})" for knob, extents in self.extents.items()),
+            *(f"{knob} <= {limit}" for knob, limit in whole.items()),
+            f"{_ELEMENTS} >= min({_SMALLEST_USEFUL_TILE}, {times(whole.values())})",
             *(f"{knob} <= next_power_of_2({count})" for knob, count in self.split_limits.items()),
             f"config.warps == 1 or 2 * {_THREADS} <= {_ELEMENTS}",
             f"{_ELEMENTS} <= 64 * {_THREADS}",
@@ -175,7 +177,7 @@ def _preferred(name: str, launches: list[Launch]) -> Formula:
 
 def _rows(stage: Stage) -> list[Index]:
     """The grid without its parts."""
-    return [index for index in stage.grid if not isinstance(index.hi, Knob)]
+    return [index for index in stage.grid if not is_part(index)]
 
 
 def _footprints(tiling: Tiling, tiles: Mapping[Index, Formula]) -> list[Formula]:

@@ -11,6 +11,7 @@ from kdsl.semantics.expr import I64, INT, ZERO, Cast, Const, Expr, Index, Load, 
 
 _ALWAYS_WIDE = str(2**63)
 _GROWING = ("*", "<<", "**")
+_SHIFTS = ("<<", ">>")  # the host cannot shift by a negative count, which a branch that is not taken may hold
 _TALLEST = 12
 
 
@@ -52,7 +53,7 @@ def _magnitude(node: Expr) -> Formula:
     match node:
         case Size() | Const() if not operand(node).startswith("("):
             return operand(node)
-        case _ if node.is_static:
+        case _ if node.is_static and not any(isinstance(part, Op) and part.op in _SHIFTS for part in walk(node)):
             return f"abs({formula(node)})"
         case Index(_, lo, hi):
             return _magnitude(hi) if lo is ZERO else f"max({_magnitude(lo)}, {_magnitude(hi)})"

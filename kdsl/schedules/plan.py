@@ -8,7 +8,7 @@ from functools import cached_property
 
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, Tensor, walk
+from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, walk
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Value
 from kdsl.semantics.prover import Prover
 
@@ -23,6 +23,11 @@ class Strided(Index):
     """The points of an index that one program visits, when its tiles are dealt out in turn to `part`."""
 
     part: Expr = ZERO
+
+
+def is_part(index: Index) -> bool:
+    """Whether it counts the programs that share a loop, or their results."""
+    return isinstance(index.hi, Knob)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
     equations, totals = writes.lower_accumulation(kernel.equations, rewriter)
     equations = simplify.guard_loaded_bounds(equations, rewriter)
-    equations = writes.store_zeros_inline(equations)
+    equations = writes.store_zeros_inline(equations, rewriter)
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)
     equations = rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover))
     equations = simplify.divide_exactly_before_rounding(equations, rewriter)

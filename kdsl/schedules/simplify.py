@@ -20,6 +20,7 @@ from kdsl.semantics.expr import (
     conjuncts,
     walk,
 )
+from kdsl.semantics.kernel import Equation
 
 _NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
 _EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
@@ -77,20 +78,26 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         if node not in risky:
             return node
         if isinstance(node, Reduce):
-            guards = tuple(guard for guard in guards if guard.reach.isdisjoint(node.indices))
+            guards = tuple(each for each in guards if each.reach.isdisjoint(node.indices))
         if (node, guards) not in done:
             conditions: dict[Expr, tuple[Expr, ...]] = {}
             for child, needed in guarded_children(node):
                 conditions[child] = () if child in conditions else tuple(c for c in needed if c not in risky)
             new = node.map_children(lambda child: visit(child, guards + conditions.get(child, ())))
             if isinstance(new, Reduce) and not all(index.is_rectangular for index in new.indices):
-                own = (guard for guard in guards if guard.reach <= node.reach and not guard.is_static)
+                own = (each for each in guards if each.reach <= node.reach and not each.is_static)
                 new = replace(new, predicate=build.all_of((*own, *conjuncts(new.predicate))))
             rewriter.moved(node, new)
             done[node, guards] = new
         return done[node, guards]
 
-    return tuple(replace(each, value=visit(each.value, conjuncts(each.predicate))) for each in equations)
+    def guard(equation: Equation) -> Equation:
+        inside = conjuncts(equation.predicate)
+        subscripts = tuple(visit(each, inside) for each in equation.subscripts)
+        value, predicate = visit(equation.value, inside), visit(equation.predicate, ())
+        return replace(equation, subscripts=subscripts, value=value, predicate=predicate)
+
+    return tuple(map(guard, equations))
 
 
 def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
@@ -106,9 +113,13 @@ def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
     whole = Index(index.name, ZERO, size)
     if whole in node.reach:
         return node
-    bounds = [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
     parts = [rewriter.substitute(part, {index: whole}) for part in (node.body, node.value) if part is not None]
-    return Reduce(node.kind, as_indices(whole), build.all_of((node.predicate, *bounds)), *parts)
+    return Reduce(node.kind, as_indices(whole), build.all_of((node.predicate, *inside_range(whole, index))), *parts)
+
+
+def inside_range(whole: Index, index: Index) -> list[Expr]:
+    """The conditions under which `whole`, which starts at 0, is one of the values of `index`."""
+    return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
 
 
 def _dimension_addressed(body: Expr, index: Index) -> Expr | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kdsl.schedules import reducers
 from kdsl.schedules.hazards import conflicts
-from kdsl.schedules.plan import Stage, Strided
+from kdsl.schedules.plan import Stage, Strided, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Load, Reduce, Tensor, walk
 from kdsl.semantics.kernel import Equation
@@ -40,11 +40,12 @@ def natural_grid(equation: Equation) -> set[Index]:
     used = free & frozenset().union(*(each.reach for each in found))
     reduced = {index for each in found for index in each.indices}
     # Rows and columns are both reduced: one of the two has to be repeated.
-    return used - reduced or free & max((each.reach for each in found), key=len)
+    rows = used - reduced or free & max((each.reach for each in found), key=len)
+    return rows.union(filter(is_part, free))
 
 
 def _merges_parts(reducer: Reduce) -> bool:
-    return all(isinstance(index.hi, Knob) for index in reducer.indices)
+    return all(is_part(index) for index in reducer.indices)
 
 
 def group_into_stages(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Stage]:
@@ -55,7 +56,9 @@ def group_into_stages(equations: Equations, rewriter: Rewriter, fuse: bool = Tru
     ):
         own = natural_grid(equation)
         for members, grid in groups:
-            if (own == grid or (fuse and own & grid)) and not _scratch_read(equation) & _targets(tuple(members)):
+            # A part picks the tiles of a loop, so it cannot leave the grid.
+            fusible = fuse and own & grid and not any(map(is_part, own ^ grid))
+            if (own == grid or fusible) and not _scratch_read(equation) & _targets(tuple(members)):
                 members.append(equation)
                 grid &= own
                 break

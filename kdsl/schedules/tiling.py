@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import replace
 
-from kdsl.schedules.plan import Stage, Tiling
-from kdsl.semantics.expr import Expr, Index, Knob, Load, Select, walk
+from kdsl.schedules.plan import Stage, Tiling, is_part
+from kdsl.semantics.expr import Expr, Index, Load, Select, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _MOST_TILED_GRID_INDICES = 3
@@ -12,7 +12,7 @@ _MOST_TILED_GRID_INDICES = 3
 
 def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
     """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
-    depths = _depths(stage) | {index: -1 for index in stage.grid if isinstance(index.hi, Knob)}
+    depths = _depths(stage) | {index: -1 for index in stage.grid if is_part(index)}
     order = sorted(stage.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     stage = replace(stage, grid=tuple(index for index in order if index in stage.grid))
     scalars = _scalars(stage)
@@ -64,5 +64,5 @@ def _scalars(stage: Stage) -> frozenset[Index]:
     reduced = {index for reducer in stage.reducers for index in reducer.indices}
     bounds = [bound for index in stage.indices for bound in (index.lo, index.hi)]
     ragged = {index for node in walk(*bounds) if isinstance(node, Load) for index in node.reach}
-    tiled = [index for index in stage.grid if index not in ragged and not isinstance(index.hi, Knob)]
+    tiled = [index for index in stage.grid if index not in ragged and not is_part(index)]
     return frozenset(stage.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], reduced)

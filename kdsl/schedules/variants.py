@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from kdsl.schedules import reducers
 from kdsl.schedules.hazards import conflicts, is_race_free
 from kdsl.schedules.partials import Splitter, can_split, split_indices
-from kdsl.schedules.plan import Scratch, Stage
+from kdsl.schedules.plan import Scratch, Stage, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.simplify import to_whole_rows
 from kdsl.schedules.stages import deal_out, group_into_stages, holding, natural_grid, outermost_reducers
 from kdsl.schedules.writes import every_element
-from kdsl.semantics.expr import TRUE, Expr, Index, Knob, Load, Reduce, Tensor, walk
+from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, walk
 from kdsl.semantics.kernel import Equation
 
 _MOST_SPLIT_ROUNDS = 4
@@ -56,17 +56,13 @@ def _any_index(_index: Index) -> bool:
     return True
 
 
-def _is_part(index: Index) -> bool:
-    return isinstance(index.hi, Knob)
-
-
 def _looping(stages: list[Stage], rewriter: Rewriter) -> tuple[Stage, ...]:
-    return tuple(holding(stage, _is_part, rewriter) for stage in stages)
+    return tuple(holding(stage, is_part, rewriter) for stage in stages)
 
 
 def _unsplit_reducers(equations: Equations) -> list[Reduce]:
     found = outermost_reducers(*(part for equation in equations for part in equation.expressions))
-    return [reducer for reducer in found if not all(map(_is_part, reducer.indices))]
+    return [reducer for reducer in found if not all(map(is_part, reducer.indices))]
 
 
 def _one_pass(equations: Equations, rewriter: Rewriter, only: set[Expr] | None = None) -> Equations:
@@ -99,8 +95,8 @@ def _label_merges(stages: list[Stage]) -> list[Stage]:
     """A stage that does little but merge parts gets no knobs of its own."""
 
     def only_merges(stage: Stage) -> bool:
-        split = {index.name.removesuffix("_parts") for index in stage.indices if _is_part(index)}
-        others = [index for index in stage.indices if not _is_part(index)]
+        split = {index.name.removesuffix("_parts") for index in stage.indices if is_part(index)}
+        others = [index for index in stage.indices if not is_part(index)]
         return bool(split) and all(index in stage.grid and index.name not in split for index in others)
 
     return [replace(stage, purpose="merge") if only_merges(stage) else stage for stage in stages]
@@ -148,7 +144,7 @@ def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:
     along_rows = any(not reducer.reach.isdisjoint(inner.indices) for inner in nested)
     others = [equation for equation in equations if reducer not in walk(*equation.expressions)]
     beside = any(_runs_along(each, reducer) and reducer.reach <= set(each.indices) for each in others)
-    return along_rows or (beside and _runs_down_columns(reducer))
+    return along_rows or (beside and (not reducer.reach or _runs_down_columns(reducer)))
 
 
 def _runs_down_columns(reducer: Reduce) -> bool:

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Formula, Scratch
-from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
+from kdsl.schedules.simplify import inside_range
 from kdsl.semantics import build
 from kdsl.semantics.accesses import reads_of
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, axes_in_order, conjuncts
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, axes_in_order, conjuncts, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
@@ -81,18 +82,34 @@ def every_element(tensor: Tensor) -> tuple[Index, ...]:
     return tuple(Index(f"i{position}", ZERO, size) for position, size in enumerate(tensor.shape))
 
 
-def store_zeros_inline(equations: Equations) -> Equations:
-    """Where a predicate is all that leaves an output's elements out, storing 0 there saves clearing it first."""
+def store_zeros_inline(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Where its domain is all that leaves an output's elements out, storing 0 there saves clearing it first."""
 
     def fold(equation: Equation) -> Equation:
         alone = sum(other.target == equation.target for other in equations) == 1
         if not alone or equation.target.role != "output" or equation.accumulates:
             return equation
-        if set(equation.indices) != set(equation.subscripts) or not _is_dense(equation.subscripts, equation.target):
+        if set(equation.indices) != set(equation.subscripts):
             return equation
-        return replace(equation, value=build.select(equation.predicate, equation.value, ZERO), predicate=TRUE)
+        whole = _over_whole_rows(equation, rewriter)
+        if not _is_dense(whole.subscripts, whole.target):
+            return equation
+        return replace(whole, value=build.select(whole.predicate, whole.value, ZERO), predicate=TRUE)
 
     return tuple(map(fold, equations))
+
+
+def _over_whole_rows(equation: Equation, rewriter: Rewriter) -> Equation:
+    """`for n < lens[m]` as `for n < N if n < lens[m]`, unless that would add reductions."""
+    index = equation.indices[-1] if equation.indices else None
+    if index is None or index.is_rectangular:
+        return equation
+    whole = Index(index.name, ZERO, equation.target.shape[equation.subscripts.index(index)])
+    reduces = any(isinstance(node, Reduce) and index in node.reach for node in walk(*equation.expressions))
+    if reduces or whole in equation.indices:
+        return equation
+    widened = map_equation(equation, lambda part: rewriter.substitute(part, {index: whole}))
+    return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
 
 
 def _is_dense(subscripts: tuple[Expr, ...], tensor: Tensor) -> bool:

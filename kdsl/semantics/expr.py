@@ -45,9 +45,9 @@ class Expr(metaclass=_Interned):
                 return tuple(map(apply, part))
             return change(part) if isinstance(part, Expr) else part
 
-        if not self.children:
-            return self
-        return type(self)(*map(apply, self._parts()))
+        parts = self._parts() if self.children else []
+        changed = list(map(apply, parts))
+        return self if changed == parts else type(self)(*changed)
 
     def _parts(self) -> list[Any]:
         return [getattr(self, name) for name in self.__dataclass_fields__]
@@ -273,18 +273,24 @@ def promote(operands: Iterable[Types]) -> Types:
     return result
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
+def walk(*roots: Expr, skipping: Iterable[Expr] = ()) -> Iterator[Expr]:
     """Every distinct node under the roots, bounds of indices included, children first."""
-    seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((child, False) for child in reversed(node.children))
+    seen = set(skipping)
+    parents: list[Expr] = []
+    unvisited = [iter(roots)]
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.children:
+                    parents.append(node)
+                    unvisited.append(iter(node.children))
+                    break
+                yield node
+        else:
+            unvisited.pop()
+            if parents:
+                yield parents.pop()
 
 
 def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
@@ -311,9 +317,8 @@ def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
 def rewrite(root: Expr, rule: Callable[[Expr, Expr], Expr], done: dict[Expr, Expr] | None = None) -> Expr:
     """Rebuilds a graph from the leaves up. `rule` gets each node as it was, and with its new children."""
     done = {} if done is None else done
-    for node in walk(root):
-        if node not in done:
-            done[node] = rule(node, node.map_children(done.__getitem__))
+    for node in walk(root, skipping=done):
+        done[node] = rule(node, node.map_children(done.__getitem__))
     return done[root]
 
 

@@ -77,6 +77,7 @@ def _patched() -> Iterator[None]:
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
         _mend_casts(scope)
+        _mend_comparisons(scope)
         _mend_reductions(scope)
         scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
         scope.set_attr(interpreter.InterpreterBuilder, "create_broadcast", _broadcast)
@@ -122,6 +123,17 @@ def _mend_casts(scope: Any) -> None:
 
     scope.set_attr(builder, "cast_impl", cast)
     scope.set_attr(builder, "create_fp_to_fp", cast)
+
+
+def _mend_comparisons(scope: Any) -> None:
+    """Their results are labelled with the operands' type, which a broadcast of a scalar then converts them to."""
+    plain_operation = interpreter.InterpreterBuilder.binary_op
+
+    def operation(*args: Any) -> Any:
+        result = plain_operation(*args)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    scope.set_attr(interpreter.InterpreterBuilder, "binary_op", operation)
 
 
 def _mend_reductions(scope: Any) -> None:

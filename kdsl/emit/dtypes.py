@@ -1,0 +1,42 @@
+"""The Triton type that a value is computed in."""
+
+from kdsl.emit.parameters import Parameters
+from kdsl.semantics.expr import BOOL, F32, I64, INT, Cast, Expr, Load, Reduce
+from kdsl.semantics.printing import call
+
+
+def dtype_of(node: Expr, parameters: Parameters) -> str:
+    fixed = {F32: "tl.float32", I64: "tl.int64", BOOL: "tl.int1", INT: parameters.int_type}
+    if node.types in fixed:
+        return fixed[node.types]
+    dtypes = [parameters.int_type]
+    for source in _typed_sources(node):
+        if isinstance(source, Load | Cast):
+            dtypes.append(parameters.element(source.tensor.element if isinstance(source, Load) else source.element))
+        else:
+            dtypes.append(fixed[source.types])
+    return call("kl.widest", *dict.fromkeys(dtypes)).text
+
+
+def identity_of(reducer: Reduce, parameters: Parameters) -> str:
+    """What a lane outside the domain contributes."""
+    if reducer.kind in ("sum", "sum_of_exp"):
+        return "0.0" if reducer.types == F32 else "0"
+    if reducer.types == F32:
+        return 'float("-inf")' if reducer.kind == "max" else 'float("inf")'
+    return f"kl.{'lowest' if reducer.kind == 'max' else 'highest'}({dtype_of(reducer, parameters)})"
+
+
+def _typed_sources(node: Expr) -> list[Expr]:
+    """The values whose types decide that of a node with several."""
+    found: dict[Expr, None] = {}
+    pending, seen = [node], {node}
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Load | Cast) or len(part.types) == 1:
+            found[part] = None
+            continue
+        operands = (part.body,) if isinstance(part, Reduce) else part.children
+        pending += [each for each in operands if each not in seen and each.types != BOOL]
+        seen.update(operands)
+    return list(found)

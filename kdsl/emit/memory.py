@@ -1,0 +1,146 @@
+"""The addresses and masks of loads and stores.
+
+A load is masked by the ranges of its own indices, and by the tensor's size wherever a subscript is not proved to be
+inside it. So it is safe to make anywhere, whatever conditions the spec puts around it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from kdsl.diagnostics import Span
+from kdsl.emit import operators, steps
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.scopes import Scopes
+from kdsl.emit.tiles import Tiles
+from kdsl.schedules.plan import Launch, is_part
+from kdsl.semantics import build, printing
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Tensor
+from kdsl.semantics.printing import Text, call
+from kdsl.semantics.prover import Prover
+
+_LONGEST_ADDRESS_AND_MASK = 56
+
+
+class Renderer(Protocol):
+    """Subscripts are values, and values may be loads."""
+
+    def text(self, node: Expr) -> Text: ...
+    def variable(self, node: Expr, wanted: str | None = None) -> Text: ...
+    def mask(self, indices: Iterable[Index], conditions: Iterable[Expr] = ()) -> Text | None: ...
+
+
+class Memory:
+    def __init__(
+        self, launch: Launch, prover: Prover, parameters: Parameters, scopes: Scopes, values: Renderer
+    ) -> None:
+        self._launch = launch
+        self._prover = prover
+        self._parameters = parameters
+        self._scopes = scopes
+        self._values = values
+        self._tiles = Tiles(launch, parameters)
+        self._spans: dict[Expr, frozenset[Index]] = {}
+
+    def load(self, node: Load, span: Span | None) -> Text:
+        address, mask = self.access(node.tensor, node.subscripts, node.reach, TRUE)
+        present = self._parameters.presence_of(node.tensor)
+        is_named = address in self._scopes.home(node.reach).addresses
+        if is_named or (present is None and len(f"{address}{mask}") > _LONGEST_ADDRESS_AND_MASK):
+            address = self.named_address(node.tensor, address, node.reach, span)
+        args = [address.text, *([] if mask is None else [mask.text])]
+        if mask is not None and node.is_integer:
+            args.append("other=0")
+        if self.is_streamed(node):
+            policy = self._parameters.constant("EVICT", "'' if config.cache == 'default' else 'evict_first'")
+            args.append(f"eviction_policy={policy}")
+        value = operators.widened(call("tl.load", *args), node.tensor.element, self._parameters.int_type)
+        absent = {F32: "0.0", BOOL: "False"}.get(node.types, "0")
+        return value if present is None else printing.conditional(Text(present), value, Text(absent))
+
+    def access(
+        self, tensor: Tensor, subscripts: tuple[Expr, ...], indices: Iterable[Index], predicate: Expr
+    ) -> tuple[Text, Text | None]:
+        """The address and mask of a load or store that is made at each point of `indices`."""
+        indices = self._tiles.in_order(indices)
+        prover = self._prover.assuming([predicate], indices)
+        pointer = self._parameters.pointer(tensor)
+        address, checks = Text(pointer.name), [predicate]
+        for position, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=True)):
+            unproved = _range_checks(subscript, size, prover)
+            checks += unproved
+            is_repeated = any(subscript in check.children for check in unproved)
+            at = self._values.variable(subscript, f"{tensor.name}_at") if is_repeated else self._values.text(subscript)
+            stride = Text(pointer.strides[position])
+            if tensor.folded and position == 0:
+                address = printing.apply("+", address, call("kl.unfold", at, stride))
+            elif subscript is not ZERO:
+                address = printing.apply("+", address, stride if subscript is ONE else printing.apply("*", at, stride))
+        spanned = frozenset().union(*map(self._surely_spans, subscripts))
+        if not spanned.issuperset(self._tiles.tiled(indices)):
+            address = call("tl.broadcast_to", address, self._tiles.shape(indices))
+        return address, self._values.mask(indices, checks)
+
+    def named_address(self, tensor: Tensor, address: Text, indices: Iterable[Index], span: Span | None) -> Text:
+        home = self._scopes.home(indices)
+        if address not in home.addresses:
+            home.addresses[address] = Text(self._scopes.name(f"{tensor.name}_ptrs", home))
+            home.add(steps.Assign(home.addresses[address].text, address.text), span)
+        return home.addresses[address]
+
+    def is_streamed(self, node: Load) -> bool:
+        """Whether the launch has no further use for what this load reads."""
+        stage = self._launch.stage
+        own = {index for index in stage.grid if not is_part(index)}
+        wide = len(node.reach) > 1 or len(stage.indices) == 1
+        last = self._scopes.home(node.reach).is_last_pass and stage.purpose != "copy"
+        return "cache" in self._launch.knobs and wide and last and node.reach >= own and node.tensor.role != "scratch"
+
+    def _surely_spans(self, node: Expr) -> frozenset[Index]:
+        """The tile dimensions that the value has under every setting of the options."""
+        if node not in self._spans:
+            parts = [self._surely_spans(child) for child in node.children if not isinstance(node, Index | Reduce)]
+            if isinstance(node, Index):
+                self._spans[node] = node.axes
+            elif isinstance(node, Select) and node.condition.is_static:
+                self._spans[node] = parts[1] & parts[2]
+            elif isinstance(node, Load) and self._parameters.presence_of(node.tensor):
+                self._spans[node] = frozenset()
+            elif isinstance(node, Reduce):
+                self._spans[node] = self._surely_spans(node.body) - set(node.indices)
+            else:
+                self._spans[node] = frozenset().union(*parts)
+        return self._spans[node]
+
+
+def _range_checks(subscript: Expr, size: Expr, prover: Prover) -> list[Expr]:
+    """What is left to test for the subscript to be inside its dimension."""
+    if isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size):
+        return []
+    low, high = build.op(">=", subscript, ZERO), build.op("<", subscript, size)
+    proved = {low: prover.nonnegative(subscript), high: prover.less(subscript, size)}
+    # A proof takes it that no divisor is 0, but one may be where a condition would have skipped the division.
+    divisors = _doubtful_divisors(subscript, prover) if any(proved.values()) else {}
+    if not all(divisors.values()):
+        return [low, high]
+    return [check for check in proved if not proved[check]] + [build.op("!=", each, ZERO) for each in divisors]
+
+
+def _doubtful_divisors(subscript: Expr, prover: Prover) -> dict[Expr, bool]:
+    """The divisors that may be 0, each with whether the subscript always divides by it."""
+    found: dict[Expr, bool] = {}
+    pending, seen = [(subscript, True)], set[tuple[Expr, bool]]()
+    while pending:
+        node, always = each = pending.pop()
+        if each in seen or isinstance(node, Load):
+            continue
+        seen.add(each)
+        if isinstance(node, Op) and node.op in ("//", "%", "cdiv") and node.is_integer:
+            divisor = node.args[1]
+            if not isinstance(divisor, Const) and not prover.less(ZERO, divisor):
+                found[divisor] = always or found.get(divisor, False)
+        always = always and not isinstance(node, Reduce)
+        pending += [(child, always and not guards) for child, guards in guarded_children(node)]
+    return found

@@ -1,0 +1,35 @@
+"""The shapes of a launch's tiles, as Triton text."""
+
+from collections.abc import Iterable
+
+from kdsl.emit.parameters import Parameters
+from kdsl.schedules.plan import Launch
+from kdsl.semantics.expr import Index, Reduce
+
+
+class Tiles:
+    def __init__(self, launch: Launch, parameters: Parameters) -> None:
+        self._launch = launch
+        self._dimensions = launch.tiling.dimensions
+        self._parameters = parameters
+
+    def block(self, index: Index) -> str:
+        return self._parameters.constant(f"BLOCK_{index.name.upper()}", self._launch.tiles[index])
+
+    def shape(self, indices: Iterable[Index]) -> str:
+        sizes = ["1"] * self._launch.tiling.rank
+        for index in self.tiled(indices):
+            sizes[self._dimensions[index]] = self.block(index)
+        return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+    def reduced_dimensions(self, reducer: Reduce) -> tuple[int, ...]:
+        return tuple(sorted((self._dimensions[index] for index in reducer.indices), reverse=True))
+
+    def in_order(self, indices: Iterable[Index]) -> list[Index]:
+        """Scalars first, then from the outermost dimension in."""
+        wanted = set(indices)
+        found = (index for index in self._launch.stage.indices if index in wanted)
+        return sorted(found, key=lambda index: self._dimensions.get(index, -1))
+
+    def tiled(self, indices: Iterable[Index]) -> list[Index]:
+        return [index for index in self.in_order(indices) if index in self._dimensions]

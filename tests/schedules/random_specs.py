@@ -1,0 +1,170 @@
+"""Random map and reduce specs, well formed by construction. A seed always gives the same one."""
+
+import random
+import re
+
+# Each tensor with its kind of value and its dimensions. `mixed` may be a float or an integer.
+_TENSORS = {
+    "x": ("T", "float", "MN"),
+    "w": ("f32", "float", "N"),
+    "z": ("f16", "float", "NK"),
+    "u": ("bf16", "float", "MKN"),
+    "r": ("f32", "float", "M"),
+    "q": ("Q", "mixed", "MN"),
+    "c": ("i32", "int", "MN"),
+    "big": ("i64", "int", "N"),
+    "byte": ("u8", "int", "K"),
+    "keep": ("bool", "bool", "MN"),
+}
+_OTHERS = {
+    "lens": "lens: i32[M] in 0..N + 1",
+    "ids": "ids: i64[M] in 0..N",
+    "gain": "gain: f32[]",
+    "bias": "bias: f32[N]?",
+    "ends": "ends: i64[M]? in 0..N + 1",
+    "cap": "cap: f32?",
+    "eps": "eps: f32 = 0.5",
+    "shift": "shift: i32 = -2",
+    "live": "live: bool = true",
+    "flag": "const flag = true",
+    "step": "const step in {1, 3} = 3",
+    "gamma": "const gamma = 1.5",
+}
+_INDICES = {"M": "mp", "N": "nj", "K": "kl"}
+_STORED = {"float": ("f32", "f32", "T", "f16", "Q"), "int": ("i32", "i64", "i8", "f32"), "bool": ("bool", "u8", "f32")}
+
+
+def random_spec(seed):
+    return _Writer(seed).kernel()
+
+
+class _Writer:
+    """`bound` maps each index in scope to the size that it stays below."""
+
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.made = []
+
+    def pick(self, *choices):
+        choice = self.rng.choice(choices)
+        return choice() if callable(choice) else choice
+
+    def kernel(self):
+        written = [self.equation(f"y{number}") for number in range(self.pick(1, 1, 2, 2, 3))]
+        body = "\n".join(lines for _, lines in written)
+        used = set(re.findall(r"\w+", " ".join([body, *(declared for declared, _ in written)]))) | {"x", "z"}
+        used |= {"q"} if "Q" in used else set()
+        inouts = [declared for declared, _ in written if declared.startswith("inout")]
+        outputs = [declared for declared, _ in written if declared not in inouts]
+        tensors = [f"{name}: {type}[{', '.join(sizes)}]" for name, (type, _, sizes) in _TENSORS.items() if name in used]
+        parameters = tensors + inouts + [text for name, text in _OTHERS.items() if name in used]
+        types = "T: float" + ", Q: fp8 | i8" * ("q" in used)
+        results = f" -> ({', '.join(outputs)})" if outputs else ""
+        return f"kernel random<{types}>({', '.join(parameters)}){results}:\n{body}\n"
+
+    def equation(self, name):
+        sizes = self.pick("MN", "MN", "MN", "M", "N", "NM", "MK", "MKN", "")
+        form = self.pick("=", "=", "=", "=", "+=", "inout", "inout +=")
+        kind = self.pick("float", "float", "float", "int", "bool")
+        element = self.pick(*(each for each in _STORED[kind] if "+=" not in form or each not in ("bool", "Q")))
+        extra = self.pick("", "M", "K") if "+=" in form else ""
+        domain, bound = self.domain(dict.fromkeys(sizes + extra), {}, 1, outermost=True)
+        subscripts = [_INDICES[size][0] for size in sizes]
+        if sizes and self.rng.random() < 0.3:
+            last, size = subscripts[-1], sizes[-1]
+            subscripts[-1] = self.pick(f"{size} - 1 - {last}", f"{last} // 2" if "+=" in form else last)
+        target = f"{name}[{', '.join(subscripts)}]" if sizes else name
+        value = self.value(kind, bound, 3)
+        if form == "inout" and len(sizes) > 1:
+            row, size = ", ".join(subscripts[:-1]), sizes[-1]
+            own = self.pick(target, f"{name}[{row}, 0]", f"max({_INDICES[size][0]} < {size}: {target})")
+            value = f"({value}) + {own}"
+        line = f"{target} {'+=' if '+=' in form else '='} {value}"
+        declared = f"{'inout ' * ('inout' in form)}{name}: {element}[{', '.join(sizes)}]"
+        declared += " if flag" * ("inout" not in form and self.rng.random() < 0.1)
+        return declared, f"    for {domain}:\n        {line}" if domain else f"    {line}"
+
+    def domain(self, sizes, bound, depth, outermost=False):
+        parts, bound = [], dict(bound)
+        names = [_INDICES[size][0 if outermost else self.pick(0, 0, 1)] for size in sizes]
+        for name in names:
+            bound.pop(name, None)
+        for name, size in zip(names, sizes, strict=True):
+            ends = [size] * 7 + [f"{size} - 1", f"{size} // 2", f"minimum(step, {size})"]
+            ends += [f"{other} + 1" for other in bound if bound[other] == size] * 2
+            if size == "N":
+                row = self.subscript("M", bound, 0)
+                ends += [f"lens[{row}]", f"ids[{row}]", f"(ends[{row}] ?? N)", f"sum(s < N: keep[{row}, s])"]
+            start = self.pick(*["0"] * 7, "1", lambda ends=ends: self.pick(*ends[7:]))
+            parts.append(f"{name} in {start}..{self.pick(*ends)}")
+            bound[name] = size
+        predicate = f" if {self.value('bool', bound, depth)}" if parts and self.rng.random() < 0.25 else ""
+        return ", ".join(parts) + predicate, bound
+
+    def subscript(self, size, bound, depth):
+        own = [name for name in bound if bound[name] == size]
+        if own and self.rng.random() < 0.85:
+            return self.pick(*own, own[-1])
+        if size == "N" and self.rng.random() < 0.3:
+            return f"ids[{self.subscript('M', bound, 0)}]"
+        return self.pick("0", f"{size} - 1", lambda: f"({self.value('int', bound, depth - 1)}) % {size}")
+
+    def load(self, kinds, bound, depth):
+        fitting = [name for name, (_, kind, _) in _TENSORS.items() if kind in kinds]
+        addressed = [name for name in fitting if set(_TENSORS[name][2]) <= set(bound.values())]
+        name = self.pick(*addressed * 4, *fitting)
+        return f"{name}[{', '.join(self.subscript(size, bound, depth) for size in _TENSORS[name][2])}]"
+
+    def value(self, kind, bound, depth):
+        """Values are often used again, as through a `let`."""
+        again = [text for was, scope, text in self.made if was == kind and scope.items() <= bound.items()]
+        if again and self.rng.random() < 0.15:
+            return self.pick(*again)
+        if depth <= 0 or self.rng.random() < 0.1:
+            return self.leaf(kind, bound, depth)
+        text = self.reducer(kind, bound, depth) if self.rng.random() < 0.35 else self.operation(kind, bound, depth)
+        self.made.append((kind, bound, f"({text})"))
+        return f"({text})"
+
+    def leaf(self, kind, bound, depth):
+        if self.rng.random() < 0.6:
+            return self.load(("float", "mixed") if kind == "float" else (kind,), bound, depth)
+        if kind == "bool":
+            return self.pick("flag", "live", "(T == f16)", "(N > 8)", "(step > 1)", "(gamma < 1)")
+        if kind == "int":
+            return self.pick(*bound, *bound, "2", "(-3)", "N", "K", "step", "shift")
+        bias = f"(bias[{self.subscript('N', bound, 0)}] ?? 1)"
+        return self.pick("0.5", "eps", "gain", "gamma", "(cap ?? 2)", bias, "(N / 4)")
+
+    def reducer(self, kind, bound, depth):
+        kinds = ("sum", "max", "min", "argmax") if kind == "int" else ("sum", "sum", "mean", "max", "min", "softmax")
+        name = self.pick(*kinds, *("logsumexp", "attend") * (kind == "float"))
+        sizes = self.pick("N", "N", "N", "M", "K", *("MN", "KN") * (name != "argmax"))
+        domain, inside = self.domain(sizes, bound, depth - 2)
+        body = self.value("float" if name == "argmax" else self.pick(kind, kind, kind, "bool"), inside, depth - 1)
+        if name == "softmax":
+            text = f"sum({domain}: exp({body} - max({domain}: {body})))"
+        elif name == "attend":
+            text = f"attend({domain}: {body}, {self.value('float', inside, depth - 2)})"
+        else:
+            text = f"{name}({domain}: {body})"
+        if kind == "int" and name in ("max", "min"):
+            return f"minimum(maximum({text}, -50), 50)"  # an empty domain gives a limit, which would overflow
+        return f"{text} > 1" if kind == "bool" else text
+
+    def operation(self, kind, bound, depth):
+        forms = {
+            "float": (
+                *("F + F", "F - F", "F * F", "F * F", "F / (1 + abs(F))", "F * I", "-F", "F ** 2", "maximum(F, F)"),
+                *("exp(-abs(F))", "tanh(F)", "sigmoid(F)", "rsqrt(1 + abs(F))", "log(2 + abs(I))", "floor(F * 0.3)"),
+                *("T(F)", "Q(F)", "f16(I)", "F if B else F", "F if B else 0", "B * F", "F % 1.5", "2 ** (I % 3 - 1)"),
+            ),
+            "int": (
+                *("I + I", "I - I", "I % 8 * I", "I // 3", "I % -4", "I // (1 + abs(I))", "cdiv(I, step)", "-I", "~I"),
+                *("I & I", "I ^ I", "I >> 1", "(I & 7) << (I & 3)", "minimum(I, I)", "(I % 3) ** (I & 3)", "I or I"),
+                *("i8(F)", "u8(I)", "i64(I)", "I if B else I", "B + B"),
+            ),
+            "bool": ("F > F", "I < I", "I == I", "B and B", "B or B", "not B", "B ^ B", "B != B", "B if B else B"),
+        }
+        kinds = {"F": "float", "I": "int", "B": "bool"}
+        return re.sub(r"\b[FIB]\b", lambda slot: self.value(kinds[slot[0]], bound, depth - 1), self.pick(*forms[kind]))

@@ -1,0 +1,62 @@
+"""Whole files of kernels, and random ones: every variant against the reference, interpreted and compiled."""
+
+import functools
+import re
+
+import pytest
+
+from kdsl import reference
+from tests.building import ROOT, on
+from tests.schedules.exercising import exercise, watched, with_sizes
+from tests.schedules.random_specs import random_spec
+
+FILES = {
+    "awkward": "tests/schedules/awkward.kspec",
+    "everyday": "tests/semantics/everyday.kspec",
+    "rows": "tests/schedules/rows.kspec",
+}
+
+
+@functools.cache
+def text_of(file):
+    return (ROOT / FILES[file]).read_text(encoding="utf-8")
+
+
+def names_in(file):
+    return re.findall(r"^kernel (\w+)", text_of(file), re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", names_in("awkward"))
+def test_awkward_kernel(build, device, name):
+    exercise(build(text_of("awkward")), name, device, cases=None)
+
+
+@pytest.mark.parametrize("name", names_in("everyday"))
+def test_everyday_kernel(build, device, name):
+    exercise(build(text_of("everyday")), name, device, cases=1)
+
+
+@pytest.mark.parametrize("name", names_in("rows"))
+def test_row_kernel(build, device, name):
+    exercise(build(text_of("rows")), name, device, cases=1, compiled=0)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_kernel(build, device, seed):
+    exercise(build(random_spec(seed)), "random", device, compiled=seed % 4 == 0)
+
+
+@pytest.mark.parametrize("size", [0, 1])
+@pytest.mark.parametrize("name", ["rebinds_grid", "negative_bounds", "truth_values", "normalises_itself", "mixed"])
+def test_empty_and_single_sizes(build, device, name, size):
+    """Triton turns a size of 1 into a constant, so that compiles differently."""
+    built = build(text_of("awkward"))
+    kernel = built.program.kernel(name)
+    cases = with_sizes(reference.small_cases(kernel, 1)[0], kernel, size)
+    assert cases
+    for case in cases:
+        inputs = on(device, reference.make_inputs(kernel, case))
+        with watched(device):
+            built.check(name, inputs)
+    if size and device == "cpu":
+        built.compile(name, inputs)

@@ -1,0 +1,51 @@
+"""Row kernels that the stock library lacks get the structure that an expert would give them."""
+
+import pytest
+
+from tests.building import ROOT
+from tests.schedules.structure import access_widths, default_launches
+
+ROWS = (ROOT / "tests/schedules/rows.kspec").read_text(encoding="utf-8")
+
+
+def loop_count(step):
+    return step.launch.function.src.count("  for ")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("softmax_backward", "group_norm", "norm_and_rope", "norm_and_quantise", "causal_softmax", "padded_softmax"),
+        *("swiglu_backward", "transpose", "embedding", "dequantise", "adam"),
+    ],
+)
+def test_one_launch_with_no_loop_and_wide_accesses(build, name):
+    _, program = default_launches(build(ROWS), name)
+    (step,) = program.steps
+    assert (loop_count(step), program.cleared) == (0, ())
+    assert all(tensor.role != "scratch" for tensor in program.tensors)
+    loads, stores = access_widths(step)
+    assert (max(loads), max(stores)) == (16, 16)
+
+
+@pytest.mark.parametrize("name", ["cross_entropy_backward", "loss_and_gradient", "divergence"])
+def test_long_rows_take_one_pass_for_their_statistics(build, name):
+    _, program = default_launches(build(ROWS), name)
+    assert [loop_count(step) for step in program.steps] == [2]
+
+
+@pytest.mark.parametrize("name", ["layer_norm_backward", "bias_backward", "cast_with_amax"])
+def test_sums_over_rows_share_the_pass_along_them(build, name):
+    config, program = default_launches(build(ROWS), name)
+    assert config["variant"] == "columns"
+    _, merge = program.steps
+    roles = {tensor.name: tensor.role for tensor in program.tensors}
+    assert {roles[name] for name in merge.launch.tensors} == {"scratch", "output"}
+
+
+@pytest.mark.parametrize("name", ["amax", "greedy", "column_sums", "mean_loss"])
+def test_few_results_are_spread_over_the_gpu(build, name):
+    _, program = default_launches(build(ROWS), name)
+    partials, _ = program.steps
+    assert partials.programs >= 132
+    assert program.cleared == ()

@@ -1,0 +1,27 @@
+"""The watcher finds the faults that the other tests rely on it to find."""
+
+import pytest
+import torch
+
+from kdsl.emit import Package, render_package, write_package
+from kdsl.semantics import load_text
+from kdsl.tuning.packages import import_package
+from tests.schedules.watching import MemoryFault, watching
+
+SPEC = "kernel bump(inout x: f32[N]):\n    x[n] = x[n] + 1\n"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("n < N", "n <= N", "outside every tensor"),
+        ("tl.debug_barrier()", "pass", "no barrier"),
+        ("pid_n * BLOCK_N", "pid_n", "reads what this launch has stored"),
+    ],
+)
+def test_a_broken_kernel_is_caught(tmp_path, right, wrong, message):
+    package = render_package(load_text(SPEC))
+    files = package.files | {"_bump.py": package.files["_bump.py"].replace(right, wrong)}
+    write_package(Package(files, package.codes, ()), tmp_path)
+    with watching(), pytest.raises(MemoryFault, match=message):
+        import_package(tmp_path).bump(torch.zeros(100_002)[:-1])
