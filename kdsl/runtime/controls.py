@@ -18,8 +18,8 @@ from kdsl.runtime.internals import gpu
 from kdsl.runtime.kernel import Kernel
 from kdsl.runtime.layout import Layout
 
-# The tuned size, the doublings around it that an entry also serves, and a neighbour of each that no tile divides.
-_NEARBY = [(1, 0)] + [(2.0**power, offset) for power in range(-2, 3) for offset in (0, 1, 16)]
+# The doublings around a tuned size that its entry serves too, each with neighbours that tiles do not divide.
+_NEARBY = [(2.0**power, offset) for power in range(-2, 3) for offset in (0, 1, 16)]
 
 
 def which(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import triton
+from torch.compiler import is_dynamo_compiling
 
 from kdsl.runtime import configs, tables
 from kdsl.runtime.autograd import RecordedCall
@@ -18,6 +19,7 @@ from kdsl.runtime.call import Call
 from kdsl.runtime.choice import Choice, pinned_choice, shape_of, tuned_choices
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Gradient, Signature, Variant
+from kdsl.runtime.internals.tracing import untraced
 from kdsl.runtime.launches import Program, plan_launches
 
 PACKAGE_FORMAT = 1
@@ -55,6 +57,8 @@ class Kernel:
         Kernel._all.add(self)
 
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Any:
+        if is_dynamo_compiling():
+            return untraced(self, tensors, scalars, options)
         key = None
         try:
             # All that a check, the choice of configuration or the compiled code depends on.
@@ -63,7 +67,7 @@ class Kernel:
                     None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad)
                     for t in tensors
                 ],
-                *map(type, scalars),
+                *map(type, (*scalars, *options)),
                 options,
             )
             call = self._warm[key]

@@ -23,7 +23,7 @@ from kdsl.tuning.executor import Executor, GpuExecutor
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.store import Store, default_store
-from kdsl.tuning.tuner import Tuned, Tuner
+from kdsl.tuning.tuner import Tuned, Tuner, Workshop
 from kdsl.tuning.worker import CANDIDATE_DEADLINE, Worker
 
 # Seconds of search. A kernel's first shape pays for most of its compiles, and later ones start from its winner.
@@ -111,7 +111,9 @@ class _Session:
         if budget is None:
             usual = FURTHER_BUDGET if warmth in self._warmed else FIRST_BUDGET
             budget = math.inf if self._settings.strategy == "exhaustive" else usual
-        tuned = Tuner(job, worker, self._pool, store, on_progress).tune(self._settings.strategy, budget, known)
+        tuned = Tuner(job, Workshop(worker, self._pool, store), self._settings.strategy, known, on_progress).tune(
+            budget
+        )
         self._warmed.add(warmth)
         try:
             path = tables.add_entry(home, device, name, tuned.entry)

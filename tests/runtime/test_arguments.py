@@ -41,6 +41,7 @@ BAD_CALLS = [
     (lambda k: k.rms_norm(ones(2, 8), ones(8), eps="tiny"), TypeError, "'eps' must be a float, got str"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), eps=ones()), TypeError, "'eps' must be a float, got Tensor"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), gemma="yes"), TypeError, "'gemma' must be True or False, got 'yes'"),
+    (lambda k: k.rms_norm(ones(2, 8), ones(8), gemma=0), TypeError, "'gemma' must be True or False, got 0"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), gemma=[]), TypeError, "'gemma' must be True or False, got []"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), y=ones(8, 2)), ValueError, "'y' has shape [8, 2], expected [2, 8]"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), y=half(2, 8)), TypeError, "'y' has dtype torch.float16"),
