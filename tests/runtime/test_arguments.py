@@ -29,11 +29,23 @@ def half(*shape):
 
 
 BAD_CALLS = [
-    (lambda k: k.rms_norm(ones(2, 8), ones(9)), ValueError, "rms_norm: 'w' has shape [9], expected [N] with N = 8 from 'x'"),
+    (
+        lambda k: k.rms_norm(ones(2, 8), ones(9)),
+        ValueError,
+        "rms_norm: 'w' has shape [9], expected [N] with N = 8 from 'x'",
+    ),
     (lambda k: k.rms_norm(ones(2, 8), ones(1, 8)), ValueError, "'w' has shape [1, 8], expected [N]"),
     (lambda k: k.rms_norm(ones(), ones(1)), ValueError, "'x' has shape [], expected [*M, N]"),
-    (lambda k: k.rms_norm(ones(2, 8).double(), ones(8)), TypeError, "'x' has dtype torch.float64, expected torch.float32 or"),
-    (lambda k: k.linear(ones(2, 8), half(3, 8)), TypeError, "'w' has dtype torch.float16, expected torch.float32, like 'x'"),
+    (
+        lambda k: k.rms_norm(ones(2, 8).double(), ones(8)),
+        TypeError,
+        "'x' has dtype torch.float64, expected torch.float32 or",
+    ),
+    (
+        lambda k: k.linear(ones(2, 8), half(3, 8)),
+        TypeError,
+        "'w' has dtype torch.float16, expected torch.float32, like 'x'",
+    ),
     (lambda k: k.rms_norm(ones(2, 8), None), TypeError, "'w' must be a tensor, got NoneType"),
     (lambda k: k.rms_norm(np.ones((2, 8)), ones(8)), TypeError, "'x' must be a tensor, got ndarray"),
     (lambda k: k.rms_norm(ones(2, 8).to_sparse(), ones(8)), TypeError, "'x' must be an ordinary strided tensor"),
@@ -52,10 +64,14 @@ BAD_CALLS = [
     (lambda k: k.group_quant(ones(2, 8), 4, torch.float16), ValueError, "'Q' must be one of 'e4m3', 'i8'"),
     (lambda k: k.cross_entropy(ones(2, 3, 5), ones(3, 2).long()), ValueError, "*M is [2, 3] in 'logits'"),
     (lambda k: k.cross_entropy(ones(2, 5), ones(2).long(), 2**63), ValueError, "'ignore' must fit in 64 bits"),
-    (lambda k: k.rope(ones(2, 1, 4), ones(2).long(), ones(5, 6)), ValueError, "requires 2 * R <= D (D = 4 from 'x', R = 3"),
+    (
+        lambda k: k.rope(ones(2, 1, 4), ones(2).long(), ones(5, 6)),
+        ValueError,
+        "requires 2 * R <= D (D = 4 from 'x', R = 3",
+    ),
     (lambda k: k.attention(*[half(1, 1, 2, 4)] * 3, window=2**31), ValueError, "'window' must fit in 32 bits"),
     (lambda k: k.attention(*[half(1, 1, 2, 4)] * 3, lse=ones(1, 1, 2)), ValueError, "exists only if with_lse"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("call", "kind", "message"), BAD_CALLS)

@@ -121,7 +121,7 @@ def test_an_interrupted_run_resumes(package):
 
 def test_a_wider_space_measures_only_what_is_new_and_new_code_everything(package):
     tune(package.folder, pretend())
-    build_text("# A comment.\n" + SPEC.replace("{16, 32}", "{8, 16, 32}"), package.folder)
+    build_text("# A comment.\n" + SPEC.replace("{16, 32}", "{16, 32, 64}"), package.folder)
     (wider,) = tune(package.folder, pretend())
     assert (wider.recalled, wider.measured) == (5, 2)
     build_text(SPEC.replace("- mean", "+ mean"), package.folder)

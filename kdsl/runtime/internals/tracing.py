@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch._compile import _disable_dynamo
 
 
-@torch._disable_dynamo  # the public form would import the whole of Dynamo now
+@_disable_dynamo  # the public form would import the whole of Dynamo now
 def untraced(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
