@@ -59,15 +59,21 @@ def rope_tiled(
     x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
     kl.prefetch(x_ptrs_2, t_mask & h_mask & i_mask, OVERLAP)
     kl.follow_previous_launch(OVERLAP)
+    i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
+    i_pairs_mask = i_pairs < 2 * R
+    x_ptrs_3 = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x = tl.load(x_ptrs, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+    if not neox:
+        x_pairs = tl.load(x_ptrs_3, t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT).to(tl.float32)
+        x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
+    x = x_even if not neox else tl.load(x_ptrs, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
     pos = tl.load(pos_ptr + t * pos_stride_0, t_mask, other=0)
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_2 = tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+    x_2 = x_odd if not neox else tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
     table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
@@ -79,16 +85,22 @@ def rope_tiled(
     tl.debug_barrier()  # every thread has read what is about to be overwritten
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    tl.store(x_ptrs, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+    if neox:
+        tl.store(x_ptrs, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
     # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
-    tl.store(x_ptrs_2, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+    if neox:
+        tl.store(x_ptrs_2, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+
+    # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
+    if not neox:
+        tl.store(x_ptrs_3, tl.interleave((x * c - x_2 * s).to(T), (x_2 * c + x * s).to(T)), t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="rope",
-    code="5e66a960939d",
+    code="bd79a2ca2282",
     module=__name__,
     signature=runtime.Signature(
         types=(

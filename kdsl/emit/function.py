@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from kdsl.diagnostics import Span
-from kdsl.emit import latency, operators, steps
+from kdsl.emit import latency, steps
 from kdsl.emit.accumulators import Accumulators
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import both
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
+from kdsl.emit.stores import Stores
 from kdsl.emit.values import Values
 from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, times
 from kdsl.schedules.plan import Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
-from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, Reduce, walk
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Reduce, walk
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import Text, call
 
@@ -23,7 +22,6 @@ from kdsl.semantics.printing import Text, call
 RESERVED = ("tl", "kl", "libdevice", "triton", "range", "float", "interpreter_semantic")
 # Triton binds arguments with a function that has the kernel's parameters, and these names of its own.
 _BINDER_NAMES = ("options", "params", "specialization", "specialize_impl", "backend")
-_LONGEST_STORE = 64
 
 
 def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> steps.Function:
@@ -40,10 +38,6 @@ def _tile_count(index: Index, launch: Launch) -> Formula:
     return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
 
 
-def _span_of(equation: Equation) -> Span | None:
-    return None if equation.target.role == "scratch" else equation.span
-
-
 class _FunctionWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         namer = Namer(RESERVED + _BINDER_NAMES)
@@ -51,7 +45,7 @@ class _FunctionWriter:
         self.parameters = Parameters(plan.kernel, launch.stage, namer)
         self.scopes = Scopes(namer)
         self.values = Values(plan, launch, self.parameters, self.scopes)
-        self._loaded = {node.tensor for node in walk(*launch.stage.expressions) if isinstance(node, Load)}
+        self._stores = Stores(launch, self.parameters, self.values)
         self._accumulators: list[Accumulators] = []
 
     def write(self, name: str, summary: str) -> steps.Function:
@@ -117,14 +111,10 @@ class _FunctionWriter:
                 f"EVEN_{index.name.upper()}", f"divides({self.launch.tiles[index]}, {extent(index)})"
             )
             in_range = printing.apply("|", in_range, Text(even))
-        slices = (":" if dimension == tiling.dimensions[index] else "None" for dimension in range(tiling.rank))
-        placement = f"[{', '.join(slices)}]" if tiling.rank > 1 else ""
+        scope.starts[index] = start
         mask = scope.masks[index] = self.scopes.name(f"{name}_mask")
-        scope.add(
-            steps.Lanes(
-                name, start.text if start else None, self.values.tiles.block(index), placement, mask, in_range.text
-            )
-        )
+        block, placement = self.values.tiles.block(index), self.values.tiles.placement(index)
+        scope.add(steps.Lanes(name, start.text if start else None, block, placement, mask, in_range.text))
         self.values.define(index, name)
 
     def _block(self, block: nest.Block) -> None:
@@ -138,15 +128,12 @@ class _FunctionWriter:
         for reducer in block.updates:
             next(each for each in reversed(self._accumulators) if reducer in each).update(reducer)
         # Every load comes before any store, since an inout is read as it was on entry.
-        stores = [self._store(equation) for equation in block.stores]
+        stores = self._stores.prepare(block.stores)
         for loop in block.loops:
             if loop not in reducing:
                 self._loop(loop, is_last_pass=loop is block.loops[-1])
-        written = {equation.target for equation in block.stores}
-        if not written.isdisjoint(self._loaded):
-            self.scopes.current.add(steps.Barrier())
-        for equation, store in zip(block.stores, stores, strict=True):
-            self.scopes.current.add(store, _span_of(equation))
+        for step, span in stores:
+            self.scopes.current.add(step, span)
 
     def _follow_previous_launch(self, block: nest.Block) -> None:
         """All that needs no memory comes first, since it can be done while the previous launch still runs."""
@@ -161,22 +148,6 @@ class _FunctionWriter:
                 address = self.values.memory.named_address(load.tensor, address, load.reach, None)
                 self.scopes.current.add(steps.Prefetch(address.text, str(mask or True), mode))
         self.scopes.current.add(steps.Follow(mode))
-
-    def _store(self, equation: Equation) -> steps.Step:
-        target, values = equation.target, self.values
-        value = values.tensor(equation.value)
-        value = operators.narrowed(value, equation.value, target.element, self.parameters.element(target.element))
-        present = self.parameters.presence_of(target)
-        address, mask = values.memory.access(target, equation.subscripts, equation.indices, equation.predicate)
-        if self.launch.stage.reducers and self.launch.tiling.dimensions.keys().isdisjoint(equation.indices):
-            address = call("tl.broadcast_to", address, values.tiles.shape(()))  # reductions keep their dimensions
-        if present is None and len(f"{address}{value}{mask}") > _LONGEST_STORE:
-            address = values.memory.named_address(target, address, equation.indices, _span_of(equation))
-        policy = None
-        if "cache" in self.launch.knobs and target.role != "scratch" and not equation.accumulates:
-            policy = self.parameters.constant("EVICT_STORES", "'evict_first' if config.cache == 'bypass' else ''")
-        store = steps.Store(address.text, value.text, mask.text if mask else None, equation.accumulates, policy)
-        return store if present is None else steps.When(present, [store])
 
     def _loop(self, loop: nest.Loop, is_last_pass: bool) -> None:
         index = loop.index

@@ -50,6 +50,10 @@ class Memory:
         is_named = address in self._scopes.home(node.reach).addresses
         if is_named or (present is None and len(f"{address}{mask}") > _LONGEST_ADDRESS_AND_MASK):
             address = self.named_address(node.tensor, address, node.reach, span)
+        return self.load_from(address, mask, node)
+
+    def load_from(self, address: Text, mask: Text | None, node: Load) -> Text:
+        present = self._parameters.presence_of(node.tensor)
         args = [address.text, *([] if mask is None else [mask.text])]
         if mask is not None and node.is_integer:
             args.append("other=0")
@@ -63,12 +67,12 @@ class Memory:
     def access(
         self, tensor: Tensor, subscripts: tuple[Expr, ...], indices: Iterable[Index], predicate: Expr
     ) -> tuple[Text, Text | None]:
-        """The address and mask of a load or store that is made at each point of `indices`."""
+        """The address and mask of a load or store made at each point of `indices`. Missing subscripts are 0."""
         indices = self._tiles.in_order(indices)
         prover = self._prover.assuming([predicate], indices)
         pointer = self._parameters.pointer(tensor)
         address, checks = Text(pointer.name), [predicate]
-        for position, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=True)):
+        for position, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=False)):
             unproved = _range_checks(subscript, size, prover)
             checks += unproved
             is_repeated = any(subscript in check.children for check in unproved)
@@ -78,10 +82,13 @@ class Memory:
                 address = printing.apply("+", address, call("kl.unfold", at, stride))
             elif subscript is not ZERO:
                 address = printing.apply("+", address, stride if subscript is ONE else printing.apply("*", at, stride))
-        spanned = frozenset().union(*map(self._surely_spans, subscripts))
-        if not spanned.issuperset(self._tiles.tiled(indices)):
-            address = call("tl.broadcast_to", address, self._tiles.shape(indices))
-        return address, self._values.mask(indices, checks)
+        return self.spanning(address, subscripts, indices), self._values.mask(indices, checks)
+
+    def spanning(self, value: Text, sources: Iterable[Expr], indices: Iterable[Index]) -> Text:
+        """A value made from `sources`, with a lane for each point of the indices' tiles."""
+        tiled = self._tiles.tiled(indices)
+        spanned = frozenset().union(*map(self._surely_spans, sources))
+        return value if spanned.issuperset(tiled) else call("tl.broadcast_to", value, self._tiles.shape(tiled))
 
     def named_address(self, tensor: Tensor, address: Text, indices: Iterable[Index], span: Span | None) -> Text:
         home = self._scopes.home(indices)

@@ -18,8 +18,10 @@ class Scope:
     is_last_pass: bool = True  # no later loop reads what this one does
     body: list[steps.Step] = field(default_factory=list)
     masks: dict[Index, str | None] = field(default_factory=dict)  # of the indices bound here
+    starts: dict[Index, Text | None] = field(default_factory=dict)  # where each of their tiles begins, if not at 0
     values: dict[Expr, Text] = field(default_factory=dict)
     addresses: dict[Text, Text] = field(default_factory=dict)  # those that have names
+    pairs: dict[Expr, tuple[Text, Text]] = field(default_factory=dict)  # the names that paired accesses have made
     _commented: Span | None = None
 
     def add(self, step: steps.Step, span: Span | None = None) -> None:

@@ -16,10 +16,16 @@ class Tiles:
     def block(self, index: Index) -> str:
         return self._parameters.constant(f"BLOCK_{index.name.upper()}", self._launch.tiles[index])
 
-    def shape(self, indices: Iterable[Index]) -> str:
+    def placement(self, index: Index) -> str:
+        """The subscript that lays a range along the index's dimension."""
+        slices = [":" if each == self._dimensions[index] else "None" for each in range(self._launch.tiling.rank)]
+        return f"[{', '.join(slices)}]" if len(slices) > 1 else ""
+
+    def shape(self, indices: Iterable[Index], *further: str) -> str:
         sizes = ["1"] * self._launch.tiling.rank
         for index in self.tiled(indices):
             sizes[self._dimensions[index]] = self.block(index)
+        sizes += further
         return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
     def reduced_dimensions(self, reducer: Reduce) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from kdsl.emit import operators, steps
 from kdsl.emit.dtypes import dtype_of, identity_of
 from kdsl.emit.memory import Memory
 from kdsl.emit.operators import both, method
+from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import TRITON_TYPES, Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.tiles import Tiles
@@ -51,6 +52,7 @@ class Values:
         self._scopes = scopes
         self.tiles = Tiles(launch, parameters)
         self.memory = Memory(launch, plan.prover, parameters, scopes, self)
+        self.pairs = PairedMemory(launch, plan.prover, parameters, scopes, self, self.memory)
         self._uses = Counter(part for each in launch.stage.equations for part in (each.predicate, each.value))
         for node in walk(*launch.stage.expressions):
             repeats = isinstance(node, Op) and operators.written_out_power(node) is not None
@@ -151,7 +153,7 @@ class Values:
             case Given(name):
                 return Text(self._parameters.presence(name, node))
             case Load():
-                return self.memory.load(node, self.span_of(node))
+                return self.pairs.load(node, self.span_of(node))
             case Cast(element, value):
                 rounded = operators.narrowed(self.tensor(value), value, element, self._parameters.element(element))
                 return operators.widened(rounded, element, self._parameters.int_type)

@@ -9,7 +9,7 @@ from kdsl.schedules.rewriter import Rewriter, as_indices
 from kdsl.schedules.stages import part_of, strided
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, INT, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, axes_in_order, substitute
+from kdsl.semantics.expr import F32, INT, TRUE, Expr, Index, Load, Reduce, Tensor, axes_in_order, substitute
 from kdsl.semantics.kernel import Equation
 
 _MOST_SPLIT_INDICES = 2
@@ -60,9 +60,7 @@ class Splitter:
             self._rewriter.moved(reducer, part)
             axes = (*map(part_of, split), *axes_in_order(reducer))
             name = self._rewriter.fresh_name(f"partial_{reducer.kind}{len(self.partials) or ''}")
-            shape = tuple(
-                axis.hi if axis.lo is ZERO else build.op("maximum", build.length(axis), ZERO) for axis in axes
-            )
+            shape = tuple(reducers.points_in(axis, self._rewriter.prover) for axis in axes)
             tensor = Tensor(name, _element(reducer), shape, "scratch")
             subscripts = tuple(build.op("-", axis, axis.lo) for axis in axes)
             origin = self._rewriter.origins.get(reducer)

@@ -17,6 +17,7 @@ from kdsl.semantics.kernel import Kernel
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
     equations, totals = writes.lower_accumulation(kernel.equations, rewriter)
+    equations = simplify.guard_zero_divisors(equations, rewriter)
     equations = simplify.guard_loaded_bounds(equations, rewriter)
     equations = writes.store_zeros_inline(equations, rewriter)
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)

@@ -119,9 +119,13 @@ def _shift(reducer: Reduce) -> Expr:
     return Op("finite_or_zero", (maximum_of(reducer),))
 
 
+def points_in(index: Index, prover: Prover) -> Expr:
+    length = build.length(index)
+    return length if prover.nonnegative(length) else build.op("maximum", length, ZERO)
+
+
 def _count(reducer: Reduce, prover: Prover) -> Expr:
-    lengths = [build.length(index) for index in reducer.indices]
+    lengths = [points_in(index, prover) for index in reducer.indices]
     if reducer.predicate is not TRUE or any(length.reach.intersection(reducer.indices) for length in lengths):
         return over(reducer, "sum", ONE)
-    lengths = [each if prover.nonnegative(each) else build.op("maximum", each, ZERO) for each in lengths]
     return lengths[0] if len(lengths) == 1 else build.product(map(build.as_float, lengths))

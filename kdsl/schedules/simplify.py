@@ -61,6 +61,28 @@ def _is_coarse(element: Element) -> bool:
     return not _FINE_TYPES.issuperset(element.choices)
 
 
+def guard_zero_divisors(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Makes the range of `sum(g < N // k: ...) if k > 0 else 0` empty where `k` is 0.
+
+    The host sizes tiles and scratch from every range, whichever branch the options take.
+    """
+    nodes = list(walk(*(part for equation in equations for part in equation.expressions)))
+    conditions = [each.predicate for each in equations] + [n.condition for n in nodes if isinstance(n, Select)]
+    tested = set(walk(*(part for each in conditions for part in conjuncts(each) if part.is_static)))
+
+    def guard(node: Expr) -> Expr:
+        if not isinstance(node, Index) or not node.is_rectangular:
+            return node
+        if any(isinstance(part, Select) for part in walk(node)):
+            return node  # the spec has seen to it
+        divisors = (n.args[1] for n in walk(node) if isinstance(n, Op) and n.op in ("//", "%", "cdiv"))
+        doubtful = [each for each in divisors if each in tested and not rewriter.prover.less(ZERO, each)]
+        defined = build.all_of(build.op("!=", each, ZERO) for each in doubtful)
+        return node.map_children(lambda bound: build.select(defined, bound, ZERO))
+
+    return rewriter.apply(equations, guard)
+
+
 def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
     """Repeats the conditions around a reducer in its predicate, if its bounds are loaded.
 
@@ -107,10 +129,10 @@ def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
     (index,) = node.indices
     if any(index in condition.reach for condition in conjuncts(node.predicate)):
         return node  # it may be the predicate that keeps the subscript in range
-    size = _dimension_addressed(node.body, index)
-    if size is None:
-        return node
-    whole = Index(index.name, ZERO, size)
+    load = _load_along(node.body, index)
+    if load is None or not index.lo.axes <= load.axes:
+        return node  # a segment or a window is a small part of a dimension that others share
+    whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)])
     if whole in node.reach:
         return node
     parts = [rewriter.substitute(part, {index: whole}) for part in (node.body, node.value) if part is not None]
@@ -122,13 +144,13 @@ def inside_range(whole: Index, index: Index) -> list[Expr]:
     return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
 
 
-def _dimension_addressed(body: Expr, index: Index) -> Expr | None:
-    """The size of a dimension that every point of the body subscripts with just this index."""
+def _load_along(body: Expr, index: Index) -> Load | None:
+    """A load that every point of the body makes, with this index as a whole subscript."""
     pending, seen = [body], {body}
     while pending:
         node = pending.pop()
         if isinstance(node, Load) and index in node.subscripts:
-            return node.tensor.shape[node.subscripts.index(index)]
+            return node
         if not isinstance(node, Reduce | Index):
             certain = [child for child, needed in guarded_children(node) if not needed and child not in seen]
             seen.update(certain)

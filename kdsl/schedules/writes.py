@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Formula, Scratch
+from kdsl.schedules.reducers import points_in
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
 from kdsl.schedules.simplify import inside_range
 from kdsl.semantics import build
@@ -129,9 +130,6 @@ def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> F
             rectangular = all(index.is_rectangular for index in equation.indices)
             if not rectangular or len(determined_indices(equation, rewriter.prover)) < len(equation.indices):
                 return "True"
-        lengths = map(build.length, equation.indices)
-        counts.append(
-            build.product(n if rewriter.prover.nonnegative(n) else build.op("maximum", n, ZERO) for n in lengths)
-        )
+        counts.append(build.product(points_in(index, rewriter.prover) for index in equation.indices))
     stores, elements = build.total(counts), build.product(output.shape)
     return None if polynomial(stores) == polynomial(elements) else formula(build.op("!=", stores, elements))

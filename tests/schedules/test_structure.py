@@ -28,6 +28,13 @@ def test_one_launch_with_no_loop_and_wide_accesses(build, name):
     assert (max(loads), max(stores)) == (16, 16)
 
 
+@pytest.mark.parametrize("name", ["interleaved_rope", "interleaved_swiglu"])
+def test_even_and_odd_elements_move_together(build, name):
+    (step,) = default_launches(build(ROWS), name)[1].steps
+    loads, stores = access_widths(step)
+    assert {*loads, *stores} == {16}
+
+
 @pytest.mark.parametrize("name", ["cross_entropy_backward", "loss_and_gradient", "divergence"])
 def test_long_rows_take_one_pass_for_their_statistics(build, name):
     _, program = default_launches(build(ROWS), name)
