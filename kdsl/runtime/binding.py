@@ -237,7 +237,16 @@ def _checked_tensor(name: str, value: Any) -> torch.Tensor:
         raise TypeError(f"'{name}' must be an ordinary strided tensor, not a sparse, nested or lazily negated one")
     if value.device.type not in ("cuda", "cpu"):
         raise ValueError(f"'{name}' is on {value.device}, expected a GPU or the CPU")
+    if not _has_memory(value):
+        raise TypeError(f"'{name}' has no memory of its own, as with a wrapper like DTensor, freed storage or vmap")
     return value
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+    except RuntimeError:
+        return False
 
 
 def _common_device(passed: dict[Tensor, torch.Tensor]) -> torch.device:

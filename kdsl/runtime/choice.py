@@ -42,7 +42,8 @@ def tuned_choices(
 ) -> Iterator[Choice]:
     """The entries that are near enough to the shape and suit it, best first."""
     for is_own, entries in tables.entries_for(package, name, binding.gpu):
-        for gpu, entry in sorted(entries, key=lambda pair: shape.distance(pair[1].shape)):
+        # A user's own table and the package's may both have the shape.
+        for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(code)))):
             distance, variant = shape.distance(entry.shape), configs.variant_of(entry.config, variants)
             suits = configs.is_sensible if distance else configs.is_legal
             if distance <= tables.FARTHEST and variant is not None and suits(variant, entry.config, binding.known):

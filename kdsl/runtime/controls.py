@@ -15,7 +15,7 @@ from kdsl.runtime.binding import Binding, element_type, exists
 from kdsl.runtime.choice import Choice
 from kdsl.runtime.description import Value
 from kdsl.runtime.internals import gpu
-from kdsl.runtime.kernel import Kernel
+from kdsl.runtime.kernel import Kernel, kernel_of
 from kdsl.runtime.layout import Layout
 
 # The doublings around a tuned size that its entry serves too, each with neighbours that tiles do not divide.
@@ -33,8 +33,10 @@ def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> Non
     kernel = kernel_of(function)
     if config is not None:
         variants = {variant.name: variant for variant in kernel.variants}
-        if config.get("variant") not in variants:
-            raise ValueError(f"{kernel.name}: a configuration needs a 'variant', one of {', '.join(variants)}")
+        if not isinstance(config, Mapping) or config.get("variant") not in variants:
+            raise ValueError(
+                f"{kernel.name}: a configuration is a dict that needs a 'variant', one of {', '.join(variants)}"
+            )
         knobs = {knob.name: knob.values for knob in variants[str(config["variant"])].knobs}
         for name, value in config.items():
             if name != "variant" and name not in knobs:
@@ -61,13 +63,6 @@ def precompile(*targets: Callable[..., Any] | ModuleType) -> int:
             kernel.prepare(binding, kernel.choose(binding).config)
             count += 1
     return count
-
-
-def kernel_of(function: Callable[..., Any]) -> Kernel:
-    found = [value for value in getattr(function, "__globals__", {}).values() if isinstance(value, Kernel)]
-    if not found:
-        raise TypeError(f"expected a function of a package that kdsl built, got {function!r}")
-    return found[0]
 
 
 def tuned_bindings(kernel: Kernel, device: torch.device, described: gpu.Device) -> Iterator[Binding]:

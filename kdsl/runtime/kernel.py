@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 import triton
 from torch.compiler import is_dynamo_compiling
 
@@ -59,7 +61,7 @@ class Kernel:
     def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Any:
         if is_dynamo_compiling():
             return untraced(self, tensors, scalars, options)
-        key = None
+        key: tuple[Any, ...] = ()  # stays so only for arguments that will be refused
         try:
             # All that a check, the choice of configuration or the compiled code depends on.
             key = (
@@ -77,22 +79,28 @@ class Kernel:
             call = self._warm_up(key, (tensors, scalars, options))
         return call(tensors, scalars)
 
-    def _warm_up(self, key: tuple[Any, ...] | None, arguments: Arguments) -> _WarmCall:
+    def _warm_up(self, key: tuple[Any, ...], arguments: Arguments) -> _WarmCall:
         binding = self.bind(arguments)
-        if key is None:
-            raise TypeError(
-                f"{self.name}: a tensor has no memory of its own, as under tracing or a functorch transform"
-            )
         for observer in Kernel.observers:
             observer(self, binding, arguments)
         plain = self._prepare_best(binding)
         call: _WarmCall = plain
         if any(tensor is not None and tensor.requires_grad for tensor in arguments[0]):
-            call = RecordedCall(self.name, self._package, self.signature, self._gradients, binding, plain)
+            call = RecordedCall(self.name, self.signature, self._gradients, binding, plain, self._call_sibling)
         if len(self._warm) >= _MOST_WARM_CALLS:
             self._warm.clear()
         self._warm[key] = call
         return call
+
+    def _call_sibling(self, name: str, named: Mapping[str, Any]) -> list[torch.Tensor | None]:
+        function = getattr(importlib.import_module(self._package), name)
+        result, sibling = function(**named), kernel_of(function)
+        results: list[torch.Tensor | None] = [result] if isinstance(result, torch.Tensor) else list(result or ())
+        outputs = [each.name for each in sibling.signature.tensors if each.role == "output"]
+        if len(results) == len(outputs):
+            return results
+        present = sibling.bind(sibling.arrange(named)).layouts
+        return [results.pop(0) if output in present else None for output in outputs]
 
     def _prepare_best(self, binding: Binding) -> Call:
         choices = self._choices(binding)
@@ -151,3 +159,10 @@ class Kernel:
 
     def prepare(self, binding: Binding, config: Config) -> Call:
         return Call(self.name, self.signature, binding, self.launches(binding, config))
+
+
+def kernel_of(function: Callable[..., Any]) -> Kernel:
+    found = [value for value in getattr(function, "__globals__", {}).values() if isinstance(value, Kernel)]
+    if not found:
+        raise TypeError(f"expected a function of a package that kdsl built, got {function!r}")
+    return found[0]

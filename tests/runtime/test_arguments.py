@@ -137,3 +137,12 @@ def test_an_absent_output_is_left_out():
     q = half(1, 1, 2, 4)
     assert isinstance(stock().module.attention(q, q, q), torch.Tensor)
     assert len(stock().module.attention(q, q, q, with_lse=True)) == 2
+
+
+def test_a_tensor_without_memory_is_refused():
+    freed = ones(3, 19)[1:]
+    freed.untyped_storage().resize_(0)
+    softmax = stock().module.softmax
+    for call in (lambda: softmax(freed), lambda: torch.vmap(softmax)(ones(2, 19))):
+        with pytest.raises(TypeError, match="softmax: 'x' has no memory of its own"):
+            call()

@@ -61,3 +61,54 @@ def test_autograd_notices_an_update_in_place():
     stock().module.add_rms_norm(saved, torch.ones(2, 4), torch.ones(4))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+MORE = """
+kernel product(x: f32[*M, N], w: f32[N], s: f32[], const learn = true) -> (y: f32[*M, N]):
+    y[m, n] = x[m, n] * w[n] * s
+
+kernel product_backward(dy: f32[*M, N], x: f32[*M, N], w: f32[N], s: f32[], const learn = true) -> (
+    dw: f32[N] if learn, dx: f32[M, N], ds: f32[]
+):
+    dw[n] = sum(m: dy[m, n] * x[m, n]) * s
+    dx[m, n] = dy[m, n] * w[n] * s
+    ds = sum(m, n: dy[m, n] * x[m, n] * w[n])
+
+grad product(dy) -> (w, x, s) = product_backward(dy, x, w, s, learn)
+
+kernel bump(w: f32[N], inout a: f32[N], inout b: f32[N]) -> (y: f32[N]):
+    a[n] = a[n] + w[n]
+    b[n] = b[n] + w[n]
+    y[n] = w[n]
+"""
+
+
+@pytest.mark.parametrize("learn", [True, False])
+def test_each_gradient_reaches_its_own_input_in_that_shape(build, learn):
+    x, w, s = (torch.randn(shape, requires_grad=True) for shape in ((2, 2, 3), (3,), (1,)))
+    got = torch.autograd.grad(build(MORE).module.product(x, w, s, learn).sum(), (x, w, s), allow_unused=True)
+    dx, dw, ds = torch.autograd.grad((x * w * s).sum(), (x, w, s))
+    torch.testing.assert_close(got, (dx, dw if learn else None, ds))
+
+
+def test_a_second_derivative_is_an_error_and_never_a_zero(build):
+    x = torch.ones(2, 2, 3, requires_grad=True)
+    (dx,) = torch.autograd.grad(build(MORE).module.product(x, x[0, 0], torch.ones(())).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="product has gradients of the first order only"):
+        torch.autograd.grad((dx + x).sum(), x)
+
+
+def test_views_are_updated_while_autograd_records(build):
+    cache = torch.zeros(2, 3)
+    y = build(MORE).module.bump(torch.ones(3, requires_grad=True), cache[0], cache[1])
+    assert cache.eq(1).all()
+    for result in (y, cache):
+        with pytest.raises(RuntimeError, match="bump updates a tensor in place"):
+            result.sum().backward()
+
+
+def test_a_view_of_a_leaf_is_refused_before_it_is_written(build):
+    leaf = torch.zeros(2, 3, requires_grad=True)
+    with pytest.raises(ValueError, match="'b' is a leaf that requires grad, or a view of one"):
+        build(MORE).module.bump(torch.ones(3), torch.zeros(3), leaf[1])
+    assert leaf.eq(0).all()

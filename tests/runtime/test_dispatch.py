@@ -50,6 +50,14 @@ def test_the_nearest_entry_serves_nearby_shapes(package):
     torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
 
 
+def test_a_fresh_entry_beats_a_stale_one_that_the_user_tuned(package):
+    path = tune(package, torch.ones(8, 256), LOOPED | {"tile.m": 4}, code="older")
+    tables.stand_in(package.folder).mkdir(parents=True)
+    path.parent.rename(tables.stand_in(package.folder) / "tuned")
+    tune(package, torch.ones(8, 256), LOOPED)
+    assert choice(package, torch.ones(8, 256)).config == LOOPED
+
+
 @pytest.mark.parametrize("change", [{"variant": "gone"}, {"tile.n": 48}, {"warps": True}, {"overlap": "early"}])
 def test_an_entry_that_is_not_legal_is_passed_over(package, change):
     tune(package, torch.ones(8, 256), LOOPED | change)
