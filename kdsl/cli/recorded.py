@@ -14,3 +14,5 @@ if __name__ == "__main__":
         tune_with_progress(jobs, Settings(budget=budget))
     except SpecError as failure:
         sys.exit(str(failure))
+    except KeyboardInterrupt:  # the program that is being tuned reports it
+        sys.exit(130)

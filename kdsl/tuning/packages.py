@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,18 +15,21 @@ from kdsl import runtime
 from kdsl.emit import MANIFEST, read_manifest, render_package, write_package
 from kdsl.semantics import Kernel, Program
 
+_IMPORTING = threading.RLock()  # each GPU is tuned by a thread, and none may see the package half imported
+
 
 def import_package(folder: Path) -> ModuleType:
     """Under a name of its own, which changes when it is rebuilt."""
     files = sorted(folder.glob("*.py"))
     digest = hashlib.sha256(b"".join([bytes(folder.resolve()), *(path.read_bytes() for path in files)]))
     name = f"kdsl_package_{digest.hexdigest()[:16]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+    with _IMPORTING:
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+            assert spec is not None and spec.loader is not None
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+        return sys.modules[name]
 
 
 def built_kernel(folder: Path, name: str) -> runtime.Kernel:

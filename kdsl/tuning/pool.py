@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import signal
 import sys
 import threading
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,7 +17,7 @@ from kdsl.runtime.internals import gpu
 from kdsl.runtime.internals.compiler import Request, compile_request, resources
 from kdsl.tuning.packages import import_package
 from kdsl.tuning.results import Result, Verdict, describe_failure
-from kdsl.tuning.worker import process_context
+from kdsl.tuning.worker import follow_parent, process_context
 
 _MOST_PROCESSES = 32
 _MOST_SPILLED_BYTES = 512  # for each thread; a little spilling can still win
@@ -63,8 +62,7 @@ class CompilePool:
 
 
 def _start(processes: int) -> ProcessPoolExecutor:
-    ignore_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    return ProcessPoolExecutor(processes, mp_context=process_context(), initializer=ignore_interrupts)
+    return ProcessPoolExecutor(processes, mp_context=process_context(), initializer=follow_parent)
 
 
 def _send(executor: ProcessPoolExecutor, request: Request, device: gpu.Device) -> Future[Result | None]:

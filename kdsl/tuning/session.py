@@ -24,7 +24,7 @@ from kdsl.tuning.jobs import Job
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.store import Store, default_store
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
-from kdsl.tuning.worker import CANDIDATE_DEADLINE, Worker
+from kdsl.tuning.worker import CANDIDATE_DEADLINE, Stopped, Worker
 
 # Seconds of search. A kernel's first shape pays for most of its compiles, and later ones start from its winner.
 FIRST_BUDGET, FURTHER_BUDGET = 20.0, 4.0
@@ -62,8 +62,10 @@ def tune_jobs(
     """A shape that cannot be tuned does not stop the others. Its error is raised at the end."""
     Store(settings.store).close()
     with ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(len(executors)))
         workers = [stack.enter_context(closing(Worker(each, settings.deadline))) for each in executors]
+        threads = stack.enter_context(ThreadPoolExecutor(len(executors)))
+        for worker in workers:
+            stack.callback(worker.stop)
         pool = stack.enter_context(closing(CompilePool())) if settings.compiles_ahead else None
         session = _Session(settings, listener, pool)
         stack.callback(session.stopping.set)
@@ -73,10 +75,6 @@ def tune_jobs(
         list(threads.map(session.work_through, workers, devices, [queues[device.name] for device in devices]))
     if session.failures:
         raise SpecError(*dict.fromkeys(each for failure in session.failures for each in failure.diagnostics))
-
-
-class _Stopped(Exception):
-    pass
 
 
 class _Session:
@@ -101,7 +99,7 @@ class _Session:
     def _tune(self, job: Job, worker: Worker, device: gpu.Device, store: Store) -> None:
         def on_progress(tried: int, best: float) -> None:
             if self.stopping.is_set():
-                raise _Stopped
+                raise Stopped
             self._listener.progressed(job, device, tried, best)
 
         name, warmth = python_name(job.kernel), (job.package, job.kernel, device.name)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.context import ForkServerContext
@@ -27,6 +29,23 @@ def process_context() -> ForkServerContext:
     return context
 
 
+def follow_parent() -> None:
+    """For a child process. The parent decides what an interrupt means, and if it is killed this process ends too."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class Stopped(Exception):
+    """The run is being ended, through no fault of the candidate in hand."""
+
+
 class _Lost(Exception):
     def __init__(self, result: Result) -> None:
         self.result = result
@@ -38,6 +57,7 @@ class Worker:
         self._deadline = deadline
         self._job: Job | None = None
         self._running: tuple[Any, Connection] | None = None
+        self._stopped = False
 
     def describe(self) -> gpu.Device:
         device: gpu.Device = self._essential("describe")
@@ -63,6 +83,12 @@ class Worker:
         self._revive()
         times: list[float] = self._essential("race", configs)
         return times
+
+    def stop(self) -> None:
+        """Safe from any thread. What is being asked, and all that is asked later, raises `Stopped`."""
+        self._stopped = True
+        if (running := self._running) is not None:
+            running[0].kill()
 
     def close(self) -> None:
         running, self._running = self._running, None
@@ -90,6 +116,8 @@ class Worker:
             theirs.close()
             self._running = process, ours
         process, pipe = self._running
+        if self._stopped:
+            raise Stopped
         try:
             pipe.send((method, args))
             answer = (
@@ -100,6 +128,8 @@ class Worker:
         except (EOFError, OSError):
             process.join(5)
             answer = _Lost(Result(Verdict.CRASHED, detail=f"its process ended with status {process.exitcode}"))
+        if self._stopped:
+            raise Stopped
         if isinstance(answer, _Lost):
             self.close()
         if isinstance(answer, _Lost | SpecError):
@@ -108,7 +138,7 @@ class Worker:
 
 
 def _serve(make_executor: Callable[[], Executor], pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means
+    follow_parent()
     executor = None
     while True:
         try:

@@ -1,7 +1,9 @@
 """Stand-ins for a GPU. They check candidates for real, through the interpreter, and make up the times."""
 
 import math
+import multiprocessing
 import os
+import signal
 import time
 from dataclasses import replace
 
@@ -29,6 +31,9 @@ class Pretend(CheckedExecutor):
             case "abort":
                 os.abort()
             case "hang":
+                time.sleep(600)
+            case signal.Signals() as number:  # for the tuner, while this candidate runs
+                os.kill(multiprocessing.parent_process().pid, number)
                 time.sleep(600)
             case "raise":
                 raise RuntimeError("CUDA error: an illegal memory access was encountered\nAdvice follows.")

@@ -2,6 +2,10 @@
 
 import functools
 import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -12,9 +16,10 @@ from kdsl.diagnostics import SpecError
 from kdsl.runtime import tables
 from kdsl.tuning import session
 from kdsl.tuning.jobs import Job
+from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Verdict
 from kdsl.tuning.store import Store, default_store
-from tests.building import build_text
+from tests.building import ROOT, build_text
 from tests.tuning.executors import Pretend
 
 SPEC = """
@@ -119,6 +124,24 @@ def test_an_interrupted_run_resumes(package):
     assert (tuned.recalled, tuned.measured) == (3, 2)
 
 
+def test_an_interrupt_is_not_blamed_on_the_candidate_in_hand(package):
+    with pytest.raises(KeyboardInterrupt):
+        tune(package.folder, pretend(faults={"split": signal.SIGINT}))
+    (tuned,) = tune(package.folder, pretend())
+    assert (tuned.entry.config["variant"], tuned.rejected) == ("split", [])
+
+
+def test_a_killed_run_leaves_no_process_behind(package):
+    script = f"""
+from pathlib import Path
+from tests.tuning.test_session import *
+tune(Path({str(package.folder)!r}), pretend(faults=dict.fromkeys(COSTS, signal.SIGKILL)))
+"""
+    # Its output is not at an end until every process that shares it has gone.
+    ended = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, timeout=120, check=False)
+    assert ended.returncode == -signal.SIGKILL
+
+
 def test_a_wider_space_measures_only_what_is_new_and_new_code_everything(package):
     tune(package.folder, pretend())
     build_text("# A comment.\n" + SPEC.replace("{16, 32}", "{16, 32, 64}"), package.folder)
@@ -144,6 +167,14 @@ def test_gpus_of_one_model_share_the_shapes_and_each_model_gets_a_table(package,
     assert len(log.read_text().splitlines()) == 2 * 2 * 5
     with closing(Store(default_store())) as store:
         assert [(each.gpu, each.shapes, each.timed) for each in store.summaries()] == [("A", 2, 10), ("B", 2, 10)]
+
+
+def test_threads_wait_for_the_one_that_imports_the_package(package):
+    path = package.folder / "_centre.py"
+    path.write_text(path.read_text() + "__import__('time').sleep(0.3)\n")
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(built_kernel, [package.folder] * 2, ["centre"] * 2)
+    assert first is second
 
 
 def test_a_read_only_package_is_tuned_all_the_same(package, home, monkeypatch):
