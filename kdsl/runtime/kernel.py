@@ -26,6 +26,7 @@ from kdsl.runtime.launches import Program, plan_launches
 
 PACKAGE_FORMAT = 1
 _MOST_WARM_CALLS = 8192
+_NULL = 0.5  # keeps a tensor with no memory apart from every alignment
 
 Arguments = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]  # tensors, scalars and options
 _WarmCall = Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -66,7 +67,17 @@ class Kernel:
             # All that a check, the choice of configuration or the compiled code depends on.
             key = (
                 *[
-                    None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15, t.requires_grad)
+                    None
+                    if t is None
+                    else (
+                        t.shape,
+                        t.stride(),
+                        t.dtype,
+                        t.device,
+                        (t.data_ptr() or _NULL) % 16,
+                        t.requires_grad,
+                        t.is_neg(),
+                    )
                     for t in tensors
                 ],
                 *map(type, (*scalars, *options)),

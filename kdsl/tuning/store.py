@@ -132,7 +132,7 @@ class Store:
                     self._db.execute(f"PRAGMA user_version = {STORE_FORMAT}")
         application, version, _ = self._header()
         if application != _APPLICATION:
-            raise error(f"{self.path} is a database, but not a kdsl store", None, "give --store another path")
+            raise error(f"{self.path} is a database, but not a kdsl store", None, "check the path")
         if version != STORE_FORMAT:
             raise error(f"{self.path} has store format {version}", None, "it needs a newer kdsl")
 
@@ -155,7 +155,7 @@ class Store:
         try:
             yield
         except (sqlite3.Error, OSError) as failure:
-            hint = "give --store another path, or set KDSL_HOME; tuned tables do not depend on it"
+            hint = "check the path; tuned tables do not depend on a store, so a damaged one can be removed"
             raise error(f"cannot use the store {self.path}: {failure}", None, hint) from None
 
 

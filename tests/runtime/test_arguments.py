@@ -146,3 +146,15 @@ def test_a_tensor_without_memory_is_refused():
     for call in (lambda: softmax(freed), lambda: torch.vmap(softmax)(ones(2, 19))):
         with pytest.raises(TypeError, match="softmax: 'x' has no memory of its own"):
             call()
+
+
+def test_a_warm_call_notices_a_tensor_that_only_looks_the_same():
+    numbers = torch.ones(2, 8, dtype=torch.complex64)
+    stock().module.softmax(numbers.imag)
+    with pytest.raises(TypeError, match="lazily negated"):
+        stock().module.softmax(numbers.conj().imag)
+    freed = ones(2, 8)
+    stock().module.softmax(freed)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="no memory of its own"):
+        stock().module.softmax(freed)

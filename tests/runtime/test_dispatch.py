@@ -259,3 +259,11 @@ def test_a_call_allocates_only_its_output():
     before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
     y = stock().module.rms_norm(x, w)
     assert torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before == y.nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_call_runs_on_its_tensors_device(package):
+    x = torch.randn(3, 50, device="cuda:1")
+    with torch.cuda.device(0):
+        torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
