@@ -13,11 +13,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import kdsl.kernels as kernels
 import torch
 import torch.nn.functional as F
 import triton
 
+import kdsl.kernels as kernels
 from benchmarks.peers import PEERS, Inputs, Peer, Peers
 from kdsl import reference
 from kdsl.semantics import Case, Kernel, load_files

@@ -45,14 +45,15 @@ def act_and_mul_tiled(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
-    x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-    kl.prefetch(x_ptrs_2, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
     x_2 = tl.load(x_ptrs_2, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
@@ -71,7 +72,7 @@ def act_and_mul_tiled(
 KERNEL = runtime.Kernel(
     format=1,
     name="act_and_mul",
-    code="37039528fadc",
+    code="236939db1a50",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -119,7 +120,7 @@ KERNEL = runtime.Kernel(
                     act_and_mul_tiled,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(

@@ -33,8 +33,8 @@ def add_rms_norm_split_partials(
     x_ptr, residual_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
-    EVEN_N: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -42,6 +42,11 @@ def add_rms_norm_split_partials(
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
+        kl.prefetch(residual_ptr + kl.unfold(m, residual_stride_0) + n_ahead * residual_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -84,14 +89,16 @@ def add_rms_norm_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
-    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-    kl.prefetch(residual_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        kl.prefetch(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, m_mask & n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
     residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
@@ -129,14 +136,16 @@ def add_rms_norm_row(
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
-    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-    kl.prefetch(residual_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        kl.prefetch(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, m_mask & n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
     residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
@@ -163,13 +172,18 @@ def add_rms_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, residual_stride_0, residual_stride_1, w_stride_0,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
     T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes residual, x."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
+        kl.prefetch(residual_ptr + kl.unfold(m, residual_stride_0) + n_ahead * residual_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -214,7 +228,7 @@ def add_rms_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="add_rms_norm",
-    code="32aaa8e6dcd7",
+    code="28d415163d3c",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -244,7 +258,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -270,12 +284,12 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "residual", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
-                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "config.overlap", "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "config.stages",
                     ),
@@ -284,7 +298,7 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "residual", "w", "partial_sum"),
                     scalars=("eps",),
                     values=(
@@ -325,7 +339,7 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
@@ -346,7 +360,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -368,12 +382,12 @@ KERNEL = runtime.Kernel(
                     add_rms_norm_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
-                        "divides(tile.n, N)", "dtype(T)", "config.stages",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)",
+                        "tile.n", "dtype(T)", "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -249,7 +249,7 @@ def attention_row(
     B, h_tiles, G, i_tiles, I, E, J, D,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, HAS_CAP: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o, lse."""
@@ -269,13 +269,18 @@ def attention_row(
     j_mask = (j < J) | EVEN_J
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-    kl.prefetch(q_ptrs, b_mask & h_mask & i_mask & d_mask, OVERLAP)
-    kl.follow_previous_launch(OVERLAP)
 
     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     quotient = h // R
+    if OVERLAP == "prefetch":
+        kl.prefetch(q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3, b_mask & h_mask & i_mask & d_mask)
+        kl.prefetch(k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3, b_mask & h_mask & j_mask & d_mask)
+        if HAS_SLOPE:
+            kl.prefetch(slope_ptr + h * slope_stride_0, h_mask)
+        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3, b_mask & h_mask & j_mask & e_mask)
+    kl.follow_previous_launch(OVERLAP)
+    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+    q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
     k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
 
@@ -423,7 +428,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="b4a939f744d8",
+    code="363f880331c6",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -465,10 +470,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
                 runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2 * gpu.tile // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
                 runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(J, tile.j), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
@@ -500,55 +506,58 @@ KERNEL = runtime.Kernel(
                     attention_split_partials,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.j, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(split.j, 1)",
                         "J", "split.j", "D", "E", "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.j",
-                        "tiles(J, tile.j) == split.j", "given.slope", "tile.d", "divides(tile.d, D)",
-                        "config.stages", "causal", "given.window", "given.cap", "tile.e",
-                        "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.j", "tiles(J, tile.j) == split.j", "given.slope", "tile.d",
+                        "divides(tile.d, D)", "config.stages", "causal", "given.window", "given.cap",
+                        "tile.e", "divides(tile.e, E)",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
                     attention_split_merge,
-                    programs="tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))",
-                    warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
+                    programs="tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
                     scalars=(),
                     values=(
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))))",
+                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
                         "G", "R",
-                        "tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))))",
-                        "I", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), 32)))", "E",
-                        "split.j", "dtype(call.int)",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))",
-                        "fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), 32))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), 32))",
-                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), 32)), E)",
+                        "tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
+                        "I", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
+                        "E", "split.j", "dtype(call.int)",
+                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
+                        "fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
+                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))",
+                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
-                        "'early' if config.overlap == 'late' else config.overlap", "dtype(T)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
                     attention_split_merge_2,
-                    programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), 32))) if with_lse else 0",
-                    warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)) // 512)",
+                    programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))) if with_lse else 0",
+                    warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("lse", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
                         "B",
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))))",
-                        "G", "R", "tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), 32)))", "I",
+                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
+                        "G", "R",
+                        "tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))", "I",
                         "split.j", "dtype(call.int)",
-                        "fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32)))) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), 32))))",
-                        "fit(I, min(4096 // (next_power_of_2(split.j)), 32))",
-                        "divides(fit(I, min(4096 // (next_power_of_2(split.j)), 32)), I)",
+                        "fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))",
+                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))",
+                        "fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))",
+                        "divides(fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)), I)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
                         "config.overlap", "with_lse",
                     ),
@@ -587,7 +596,7 @@ KERNEL = runtime.Kernel(
                     attention_row,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("cap", "scale", "window"),
                     values=(
@@ -596,7 +605,7 @@ KERNEL = runtime.Kernel(
                         "divides(next_power_of_2(E), E)", "next_power_of_2(E)",
                         "divides(next_power_of_2(J), J)", "next_power_of_2(J)",
                         "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.slope",
+                        "given.slope", "'' if config.cache == 'default' else 'evict_first'",
                         "given.cap", "causal", "given.window", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
                     ),
@@ -616,7 +625,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
@@ -642,7 +651,7 @@ KERNEL = runtime.Kernel(
                     attention_looped,
                     programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
                     scalars=("window", "cap", "scale"),
                     values=(

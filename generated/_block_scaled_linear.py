@@ -47,6 +47,11 @@ def block_scaled_linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None, None]
     n_mask = n < N
+    if OVERLAP == "prefetch":
+        g_ahead = g_part * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+        g_ahead_mask = g_ahead < K // 128
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask)
+        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, n_mask & g_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     g_first = g_part * BLOCK_G
     g_end = g_first + BLOCK_G if ONE_G_TILE else K // 128
@@ -130,6 +135,14 @@ def block_scaled_linear_row(
     g_mask = (g < K // 128) | EVEN_G
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
     i_mask = (i < 128) | EVEN_I
+
+    # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
+    total = 128 * g + i
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask & g_mask)
+        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1, g_mask & n_mask)
+        kl.prefetch(x_ptr + m * x_stride_0 + total * x_stride_1, m_mask & g_mask & i_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + total * w_stride_1, g_mask & n_mask & i_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
@@ -139,7 +152,6 @@ def block_scaled_linear_row(
     w_scale = tl.load(w_scale_ptrs, g_mask & n_mask)
 
     # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-    total = 128 * g + i
     x_ptrs = x_ptr + m * x_stride_0 + total * x_stride_1
     x = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
     w_ptrs = w_ptr + n * w_stride_0 + total * w_stride_1
@@ -170,6 +182,11 @@ def block_scaled_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        g_ahead = tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+        g_ahead_mask = g_ahead < K // 128
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask)
+        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, g_ahead_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_N, 1), tl.float32)
     for g_start in range(0, K // 128, BLOCK_G):
@@ -205,7 +222,7 @@ def block_scaled_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="block_scaled_linear",
-    code="5ff8480186e0",
+    code="2d6e52ecb89a",
     module=__name__,
     signature=runtime.Signature(
         sizes=(
@@ -232,10 +249,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.g * tile.i), N * M // (2 * gpu.sms)))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.g * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K / 128, tile.g), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.g * tile.i"),
@@ -263,30 +281,30 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.g, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "x_scale", "w_scale", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.g, 1)", "K", "split.g",
                         "dtype(call.int)", "tile.m", "tile.n",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.g",
-                        "tiles(K / 128, tile.g) == split.g", "tile.i", "divides(tile.i, 128)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.g", "tiles(K / 128, tile.g) == split.g", "tile.i", "divides(tile.i, 128)",
                         "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     block_scaled_linear_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), 32)))",
-                    warps="fit(8, next_power_of_2(split.g) * fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.g)), 32)) // 512)",
+                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.g) * fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)))) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), 32)))", "N",
-                        "split.g", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), 32))))",
-                        "fit(N, min(4096 // (next_power_of_2(split.g)), 32))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.g)), 32)), N)",
+                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)))",
+                        "N", "split.g", "dtype(call.int)",
+                        "fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge))))",
+                        "fit(N, min(4096 // (next_power_of_2(split.g)), config.merge))",
+                        "divides(fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)), N)",
                         "divides(next_power_of_2(split.g), split.g)", "next_power_of_2(split.g)",
                         "config.overlap",
                     ),
@@ -323,7 +341,7 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
@@ -341,13 +359,13 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.i), 256))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.i))"),
                 runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 2 * gpu.tile // (tile.n * tile.i))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.g * tile.n * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.n * tile.i"),
@@ -371,7 +389,7 @@ KERNEL = runtime.Kernel(
                     block_scaled_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(

@@ -36,8 +36,8 @@ def cross_entropy_split_partials(
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
     partial_sum_of_exp1_stride_1,
     M, v_part_tiles, V, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, ONE_V_TILE: tl.constexpr,
-    EVEN_V: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
+    ONE_V_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
     pid = tl.program_id(0).to(INT)
@@ -45,6 +45,10 @@ def cross_entropy_split_partials(
     v_part = pid % v_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_ahead_mask = (v_ahead < V) | EVEN_V
+        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
@@ -84,6 +88,8 @@ def cross_entropy_split_merge(
     m_mask = (m < M) | EVEN_M
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
     v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
+    if OVERLAP == "prefetch":
+        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -118,14 +124,16 @@ def cross_entropy_row(
     m_mask = m < M
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = (v < V) | EVEN_V
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    kl.prefetch(logits_ptrs, m_mask & v_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
+        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # for m if label[m] != ignore:
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
+    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
     logits_2 = tl.load(logits_ptrs_2, m_mask & (label >= 0) & (label < V)).to(tl.float32)
@@ -142,13 +150,18 @@ def cross_entropy_looped(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
+        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_ahead_mask = (v_ahead < V) | EVEN_V
+        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -177,7 +190,7 @@ def cross_entropy_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy",
-    code="2a360e1f2079",
+    code="ce9bd39cadf5",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -203,10 +216,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -233,27 +247,27 @@ KERNEL = runtime.Kernel(
                     cross_entropy_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.v, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("logits", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.v",
-                        "tiles(V, tile.v) == split.v", "divides(tile.v, V)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.v", "divides(tile.v, V)", "tiles(V, tile.v) == split.v",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     cross_entropy_split_merge,
-                    programs="tiles(M, fit(M, min(4096 // (next_power_of_2(split.v)), 32)))",
-                    warps="fit(8, next_power_of_2(split.v) * fit(M, min(4096 // (next_power_of_2(split.v)), 32)) // 512)",
+                    programs="tiles(M, fit(M, min(4096 // (next_power_of_2(split.v)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.v) * fit(M, min(4096 // (next_power_of_2(split.v)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("logits", "label", "loss", "partial_max", "partial_sum_of_exp1"),
                     scalars=("ignore",),
                     values=(
                         "M", "split.v", "V", "dtype(call.int)",
-                        "fit(M, min(4096 // (next_power_of_2(split.v)), 32))",
-                        "divides(fit(M, min(4096 // (next_power_of_2(split.v)), 32)), M)",
+                        "fit(M, min(4096 // (next_power_of_2(split.v)), config.merge))",
+                        "divides(fit(M, min(4096 // (next_power_of_2(split.v)), config.merge)), M)",
                         "divides(next_power_of_2(split.v), split.v)", "next_power_of_2(split.v)",
                         "config.overlap",
                     ),
@@ -288,7 +302,7 @@ KERNEL = runtime.Kernel(
                     cross_entropy_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
@@ -309,7 +323,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -331,13 +345,13 @@ KERNEL = runtime.Kernel(
                     cross_entropy_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "M", "V", "dtype(call.int)", "tile.m", "config.overlap", "tile.v",
-                        "divides(tile.v, V)", "'' if config.cache == 'default' else 'evict_first'",
-                        "config.stages", "'evict_first' if config.cache == 'bypass' else ''",
+                        "M", "V", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.v, V)",
+                        "tile.v", "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -38,7 +38,7 @@ def gated_linear_split_partials(
     partial_sum1_stride_0, partial_sum1_stride_1, partial_sum1_stride_2,
     M, n_tiles, N, k_part_tiles, K, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr,
-    ONE_K_TILE: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, ONE_K_TILE: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
     pid = tl.program_id(0).to(INT)
@@ -49,6 +49,12 @@ def gated_linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = n < N
+    if OVERLAP == "prefetch":
+        k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     k_first = k_part * BLOCK_K
     k_end = k_first + BLOCK_K if ONE_K_TILE else K
@@ -133,6 +139,10 @@ def gated_linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
+        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k * w_stride_1, n_mask & k_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
@@ -161,7 +171,7 @@ def gated_linear_looped(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
@@ -172,6 +182,12 @@ def gated_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
@@ -205,7 +221,7 @@ def gated_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="gated_linear",
-    code="9eaeac178853",
+    code="7f2f5b487ffd",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -232,10 +248,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), N * M // (2 * gpu.sms)))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -263,29 +280,29 @@ KERNEL = runtime.Kernel(
                     gated_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
                         "dtype(call.int)", "tile.m", "tile.n",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.k",
-                        "tiles(K, tile.k) == split.k", "divides(tile.k, K)", "config.stages",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.k", "divides(tile.k, K)", "tiles(K, tile.k) == split.k", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     gated_linear_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
-                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)) // 512)",
+                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("y", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))", "N",
-                        "split.k", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))",
-                        "fit(N, min(4096 // (next_power_of_2(split.k)), 32))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), 32)), N)",
+                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
+                        "N", "split.k", "dtype(call.int)",
+                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))",
+                        "fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))",
+                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)), N)",
                         "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
                         "config.overlap", "act", "dtype(T)",
                     ),
@@ -322,7 +339,7 @@ KERNEL = runtime.Kernel(
                     gated_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "y"),
                     scalars=(),
                     values=(
@@ -339,12 +356,12 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -367,12 +384,12 @@ KERNEL = runtime.Kernel(
                     gated_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "config.overlap", "tile.k", "divides(tile.k, K)",
+                        "divides(tile.n, N)", "config.overlap", "divides(tile.k, K)", "tile.k",
                         "config.stages", "act", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

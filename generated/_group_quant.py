@@ -38,7 +38,7 @@ def group_quant_split_partials(
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     M, g_tiles, N, i_part_tiles, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_I: tl.constexpr, ONE_I_TILE: tl.constexpr, EVEN_I: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, ONE_I_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max."""
     pid = tl.program_id(0).to(INT)
@@ -49,6 +49,10 @@ def group_quant_split_partials(
     m_mask = m < M
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
+    if OVERLAP == "prefetch":
+        i_ahead = i_part * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_ahead_mask = (i_ahead < group) | EVEN_I
+        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1, m_mask & g_mask & i_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     i_first = i_part * BLOCK_I
     i_end = i_first + BLOCK_I if ONE_I_TILE else group
@@ -122,11 +126,12 @@ def group_quant_split(
     i_mask = (i < group) | EVEN_I
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, None, :]
     i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
-    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & g_mask & i_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1, m_mask & g_mask & i_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let v = x[m, g * group + i]
+    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
     v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
     partial_max = tl.load(partial_max_ptrs, m_mask & g_mask & i_parts_mask)
@@ -158,11 +163,12 @@ def group_quant_row(
     g_mask = g < N // group
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < group) | EVEN_I
-    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & g_mask & i_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1, m_mask & g_mask & i_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let v = x[m, g * group + i]
+    x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
     v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
@@ -188,7 +194,7 @@ def group_quant_looped(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
     M, g_tiles, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
     EVICT: tl.constexpr,
 ):
     """Each program loops along its rows. Writes scale, y."""
@@ -199,6 +205,10 @@ def group_quant_looped(
     m_mask = m < M
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
+    if OVERLAP == "prefetch":
+        i_ahead = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_ahead_mask = (i_ahead < group) | EVEN_I
+        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1, m_mask & g_mask & i_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     peak_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
@@ -235,7 +245,7 @@ def group_quant_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="group_quant",
-    code="6a68777b126f",
+    code="d079781c913e",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -270,10 +280,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N / group, min(2 * gpu.tile // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
                 runtime.Knob("split.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(group, tile.i), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N / group, tile.g), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
@@ -300,31 +311,32 @@ KERNEL = runtime.Kernel(
                     group_quant_split_partials,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(split.i, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "partial_max"),
                     scalars=(),
                     values=(
                         "M", "tiles(N / group, tile.g)", "N", "tiles(split.i, 1)", "split.i",
                         "dtype(call.int)", "tile.m", "tile.g", "group",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.i",
-                        "tiles(group, tile.i) == split.i", "divides(tile.i, group)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.i", "divides(tile.i, group)", "tiles(group, tile.i) == split.i",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     group_quant_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))))) * tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))",
-                    warps="fit(8, next_power_of_2(split.i) * fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)) // 512)",
+                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge))))) * tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.i) * fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge)))) * fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("scale", "partial_max"),
                     scalars=(),
                     values=(
                         "M",
-                        "tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)))",
+                        "tiles(N / group, fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge)))",
                         "N", "split.i", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))))",
-                        "fit(N / group, min(4096 // (next_power_of_2(split.i)), 32))", "group",
-                        "divides(fit(N / group, min(4096 // (next_power_of_2(split.i)), 32)), N / group)",
+                        "fit(M, 4096 // (next_power_of_2(split.i) * fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge))))",
+                        "fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge))",
+                        "group",
+                        "divides(fit(N / group, min(4096 // (next_power_of_2(split.i)), config.merge)), N / group)",
                         "divides(next_power_of_2(split.i), split.i)", "next_power_of_2(split.i)",
                         "config.overlap", "dtype(Q)",
                     ),
@@ -333,7 +345,7 @@ KERNEL = runtime.Kernel(
                     group_quant_split,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g) * tiles(group, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y", "partial_max"),
                     scalars=(),
                     values=(
@@ -377,7 +389,7 @@ KERNEL = runtime.Kernel(
                     group_quant_row,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
@@ -399,7 +411,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
@@ -422,12 +434,12 @@ KERNEL = runtime.Kernel(
                     group_quant_looped,
                     programs="tiles(M, tile.m) * tiles(N / group, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
                         "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g",
-                        "group", "config.overlap", "tile.i", "divides(tile.i, group)", "config.stages",
+                        "group", "config.overlap", "divides(tile.i, group)", "tile.i", "config.stages",
                         "dtype(Q)", "'evict_first' if config.cache == 'bypass' else ''",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),

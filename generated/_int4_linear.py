@@ -39,7 +39,7 @@ def int4_linear_split_partials(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, k_part_tiles, K, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_K: tl.constexpr, ONE_K_TILE: tl.constexpr, EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, ONE_K_TILE: tl.constexpr,
     T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
@@ -51,6 +51,17 @@ def int4_linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead // 2 * w_stride_1, n_mask & k_ahead_mask)
+
+        # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+        quotient = k_ahead // Z
+        if HAS_ZERO:
+            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_ahead_mask & (Z != 0))
+        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_ahead_mask & (Z != 0))
     kl.follow_previous_launch(OVERLAP)
     k_first = k_part * BLOCK_K
     k_end = k_first + BLOCK_K if ONE_K_TILE else K
@@ -69,9 +80,9 @@ def int4_linear_split_partials(
         w = tl.load(w_ptrs, n_mask & k_mask, other=0).to(INT)
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-        quotient = k // Z
-        zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
-        scale_ptrs = scale_ptr + quotient * scale_stride_0 + n * scale_stride_1
+        quotient_2 = k // Z
+        zero = tl.load(zero_ptr + quotient_2 * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
+        scale_ptrs = scale_ptr + quotient_2 * scale_stride_0 + n * scale_stride_1
         scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0)).to(tl.float32)
 
         # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
@@ -133,9 +144,16 @@ def int4_linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
-    kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+    quotient = k // Z
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k // 2 * w_stride_1, n_mask & k_mask)
+        if HAS_ZERO:
+            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0))
+        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_mask & (Z != 0))
+    kl.follow_previous_launch(OVERLAP)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
     x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
 
@@ -144,7 +162,6 @@ def int4_linear_row(
     w = tl.load(w_ptrs, n_mask & k_mask, other=0).to(INT)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-    quotient = k // Z
     zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
     scale_ptrs = scale_ptr + quotient * scale_stride_0 + n * scale_stride_1
     scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0)).to(tl.float32)
@@ -166,7 +183,7 @@ def int4_linear_looped(
     y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, Z: tl.constexpr, HAS_ZERO: tl.constexpr, T: tl.constexpr,
     STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
@@ -177,6 +194,17 @@ def int4_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead // 2 * w_stride_1, n_mask & k_ahead_mask)
+
+        # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
+        quotient = k_ahead // Z
+        if HAS_ZERO:
+            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_ahead_mask & (Z != 0))
+        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_ahead_mask & (Z != 0))
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
@@ -192,9 +220,9 @@ def int4_linear_looped(
         w = tl.load(w_ptrs, n_mask & k_mask, other=0).to(INT)
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-        quotient = k // Z
-        zero = tl.load(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
-        scale_ptrs = scale_ptr + quotient * scale_stride_0 + n * scale_stride_1
+        quotient_2 = k // Z
+        zero = tl.load(zero_ptr + quotient_2 * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0), other=0).to(INT) if HAS_ZERO else 0
+        scale_ptrs = scale_ptr + quotient_2 * scale_stride_0 + n * scale_stride_1
         scale = tl.load(scale_ptrs, n_mask & k_mask & (Z != 0)).to(tl.float32)
 
         # let code = (w[n, k // 2] >> 4 * (k % 2)) & 15
@@ -213,7 +241,7 @@ def int4_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="eb3bd7e62e03",
+    code="38b81b828618",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -239,13 +267,14 @@ KERNEL = runtime.Kernel(
             preferred="M * cdiv(N, 32) < 4 * gpu.sms and K > 16384",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -272,30 +301,30 @@ KERNEL = runtime.Kernel(
                     int4_linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "scale", "zero", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
                         "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.k",
-                        "tiles(K, tile.k) == split.k", "divides(tile.k, K)", "Z", "given.zero",
-                        "dtype(T)", "config.stages",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.k", "divides(tile.k, K)", "Z", "given.zero",
+                        "tiles(K, tile.k) == split.k", "dtype(T)", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     int4_linear_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
-                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)) // 512)",
+                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))", "N",
-                        "split.k", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))",
-                        "fit(N, min(4096 // (next_power_of_2(split.k)), 32))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), 32)), N)",
+                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
+                        "N", "split.k", "dtype(call.int)",
+                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))",
+                        "fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))",
+                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)), N)",
                         "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
                         "config.overlap", "dtype(T)",
                     ),
@@ -332,7 +361,7 @@ KERNEL = runtime.Kernel(
                     int4_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "scale", "zero", "y"),
                     scalars=(),
                     values=(
@@ -349,12 +378,12 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -377,12 +406,12 @@ KERNEL = runtime.Kernel(
                     int4_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "scale", "zero", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "config.overlap", "tile.k", "divides(tile.k, K)", "Z",
+                        "divides(tile.n, N)", "config.overlap", "divides(tile.k, K)", "tile.k", "Z",
                         "given.zero", "dtype(T)", "config.stages",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -40,7 +40,7 @@ def kv_write_split(
     k_stride_0, k_stride_1, k_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, slot_stride_0,
     N, g_tiles, G, d_tiles, D, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
@@ -54,14 +54,18 @@ def kv_write_split(
     g_mask = g < G
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
     d_mask = (d < D) | EVEN_D
-    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-    kl.prefetch(k_ptrs, t_mask & g_mask & d_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
+        kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2, t_mask & g_mask & d_mask)
+        if HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
+    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
     k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_at = kl.floor_div(slot, S)
@@ -75,7 +79,7 @@ def kv_write_split_2(
     v_stride_0, v_stride_1, v_stride_2, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, e_tiles, E, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes vc."""
@@ -89,14 +93,18 @@ def kv_write_split_2(
     g_mask = g < G
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
-    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-    kl.prefetch(v_ptrs, t_mask & g_mask & e_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
+        kl.prefetch(v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2, t_mask & g_mask & e_mask)
+        if HAS_V_SCALE:
+            kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
+    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
     v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
@@ -115,8 +123,8 @@ def kv_write_row(
     kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, D, E, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -130,20 +138,26 @@ def kv_write_row(
     d_mask = (d < D) | EVEN_D
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
-    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-    kl.prefetch(k_ptrs, t_mask & g_mask & d_mask, OVERLAP)
-    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-    kl.prefetch(v_ptrs, t_mask & g_mask & e_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
+        kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2, t_mask & g_mask & d_mask)
+        if HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr, True)
+        kl.prefetch(v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2, t_mask & g_mask & e_mask)
+        if HAS_V_SCALE:
+            kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
+    k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
     k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
+    v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
     v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
@@ -172,8 +186,8 @@ def kv_write_looped(
     k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, kc_stride_0, kc_stride_1, kc_stride_2,
     kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, D, P, E,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
     STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
@@ -184,6 +198,13 @@ def kv_write_looped(
     t_mask = t < N
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
+    if OVERLAP == "prefetch":
+        d_ahead = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_ahead_mask = (d_ahead < D) | EVEN_D
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
+        kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d_ahead * k_stride_2, t_mask & g_mask & d_ahead_mask)
+        if HAS_K_SCALE:
+            kl.prefetch(k_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -221,7 +242,7 @@ def kv_write_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="d47c29b447f0",
+    code="44fc0e2534fe",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -276,13 +297,13 @@ KERNEL = runtime.Kernel(
                     kv_write_split,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(D, tile.d)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "tiles(D, tile.d)", "D", "P", "dtype(call.int)",
                         "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.k_scale",
+                        "given.k_scale", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -290,13 +311,13 @@ KERNEL = runtime.Kernel(
                     kv_write_split_2,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(E, tile.e)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "tiles(E, tile.e)", "E", "P", "dtype(call.int)",
                         "tile.t", "tile.g", "tile.e", "divides(tile.e, E)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
+                        "given.v_scale", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -332,15 +353,15 @@ KERNEL = runtime.Kernel(
                     kv_write_row,
                     programs="tiles(N, tile.t) * tiles(G, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "D", "E", "P", "dtype(call.int)", "tile.t",
                         "tile.g", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
                         "divides(next_power_of_2(E), E)", "next_power_of_2(E)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.k_scale",
-                        "given.v_scale", "dtype(C)", "S",
+                        "given.k_scale", "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -357,7 +378,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
@@ -381,12 +402,12 @@ KERNEL = runtime.Kernel(
                     kv_write_looped,
                     programs="tiles(N, tile.t) * tiles(G, tile.g)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
                         "N", "tiles(G, tile.g)", "G", "D", "P", "E", "dtype(call.int)", "tile.t",
-                        "tile.g", "config.overlap", "tile.d", "divides(tile.d, D)", "given.k_scale",
+                        "tile.g", "config.overlap", "divides(tile.d, D)", "tile.d", "given.k_scale",
                         "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
                         "config.stages", "tile.e", "divides(tile.e, E)",
                         "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",

@@ -38,8 +38,8 @@ def layer_norm_split_partials(
     x_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
-    EVEN_N: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -47,6 +47,10 @@ def layer_norm_split_partials(
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -71,7 +75,7 @@ def layer_norm_split_partials_2(
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_part_tiles, split_n, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr, EVEN_N: tl.constexpr, EVICT: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum1."""
@@ -82,6 +86,10 @@ def layer_norm_split_partials_2(
     m_mask = m < M
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    if OVERLAP == "prefetch":
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -112,8 +120,8 @@ def layer_norm_split(
     partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, HAS_W: tl.constexpr,
-    HAS_BIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr,
+    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
@@ -125,11 +133,16 @@ def layer_norm_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        if HAS_W:
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        if HAS_BIAS:
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
@@ -158,7 +171,7 @@ def layer_norm_row(
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
     pid_m = tl.program_id(0).to(INT)
@@ -166,11 +179,16 @@ def layer_norm_row(
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        if HAS_W:
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        if HAS_BIAS:
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
@@ -195,7 +213,7 @@ def layer_norm_looped(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
@@ -203,6 +221,10 @@ def layer_norm_looped(
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -250,7 +272,7 @@ def layer_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm",
-    code="840f502faa42",
+    code="a2e0e7c30c7f",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -281,7 +303,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -308,12 +330,12 @@ KERNEL = runtime.Kernel(
                     layer_norm_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
-                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "config.overlap", "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
@@ -321,13 +343,13 @@ KERNEL = runtime.Kernel(
                     layer_norm_split_partials_2,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "split.n", "N", "dtype(call.int)", "tile.m",
                         "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
-                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "config.overlap", "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
@@ -335,15 +357,15 @@ KERNEL = runtime.Kernel(
                     layer_norm_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "bias", "y", "partial_sum", "partial_sum1"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
-                        "next_power_of_2(split.n)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.w", "given.bias",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "next_power_of_2(split.n)", "config.overlap", "given.w", "given.bias",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -376,14 +398,14 @@ KERNEL = runtime.Kernel(
                     layer_norm_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
                         "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)", "config.overlap",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.w", "given.bias",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "next_power_of_2(N)", "config.overlap", "given.w", "given.bias",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -397,7 +419,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -419,14 +441,14 @@ KERNEL = runtime.Kernel(
                     layer_norm_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
-                        "divides(tile.n, N)", "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.w", "given.bias",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)",
+                        "tile.n", "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "given.w", "given.bias", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -39,7 +39,7 @@ def linear_split_partials(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     M, n_tiles, N, k_part_tiles, K, split_k,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr,
-    ONE_K_TILE: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr, ONE_K_TILE: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
@@ -50,6 +50,11 @@ def linear_split_partials(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = n < N
+    if OVERLAP == "prefetch":
+        k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     k_first = k_part * BLOCK_K
     k_end = k_first + BLOCK_K if ONE_K_TILE else K
@@ -87,6 +92,9 @@ def linear_split_merge(
     n_mask = (n < N) | EVEN_N
     k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[:, None, None]
     k_parts_mask = (k_parts < split_k) | EVEN_K_PARTS
+    if OVERLAP == "prefetch":
+        if HAS_BIAS:
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
     partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & n_mask)
@@ -128,6 +136,11 @@ def linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
+        if HAS_BIAS:
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
@@ -157,7 +170,7 @@ def linear_looped(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    HAS_BIAS: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr,
+    HAS_BIAS: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr,
     T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
@@ -168,6 +181,13 @@ def linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        if HAS_BIAS:
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
@@ -201,7 +221,7 @@ def linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear",
-    code="0e427cf8aa13",
+    code="67b6b06ef0ca",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -229,10 +249,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), N * M // (2 * gpu.sms)))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -259,29 +280,29 @@ KERNEL = runtime.Kernel(
                     linear_split_partials,
                     programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
                         "dtype(call.int)", "tile.m", "tile.n",
-                        "'early' if config.overlap == 'late' else config.overlap", "tile.k",
-                        "tiles(K, tile.k) == split.k", "divides(tile.k, K)", "config.stages",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.k", "divides(tile.k, K)", "tiles(K, tile.k) == split.k", "config.stages",
                     ),
                 ),
                 runtime.Launch(
                     linear_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))",
-                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)))) * fit(N, min(4096 // (next_power_of_2(split.k)), 32)) // 512)",
+                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("bias", "y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), 32)))", "N",
-                        "split.k", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), 32))))",
-                        "fit(N, min(4096 // (next_power_of_2(split.k)), 32))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), 32)), N)",
+                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
+                        "N", "split.k", "dtype(call.int)",
+                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))",
+                        "fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))",
+                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)), N)",
                         "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
                         "config.overlap", "given.bias", "act", "dtype(T)",
                     ),
@@ -318,7 +339,7 @@ KERNEL = runtime.Kernel(
                     linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "bias", "y"),
                     scalars=(),
                     values=(
@@ -335,12 +356,12 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -363,13 +384,13 @@ KERNEL = runtime.Kernel(
                     linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "bias", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "config.overlap", "given.bias", "tile.k",
-                        "divides(tile.k, K)", "config.stages", "act", "dtype(T)",
+                        "divides(tile.n, N)", "config.overlap", "given.bias", "divides(tile.k, K)",
+                        "tile.k", "config.stages", "act", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -52,6 +52,12 @@ def rms_norm_backward_columns_partials(
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -123,8 +129,8 @@ def rms_norm_backward_split_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum1_stride_0, partial_sum1_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
-    EVEN_N: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
     pid = tl.program_id(0).to(INT)
@@ -132,6 +138,12 @@ def rms_norm_backward_split_partials(
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
+        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -180,6 +192,11 @@ def rms_norm_backward_split_partials_2(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
+    if OVERLAP == "prefetch":
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -232,19 +249,21 @@ def rms_norm_backward_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
-    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    kl.prefetch(dy_ptrs, m_mask & n_mask, OVERLAP)
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
+    dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
 
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum1_ptrs = partial_sum1_ptr + n_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1
     partial_sum1 = tl.load(partial_sum1_ptrs, m_mask & n_parts_mask)
@@ -292,13 +311,19 @@ def rms_norm_backward_looped(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
     gemma: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
+        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -362,6 +387,11 @@ def rms_norm_backward_looped_2(
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for m_start in range(0, M, BLOCK_M):
@@ -401,7 +431,7 @@ def rms_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm_backward",
-    code="a9420ef80b2f",
+    code="987954b26022",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -432,10 +462,11 @@ KERNEL = runtime.Kernel(
             knobs=(
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, 2 * gpu.tile // (next_power_of_2(N)))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 2 * gpu.sms)"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
@@ -460,12 +491,13 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_columns_partials,
                     programs="tiles(split.m, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "dx", "partial_sum"),
                     scalars=("eps",),
                     values=(
                         "N", "M", "split.m", "dtype(call.int)", "divides(next_power_of_2(N), N)",
-                        "next_power_of_2(N)", "'early' if config.overlap == 'late' else config.overlap",
+                        "next_power_of_2(N)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m", "tiles(M, tile.m) == split.m",
                         "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "config.stages",
@@ -473,15 +505,15 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     rms_norm_backward_columns_merge,
-                    programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), 32)))",
-                    warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32)) // 512)",
+                    programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("dw", "partial_sum"),
                     scalars=(),
                     values=(
                         "N", "split.m", "dtype(call.int)",
-                        "fit(N, min(4096 // (next_power_of_2(split.m)), 32))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.m)), 32)), N)",
+                        "fit(N, min(4096 // (next_power_of_2(split.m)), config.merge))",
+                        "divides(fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)), N)",
                         "divides(next_power_of_2(split.m), split.m)", "next_power_of_2(split.m)",
                         "config.overlap", "dtype(W)",
                     ),
@@ -496,10 +528,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2048 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -528,12 +561,12 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "partial_sum", "partial_sum1"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
-                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "config.overlap", "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'", "gemma", "config.stages",
                     ),
                 ),
@@ -541,7 +574,7 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_split_partials_2,
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "partial_sum", "partial_sum2"),
                     scalars=("eps",),
                     values=(
@@ -556,29 +589,29 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum1"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
                         "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
-                        "'early' if config.overlap == 'late' else config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
                 runtime.Launch(
                     rms_norm_backward_split_merge,
-                    programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), 32)))",
-                    warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), 32)) // 512)",
+                    programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)))",
+                    warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
                     tensors=("dw", "partial_sum2"),
                     scalars=(),
                     values=(
                         "N", "split.m", "dtype(call.int)",
-                        "fit(N, min(4096 // (next_power_of_2(split.m)), 32))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.m)), 32)), N)",
+                        "fit(N, min(4096 // (next_power_of_2(split.m)), config.merge))",
+                        "divides(fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)), N)",
                         "divides(next_power_of_2(split.m), split.m)", "next_power_of_2(split.m)",
                         "config.overlap", "dtype(W)",
                     ),
@@ -594,7 +627,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -616,12 +649,12 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
-                        "divides(tile.n, N)", "gemma", "config.stages",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)",
+                        "tile.n", "gemma", "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -630,7 +663,7 @@ KERNEL = runtime.Kernel(
                     rms_norm_backward_looped_2,
                     programs="tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "dw"),
                     scalars=("eps",),
                     values=(

@@ -51,29 +51,31 @@ def rope_tiled(
     # let a = i if neox else 2 * i
     product = 2 * i
     a = i if neox else product
-    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
-    kl.prefetch(x_ptrs, t_mask & h_mask & i_mask, OVERLAP)
 
     # let b = i + R if neox else 2 * i + 1
     b = i + R if neox else product + 1
-    x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
-    kl.prefetch(x_ptrs_2, t_mask & h_mask & i_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2, t_mask & h_mask & i_mask)
+        kl.prefetch(pos_ptr + t * pos_stride_0, t_mask)
+        kl.prefetch(x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2, t_mask & h_mask & i_mask)
     kl.follow_previous_launch(OVERLAP)
     i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
     i_pairs_mask = i_pairs < 2 * R
-    x_ptrs_3 = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
+    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     if not neox:
-        x_pairs = tl.load(x_ptrs_3, t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT).to(tl.float32)
+        x_pairs = tl.load(x_ptrs, t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT).to(tl.float32)
         x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
-    x = x_even if not neox else tl.load(x_ptrs, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
+    x = x_even if not neox else tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
     pos = tl.load(pos_ptr + t * pos_stride_0, t_mask, other=0)
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_2 = x_odd if not neox else tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs_3 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
+    x_2 = x_odd if not neox else tl.load(x_ptrs_3, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
     table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
@@ -86,21 +88,21 @@ def rope_tiled(
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     if neox:
-        tl.store(x_ptrs, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+        tl.store(x_ptrs_2, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
     # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
     if neox:
-        tl.store(x_ptrs_2, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+        tl.store(x_ptrs_3, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     if not neox:
-        tl.store(x_ptrs_3, tl.interleave((x * c - x_2 * s).to(T), (x_2 * c + x * s).to(T)), t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT_STORES)
+        tl.store(x_ptrs, tl.interleave((x * c - x_2 * s).to(T), (x_2 * c + x * s).to(T)), t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="rope",
-    code="bd79a2ca2282",
+    code="7279dc3b3271",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -155,7 +157,7 @@ KERNEL = runtime.Kernel(
                     rope_tiled,
                     programs="tiles(N, tile.t) * tiles(H, tile.h) * tiles(R, tile.i)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "pos", "table"),
                     scalars=(),
                     values=(

@@ -55,6 +55,11 @@ def scaled_linear_row(
     n_mask = (n < N) | EVEN_N
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask)
+        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let p = x[m, k] * w[n, k]
@@ -80,7 +85,7 @@ def scaled_linear_looped(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     M, n_tiles, N, K,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_K: tl.constexpr, Q: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, Q: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr,
     T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
@@ -91,6 +96,13 @@ def scaled_linear_looped(
     m_mask = m < M
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask)
+        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask)
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
@@ -116,7 +128,7 @@ def scaled_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="4aa50b7f2b07",
+    code="111813404e0c",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -168,7 +180,7 @@ KERNEL = runtime.Kernel(
                     scaled_linear_row,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
@@ -185,12 +197,12 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), 256))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -213,13 +225,13 @@ KERNEL = runtime.Kernel(
                     scaled_linear_looped,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "x_scale", "w_scale", "y"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "config.overlap", "tile.k", "dtype(Q)",
-                        "divides(tile.k, K)", "config.stages", "fast", "dtype(T)",
+                        "divides(tile.n, N)", "config.overlap", "divides(tile.k, K)", "tile.k",
+                        "dtype(Q)", "config.stages", "fast", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -32,8 +32,8 @@ def softmax_split_partials(
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
     partial_sum_of_exp1_stride_1,
     M, n_part_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, ONE_N_TILE: tl.constexpr,
-    EVEN_N: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
     pid = tl.program_id(0).to(INT)
@@ -41,6 +41,10 @@ def softmax_split_partials(
     n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -84,11 +88,12 @@ def softmax_split(
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + n_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & n_parts_mask)
@@ -118,11 +123,12 @@ def softmax_row(
     m_mask = m < M
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    kl.prefetch(x_ptrs, m_mask & n_mask, OVERLAP)
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     peak = kl.max(tl.where(n_mask, x, float("-inf")), 1)
     e = tl.exp(x - peak)
@@ -138,13 +144,17 @@ def softmax_looped(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    if OVERLAP == "prefetch":
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -179,7 +189,7 @@ def softmax_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="softmax",
-    code="1357462dd5df",
+    code="12360f137c7d",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -204,7 +214,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
@@ -231,12 +241,12 @@ KERNEL = runtime.Kernel(
                     softmax_split_partials,
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
-                        "config.overlap", "tile.n", "tiles(N, tile.n) == split.n", "divides(tile.n, N)",
+                        "config.overlap", "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
@@ -244,7 +254,7 @@ KERNEL = runtime.Kernel(
                     softmax_split,
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y", "partial_max", "partial_sum_of_exp1"),
                     scalars=(),
                     values=(
@@ -285,7 +295,7 @@ KERNEL = runtime.Kernel(
                     softmax_row,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
@@ -306,7 +316,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -328,14 +338,13 @@ KERNEL = runtime.Kernel(
                     softmax_looped,
                     programs="tiles(M, tile.m)",
                     warps="config.warps",
-                    overlaps="config.overlap != 'none'",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "tile.n",
-                        "divides(tile.n, N)", "config.stages",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)",
+                        "tile.n", "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -44,7 +44,8 @@ def _kernel(plan: Plan) -> Iterator[str]:
 
 
 def _variant(variant: Variant) -> Iterator[str]:
-    yield "the default otherwise" if variant.preferred == "True" else f"the default if {variant.preferred}"
+    fixed = {"True": "the default otherwise", "False": "used only where tuning picks it"}
+    yield fixed.get(variant.preferred, f"the default if {variant.preferred}")
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
     for launch in variant.launches:

@@ -14,7 +14,7 @@ from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, times
 from kdsl.schedules.plan import Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
-from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Reduce, walk
+from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import Text, call
 
@@ -95,9 +95,11 @@ class _FunctionWriter:
             self.values.define(index, name)
         return steps.GridAxis(position.text, count)
 
-    def _bind_tile(self, index: Index, start: Text | None, bounds: list[tuple[str, Text]] | None = None) -> None:
+    def _bind_tile(
+        self, index: Index, start: Text | None, bounds: list[tuple[str, Text]] | None = None, wanted: str | None = None
+    ) -> None:
         scope, tiling = self.scopes.current, self.launch.tiling
-        name = self.scopes.name(index.name)
+        name = self.scopes.name(wanted or index.name)
         bounds = bounds or [("<", self.values.text(index.hi))]
         in_range = both([printing.apply(comparison, Text(name), bound) for comparison, bound in bounds])
         assert in_range is not None
@@ -138,16 +140,30 @@ class _FunctionWriter:
     def _follow_previous_launch(self, block: nest.Block) -> None:
         """All that needs no memory comes first, since it can be done while the previous launch still runs."""
         mode = self.parameters.constant("OVERLAP", self.launch.overlap)
-        for load in latency.early_loads(block, self.launch.stage):
-            if (
-                latency.is_direct(load)
-                and self.values.memory.is_streamed(load)
-                and not self.parameters.presence_of(load.tensor)
-            ):
-                address, mask = self.values.memory.access(load.tensor, load.subscripts, load.reach, TRUE)
-                address = self.values.memory.named_address(load.tensor, address, load.reach, None)
-                self.scopes.current.add(steps.Prefetch(address.text, str(mask or True), mode))
+        with self.scopes.branch() as scope:
+            self._prefetch(latency.direct_loads(block, self.launch.stage))
+            for loop in block.loops[:1]:
+                index, loads = loop.index, latency.direct_loads(loop.body, self.launch.stage)
+                if any(index in load.reach for load in loads) and index.lo.is_static and index.hi.is_static:
+                    start = self._first_tile(index, self.values.text(index.lo))
+                    self._bind_tile(index, None if start.text == "0" else start, wanted=f"{index.name}_ahead")
+                    self._prefetch(loads)
+        if scope.body:
+            self.scopes.current.add(steps.When(f'{mode} == "prefetch"', scope.body))
         self.scopes.current.add(steps.Follow(mode))
+
+    def _prefetch(self, loads: list[Load]) -> None:
+        for load in loads:
+            address, mask = self.values.memory.access(load.tensor, load.subscripts, load.reach, TRUE)
+            step, present = steps.Prefetch(address.text, str(mask or True)), self.parameters.presence_of(load.tensor)
+            self.scopes.current.add(step if present is None else steps.When(present, [step]))
+
+    def _first_tile(self, index: Index, lo: Text) -> Text:
+        """Where this program's first tile starts."""
+        if not isinstance(index, Strided):
+            return lo
+        offset = printing.apply("*", self.values.text(index.part), Text(self.values.tiles.block(index)))
+        return offset if index.lo is ZERO else printing.apply("+", lo, offset)
 
     def _loop(self, loop: nest.Loop, is_last_pass: bool) -> None:
         index = loop.index
@@ -169,8 +185,7 @@ class _FunctionWriter:
         """This program's start, end and step. Where each has one tile, the compiler is shown that there is no loop."""
         assert isinstance(index.part, Index)
         block = Text(self.values.tiles.block(index))
-        offset = printing.apply("*", self.values.text(index.part), block)
-        start = self._assign(f"{index.name}_first", offset if index.lo is ZERO else printing.apply("+", start, offset))
+        start = self._assign(f"{index.name}_first", self._first_tile(index, start))
         step = printing.apply("*", self.values.text(index.part.hi), block)
         if index.lo.is_static and index.hi.is_static:
             is_single = f"{_tile_count(index, self.launch)} == {formula(index.part.hi)}"

@@ -11,9 +11,9 @@ def early_loads(block: Block, stage: Stage) -> list[Load]:
     return sorted(loads, key=lambda load: sum(isinstance(part, Load) for part in walk(*load.subscripts)))
 
 
-def is_direct(load: Load) -> bool:
-    """Whether its address is known before anything is read."""
-    return not _contains(load, Load)
+def direct_loads(block: Block, stage: Stage) -> list[Load]:
+    """The loads of arguments whose addresses are known before anything is read."""
+    return [load for load in early_loads(block, stage) if load.tensor.role != "scratch" and not _contains(load, Load)]
 
 
 def paired_sums(block: Block, stage: Stage) -> list[tuple[Reduce, Reduce]]:

@@ -39,7 +39,14 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
             name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
             function = write_function(plan, launch, name, _summary(variant, launch))
             sources.append(template("nest.jinja").module.function(function))  # type: ignore[attr-defined]
-            launches.append({"function": function, "programs": program_count(launch), "warps": launch.warps})
+            launches.append(
+                {
+                    "function": function,
+                    "programs": program_count(launch),
+                    "warps": launch.warps,
+                    "overlaps": launch.starts_early,
+                }
+            )
         variants.append(describe_variant(variant, launches))
     description = template("description.jinja").render(
         signature=describe_signature(plan),

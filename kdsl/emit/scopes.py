@@ -59,6 +59,14 @@ class Scopes:
         return name
 
     @contextmanager
+    def branch(self) -> Iterator[Scope]:
+        """A compile-time `if` at the top of a function. Its names outlive it in Triton, so none is used again."""
+        self._open.append(Scope(is_last_pass=False))
+        yield self.current
+        self._open.pop()
+        self._loop_names.clear()
+
+    @contextmanager
     def loop(self, is_last_pass: bool) -> Iterator[Scope]:
         self._open.append(Scope(is_last_pass and self.current.is_last_pass))
         yield self.current

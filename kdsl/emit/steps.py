@@ -108,7 +108,6 @@ class UpdateSoftmax(Step):
 class Prefetch(Step):
     pointer: str
     mask: str
-    overlap: str
 
 
 @dataclass(frozen=True)

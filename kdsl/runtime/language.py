@@ -36,17 +36,16 @@ def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, mask: tl.tensor, OVERLAP: tl.constexpr) -> None:
-    """Safe before the previous launch has ended, since what that writes goes through L2 as well."""
-    if OVERLAP == "prefetch":
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
-            "=r,l,r",
-            [pointers, tl.cast(mask, tl.int32)],
-            dtype=tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Into L2. Safe before the previous launch has ended, since what that writes goes through L2 as well."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+        "=r,l,r",
+        [pointers, tl.cast(mask, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit

@@ -70,6 +70,6 @@ def _is_wide(signature: Signature, binding: Binding, scratch: list[tuple[int, ..
     numbers = [number for layout in binding.layouts.values() for number in (layout.span, layout.count)]
     numbers += [*map(math.prod, scratch), *(values[size] for size in signature.sizes)]
     for magnitude in signature.magnitudes:
-        with contextlib.suppress(ArithmeticError):  # then it is in a branch that the options do not take
+        with contextlib.suppress(ArithmeticError, ValueError):  # then it is in a branch that the options do not take
             numbers.append(evaluate(magnitude, values))
     return max(numbers, default=0) >= _NARROW_LIMIT

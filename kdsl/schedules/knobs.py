@@ -22,7 +22,8 @@ _SMALL_TILE, _USUAL_TILE, _LOOPED_TILE = 512, "gpu.tile", "2 * gpu.tile"
 _LONGEST_UNSPLIT_COLUMN = 128
 _SMALLEST_USEFUL_TILE = 64
 _TRANSPOSE_EDGE = 64
-_MERGE_TILE, _MERGE_WIDTH = 4096, 32
+_MERGE_TILE, _MERGE_WIDTH, _MERGE_WIDTHS = 4096, 32, (8, 16, 32, 64, 128, 256)
+_SHORT_COLUMN = 16
 _UNKNOWN_EXTENT = "128"
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
@@ -33,14 +34,14 @@ _THREADS = "config.warps * gpu.warp_size"
 def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Variant:
     space = _Space()
     launches = tuple(space.add_launch(*tile_stage(stage)) for stage in arrangement.stages)
-    launches = (*map(_before, launches, launches[1:]), launches[-1])
+    launches = tuple(map(_overlapped, launches, (*launches[1:], None)))
     tuned = [launch for launch in launches if launch.stage.purpose != "merge"]
     return Variant(
         arrangement.name,
         arrangement.summary,
         launches,
         scratch + arrangement.scratch,
-        space.knobs(tuned),
+        (*space.knobs(tuned), _overlap_knob(launches)),
         {_ELEMENTS: largest(each for launch in tuned for each in _footprints(launch.tiling, launch.tiles))},
         (_fits(launches), f"{_THREADS} <= 1024", "gpu.overlaps or config.overlap == 'none'"),
         space.sensible(),
@@ -66,6 +67,8 @@ class _Space:
             if not is_merge:
                 self.counts.setdefault(tiles[index], KnobRange(tiles[index], _TILES, default))
                 self.extents.setdefault(tiles[index], []).append(_likely_extent(index, stage))
+        if is_merge and not tiling.contiguous.isdisjoint(stage.grid):
+            self.counts.setdefault("merge", KnobRange("merge", _MERGE_WIDTHS, str(_MERGE_WIDTH)))
         if is_merge:
             return Launch(stage, tiling, tiles, f"fit(8, {largest(_footprints(tiling, tiles))} // 512)", frozenset())
         self._add_splits(stage, tiles)
@@ -96,7 +99,6 @@ class _Space:
             *self.counts.values(),
             KnobRange("warps", _WARPS, f"fit(16, max({_ELEMENTS} // 512, min({_ELEMENTS} // 128, 4)))"),
             *(knob for knob in optional if any(knob.name in launch.knobs for launch in launches)),
-            _overlap_knob(launches),
         )
 
     def sensible(self) -> tuple[Formula, ...]:
@@ -110,18 +112,24 @@ class _Space:
         )
 
 
-def _before(launch: Launch, following: Launch) -> Launch:
-    """A merge is too short to be hurt by where its programs land, so it may always start early."""
-    if following.stage.purpose != "merge":
-        return launch
-    return replace(launch, overlap="'early' if config.overlap == 'late' else config.overlap")
+def _overlapped(launch: Launch, following: Launch | None) -> Launch:
+    """A merge is too short to be hurt by where its programs land, so it may start early when nothing else does."""
+    if following is not None and following.stage.purpose == "merge":
+        launch = replace(
+            launch, overlap="'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap"
+        )
+    if launch.stage.purpose == "merge":
+        return replace(launch, starts_early="config.overlap != 'none'")
+    return launch
 
 
-def _overlap_knob(launches: list[Launch]) -> KnobRange:
+def _overlap_knob(launches: tuple[Launch, ...]) -> KnobRange:
     """Programs that start early crowd onto the first multiprocessors to have room, which long loops pay for."""
-    if any(launch.stage.has_loops for launch in launches):
-        return KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
-    return KnobRange("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'")
+    within = ("within",) if any(launch.stage.purpose == "merge" for launch in launches) else ()
+    default = "late" if any(launch.stage.has_loops for launch in launches) else "early"
+    return KnobRange(
+        "overlap", ("none", *within, "late", "early", "prefetch"), f"'{default}' if gpu.overlaps else 'none'"
+    )
 
 
 def _fits(launches: tuple[Launch, ...]) -> Formula:
@@ -145,19 +153,32 @@ def _room(index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula
     used = largest(times(tiles.get(other, "1") for other in others) for others in beside)
     room = budget if used == "1" else f"{budget} // ({used})"
     if stage.purpose == "merge":
-        return f"min({room}, {_MERGE_WIDTH})" if index in tiling.contiguous else room
+        return f"min({room}, config.merge)" if index in tiling.contiguous else room
     if any(other in tiling.contiguous and other not in tiles for others in beside for other in others):
         return f"min({room}, {_TRANSPOSE_EDGE})"
     if stage.has_loops and index in stage.grid and index not in tiling.contiguous:
         others = (_tile_count(each, stage, tiles) for each in _rows(stage) if each is not index)
         return f"min({room}, {times([f'({extent(index)})', *others])} // (2 * gpu.sms))"
-    if index in tiling.contiguous and index in stage.grid and stage.has_loops and stage.reducers:
-        return f"min({room}, {4 * _TRANSPOSE_EDGE})"  # columns, with room left for a tile of the rows that are summed
+    if stage.has_loops and (column := _column_length(stage, tiling)) is not None:
+        # Each thread adds up a short column alone. A long one is cut among the warps, in narrower tiles.
+        if index not in stage.grid:
+            return f"{room} if {column} > {_SHORT_COLUMN} else 1"
+        return f"min({room}, {4 * _TRANSPOSE_EDGE} if {column} > {_SHORT_COLUMN} else gpu.tile // 2)"
     return room
+
+
+def _column_length(stage: Stage, tiling: Tiling) -> Formula | None:
+    """How many points are reduced, if that is done across rows whose elements the grid divides up."""
+    reduced = dict.fromkeys(index for reducer in stage.reducers for index in reducer.indices if not is_part(index))
+    if not reduced or not tiling.contiguous.isdisjoint(reduced) or tiling.contiguous.isdisjoint(stage.grid):
+        return None
+    return times(f"({_likely_extent(index, stage)})" for index in reduced)
 
 
 def _preferred(name: str, launches: list[Launch]) -> Formula:
     """When an untuned call should take the variant, if it has taken none of those before it."""
+    if name == "row" and all(_column_length(launch.stage, launch.tiling) for launch in launches):
+        return "False"
     if name in ("row", "columns"):
         return f"{largest(each for launch in launches for each in _held(launch))} <= {_LONGEST_HELD_ROW}"
     if name != "split":

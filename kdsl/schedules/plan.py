@@ -82,7 +82,8 @@ class Launch:
     tiles: Mapping[Index, Formula]
     warps: Formula
     knobs: frozenset[str]  # which of stages, cache and order it obeys
-    overlap: Formula = "config.overlap"
+    overlap: Formula = "config.overlap"  # what its code does about overlapping
+    starts_early: Formula = "config.overlap != 'none' and config.overlap != 'within'"
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,12 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
         values = tuple(dict.fromkeys(_knob_value(setting.name.text, value, scope) for value in setting.values))
         knobs[setting.name.text] = KnobSetting(setting.name.text, values, setting.span)
     indices = {n.name for equation in kernel.equations for n in walk(*equation.expressions) if isinstance(n, Index)}
-    numeric = ["warps", "stages", *(f"{kind}.{index}" for kind in ("tile", "split") for index in sorted(indices))]
+    numeric = [
+        "merge",
+        "warps",
+        "stages",
+        *(f"{kind}.{index}" for kind in ("tile", "split") for index in sorted(indices)),
+    ]
     known: dict[str, Meaning] = {name: Knob(name) for name in numeric}
     requirements = []
     for line in node.lines:
@@ -45,13 +50,13 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
 
 
 def _knob_value(knob: str, node: tree.Node, scope: Scope) -> Value:
-    counted = knob in ("warps", "stages") or knob.startswith(("tile.", "split."))
+    counted = knob in ("merge", "warps", "stages") or knob.startswith(("tile.", "split."))
     if not counted and isinstance(node, tree.Name) and node.text not in ("true", "false"):
         return node.text
     value = literal_value(node, scope, "a knob's value")
     if counted and (type(value) is not int or value < 1):
         raise error(f"{knob} must be a whole number, 1 or more", node.span, "for example: 4")
-    if (knob == "warps" or knob.startswith("tile.")) and int(value) & (int(value) - 1):
+    if (knob in ("merge", "warps") or knob.startswith("tile.")) and int(value) & (int(value) - 1):
         raise error(
             f"{knob} must be a power of two", node.span, f"use {1 << int(value).bit_length() - 1} or twice that"
         )

@@ -254,6 +254,27 @@ def test_overlapped_launches_see_what_came_before(build, overlap, rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("overlap", ["within", "late", "early", "prefetch"])
+def test_an_overlapped_merge_sees_its_partial_results(build, overlap):
+    step = build(
+        f"""
+        kernel step(x: i32[M, N], last: i32[N]) -> (y: i32[N]):
+            y[n] = max(m: x[m, n] + last[N - 1 - n])
+        tune step:
+            variant in {{split}}
+            overlap in {{{overlap}}}
+        """
+    ).module.step
+    x, y = torch.ones(3000, 512, dtype=torch.int32, device="cuda"), torch.zeros(512, dtype=torch.int32, device="cuda")
+    graph, start = torch.cuda.CUDAGraph(), y
+    with torch.cuda.graph(graph):
+        for _ in range(200):
+            y = step(x, y)
+    graph.replay()
+    assert (y - start).eq(200).all()
+
+
+@pytest.mark.gpu
 def test_a_call_allocates_only_its_output():
     x, w = torch.randn(8, 64, 512, device="cuda").transpose(0, 1), torch.randn(1024, device="cuda")[::2]
     before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
