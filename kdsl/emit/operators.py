@@ -78,7 +78,7 @@ def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], T
             return printing.apply(name, tensor(first), tensor(last))
         case "//" | "%" | "cdiv" if node.is_static and node.is_integer and not prover.less(ZERO, last):
             return call(_FLOORED[name], tensor(first), text(last))
-        case "//" | "%" | "cdiv" if node.is_integer and prover.nonnegative(first) and prover.nonnegative(last):
+        case "//" | "%" | "cdiv" if node.is_integer and prover.nonnegative(first) and _is_plain_divisor(last, prover):
             return printing.apply("tl.cdiv" if name == "cdiv" else name, text(first), text(last))
         case "//" | "%" | "cdiv":
             return call(_FLOORED[name], tensor(first), text(last))
@@ -98,6 +98,11 @@ def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], T
         case _ if name in _FUNCTIONS:
             return call(_FUNCTIONS[name], *map(tensor, node.args))
     return printing.apply(name, *map(text, node.args))
+
+
+def _is_plain_divisor(divisor: Expr, prover: Prover) -> bool:
+    """Not negative, and never a 0 that only turns up at run time. Sizes that divide are compile-time constants."""
+    return prover.nonnegative(divisor) if divisor.is_static else prover.less(ZERO, divisor)
 
 
 def written_out_power(node: Op) -> int | None:

@@ -93,20 +93,26 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nonzero(divisor: tl.tensor) -> tl.tensor:
+    """Once it has seen a division by an integer, the compiler drops any test of that integer for 0."""
+    return tl.where(divisor == 0, 1, divisor)
+
+
+@triton.jit
 def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Rounds down, where Triton's `//` rounds towards zero."""
     if (a + b).dtype.is_floating():
         return tl.floor(tl.div_rn(tl.cast(a, tl.float32) - floor_mod(a, b), tl.cast(b, tl.float32)) + 0.5)
     else:
-        remainder = a % b
-        return a // b - ((remainder != 0) & ((remainder ^ b) < 0)).to(remainder.dtype)
+        remainder = a % nonzero(b)
+        return a // nonzero(b) - ((remainder != 0) & ((remainder ^ b) < 0)).to(remainder.dtype)
 
 
 @triton.jit
 def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Takes the sign of the divisor, where Triton's `%` takes that of the dividend."""
     floating: tl.constexpr = (a + b).dtype.is_floating()
-    remainder = libdevice.fmod(tl.cast(a, tl.float32), tl.cast(b, tl.float32)) if floating else a % b
+    remainder = libdevice.fmod(tl.cast(a, tl.float32), tl.cast(b, tl.float32)) if floating else a % nonzero(b)
     return tl.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
 
 

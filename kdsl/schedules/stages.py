@@ -1,5 +1,6 @@
 """Groups equations into launches, and picks the indices that programs divide among themselves."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -38,10 +39,24 @@ def natural_grid(equation: Equation) -> set[Index]:
     if not found:
         return free
     used = free & frozenset().union(*(each.reach for each in found))
+    used -= {index for a, b in itertools.permutations(found, 2) if _covers_groups(a, b) for index in b.reach - a.reach}
     reduced = {index for each in found for index in each.indices}
     # Rows and columns are both reduced: one of the two has to be repeated.
     rows = used - reduced or free & max((each.reach for each in found), key=len)
     return rows.union(filter(is_part, free))
+
+
+def _covers_groups(row: Reduce, group: Reduce) -> bool:
+    """Whether one reads a whole row of a tensor that the other reads in groups, so a program had best take them all."""
+    tensors = (
+        {n.tensor for n in walk(each.body) if isinstance(n, Load) and n.reach > each.reach} for each in (row, group)
+    )
+    return (
+        bool(row.reach)
+        and row.reach < group.reach
+        and row.indices != group.indices
+        and bool(set.intersection(*tensors))
+    )
 
 
 def _merges_parts(reducer: Reduce) -> bool:

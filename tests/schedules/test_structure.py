@@ -12,6 +12,11 @@ def loop_count(step):
     return step.launch.function.src.count("  for ")
 
 
+def test_a_row_statistic_is_not_repeated_for_each_group(build):
+    _, program = default_launches(build(ROWS), "norm_and_group_quantise")
+    assert [step.programs for step in program.steps] == [8192]
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -103,6 +103,16 @@ def test_a_guard_keeps_a_zero_divisor_from_memory(build, device):
         assert_equal(result["y"], [-1, -1, -1])
 
 
+@pytest.mark.parametrize(("operator", "wanted"), [("//", [-7, 0, -7, 1]), ("%", [-7, 1, -7, 0])])
+@pytest.mark.parametrize("dtype", ["u8", "i32"])
+def test_a_guard_on_a_loaded_divisor_survives_the_compiler(build, device, operator, wanted, dtype):
+    built = build(f"kernel k(b: {dtype}[N]) -> (y: i32[N]):\n    y[i] = i {operator} b[i] if b[i] != 0 else -7\n")
+    inputs = {"b": torch.tensor([0, 2, 0, 3], dtype=torch.uint8 if dtype == "u8" else torch.int32)}
+    for result in with_tiles(built, "k", on(device, inputs)):
+        assert_equal(result["y"], wanted)
+    assert "-7" in built.compile("k", inputs)[0].asm["ptx"]
+
+
 def test_a_guard_keeps_a_junk_bound_from_looping(build, device):
     built = build("""
         kernel positive(x: f32[M, N], lens: i32[M], used: bool[M]) -> (y: f32[M], total: f32[M]):
