@@ -20,7 +20,8 @@ from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import Work, work_of
 
 _FINAL_ROUNDS = 9
-_LAUNCH_MICROSECONDS = 100.0  # the most that timing one call without a graph may add
+# What timing one call without a graph may add. While every core compiles, the host alone can take 200.
+_LAUNCH_MICROSECONDS = 1000.0
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Tuner:
         self._rejected: list[tuple[Config, Result]] = []
 
     def tune(self, budget: float) -> Tuned:
-        """The budget is for the search. It is overrun only until some candidate has worked."""
+        """The budget is for the search. It is overrun only until the defaults are tried and something has worked."""
         for code, config, result in self._workshop.store.measured(self._problem):
             if config in self._space and code == self._codes[config["variant"]]:
                 self._note(config, result)
@@ -86,7 +86,9 @@ class Tuner:
 
     def _explore(self, deadline: float) -> None:
         def goes_on() -> bool:
-            return time.monotonic() < deadline or not self._search.ranked()
+            # The default may be the slowest to compile, and a table must never hold something worse.
+            knows_defaults = all(key_of(each) in self._search.times for each in self._space.defaults)
+            return time.monotonic() < deadline or not knows_defaults or not self._search.ranked()
 
         pool = self._workshop.pool
         waiting: list[tuple[Config, list[Request]]] = []

@@ -25,7 +25,7 @@ def test_an_illegal_access_costs_one_candidate(tmp_path):
     build_text(SPEC, tmp_path)
     path = tmp_path / "_total.py"
     before, name, after = path.read_text().partition("def total_row(")
-    path.write_text(before + name + after.replace("= x_ptr +", "= x_ptr + (BLOCK_M - 1) * 2**40 +", 1))
+    path.write_text(before + name + after.replace("x_ptr +", "x_ptr + (BLOCK_M - 1) * 2**40 +"))
     with closing(Worker(functools.partial(GpuExecutor, 0))) as worker:
         worker.open(Job((tmp_path / "specs/spec.kspec",), tmp_path, "total", "one"))
         verdicts = [worker.measure(ROW | {"tile.m": rows}, 1e9).verdict for rows in (2, 1)]

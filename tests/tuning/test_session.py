@@ -5,7 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -19,6 +20,7 @@ from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Verdict
 from kdsl.tuning.store import Store, default_store
+from kdsl.tuning.tuner import Tuner, Workshop
 from tests.building import ROOT, build_text
 from tests.tuning.executors import Pretend
 
@@ -152,9 +154,33 @@ def test_a_wider_space_measures_only_what_is_new_and_new_code_everything(package
     assert (changed.recalled, changed.measured) == (0, 5)
 
 
-def test_no_budget_still_gives_a_checked_default(package):
-    (tuned,) = tune(package.folder, pretend(), budget=0)
-    assert (tuned.entry.config["variant"], tuned.measured) == ("row", 1)
+def test_no_budget_still_tries_every_default(package):
+    (tuned,) = tune(package.folder, pretend(COSTS | {"split": 0.5}), budget=0)
+    assert (tuned.entry.config["variant"], tuned.measured, tuned.default_microseconds) == ("split", 3, 2)
+
+
+def test_a_default_that_is_slow_to_compile_is_waited_for(package):
+    class SlowForRows:
+        size = 0
+
+        def __init__(self):
+            self.futures = {}
+
+        def submit(self, request, device):
+            name = request.function.__name__
+            if name not in self.futures:
+                self.futures[name] = Future()
+                threading.Timer(0.5 * name.endswith("row"), self.futures[name].set_result, [None]).start()
+            return self.futures[name]
+
+        def outcome(self, request, device):
+            return self.submit(request, device).result()
+
+    job = Job((package.folder / "specs/spec.kspec",), package.folder, "centre", "rows M=3")
+    with closing(Store(default_store())) as store:
+        workshop = Workshop(Pretend(COSTS | {"row": 0.5}), SlowForRows(), store)
+        tuned = Tuner(job, workshop, "model", [], lambda *_: None).tune(budget=0.01)
+    assert tuned.entry.config["variant"] == "row"
 
 
 def test_gpus_of_one_model_share_the_shapes_and_each_model_gets_a_table(package, tmp_path):
