@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its own module, so that `build` loads neither torch nor triton."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -41,9 +42,14 @@ def _options(
 @app.command()
 def build(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> None:
     """Write a Python package of Triton kernels. Needs no GPU."""
-    from kdsl.cli.build import run
+    gc.disable()  # a build makes many small objects and frees almost none, so collecting is a sixth of its time
+    try:
+        from kdsl.cli.build import run
 
-    run(specs, kernel, output)
+        run(specs, kernel, output)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @app.command()
