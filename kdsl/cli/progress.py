@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from kdsl.cli.display import console, show_config
 from kdsl.runtime.internals import gpu
-from kdsl.tuning import session
+from kdsl.tuning import driver
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import Verdict
 from kdsl.tuning.tuner import Tuned
@@ -16,18 +16,18 @@ from kdsl.tuning.tuner import Tuned
 _SHOWN_FAULTS = 3
 
 
-def tune_with_progress(jobs: Sequence[Job], settings: session.Settings) -> None:
+def tune_with_progress(jobs: Sequence[Job], settings: driver.Settings) -> None:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         listener = _Printer(bar)
         try:
-            session.tune_jobs(jobs, session.visible_gpus(), settings, listener)
+            driver.tune_jobs(jobs, driver.visible_gpus(), settings, listener)
         finally:
             for path, name in listener.tables.items():
                 console.print(f"Wrote {path} for {name}.", soft_wrap=True)
 
 
-class _Printer(session.Listener):
+class _Printer(driver.Listener):
     def __init__(self, bar: Progress) -> None:
         self._bar, self._task = bar, bar.add_task("starting", total=None)
         self.tables: dict[Path, str] = {}

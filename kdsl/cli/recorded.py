@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kdsl.cli.progress import tune_with_progress
 from kdsl.diagnostics import SpecError
-from kdsl.tuning.session import Settings
+from kdsl.tuning.driver import Settings
 
 if __name__ == "__main__":
     jobs, budget = pickle.loads(Path(sys.argv[1]).read_bytes())

@@ -8,8 +8,8 @@ from kdsl.cli.workloads import with_workloads
 from kdsl.diagnostics import error
 from kdsl.emit import read_manifest, render_package, write_package
 from kdsl.semantics import Kernel, Program
+from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
-from kdsl.tuning.session import Settings
 from kdsl.tuning.store import default_store
 
 

@@ -67,17 +67,17 @@ def tune_jobs(
         for worker in workers:
             stack.callback(worker.stop)
         pool = stack.enter_context(closing(CompilePool())) if settings.compiles_ahead else None
-        session = _Session(settings, listener, pool)
-        stack.callback(session.stopping.set)
+        driver = _Driver(settings, listener, pool)
+        stack.callback(driver.stopping.set)
         devices = list(threads.map(Worker.describe, workers))
         queues = {device.name: deque(jobs) for device in devices}
         listener.planned(len(jobs) * len(queues))
-        list(threads.map(session.work_through, workers, devices, [queues[device.name] for device in devices]))
-    if session.failures:
-        raise SpecError(*dict.fromkeys(each for failure in session.failures for each in failure.diagnostics))
+        list(threads.map(driver.work_through, workers, devices, [queues[device.name] for device in devices]))
+    if driver.failures:
+        raise SpecError(*dict.fromkeys(each for failure in driver.failures for each in failure.diagnostics))
 
 
-class _Session:
+class _Driver:
     def __init__(self, settings: Settings, listener: Listener, pool: CompilePool | None) -> None:
         self._settings, self._listener, self._pool = settings, listener, pool
         self._warmed: set[tuple[Path, str, str]] = set()

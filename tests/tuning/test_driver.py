@@ -15,7 +15,7 @@ import torch
 import kdsl
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import tables
-from kdsl.tuning import session
+from kdsl.tuning import driver
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Verdict
@@ -43,7 +43,7 @@ tune centre:
 COSTS = {"split": 1, "row": 2, "looped": 3}
 
 
-class Results(session.Listener):
+class Results(driver.Listener):
     def __init__(self):
         self.all = []
 
@@ -54,7 +54,7 @@ class Results(session.Listener):
 def tune(folder, *executors, shapes=("rows M=3",), listener=None, **settings):
     jobs = [Job((folder / "specs/spec.kspec",), folder, "centre", label) for label in shapes]
     listener = listener or Results()
-    session.tune_jobs(jobs, executors, session.Settings(**{"compiles_ahead": False, **settings}), listener)
+    driver.tune_jobs(jobs, executors, driver.Settings(**{"compiles_ahead": False, **settings}), listener)
     return listener.all
 
 
