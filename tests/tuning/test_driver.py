@@ -136,7 +136,7 @@ def test_an_interrupt_is_not_blamed_on_the_candidate_in_hand(package):
 def test_a_killed_run_leaves_no_process_behind(package):
     script = f"""
 from pathlib import Path
-from tests.tuning.test_session import *
+from tests.tuning.test_driver import *
 tune(Path({str(package.folder)!r}), pretend(faults=dict.fromkeys(COSTS, signal.SIGKILL)))
 """
     # Its output is not at an end until every process that shares it has gone.
