@@ -3,6 +3,7 @@
 from kdsl.schedules.nest import Block
 from kdsl.schedules.plan import Stage
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
+from kdsl.semantics.kernel import expressions_of
 
 
 def early_loads(block: Block, stage: Stage) -> list[Load]:
@@ -36,7 +37,7 @@ def _contains(node: Expr, kind: type[Expr]) -> bool:
 
 def _computed_in(block: Block, stage: Stage) -> list[Expr]:
     roots = [part for each in block.updates for part in each.children]
-    roots += [part for each in block.stores for part in each.expressions]
+    roots += expressions_of(block.stores)
     found: dict[Expr, None] = {}
     pending = roots[::-1]
     while pending:

@@ -37,6 +37,7 @@ from kdsl.semantics.expr import (
     conjuncts,
     walk,
 )
+from kdsl.semantics.kernel import expressions_of
 
 _MOST_DOUBTFUL_STEPS = 2**16
 
@@ -48,7 +49,7 @@ class Context:
         self.binding = binding
         self.faults = Faults(binding)
         self._ragged: dict[Expr, bool] = {}
-        nodes = walk(*(part for equation in binding.kernel.equations for part in equation.expressions))
+        nodes = walk(*expressions_of(binding.kernel.equations))
         scores = [each.body for each in nodes if isinstance(each, Reduce) and each.kind in ("attend", "logsumexp")]
         self.in_scores = set(walk(*scores))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from kdsl.reference.binding import Binding
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.expr import BOOL, Cast, Expr, Index, Load, Op, Reduce, Scalar, Select
+from kdsl.semantics.kernel import expressions_of
 
 # The least and the greatest value, both included.
 Interval = tuple[float, float]
@@ -29,7 +30,7 @@ class Addressing:
             for access in (write_of(equation), *reads_of(equation))
             if all(binding.decide(guard) is not False for guard in access.guards)
         ]
-        nodes = list(binding.nodes(*(part for equation in equations for part in equation.expressions)))
+        nodes = list(binding.nodes(*expressions_of(equations)))
         self._divisors = [n.args[1] for n in nodes if isinstance(n, Op) and n.op in _DIVISIONS and n.is_integer]
         subscripts = [subscript for access in self._accesses for subscript in access.subscripts]
         addresses = binding.nodes(*subscripts, *self._divisors, *(n for n in nodes if isinstance(n, Index)))

@@ -8,6 +8,7 @@ from kdsl.schedules.plan import Formula
 from kdsl.schedules.rewriter import Equations
 from kdsl.semantics.dtypes import DTYPES
 from kdsl.semantics.expr import I64, INT, ZERO, Cast, Const, Expr, Index, Load, Op, Scalar, Select, Size, walk
+from kdsl.semantics.kernel import expressions_of
 
 _ALWAYS_WIDE = str(2**63)
 _GROWING = ("*", "<<", "**")
@@ -16,7 +17,7 @@ _TALLEST = 12
 
 
 def magnitudes(equations: Equations) -> tuple[Formula, ...]:
-    nodes = list(walk(*(part for equation in equations for part in equation.expressions)))
+    nodes = list(walk(*expressions_of(equations)))
     indices = [node for node in nodes if isinstance(node, Index)]
     if any(index.lo.types == I64 for index in indices):
         return (_ALWAYS_WIDE,)

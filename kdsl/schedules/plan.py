@@ -9,7 +9,7 @@ from functools import cached_property
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, walk
-from kdsl.semantics.kernel import Equation, Kernel, Origin, Value
+from kdsl.semantics.kernel import Equation, Kernel, Origin, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
 Formula = str  # evaluated on the host for each new call; see kdsl.runtime.formula
@@ -41,7 +41,7 @@ class Stage:
 
     @cached_property
     def expressions(self) -> tuple[Expr, ...]:
-        return tuple(part for equation in self.equations for part in equation.expressions)
+        return expressions_of(self.equations)
 
     @cached_property
     def indices(self) -> tuple[Index, ...]:

@@ -11,7 +11,7 @@ from kdsl.schedules.plan import Plan, Variant
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.variants import arrangements
 from kdsl.semantics.expr import Reduce, walk
-from kdsl.semantics.kernel import Kernel
+from kdsl.semantics.kernel import Kernel, expressions_of
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
@@ -39,7 +39,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
 
 
 def _missed_fast_paths(kernel: Kernel, variants: list[Variant]) -> Iterator[Diagnostic]:
-    nodes = walk(*(part for equation in kernel.equations for part in equation.expressions))
+    nodes = walk(*expressions_of(kernel.equations))
     product = next((node for node in nodes if isinstance(node, Reduce) and reducers.is_matrix_product(node)), None)
     if product is not None:
         message = f"'{kernel.name}' runs on the general schedule, which is slow for a matrix product"

@@ -20,7 +20,7 @@ from kdsl.semantics.expr import (
     conjuncts,
     walk,
 )
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, expressions_of
 
 _NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
 _EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
@@ -39,7 +39,7 @@ def skip_neutral_operand(node: Expr) -> Expr:
 def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> Equations:
     """A GPU's quick division can be an ulp short of 6 / 3, which a floor or a coarse cast turns into a whole step."""
     pending = [equation.value for equation in equations if _is_coarse(equation.target.element)]
-    for node in walk(*(part for equation in equations for part in equation.expressions)):
+    for node in walk(*expressions_of(equations)):
         if isinstance(node, Op) and node.op in ("floor", "ceil", *COMPARISONS):
             pending += node.args
         elif isinstance(node, Cast) and _is_coarse(node.element):
@@ -66,7 +66,7 @@ def guard_zero_divisors(equations: Equations, rewriter: Rewriter) -> Equations:
 
     The host sizes tiles and scratch from every range, whichever branch the options take.
     """
-    nodes = list(walk(*(part for equation in equations for part in equation.expressions)))
+    nodes = list(walk(*expressions_of(equations)))
     conditions = [each.predicate for each in equations] + [n.condition for n in nodes if isinstance(n, Select)]
     tested = set(walk(*(part for each in conditions for part in conjuncts(each) if part.is_static)))
 
@@ -88,7 +88,7 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
 
     Both sides of a condition are computed. Where it fails, a loaded bound may be any number, and so loop for ever.
     """
-    nodes = list(walk(*(part for equation in equations for part in equation.expressions)))
+    nodes = list(walk(*expressions_of(equations)))
     risky: set[Expr] = set()
     for node in nodes:
         loaded = isinstance(node, Reduce) and any(isinstance(part, Load) for part in walk(*node.indices))

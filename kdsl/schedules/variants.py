@@ -14,7 +14,7 @@ from kdsl.schedules.simplify import to_whole_rows
 from kdsl.schedules.stages import deal_out, group_into_stages, holding, natural_grid, outermost_reducers
 from kdsl.schedules.writes import every_element
 from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, walk
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.kernel import Equation, expressions_of
 
 _MOST_SPLIT_ROUNDS = 4
 
@@ -61,7 +61,7 @@ def _looping(stages: list[Stage], rewriter: Rewriter) -> tuple[Stage, ...]:
 
 
 def _unsplit_reducers(equations: Equations) -> list[Reduce]:
-    found = outermost_reducers(*(part for equation in equations for part in equation.expressions))
+    found = outermost_reducers(*expressions_of(equations))
     return [reducer for reducer in found if not all(map(is_part, reducer.indices))]
 
 
@@ -120,7 +120,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     rest = rewriter.apply(rest, splitter.merged, only=set(alike))
     dealt = deal_out(Stage("", along, ()), rows, rewriter)
     members = dealt.equations + tuple(partial.equation for partial in splitter.partials.values())
-    nested = [n for n in walk(*(part for each in members for part in each.expressions)) if isinstance(n, Reduce)]
+    nested = [n for n in walk(*expressions_of(members)) if isinstance(n, Reduce)]
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
     grid = tuple(

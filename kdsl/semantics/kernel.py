@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from kdsl.diagnostics import Span
@@ -51,6 +51,10 @@ class Equation:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.indices, self.predicate, *self.subscripts, self.value)
+
+
+def expressions_of(equations: Iterable[Equation]) -> tuple[Expr, ...]:
+    return tuple(part for equation in equations for part in equation.expressions)
 
 
 @dataclass(frozen=True)

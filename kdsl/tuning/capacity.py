@@ -6,6 +6,7 @@ from dataclasses import replace
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import reads_of, write_of
 from kdsl.semantics.expr import Expr, Index, Load, Size, Tensor, walk
+from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.workloads import size_fault
 
 
@@ -54,4 +55,4 @@ def _loads_alone(subscript: Expr) -> list[Load] | None:
 
 
 def _nodes(kernel: Kernel) -> list[Expr]:
-    return list(walk(*(part for equation in kernel.equations for part in equation.expressions)))
+    return list(walk(*expressions_of(kernel.equations)))

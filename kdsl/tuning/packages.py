@@ -12,8 +12,10 @@ from pathlib import Path
 from types import ModuleType
 
 from kdsl import runtime
-from kdsl.emit import MANIFEST, read_manifest, render_package, write_package
+from kdsl.emit import render_package, write_package
+from kdsl.runtime.kernel import kernel_of
 from kdsl.semantics import Kernel, Program
+from kdsl.semantics.names import python_name
 
 _IMPORTING = threading.RLock()  # each GPU is tuned by a thread, and none may see the package half imported
 
@@ -33,11 +35,7 @@ def import_package(folder: Path) -> ModuleType:
 
 
 def built_kernel(folder: Path, name: str) -> runtime.Kernel:
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise FileNotFoundError(folder / MANIFEST)
-    module = getattr(import_package(folder), manifest.kernels[name]["module"])
-    return next(value for value in vars(module).values() if isinstance(value, runtime.Kernel))
+    return kernel_of(getattr(import_package(folder), python_name(name)))
 
 
 @contextmanager

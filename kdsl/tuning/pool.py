@@ -38,7 +38,7 @@ class CompilePool:
     def submit(self, request: Request, device: gpu.Device) -> Future[Result | None]:
         key = (device, request.key(device.target))
         with self._lock:
-            if key not in self._submitted or self._submitted[key].cancelled():
+            if key not in self._submitted:
                 try:
                     self._submitted[key] = _send(self._executor, request, device)
                 except BrokenProcessPool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -88,7 +89,7 @@ class Tuner:
         def goes_on() -> bool:
             # The default may be the slowest to compile, and a table must never hold something worse.
             knows_defaults = all(key_of(each) in self._search.times for each in self._space.defaults)
-            return time.monotonic() < deadline or not knows_defaults or not self._search.ranked()
+            return time.monotonic() < deadline or not knows_defaults or self._search.best == math.inf
 
         pool = self._workshop.pool
         waiting: list[tuple[Config, list[Request]]] = []

@@ -8,6 +8,7 @@ from kdsl.schedules.reducers import is_matrix_product
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.expr import TRUE, Index, Reduce, walk
+from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
 
 
@@ -39,7 +40,7 @@ def work_of(kernel: Kernel, case: Case, binding: Binding) -> Work:
                 total += int(min(reached, layout.count)) * layout.dtype.itemsize
         return total
 
-    nodes = list(walk(*(part for equation in kernel.equations for part in equation.expressions)))
+    nodes = list(walk(*expressions_of(kernel.equations)))
     reducers = [node for node in nodes if isinstance(node, Reduce)]
     products = {
         (each.reach.union(each.indices), each.body)
