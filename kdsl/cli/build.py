@@ -6,7 +6,7 @@ from kdsl.cli import specs
 from kdsl.emit import render_package, write_package
 
 
-def run(paths: list[Path], names: list[str] | None, output: Path) -> None:
+def run(paths: list[Path], names: list[str] | None, output: Path, standalone: bool = False) -> None:
     package = render_package(*specs.load(paths, names))
     write_package(package, output)
     specs.report(package.warnings)
