@@ -18,11 +18,12 @@ def attention(
     cap: float | None = None,
     slope: torch.Tensor | None = None,
     with_lse: bool = False,
+    ahead: int | None = None,
     *,
     o: torch.Tensor | None = None,
     lse: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """Grouped-query attention. The last query lines up with the last key.
+    """Grouped-query attention. The last query lines up with the last key, and sees `window` keys up to its own.
 
     Args:
         q: T[B, G * R, I, D]
@@ -34,6 +35,7 @@ def attention(
         cap: float, optional
         slope: f32[G * R], optional
         with_lse: a compile-time option
+        ahead: int, optional
 
     Returns, or writes into the buffers passed as:
         o: T[B, G * R, I, E]
@@ -42,13 +44,13 @@ def attention(
     Types:
         T: f16, bf16
     """
-    return KERNEL((q, k, v, slope, o, lse), (scale, window, cap), (causal, with_lse))
+    return KERNEL((q, k, v, slope, o, lse), (scale, window, cap, ahead), (causal, with_lse))
 
 
-@triton.jit(do_not_specialize=["window", "B", "G", "J", "split_j"])
+@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J", "split_j"])
 def attention_split_partials(
     q_ptr, k_ptr, v_ptr, slope_ptr, partial_max_ptr, partial_sum_of_exp1_ptr, partial_sum_of_exp2_ptr,
-    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, partial_max_stride_0, partial_max_stride_1,
     partial_max_stride_2, partial_max_stride_3, partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
@@ -59,7 +61,7 @@ def attention_split_partials(
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, ONE_J_TILE: tl.constexpr, HAS_SLOPE: tl.constexpr,
     BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
     pid = tl.program_id(0).to(INT)
@@ -110,7 +112,7 @@ def attention_split_partials(
         # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
         value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
         s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), s, float("-inf"))
+        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 3), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 3)
@@ -150,9 +152,9 @@ def attention_split_partials(
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), s, float("-inf"))
+            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
             peak_2, rescale_2, weight_2 = kl.softmax_step(peak_2, kl.max(score_2, 3), score_2)
-            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), weight_2 * v, 0.0)
+            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight_2 * v, 0.0)
         total_2 = kl.sum(total_2_acc, 3)
         partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_part * partial_sum_of_exp2_stride_0 + i * partial_sum_of_exp2_stride_1 + b * partial_sum_of_exp2_stride_2 + h * partial_sum_of_exp2_stride_3 + e * partial_sum_of_exp2_stride_4
         tl.store(partial_sum_of_exp2_ptrs, total_2, b_mask & h_mask & i_mask & e_mask)
@@ -239,10 +241,10 @@ def attention_split_merge_2(
         tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, value + tl.log(total), b_mask & h_mask & i_mask)
 
 
-@triton.jit(do_not_specialize=["window", "B", "G", "J"])
+@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J"])
 def attention_row(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
-    cap: tl.float32, scale: tl.float32, window: tl.int32,
+    cap: tl.float32, scale: tl.float32, window: tl.int32, ahead: tl.int32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
     lse_stride_1, lse_stride_2,
@@ -250,7 +252,8 @@ def attention_row(
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, HAS_CAP: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o, lse."""
     pid = tl.program_id(0).to(INT)
@@ -303,11 +306,11 @@ def attention_row(
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
     s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-    peak = kl.max(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), s, float("-inf")), 3)
+    peak = kl.max(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf")), 3)
     value_2 = kl.finite_or_zero(peak)
     value_3 = tl.exp(s - value_2)
-    total_2 = kl.sum(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), value_3, 0.0), 3)
-    total_3 = kl.sum(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), value_3 * v, 0.0), 3)
+    total_2 = kl.sum(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), value_3, 0.0), 3)
+    total_3 = kl.sum(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), value_3 * v, 0.0), 3)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
@@ -318,18 +321,19 @@ def attention_row(
         tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, value_2 + tl.log(total_2), b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["window", "B", "G", "J"])
+@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J"])
 def attention_looped(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
-    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
     lse_stride_1, lse_stride_2,
     B, h_tiles, G, i_tiles, I, J, D, E,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, HAS_LSE: tl.constexpr,
-    EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_LSE: tl.constexpr, EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     pid = tl.program_id(0).to(INT)
@@ -376,7 +380,7 @@ def attention_looped(
         # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
         value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
         s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), s, float("-inf"))
+        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 3), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 3)
@@ -411,9 +415,9 @@ def attention_looped(
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), s, float("-inf"))
+            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
             peak_2, rescale_2, weight_2 = kl.softmax_step(peak_2, kl.max(score_2, 3), score_2)
-            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True), weight_2 * v, 0.0)
+            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight_2 * v, 0.0)
         total_2 = kl.sum(total_2_acc, 3)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -428,7 +432,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="363f880331c6",
+    code="78a91d561ea7",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -449,6 +453,7 @@ KERNEL = runtime.Kernel(
             runtime.Scalar("scale", "f32", default="float(D) ** -0.5"),
             runtime.Scalar("window", "i32", optional=True),
             runtime.Scalar("cap", "f32", optional=True),
+            runtime.Scalar("ahead", "i32", optional=True),
         ),
         options=(
             runtime.Option("causal", True),
@@ -508,14 +513,14 @@ KERNEL = runtime.Kernel(
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
-                    scalars=("window", "cap", "scale"),
+                    scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(split.j, 1)",
                         "J", "split.j", "D", "E", "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.j", "tiles(J, tile.j) == split.j", "given.slope", "tile.d",
-                        "divides(tile.d, D)", "config.stages", "causal", "given.window", "given.cap",
-                        "tile.e", "divides(tile.e, E)",
+                        "divides(tile.d, D)", "config.stages", "causal", "given.window", "given.ahead",
+                        "given.cap", "tile.e", "divides(tile.e, E)",
                         "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
@@ -598,7 +603,7 @@ KERNEL = runtime.Kernel(
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
-                    scalars=("cap", "scale", "window"),
+                    scalars=("cap", "scale", "window", "ahead"),
                     values=(
                         "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "E", "J", "D",
                         "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
@@ -606,7 +611,7 @@ KERNEL = runtime.Kernel(
                         "divides(next_power_of_2(J), J)", "next_power_of_2(J)",
                         "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "config.overlap",
                         "given.slope", "'' if config.cache == 'default' else 'evict_first'",
-                        "given.cap", "causal", "given.window", "dtype(T)",
+                        "given.cap", "causal", "given.window", "given.ahead", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
                     ),
                 ),
@@ -653,12 +658,12 @@ KERNEL = runtime.Kernel(
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
-                    scalars=("window", "cap", "scale"),
+                    scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "J", "D", "E",
                         "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i", "config.overlap",
                         "tile.j", "given.slope", "tile.d", "divides(tile.d, D)", "config.stages",
-                        "causal", "given.window", "given.cap", "with_lse",
+                        "causal", "given.window", "given.ahead", "given.cap", "with_lse",
                         "'evict_first' if config.cache == 'bypass' else ''", "tile.e",
                         "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",

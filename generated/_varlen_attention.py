@@ -2,6 +2,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
@@ -15,6 +16,10 @@ def varlen_attention(
     cu_k: torch.Tensor,
     scale: float | None = None,
     causal: bool = True,
+    window: int | None = None,
+    cap: float | None = None,
+    slope: torch.Tensor | None = None,
+    ahead: int | None = None,
     *,
     o: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -28,6 +33,10 @@ def varlen_attention(
         cu_k: i32[B + 1], rising from 0 to at most L
         scale: float, D ** -0.5 by default
         causal: a compile-time option
+        window: int, optional
+        cap: float, optional
+        slope: f32[G * R], optional
+        ahead: int, optional
 
     Returns, or writes into the buffers passed as:
         o: T[N, G * R, E]
@@ -35,19 +44,20 @@ def varlen_attention(
     Types:
         T: f16, bf16
     """
-    return KERNEL((q, k, v, cu_q, cu_k, o), (scale,), (causal,))
+    return KERNEL((q, k, v, cu_q, cu_k, slope, o), (scale, window, cap, ahead), (causal,))
 
 
-@triton.jit(do_not_specialize=["G", "split_t", "N", "L"])
+@triton.jit(do_not_specialize=["window", "ahead", "G", "split_t", "N", "L"])
 def varlen_attention_row(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, o_ptr,
-    scale: tl.float32,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, o_stride_0, o_stride_1, o_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
     G, e_tiles, E, b_tiles, t_part_tiles, D, split_t, N, L,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr,
-    EVICT: tl.constexpr, causal: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -73,7 +83,10 @@ def varlen_attention_row(
     cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
     cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0).to(INT)
 
-    # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
+
+    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     quotient = h // R
     for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
@@ -82,14 +95,17 @@ def varlen_attention_row(
         total_2_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
         total_3_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
 
-        # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
         q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
         q = tl.load(q_ptrs, t_mask & h_mask & d_mask & (t >= 0) & (t < N)).to(tl.float32)
+
+        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+        pos = cu_k_2 - (cu_q_2 - t)
         for j_start in tl.range(cu_k, cu_k_2, BLOCK_J, num_stages=STAGES):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
             j_mask = j < cu_k_2
 
-            # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
             k_ptrs = k_ptr + j * k_stride_0 + quotient * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, j_mask & h_mask & d_mask & (j >= 0) & (j < L)).to(tl.float32)
 
@@ -97,16 +113,17 @@ def varlen_attention_row(
             v_ptrs = v_ptr + j * v_stride_0 + quotient * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, j_mask & h_mask & e_mask & (j >= 0) & (j < L), eviction_policy=EVICT).to(tl.float32)
 
-            # let seen = j - cu_k[b + 1] <= t - cu_q[b + 1] or not causal
-            seen = (j - cu_k_2 <= t - cu_q_2) | (not causal)
-
-            # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
             total_4 = kl.sum(tl.where(d_mask, q * k, 0.0), 3)
-            s = scale * total_4
-            score = tl.where(j_mask & seen, s, float("-inf"))
+            z = scale * total_4
+
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+            s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
+            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
             peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
             total_2_acc = total_2_acc * rescale + weight
-            total_3_acc = total_3_acc * rescale + tl.where(j_mask & seen, weight * v, 0.0)
+            total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight * v, 0.0)
         total_2 = kl.sum(total_2_acc, 1)
         total_3 = kl.sum(total_3_acc, 1)
 
@@ -115,16 +132,17 @@ def varlen_attention_row(
         tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["G", "split_t", "L", "N"])
+@triton.jit(do_not_specialize=["window", "ahead", "G", "split_t", "L", "N"])
 def varlen_attention_looped(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, o_ptr,
-    scale: tl.float32,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, o_stride_0, o_stride_1, o_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
     G, e_tiles, E, b_tiles, t_part_tiles, split_t, L, D, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -148,7 +166,10 @@ def varlen_attention_looped(
     cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
     cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0).to(INT)
 
-    # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
+
+    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     quotient = h // R
     for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
@@ -156,6 +177,9 @@ def varlen_attention_looped(
         peak = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
         total_2_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
         total_3_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+
+        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+        pos = cu_k_2 - (cu_q_2 - t)
         for j_start in range(cu_k, cu_k_2, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
             j_mask = j < cu_k_2
@@ -168,7 +192,7 @@ def varlen_attention_looped(
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                 d_mask = (d < D) | EVEN_D
 
-                # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask & (t >= 0) & (t < N)).to(tl.float32)
                 k_ptrs = k_ptr + j * k_stride_0 + quotient * k_stride_1 + d * k_stride_2
@@ -176,15 +200,16 @@ def varlen_attention_looped(
                 total_4_acc += tl.where(d_mask, q * k, 0.0)
             total_4 = kl.sum(total_4_acc, 3)
 
-            # let seen = j - cu_k[b + 1] <= t - cu_q[b + 1] or not causal
-            seen = (j - cu_k_2 <= t - cu_q_2) | (not causal)
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            z = scale * total_4
 
-            # let s = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            s = scale * total_4
-            score = tl.where(j_mask & seen, s, float("-inf"))
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+            s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
+            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
             peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
             total_2_acc = total_2_acc * rescale + weight
-            total_3_acc = total_3_acc * rescale + tl.where(j_mask & seen, weight * v, 0.0)
+            total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight * v, 0.0)
         total_2 = kl.sum(total_2_acc, 1)
         total_3 = kl.sum(total_3_acc, 1)
 
@@ -196,7 +221,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="d8aa77b15f15",
+    code="78c2b3527873",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -211,10 +236,14 @@ KERNEL = runtime.Kernel(
             runtime.Tensor("v", "T", ("L", "G", "E")),
             runtime.Tensor("cu_q", "i32", ("B + 1",)),
             runtime.Tensor("cu_k", "i32", ("B + 1",)),
+            runtime.Tensor("slope", "f32", ("G * R",), optional=True),
             runtime.Tensor("o", "T", ("N", "G * R", "E"), role="output", cleared="True"),
         ),
         scalars=(
             runtime.Scalar("scale", "f32", default="float(D) ** -0.5"),
+            runtime.Scalar("window", "i32", optional=True),
+            runtime.Scalar("cap", "f32", optional=True),
+            runtime.Scalar("ahead", "i32", optional=True),
         ),
         options=(
             runtime.Option("causal", True),
@@ -262,15 +291,16 @@ KERNEL = runtime.Kernel(
                     programs="tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B, 1) * tiles(split.t, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "o"),
-                    scalars=("scale",),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o"),
+                    scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "G", "tiles(E, tile.e)", "E", "tiles(B, 1)", "tiles(split.t, 1)", "D",
                         "split.t", "N", "L", "dtype(call.int)", "tile.h", "R", "tile.e",
                         "divides(tile.e, E)", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
-                        "config.overlap", "tile.t", "tile.j",
-                        "'' if config.cache == 'default' else 'evict_first'", "causal", "config.stages",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "config.overlap", "tile.t", "tile.j", "given.slope",
+                        "'' if config.cache == 'default' else 'evict_first'", "causal", "given.window",
+                        "given.ahead", "given.cap", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
@@ -315,15 +345,15 @@ KERNEL = runtime.Kernel(
                     programs="tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(B, 1) * tiles(split.t, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "o"),
-                    scalars=("scale",),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o"),
+                    scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "G", "tiles(E, tile.e)", "E", "tiles(B, 1)", "tiles(split.t, 1)", "split.t",
                         "L", "D", "N", "dtype(call.int)", "tile.h", "R", "tile.e", "divides(tile.e, E)",
-                        "config.overlap", "tile.t", "tile.j",
+                        "config.overlap", "tile.t", "tile.j", "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'", "tile.d",
-                        "divides(tile.d, D)", "config.stages", "causal", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "divides(tile.d, D)", "config.stages", "causal", "given.window", "given.ahead",
+                        "given.cap", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

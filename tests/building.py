@@ -10,6 +10,7 @@ import torch
 from kdsl.emit import render_package, write_package
 from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.launches import plan_launches
 from kdsl.semantics import Program, load_files, load_text
 from kdsl.tuning.checking import check_variants
@@ -17,7 +18,7 @@ from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.trial import Trial
 
 ROOT = Path(__file__).parent.parent
-H100 = {"gpu.sms": 132, "gpu.warp_size": 32, "gpu.overlaps": True, "gpu.tile": 2048}
+H100 = Device("NVIDIA H100 80GB HBM3", 132, 32, 2048, 232448, nvidia_target(90)).values
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Built:
     def compile(self, name, inputs):
         """Compiles each variant's H100 default, since the interpreter accepts code that the compiler does not."""
         trial = self.trial(name, inputs)
-        values = trial.binding.values | H100
+        values = trial.binding.known | H100
         compiled = []
         for variant in trial.built.variants:
             if (config := configs.variant_default(variant, values)) is not None:

@@ -55,6 +55,9 @@ def _variant(variant: Variant) -> Iterator[str]:
 
 def _launch(launch: Launch) -> Iterator[str]:
     stage = launch.stage
+    if launch.body is not None:
+        yield from launch.body.describe()
+        return
     grid = ", ".join(f"{'tiles of ' * (index in launch.tiles)}{index.name}" for index in stage.grid)
     held = tuple(index for index in stage.indices if index in stage.held)
     yield f"launch over {grid or 'one program'}" + (f", holding {show_domain(held)}" if held else "")

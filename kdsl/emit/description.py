@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from kdsl.emit.function import program_count
 from kdsl.emit.templates import python_literal
+from kdsl.emit.written import Written
 from kdsl.schedules.formulas import formula
-from kdsl.schedules.plan import INT_ELEMENT, Plan, Variant
+from kdsl.schedules.plan import INT_ELEMENT, Launch, Plan, Variant
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Tensor
 from kdsl.semantics.kernel import Gradient, Kernel
@@ -41,13 +43,29 @@ def describe_signature(plan: Plan) -> dict[str, list[str]]:
 def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "name": variant.name,
+        "applies": variant.applies,
         "preferred": variant.preferred,
+        "needs_table": variant.needs_table,
         "knobs": [_call("Knob", knob.name, knob.values, knob.default) for knob in variant.knobs],
         "terms": list(map(python_literal, variant.terms.items())),
         "legal": list(map(python_literal, variant.legal)),
         "sensible": list(map(python_literal, variant.sensible)),
         "scratch": [_tensor(each.tensor, "True" if each.zeroed else None) for each in variant.scratch],
         "launches": launches,
+    }
+
+
+def describe_launch(launch: Launch, function: Written) -> dict[str, Any]:
+    return {
+        "function": function,
+        "programs": program_count(launch),
+        "warps": launch.warps,
+        "overlaps": launch.starts_early,
+        "options": list(map(python_literal, launch.options)),
+        "descriptors": [
+            _call("Descriptor", python_name(view.tensor.name), when, view.shape, view.strides, view.block, view.offset)
+            for view, when in function.descriptors
+        ],
     }
 
 

@@ -9,27 +9,28 @@ from kdsl.emit.operators import both
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.stores import Stores
+from kdsl.emit.templates import template
 from kdsl.emit.values import Values
+from kdsl.emit.written import Written, written
 from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, times
 from kdsl.schedules.plan import Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, Reduce, walk
-from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import Text, call
 
 # Globals that generated kernels use, and one that Triton's interpreter adds.
-RESERVED = ("tl", "kl", "libdevice", "triton", "range", "float", "interpreter_semantic")
+RESERVED = ("tl", "kl", "gl", "gluon", "hopper", "libdevice", "triton", "range", "float", "interpreter_semantic")
 # Triton binds arguments with a function that has the kernel's parameters, and these names of its own.
-_BINDER_NAMES = ("options", "params", "specialization", "specialize_impl", "backend")
+BINDER_NAMES = ("options", "params", "specialization", "specialize_impl", "backend")
 
 
-def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> steps.Function:
+def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
     return _FunctionWriter(plan, launch).write(name, summary)
 
 
 def program_count(launch: Launch) -> Formula:
-    count = times(_tile_count(index, launch) for index in launch.stage.grid)
+    count = launch.programs or times(_tile_count(index, launch) for index in launch.stage.grid)
     needed = build.any_of(equation.target.condition for equation in launch.stage.equations)
     return count if needed is TRUE else f"{count} if {formula(needed)} else 0"
 
@@ -40,7 +41,7 @@ def _tile_count(index: Index, launch: Launch) -> Formula:
 
 class _FunctionWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
-        namer = Namer(RESERVED + _BINDER_NAMES)
+        namer = Namer(RESERVED + BINDER_NAMES)
         self.launch = launch
         self.parameters = Parameters(plan.kernel, launch.stage, namer)
         self.scopes = Scopes(namer)
@@ -48,7 +49,7 @@ class _FunctionWriter:
         self._stores = Stores(launch, self.parameters, self.values)
         self._accumulators: list[Accumulators] = []
 
-    def write(self, name: str, summary: str) -> steps.Function:
+    def write(self, name: str, summary: str) -> Written:
         stage, parameters = self.launch.stage, self.parameters
         program = self.scopes.name("pid")
         reorders = "order" in self.launch.knobs
@@ -60,7 +61,7 @@ class _FunctionWriter:
         self._follow_previous_launch(block)
         self._block(block)
         reversed_if = parameters.constant("OUTER_FIRST", "config.order == 'outer'") if reorders else None
-        return steps.Function(
+        function = steps.Function(
             name,
             summary,
             parameters.groups(),
@@ -70,10 +71,8 @@ class _FunctionWriter:
             reversed_if,
             parameters.int_type,
             self.scopes.current.body,
-            [python_name(tensor.name) for tensor in parameters.tensors],
-            [python_name(scalar.name) for scalar in parameters.scalars],
-            [*parameters.runtime.values(), *parameters.constants.values()],
         )
+        return written(name, template("nest.jinja").module.function(function), parameters)  # type: ignore[attr-defined]
 
     def _bind_grid_index(self, index: Index, counted: bool) -> steps.GridAxis:
         count = self.parameters.value(f"{index.name}_tiles", _tile_count(index, self.launch)) if counted else ""

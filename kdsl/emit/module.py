@@ -4,11 +4,13 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from kdsl.emit.description import describe_gradient, describe_signature, describe_variant
+from kdsl.emit import stream
+from kdsl.emit.description import describe_gradient, describe_launch, describe_signature, describe_variant
 from kdsl.emit.entry import make_entry
-from kdsl.emit.function import RESERVED, program_count, write_function
+from kdsl.emit.function import RESERVED, write_function
 from kdsl.emit.names import Namer
 from kdsl.emit.templates import template
+from kdsl.emit.written import Writer
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
@@ -16,6 +18,7 @@ from kdsl.semantics.names import python_name
 PACKAGE_FORMAT = 1
 _MODULE_GLOBALS = (*RESERVED, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
 _PURPOSES = {"merge": "Merges the partial results", "copy": "Copies what will be overwritten"}
+_WRITERS: dict[type, Writer] = {type(None): write_function, **stream.WRITERS}  # by the type of a launch's body
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,9 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         launches = []
         for launch in variant.launches:
             name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
-            function = write_function(plan, launch, name, _summary(variant, launch))
-            sources.append(template("nest.jinja").module.function(function))  # type: ignore[attr-defined]
-            launches.append(
-                {
-                    "function": function,
-                    "programs": program_count(launch),
-                    "warps": launch.warps,
-                    "overlaps": launch.starts_early,
-                }
-            )
+            function = _WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch))
+            sources.append(function.source)
+            launches.append(describe_launch(launch, function))
         variants.append(describe_variant(variant, launches))
     description = template("description.jinja").render(
         signature=describe_signature(plan),
@@ -58,6 +54,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
     text = template("module.py.jinja").render(
         spec="".join(filter(str.isprintable, spec)),
         uses_libdevice="libdevice." in triton_code,
+        uses_gluon="@gluon." in triton_code,
         uses_language="kl." in triton_code,
         entry=entry,
         functions=sources,

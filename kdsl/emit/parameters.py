@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kdsl.emit.names import Namer
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import INT_ELEMENT, Formula, Stage
+from kdsl.schedules.views import View
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import TRUE, Expr, Given, Knob, Op, Option, Scalar, Size, Tensor, Variable, walk
 from kdsl.semantics.kernel import Kernel
@@ -44,6 +45,7 @@ class Parameters:
         self.scalars: dict[Scalar, str] = {}
         self.runtime: dict[str, Formula] = {}
         self.constants: dict[str, Formula] = {}
+        self.descriptors: dict[tuple[View, Formula], str] = {}
         self._named: dict[tuple[str, Formula], str] = {}
         self.int_type = self.constant("INT", "dtype(call.int)")
 
@@ -52,6 +54,13 @@ class Parameters:
             strides = tuple(self._namer.claim(f"{tensor.name}_stride_{at}") for at in range(len(tensor.shape)))
             self.pointers[tensor] = Pointer(self._namer.claim(f"{tensor.name}_ptr"), strides)
         return self.pointers[tensor]
+
+    def descriptor(self, view: View, when: Formula) -> str:
+        """The function gets None unless `when` holds."""
+        if (view, when) not in self.descriptors:
+            self.pointer(view.tensor)
+            self.descriptors[view, when] = self._namer.claim(f"{view.tensor.name}_desc")
+        return self.descriptors[view, when]
 
     def variable(self, node: Variable) -> str:
         if isinstance(node, Knob):
@@ -108,6 +117,7 @@ class Parameters:
             [stride for tensor in self.tensors for stride in self.pointers[tensor].strides],
             list(self.runtime),
             [f"{name}: tl.constexpr" for name in self.constants],
+            list(self.descriptors.values()),
         ]
 
     def unspecialized(self) -> list[str]:

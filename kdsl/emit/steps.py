@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,3 @@ class Function:
     reversed_if: str | None
     int_type: str
     body: list[Step]
-    # What the runtime passes: pointers, scalars, each tensor's strides, then the values of these formulas.
-    tensors: list[str] = field(default_factory=list)
-    scalars: list[str] = field(default_factory=list)
-    formulas: list[str] = field(default_factory=list)

@@ -157,7 +157,7 @@ class Values:
             case Cast(element, value):
                 rounded = operators.narrowed(self.tensor(value), value, element, self._parameters.element(element))
                 return operators.widened(rounded, element, self._parameters.int_type)
-            case Select(condition, then, otherwise) if self._is_compile_time(condition):
+            case Select(condition, then, otherwise) if self.is_compile_time(condition):
                 return printing.conditional(self.text(condition), self.text(then), self.text(otherwise))
             case Select(condition, then, otherwise):
                 return call("tl.where", self.text(condition), self.text(then), self.text(otherwise))
@@ -170,7 +170,7 @@ class Values:
                 if self._is_tensor(value):
                     return method(self.text(value), "to", self.dtype(node))
                 return call("tl.cast", self.text(value), self.dtype(node))
-            case Op("and" | "or" | "not" as op, args) if self._is_compile_time(node):
+            case Op("and" | "or" | "not" as op, args) if self.is_compile_time(node):
                 return printing.apply(op, *map(self.text, args))
             case Op(op, (left, Const(str(name)))) if self._parameters.is_type(left):
                 return printing.apply(op, self.text(left), Text(TRITON_TYPES[name]))
@@ -185,14 +185,14 @@ class Values:
             return True
         match node:
             case Select(condition, then, otherwise):
-                return not self._is_compile_time(condition) or (self._is_tensor(then) and self._is_tensor(otherwise))
+                return not self.is_compile_time(condition) or (self._is_tensor(then) and self._is_tensor(otherwise))
             case Op("float" | "int"):
                 return True
-            case Op(_, args) if not self._is_compile_time(node):
+            case Op(_, args) if not self.is_compile_time(node):
                 return any(map(self._is_tensor, args))
         return False
 
-    def _is_compile_time(self, node: Expr) -> bool:
+    def is_compile_time(self, node: Expr) -> bool:
         """Whether Python itself works out the value while Triton compiles."""
         match node:
             case Const() | Option() | Given():
@@ -201,6 +201,6 @@ class Values:
                 return (
                     op in printing.PRECEDENCE
                     and op not in ("/", "//", "%", "**", "<<", ">>")
-                    and all(map(self._is_compile_time, args))
+                    and all(map(self.is_compile_time, args))
                 )
         return False

@@ -1,6 +1,6 @@
 """All that generated packages import. These names, and `kdsl.runtime.language`, are package format 1."""
 
-from kdsl.runtime.description import Gradient, Knob, Launch, Option, Scalar, Signature, Tensor, Variant
+from kdsl.runtime.description import Descriptor, Gradient, Knob, Launch, Option, Scalar, Signature, Tensor, Variant
 from kdsl.runtime.kernel import Kernel
 
-__all__ = ["Gradient", "Kernel", "Knob", "Launch", "Option", "Scalar", "Signature", "Tensor", "Variant"]
+__all__ = ["Descriptor", "Gradient", "Kernel", "Knob", "Launch", "Option", "Scalar", "Signature", "Tensor", "Variant"]

@@ -32,7 +32,8 @@ class Binding:
     @cached_property
     def known(self) -> dict[str, Any]:
         """What formulas may use, before any knob is set."""
-        return self.values | self.gpu.values
+        layouts = {f"{fact}.{name}": n for name, each in self.layouts.items() for fact, n in each.facts().items()}
+        return self.values | layouts | self.gpu.values
 
 
 def bind(

@@ -48,6 +48,8 @@ def tuned_choices(
             suits = configs.is_sensible if distance else configs.is_legal
             if distance <= tables.FARTHEST and variant is not None and suits(variant, entry.config, binding.known):
                 stale = entry.staleness(code)
+                if stale and variant.needs_table:
+                    continue
                 reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(entry.config, "tuned" if is_own else "sibling", reason)
 
@@ -55,7 +57,7 @@ def tuned_choices(
 def pinned_choice(pin: Config, variants: tuple[Variant, ...], binding: Binding) -> Choice | None:
     """Knobs that the pin leaves out take their defaults. None if it is not legal for this call."""
     variant = configs.variant_of(pin, variants)
-    if variant is None:
+    if variant is None or not configs.applies(variant, binding.known):
         return None
     config = configs.with_defaults(variant, pin, binding.known)
     if not configs.is_legal(variant, config, binding.known):

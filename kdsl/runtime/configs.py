@@ -32,8 +32,12 @@ def with_knobs(variant: Variant, config: Config, values: Values) -> dict[str, An
     return _Known(variant, {**values, **{knob.variable: config[knob.name] for knob in variant.knobs}})
 
 
+def applies(variant: Variant, values: Values) -> bool:
+    return _all_hold((variant.applies,), _Known(variant, values))
+
+
 def is_legal(variant: Variant, config: Config, values: Values) -> bool:
-    if any(not _offers(knob, config.get(knob.name)) for knob in variant.knobs):
+    if not applies(variant, values) or any(not _offers(knob, config.get(knob.name)) for knob in variant.knobs):
         return False
     return _all_hold(variant.legal, with_knobs(variant, config, values))
 
@@ -65,7 +69,8 @@ def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
 
 def default_config(variants: tuple[Variant, ...], values: Values) -> Config | None:
     """The first preferred variant's default. None if a spec's `tune` block rules out everything."""
-    for variant in sorted(variants, key=lambda each: not evaluate(each.preferred, values)):
+    offered = [variant for variant in variants if not variant.needs_table and applies(variant, values)]
+    for variant in sorted(offered, key=lambda each: not evaluate(each.preferred, _Known(each, values))):
         if (config := variant_default(variant, values)) is not None:
             return config
     return None
@@ -73,6 +78,8 @@ def default_config(variants: tuple[Variant, ...], values: Values) -> Config | No
 
 def variant_default(variant: Variant, values: Values) -> Config | None:
     """The knobs' defaults, or the legal configuration nearest to them."""
+    if not applies(variant, values):
+        return None
     chosen = with_defaults(variant, {}, values)
     if is_legal(variant, chosen, values):
         return chosen

@@ -67,8 +67,20 @@ class Knob:
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A view of one of a launch's tensors, in elements, for the copy engine. It is None unless `when` holds."""
+
+    tensor: str
+    when: Formula
+    shape: tuple[Formula, ...]
+    strides: tuple[Formula, ...]
+    block: tuple[Formula, ...]
+    offset: Formula
+
+
+@dataclass(frozen=True)
 class Launch:
-    """The function takes the tensors' pointers, the scalars, each tensor's strides, then the values.
+    """The function takes the tensors' pointers, the scalars, each tensor's strides, the values, then the descriptors.
 
     A folded dimension that has no single stride gets a tuple: (stride, size, stride, size, stride...), outermost
     first. In a call that needs 64-bit addresses, every integer is passed in 64 bits.
@@ -81,6 +93,8 @@ class Launch:
     tensors: tuple[str, ...]
     scalars: tuple[str, ...]
     values: tuple[Formula, ...]
+    descriptors: tuple[Descriptor, ...] = ()
+    options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
 
 
 @dataclass(frozen=True)
@@ -93,3 +107,5 @@ class Variant:
     launches: tuple[Launch, ...]
     scratch: tuple[Tensor, ...] = ()
     terms: tuple[tuple[str, Formula], ...] = ()  # names for formulas that the others use
+    applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
+    needs_table: bool = False  # it runs only if pinned, or from an entry measured on this code with this Triton

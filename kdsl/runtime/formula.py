@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
-from kdsl.runtime.dtypes import TRITON_TYPES
+from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES
 
 Values = Mapping[str, Any]
 _Evaluator = Callable[[Values], Any]
@@ -67,6 +67,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cdiv": _cdiv,
     "next_power_of_2": _next_power_of_2,
     "dtype": TRITON_TYPES.__getitem__,
+    "bytes_of": lambda name: TORCH_TYPES[name].itemsize,
+    # Whether the copy engine can step along an outer dimension.
+    "describable": lambda length, stride, size: (
+        length == 1 or (1 < length < 2**31 and stride > 0 == stride * size % 16)
+    ),
     # How many tiles cover a range, and whether they do so with no lane to spare.
     "tiles": lambda length, tile: _cdiv(max(length, 0), tile),
     "divides": lambda tile, length: length > 0 and length % tile == 0,

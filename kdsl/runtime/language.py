@@ -82,6 +82,28 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`narrow` for a value as it was loaded."""
+    if x.dtype == dtype or (x.dtype.is_fp8() and dtype.is_standard_floating()):
+        return x.to(dtype)
+    else:
+        return narrow(x.to(widest(x.dtype)), dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, FAST: tl.constexpr = False) -> tl.tensor:
+    """`total + a @ b`, where `total` may be None. Factors that do not share a narrow type go through f32."""
+    if a.dtype != b.dtype or a.dtype == tl.float32 or (a.dtype.is_int() and a.dtype != tl.int8):
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
+    elif a.dtype == tl.int8:
+        return tl.dot(a, b, total, out_dtype=tl.int32)
+    elif a.dtype.is_fp8() and not FAST:
+        return tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Multiplies by the reciprocal, then corrects by the remainder. Where lanes share `b`, that beats `div_rn`."""
     scale = tl.where(tl.abs(b) < 2.0**-100, 2.0**64, 1.0)  # or the reciprocal could overflow
@@ -201,6 +223,24 @@ def keep_best(
 def first_best(best: tl.tensor, first: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     greatest = (best == max(best, axis)) | (best != best)
     return min(tl.where(greatest, first, highest(first.dtype)), axis)
+
+
+@triton.jit
+def find_segment(
+    offsets: tl.tensor, stride: tl.tensor, count: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which of `count` segments owns a tile, and the tile's number in it. Each step of the offsets is `ROWS` rows.
+
+    Segment `b` owns the tiles from `offsets[b] * ROWS // BLOCK + b` on, of which the last may be empty.
+    """
+    low, first = tile * 0, tile * 0
+    high = low + count
+    while high - low > 1:
+        middle = (low + high) // 2
+        start = tl.load(offsets + middle * stride).to(tile.dtype) * ROWS // BLOCK + middle
+        high = tl.where(start <= tile, high, middle)
+        low, first = tl.where(start <= tile, middle, low), tl.where(start <= tile, start, first)
+    return low, tile - first
 
 
 @triton.jit

@@ -7,9 +7,10 @@ from typing import Any
 
 from kdsl.runtime.binding import Binding, element_type, exists
 from kdsl.runtime.configs import Config, with_knobs
-from kdsl.runtime.description import Launch, Signature, Tensor, Variant
+from kdsl.runtime.description import Descriptor, Launch, Signature, Tensor, Variant
 from kdsl.runtime.formula import Values, evaluate
 from kdsl.runtime.internals.compiler import Pointer, Request
+from kdsl.runtime.internals.descriptors import Box
 from kdsl.runtime.layout import Layout
 
 # Short of 2 ** 31 by more than a loop's last step can overshoot.
@@ -58,12 +59,28 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
                 rank = len(tensors[name].shape)
                 args += layouts[name].kernel_strides(rank, tensors[name].folded) if name in layouts else [0] * rank
             args += [evaluate(each, values) for each in launch.values]
+            args += [_box(each, launch, layouts, values) for each in launch.descriptors]
+            options = tuple((name, evaluate(each, values)) for name, each in launch.options)
             warps, overlaps = evaluate(launch.warps, values), evaluate(launch.overlaps, values)
-            steps.append(Step(launch, programs, Request(launch.function, tuple(args), warps, overlaps, wide)))
+            request = Request(launch.function, tuple(args), warps, overlaps, wide, options)
+            steps.append(Step(launch, programs, request))
     cleared = (
         name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)
     )
     return Program(tuple(tensors.values()), layouts, tuple(cleared), tuple(steps))
+
+
+def _box(descriptor: Descriptor, launch: Launch, layouts: dict[str, Layout], values: Values) -> Box | None:
+    if not evaluate(descriptor.when, values):
+        return None
+    shape, strides, block = (
+        tuple(evaluate(each, values) for each in group)
+        for group in (descriptor.shape, descriptor.strides, descriptor.block)
+    )
+    # The stride of a dimension of one element never counts, but is still checked.
+    strides = (*(step if n > 1 else 16 for n, step in zip(shape[:-1], strides, strict=False)), strides[-1])
+    dtype, offset = layouts[descriptor.tensor].dtype, evaluate(descriptor.offset, values)
+    return Box(launch.tensors.index(descriptor.tensor), dtype, shape, strides, offset, block)
 
 
 def _is_wide(signature: Signature, binding: Binding, scratch: list[tuple[int, ...]], values: Values) -> bool:

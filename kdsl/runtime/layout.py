@@ -39,6 +39,15 @@ class Layout:
     def has_strided_rows(self) -> bool:
         return len(self.shape) > 1 and self.shape[-1] > 1 and self.strides[-1] != 1
 
+    def facts(self) -> dict[str, int]:
+        """For formulas. Dimensions count from the last, and `foldedN` is the stride of the Nth and all before it."""
+        facts = {"aligned": self.aligned, "bytes": self.dtype.itemsize}
+        pairs = list(zip(self.shape, self.strides, strict=True))
+        for place in range(1, len(pairs) + 2):
+            stride = _fold(pairs[: len(pairs) + 1 - place])
+            facts[f"folded{place}"] = stride if isinstance(stride, int) else -1
+        return facts | {f"stride{place}": step if n > 1 else 0 for place, (n, step) in enumerate(pairs[::-1], 1)}
+
     def filled(self, values: torch.Tensor) -> torch.Tensor:
         """A new tensor that is laid out this way. Along a dimension of stride 0 it holds the first value."""
         start = 0 if self.aligned else 1

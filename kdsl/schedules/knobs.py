@@ -7,9 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, times
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Stage, Strided, Tiling, Variant, is_part
+from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.stages import holding
 from kdsl.schedules.tiling import tile_stage
 from kdsl.schedules.variants import Arrangement
 from kdsl.semantics.expr import Index, Load, walk
+from kdsl.semantics.kernel import Equation
 
 _TILES = tuple(2**power for power in range(15))
 _SPLITS = tuple(2**power for power in range(11))
@@ -27,6 +30,7 @@ _SHORT_COLUMN = 16
 _UNKNOWN_EXTENT = "128"
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
+OVERLAP_IS_LEGAL = "gpu.overlaps or config.overlap == 'none'"
 _ELEMENTS = "launch.elements"
 _THREADS = "config.warps * gpu.warp_size"
 
@@ -43,10 +47,28 @@ def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Vari
         scratch + arrangement.scratch,
         (*space.knobs(tuned), _overlap_knob(launches)),
         {_ELEMENTS: largest(each for launch in tuned for each in _footprints(launch.tiling, launch.tiles))},
-        (_fits(launches), f"{_THREADS} <= 1024", "gpu.overlaps or config.overlap == 'none'"),
+        (_fits(launches), f"{_THREADS} <= 1024", OVERLAP_IS_LEGAL),
         space.sensible(),
         _preferred(arrangement.name, tuned),
     )
+
+
+def with_merges(
+    launch: Launch, merging: Equations, rewriter: Rewriter, width: int = _MERGE_WIDTH
+) -> tuple[tuple[Launch, ...], tuple[KnobRange, ...]]:
+    """A launch that has a body, then launches for rectangular equations that merge its parts, and their knobs.
+
+    The knobs include `overlap`, which needs `OVERLAP_IS_LEGAL`.
+    """
+    space, groups = _Space(), dict[frozenset[Index], list[Equation]]()
+    for equation in merging:
+        groups.setdefault(frozenset(equation.indices), []).append(equation)
+    stages = (holding(Stage("merge", tuple(each), each[0].indices), is_part, rewriter) for each in groups.values())
+    launches = (launch, *(space.add_launch(*tile_stage(stage)) for stage in stages))
+    modes = ("none", "within", "late", "early") if merging else ("none", "late", "early")
+    overlap = KnobRange("overlap", modes, "'late' if gpu.overlaps else 'none'")
+    knobs = (*(replace(knob, default=str(width)) for knob in space.counts.values()), overlap)
+    return tuple(map(_overlapped, launches, (*launches[1:], None))), knobs
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics.dtypes import Element
@@ -38,10 +39,11 @@ class Stage:
     equations: tuple[Equation, ...]
     grid: tuple[Index, ...]
     held: frozenset[Index] = frozenset()
+    derived: tuple[Expr, ...] = ()  # what a launch's body works out beside the equations, such as loop bounds
 
     @cached_property
     def expressions(self) -> tuple[Expr, ...]:
-        return expressions_of(self.equations)
+        return (*expressions_of(self.equations), *self.derived)
 
     @cached_property
     def indices(self) -> tuple[Index, ...]:
@@ -75,6 +77,21 @@ class Tiling:
         return 1 + max(self.dimensions.values(), default=-1)
 
 
+class Body(Protocol):
+    """The work of a launch that has a template of its own."""
+
+    def describe(self) -> Iterable[str]:
+        """Lines for `kdsl explain`."""
+
+
+class Missed(Exception):
+    """A kernel has the look of a fast schedule's work, but cannot use it."""
+
+    def __init__(self, node: Expr, reason: str) -> None:
+        super().__init__(reason)
+        self.node, self.reason = node, reason
+
+
 @dataclass(frozen=True)
 class Launch:
     stage: Stage
@@ -84,6 +101,9 @@ class Launch:
     knobs: frozenset[str]  # which of stages, cache and order it obeys
     overlap: Formula = "config.overlap"  # what its code does about overlapping
     starts_early: Formula = "config.overlap != 'none' and config.overlap != 'within'"
+    body: Body | None = None  # None for the loop nest of the map and reduce schedules
+    programs: Formula | None = None  # if not one for each tile of the grid
+    options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
 
 
 @dataclass(frozen=True)
@@ -110,6 +130,8 @@ class Variant:
     legal: tuple[Formula, ...]  # a configuration that fails one cannot run
     sensible: tuple[Formula, ...]  # one that fails these is not worth timing
     preferred: Formula  # when an untuned call should take this variant
+    applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
+    needs_table: bool = False  # it runs only where a table has verified it
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,12 @@ def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     return offered
 
 
+def fallback_arrangement(equations: Equations, rewriter: Rewriter) -> Arrangement:
+    """One that suits any size."""
+    looped = _looped(group_into_stages(equations, rewriter), rewriter)
+    return looped if is_race_free(looped.stages, rewriter.prover) else _snapshot(equations, rewriter)
+
+
 def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
     plain = group_into_stages(equations, rewriter)
     if all(set(stage.indices) <= set(stage.grid) and not stage.reducers for stage in plain):
@@ -49,7 +55,11 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
     held = tuple(holding(stage, _any_index, rewriter) for stage in stages)
     if any(stage.held for stage in held) and columns is None:
         yield Arrangement("row", "each row is read once and held in registers", held)
-    yield Arrangement("looped", "each program loops along its rows", _looping(plain, rewriter))
+    yield _looped(plain, rewriter)
+
+
+def _looped(stages: list[Stage], rewriter: Rewriter) -> Arrangement:
+    return Arrangement("looped", "each program loops along its rows", _looping(stages, rewriter))
 
 
 def _any_index(_index: Index) -> bool:

@@ -50,7 +50,7 @@ def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
         return None
     summed = tuple(index for index in equation.indices if index not in kept)
     conditions = conjuncts(equation.predicate)
-    if any(not each.reach.isdisjoint(summed) for each in conditions) and not _is_dense(
+    if any(not each.reach.isdisjoint(summed) for each in conditions) and not is_dense(
         equation.subscripts, equation.target
     ):
         return None  # the condition may be what keeps the targets apart, or in range
@@ -93,7 +93,7 @@ def store_zeros_inline(equations: Equations, rewriter: Rewriter) -> Equations:
         if set(equation.indices) != set(equation.subscripts):
             return equation
         whole = _over_whole_rows(equation, rewriter)
-        if not _is_dense(whole.subscripts, whole.target):
+        if not is_dense(whole.subscripts, whole.target):
             return equation
         return replace(whole, value=build.select(whole.predicate, whole.value, ZERO), predicate=TRUE)
 
@@ -113,7 +113,7 @@ def _over_whole_rows(equation: Equation, rewriter: Rewriter) -> Equation:
     return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
 
 
-def _is_dense(subscripts: tuple[Expr, ...], tensor: Tensor) -> bool:
+def is_dense(subscripts: tuple[Expr, ...], tensor: Tensor) -> bool:
     return len(set(subscripts)) == len(subscripts) and all(
         isinstance(index, Index) and index.lo is ZERO and index.hi is size
         for index, size in zip(subscripts, tensor.shape, strict=True)
@@ -126,7 +126,7 @@ def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> F
     for equation in (equation for equation in equations if equation.target == output):
         if equation.accumulates or equation.predicate is not TRUE:
             return "True"
-        if not _is_dense(equation.subscripts, output) or set(equation.indices) != set(equation.subscripts):
+        if not is_dense(equation.subscripts, output) or set(equation.indices) != set(equation.subscripts):
             rectangular = all(index.is_rectangular for index in equation.indices)
             if not rectangular or len(determined_indices(equation, rewriter.prover)) < len(equation.indices):
                 return "True"

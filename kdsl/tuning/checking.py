@@ -41,6 +41,7 @@ def _finer(variant: Variant, config: Config, values: Values) -> Config:
         step = (
             -1 if knob.name.startswith("tile.") else 1 if knob.name.startswith("split.") or knob.name == "order" else 0
         )
+        step -= knob.name == "loads"  # from the copy engine to pointers
         at = min(max(knob.values.index(config[knob.name]) + step, 0), len(knob.values) - 1)
         if configs.is_legal(variant, changed := {**config, knob.name: knob.values[at]}, values):
             config = changed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import math
@@ -9,14 +10,14 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import triton
 
 from kdsl import runtime
 from kdsl.diagnostics import error
-from kdsl.runtime import configs, language, tables
+from kdsl.runtime import configs, tables
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals.compiler import Request
 from kdsl.tuning.executor import Executor, Opened
@@ -162,9 +163,12 @@ def _call_key(opened: Opened) -> str:
 
 def _code_of(variant: runtime.Variant) -> str:
     """Changes with what runs, but not with comments or the ranges of knobs, so a wider space keeps its measurements."""
-    launches = [
-        (re.sub(r"\n\s*#.*", "", each.function.src), each.programs, each.warps, each.overlaps, each.values)
-        for each in variant.launches
-    ]
-    helpers = Path(language.__file__).read_text(encoding="utf-8")
-    return hashlib.sha256(repr((launches, variant.scratch, helpers)).encode()).hexdigest()[:12]
+    launches = [replace(each, function=re.sub(r"\n\s*#.*", "", each.function.src)) for each in variant.launches]
+    return hashlib.sha256(repr((launches, variant.scratch, _helpers())).encode()).hexdigest()[:12]
+
+
+@functools.cache
+def _helpers() -> list[str]:
+    """The runtime's own Triton, which kernels call."""
+    texts = (path.read_text(encoding="utf-8") for path in sorted(Path(runtime.__file__).parent.rglob("*.py")))
+    return [text for text in texts if ".jit\n" in text]

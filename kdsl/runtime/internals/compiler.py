@@ -13,9 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
+from kdsl.runtime.internals.descriptors import for_compiling
 
 # The function takes the stream, the tuple's items, then the kernel's arguments with addresses for tensors.
 Launcher = tuple[Callable[..., None], tuple[Any, ...]]
@@ -42,11 +44,12 @@ class Request:
     warps: int
     overlaps: bool  # it may start before the launch ahead of it has ended
     wide: bool  # every integer is 64 bits
+    options: tuple[tuple[str, Any], ...] = ()
 
     def key(self, target: GPUTarget) -> tuple[Any, ...]:
         """Equal for requests that one binary serves."""
-        specialization = _binder(self.function, target)(*self.args)[1]
-        return self.function, target, repr(specialization), self.warps, self.overlaps, self.wide
+        specialization = _binder(self.function, target)(*for_compiling(self.function, self.args))[1]
+        return self.function, target, repr(specialization), self.warps, self.overlaps, self.wide, self.options
 
 
 def nvidia_target(capability: int) -> GPUTarget:
@@ -61,18 +64,18 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
         "enable_fp_fusion": True,
         "debug": triton.knobs.runtime.debug,
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
+        **dict(request.options),
     }
     if request.overlaps:  # another vendor's backend refuses the option
         options["launch_pdl"] = True
     with TRITON_LOCK:
-        bound, specialization, _ = _binder(function, target)(*request.args)
+        bound, specialization, _ = _binder(function, target)(*for_compiling(function, request.args))
         parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialization, options)
         if request.wide:
             signature = {name: _widened(kind) for name, kind in signature.items()}
         attributes = {path: value for path, value in attributes.items() if path not in constants}
-        return triton.compile(
-            ASTSource(function, signature, constants, attributes), target=target, options=vars(parsed)
-        )
+        source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
+        return triton.compile(source, target=target, options=vars(parsed))
 
 
 def resources(compiled: Any) -> tuple[int, int]:

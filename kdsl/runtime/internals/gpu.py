@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kdsl.runtime.internals.compiler import Launcher, Request, compile_request
+from kdsl.runtime.internals.descriptors import with_descriptors
 from kdsl.runtime.layout import Layout
 
 # A build of PyTorch without a GPU has neither.
@@ -36,11 +37,14 @@ class Device:
 
     @property
     def values(self) -> dict[str, int]:
-        overlaps = self.target is not None and self.target.backend == "cuda" and self.target.arch >= 90
+        capability = self.target.arch if self.target is not None and self.target.backend == "cuda" else 0
         return {
             "gpu.sms": self.multiprocessors,
             "gpu.warp_size": self.warp_size,
-            "gpu.overlaps": overlaps,
+            "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
+            "gpu.overlaps": capability >= 90,
+            "gpu.tma": capability >= 90 or self.target is None,
+            "gpu.shared_bytes": self.shared_bytes,
             "gpu.tile": self.tile,
         }
 
@@ -48,7 +52,7 @@ class Device:
 @functools.cache
 def describe(device: torch.device) -> Device:
     if device.type == "cpu":
-        return Device("interpreter", 1, 32, 32768, 0, None)
+        return Device("interpreter", 1, 32, 32768, 2**20, None)
     with torch.cuda.device(device):
         properties, target = torch.cuda.get_device_properties(device), triton.runtime.driver.active.get_current_target()
     shared = getattr(properties, "shared_memory_per_block_optin", 0) or properties.shared_memory_per_block
@@ -79,7 +83,8 @@ def launcher(request: Request, programs: int, device: torch.device) -> Launcher:
             compiled.run  # noqa: B018 (reading it loads the binary)
         _loaded.setdefault(key, compiled)
     compiled = _loaded[key]
-    run, unhooked = compiled.run, (compiled.packed_metadata, None, None, None)
+    run = compiled.run
+    unhooked: tuple[Any, ...] = (compiled.packed_metadata, None, None, None)
     if (
         triton.__version__.startswith("3.6.")
         and target
@@ -88,5 +93,6 @@ def launcher(request: Request, programs: int, device: torch.device) -> Launcher:
     ):
         # Straight to the C stub, past a Python wrapper that only finds that there is no scratch to allocate.
         flags = (run.launch_cooperative_grid, run.launch_pdl, None, None)
-        return functools.partial(run.launch, programs, 1, 1), (compiled.function, *flags, *unhooked)
-    return functools.partial(run, programs, 1, 1), (compiled.function, *unhooked)
+        run, unhooked = run.launch, (*flags, *unhooked)
+    launch = with_descriptors(run, (programs, 1, 1), compiled, request.function, request.args)
+    return launch, (compiled.function, *unhooked)

@@ -24,6 +24,7 @@ from kdsl.runtime import language
 from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES, TYPE_NAMES
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import Launcher, Pointer, Request
+from kdsl.runtime.internals.descriptors import Box
 
 _RAW_BITS = {TRITON_TYPES[name].name: TORCH_TYPES[name] for name in ("bf16", "e4m3", "e5m2")}
 _LIBDEVICE = {"tanh": np.tanh, "rint": np.rint, "pow": np.power, "fmod": np.fmod}
@@ -33,7 +34,12 @@ def launcher(request: Request, programs: int) -> Launcher:
     def launch(_stream: int, *args: Any) -> None:
         function = request.function
         with TRITON_LOCK, _patched(), np.errstate(all="ignore"):
-            values = [_argument(*each, request.wide) for each in zip(function.params, request.args, args, strict=True)]
+            values = [
+                _descriptor(value, args[value.pointer])
+                if isinstance(value, Box)
+                else _argument(parameter, described, value, request.wide)
+                for parameter, described, value in zip(function.params, request.args, args, strict=True)
+            ]
             interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
             for program in range(programs):
                 interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
@@ -59,6 +65,11 @@ def _argument(parameter: Any, described: Any, value: Any, wide: bool) -> Any:
     return _scalar(value, np.int32, tl.int32)
 
 
+def _descriptor(box: Box, address: int) -> Any:
+    base = _scalar(box.base(address), np.uint64, tl.pointer_type(TRITON_TYPES[TYPE_NAMES[box.dtype]]))
+    return tl.make_tensor_descriptor(base, list(box.shape), list(box.strides), list(map(tl.constexpr, box.block)))
+
+
 def _scalar(value: Any, storage: type, dtype: Any) -> Any:
     return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=storage), dtype), dtype)
 
@@ -79,6 +90,7 @@ def _patched() -> Iterator[None]:
         _mend_casts(scope)
         _mend_comparisons(scope)
         _mend_reductions(scope)
+        scope.set_attr(interpreter.InterpreterBuilder, "create_dot", _dot)
         scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
         scope.set_attr(interpreter.InterpreterBuilder, "create_broadcast", _broadcast)
         for name, function in _LIBDEVICE.items():
@@ -103,16 +115,25 @@ def _fused_multiply_add(_builder: Any, a: Any, b: Any, c: Any) -> Any:
     return interpreter.TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(np.float32), tl.float32)
 
 
+def _dot(_builder: Any, a: Any, b: Any, total: Any, *_precision: Any) -> Any:
+    product = np.matmul(_numbers(a).data, _numbers(b).data, dtype=total.data.dtype)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
+def _numbers(value: Any) -> Any:
+    """In f32, if NumPy lacks its type."""
+    if (stored := _RAW_BITS.get(value.dtype.scalar.name)) is None:
+        return value
+    return interpreter.TensorHandle(torch.from_numpy(np.array(value.data)).view(stored).float().numpy(), tl.float32)
+
+
 def _mend_casts(scope: Any) -> None:
-    """Generated kernels compute in f32, so casts are all that touch the narrow floats."""
+    """Generated kernels compute in f32, so casts and dots are all that touch the narrow floats."""
     builder = interpreter.InterpreterBuilder
     plain_cast = builder.cast_impl
 
     def cast(self: Any, source: Any, dtype: Any, _rounding: Any = None) -> Any:
-        if (stored := _RAW_BITS.get(source.dtype.scalar.name)) is not None:
-            source = interpreter.TensorHandle(
-                torch.from_numpy(np.array(source.data)).view(stored).float().numpy(), tl.float32
-            )
+        source = _numbers(source)
         if (stored := _RAW_BITS.get(dtype.scalar.name)) is None:
             return plain_cast(self, source, dtype)
         values = torch.from_numpy(np.array(source.data, dtype=np.float32))

@@ -1,0 +1,49 @@
+"""The operands of a dot. Each stays in the type that it was loaded as or cast to, which decides the dot's unit."""
+
+from collections.abc import Callable, Iterable
+
+from kdsl.emit import operators
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.values import Values
+from kdsl.schedules.operands import stored_operand, without_tf32
+from kdsl.semantics import printing
+from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Select
+from kdsl.semantics.printing import Text, call
+
+
+class Operands:
+    def __init__(self, parameters: Parameters, values: Values) -> None:
+        self._parameters = parameters
+        self._values = values
+
+    def tile(
+        self, node: Expr, indices: Iterable[Index], live: Expr = TRUE, fetch: Callable[[Load], Text] | None = None
+    ) -> Text:
+        """With a lane for each point of the indices' tiles, and 0 in those that are out of range or not `live`.
+
+        `fetch` takes the place of `tl.load` for an operand that `stored_operand` accepts.
+        """
+        node, indices, values = without_tf32(node), list(indices), self._values
+        if (load := stored_operand(node)) is not None:
+            tile = fetch(load) if fetch else self.load(load, indices, live)
+            return call("kl.convert", tile, self._parameters.element(node.element)) if isinstance(node, Cast) else tile
+        if isinstance(node, Select) and values.is_compile_time(node.condition):
+            sides = (self.tile(side, indices, live) for side in (node.then, node.otherwise))
+            return printing.conditional(values.text(node.condition), *sides)
+        source = node.value if isinstance(node, Cast) else node
+        mask = values.mask(indices, [live]) or Text("True")
+        tile = call("tl.where", mask, values.tensor(source), "0.0" if source.types == F32 else "0")
+        if isinstance(node, Cast):
+            return operators.narrowed(tile, source, node.element, self._parameters.element(node.element))
+        return tile
+
+    def load(self, node: Load, indices: Iterable[Index], live: Expr = TRUE) -> Text:
+        address, mask = self._values.memory.access(node.tensor, node.subscripts, indices, live)
+        address = self._values.memory.named_address(node.tensor, address, indices, None)
+        return call("tl.load", address, *([] if mask is None else [mask.text, "other=0.0"]))
+
+    def precision(self, left: Expr, right: Expr) -> str:
+        """`kl.dot`'s argument for factors that turn out not to share a narrow type."""
+        if without_tf32(left) is not left and without_tf32(right) is not right:
+            return self._parameters.constant("TF32", "'tf32' if gpu.capability else 'ieee'")
+        return self._parameters.constant("F32", "'tf32x3' if gpu.capability else 'ieee'")

@@ -1,0 +1,34 @@
+"""What a schedule needs to know about a factor that goes to the tensor cores."""
+
+from kdsl.schedules.plan import Formula
+from kdsl.semantics.dtypes import DTYPES, Element
+from kdsl.semantics.expr import TRUE, Cast, Expr, Load, Op
+from kdsl.semantics.names import python_name
+
+
+def without_tf32(node: Expr) -> Expr:
+    return node.args[0] if isinstance(node, Op) and node.op == "tf32" else node
+
+
+def stored_operand(node: Expr) -> Load | None:
+    """The load, if the factor is a tensor's elements with at most a cast, and so can be copied as they are."""
+    node = without_tf32(node)
+    node = node.value if isinstance(node, Cast) else node
+    node = node.args[0] if isinstance(node, Op) and node.op == "float" else node
+    return node if isinstance(node, Load) and not node.tensor.optional and node.tensor.condition is TRUE else None
+
+
+def element_of(node: Expr) -> Element:
+    """The type in which a factor reaches the dot."""
+    if isinstance(node := without_tf32(node), Cast):
+        return node.element
+    return load.tensor.element if (load := stored_operand(node)) else Element.fixed("f32")
+
+
+def type_name(element: Element) -> Formula:
+    return repr(element.name) if element.is_fixed else python_name(element.name)
+
+
+def type_bytes(element: Element) -> Formula:
+    sizes = {DTYPES[choice].size for choice in element.choices}
+    return str(*sizes) if len(sizes) == 1 else f"bytes_of({type_name(element)})"
