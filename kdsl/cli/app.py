@@ -40,13 +40,20 @@ def _options(
 
 
 @app.command()
-def build(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> None:
+def build(
+    specs: Specs,
+    output: Output = _GENERATED,
+    kernel: Names = None,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Include the runtime, so that the package runs without kdsl.")
+    ] = False,
+) -> None:
     """Write a Python package of Triton kernels. Needs no GPU."""
     gc.disable()  # a build makes many small objects and frees almost none, so collecting is a sixth of its time
     try:
         from kdsl.cli.build import run
 
-        run(specs, kernel, output)
+        run(specs, kernel, output, standalone)
     finally:
         gc.freeze()
         gc.enable()
@@ -76,16 +83,27 @@ def tune(
     budget: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help="The most search for each shape.")
     ] = None,
+    first_budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="The same for a kernel's first shape, if it differs.")
+    ] = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every configuration, for comparison.")] = False,
     random: Annotated[bool, typer.Option("--random", help="Try configurations at random, for comparison.")] = False,
     store: StorePath = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the GPUs of this Ray cluster.")] = None,
 ) -> None:
     """Find the fastest configuration for each workload on every visible GPU, and keep it in the package."""
     if exhaustive and random:
         raise typer.BadParameter("give --exhaustive or --random, not both")
-    from kdsl.cli.tune import run
+    from kdsl.tuning.child import start_server
 
-    run(specs, kernel, output, "exhaustive" if exhaustive else "random" if random else "model", budget, store)
+    if ray is None:
+        start_server()
+    from kdsl.cli.tune import run
+    from kdsl.tuning.driver import Settings
+    from kdsl.tuning.store import default_store
+
+    strategy = "exhaustive" if exhaustive else "random" if random else "model"
+    run(specs, kernel, output, Settings(strategy, budget, first_budget, store or default_store()), ray)
 
 
 @app.command()

@@ -8,7 +8,7 @@ import torch
 from kdsl import reference, runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, show_config, table
-from kdsl.cli.workloads import with_workloads
+from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import error
 from kdsl.runtime import tables
 from kdsl.semantics import Case, Kernel
@@ -26,6 +26,7 @@ _PRODUCT_SIZE = 4096
 def run(paths: list[Path], names: list[str] | None, output: Path) -> None:
     program, kernels = specs.load(paths, names)
     kernels = with_workloads(kernels, "bench")
+    require_gpu("bench")
     product_rate = _product_rate()
     results = table("kernel", "workload", ">µs", ">GB/s", ">TFLOP/s", ">of limit", "configuration")
     with temporary_package(program, kernels) as folder:

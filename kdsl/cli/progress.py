@@ -2,29 +2,42 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kdsl.cli.display import console, show_config
+from kdsl.cli.extras import require_extra
 from kdsl.runtime.internals import gpu
 from kdsl.tuning import driver
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import Verdict
+from kdsl.tuning.stations import Station, local_stations, visible_gpus
 from kdsl.tuning.tuner import Tuned
 
 _SHOWN_FAULTS = 3
 
 
-def tune_with_progress(jobs: Sequence[Job], settings: driver.Settings) -> None:
+def tune_with_progress(jobs: Sequence[Job], settings: driver.Settings, ray_address: str | None = None) -> None:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         listener = _Printer(bar)
         try:
-            driver.tune_jobs(jobs, driver.visible_gpus(), settings, listener)
+            with _stations(ray_address) as stations:
+                driver.tune_jobs(jobs, stations, settings, listener)
         finally:
             for path, name in listener.tables.items():
                 console.print(f"Wrote {path} for {name}.", soft_wrap=True)
+
+
+def _stations(ray_address: str | None) -> AbstractContextManager[Sequence[Station]]:
+    if ray_address is None:
+        return local_stations(visible_gpus())
+    require_extra("ray", "--ray", "ray")
+    from kdsl.tuning.cluster import cluster_stations
+
+    return cluster_stations(ray_address)
 
 
 class _Printer(driver.Listener):

@@ -4,27 +4,26 @@ from pathlib import Path
 
 from kdsl.cli import specs
 from kdsl.cli.progress import tune_with_progress
-from kdsl.cli.workloads import with_workloads
+from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import error
 from kdsl.emit import read_manifest, render_package, write_package
 from kdsl.semantics import Kernel, Program
 from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
-from kdsl.tuning.store import default_store
 
 
-def run(
-    paths: list[Path], names: list[str] | None, output: Path, strategy: str, budget: float | None, store: Path | None
-) -> None:
+def run(paths: list[Path], names: list[str] | None, output: Path, settings: Settings, ray_address: str | None) -> None:
     program, kernels = specs.load(paths, names)
     kernels = with_workloads(kernels, "tune")
+    if ray_address is None:
+        require_gpu("tune")
     ensure_built(program, kernels, output)
     jobs = [
         Job((kernel.span.source.path.absolute(),), output.absolute(), kernel.name, case.label)
         for kernel in kernels
         for case in kernel.cases
     ]
-    tune_with_progress(jobs, Settings(strategy, budget, store or default_store()))
+    tune_with_progress(jobs, settings, ray_address)
 
 
 def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) -> None:

@@ -1,5 +1,7 @@
 """What `tune` and `bench` need before they start: a GPU and workloads."""
 
+import torch
+
 from kdsl.cli import specs
 from kdsl.diagnostics import error, warning
 from kdsl.semantics import Kernel
@@ -15,10 +17,10 @@ def with_workloads(kernels: tuple[Kernel, ...], command: str) -> tuple[Kernel, .
     specs.report(
         warning(f"'{k.name}' has no workload, so it is skipped", k.span, hint(k)) for k in kernels if not k.cases
     )
-    import torch
-
-    if not torch.cuda.is_available():
-        raise error(
-            f"kdsl {command} needs a GPU, and PyTorch finds none", None, "build, check and explain work without one"
-        )
     return ready
+
+
+def require_gpu(command: str) -> None:
+    if not torch.cuda.is_available():
+        hint = "build, check, compile and explain work without one"
+        raise error(f"kdsl {command} needs a GPU, and PyTorch finds none", None, hint)

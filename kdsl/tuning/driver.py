@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import torch
 
 from kdsl.diagnostics import SpecError, error
 from kdsl.runtime import tables
 from kdsl.runtime.internals import gpu
 from kdsl.semantics.names import python_name
-from kdsl.tuning.executor import Executor, GpuExecutor
+from kdsl.tuning.child import Stopped
 from kdsl.tuning.jobs import Job
-from kdsl.tuning.pool import CompilePool
+from kdsl.tuning.search import SEARCHES
+from kdsl.tuning.stations import Disconnected, Station
 from kdsl.tuning.store import Store, default_store
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
-from kdsl.tuning.worker import CANDIDATE_DEADLINE, Stopped, Worker
 
 # Seconds of search. A kernel's first shape pays for most of its compiles, and later ones start from its winner.
 FIRST_BUDGET, FURTHER_BUDGET = 20.0, 4.0
@@ -34,9 +31,12 @@ FIRST_BUDGET, FURTHER_BUDGET = 20.0, 4.0
 class Settings:
     strategy: str = "model"
     budget: float | None = None
+    first_budget: float | None = None  # for a kernel's first shape, if other than `budget`
     store: Path = field(default_factory=default_store)
-    deadline: float = CANDIDATE_DEADLINE
-    compiles_ahead: bool = True
+
+    def seconds(self, is_first: bool) -> float:
+        usual = math.inf if self.strategy == "exhaustive" else FIRST_BUDGET if is_first else FURTHER_BUDGET
+        return next(each for each in (self.first_budget if is_first else None, self.budget, usual) if each is not None)
 
 
 class Listener:
@@ -52,51 +52,70 @@ class Listener:
         pass
 
 
-def visible_gpus() -> list[Callable[[], Executor]]:
-    return [functools.partial(GpuExecutor, index) for index in range(torch.cuda.device_count())]
-
-
-def tune_jobs(
-    jobs: Sequence[Job], executors: Sequence[Callable[[], Executor]], settings: Settings, listener: Listener
-) -> None:
+def tune_jobs(jobs: Sequence[Job], stations: Sequence[Station], settings: Settings, listener: Listener) -> None:
     """A shape that cannot be tuned does not stop the others. Its error is raised at the end."""
     Store(settings.store).close()
-    with ExitStack() as stack:
-        workers = [stack.enter_context(closing(Worker(each, settings.deadline))) for each in executors]
-        threads = stack.enter_context(ThreadPoolExecutor(len(executors)))
-        for worker in workers:
-            stack.callback(worker.stop)
-        pool = stack.enter_context(closing(CompilePool())) if settings.compiles_ahead else None
-        driver = _Driver(settings, listener, pool)
-        stack.callback(driver.stopping.set)
-        devices = list(threads.map(Worker.describe, workers))
-        queues = {device.name: deque(jobs) for device in devices}
+    driver = _Driver(settings, listener)
+    with ThreadPoolExecutor(len(stations)) as threads, ExitStack() as ending:
+        for station in stations:
+            ending.callback(station.stop)
+        ending.callback(driver.stopping.set)
+        starting = threads.map(_device_of, stations)
+        SEARCHES[settings.strategy].import_ahead()
+        devices = {at: device for at, device in enumerate(starting) if device is not None}
+        if not devices:
+            raise error("none of the GPUs could be reached", None, "they may be in use, or lack kdsl")
+        queues = {device.name: deque(jobs) for device in devices.values()}
         listener.planned(len(jobs) * len(queues))
-        list(threads.map(driver.work_through, workers, devices, [queues[device.name] for device in devices]))
+        # A station that is lost hands its shape back, perhaps after the others have run out of work.
+        while busy := {at: device for at, device in devices.items() if queues[device.name]}:
+            shifts = {
+                at: threads.submit(driver.work_through, stations[at], device, queues[device.name])
+                for at, device in busy.items()
+            }
+            devices = {at: device for at, device in devices.items() if at not in shifts or shifts[at].result()}
+    for name, queue in queues.items():
+        if queue:
+            hint = "run the same command again; it resumes from the store"
+            driver.failures.append(error(f"every {name} was lost before '{queue[0]}' was tuned", None, hint))
     if driver.failures:
         raise SpecError(*dict.fromkeys(each for failure in driver.failures for each in failure.diagnostics))
 
 
+def _device_of(station: Station) -> gpu.Device | None:
+    while station.connect():
+        with suppress(Disconnected):
+            return station.executor.describe()
+    return None
+
+
 class _Driver:
-    def __init__(self, settings: Settings, listener: Listener, pool: CompilePool | None) -> None:
-        self._settings, self._listener, self._pool = settings, listener, pool
+    def __init__(self, settings: Settings, listener: Listener) -> None:
+        self._settings, self._listener = settings, listener
         self._warmed: set[tuple[Path, str, str]] = set()
         self.failures: list[SpecError] = []
         self.stopping = threading.Event()
 
-    def work_through(self, worker: Worker, device: gpu.Device, queue: deque[Job]) -> None:
-        with closing(Store(self._settings.store)) as store, closing(worker):
+    def work_through(self, station: Station, device: gpu.Device, queue: deque[Job]) -> bool:
+        """False if the station was lost for good."""
+        with closing(Store(self._settings.store)) as store:
             while not self.stopping.is_set():
                 try:
                     job = queue.popleft()
                 except IndexError:
-                    return
+                    break
                 try:
-                    self._tune(job, worker, device, store)
+                    self._tune(job, Workshop(station.executor, station.pool, store), device)
                 except SpecError as failure:
                     self.failures.append(failure)
+                except Disconnected:
+                    queue.appendleft(job)
+                    if _device_of(station) != device:
+                        return False
+        station.rest()
+        return True
 
-    def _tune(self, job: Job, worker: Worker, device: gpu.Device, store: Store) -> None:
+    def _tune(self, job: Job, workshop: Workshop, device: gpu.Device) -> None:
         def on_progress(tried: int, best: float) -> None:
             if self.stopping.is_set():
                 raise Stopped
@@ -105,13 +124,8 @@ class _Driver:
         name, warmth = python_name(job.kernel), (job.package, job.kernel, device.name)
         home = job.package if _is_writable(job.package) else tables.stand_in(job.package)
         known = _known_entries(job.package, name, own=tables.table_path(home, device.name))
-        budget = self._settings.budget
-        if budget is None:
-            usual = FURTHER_BUDGET if warmth in self._warmed else FIRST_BUDGET
-            budget = math.inf if self._settings.strategy == "exhaustive" else usual
-        tuned = Tuner(job, Workshop(worker, self._pool, store), self._settings.strategy, known, on_progress).tune(
-            budget
-        )
+        tuner = Tuner(job, workshop, self._settings.strategy, known, on_progress)
+        tuned = tuner.tune(self._settings.seconds(is_first=warmth not in self._warmed))
         self._warmed.add(warmth)
         try:
             path = tables.add_entry(home, device, name, tuned.entry)

@@ -19,9 +19,10 @@ from kdsl.tuning.results import Result, Verdict, describe_failure
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.work import Work, work_of
 
-_FINAL_ROUNDS = 9
-# What timing one call without a graph may add. While every core compiles, the host alone can take 200.
-_LAUNCH_MICROSECONDS = 1000.0
+_FINAL_ROUNDS, _FINAL_SECONDS = 9, 0.4
+# Microseconds. A kernel this long hides the host, which can take 200 while every core compiles, so it needs no graph.
+_LONG = 1000.0
+_LONGEST_STALL = 30_000.0  # what an allocation might add to a first call
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,10 @@ class Executor(Protocol):
     def describe(self) -> gpu.Device: ...
 
     def open(self, job: Job) -> Opened:
-        """Makes the job's inputs, and what the reference expects of them."""
+        """Makes the job's inputs. That is enough for candidates to start compiling."""
+
+    def settle(self) -> None:
+        """Does the slow rest, such as working out what the reference expects."""
 
     def measure(self, config: Config, hopeless: float) -> Result:
         """A candidate slower than `hopeless` microseconds need only be timed roughly."""
@@ -49,11 +53,17 @@ class Stopwatch:
     def __init__(self, trial: Trial, work: Work) -> None:
         self._trial = trial
         self.recorder = timing.Recorder()
-        self.sets = [trial.arrange(inputs) for inputs in timing.input_sets(trial.inputs, work.read)]
+        outputs = trial.poisoned_outputs()  # shared, as when an allocator hands the same memory to each call
+        self.sets = [trial.arrange({**inputs, **outputs}) for inputs in timing.input_sets(trial.inputs, work.read)]
 
     def once(self, config: Config) -> float:
         call = self._trial.prepare(config)
         return timing.one_call(lambda: call(*self.sets[0][:2]))
+
+    def queued(self, config: Config) -> float:
+        """Behind another call, which keeps the GPU busy while the host launches this one."""
+        self._trial.prepare(config)(*self.sets[1][:2])
+        return self.once(config)
 
     def replay(self, config: Config) -> timing.Replay:
         call = self._trial.prepare(config)
@@ -73,8 +83,10 @@ class CheckedExecutor:
         kernel, case = job.load()
         self.trial = Trial(kernel, built_kernel(job.package, job.kernel), job.make_inputs(kernel, case, self._device))
         self.work = work_of(kernel, case, self.trial.binding)
-        self.trial.expected  # noqa: B018 (a fault here is the job's, not the first candidate's)
         return Opened(self.trial.binding, job.data_digest(case))
+
+    def settle(self) -> None:
+        self.trial.expected  # noqa: B018 (a fault here is the job's, not the first candidate's)
 
     def measure(self, config: Config, hopeless: float) -> Result:
         try:
@@ -101,19 +113,18 @@ class GpuExecutor(CheckedExecutor):
         for name in ("trial", "_stopwatch"):  # the last job's tensors make room for this one's
             vars(self).pop(name, None)
         torch.cuda.empty_cache()
-        opened = super().open(job)
+        return super().open(job)
+
+    def settle(self) -> None:
+        super().settle()
         self._stopwatch = Stopwatch(self.trial, self.work)
-        return opened
 
     def time(self, config: Config, hopeless: float) -> float:
         rough = self._stopwatch.once(config)
-        # Twice, since the first call may have waited for an allocation.
-        if (
-            rough > hopeless + _LAUNCH_MICROSECONDS
-            and (rough := self._stopwatch.once(config)) > hopeless + _LAUNCH_MICROSECONDS
-        ):
+        if rough > hopeless + _LONGEST_STALL or (rough > _LONG and (rough := self._stopwatch.queued(config)) > _LONG):
             return rough
         return self._stopwatch.replay(config).microseconds()
 
     def race(self, configs: Sequence[Config]) -> list[float]:
-        return list(timing.race(dict(enumerate(map(self._stopwatch.replay, configs))), _FINAL_ROUNDS).values())
+        replays = dict(enumerate(map(self._stopwatch.replay, configs)))
+        return list(timing.race(replays, _FINAL_ROUNDS, _FINAL_SECONDS).values())

@@ -2,92 +2,118 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import queue
 import sys
+import tempfile
 import threading
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import replace
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.internals.compiler import Request, compile_request, resources
+from kdsl.tuning.child import Child, Lost
 from kdsl.tuning.packages import import_package
 from kdsl.tuning.results import Result, Verdict, describe_failure
-from kdsl.tuning.worker import follow_parent, process_context
 
+# Seconds. A compile that takes this long spills badly. A default gets longer, since an untuned call would wait for it.
+COMPILE_DEADLINE, DEFAULT_DEADLINE = 15.0, 60.0
 _MOST_PROCESSES = 32
 _MOST_SPILLED_BYTES = 512  # for each thread; a little spilling can still win
 
 
-class CompilePool:
-    """A compile's outcome is None if it is fit to run."""
+@dataclass(frozen=True)
+class Order:
+    """A request in a form that can be sent to another process."""
 
-    def __init__(self) -> None:
-        self.size = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    path: Path  # of the generated module
+    version: str  # changes when the module does
+    request: Request  # with the function's name in its place
+    device: gpu.Device
+    deadline: float
+
+
+class CompilePool:
+    """A compile's outcome is None if it is fit to run. One that crashes or overruns costs only itself."""
+
+    def __init__(self, cores: int | None = None) -> None:
+        self.size = min(cores or len(os.sched_getaffinity(0)), _MOST_PROCESSES)
         self._submitted: dict[tuple[Any, ...], Future[Result | None]] = {}
-        self._executor = _start(self.size)
         self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(self.size)
+        self._litter = tempfile.TemporaryDirectory(prefix="kdsl-", ignore_cleanup_errors=True)
+        self._children = [Child(functools.partial(_Compiler, self._litter.name)) for _ in range(self.size)]
+        self._idle: queue.LifoQueue[Child] = queue.LifoQueue()
+        for child in self._children:
+            self._idle.put(child)
 
     def close(self) -> None:
-        self._executor.shutdown(wait=False, cancel_futures=True)
+        """Compiles in hand are killed, not waited for."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for child in self._children:
+            child.stop()
+        self._threads.shutdown()
+        for child in self._children:
+            child.close()
+        self._litter.cleanup()
 
-    def submit(self, request: Request, device: gpu.Device) -> Future[Result | None]:
+    def submit(self, request: Request, device: gpu.Device, deadline: float = COMPILE_DEADLINE) -> Future[Result | None]:
+        """Cancel the future if it is no longer wanted. Whoever still wants it submits again."""
         key = (device, request.key(device.target))
         with self._lock:
-            if key not in self._submitted:
-                try:
-                    self._submitted[key] = _send(self._executor, request, device)
-                except BrokenProcessPool:
-                    self._executor = _start(self.size)
-                    self._submitted[key] = _send(self._executor, request, device)
+            if key not in self._submitted or self._submitted[key].cancelled():
+                function = request.function.fn
+                path = Path(sys.modules[function.__module__].__file__ or "")
+                named = replace(request, function=function.__name__)
+                order = Order(path, function.__module__, named, device, deadline)
+                self._submitted[key] = self._threads.submit(self.carry_out, order)
             return self._submitted[key]
 
-    def outcome(self, request: Request, device: gpu.Device) -> Result | None:
+    def outcome(self, request: Request, device: gpu.Device, deadline: float = COMPILE_DEADLINE) -> Result | None:
+        while True:
+            with contextlib.suppress(CancelledError):
+                return self.submit(request, device, deadline).result()
+
+    def carry_out(self, order: Order) -> Result | None:
+        child = self._idle.get()
         try:
-            return self.submit(request, device).result()
-        except BrokenProcessPool:
-            pass
-        # Some compiler errors end the process, and with it the whole pool. Alone, this one shows if it was to blame.
-        with _start(1) as alone:
-            retry = _send(alone, request, device)
-        if isinstance(retry.exception(), BrokenProcessPool):
-            retry = Future()
-            retry.set_result(Result(Verdict.NO_COMPILE, detail="the compiler crashed"))
-        self._submitted[device, request.key(device.target)] = retry
-        return retry.result()
+            outcome: Result | None = child.call(order.deadline, "compile", order)
+            return outcome
+        except Lost as lost:  # some compiler errors end the process
+            is_late = lost.result.verdict == Verdict.HUNG
+            detail = f"the compiler took over {order.deadline:g} s" if is_late else f"the compiler {lost.result}"
+            return Result(Verdict.NO_COMPILE, detail=detail)
+        finally:
+            self._idle.put(child)
 
 
-def _start(processes: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(processes, mp_context=process_context(), initializer=follow_parent)
+class _Compiler:
+    def __init__(self, litter: str) -> None:
+        os.nice(10)  # the search and the timing must never wait for a core
+        tempfile.tempdir = litter  # a compile that is killed leaves its files
 
-
-def _send(executor: ProcessPoolExecutor, request: Request, device: gpu.Device) -> Future[Result | None]:
-    function = request.function.fn
-    path = Path(sys.modules[function.__module__].__file__ or "")
-    return executor.submit(_compile, path, function.__module__, replace(request, function=function.__name__), device)
+    def compile(self, order: Order) -> Result | None:
+        device = order.device
+        try:
+            function = getattr(_module(order.path, order.version), order.request.function)
+            compiled = compile_request(replace(order.request, function=function), device.target)
+        except Exception as failure:
+            return Result(Verdict.NO_COMPILE, detail=describe_failure(failure))
+        shared, spilled = resources(compiled)
+        if shared > device.shared_bytes:
+            return Result(Verdict.TOO_LARGE, detail=f"{shared} bytes of shared memory, of {device.shared_bytes}")
+        if spilled > _MOST_SPILLED_BYTES:
+            return Result(Verdict.TOO_LARGE, detail=f"each thread spills {spilled} bytes")
+        gpu.build_launch_stub(compiled)
+        return None
 
 
 @functools.cache
 def _module(path: Path, _version: str) -> ModuleType:
     module: ModuleType = getattr(import_package(path.parent), path.stem)
     return module
-
-
-def _compile(path: Path, version: str, request: Request, device: gpu.Device) -> Result | None:
-    try:
-        compiled = compile_request(
-            replace(request, function=getattr(_module(path, version), request.function)), device.target
-        )
-    except Exception as failure:
-        return Result(Verdict.NO_COMPILE, detail=describe_failure(failure))
-    shared, spilled = resources(compiled)
-    if shared > device.shared_bytes:
-        return Result(Verdict.TOO_LARGE, detail=f"{shared} bytes of shared memory, of {device.shared_bytes}")
-    if spilled > _MOST_SPILLED_BYTES:
-        return Result(Verdict.TOO_LARGE, detail=f"each thread spills {spilled} bytes")
-    gpu.build_launch_stub(compiled)
-    return None

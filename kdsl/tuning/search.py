@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 import random
@@ -29,6 +30,10 @@ class Search:
         self._rng = random.Random(seed)
         self._first = [*space.defaults, *(config for config in seeds if config in space)]
         self._asked: set[Key] = set()
+
+    @staticmethod
+    def import_ahead() -> None:
+        """Loads what is slow to import, so that it costs none of a budget."""
 
     def ask(self, count: int) -> list[Config]:
         """None at all means that there is nothing to try until it has been told more, if ever."""
@@ -82,6 +87,10 @@ class ModelSearch(Search):
     def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
         super().__init__(space, seeds, seed)
         self._since_gain = 0
+
+    @staticmethod
+    def import_ahead() -> None:
+        importlib.import_module("sklearn.ensemble")
 
     def tell(self, config: Config, microseconds: float) -> None:
         self._since_gain = 0 if microseconds < (1 - _GAIN) * self.best else self._since_gain + 1

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,6 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 _BEYOND_THE_CACHE = 200_000_000
 _MOST_SETS = 64
+_FEWEST_ROUNDS = 3
 _SHORTEST_SAMPLE = 500.0  # microseconds
 
 
@@ -81,13 +84,16 @@ def one_call(function: Callable[[], object]) -> float:
     return float(start.elapsed_time(end)) * 1000
 
 
-def race(replays: Mapping[Key, Replay], rounds: int) -> dict[Key, float]:
-    """Median microseconds for a call."""
+def race(replays: Mapping[Key, Replay], rounds: int, seconds: float = math.inf) -> dict[Key, float]:
+    """Median microseconds for a call. Long kernels get fewer rounds, if they would take more than `seconds`."""
+    deadline = time.monotonic() + seconds
     samples: dict[Key, list[float]] = {key: [] for key in replays}
     shuffler = random.Random(0)
     for replay in replays.values():
         replay.microseconds()  # settles how many repeats it needs
-    for _ in range(rounds):
+    for done in range(rounds):
+        if done >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
         for key in shuffler.sample(list(replays), len(replays)):
             samples[key].append(replays[key].microseconds())
     return {key: statistics.median(times) for key, times in samples.items()}

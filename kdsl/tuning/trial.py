@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kdsl import reference, runtime
+from kdsl.runtime.binding import Binding
 from kdsl.runtime.call import Call
 from kdsl.runtime.configs import Config
 from kdsl.runtime.kernel import Arguments
@@ -23,6 +24,7 @@ class Trial:
     def __init__(self, kernel: Kernel, built: runtime.Kernel, inputs: Mapping[str, Any]) -> None:
         self.kernel, self.built, self.inputs = kernel, built, inputs
         self.binding = built.bind(self.arrange(inputs))
+        self._prepared: tuple[Config, Call] | None = None
 
     def arrange(self, inputs: Mapping[str, Any]) -> Arguments:
         return self.built.arrange({python_name(name): value for name, value in inputs.items()})
@@ -32,24 +34,31 @@ class Trial:
         return reference.expect(self.kernel, self.inputs)
 
     def prepare(self, config: Config) -> Call:
-        return self.built.prepare(self.binding, config)
+        """A call that is given its outputs. The last one is kept, so what was checked is what is timed."""
+        if self._prepared is None or self._prepared[0] != config:
+            self._prepared = dict(config), self.built.prepare(self._binding_with_outputs, config)
+        return self._prepared[1]
 
     def mismatch(self, config: Config) -> str | None:
         return self.expected.mismatch(self.run(config))
 
     def run(self, config: Config) -> dict[str, torch.Tensor]:
         """Runs on copies of the inouts and on poisoned outputs, so no earlier run can hide a hole."""
-        written = {
-            t.name: same_layout_copy(self.inputs[t.name])
-            for t in self.kernel.inputs
-            if t.role == "inout" and self.inputs.get(t.name) is not None
-        }
-        for output in self.kernel.outputs:
-            if (layout := self.binding.layouts.get(python_name(output.name))) is not None:
-                written[output.name] = _poisoned(layout.shape, layout.dtype, self.binding.device)
-        arguments = self.arrange({**self.inputs, **written})
-        self.built.prepare(self.built.bind(arguments), config)(*arguments[:2])
+        written = self._written()
+        self.prepare(config)(*self.arrange({**self.inputs, **written})[:2])
         return written
+
+    def poisoned_outputs(self) -> dict[str, torch.Tensor]:
+        layouts = {each.name: self.binding.layouts.get(python_name(each.name)) for each in self.kernel.outputs}
+        return {name: _poisoned(each.shape, each.dtype, self.binding.device) for name, each in layouts.items() if each}
+
+    def _written(self) -> dict[str, torch.Tensor]:
+        inouts = (t.name for t in self.kernel.inputs if t.role == "inout" and self.inputs.get(t.name) is not None)
+        return {name: same_layout_copy(self.inputs[name]) for name in inouts} | self.poisoned_outputs()
+
+    @functools.cached_property
+    def _binding_with_outputs(self) -> Binding:
+        return self.built.bind(self.arrange({**self.inputs, **self._written()}))
 
 
 def same_layout_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,14 +23,16 @@ from kdsl.runtime.internals.compiler import Request
 from kdsl.tuning.executor import Executor, Opened
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
-from kdsl.tuning.pool import CompilePool
+from kdsl.tuning.pool import COMPILE_DEADLINE, DEFAULT_DEADLINE, CompilePool
 from kdsl.tuning.results import Result, Verdict
 from kdsl.tuning.search import SEARCHES
 from kdsl.tuning.space import Space, key_of
 from kdsl.tuning.store import Problem, Store
 
 _BATCH = 16
+_POLL = 0.1  # seconds between looks at the clock, while nothing is ready
 _FINALISTS = 8
+_CONTENDER = 1.15  # times the best; a finalist any slower cannot owe that to noise
 _HOPELESS = 1.5  # times the best
 _TIE = 0.005  # within this, a configuration that a table already has wins, so that it holds few
 
@@ -54,6 +56,14 @@ class Workshop:
     store: Store
 
 
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    config: Config
+    requests: list[Request]
+    deadline: float  # for each compile
+    compiles: list[Future[Result | None]]
+
+
 class Tuner:
     def __init__(
         self,
@@ -74,6 +84,7 @@ class Tuner:
         self._seeds = [entry.config for entry in sorted(known, key=lambda entry: self._shape.distance(entry.shape))]
         self._search = SEARCHES[strategy](self._space, self._seeds[:_BATCH])
         self._rejected: list[tuple[Config, Result]] = []
+        self._waiting: list[_Candidate] = []
 
     def tune(self, budget: float) -> Tuned:
         """The budget is for the search. It is overrun only until the defaults are tried and something has worked."""
@@ -81,7 +92,13 @@ class Tuner:
             if config in self._space and code == self._codes[config["variant"]]:
                 self._note(config, result)
         recalled = len(self._search.times)
-        self._explore(time.monotonic() + budget)
+        try:
+            self._top_up()  # these compile while the reference is worked out
+            self._workshop.executor.settle()
+            self._explore(time.monotonic() + budget)
+        finally:
+            for future in (future for candidate in self._waiting for future in candidate.compiles):
+                future.cancel()
         entry, default = self._final()
         measured = len(self._search.times) - recalled
         return Tuned(entry, default, measured, recalled, self._rejected, time.monotonic() - self._started)
@@ -92,31 +109,33 @@ class Tuner:
             knows_defaults = all(key_of(each) in self._search.times for each in self._space.defaults)
             return time.monotonic() < deadline or not knows_defaults or self._search.best == math.inf
 
-        pool = self._workshop.pool
-        waiting: list[tuple[Config, list[Request]]] = []
-        while goes_on():
-            if len(waiting) <= (pool.size if pool else 0):
-                waiting += [(config, self._requests(config)) for config in self._search.ask(_BATCH)]
-            if not waiting:
-                return
-            compiles = [[pool.submit(each, self._binding.gpu) for each in own if pool] for _, own in waiting]
-            ready = [each for each, own in zip(waiting, compiles, strict=True) if all(f.done() for f in own)]
+        while goes_on() and self._top_up():
+            pending = [[future for future in each.compiles if not future.done()] for each in self._waiting]
+            ready = [candidate for candidate, own in zip(self._waiting, pending, strict=True) if not own]
             if not ready:
-                wait([future for own in compiles for future in own if not future.done()], 0.5, FIRST_COMPLETED)
+                wait([future for own in pending for future in own], _POLL, FIRST_COMPLETED)
             for candidate in ready[:_BATCH]:
-                waiting.remove(candidate)
                 if goes_on():
-                    self._try(*candidate)
+                    self._waiting.remove(candidate)
+                    self._try(candidate)
 
-    def _requests(self, config: Config) -> list[Request]:
-        return [step.request for step in self._built.launches(self._binding, config).steps]
+    def _top_up(self) -> bool:
+        """Keeps more candidates in hand than the pool can compile at once. False if there are none at all."""
+        pool, device = self._workshop.pool, self._binding.gpu
+        if len(self._waiting) <= (pool.size if pool else 0):
+            for config in self._search.ask(_BATCH):
+                steps = self._built.launches(self._binding, config).steps if pool else ()
+                deadline = DEFAULT_DEADLINE if config == self._space.default else COMPILE_DEADLINE
+                compiles = [pool.submit(step.request, device, deadline) for step in steps if pool]
+                self._waiting.append(_Candidate(config, [step.request for step in steps], deadline, compiles))
+        return bool(self._waiting)
 
-    def _try(self, config: Config, requests: list[Request]) -> None:
+    def _try(self, candidate: _Candidate) -> None:
         executor, pool, store = self._workshop.executor, self._workshop.pool, self._workshop.store
-        code = self._codes[config["variant"]]
+        config, code = candidate.config, self._codes[candidate.config["variant"]]
         result = store.find(self._problem, code, config)  # another process may be tuning this too
         if result is None:
-            faults = (pool.outcome(request, self._binding.gpu) for request in requests if pool)
+            faults = (pool.outcome(each, self._binding.gpu, candidate.deadline) for each in candidate.requests if pool)
             result = next(filter(None, faults), None) or executor.measure(config, _HOPELESS * self._search.best)
             if result.verdict != Verdict.NO_MEMORY:
                 store.add(self._problem, code, config, result)
@@ -130,12 +149,12 @@ class Tuner:
 
     def _final(self) -> tuple[tables.Entry, float | None]:
         """The winner among the finalists, and the default's time in the same race."""
-        ranked = [config for config, _ in self._search.ranked()]
+        ranked = [config for config, taken in self._search.ranked() if taken <= _CONTENDER * self._search.best]
         if not ranked:
             reason = self._rejected[0][1] if self._rejected else "its tune block allows none"
             raise error(f"no configuration of '{self._job}' works: {reason}", None, "run kdsl check on the kernel")
         familiar = [config for config in ranked[: 4 * _FINALISTS] if config in self._seeds][:2]
-        default = [config for config in ranked if config == self._space.default]
+        default = [config for config, _ in self._search.ranked() if config == self._space.default]
         finalists = {key_of(config): config for config in (*ranked[:_FINALISTS], *familiar, *default)}
         times = dict(zip(finalists, self._workshop.executor.race(list(finalists.values())), strict=True))
         best = min(times, key=lambda key: times[key] * (1 - _TIE * (finalists[key] in familiar)))

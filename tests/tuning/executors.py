@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.tuning.executor import CheckedExecutor
 
 
@@ -45,3 +46,22 @@ class Pretend(CheckedExecutor):
     def race(self, configs):
         """The best tile is 16 long."""
         return [self._costs[each["variant"]] + abs(math.log2(each.get("tile.n", 16) / 16)) for each in configs]
+
+
+class ReplaysForNode(Pretend):
+    """A Ray node's GPU, which its environment names, as in A1. Candidates are really compiled for it, as an sm80."""
+
+    def __init__(self, costs_by_model, log):
+        node = os.environ["STAND_IN_GPU"]
+        model = node[0]
+        super().__init__(costs_by_model[model], name=model)
+        self._where = f"{model} {node} {multiprocessing.parent_process().pid}"
+        self._cluster_log = log
+
+    def describe(self):
+        return replace(super().describe(), target=nvidia_target(80))
+
+    def time(self, config, hopeless):
+        with open(self._cluster_log, "a") as file:
+            print(self._where, config, file=file)
+        return super().time(config, hopeless)

@@ -19,6 +19,7 @@ from kdsl.tuning import driver
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Verdict
+from kdsl.tuning.stations import local_stations
 from kdsl.tuning.store import Store, default_store
 from kdsl.tuning.tuner import Tuner, Workshop
 from tests.building import ROOT, build_text
@@ -51,10 +52,11 @@ class Results(driver.Listener):
         self.all.append(tuned)
 
 
-def tune(folder, *executors, shapes=("rows M=3",), listener=None, **settings):
+def tune(folder, *executors, shapes=("rows M=3",), listener=None, deadline=30, **settings):
     jobs = [Job((folder / "specs/spec.kspec",), folder, "centre", label) for label in shapes]
     listener = listener or Results()
-    driver.tune_jobs(jobs, executors, driver.Settings(**{"compiles_ahead": False, **settings}), listener)
+    with local_stations(executors, deadline, compiles_ahead=False) as stations:
+        driver.tune_jobs(jobs, stations, driver.Settings(**settings), listener)
     return listener.all
 
 
@@ -166,21 +168,51 @@ def test_a_default_that_is_slow_to_compile_is_waited_for(package):
         def __init__(self):
             self.futures = {}
 
-        def submit(self, request, device):
+        def submit(self, request, device, deadline):
             name = request.function.__name__
             if name not in self.futures:
                 self.futures[name] = Future()
                 threading.Timer(0.5 * name.endswith("row"), self.futures[name].set_result, [None]).start()
             return self.futures[name]
 
-        def outcome(self, request, device):
-            return self.submit(request, device).result()
+        def outcome(self, request, device, deadline):
+            return self.submit(request, device, deadline).result()
 
     job = Job((package.folder / "specs/spec.kspec",), package.folder, "centre", "rows M=3")
     with closing(Store(default_store())) as store:
         workshop = Workshop(Pretend(COSTS | {"row": 0.5}), SlowForRows(), store)
         tuned = Tuner(job, workshop, "model", [], lambda *_: None).tune(budget=0.01)
     assert tuned.entry.config["variant"] == "row"
+
+
+def test_the_first_candidates_compile_while_the_reference_is_worked_out(package):
+    submitted = []
+
+    class Instant:
+        size = 0
+
+        def submit(self, request, device, deadline):
+            submitted.append(Future())
+            submitted[-1].set_result(None)
+            return submitted[-1]
+
+        def outcome(self, request, device, deadline):
+            return None
+
+    class Watches(Pretend):
+        def settle(self):
+            self.submitted_before = len(submitted)
+
+    job = Job((package.folder / "specs/spec.kspec",), package.folder, "centre", "rows M=3")
+    with closing(Store(default_store())) as store:
+        workshop = Workshop(Watches(COSTS), Instant(), store)
+        Tuner(job, workshop, "model", [], lambda *_: None).tune(budget=0)
+    assert workshop.executor.submitted_before >= len(COSTS)
+
+
+def test_a_first_shape_can_have_a_budget_of_its_own(package):
+    first, second = tune(package.folder, pretend(), shapes=("rows M=3", "rows M=4"), first_budget=100, budget=0)
+    assert (first.measured, second.measured) == (5, 3)
 
 
 def test_gpus_of_one_model_share_the_shapes_and_each_model_gets_a_table(package, tmp_path):

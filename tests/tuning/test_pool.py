@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 from dataclasses import replace
 
@@ -44,19 +45,49 @@ def test_what_needs_too_much_shared_memory_is_pruned(build, pool):
     assert result.detail.endswith("bytes of shared memory, of 101376")
 
 
+def sabotaged(folder, fault):
+    """A package whose compiles run this Python."""
+    package = build_text(SPEC, folder)
+    path = folder / "_total.py"
+    hook = f"@triton.constexpr_function\ndef hook():\n    {fault}\n\n\n@triton.jit"
+    path.write_text(
+        path.read_text().replace("@triton.jit", hook, 1).replace("    kl.follow", "    hook()\n    kl.follow")
+    )
+    return package
+
+
 @pytest.mark.parametrize(
     ("fault", "detail"),
     [("assert False, 'refused'", "refused"), ("__import__('os')._exit(1)", "the compiler crashed")],
 )
 def test_a_failed_compile_spares_the_others(build, pool, tmp_path, fault, detail):
-    package = build_text(SPEC, tmp_path)
-    path = tmp_path / "_total.py"
-    hook = f"@triton.constexpr_function\ndef hook():\n    {fault}\n\n\n@triton.jit"
-    path.write_text(
-        path.read_text().replace("@triton.jit", hook, 1).replace("    kl.follow", "    hook()\n    kl.follow")
-    )
-    bad, good = request(package, SMALL), request(build(SPEC), SMALL | {"tile.m": 2 if "assert" in fault else 4})
+    bad = request(sabotaged(tmp_path, fault), SMALL)
+    good = request(build(SPEC), SMALL | {"tile.m": 2 if "assert" in fault else 4})
     pool.submit(bad, SM89), pool.submit(good, SM89)
     assert pool.outcome(good, SM89) is None
     assert pool.outcome(bad, SM89).verdict == Verdict.NO_COMPILE
     assert detail in pool.outcome(bad, SM89).detail
+
+
+@pytest.fixture
+def endless(tmp_path):
+    """A request whose compile starts a program that never ends, and a pipe that is open for as long as that runs."""
+    os.mkfifo(tmp_path / "pipe")
+    return request(sabotaged(tmp_path, f"__import__('os').system('sleep 600 > {tmp_path}/pipe')"), SMALL)
+
+
+def test_a_compile_that_overruns_is_killed_with_what_it_started(build, endless, tmp_path):
+    with closing(CompilePool(1)) as pool:
+        assert pool.outcome(request(build(SPEC), SMALL), SM89, 600) is None  # so that its process is under way
+        late = pool.submit(endless, SM89, deadline=5)
+        assert (tmp_path / "pipe").read_text() == ""
+        assert str(late.result()) == "did not compile: the compiler took over 5 s"
+        assert pool.outcome(request(build(SPEC), SMALL | {"warps": 8}), SM89, 600) is None
+
+
+def test_closing_does_not_wait_for_a_compile(endless, tmp_path):
+    pool = CompilePool(1)
+    pool.submit(endless, SM89, deadline=600)
+    with (tmp_path / "pipe").open() as pipe:
+        pool.close()
+        assert pipe.read() == ""

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from kdsl.diagnostics import SpecError
+from kdsl.tuning.child import process_context
 from kdsl.tuning.results import Result, Verdict
 from kdsl.tuning.store import Problem, Store
-from kdsl.tuning.worker import process_context
 
 PROBLEM = Problem("norm", "H100", "3.6.0", "{}")
 

@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
@@ -54,6 +55,11 @@ class Request:
 
 def nvidia_target(capability: int) -> GPUTarget:
     return GPUTarget("cuda", capability, 32)
+
+
+def warm_up() -> None:
+    """Hashes Triton's own files, which takes a second of each process's first compile."""
+    triton_key()
 
 
 def compile_request(request: Request, target: GPUTarget) -> Any:
