@@ -10,15 +10,16 @@ import torch
 from kdsl.emit import render_package, write_package
 from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target
-from kdsl.runtime.internals.gpu import Device
+from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.launches import plan_launches
+from kdsl.runtime.targets import TARGETS
 from kdsl.semantics import Program, load_files, load_text
 from kdsl.tuning.checking import check_variants
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.trial import Trial
 
 ROOT = Path(__file__).parent.parent
-H100 = Device("NVIDIA H100 80GB HBM3", 132, 32, 2048, 232448, nvidia_target(90)).values
+H100 = typical(TARGETS["sm90"]).values
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ Specs = Annotated[list[Path], typer.Argument(help="Spec files, or folders of the
 Names = Annotated[list[str] | None, typer.Option("--kernel", metavar="NAME", help="Only this kernel. May be repeated.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The generated package's folder.")]
 StorePath = Annotated[Path | None, typer.Option("--store", help="The measurement store, if not the usual one.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 _GENERATED = Path("generated")
 
 
@@ -68,11 +69,33 @@ def check(specs: Specs, kernel: Names = None) -> None:
 
 
 @app.command()
-def explain(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> None:
+def explain(specs: Specs, output: Output = _GENERATED, kernel: Names = None, json: AsJson = False) -> None:
     """Show each kernel's schedule, loops, knobs and tuned configurations."""
     from kdsl.cli.explain import run
 
-    run(specs, kernel, output)
+    run(specs, kernel, output, json)
+
+
+@app.command("compile")
+def compile_for_targets(
+    specs: Specs,
+    kernel: Names = None,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Such as sm90 or gfx942. May be repeated. All by default.")
+    ] = None,
+    workload: Annotated[str | None, typer.Option(metavar="LABEL", help="Only the shapes with these words.")] = None,
+    space: Annotated[bool, typer.Option("--space", help="Every configuration, and keep their figures.")] = False,
+    assembly: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the PTX or AMDGCN here.")] = None,
+    store: StorePath = None,
+    json: AsJson = False,
+) -> None:
+    """Compile each workload's default for other GPUs, and show what it takes of them. Needs no GPU."""
+    from kdsl.tuning.child import start_server
+
+    start_server()
+    from kdsl.cli.compile import Request, run
+
+    run(specs, kernel, Request(target, workload, space, assembly, store), json)
 
 
 @app.command()
@@ -90,6 +113,7 @@ def tune(
     random: Annotated[bool, typer.Option("--random", help="Try configurations at random, for comparison.")] = False,
     store: StorePath = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the GPUs of this Ray cluster.")] = None,
+    json: AsJson = False,
 ) -> None:
     """Find the fastest configuration for each workload on every visible GPU, and keep it in the package."""
     if exhaustive and random:
@@ -103,15 +127,30 @@ def tune(
     from kdsl.tuning.store import default_store
 
     strategy = "exhaustive" if exhaustive else "random" if random else "model"
-    run(specs, kernel, output, Settings(strategy, budget, first_budget, store or default_store()), ray)
+    run(specs, kernel, output, Settings(strategy, budget, first_budget, store or default_store()), ray, json)
 
 
 @app.command()
-def bench(specs: Specs, output: Output = _GENERATED, kernel: Names = None) -> None:
+def bench(
+    specs: Specs, output: Output = _GENERATED, kernel: Names = None, store: StorePath = None, json: AsJson = False
+) -> None:
     """Time each workload on this GPU, with the package's tuned table if it has one."""
     from kdsl.cli.bench import run
 
-    run(specs, kernel, output)
+    run(specs, kernel, output, store, json)
+
+
+@app.command()
+def report(
+    package: Annotated[Path, typer.Argument(help="A generated package's folder.")] = _GENERATED,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    kernel: Names = None,
+    store: StorePath = None,
+) -> None:
+    """Write one HTML page of what tune, bench and compile have measured. Needs no GPU."""
+    from kdsl.cli.report import run
+
+    run(package, kernel, output, store)
 
 
 store_app = typer.Typer(help="Look after the measurements that tuning has kept.", no_args_is_help=True)

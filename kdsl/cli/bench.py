@@ -1,65 +1,87 @@
 """`kdsl bench`."""
 
 import shutil
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
 from kdsl import reference, runtime
 from kdsl.cli import specs
-from kdsl.cli.display import console, show_config, table
+from kdsl.cli.display import console, print_json, show_config, table
 from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import error
 from kdsl.runtime import tables
+from kdsl.runtime.configs import Config
 from kdsl.semantics import Case, Kernel
 from kdsl.tuning import timing
 from kdsl.tuning.checking import fault_of
 from kdsl.tuning.executor import Stopwatch
+from kdsl.tuning.keys import problem_of
 from kdsl.tuning.packages import built_kernel, temporary_package
+from kdsl.tuning.store import ROOFLINE, Comparison, Store, default_store
 from kdsl.tuning.trial import Trial
-from kdsl.tuning.work import work_of
+from kdsl.tuning.work import operations_of, work_of
 
-_ROUNDS = 7
+_ROUNDS, _SECONDS = 7, 0.5
 _PRODUCT_SIZE = 4096
 
 
-def run(paths: list[Path], names: list[str] | None, output: Path) -> None:
+@dataclass(frozen=True)
+class _Timed:
+    kernel: str
+    workload: str
+    microseconds: float
+    limit_microseconds: float
+    bytes: int
+    operations: int | None
+    source: str
+    config: Config
+
+
+def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Path | None, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
     kernels = with_workloads(kernels, "bench")
     require_gpu("bench")
-    product_rate = _product_rate()
-    results = table("kernel", "workload", ">µs", ">GB/s", ">TFLOP/s", ">of limit", "configuration")
-    with temporary_package(program, kernels) as folder:
+    product_rate, results = _product_rate(), []
+    with temporary_package(program, kernels) as folder, closing(Store(store_path or default_store())) as store:
         (folder / "tuned").mkdir()
         for number, path in enumerate(tables.table_paths(output)):
             shutil.copyfile(path, folder / "tuned" / f"{number}-{path.name}")
         for kernel in kernels:
             for case in kernel.cases:
-                results.add_row(
-                    kernel.name, case.label, *_measure(kernel, built_kernel(folder, kernel.name), case, product_rate)
-                )
+                results.append(_measure(kernel, built_kernel(folder, kernel.name), case, product_rate, store))
                 torch.cuda.empty_cache()
-    console.print(results)
+    if as_json:
+        print_json(gpu=torch.cuda.get_device_name(), timed=list(map(asdict, results)))
+        return
+    rows = table("kernel", "workload", ">µs", ">GB/s", ">TFLOP/s", ">of limit", "configuration")
+    for each in results:
+        rows.add_row(each.kernel, each.workload, *_figures(each), f"{each.source}: {show_config(each.config)}")
+    console.print(rows)
     limit = f"a copy of as many bytes, or as much arithmetic at the {product_rate / 1e6:.0f} TFLOP/s of a bf16 product"
     console.print(f"On {torch.cuda.get_device_name()}. The limit is the slower of {limit}.")
 
 
-def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, product_rate: float) -> list[str]:
+def _measure(kernel: Kernel, built: runtime.Kernel, case: Case, product_rate: float, store: Store) -> _Timed:
     trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda"))
     choice, work = built.choose(trial.binding), work_of(kernel, case, trial.binding)
+    operations = operations_of(kernel, trial.inputs)
     if (fault := fault_of(trial, choice.config)) is not None:
         raise error(f"'{kernel.name}' is wrong on {case.label}: {fault}", kernel.span, "run kdsl check on it")
     stopwatch = Stopwatch(trial, work)
     copies = timing.copy_replays(stopwatch.recorder, work.moved, len(stopwatch.sets))
-    times = timing.race({"kernel": stopwatch.replay(choice.config), **copies}, _ROUNDS)
-    taken, limit = times["kernel"], max(min(times[name] for name in copies), (work.operations or 0) / product_rate)
-    return [
-        f"{taken:.2f}",
-        f"{work.moved / taken / 1e3:.0f}",
-        "" if work.operations is None else f"{work.operations / taken / 1e6:.1f}",
-        f"{limit / taken:.0%}",
-        f"{choice.source}: {show_config(choice.config)}",
-    ]
+    times = timing.race({"kernel": stopwatch.replay(choice.config), **copies}, _ROUNDS, _SECONDS)
+    taken, limit = times["kernel"], max(min(times[name] for name in copies), (operations or 0) / product_rate)
+    store.add_comparison(problem_of(built, trial.binding), Comparison(ROOFLINE, limit, taken))
+    return _Timed(kernel.name, case.label, taken, limit, work.moved, operations, choice.source, choice.config)
+
+
+def _figures(timed: _Timed) -> list[str]:
+    taken = timed.microseconds
+    arithmetic = "" if timed.operations is None else f"{timed.operations / taken / 1e6:.1f}"
+    return [f"{taken:.2f}", f"{timed.bytes / taken / 1e3:.0f}", arithmetic, f"{timed.limit_microseconds / taken:.0%}"]
 
 
 def _product_rate() -> float:

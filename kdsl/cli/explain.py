@@ -1,10 +1,11 @@
 """`kdsl explain`."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 
 from kdsl.cli import specs
-from kdsl.cli.display import console, show_config
+from kdsl.cli.display import console, error_console, print_json, show_config
 from kdsl.emit import render_package
 from kdsl.emit.entry import describe
 from kdsl.runtime import tables
@@ -14,16 +15,48 @@ from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
 
 
-def run(paths: list[Path], names: list[str] | None, output: Path) -> None:
+def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
-    codes = render_package(program, kernels).codes
-    for kernel in kernels:
-        plan = plan_kernel(kernel)
-        console.print(f"{kernel.name}: the {plan.schedule} schedule", style="bold")
-        lines = [*_kernel(plan), *_tuned(python_name(kernel.name), codes[kernel.name], output)]
+    codes, tuned = render_package(program, kernels).codes, list(_read_tables(output))
+    plans = list(map(plan_kernel, kernels))
+    if as_json:
+        print_json(kernels=[_record(plan, codes[plan.kernel.name], tuned) for plan in plans])
+        return
+    for plan in plans:
+        name = plan.kernel.name
+        console.print(f"{name}: the {plan.schedule} schedule", style="bold")
+        lines = [*_kernel(plan), *_tuned(python_name(name), codes[name], tuned)]
         console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
         for warning in plan.warnings:
             console.print(str(warning), end="\n\n", style="yellow", soft_wrap=True)
+
+
+def _record(plan: Plan, code: str, tuned: list[tables.Table]) -> dict[str, object]:
+    return {
+        "kernel": plan.kernel.name,
+        "schedule": plan.schedule,
+        "variants": [
+            {
+                "name": variant.name,
+                "summary": variant.summary,
+                "knobs": {knob.name: knob.values for knob in variant.knobs},
+                "launches": [list(_launch(launch)) for launch in variant.launches],
+            }
+            for variant in plan.variants
+        ],
+        "tuned": [
+            {
+                "gpu": table.gpu,
+                "shape": asdict(entry.shape),
+                "config": entry.config,
+                "microseconds": entry.microseconds,
+                "stale": entry.staleness(code),
+            }
+            for table in tuned
+            for entry in table.kernels.get(python_name(plan.kernel.name), ())
+        ],
+        "warnings": [{"message": warning.message, "hint": warning.hint} for warning in plan.warnings],
+    }
 
 
 def _kernel(plan: Plan) -> Iterator[str]:
@@ -45,7 +78,12 @@ def _kernel(plan: Plan) -> Iterator[str]:
 
 def _variant(variant: Variant) -> Iterator[str]:
     fixed = {"True": "the default otherwise", "False": "used only where tuning picks it"}
-    yield fixed.get(variant.preferred, f"the default if {variant.preferred}")
+    if variant.applies != "True":
+        yield f"applies if {variant.applies}"
+    if variant.needs_table:
+        yield "used only where tuning has checked it, on this code with this Triton"
+    else:
+        yield fixed.get(variant.preferred, f"the default if {variant.preferred}")
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
     for launch in variant.launches:
@@ -78,13 +116,16 @@ def _knob(knob: KnobRange) -> str:
     return f"{knob.name} in {{{', '.join(map(str, values))}}}"
 
 
-def _tuned(name: str, code: str, output: Path) -> Iterator[str]:
-    for path in tables.table_paths(output):
+def _read_tables(package: Path) -> Iterator[tables.Table]:
+    for path in tables.table_paths(package):
         try:
-            table = tables.read_table(path)
+            yield tables.read_table(path)
         except tables.DamagedTable as failure:
-            yield str(failure)
-            continue
+            error_console.print(str(failure), soft_wrap=True)
+
+
+def _tuned(name: str, code: str, tuned: list[tables.Table]) -> Iterator[str]:
+    for table in tuned:
         yield from ("", f"tuned on {table.gpu}") if name in table.kernels else ()
         for entry in table.kernels.get(name, ()):
             stale = f" (stale: {reason})" if (reason := entry.staleness(code)) else ""

@@ -12,7 +12,9 @@ from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
 
 
-def run(paths: list[Path], names: list[str] | None, output: Path, settings: Settings, ray_address: str | None) -> None:
+def run(
+    paths: list[Path], names: list[str] | None, output: Path, settings: Settings, ray_address: str | None, as_json: bool
+) -> None:
     program, kernels = specs.load(paths, names)
     kernels = with_workloads(kernels, "tune")
     if ray_address is None:
@@ -23,7 +25,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, settings: Sett
         for kernel in kernels
         for case in kernel.cases
     ]
-    tune_with_progress(jobs, settings, ray_address)
+    tune_with_progress(jobs, settings, ray_address, as_json)
 
 
 def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) -> None:

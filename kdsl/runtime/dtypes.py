@@ -9,6 +9,8 @@ _TYPES = {
     "bf16": (torch.bfloat16, tl.bfloat16),
     "e4m3": (torch.float8_e4m3fn, tl.float8e4nv),
     "e5m2": (torch.float8_e5m2, tl.float8e5),
+    "e4m3fnuz": (torch.float8_e4m3fnuz, tl.float8e4b8),
+    "e5m2fnuz": (torch.float8_e5m2fnuz, tl.float8e5b16),
     "i8": (torch.int8, tl.int8),
     "u8": (torch.uint8, tl.uint8),
     "i32": (torch.int32, tl.int32),

@@ -7,10 +7,12 @@ from typing import Any
 
 from kdsl.runtime.binding import Binding, element_type, exists
 from kdsl.runtime.configs import Config, with_knobs
-from kdsl.runtime.description import Descriptor, Launch, Signature, Tensor, Variant
+from kdsl.runtime.description import Descriptor, Knob, Launch, Signature, Tensor, Variant
+from kdsl.runtime.dtypes import TYPE_NAMES
 from kdsl.runtime.formula import Values, evaluate
-from kdsl.runtime.internals.compiler import Pointer, Request
+from kdsl.runtime.internals.compiler import Pointer, Request, multiplies_matrices
 from kdsl.runtime.internals.descriptors import Box
+from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.layout import Layout
 
 # Short of 2 ** 31 by more than a loop's last step can overshoot.
@@ -34,6 +36,8 @@ class Program:
 
 
 def plan_launches(signature: Signature, binding: Binding, variant: Variant, config: Config, known: Values) -> Program:
+    if (reason := missing_type(binding)) is not None:
+        raise TypeError(reason)
     values = with_knobs(variant, config, known)
     scratch = {
         each: tuple(evaluate(size, values) for size in each.shape) for each in variant.scratch if exists(each, values)
@@ -61,6 +65,7 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
             args += [evaluate(each, values) for each in launch.values]
             args += [_box(each, launch, layouts, values) for each in launch.descriptors]
             options = tuple((name, evaluate(each, values)) for name, each in launch.options)
+            options += _target_options(launch, config, binding.gpu)
             warps, overlaps = evaluate(launch.warps, values), evaluate(launch.overlaps, values)
             request = Request(launch.function, tuple(args), warps, overlaps, wide, options)
             steps.append(Step(launch, programs, request))
@@ -68,6 +73,25 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
         name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)
     )
     return Program(tuple(tensors.values()), layouts, tuple(cleared), tuple(steps))
+
+
+def missing_type(binding: Binding) -> str | None:
+    """Why the GPU cannot run this call at all, if so."""
+    target = binding.gpu.architecture
+    used = {TYPE_NAMES[layout.dtype]: name for name, layout in binding.layouts.items()}
+    reasons = (f"'{used[kind]}' is {kind}, a type that {target.name} lacks" for kind in target.lacks if kind in used)
+    return next(reasons, None)
+
+
+def target_knobs(variant: Variant, device: Device) -> tuple[Knob, ...]:
+    """The knobs that a GPU adds to the variant's own. A configuration may leave them out."""
+    knobs = device.architecture.knobs
+    return knobs if knobs and any(multiplies_matrices(launch.function) for launch in variant.launches) else ()
+
+
+def _target_options(launch: Launch, config: Config, device: Device) -> tuple[tuple[str, Any], ...]:
+    chosen = tuple((k.name, config[k.name]) for k in device.architecture.knobs if config.get(k.name) in k.values)
+    return chosen if chosen and multiplies_matrices(launch.function) else ()
 
 
 def _box(descriptor: Descriptor, launch: Launch, layouts: dict[str, Layout], values: Values) -> Box | None:

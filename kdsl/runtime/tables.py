@@ -127,7 +127,7 @@ def read_table(path: Path) -> Table:
         raise DamagedTable(f"cannot use the tuned table {path}: {type(failure).__name__}: {failure}") from None
 
 
-def add_entry(package: Path, device: Device, kernel: str, entry: Entry) -> Path:
+def add_entry(package: Path, device: Device, kernel: str, *entries: Entry) -> Path:
     """Replaces any entry for the same shape. Other processes may be doing the same, and readers see all or none."""
     path = table_path(package, device.name)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -135,7 +135,8 @@ def add_entry(package: Path, device: Device, kernel: str, entry: Entry) -> Path:
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         kernels = read_table(path).kernels if path.exists() else {}
-        kernels[kernel] = [*(each for each in kernels.get(kernel, ()) if each.shape != entry.shape), entry]
+        for entry in entries:
+            kernels[kernel] = [*(each for each in kernels.get(kernel, ()) if each.shape != entry.shape), entry]
         temporary = path.with_name(f".{path.name}.tmp")
         temporary.write_text(_text(Table(device.name, device.family, kernels)), encoding="utf-8")
         temporary.replace(path)

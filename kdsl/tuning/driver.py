@@ -6,10 +6,10 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kdsl.diagnostics import SpecError, error
@@ -17,6 +17,7 @@ from kdsl.runtime import tables
 from kdsl.runtime.internals import gpu
 from kdsl.semantics.names import python_name
 from kdsl.tuning.child import Stopped
+from kdsl.tuning.cover import cover
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.search import SEARCHES
 from kdsl.tuning.stations import Disconnected, Station
@@ -25,6 +26,7 @@ from kdsl.tuning.tuner import Tuned, Tuner, Workshop
 
 # Seconds of search. A kernel's first shape pays for most of its compiles, and later ones start from its winner.
 FIRST_BUDGET, FURTHER_BUDGET = 20.0, 4.0
+_SEEDS_FROM_TIES = 3
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ def _device_of(station: Station) -> gpu.Device | None:
 class _Driver:
     def __init__(self, settings: Settings, listener: Listener) -> None:
         self._settings, self._listener = settings, listener
-        self._warmed: set[tuple[Path, str, str]] = set()
+        self._ties: dict[tuple[Path, str, str], list[list[tables.Entry]]] = {}  # of each shape tuned so far
+        self._writing = threading.Lock()
         self.failures: list[SpecError] = []
         self.stopping = threading.Event()
 
@@ -121,32 +124,35 @@ class _Driver:
                 raise Stopped
             self._listener.progressed(job, device, tried, best)
 
-        name, warmth = python_name(job.kernel), (job.package, job.kernel, device.name)
+        name, own_entries = python_name(job.kernel), []
         home = job.package if _is_writable(job.package) else tables.stand_in(job.package)
-        known = _known_entries(job.package, name, own=tables.table_path(home, device.name))
+        ties = self._ties.setdefault((job.package, job.kernel, device.name), [])
+        known = [entry for tied in ties for entry in tied[:_SEEDS_FROM_TIES]]
+        for table in _known_tables(job.package, own=tables.table_path(home, device.name)):
+            known = table.kernels.get(name, []) + known
+            own_entries += table.kernels.get(name, []) if table.gpu == device.name else []
         tuner = Tuner(job, workshop, self._settings.strategy, known, on_progress)
-        tuned = tuner.tune(self._settings.seconds(is_first=warmth not in self._warmed))
-        self._warmed.add(warmth)
-        try:
-            path = tables.add_entry(home, device, name, tuned.entry)
-        except (OSError, tables.DamagedTable) as failure:
-            raise error(
-                f"cannot keep the result for '{job}': {failure}", None, "its measurements are in the store"
-            ) from None
-        self._listener.finished(job, device, tuned, path)
+        tuned = tuner.tune(self._settings.seconds(is_first=not ties))
+        with self._writing:
+            ties.append(tuned.tied)
+            entries = cover(ties, own_entries)
+            try:
+                path = tables.add_entry(home, device, name, *entries)
+            except (OSError, tables.DamagedTable) as failure:
+                message = f"cannot keep the result for '{job}': {failure}"
+                raise error(message, None, "its measurements are in the store") from None
+        self._listener.finished(job, device, replace(tuned, entry=entries[-1]), path)
 
 
 def _is_writable(package: Path) -> bool:
     return os.access(package / "tuned" if (package / "tuned").exists() else package, os.W_OK)
 
 
-def _known_entries(package: Path, kernel: str, own: Path) -> list[tables.Entry]:
-    """What won on any shape and GPU. The table that is about to be rewritten must be whole."""
-    entries = []
+def _known_tables(package: Path, own: Path) -> Iterator[tables.Table]:
+    """Of every GPU. The one that is about to be rewritten must be whole."""
     for path in tables.table_paths(package):
         try:
-            entries += tables.read_table(path).kernels.get(kernel, [])
+            yield tables.read_table(path)
         except tables.DamagedTable as failure:
             if path == own:
                 raise error(str(failure), None, "restore the file, or remove it to tune afresh") from None
-    return entries

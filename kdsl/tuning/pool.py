@@ -104,7 +104,8 @@ class _Compiler:
             compiled = compile_request(replace(order.request, function=function), device.target)
         except Exception as failure:
             return Result(Verdict.NO_COMPILE, detail=describe_failure(failure))
-        shared, spilled = resources(compiled)
+        used = resources(compiled)
+        shared, spilled = used.shared_bytes, used.spilled_bytes
         if shared > device.shared_bytes:
             return Result(Verdict.TOO_LARGE, detail=f"{shared} bytes of shared memory, of {device.shared_bytes}")
         if spilled > _MOST_SPILLED_BYTES:

@@ -25,6 +25,19 @@ class Result:
         return f"{self.microseconds:.2f} µs" if self.verdict == Verdict.TIMED else f"{self.verdict}: {self.detail}"
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """Of a configuration's binaries: the most that any launch takes, and the code of them all."""
+
+    registers: int  # for a thread
+    spilled_bytes: int  # by a thread
+    shared_bytes: int
+    matrix_units: bool
+    instructions: int
+    distinct_instructions: int
+    binary_bytes: int
+
+
 def describe_failure(failure: BaseException) -> str:
     """Triton wraps the cause in a listing of the source, and CUDA follows it with advice."""
     while failure.__cause__ is not None:

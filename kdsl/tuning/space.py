@@ -3,10 +3,13 @@
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kdsl.runtime import configs, formula
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Value, Variant
+from kdsl.runtime.internals.gpu import Device
+from kdsl.runtime.launches import target_knobs
 
 _DRAWS = 50
 
@@ -18,14 +21,23 @@ def key_of(config: Config) -> Key:
 
 
 class Space:
-    def __init__(self, variants: tuple[Variant, ...], values: formula.Values) -> None:
+    def __init__(self, variants: tuple[Variant, ...], values: formula.Values, device: Device | None = None) -> None:
         self._values = values
-        self._variants = {variant.name: variant for variant in variants}
+        self._added = {variant.name: target_knobs(variant, device) if device else () for variant in variants}
+        self._variants = {each.name: replace(each, knobs=each.knobs + self._added[each.name]) for each in variants}
         self._features: dict[Key, dict[str, float]] = {}
         self._admitted: dict[Key, bool] = {}
-        self.default = configs.default_config(variants, values)
-        others = (configs.variant_default(variant, values) for variant in variants)
+        default = configs.default_config(variants, values)
+        self.default = default and self.adapted(default)
+        others = (self.adapted(config) for each in variants if (config := configs.variant_default(each, values)))
         self.defaults = list({key_of(each): each for each in (self.default, *others) if each is not None}.values())
+
+    def adapted(self, config: Config) -> Config:
+        """In the knobs' own order, with those that this GPU adds and without another's."""
+        if (variant := self._variants.get(str(config.get("variant")))) is None:
+            return config
+        known = {knob.name: formula.evaluate(knob.default, {}) for knob in self._added[variant.name]} | dict(config)
+        return {name: known[name] for name in ("variant", *(knob.name for knob in variant.knobs)) if name in known}
 
     def __contains__(self, config: Config) -> bool:
         key = key_of(config)

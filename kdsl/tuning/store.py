@@ -8,27 +8,29 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
+from typing import Any
 
 from kdsl.diagnostics import error
 from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
-from kdsl.tuning.results import Result, Verdict
+from kdsl.tuning.results import Footprint, Result, Verdict
 
 STORE_FORMAT = 1
 _APPLICATION = int.from_bytes(b"kdsl")
 _PATIENCE = 60.0  # seconds to wait for another process's write
 _RESULT = "verdict, microseconds, detail"
 _OF_PROBLEM = "(kernel, gpu, triton, call) = (?, ?, ?, ?)"
-_SCHEMA = """
-CREATE TABLE measurements (
-    kernel TEXT NOT NULL, gpu TEXT NOT NULL, triton TEXT NOT NULL, call TEXT NOT NULL,
-    code TEXT NOT NULL, config TEXT NOT NULL,
-    verdict TEXT NOT NULL, microseconds REAL, detail TEXT NOT NULL, measured REAL NOT NULL,
-    PRIMARY KEY (kernel, gpu, triton, call, code, config)
-) WITHOUT ROWID
-"""
+_PROBLEM = "kernel TEXT NOT NULL, gpu TEXT NOT NULL, triton TEXT NOT NULL, call TEXT NOT NULL"
+_CANDIDATE = "code TEXT NOT NULL, config TEXT NOT NULL"
+# For each table, the rest of its key, and what it holds. Each also has a problem first, and `measured` last.
+_TABLES = {
+    "measurements": (_CANDIDATE, "verdict TEXT NOT NULL, microseconds REAL, detail TEXT NOT NULL"),
+    "comparisons": ("rival TEXT NOT NULL", "microseconds REAL NOT NULL, ours REAL NOT NULL"),
+    "footprints": (_CANDIDATE, "footprint TEXT NOT NULL"),
+}
+DEFAULT, ROOFLINE = "default", "roofline"  # the rivals that are not peers
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,19 @@ class Problem:
     gpu: str
     triton: str
     call: str  # JSON: the options, types, sizes and layouts, and a digest of any data that sets the work
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A rival's time and the tuned kernel's, from one race. Times from two races cannot be compared."""
+
+    rival: str
+    microseconds: float
+    ours: float
+
+    @property
+    def slowness(self) -> float:
+        return self.microseconds / self.ours
 
 
 @dataclass(frozen=True)
@@ -85,9 +100,28 @@ class Store:
 
     def add(self, problem: Problem, code: str, config: Config, result: Result) -> None:
         microseconds = result.microseconds if result.verdict == Verdict.TIMED else None
-        row = (*astuple(problem), code, _canonical(config), result.verdict, microseconds, result.detail, time.time())
-        with self._explained():
-            self._db.execute("INSERT OR REPLACE INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._put("measurements", problem, [(code, _canonical(config), result.verdict, microseconds, result.detail)])
+
+    def add_comparison(self, problem: Problem, *comparisons: Comparison) -> None:
+        self._put("comparisons", problem, list(map(astuple, comparisons)))
+
+    def add_footprints(self, problem: Problem, compiled: list[tuple[str, Config, Footprint]]) -> None:
+        rows = [(code, _canonical(config), json.dumps(asdict(footprint))) for code, config, footprint in compiled]
+        self._put("footprints", problem, rows)
+
+    def measurements_of(self, kernel: str) -> list[tuple[Problem, str, Config, Result]]:
+        """On every problem, the oldest first. So are the next two."""
+        rows = self._rows_of("measurements", kernel)
+        return [(problem, code, json.loads(config), _result(*rest)) for problem, (code, config, *rest) in rows]
+
+    def comparisons_of(self, kernel: str) -> list[tuple[Problem, Comparison]]:
+        return [(problem, Comparison(*rest)) for problem, rest in self._rows_of("comparisons", kernel)]
+
+    def footprints_of(self, kernel: str) -> list[tuple[Problem, str, Config, Footprint]]:
+        return [
+            (problem, code, json.loads(config), Footprint(**json.loads(footprint)))
+            for problem, (code, config, footprint) in self._rows_of("footprints", kernel)
+        ]
 
     def summaries(self) -> list[Summary]:
         query = """
@@ -101,33 +135,46 @@ class Store:
     def merge(self, other: Path) -> int:
         """Where both have a measurement, the newer stays. Returns how many were taken."""
         with closing(Store(other, create=False)) as source, source._explained():
-            rows = source._db.execute("SELECT * FROM measurements").fetchall()
-        upsert = """
-            INSERT INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
-            SET (verdict, microseconds, detail, measured)
-                = (excluded.verdict, excluded.microseconds, excluded.detail, excluded.measured)
-            WHERE excluded.measured > measured
-        """
+            found = {table: source._db.execute(f"SELECT * FROM {table}").fetchall() for table in _TABLES}
+        taken = {}
         with self._explained(), self._transaction():
-            return self._db.executemany(upsert, rows).rowcount
+            for table, rows in found.items():
+                held = [*_names(_TABLES[table][1]).split(", "), "measured"]
+                changes = ", ".join(f"{column} = excluded.{column}" for column in held)
+                upsert = f"{_insert(table)} ON CONFLICT DO UPDATE SET {changes} WHERE excluded.measured > measured"
+                taken[table] = self._db.executemany(upsert, rows).rowcount
+        return taken["measurements"]
 
     def prune(self, kernel: str | None, before: float | None, failures_only: bool) -> int:
-        """Removes what meets every condition that is given. Returns how many."""
-        query = """
-            DELETE FROM measurements
-            WHERE (:kernel IS NULL OR kernel = :kernel) AND (:before IS NULL OR measured < :before)
-            AND (NOT :failures OR microseconds IS NULL)
-        """
+        """Removes what meets every condition that is given. Returns how many measurements."""
+        chosen = "(:kernel IS NULL OR kernel = :kernel) AND (:before IS NULL OR measured < :before)"
+        given = {"kernel": kernel, "before": before}
         with self._explained():
-            count = self._db.execute(query, {"kernel": kernel, "before": before, "failures": failures_only}).rowcount
+            failed = "AND microseconds IS NULL" if failures_only else ""
+            count = self._db.execute(f"DELETE FROM measurements WHERE {chosen} {failed}", given).rowcount
+            for table in () if failures_only else ("comparisons", "footprints"):
+                self._db.execute(f"DELETE FROM {table} WHERE {chosen}", given)
             self._db.execute("VACUUM")
         return count
+
+    def _put(self, table: str, problem: Problem, rows: list[tuple[Any, ...]]) -> None:
+        statement = _insert(table).replace("INSERT", "INSERT OR REPLACE")
+        with self._explained(), self._transaction():
+            self._db.executemany(statement, [(*astuple(problem), *row, time.time()) for row in rows])
+
+    def _rows_of(self, table: str, kernel: str) -> list[tuple[Problem, tuple[Any, ...]]]:
+        with self._explained():
+            rows = self._db.execute(f"SELECT * FROM {table} WHERE kernel = ? ORDER BY measured", (kernel,)).fetchall()
+        return [(Problem(*row[:4]), row[4:-1]) for row in rows]
 
     def _check_format(self) -> None:
         if self._header() == (0, 0, 0):
             with self._transaction():
                 if self._header() == (0, 0, 0):  # unless another process got here first
-                    self._db.execute(_SCHEMA)
+                    for table, (key, held) in _TABLES.items():
+                        columns = f"{_PROBLEM}, {key}, {held}, measured REAL NOT NULL"
+                        primary = f"PRIMARY KEY ({_names(_PROBLEM)}, {_names(key)})"
+                        self._db.execute(f"CREATE TABLE {table} ({columns}, {primary}) WITHOUT ROWID")
                     self._db.execute(f"PRAGMA application_id = {_APPLICATION}")
                     self._db.execute(f"PRAGMA user_version = {STORE_FORMAT}")
         application, version, _ = self._header()
@@ -157,6 +204,15 @@ class Store:
         except (sqlite3.Error, OSError) as failure:
             hint = "check the path; tuned tables do not depend on a store, so a damaged one can be removed"
             raise error(f"cannot use the store {self.path}: {failure}", None, hint) from None
+
+
+def _insert(table: str) -> str:
+    columns = ", ".join((_PROBLEM, *_TABLES[table], "measured")).split(",")
+    return f"INSERT INTO {table} VALUES ({', '.join('?' * len(columns))})"
+
+
+def _names(columns: str) -> str:
+    return ", ".join(column.split()[0] for column in columns.split(","))
 
 
 def _canonical(config: Config) -> str:

@@ -18,6 +18,7 @@ from kdsl.semantics import Kernel
 from kdsl.semantics.names import python_name
 
 _POISON = 0x7F  # as bytes, a NaN in e4m3 and e5m2, and an unlikely integer
+_FNUZ_NAN = 0x80
 
 
 class Trial:
@@ -69,5 +70,7 @@ def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     if dtype.is_floating_point and dtype.itemsize > 1:
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
     if dtype.is_floating_point:
-        return torch.full(shape, _POISON, dtype=torch.uint8, device=device).view(dtype)
+        return torch.full(
+            shape, _FNUZ_NAN if str(dtype).endswith("fnuz") else _POISON, dtype=torch.uint8, device=device
+        ).view(dtype)
     return torch.full(shape, _POISON, dtype=dtype, device=device)

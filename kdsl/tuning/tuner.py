@@ -2,44 +2,40 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import json
 import math
-import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 import triton
 
-from kdsl import runtime
 from kdsl.diagnostics import error
-from kdsl.runtime import configs, tables
+from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals.compiler import Request
-from kdsl.tuning.executor import Executor, Opened
+from kdsl.tuning.executor import Executor
 from kdsl.tuning.jobs import Job
+from kdsl.tuning.keys import code_of, problem_of
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.pool import COMPILE_DEADLINE, DEFAULT_DEADLINE, CompilePool
 from kdsl.tuning.results import Result, Verdict
 from kdsl.tuning.search import SEARCHES
 from kdsl.tuning.space import Space, key_of
-from kdsl.tuning.store import Problem, Store
+from kdsl.tuning.store import DEFAULT, Comparison, Store
 
 _BATCH = 16
 _POLL = 0.1  # seconds between looks at the clock, while nothing is ready
-_FINALISTS = 8
+_FINALISTS, _FAMILIAR = 8, 3
 _CONTENDER = 1.15  # times the best; a finalist any slower cannot owe that to noise
 _HOPELESS = 1.5  # times the best
-_TIE = 0.005  # within this, a configuration that a table already has wins, so that it holds few
+_TIE = 0.01
 
 
 @dataclass(frozen=True)
 class Tuned:
-    entry: tables.Entry
+    entry: tables.Entry  # the fastest, until the driver has picked among the tied
+    tied: list[tables.Entry]
     default_microseconds: float | None
     measured: int
     recalled: int  # from the store
@@ -78,10 +74,11 @@ class Tuner:
         self._built = built_kernel(job.package, job.kernel)
         opened = workshop.executor.open(job)
         self._binding, self._shape = opened.binding, self._built.shape(opened.binding)
-        self._problem = Problem(self._built.name, opened.binding.gpu.name, triton.__version__, _call_key(opened))
-        self._codes: dict[object, str] = {variant.name: _code_of(variant) for variant in self._built.variants}
-        self._space = Space(self._built.variants, opened.binding.known)
-        self._seeds = [entry.config for entry in sorted(known, key=lambda entry: self._shape.distance(entry.shape))]
+        self._problem = problem_of(self._built, opened.binding, opened.data_digest)
+        self._codes: dict[object, str] = {variant.name: code_of(variant) for variant in self._built.variants}
+        self._space = Space(self._built.variants, opened.binding.known, opened.binding.gpu)
+        nearest = (self._space.adapted(e.config) for e in sorted(known, key=lambda e: self._shape.distance(e.shape)))
+        self._seeds = list({key_of(config): config for config in nearest if config in self._space}.values())
         self._search = SEARCHES[strategy](self._space, self._seeds[:_BATCH])
         self._rejected: list[tuple[Config, Result]] = []
         self._waiting: list[_Candidate] = []
@@ -99,9 +96,9 @@ class Tuner:
         finally:
             for future in (future for candidate in self._waiting for future in candidate.compiles):
                 future.cancel()
-        entry, default = self._final()
+        tied, default = self._final()
         measured = len(self._search.times) - recalled
-        return Tuned(entry, default, measured, recalled, self._rejected, time.monotonic() - self._started)
+        return Tuned(tied[0], tied, default, measured, recalled, self._rejected, time.monotonic() - self._started)
 
     def _explore(self, deadline: float) -> None:
         def goes_on() -> bool:
@@ -147,47 +144,30 @@ class Tuner:
             self._rejected.append((config, result))
         self._on_progress(len(self._search.times), self._search.best)
 
-    def _final(self) -> tuple[tables.Entry, float | None]:
-        """The winner among the finalists, and the default's time in the same race."""
-        ranked = [config for config, taken in self._search.ranked() if taken <= _CONTENDER * self._search.best]
-        if not ranked:
+    def _final(self) -> tuple[list[tables.Entry], float | None]:
+        """The finalists that tie for first place, the fastest first, and the default's time in the same race."""
+        timed = self._search.ranked()
+        if not timed:
             reason = self._rejected[0][1] if self._rejected else "its tune block allows none"
             raise error(f"no configuration of '{self._job}' works: {reason}", None, "run kdsl check on the kernel")
-        familiar = [config for config in ranked[: 4 * _FINALISTS] if config in self._seeds][:2]
-        default = [config for config, _ in self._search.ranked() if config == self._space.default]
+        ranked = [config for config, taken in timed if taken <= _CONTENDER * self._search.best]
+        familiar = [config for config in ranked[: 4 * _FINALISTS] if config in self._seeds][:_FAMILIAR]
+        default = [config for config, _ in timed if config == self._space.default]
         finalists = {key_of(config): config for config in (*ranked[:_FINALISTS], *familiar, *default)}
         times = dict(zip(finalists, self._workshop.executor.race(list(finalists.values())), strict=True))
-        best = min(times, key=lambda key: times[key] * (1 - _TIE * (finalists[key] in familiar)))
-        variant = configs.variant_of(finalists[best], self._built.variants)
-        assert variant is not None
+        best, default_time = min(times.values()), times[key_of(default[0])] if default else None
+        if default_time is not None:
+            self._workshop.store.add_comparison(self._problem, Comparison(DEFAULT, default_time, best))
+        tied = (key for key in sorted(times, key=times.__getitem__) if times[key] <= (1 + _TIE) * best)
+        return [self._entry(finalists[key], times[key]) for key in tied], default_time
+
+    def _entry(self, config: Config, microseconds: float) -> tables.Entry:
         values, sizes = self._binding.values, self._built.signature.sizes
-        entry = tables.Entry(
+        return tables.Entry(
             self._shape,
-            dict(configs.with_defaults(variant, finalists[best], self._binding.known)),  # in the knobs' own order
-            round(times[best], 2),
+            dict(self._space.adapted(config)),
+            round(microseconds, 2),
             self._built.code,
             triton.__version__,
             {size: values[size] for size in sizes if size not in self._shape.sizes},
         )
-        return entry, times[key_of(default[0])] if default else None
-
-
-def _call_key(opened: Opened) -> str:
-    binding = opened.binding
-    layouts = {
-        name: [str(each.dtype), each.shape, each.strides, each.aligned] for name, each in binding.layouts.items()
-    }
-    return json.dumps({"values": binding.values, "layouts": layouts, "data": opened.data_digest}, sort_keys=True)
-
-
-def _code_of(variant: runtime.Variant) -> str:
-    """Changes with what runs, but not with comments or the ranges of knobs, so a wider space keeps its measurements."""
-    launches = [replace(each, function=re.sub(r"\n\s*#.*", "", each.function.src)) for each in variant.launches]
-    return hashlib.sha256(repr((launches, variant.scratch, _helpers())).encode()).hexdigest()[:12]
-
-
-@functools.cache
-def _helpers() -> list[str]:
-    """The runtime's own Triton, which kernels call."""
-    texts = (path.read_text(encoding="utf-8") for path in sorted(Path(runtime.__file__).parent.rglob("*.py")))
-    return [text for text in texts if ".jit\n" in text]

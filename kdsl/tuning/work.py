@@ -1,22 +1,26 @@
 """The least memory traffic and arithmetic that a call needs."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from kdsl.reference import binding as reference_binding
+from kdsl.reference.frames import Context, Frame, Points, sweep
 from kdsl.runtime.binding import Binding
 from kdsl.schedules.reducers import is_matrix_product
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import Access, reads_of, write_of
-from kdsl.semantics.expr import TRUE, Index, Reduce, walk
-from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.expr import TRUE, Expr, Index, Reduce, axes_in_order, conjuncts
 from kdsl.semantics.names import python_name
+
+_MOST_POINTS_TESTED = 2**33
 
 
 @dataclass(frozen=True)
 class Work:
     read: int
     written: int
-    operations: int | None  # in sums of products; None where there are none, or the data decides how many
 
     @property
     def moved(self) -> int:
@@ -40,14 +44,53 @@ def work_of(kernel: Kernel, case: Case, binding: Binding) -> Work:
                 total += int(min(reached, layout.count)) * layout.dtype.itemsize
         return total
 
-    nodes = list(walk(*expressions_of(kernel.equations)))
-    reducers = [node for node in nodes if isinstance(node, Reduce)]
-    products = {
-        (each.reach.union(each.indices), each.body)
-        for each in reducers
-        if is_matrix_product(each) or each.kind == "attend"
-    }
-    operations = 2 * sum(points(indices) for indices, _ in products)
-    counted = 0 < operations < math.inf and all(each.predicate is TRUE for each in reducers)
     reads = [read for equation in kernel.equations for read in reads_of(equation)]
-    return Work(traffic(reads), traffic(list(map(write_of, kernel.equations))), int(operations) if counted else None)
+    return Work(traffic(reads), traffic(list(map(write_of, kernel.equations))))
+
+
+def operations_of(kernel: Kernel, inputs: Mapping[str, Any]) -> int | None:
+    """Two for each term of a matrix product that the masks and lengths leave. None if there is none, or no telling."""
+    call = reference_binding.bind(kernel, inputs)
+    terms: dict[Reduce, float] = {}
+    for equation in (each for each in kernel.equations if each.target in call.results):
+        for product, conditions in _products(call, equation.value, conjuncts(equation.predicate), set()):
+            terms[product] = max(terms.get(product, 0), _count_terms(call, product, conditions))
+    total = 2 * sum(terms.values())
+    return int(total) if 0 < total < math.inf else None
+
+
+_Guarded = tuple[Expr, tuple[Expr, ...]]
+
+
+def _products(
+    call: reference_binding.Binding, node: Expr, conditions: tuple[Expr, ...], seen: set[_Guarded]
+) -> Iterator[tuple[Reduce, tuple[Expr, ...]]]:
+    """Each with the predicates around it, since a score is not needed where its key is hidden."""
+    node = call.chosen(node)
+    if (node, conditions) in seen:
+        return
+    seen.add((node, conditions))
+    if isinstance(node, Reduce):
+        conditions += conjuncts(node.predicate)
+        if is_matrix_product(node) or node.kind == "attend":
+            yield node, conditions
+    for child in node.children:
+        yield from _products(call, child, conditions, seen)
+
+
+def _count_terms(call: reference_binding.Binding, product: Reduce, conditions: tuple[Expr, ...]) -> float:
+    """Only the indices that a mask or a varying bound mentions are gone through. The others multiply."""
+
+    def points(indices: frozenset[Index]) -> int:
+        return math.prod(max(call.static(i.hi) - call.static(i.lo), 0) for i in indices if i.is_rectangular)
+
+    domain = product.reach.union(*(index.reach for index in product.indices))
+    masks = [each for each in conditions if each.reach <= domain and not call.decide(each)]
+    tested = axes_in_order(*masks, *(index for index in domain if not index.is_rectangular))
+    if points(frozenset(tested)) > _MOST_POINTS_TESTED:
+        return math.inf
+    live = 0
+    for block in sweep(Points(Frame(Context(call))), tested, TRUE):
+        inside, size = block.where_possible(masks).inside, math.prod(block.frame.shape)
+        live += size if inside is None else int(inside.value.sum()) * size // inside.value.numel()
+    return live * points(domain.difference(tested))

@@ -1,55 +1,32 @@
+import functools
 import json
+import os
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kdsl.cli import main
+from kdsl import reference
 from kdsl.cli.specs import load
 from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
 from kdsl.emit import operators
+from kdsl.tuning import timing
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.results import Result, Verdict
-from kdsl.tuning.store import Problem, Store
-
-SPEC = """\
-use "lib/defs.kspec"
-
-kernel double(x: f32[N]) -> (y: f32[N]):
-    y[n] = grow(x[n])
-
-kernel peak(x: f32[M, N]) -> (y: f32[M]):
-    y[m] = max(n: x[m, n])
-
-workload peak wide:
-    M in {4, 512}
-    N = 3000
-"""
-
-
-@pytest.fixture
-def kdsl(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that holds mine.kspec. Returns the exit status and all that was printed."""
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib/defs.kspec").write_text("def grow(x) = x * 2\n")
-    (tmp_path / "mine.kspec").write_text(SPEC)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["kdsl", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, "".join(capsys.readouterr())
-
-    return run
+from kdsl.tuning.stations import local_stations
+from kdsl.tuning.store import Comparison, Problem, Store
+from tests.cli.conftest import SPEC
+from tests.tuning.executors import Pretend
 
 
 def test_build_writes_a_package_that_follows_its_used_files(kdsl, tmp_path):
     for factor in (2, 3):
         (tmp_path / "lib/defs.kspec").write_text(f"def grow(x) = x * {factor}\n")
+        os.utime(tmp_path / "lib/defs.kspec", (0, 0))
         assert kdsl("build . -o out") == (0, "built 2 kernels in out\n")
         assert import_package(tmp_path / "out").double(torch.ones(1)).item() == factor
 
@@ -95,6 +72,42 @@ def test_explain_shows_the_loops_and_knobs(kdsl):
     assert "double" not in printed
 
 
+def test_explain_as_json(kdsl_json):
+    (peak,) = kdsl_json("explain mine.kspec --kernel peak")[1]["kernels"]
+    assert (peak["kernel"], peak["schedule"], peak["tuned"]) == ("peak", "reduce", [])
+    assert {each["name"]: each["knobs"]["warps"][0] for each in peak["variants"]} == {"split": 1, "row": 1, "looped": 1}
+
+
+def test_tune_as_json_prints_nothing_else(kdsl_json, monkeypatch):
+    executor = functools.partial(Pretend, {"split": 30, "row": 20, "looped": 1})
+    monkeypatch.setattr("kdsl.cli.tune.require_gpu", lambda command: None)
+    monkeypatch.setattr("kdsl.cli.progress.local_stations", lambda _: local_stations([executor], compiles_ahead=False))
+    status, printed = kdsl_json("tune mine.kspec --kernel peak --budget 0")
+    assert status == 0
+    assert [(each["workload"], each["config"]["variant"], each["measured"]) for each in printed["tuned"]] == [
+        ("wide M=4", "looped", 3),
+        ("wide M=512", "looped", 3),
+    ]
+    (peak,) = kdsl_json("explain mine.kspec --kernel peak")[1]["kernels"]
+    assert [(each["config"], each["stale"]) for each in peak["tuned"]] == [
+        (e["config"], None) for e in printed["tuned"]
+    ]
+
+
+def test_bench_as_json_keeps_the_roofline(kdsl_json, monkeypatch, home):
+    replay = SimpleNamespace(microseconds=lambda: 2.0)
+    monkeypatch.setattr("kdsl.cli.bench.require_gpu", lambda command: None)
+    monkeypatch.setattr("kdsl.cli.bench._product_rate", lambda: 1e9)
+    monkeypatch.setattr(reference, "make_inputs", lambda *args, real=reference.make_inputs: real(*args[:2]))
+    monkeypatch.setattr(timing, "Recorder", lambda: SimpleNamespace(record=lambda *_: replay))
+    monkeypatch.setattr(timing, "copy_replays", lambda *_: {"copy": SimpleNamespace(microseconds=lambda: 1.5)})
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "made up")
+    first = kdsl_json("bench mine.kspec --kernel peak")[1]["timed"][0]
+    assert (first["bytes"], first["microseconds"], first["limit_microseconds"]) == (4 * 3001 * 4, 2.0, 1.5)
+    with closing(Store(home / "measurements.sqlite")) as store:
+        assert [each for _, each in store.comparisons_of("peak")] == [Comparison("roofline", 1.5, 2.0)] * 2
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
@@ -104,6 +117,9 @@ def test_explain_shows_the_loops_and_knobs(kdsl):
         ("check mine.kspec --kernel peek", "did you mean 'peak'?"),
         ("tune mine.kspec --kernel double", "add a block 'workload double LABEL:' that sets N"),
         ("bench mine.kspec --kernel double", "'double' has no workload to bench"),
+        ("compile mine.kspec --target sm91", "there is no target 'sm91'"),
+        ("compile mine.kspec --workload narrow", "no workload's label has 'narrow'"),
+        ("report lib", "lib is not a generated package"),
     ],
 )
 def test_mistakes_get_a_message(kdsl, line, expected):

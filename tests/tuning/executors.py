@@ -48,6 +48,17 @@ class Pretend(CheckedExecutor):
         return [self._costs[each["variant"]] + abs(math.log2(each.get("tile.n", 16) / 16)) for each in configs]
 
 
+class PretendByRows(Pretend):
+    def __init__(self, costs_by_rows, name="interpreter"):
+        super().__init__({}, name=name)
+        self._costs_by_rows = costs_by_rows
+
+    def open(self, job):
+        opened = super().open(job)
+        self._costs = self._costs_by_rows[opened.binding.values["M"]]
+        return opened
+
+
 class ReplaysForNode(Pretend):
     """A Ray node's GPU, which its environment names, as in A1. Candidates are really compiled for it, as an sm80."""
 

@@ -21,9 +21,10 @@ from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Verdict
 from kdsl.tuning.stations import local_stations
 from kdsl.tuning.store import Store, default_store
+from kdsl.tuning.traffic import recording
 from kdsl.tuning.tuner import Tuner, Workshop
 from tests.building import ROOT, build_text
-from tests.tuning.executors import Pretend
+from tests.tuning.executors import Pretend, PretendByRows
 
 SPEC = """
 kernel centre(x: f32[M, N]) -> (y: f32[M, N]):
@@ -213,6 +214,24 @@ def test_the_first_candidates_compile_while_the_reference_is_worked_out(package)
 def test_a_first_shape_can_have_a_budget_of_its_own(package):
     first, second = tune(package.folder, pretend(), shapes=("rows M=3", "rows M=4"), first_budget=100, budget=0)
     assert (first.measured, second.measured) == (5, 3)
+
+
+def test_an_in_place_kernel_is_tuned_on_copies(build):
+    bump, x = build("kernel bump(inout x: f32[N]):\n    x[n] = x[n] + 1\n").module.bump, torch.zeros(40)
+    with recording() as recorder:
+        bump(x)
+    listener = Results()
+    with local_stations([pretend({"tiled": 1})], compiles_ahead=False) as stations:
+        driver.tune_jobs([job for job, _ in recorder.jobs], stations, driver.Settings("exhaustive"), listener)
+    (tuned,) = listener.all
+    assert (tuned.measured > 1, tuned.rejected, x.unique().tolist()) == (True, [], [1])
+
+
+def test_shapes_share_a_configuration_that_ties_on_both(package):
+    costs = {3: {"split": 100, "row": 100.5, "looped": 200}, 4: {"split": 200, "row": 100.5, "looped": 100}}
+    tune(package.folder, functools.partial(PretendByRows, costs), shapes=("rows M=3", "rows M=4"))
+    (table,) = map(tables.read_table, tables.table_paths(package.folder))
+    assert [(entry.config["variant"], entry.microseconds) for entry in table.kernels["centre"]] == [("row", 100.5)] * 2
 
 
 def test_gpus_of_one_model_share_the_shapes_and_each_model_gets_a_table(package, tmp_path):

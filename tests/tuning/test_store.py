@@ -8,8 +8,8 @@ import pytest
 
 from kdsl.diagnostics import SpecError
 from kdsl.tuning.child import process_context
-from kdsl.tuning.results import Result, Verdict
-from kdsl.tuning.store import Problem, Store
+from kdsl.tuning.results import Footprint, Result, Verdict
+from kdsl.tuning.store import Comparison, Problem, Store
 
 PROBLEM = Problem("norm", "H100", "3.6.0", "{}")
 
@@ -61,6 +61,20 @@ def test_merging_keeps_the_newer(tmp_path):
             2: 21,
             4: 40,
         }
+
+
+def test_comparisons_and_footprints_are_merged_and_pruned_too(tmp_path):
+    comparison, footprint = Comparison("cuDNN", 3.0, 2.0), Footprint(32, 0, 1024, True, 100, 20, 4096)
+    with closing(Store(tmp_path / "a")) as a, closing(Store(tmp_path / "b")) as b:
+        a.add_comparison(PROBLEM, Comparison("cuDNN", 9.0, 9.0))
+        b.add_comparison(PROBLEM, comparison)
+        b.add_footprints(PROBLEM, [("code", {"warps": 4}, footprint)])
+        a.merge(tmp_path / "b")
+        a.prune(None, None, failures_only=True)
+        assert a.comparisons_of("norm") == [(PROBLEM, comparison)]
+        assert a.footprints_of("norm") == [(PROBLEM, "code", {"warps": 4}, footprint)]
+        a.prune("norm", None, failures_only=False)
+        assert a.comparisons_of("norm") == a.footprints_of("norm") == []
 
 
 def test_pruning_takes_only_what_meets_every_condition(tmp_path):

@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import triton_key
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.descriptors import for_compiling
@@ -53,6 +53,20 @@ class Request:
         return self.function, target, repr(specialization), self.warps, self.overlaps, self.wide, self.options
 
 
+@dataclass(frozen=True)
+class Resources:
+    registers: int  # for a thread
+    spilled_bytes: int  # by a thread
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Listing:
+    language: str  # ptx or amdgcn
+    text: str
+    binary_bytes: int
+
+
 def nvidia_target(capability: int) -> GPUTarget:
     return GPUTarget("cuda", capability, 32)
 
@@ -84,15 +98,28 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
         return triton.compile(source, target=target, options=vars(parsed))
 
 
-def resources(compiled: Any) -> tuple[int, int]:
-    """The bytes of shared memory that a program takes, and the bytes that each of its threads spills."""
+def resources(compiled: Any) -> Resources:
     if "cubin" in compiled.asm:
         path = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
-        found = re.search(r"STACK:(\d+)", usage)
+        patterns = r"REG:(\d+)", r"STACK:(\d+)"
     else:
-        found = re.search(r"\.private_segment_fixed_size:\s+(\d+)", compiled.asm["amdgcn"])
-    return compiled.metadata.shared, int(found[1]) if found else 0
+        usage, patterns = compiled.asm["amdgcn"], (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
+    registers, spilled = (int(found[1]) if (found := re.search(each, usage)) else 0 for each in patterns)
+    return Resources(registers, spilled, compiled.metadata.shared)
+
+
+def listing(compiled: Any) -> Listing:
+    language = "ptx" if "ptx" in compiled.asm else "amdgcn"
+    return Listing(language, compiled.asm[language], len(compiled.kernel))
+
+
+@functools.cache
+def multiplies_matrices(function: Any) -> bool:
+    """Whether it has a dot, or calls a function of its own module that does."""
+    names = function.fn.__code__.co_names
+    called = (function.fn.__globals__.get(name) for name in names)
+    return "dot" in names or any(isinstance(each, JITFunction) and multiplies_matrices(each) for each in called)
 
 
 def _widened(kind: Any) -> Any:

@@ -14,11 +14,13 @@ from triton.backends.compiler import GPUTarget
 from kdsl.runtime.internals.compiler import Launcher, Request, compile_request
 from kdsl.runtime.internals.descriptors import with_descriptors
 from kdsl.runtime.layout import Layout
+from kdsl.runtime.targets import INTERPRETER, Target, nearest_target
 
 # A build of PyTorch without a GPU has neither.
 current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _index: 0)
 
+_TILE = 2048
 _loaded: dict[tuple[Any, ...], Any] = {}
 
 
@@ -36,14 +38,18 @@ class Device:
         return self.name if self.target is None else f"{self.target.backend}-{self.target.arch}"
 
     @property
+    def architecture(self) -> Target:
+        return INTERPRETER if self.target is None else nearest_target(self.target.backend, self.target.arch)
+
+    @property
     def values(self) -> dict[str, int]:
         capability = self.target.arch if self.target is not None and self.target.backend == "cuda" else 0
         return {
             "gpu.sms": self.multiprocessors,
             "gpu.warp_size": self.warp_size,
             "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
-            "gpu.overlaps": capability >= 90,
-            "gpu.tma": capability >= 90 or self.target is None,
+            "gpu.overlaps": self.architecture.overlaps,
+            "gpu.tma": self.architecture.tma,
             "gpu.shared_bytes": self.shared_bytes,
             "gpu.tile": self.tile,
         }
@@ -52,11 +58,17 @@ class Device:
 @functools.cache
 def describe(device: torch.device) -> Device:
     if device.type == "cpu":
-        return Device("interpreter", 1, 32, 32768, 2**20, None)
+        return Device(INTERPRETER.name, 1, INTERPRETER.warp_size, 32768, INTERPRETER.shared_bytes, None)
     with torch.cuda.device(device):
         properties, target = torch.cuda.get_device_properties(device), triton.runtime.driver.active.get_current_target()
     shared = getattr(properties, "shared_memory_per_block_optin", 0) or properties.shared_memory_per_block
-    return Device(properties.name, properties.multi_processor_count, target.warp_size, 2048, shared, target)
+    return Device(properties.name, properties.multi_processor_count, target.warp_size, _TILE, shared, target)
+
+
+def typical(target: Target) -> Device:
+    """The card that stands for a target, to compile for it with no GPU."""
+    compiled_for = GPUTarget(target.backend, target.arch, target.warp_size)
+    return Device(target.card, target.multiprocessors, target.warp_size, _TILE, target.shared_bytes, compiled_for)
 
 
 def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -69,7 +81,7 @@ def allocator(layout: Layout, device: torch.device) -> Callable[[], torch.Tensor
 
 def build_launch_stub(compiled: Any) -> None:
     """Some versions compile C for each signature. This puts it in the disk cache, without touching the GPU."""
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and (compiled.metadata.target.backend == "hip") == bool(torch.version.hip):
         triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
