@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from kdsl import __version__
+import kdsl
 from kdsl.report import analysis, plots
 from kdsl.report.evidence import Evidence
 from kdsl.report.lines import Lines
@@ -32,4 +32,4 @@ def render_page(title: str, sections: Sequence[Section]) -> str:
     )
     environment.globals |= {"plots": plots, "analysis": analysis, "DEFAULT": DEFAULT, "ROOFLINE": ROOFLINE}
     environment.filters |= {"median": statistics.median, "percent": "{:.0%}".format, "grouped": "{:,}".format}
-    return environment.get_template("page.html.jinja").render(title=title, sections=sections, version=__version__)
+    return environment.get_template("page.html.jinja").render(title=title, sections=sections, version=kdsl.__version__)

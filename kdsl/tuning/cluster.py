@@ -18,7 +18,7 @@ import triton
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kdsl import __version__
+import kdsl
 from kdsl.diagnostics import SpecError, error
 from kdsl.emit import read_manifest
 from kdsl.runtime.configs import Config
@@ -215,4 +215,4 @@ class _Host:
 
 
 def _versions() -> str:
-    return f"kdsl {__version__} and Triton {triton.__version__}"
+    return f"kdsl {kdsl.__version__} and Triton {triton.__version__}"
