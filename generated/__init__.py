@@ -6,6 +6,7 @@ from ._add_rms_norm import add_rms_norm
 from ._attention import attention
 from ._block_scaled_linear import block_scaled_linear
 from ._cross_entropy import cross_entropy
+from ._document_attention import document_attention
 from ._expert_linear import expert_linear
 from ._gated_linear import gated_linear
 from ._group_quant import group_quant
@@ -19,6 +20,7 @@ from ._rms_norm import rms_norm
 from ._rms_norm_backward import rms_norm_backward
 from ._rope import rope
 from ._scaled_linear import scaled_linear
+from ._sigmoid_attention import sigmoid_attention
 from ._softmax import softmax
 from ._varlen_attention import varlen_attention
 
@@ -28,6 +30,7 @@ __all__ = [
     "attention",
     "block_scaled_linear",
     "cross_entropy",
+    "document_attention",
     "expert_linear",
     "gated_linear",
     "group_quant",
@@ -41,6 +44,7 @@ __all__ = [
     "rms_norm_backward",
     "rope",
     "scaled_linear",
+    "sigmoid_attention",
     "softmax",
     "varlen_attention",
 ]

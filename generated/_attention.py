@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime.internals import hopper
 
 
 def attention(
@@ -47,128 +50,160 @@ def attention(
     return KERNEL((q, k, v, slope, o, lse), (scale, window, cap, ahead), (causal, with_lse))
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J", "split_j"])
-def attention_split_partials(
-    q_ptr, k_ptr, v_ptr, slope_ptr, partial_max_ptr, partial_sum_of_exp1_ptr, partial_sum_of_exp2_ptr,
+@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "J"])
+def attention_stream(
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, slope_stride_0, partial_max_stride_0, partial_max_stride_1,
-    partial_max_stride_2, partial_max_stride_3, partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
-    partial_sum_of_exp1_stride_2, partial_sum_of_exp1_stride_3, partial_sum_of_exp2_stride_0,
-    partial_sum_of_exp2_stride_1, partial_sum_of_exp2_stride_2, partial_sum_of_exp2_stride_3,
-    partial_sum_of_exp2_stride_4,
-    B, h_tiles, G, i_tiles, I, j_part_tiles, J, split_j, D, E,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, ONE_J_TILE: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
+    lse_stride_1, lse_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
+    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
+    partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    partial_acc_stride_4,
+    row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
+    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr,
+    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    k_desc, k_desc_2, v_desc,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // j_part_tiles // i_tiles // h_tiles
-    pid_h = pid // j_part_tiles // i_tiles % h_tiles
-    pid_i = pid // j_part_tiles % i_tiles
-    j_part = pid % j_part_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None, None]
-    b_mask = b < B
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None, None]
-    h_mask = h < G * R
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None, None]
-    i_mask = i < I
+    """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
-    j_first = j_part * BLOCK_J
-    j_end = j_first + BLOCK_J if ONE_J_TILE else J
-    j_step = BLOCK_J if ONE_J_TILE else split_j * BLOCK_J
-    peak = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
+    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    j_part = tile % split_j
+    tile = tile // split_j
+    b = element // h_group_count
+    h_group = element % h_group_count
+    row_start = tile * BLOCK_I
+    row_count = tl.cast(I * R, INT)
+    row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
 
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
+    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+    h_member = row % R
+    h = h_group * R + h_member
+    i = row // R
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    row_mask = row < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
 
     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    quotient = h // R
+    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3
+
+        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+    i_first = row_start // R
+    bound = J + i_first + 1 - I
+    window_2 = window.to(tl.int64)
+    ahead_2 = ahead.to(tl.int64)
+    condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+    condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+    i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+    bound_2 = J + i_last + 1 - I
+    bound_3 = tl.minimum(J, bound_2) if causal else J
+    bound_4 = ahead_2 + J
+    bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+    bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+    bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
+    bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
+    j_lo = tl.cast(bound_8, INT)
+    j_hi = tl.cast(bound_7, INT)
+    j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+    bound_9 = tl.minimum(J, bound) if causal else J
+    bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
+    bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
+    j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    value = cap if HAS_CAP else scale
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = i + J - I
     pos = i + J - I
-    for j_start in range(j_first, j_end, j_step):
-        j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
-        j_mask = j < J
-        total_2_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
-        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
-            d_mask = (d < D) | EVEN_D
-
-            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-            q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
-            k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
-            total_2_acc += tl.where(d_mask, q * k, 0.0)
-        total_2 = kl.sum(total_2_acc, 4)
+    row_bound = J + i + 1 - I
+    row_bound_2 = tl.minimum(J, row_bound) if causal else J
+    row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
+    row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+    row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+    row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+    total = tl.full((BLOCK_I,), 0.0, tl.float32)
+    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        j_key_mask = j_key < end
+        k_ptrs = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        z = scale * total_2
-
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-        value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-        s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 3), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 3)
-    partial_max_ptrs = partial_max_ptr + j_part * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_part * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
-    for e_start in range(0, E, BLOCK_E):
-        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-        e_mask = (e < E) | EVEN_E
-        j_first_2 = j_part * BLOCK_J
-        j_end_2 = j_first_2 + BLOCK_J if ONE_J_TILE else J
-        j_step_2 = BLOCK_J if ONE_J_TILE else split_j * BLOCK_J
-        peak_2 = tl.full((BLOCK_B, BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
-        total_2_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
-        for j_start in range(j_first_2, j_end_2, j_step_2):
-            j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
-            j_mask = j < J
-
-            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
-            v = tl.load(v_ptrs, b_mask & h_mask & j_mask & e_mask).to(tl.float32)
-            total_3_acc = tl.zeros((BLOCK_B, BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
-                d_mask = (d < D) | EVEN_D
-
-                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-                q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
-                k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
-                total_3_acc += tl.where(d_mask, q * k, 0.0)
-            total_3 = kl.sum(total_3_acc, 4)
+        k = k_desc.load(kl.clipped_rows((b, h_group), start, end, J, 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        product = kl.dot(q, k.T, None, F32)
+        if BLOCK_D_REST:
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            k_ptrs_2 = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            z = scale * total_3
+            k_rest = k_desc_2.load(kl.clipped_rows((b, h_group), start, end, J, BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            product = kl.dot(q_rest, k_rest.T, product, F32)
+        value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+        score = value_3
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
-            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-            s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
-            peak_2, rescale_2, weight_2 = kl.softmax_step(peak_2, kl.max(score_2, 3), score_2)
-            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight_2 * v, 0.0)
-        total_2 = kl.sum(total_2_acc, 3)
-        partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_part * partial_sum_of_exp2_stride_0 + i * partial_sum_of_exp2_stride_1 + b * partial_sum_of_exp2_stride_2 + h * partial_sum_of_exp2_stride_3 + e * partial_sum_of_exp2_stride_4
-        tl.store(partial_sum_of_exp2_ptrs, total_2, b_mask & h_mask & i_mask & e_mask)
-    tl.store(partial_max_ptrs, peak, b_mask & h_mask & i_mask)
-    tl.store(partial_sum_of_exp1_ptrs, total, b_mask & h_mask & i_mask)
+            # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+            seen = (j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
+        v = v_desc.load(kl.clipped_rows((b, h_group), start, end, J, 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+
+    if SPLIT:
+        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3
+        row_total = total[:, None]
+        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3
+        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
+        tl.store(partial_peak_ptrs, row_peak, row_mask)
+        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+    else:
+        row_total_2 = total[:, None]
+
+        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
+        row_peak_2 = peak[:, None] * (rate / kl.LOG2_E)
+        tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+
+        # lse[b, h, i] = logsumexp(j if seen: s)
+        if HAS_LSE:
+            tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), row_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "split_j"])
-def attention_split_merge(
-    o_ptr, partial_max_ptr, partial_sum_of_exp1_ptr, partial_sum_of_exp2_ptr,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_max_stride_3, partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1, partial_sum_of_exp1_stride_2,
-    partial_sum_of_exp1_stride_3, partial_sum_of_exp2_stride_0, partial_sum_of_exp2_stride_1,
-    partial_sum_of_exp2_stride_2, partial_sum_of_exp2_stride_3, partial_sum_of_exp2_stride_4,
+def attention_stream_merge(
+    o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
+    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
+    partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    partial_acc_stride_4,
     h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
@@ -188,16 +223,16 @@ def attention_split_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
-    partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_parts * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
-    partial_sum_of_exp1 = tl.load(partial_sum_of_exp1_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_parts * partial_sum_of_exp2_stride_0 + i * partial_sum_of_exp2_stride_1 + b * partial_sum_of_exp2_stride_2 + h * partial_sum_of_exp2_stride_3 + e * partial_sum_of_exp2_stride_4
-    partial_sum_of_exp2 = tl.load(partial_sum_of_exp2_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = tl.exp(partial_max - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_sum_of_exp1, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_sum_of_exp2, 0.0), 0)
+    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3
+    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & h_mask & i_mask)
+    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3
+    partial_total = tl.load(partial_total_ptrs, j_parts_mask & h_mask & i_mask)
+    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
+    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
+    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    value = tl.exp(partial_peak - kl.finite_or_zero(peak))
+    total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
+    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
@@ -205,11 +240,11 @@ def attention_split_merge(
 
 
 @triton.jit(do_not_specialize=["B", "G", "R", "split_j"])
-def attention_split_merge_2(
-    lse_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
-    lse_stride_0, lse_stride_1, lse_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_max_stride_3, partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1, partial_sum_of_exp1_stride_2,
-    partial_sum_of_exp1_stride_3,
+def attention_stream_merge_2(
+    lse_ptr, partial_peak_ptr, partial_total_ptr,
+    lse_stride_0, lse_stride_1, lse_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
+    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
+    partial_total_stride_3,
     B, h_tiles, G, R, i_tiles, I, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
@@ -228,97 +263,308 @@ def attention_split_merge_2(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + i * partial_max_stride_1 + b * partial_max_stride_2 + h * partial_max_stride_3
-    partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_parts * partial_sum_of_exp1_stride_0 + i * partial_sum_of_exp1_stride_1 + b * partial_sum_of_exp1_stride_2 + h * partial_sum_of_exp1_stride_3
-    partial_sum_of_exp1 = tl.load(partial_sum_of_exp1_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
+    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3
+    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
+    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3
+    partial_total = tl.load(partial_total_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
+    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 0)
+    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_peak - value) * partial_total, 0.0), 0)
 
     # lse[b, h, i] = logsumexp(j if seen: s)
     if HAS_LSE:
         tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, value + tl.log(total), b_mask & h_mask & i_mask)
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J"])
-def attention_row(
+@gluon.jit
+def attention_hopper_load(
+    queries, keys, values,
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
-    cap: tl.float32, scale: tl.float32, window: tl.int32, ahead: tl.int32,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
     lse_stride_1, lse_stride_2,
-    B, h_tiles, G, i_tiles, I, E, J, D,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, HAS_CAP: tl.constexpr,
-    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, I, J, E, D,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_LSE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    k_desc, v_desc,
 ):
-    """Each row is read once and held in registers. Writes o, lse."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // i_tiles // h_tiles
-    pid_h = pid // i_tiles % h_tiles
-    pid_i = pid % i_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None, None]
-    b_mask = b < B
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None, None]
-    h_mask = h < G * R
-    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None, None]
-    i_mask = i < I
-    e = tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
-    e_mask = (e < E) | EVEN_E
-    j = tl.arange(0, BLOCK_J).to(INT)[None, None, None, :, None]
-    j_mask = (j < J) | EVEN_J
-    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, None, :]
-    d_mask = (d < D) | EVEN_D
+    """Keeps the queues full."""
+    number = 0
+    for turn in range(hopper.turns(row_tiles * batch_count)):
+        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+        b = element // h_group_count
+        h_group = element % h_group_count
+        row_start = tile * BLOCK_TILE_ROW
+        row_count = tl.cast(I * R, INT)
+        i_first = row_start // R
+        bound = J + i_first + 1 - I
+        window_2 = window.to(tl.int64)
+        ahead_2 = ahead.to(tl.int64)
+        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+        bound_2 = J + i_last + 1 - I
+        bound_3 = tl.minimum(J, bound_2) if causal else J
+        bound_4 = ahead_2 + J
+        bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+        bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+        bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
+        bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
+        j_lo = tl.cast(bound_8, INT)
+        j_hi = tl.cast(bound_7, INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        for HALF in gl.static_range(2):
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    quotient = h // R
-    if OVERLAP == "prefetch":
-        kl.prefetch(q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3, b_mask & h_mask & i_mask & d_mask)
-        kl.prefetch(k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3, b_mask & h_mask & j_mask & d_mask)
-        if HAS_SLOPE:
-            kl.prefetch(slope_ptr + h * slope_stride_0, h_mask)
-        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3, b_mask & h_mask & j_mask & e_mask)
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            h_member = row % R
+            h = h_group * R + h_member
+            i = row // R
+            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+            row_mask = row < row_count
+            d_mask = (d < D) | EVEN_D
+            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+            hopper.gather(queries, 2 * turn + HALF, q_ptrs, row_mask & d_mask)
+        for step in range(steps):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            if TMA:
+                hopper.copy(keys, number, k_desc, kl.clipped_rows((b, h_group), start, end, J, 0))
+                hopper.copy(values, number, v_desc, kl.clipped_rows((b, h_group), start, end, J, 0))
+            else:
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                j_key_mask = j_key < end
+                d_mask_2 = (d_2 < D) | EVEN_D
+                k_ptrs = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3
+                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
+                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                e_mask = (e < E) | EVEN_E
+                v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
+                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
+            number += 1
+
+
+@gluon.jit
+def attention_hopper_compute(
+    HALF: tl.constexpr, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
+    lse_stride_1, lse_stride_2,
+    row_tiles, batch_count, group, h_group_count, I, J, E, D,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_LSE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    k_desc, v_desc,
+):
+    """Takes half of each tile's rows through their keys."""
+    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
+    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
+    turns = hopper.turns(row_tiles * batch_count)
+    number = 0
+    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, TMA), 0)
+    for turn in range(turns):
+        hopper.release(keys, number)
+        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+        b = element // h_group_count
+        h_group = element % h_group_count
+        row_start = tile * BLOCK_TILE_ROW
+        row_count = tl.cast(I * R, INT)
+        i_first = row_start // R
+        bound = J + i_first + 1 - I
+        window_2 = window.to(tl.int64)
+        ahead_2 = ahead.to(tl.int64)
+        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+        bound_2 = J + i_last + 1 - I
+        bound_3 = tl.minimum(J, bound_2) if causal else J
+        bound_4 = ahead_2 + J
+        bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+        bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+        bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
+        bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
+        j_lo = tl.cast(bound_8, INT)
+        j_hi = tl.cast(bound_7, INT)
+        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+        bound_9 = tl.minimum(J, bound) if causal else J
+        bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
+        bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
+        j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        value = cap if HAS_CAP else scale
+        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+
+        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+        h_member = row % R
+        h = h_group * R + h_member
+        row_mask = row < row_count
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+        i = row // R
+
+        # let pos = i + J - I
+        pos = i + J - I
+        row_bound = J + i + 1 - I
+        row_bound_2 = tl.minimum(J, row_bound) if causal else J
+        row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
+        row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+        row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+        row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+        peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+        start, end = j_lo, j_hi
+        value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+        j = hopper.columns(start, BLOCK_J, SCORES)
+        value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+        score = value_3
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j_2 = hopper.columns(start, BLOCK_J, SCORES)
+
+            # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+            seen = (j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        weights = hopper.as_operand(score, T, SUMS)
+        for step in range(1, steps):
+            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, TMA, False)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            summing = hopper.start_sums(weights, values, number, acc, TMA)
+            product = hopper.finish(scoring, 1)
+            hopper.release(keys, number + 1)
+            start, end = j_lo + step * BLOCK_J, j_hi
+            value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+            j = hopper.columns(start, BLOCK_J, SCORES)
+            value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+            score = value_3
+            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                j_2 = hopper.columns(start, BLOCK_J, SCORES)
+
+                # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+                seen = (j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end))
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen, score, float("-inf"))
+            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            total = total * rescale + tl.sum(score, 1)
+            if UNDER:
+                hopper.hold_back(number)
+            acc = hopper.finish_sums(summing, weights, 0)
+            hopper.release(values, number)
+            weights = hopper.as_operand(score, T, SUMS)
+            number += 1
+
+        hopper.release(queries, 2 * turn + HALF)
+        acc *= hopper.as_rows(rescale, SUMS)[:, None]
+        last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+        has_next = turn + 1 < turns
+        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, TMA)
+        acc = hopper.finish_sums(last_sums, weights, 1)
+        hopper.release(values, number)
+        number += 1
+        row_total = hopper.as_rows(total, SUMS)[:, None]
+
+        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+        o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+
+        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+        h_member_2 = row_2 % R
+        h_2 = h_group * R + h_member_2
+        i_2 = row_2 // R
+        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+        row_mask_2 = row_2 < row_count
+        e_mask = (e < E) | EVEN_E
+        o_ptrs = o_ptr + b * o_stride_0 + h_2 * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3
+        tl.store(o_ptrs, o, row_mask_2 & e_mask)
+        if HAS_LSE:
+            row_peak = hopper.as_rows(peak, SUMS)[:, None] * (rate / kl.LOG2_E)
+            row_total_2 = hopper.as_rows(total, SUMS)[:, None]
+
+            # lse[b, h, i] = logsumexp(j if seen: s)
+            lse = kl.finite_or_zero(row_peak) + tl.log(row_total_2)
+            row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            h_member_3 = row_3 % R
+            h_3 = h_group * R + h_member_3
+            i_3 = row_3 // R
+            row_mask_3 = row_3 < row_count
+            lse_ptrs = lse_ptr + b * lse_stride_0 + h_3 * lse_stride_1 + i_3 * lse_stride_2
+            tl.store(lse_ptrs, lse, row_mask_3)
+        product = hopper.finish(next_scores, 0)
+
+
+@gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "J"])
+def attention_hopper(
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
+    lse_stride_1, lse_stride_2,
+    row_tiles, batch_count, group, h_group_count, I, J, E, D,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_LSE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    k_desc, v_desc,
+):
+    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o, lse."""
+    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
+    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
+    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
     kl.follow_previous_launch(OVERLAP)
-    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-    q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-    k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
-    k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
-
-    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-    v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
-    v = tl.load(v_ptrs, b_mask & h_mask & j_mask & e_mask).to(tl.float32)
-
-    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    total = kl.sum(tl.where(d_mask, q * k, 0.0), 4)
-    z = scale * total
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-    value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-
-    # let pos = i + J - I
-    pos = i + J - I
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-    s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-    peak = kl.max(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf")), 3)
-    value_2 = kl.finite_or_zero(peak)
-    value_3 = tl.exp(s - value_2)
-    total_2 = kl.sum(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), value_3, 0.0), 3)
-    total_3 = kl.sum(tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), value_3 * v, 0.0), 3)
-
-    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    tl.store(o_ptrs, tl.where(total_2 == 0.0, 0.0, total_3 / total_2).to(T), b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
-
-    # lse[b, h, i] = logsumexp(j if seen: s)
-    if HAS_LSE:
-        tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, value_2 + tl.log(total_2), b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+    gl.warp_specialize(
+        [
+            (attention_hopper_load, (
+                queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, window, ahead, cap, scale,
+                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
+                o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles, batch_count, group, h_group_count,
+                I, J, E, D, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E,
+                HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, HAS_LSE, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER,
+                OVERLAP, k_desc, v_desc,
+            )),
+            (attention_hopper_compute, (
+                0, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, window, ahead, cap, scale,
+                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
+                o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles, batch_count, group, h_group_count,
+                I, J, E, D, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E,
+                HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, HAS_LSE, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER,
+                OVERLAP, k_desc, v_desc,
+            )),
+            (attention_hopper_compute, (
+                1, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, window, ahead, cap, scale,
+                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
+                o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles, batch_count, group, h_group_count,
+                I, J, E, D, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E,
+                HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, HAS_LSE, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER,
+                OVERLAP, k_desc, v_desc,
+            )),
+        ],
+        [4, 4],
+        hopper.registers(TMA),
+    )
 
 
 @triton.jit(do_not_specialize=["window", "ahead", "B", "G", "J"])
@@ -432,7 +678,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="78a91d561ea7",
+    code="cac2433a2abd",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -465,71 +711,84 @@ KERNEL = runtime.Kernel(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            preferred="B * (G * R) * I < 4 * gpu.sms and J > 128",
+            name="stream",
+            applies="D <= 1024 and E <= 512 and R > 0",
+            preferred="True",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(J, 2 * gpu.tile // (max(tile.d, tile.e)))"),
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(2 * gpu.tile // (max(tile.j * tile.d, tile.j * tile.e)), I * B * (G * R) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2 * gpu.tile // (max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)), B * cdiv(G * R, tile.h) * cdiv(I, tile.i) // (2 * gpu.sms)))"),
-                runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(J, tile.j), 4 * gpu.sms // max(cdiv(B, tile.b) * cdiv(G * R, tile.h) * cdiv(I, tile.i), 1))"),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and stream.describable else 'pointers'"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms else 1"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "max(tile.b * tile.h * tile.i * tile.j * tile.d, tile.b * tile.h * tile.i * tile.j * tile.e)"),
+                ("stream.rows", "max(cdiv(I * R, max(1, 1)), 1)"),
+                ("stream.columns", "max(J, 1)"),
+                ("stream.width", "max(next_power_of_2(E), 16)"),
+                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
+                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
+                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- J * stride2.k) * bytes.k % 16 == 0 and describable(J + 1, stride2.k, bytes.k) and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k) and describable(J, stride2.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- J * stride2.v) * bytes.v % 16 == 0 and describable(J + 1, stride2.v, bytes.v) and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v) and describable(J, stride2.v, bytes.v)"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(split.j)) <= 65536",
+                "tile.i * max(stream.width, tile.j) <= 65536",
+                "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
+                "config.loads == 'pointers' or (gpu.tma and stream.describable)",
             ),
             sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.j <= next_power_of_2(J)",
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(J) * next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B))",
-                "split.j <= next_power_of_2(cdiv(J, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "tile.i <= max(16, next_power_of_2(stream.rows) * 1)",
+                "tile.i >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.j <= max(32, next_power_of_2(stream.columns))",
+                "tile.j >= min(32, 32768 // stream.key_bytes)",
+                "tile.i * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.warps * gpu.warp_size <= max(tile.i * 4, 128, tile.i * stream.width // 32)",
+                "tile.i < 64 or config.warps >= 4",
+                "tile.i * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or config.overlap != 'within'",
+                "split.j > 1 or config.merge == 128",
             ),
             scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.j", "I", "B", "G * R"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp1", "f32", ("split.j", "I", "B", "G * R"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp2", "f32", ("split.j", "I", "B", "G * R", "E"), role="scratch"),
+                runtime.Tensor("partial_peak", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_total", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
             ),
             launches=(
                 runtime.Launch(
-                    attention_split_partials,
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(split.j, 1)",
+                    attention_stream,
+                    programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "slope", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
+                    tensors=("q", "k", "v", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(split.j, 1)",
-                        "J", "split.j", "D", "E", "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
+                        "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
+                        "tiles(G, 1)", "I", "D", "J", "E", "dtype(call.int)", "tile.i", "R",
+                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window",
+                        "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
+                        "given.cap", "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
+                        "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+                        "with_lse", "split.j > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.j", "tiles(J, tile.j) == split.j", "given.slope", "tile.d",
-                        "divides(tile.d, D)", "config.stages", "causal", "given.window", "given.ahead",
-                        "given.cap", "tile.e", "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("J + 1", "B", "G", "J", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "main_tile(D, 16)"), "- J * stride2.k"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("J + 1", "B", "G", "J", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "rest_tile(D, 16)"), "- J * stride2.k"),
+                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("J + 1", "B", "G", "J", "E"), ("stride2.v", "stride4.v", "stride3.v", "stride2.v", "stride1.v"), ("1", "1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- J * stride2.v"),
                     ),
                 ),
                 runtime.Launch(
-                    attention_split_merge,
-                    programs="tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
+                    attention_stream_merge,
+                    programs="(tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
                     warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
+                    tensors=("o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
                         "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
@@ -547,11 +806,11 @@ KERNEL = runtime.Kernel(
                     ),
                 ),
                 runtime.Launch(
-                    attention_split_merge_2,
-                    programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))) if with_lse else 0",
+                    attention_stream_merge_2,
+                    programs="(tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 and with_lse else 0",
                     warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("lse", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("lse", "partial_peak", "partial_total"),
                     scalars=(),
                     values=(
                         "B",
@@ -570,55 +829,68 @@ KERNEL = runtime.Kernel(
             ),
         ),
         runtime.Variant(
-            name="row",
-            preferred="max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E)) <= 16384",
+            name="hopper",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
+            preferred="False",
+            needs_table=True,
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(I, min(gpu.tile, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(next_power_of_2(J) * next_power_of_2(D), next_power_of_2(J) * next_power_of_2(E))))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(gpu.tile, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.i * next_power_of_2(J) * next_power_of_2(D), tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
-                runtime.Knob("tile.b", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(gpu.tile, max(512, B * (G * R) * I * J * D // (2 * gpu.sms))) // (max(tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("stages", (2, 3, 4), "2"),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if True and stream.describable else 'pointers'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "max(tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(D), tile.b * tile.h * tile.i * next_power_of_2(J) * next_power_of_2(E))"),
+                ("stream.rows", "max(cdiv(I * R, max(1, 1)), 1)"),
+                ("stream.columns", "max(J, 1)"),
+                ("stream.width", "max(next_power_of_2(E), 16)"),
+                ("stream.query_bytes", "next_power_of_2(D) * 2"),
+                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- J * stride2.k) * bytes.k % 16 == 0 and describable(J + 1, stride2.k, bytes.k) and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k) and describable(J, stride2.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- J * stride2.v) * bytes.v % 16 == 0 and describable(J + 1, stride2.v, bytes.v) and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v) and describable(J, stride2.v, bytes.v)"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
             ),
             legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "stream.query_slots >= 1",
+                "2 * stream.width + 3 * tile.j <= 768",
+                "config.loads == 'pointers' or (True and stream.describable)",
             ),
             sensible=(
-                "tile.i <= next_power_of_2(I)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.b <= next_power_of_2(B)",
-                "launch.elements >= min(64, next_power_of_2(I) * next_power_of_2(G * R) * next_power_of_2(B))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "stream.rows >= 32",
+                "tile.j >= 64 or stream.width > 128",
+                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
             ),
             launches=(
                 runtime.Launch(
-                    attention_row,
-                    programs="tiles(B, tile.b) * tiles(G * R, tile.h) * tiles(I, tile.i)",
-                    warps="config.warps",
+                    attention_hopper,
+                    programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms) if config.grid == 'persistent' else tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)",
+                    warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse"),
-                    scalars=("cap", "scale", "window", "ahead"),
+                    scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "B", "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "E", "J", "D",
-                        "dtype(call.int)", "tile.b", "tile.h", "R", "tile.i",
-                        "divides(next_power_of_2(E), E)", "next_power_of_2(E)",
-                        "divides(next_power_of_2(J), J)", "next_power_of_2(J)",
-                        "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "config.overlap",
-                        "given.slope", "'' if config.cache == 'default' else 'evict_first'",
-                        "given.cap", "causal", "given.window", "given.ahead", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
+                        "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
+                        "I", "J", "E", "D", "dtype(call.int)", "128", "R", "64", "given.window",
+                        "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
+                        "given.cap", "gpu.capability >= 75", "dtype(T)",
+                        "max(next_power_of_2(E), 16) <= E", "with_lse", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "config.stages", "stream.query_slots",
+                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("k", "config.loads == 'tma'", ("J + 1", "B", "G", "J", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "next_power_of_2(D)"), "- J * stride2.k"),
+                        runtime.Descriptor("v", "config.loads == 'tma'", ("J + 1", "B", "G", "J", "E"), ("stride2.v", "stride4.v", "stride3.v", "stride2.v", "stride1.v"), ("1", "1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- J * stride2.v"),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
+            applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),

@@ -32,11 +32,11 @@ def expert_linear(
     return KERNEL((x, w, starts, token, y), (), ())
 
 
-@triton.jit(do_not_specialize=["split_p", "P", "M"])
+@triton.jit(do_not_specialize=["split_p", "M"])
 def expert_linear_row(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
-    n_tiles, N, p_part_tiles, K, split_p, P, M,
+    n_tiles, N, p_part_tiles, K, split_p, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     STAGES: tl.constexpr,
@@ -65,20 +65,19 @@ def expert_linear_row(
         p_mask = p < starts_2
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-        token_ptrs = token_ptr + p * token_stride_0
-        token = tl.load(token_ptrs, p_mask & (p >= 0) & (p < P), other=0).to(INT)
+        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
         x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
         x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
         total = kl.sum(tl.where(k_mask, x * w, 0.0), 2)
         y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
-        tl.store(y_ptrs, total.to(T), p_mask & n_mask & (p >= 0) & (p < P), eviction_policy=EVICT_STORES)
+        tl.store(y_ptrs, total.to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-@triton.jit(do_not_specialize=["split_p", "P", "M"])
+@triton.jit(do_not_specialize=["split_p", "M"])
 def expert_linear_looped(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
-    n_tiles, N, p_part_tiles, split_p, K, P, M,
+    n_tiles, N, p_part_tiles, split_p, K, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
@@ -102,8 +101,7 @@ def expert_linear_looped(
         total_acc = tl.zeros((BLOCK_P, BLOCK_N, BLOCK_K), tl.float32)
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-        token_ptrs = token_ptr + p * token_stride_0
-        token = tl.load(token_ptrs, p_mask & (p >= 0) & (p < P), other=0).to(INT)
+        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
         for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
             k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
             k_mask = (k < K) | EVEN_K
@@ -116,13 +114,13 @@ def expert_linear_looped(
             total_acc += tl.where(k_mask, x * w, 0.0)
         total = kl.sum(total_acc, 2)
         y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
-        tl.store(y_ptrs, total.to(T), p_mask & n_mask & (p >= 0) & (p < P), eviction_policy=EVICT_STORES)
+        tl.store(y_ptrs, total.to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="1550d2067b9d",
+    code="89ab847696c9",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -177,7 +175,7 @@ KERNEL = runtime.Kernel(
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "K", "split.p", "P", "M",
+                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "K", "split.p", "M",
                         "dtype(call.int)", "tile.n", "divides(tile.n, N)",
                         "divides(next_power_of_2(K), K)", "next_power_of_2(K)", "config.overlap",
                         "tile.p", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
@@ -225,7 +223,7 @@ KERNEL = runtime.Kernel(
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "split.p", "K", "P", "M",
+                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "split.p", "K", "M",
                         "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.p",
                         "tile.k", "divides(tile.k, K)",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",

@@ -2,9 +2,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime.internals import hopper
 
 
 def latent_decode(
@@ -36,116 +39,114 @@ def latent_decode(
     return KERNEL((q, cache, lens, table, o), (scale,), (E,))
 
 
-@triton.jit(do_not_specialize=["H", "split_j", "P"])
-def latent_decode_split_partials(
-    q_ptr, cache_ptr, lens_ptr, table_ptr, partial_max_ptr, partial_sum_of_exp1_ptr, partial_sum_of_exp2_ptr,
+@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "H", "P"])
+def latent_decode_stream(
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_of_exp1_stride_0,
-    partial_sum_of_exp1_stride_1, partial_sum_of_exp1_stride_2, partial_sum_of_exp2_stride_0,
-    partial_sum_of_exp2_stride_1, partial_sum_of_exp2_stride_2, partial_sum_of_exp2_stride_3,
-    h_tiles, H, j_part_tiles, split_j, D, W, P,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
+    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    row_tiles, batch_count, split_j, group, H, D, W, P,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, S: tl.constexpr, F32: tl.constexpr, E: tl.constexpr,
+    EVEN_E: tl.constexpr, KEY_IS_VALUE: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1, partial_sum_of_exp2."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // j_part_tiles // h_tiles
-    pid_h = pid // j_part_tiles % h_tiles
-    j_part = pid % j_part_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
+    """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
+    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    j_part = tile % split_j
+    tile = tile // split_j
+    b = element
+    row_start = tile * BLOCK_H
+    row_count = tl.cast(H, INT)
+    h = row_start + tl.arange(0, BLOCK_H).to(INT)[:, None]
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    h_mask = h < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
+
+    # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
+    q = tl.load(q_ptrs, h_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2
+
+        # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
+        q_rest = tl.load(q_ptrs_2, h_mask & d_rest_mask, other=0.0)
+    j_lo = tl.cast(0, INT)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    j_first = j_part * BLOCK_J
-    peak = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
-    for j_start in range(j_first, lens, split_j * BLOCK_J):
-        j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
-        j_mask = j < lens
-        total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+    j_hi = tl.cast(tl.maximum(lens, 0), INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    sign, rate = kl.sign_and_rate(scale)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    peak = tl.full((BLOCK_H,), float("-inf"), tl.float32)
+    total = tl.full((BLOCK_H,), 0.0, tl.float32)
+    acc = tl.full((BLOCK_H, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
         # let page = table[b, j // S]
-        table_at = j // S
+        table_at = j_key // S
+        j_key_mask = j_key < end
         table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
+        page = tl.load(table_ptrs, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        remainder = j % S
-        for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-            d_mask = (d < D) | EVEN_D
+        remainder = j_key % S
+        cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
+        cache = tl.load(cache_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
+        product = kl.dot(q, cache.T, None, F32)
+        if BLOCK_D_REST:
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d_rest_2 * cache_stride_2
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
-            q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
-            cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-            cache = tl.load(cache_ptrs, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-            total_2_acc += tl.where(d_mask, q * cache, 0.0)
-        total_2 = kl.sum(total_2_acc, 2)
-        s = scale * total_2
-        score = tl.where(j_mask, s, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 0)
-    partial_max_ptrs = partial_max_ptr + j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_part * partial_sum_of_exp1_stride_0 + b * partial_sum_of_exp1_stride_1 + h * partial_sum_of_exp1_stride_2
-    for e_start in range(0, E, BLOCK_E):
-        e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-        e_mask = (e < E) | EVEN_E
-        j_first_2 = j_part * BLOCK_J
-        peak_2 = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-        total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-        for j_start in range(j_first_2, lens, split_j * BLOCK_J):
-            j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
-            j_mask = j < lens
+            cache_rest = tl.load(cache_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
+            product = kl.dot(q_rest, cache_rest.T, product, F32)
+        score = product
+        if (start + BLOCK_J > lens) | (sign != 1.0):
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            seen = j < tl.minimum(tl.maximum(lens, 0), end)
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        cache_ptrs_3 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
+        cache_2 = cache if KEY_IS_VALUE else tl.load(cache_ptrs_3, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        acc = kl.weigh(score, cache_2, acc * rescale[:, None], F32)
 
-            # let page = table[b, j // S]
-            table_at = j // S
-            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
-
-            # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-            remainder = j % S
-
-            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-            cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
-            cache = tl.load(cache_ptrs, j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-            total_3_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
-            for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
-                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-                d_mask = (d < D) | EVEN_D
-
-                # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-                q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
-                q = tl.load(q_ptrs, h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-                cache_2 = tl.load(cache_ptrs_2, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-                total_3_acc += tl.where(d_mask, q * cache_2, 0.0)
-            total_3 = kl.sum(total_3_acc, 2)
-
-            # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-            s = scale * total_3
-            score_2 = tl.where(j_mask, s, float("-inf"))
-            peak_2, rescale_2, weight_2 = kl.softmax_step(peak_2, kl.max(score_2, 0), score_2)
-            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask, weight_2 * cache, 0.0)
-        total_2 = kl.sum(total_2_acc, 0)
-        partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_part * partial_sum_of_exp2_stride_0 + b * partial_sum_of_exp2_stride_1 + h * partial_sum_of_exp2_stride_2 + e * partial_sum_of_exp2_stride_3
-        tl.store(partial_sum_of_exp2_ptrs, total_2, h_mask & e_mask)
-    tl.store(partial_max_ptrs, peak, h_mask)
-    tl.store(partial_sum_of_exp1_ptrs, total, h_mask)
+    if SPLIT:
+        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2
+        row_total = total[:, None]
+        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2
+        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3
+        tl.store(partial_peak_ptrs, row_peak, h_mask)
+        tl.store(partial_total_ptrs, row_total, h_mask)
+        tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
+    else:
+        row_total_2 = total[:, None]
+        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), h_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "H", "split_j"])
-def latent_decode_split_merge(
-    o_ptr, partial_max_ptr, partial_sum_of_exp1_ptr, partial_sum_of_exp2_ptr,
-    o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1, partial_sum_of_exp1_stride_2,
-    partial_sum_of_exp2_stride_0, partial_sum_of_exp2_stride_1, partial_sum_of_exp2_stride_2,
-    partial_sum_of_exp2_stride_3,
+def latent_decode_stream_merge(
+    o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
+    partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1,
+    partial_acc_stride_2, partial_acc_stride_3,
     B, h_tiles, H, e_tiles, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
     EVEN_E: tl.constexpr, EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -165,86 +166,214 @@ def latent_decode_split_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
-    partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + j_parts * partial_sum_of_exp1_stride_0 + b * partial_sum_of_exp1_stride_1 + h * partial_sum_of_exp1_stride_2
-    partial_sum_of_exp1 = tl.load(partial_sum_of_exp1_ptrs, j_parts_mask & b_mask & h_mask)
-    partial_sum_of_exp2_ptrs = partial_sum_of_exp2_ptr + j_parts * partial_sum_of_exp2_stride_0 + b * partial_sum_of_exp2_stride_1 + h * partial_sum_of_exp2_stride_2 + e * partial_sum_of_exp2_stride_3
-    partial_sum_of_exp2 = tl.load(partial_sum_of_exp2_ptrs, j_parts_mask & b_mask & h_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = tl.exp(partial_max - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_sum_of_exp1, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_sum_of_exp2, 0.0), 0)
+    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2
+    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & b_mask & h_mask)
+    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2
+    partial_total = tl.load(partial_total_ptrs, j_parts_mask & b_mask & h_mask)
+    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3
+    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & b_mask & h_mask & e_mask)
+    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    value = tl.exp(partial_peak - kl.finite_or_zero(peak))
+    total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
+    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), b_mask & h_mask & e_mask)
 
 
-@triton.jit(do_not_specialize=["H", "P"])
-def latent_decode_row(
+@gluon.jit
+def latent_decode_hopper_load(
+    queries, keys, values,
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    h_tiles, H, e_tiles, D, W, P,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, S: tl.constexpr,
-    STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    row_tiles, batch_count, group, H, D, W, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, T: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    """Each row is read once and held in registers. Writes o."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // h_tiles
-    pid_h = pid // e_tiles % h_tiles
-    pid_e = pid % e_tiles
-    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
-    h_mask = h < H
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
-    e_mask = (e < E) | EVEN_E
-    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-    d_mask = (d < D) | EVEN_D
-    kl.follow_previous_launch(OVERLAP)
-
-    # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    peak = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-
-    # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
-    q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
-    for j_start in tl.range(0, lens, BLOCK_J, num_stages=STAGES):
-        j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
-        j_mask = j < lens
-
-        # let page = table[b, j // S]
-        table_at = j // S
-        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
-
-        # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        remainder = j % S
-        cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-        cache = tl.load(cache_ptrs, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
+    """Keeps the queues full."""
+    number = 0
+    for turn in range(hopper.turns(row_tiles * batch_count)):
+        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+        b = element
+        row_start = tile * BLOCK_TILE_ROW
+        row_count = tl.cast(H, INT)
+        j_lo = tl.cast(0, INT)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
-        cache_2 = tl.load(cache_ptrs_2, j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
+        lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+        j_hi = tl.cast(tl.maximum(lens, 0), INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        for HALF in gl.static_range(2):
+            h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY, INT)
+            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+            h_mask = h < row_count
+            d_mask = (d < D) | EVEN_D
+            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            hopper.gather(queries, 2 * turn + HALF, q_ptrs, h_mask & d_mask)
+        for step in range(steps):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
 
-        # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        total_3 = kl.sum(tl.where(d_mask, q * cache, 0.0), 2)
-        s = scale * total_3
-        score = tl.where(j_mask, s, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
-        total_acc = total_acc * rescale + weight
-        total_2_acc = total_2_acc * rescale + tl.where(j_mask, weight * cache_2, 0.0)
-    total = kl.sum(total_acc, 0)
-    total_2 = kl.sum(total_2_acc, 0)
+            # let page = table[b, j // S]
+            table_at = j_key // S
+            j_key_mask = j_key < end
+            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+            page = tl.load(table_ptrs, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
 
-    # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
+            # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
+            remainder = j_key % S
+            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+            d_mask_2 = (d_2 < D) | EVEN_D
+            cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d_2 * cache_stride_2
+            hopper.gather(keys, number, cache_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            e_mask = (e < E) | EVEN_E
+            cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
+            hopper.gather(values, number, cache_ptrs_2, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
+            number += 1
+
+
+@gluon.jit
+def latent_decode_hopper_compute(
+    HALF: tl.constexpr, queries, keys, values,
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
+    table_stride_1, o_stride_0, o_stride_1, o_stride_2,
+    row_tiles, batch_count, group, H, D, W, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, T: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Takes half of each tile's rows through their keys."""
+    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
+    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
+    turns = hopper.turns(row_tiles * batch_count)
+    number = 0
+    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, False), 0)
+    for turn in range(turns):
+        hopper.release(keys, number)
+        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+        b = element
+        row_start = tile * BLOCK_TILE_ROW
+        row_count = tl.cast(H, INT)
+        j_lo = tl.cast(0, INT)
+
+        # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+        lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+        j_hi = tl.cast(tl.maximum(lens, 0), INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        sign, rate = kl.sign_and_rate(scale)
+        peak = gl.full([BLOCK_H], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+        total = gl.zeros([BLOCK_H], tl.float32, gl.SliceLayout(1, SCORES))
+        acc = gl.zeros([BLOCK_H, BLOCK_E], tl.float32, SUMS)
+        start, end = j_lo, j_hi
+        score = product
+        if (start + BLOCK_J > lens) | (sign != 1.0):
+            j = hopper.columns(start, BLOCK_J, SCORES)
+            seen = j < tl.minimum(tl.maximum(lens, 0), end)
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        weights = hopper.as_operand(score, T, SUMS)
+        for step in range(1, steps):
+            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, False, False)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            summing = hopper.start_sums(weights, values, number, acc, False)
+            product = hopper.finish(scoring, 1)
+            hopper.release(keys, number + 1)
+            start, end = j_lo + step * BLOCK_J, j_hi
+            score = product
+            if (start + BLOCK_J > lens) | (sign != 1.0):
+                j = hopper.columns(start, BLOCK_J, SCORES)
+                seen = j < tl.minimum(tl.maximum(lens, 0), end)
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen, score, float("-inf"))
+            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            total = total * rescale + tl.sum(score, 1)
+            if UNDER:
+                hopper.hold_back(number)
+            acc = hopper.finish_sums(summing, weights, 0)
+            hopper.release(values, number)
+            weights = hopper.as_operand(score, T, SUMS)
+            number += 1
+
+        hopper.release(queries, 2 * turn + HALF)
+        acc *= hopper.as_rows(rescale, SUMS)[:, None]
+        last_sums = hopper.start_sums(weights, values, number, acc, False)
+        has_next = turn + 1 < turns
+        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, False)
+        acc = hopper.finish_sums(last_sums, weights, 1)
+        hopper.release(values, number)
+        number += 1
+        row_total = hopper.as_rows(total, SUMS)[:, None]
+
+        # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+        o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_H, BLOCK_E)).to(T), hopper.COPY)
+        h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY, INT)
+        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+        h_mask = h < row_count
+        e_mask = (e < E) | EVEN_E
+        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, o, h_mask & e_mask)
+        product = hopper.finish(next_scores, 0)
+
+
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "H", "P"])
+def latent_decode_hopper(
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
+    table_stride_1, o_stride_0, o_stride_1, o_stride_2,
+    row_tiles, batch_count, group, H, D, W, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, T: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o."""
+    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D, False, 1)
+    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
+    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, False, 2)
+    kl.follow_previous_launch(OVERLAP)
+    gl.warp_specialize(
+        [
+            (latent_decode_hopper_load, (
+                queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, scale, q_stride_0, q_stride_1,
+                q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
+                table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, H, D, W, P, INT,
+                BLOCK_TILE_ROW, BLOCK_H, BLOCK_J, BLOCK_E, T, E, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS,
+                UNDER, OVERLAP,
+            )),
+            (latent_decode_hopper_compute, (
+                0, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, scale, q_stride_0,
+                q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
+                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
+                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_H, BLOCK_J, BLOCK_E, T, E, EVEN_E, BLOCK_D, EVEN_D, S,
+                STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+            )),
+            (latent_decode_hopper_compute, (
+                1, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, scale, q_stride_0,
+                q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
+                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
+                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_H, BLOCK_J, BLOCK_E, T, E, EVEN_E, BLOCK_D, EVEN_D, S,
+                STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+            )),
+        ],
+        [4, 4],
+        hopper.registers(False),
+    )
 
 
 @triton.jit(do_not_specialize=["H", "P"])
@@ -317,7 +446,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="f740f99c693e",
+    code="120055210cf3",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -349,65 +478,76 @@ KERNEL = runtime.Kernel(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            preferred="B * H < 4 * gpu.sms and 128 > 128",
+            name="stream",
+            applies="D <= 1024 and E <= 512",
+            preferred="True",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2 * gpu.tile // (max(tile.d, tile.e)), H * B // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.h * tile.d, tile.h * tile.e)))"),
-                runtime.Knob("split.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(128, tile.j), 4 * gpu.sms // max(B * cdiv(H, tile.h), 1))"),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.h", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= gpu.sms else 1"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
+                ("stream.rows", "max(cdiv(H, max(1, 1)), 1)"),
+                ("stream.columns", "max(W * S, 1)"),
+                ("stream.width", "max(next_power_of_2(E), 16)"),
+                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
+                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2 - (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16)) else 0)"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(split.j)) <= 65536",
+                "tile.h * max(stream.width, tile.j) <= 65536",
+                "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.d <= next_power_of_2(D)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.j <= next_power_of_2(128)",
-                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(H) * next_power_of_2(128))",
-                "split.j <= next_power_of_2(cdiv(128, tile.j))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "tile.h <= max(16, next_power_of_2(stream.rows) * 1)",
+                "tile.h >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.j <= max(32, next_power_of_2(stream.columns))",
+                "tile.j >= min(32, 32768 // stream.key_bytes)",
+                "tile.h * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.warps * gpu.warp_size <= max(tile.h * 4, 128, tile.h * stream.width // 32)",
+                "tile.h < 64 or config.warps >= 4",
+                "tile.h * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "config.group == 1 or config.group < 8 * tiles(B, 1)",
+                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or config.overlap != 'within'",
+                "split.j > 1 or config.merge == 128",
             ),
             scratch=(
-                runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp1", "f32", ("split.j", "B", "H"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp2", "f32", ("split.j", "B", "H", "E"), role="scratch"),
+                runtime.Tensor("partial_peak", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_total", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
             ),
             launches=(
                 runtime.Launch(
-                    latent_decode_split_partials,
-                    programs="tiles(B, 1) * tiles(H, tile.h) * tiles(split.j, 1)",
+                    latent_decode_stream,
+                    programs="tiles(H, tile.h) * tiles(B, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "cache", "lens", "table", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
+                    tensors=("q", "cache", "lens", "table", "o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)", "H", "tiles(split.j, 1)", "split.j", "D", "W", "P",
-                        "dtype(call.int)", "tile.h",
+                        "tiles(H, tile.h)", "tiles(B, 1)", "split.j", "config.group", "H", "D", "W",
+                        "P", "dtype(call.int)", "tile.h", "main_tile(D, 16)", "main_tile(D, 16) <= D",
+                        "rest_tile(D, 16)", "tile.j", "max(next_power_of_2(E), 16)", "S",
+                        "'tf32x3' if gpu.capability else 'ieee'", "E",
+                        "max(next_power_of_2(E), 16) <= E",
+                        "max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16))",
+                        "dtype(T)", "split.j > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.j", "tile.d", "divides(tile.d, D)", "S", "config.stages", "E", "tile.e",
-                        "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
-                    latent_decode_split_merge,
-                    programs="tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
+                    latent_decode_stream_merge,
+                    programs="(tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
                     warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("o", "partial_max", "partial_sum_of_exp1", "partial_sum_of_exp2"),
+                    tensors=("o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
                         "B",
@@ -425,52 +565,59 @@ KERNEL = runtime.Kernel(
             ),
         ),
         runtime.Variant(
-            name="row",
-            preferred="max(next_power_of_2(D), 1) <= 16384",
+            name="hopper",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.cache and stride1.cache == 1 and stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D <= 1024 and E <= 512",
+            preferred="False",
+            needs_table=True,
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(H, min(2 * gpu.tile // (max(next_power_of_2(D), tile.e)), H * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("stages", (2, 3, 4), "2"),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "max(tile.j * tile.h * next_power_of_2(D), tile.j * tile.h * tile.e)"),
+                ("stream.rows", "max(cdiv(H, max(1, 1)), 1)"),
+                ("stream.columns", "max(W * S, 1)"),
+                ("stream.width", "max(next_power_of_2(E), 16)"),
+                ("stream.query_bytes", "next_power_of_2(D) * 2"),
+                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
             ),
             legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "stream.query_slots >= 1",
+                "2 * stream.width + 3 * tile.j <= 768",
             ),
             sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(H)",
-                "tile.j <= next_power_of_2(128)",
-                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(H) * next_power_of_2(128))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "stream.rows >= 32",
+                "tile.j >= 64 or stream.width > 128",
+                "config.group == 1 or config.group < 8 * tiles(B, 1)",
             ),
             launches=(
                 runtime.Launch(
-                    latent_decode_row,
-                    programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
-                    warps="config.warps",
+                    latent_decode_hopper,
+                    programs="min(tiles(H, 128) * tiles(B, 1), gpu.sms) if config.grid == 'persistent' else tiles(H, 128) * tiles(B, 1)",
+                    warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "D", "W", "P", "dtype(call.int)",
-                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "divides(next_power_of_2(D), D)",
-                        "next_power_of_2(D)", "config.overlap", "tile.j", "S", "config.stages",
-                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(H, 128)", "tiles(B, 1)", "config.group", "H", "D", "W", "P",
+                        "dtype(call.int)", "128", "64", "tile.j", "max(next_power_of_2(E), 16)",
+                        "dtype(T)", "E", "max(next_power_of_2(E), 16) <= E", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "S", "config.stages", "stream.query_slots",
+                        "config.weights == 'under'", "config.overlap",
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
+            applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),

@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime.internals import hopper
 
 
 def paged_attention(
@@ -52,121 +55,555 @@ def paged_attention(
     return KERNEL((q, kc, vc, cu_q, lens, table, k_scale, v_scale, slope, sink, o), (scale, window, cap), ())
 
 
-@triton.jit(do_not_specialize=["window", "G", "split_t", "N", "P"])
-def paged_attention_row(
+@triton.jit(do_not_specialize=["window", "row_tiles", "batch_count", "split_j", "group", "B", "N", "P"])
+def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    h_tiles, G, e_tiles, E, t_part_tiles, D, split_t, W, N, P,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    S: tl.constexpr, EVICT: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
-    STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
+    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    row_tiles, batch_count, split_j, group, B, N, D, W, P, E,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Each row is read once and held in registers. Writes o."""
+    """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
+    kl.follow_previous_launch(OVERLAP)
+    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    j_part = tile % split_j
+    tile = tile // split_j
+    h_group = element
+    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T)
+    row_start = tile * BLOCK_T
+    condition = b < B
+
+    # for b < B, t in cu_q[b]..cu_q[b + 1]:
+    cu_q_at = b + 1
+    cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
+    cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
+    product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+    row_count = tl.cast(product, INT)
+    if row_start >= row_count:
+        return
+    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+
+    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+    t = cu_q_2 + row // R
+    h_member = row % R
+    h = h_group * R + h_member
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    row_mask = row < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+    lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+    t_first = cu_q_2 + row_start // R
+    bound = lens + t_first + 1 - cu_q
+    window_2 = window.to(tl.int64)
+    condition_2 = HAS_WINDOW & (window_2 <= 0)
+    condition_3 = b >= B
+    t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_2 = lens + t_last + 1 - cu_q
+    bound_3 = tl.minimum(lens, bound_2)
+    bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
+    bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
+    bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
+    j_lo = tl.cast(bound_6, INT)
+    j_hi = tl.cast(bound_5, INT)
+    j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+    bound_7 = tl.minimum(lens, bound)
+    bound_8 = tl.where(condition_3, tl.minimum(bound_7, -2147483647), bound_7)
+    j_inner_hi = tl.where(condition_2, tl.minimum(bound_8, -2147483647), bound_8)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+    value = scale * k_scale if HAS_K_SCALE else scale
+    value_2 = cap if HAS_CAP else value
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+    # let pos = lens[b] - (cu_q[b + 1] - t)
+    pos = lens - (cu_q - t)
+    row_bound = lens + t + 1 - cu_q
+    row_bound_2 = tl.minimum(lens, row_bound)
+    row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+    row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+    row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    total = tl.full((BLOCK_T,), 0.0, tl.float32)
+    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+        # let page = table[b, j // S]
+        table_at = j_key // S
+        j_key_mask = j_key < end
+        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+        page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        remainder = j_key % S
+        kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3
+        kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+        product_2 = kl.dot(q, kc.T, None, F32)
+        if BLOCK_D_REST:
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            kc_ptrs_2 = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3
+
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+            product_2 = kl.dot(q_rest, kc_rest.T, product_2, F32)
+        value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        value_4 = value_2 * value_3 - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value_3
+        score = value_4
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            seen = (j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4, end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
+        vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
+
+    if SPLIT:
+        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
+        row_total = total[:, None]
+        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
+        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+        tl.store(partial_peak_ptrs, row_peak, row_mask)
+        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+    else:
+        row_total_2 = total[:, None]
+
+        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+        mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
+        row_peak_2 = peak[:, None] * (rate / kl.LOG2_E)
+
+        # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+        sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+        product_3 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) + tl.log(row_total_2) - sink)
+
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        value_5 = product_3 if HAS_SINK else mixed
+        v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, tl.where(condition, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0).to(T), row_mask & e_mask)
+
+
+@triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
+def paged_attention_stream_merge(
+    cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
+    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    N, h_tiles, G, R, e_tiles, E, split_j, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, EVEN_SEGMENT: tl.constexpr, BLOCK_SEGMENT: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // e_tiles // h_tiles
-    pid_h = pid // t_part_tiles // e_tiles % h_tiles
-    pid_e = pid // t_part_tiles % e_tiles
-    t_part = pid % t_part_tiles
+    pid_t = pid // e_tiles // h_tiles
+    pid_h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+    t_mask = t < N
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
-    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
-    d_mask = (d < D) | EVEN_D
+    j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
+    j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
+    if OVERLAP == "prefetch":
+        if HAS_SINK:
+            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
+        if HAS_V_SCALE:
+            kl.prefetch(v_scale_ptr, (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
+        segment_ahead = tl.arange(0, BLOCK_SEGMENT).to(INT)[None, None, None, :]
+        segment_ahead_mask = (segment_ahead < B) | EVEN_SEGMENT
+        kl.prefetch(cu_q_ptr + (segment_ahead + 1) * cu_q_stride_0, segment_ahead_mask & (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
     kl.follow_previous_launch(OVERLAP)
-
-    # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    cu_q_2 = tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0).to(INT)
-    t_first = cu_q + t_part * BLOCK_T
+    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
+    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
+    partial_total = tl.load(partial_total_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    total_acc = tl.zeros((1, BLOCK_T, 1, BLOCK_SEGMENT), INT)
+    for segment_start in range(0, B, BLOCK_SEGMENT):
+        segment = segment_start + tl.arange(0, BLOCK_SEGMENT).to(INT)[None, None, None, :]
+        segment_mask = (segment < B) | EVEN_SEGMENT
+        cu_q = tl.load(cu_q_ptr + (segment + 1) * cu_q_stride_0, segment_mask, other=0).to(INT)
+
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        total_acc += tl.where(segment_mask, tl.cast((cu_q <= t).to(INT), INT), 0)
+    total = kl.sum(total_acc, 3)
+    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    value = kl.finite_or_zero(peak)
+    value_2 = tl.exp(partial_peak - value)
+    total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_total, 0.0), 0)
+    total_3 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    mixed = tl.where(total_2 == 0.0, 0.0, total_3 / total_2)
 
-    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+    value_3 = mixed * tl.sigmoid(value + tl.log(total_2) - sink) if HAS_SINK else mixed
+    o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+    tl.store(o_ptrs, tl.where(total < B, value_3 * v_scale if HAS_V_SCALE else value_3, 0.0).to(T), t_mask & h_mask & e_mask)
 
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-    slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
 
-    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    quotient = h // R
-    for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
-        t_mask = t < cu_q_2
-        peak = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
-        total_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
-        total_2_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
+@gluon.jit
+def paged_attention_hopper_load(
+    queries, keys, values,
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
+    row_tiles, batch_count, group, B, N, E, D, W, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    T: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Keeps the queues full."""
+    number = 0
+    for turn in range(hopper.turns(row_tiles * batch_count)):
+        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+        h_group = element
+        b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
+        row_start = tile * BLOCK_TILE_ROW
+        condition = b < B
 
-        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-        q = tl.load(q_ptrs, t_mask & h_mask & d_mask & (t >= 0) & (t < N)).to(tl.float32)
-
-        # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens - (cu_q_2 - t)
-        for j_start in tl.range(0, lens, BLOCK_J, num_stages=STAGES):
-            j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None]
-            j_mask = j < lens
-
-            # let page = table[b, j // S]
-            table_at = j // S
-            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j % S
-            kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-            kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + quotient * vc_stride_2 + e * vc_stride_3
-            vc = tl.load(vc_ptrs, j_mask & h_mask & e_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT).to(tl.float32)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            total_3 = kl.sum(tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0), 3)
-            z = (scale * k_scale if HAS_K_SCALE else scale) * total_3
-
-            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-            s = value - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value
-            score = tl.where(j_mask & (j <= pos) & (j > pos - window if HAS_WINDOW else True), s, float("-inf"))
-            peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
-            total_acc = total_acc * rescale + weight
-
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            rounded = vc.to(T).to(tl.float32)
-            total_2_acc = total_2_acc * rescale + tl.where(j_mask & (j <= pos) & (j > pos - window if HAS_WINDOW else True), weight * rounded, 0.0)
-        total = kl.sum(total_acc, 0)
-        total_2 = kl.sum(total_2_acc, 0)
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q_at = b + 1
+        cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
+        cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
+        product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+        row_count = tl.cast(product, INT)
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        mixed = tl.where(total == 0.0, 0.0, total_2 / total)
+        lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+        t_first = cu_q_2 + row_start // R
+        bound = lens + t_first + 1 - cu_q
+        window_2 = window.to(tl.int64)
+        condition_2 = HAS_WINDOW & (window_2 <= 0)
+        condition_3 = b >= B
+        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+        bound_2 = lens + t_last + 1 - cu_q
+        bound_3 = tl.minimum(lens, bound_2)
+        bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
+        bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
+        bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
+        j_lo = tl.cast(bound_6, INT)
+        j_hi = tl.cast(bound_5, INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        steps = tl.where(row_start < row_count, steps, 0)
+        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        for HALF in gl.static_range(2):
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            t = cu_q_2 + row // R
+            h_member = row % R
+            h = h_group * R + h_member
+            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+            row_mask = row < row_count
+            d_mask = (d < D) | EVEN_D
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            hopper.gather(queries, 2 * turn + HALF, q_ptrs, row_mask & d_mask)
+        for step in range(steps):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+
+            # let page = table[b, j // S]
+            table_at = j_key // S
+            j_key_mask = j_key < end
+            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+            page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            remainder = j_key % S
+            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+            d_mask_2 = (d_2 < D) | EVEN_D
+            kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3
+            hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            e_mask = (e < E) | EVEN_E
+            vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
+            hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
+            number += 1
+
+
+@gluon.jit
+def paged_attention_hopper_compute(
+    HALF: tl.constexpr, queries, keys, values,
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
+    row_tiles, batch_count, group, B, N, E, D, W, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    T: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Takes half of each tile's rows through their keys."""
+    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
+    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
+    turns = hopper.turns(row_tiles * batch_count)
+    number = 0
+    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, False), 0)
+    for turn in range(turns):
+        hopper.release(keys, number)
+        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+        h_group = element
+        b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
+        row_start = tile * BLOCK_TILE_ROW
+        condition = b < B
+
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q_at = b + 1
+        cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
+        cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
+        product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+        row_count = tl.cast(product, INT)
+
+        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+        lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+        t_first = cu_q_2 + row_start // R
+        bound = lens + t_first + 1 - cu_q
+        window_2 = window.to(tl.int64)
+        condition_2 = HAS_WINDOW & (window_2 <= 0)
+        condition_3 = b >= B
+        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+        bound_2 = lens + t_last + 1 - cu_q
+        bound_3 = tl.minimum(lens, bound_2)
+        bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
+        bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
+        bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
+        j_lo = tl.cast(bound_6, INT)
+        j_hi = tl.cast(bound_5, INT)
+        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+        bound_7 = tl.minimum(lens, bound)
+        bound_8 = tl.where(condition_3, tl.minimum(bound_7, -2147483647), bound_7)
+        j_inner_hi = tl.where(condition_2, tl.minimum(bound_8, -2147483647), bound_8)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        steps = tl.where(row_start < row_count, steps, 0)
+        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+        value = scale * k_scale if HAS_K_SCALE else scale
+        value_2 = cap if HAS_CAP else value
+        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) + tl.log(total) - sink) if HAS_SINK else mixed
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, (value_2 * v_scale if HAS_V_SCALE else value_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
+        h_member = row % R
+        h = h_group * R + h_member
+        row_mask = row < row_count
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        t = cu_q_2 + row // R
+
+        # let pos = lens[b] - (cu_q[b + 1] - t)
+        pos = lens - (cu_q - t)
+        row_bound = lens + t + 1 - cu_q
+        row_bound_2 = tl.minimum(lens, row_bound)
+        row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+        row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+        row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+        peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+        start, end = j_lo, j_hi
+        value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+        j = hopper.columns(start, BLOCK_J, SCORES)
+        value_4 = value_2 * value_3 - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value_3
+        score = value_4
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j_2 = hopper.columns(start, BLOCK_J, SCORES)
+            seen = (j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4, end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        weights = hopper.as_operand(score, T, SUMS)
+        for step in range(1, steps):
+            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, False, False)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            summing = hopper.start_sums(weights, values, number, acc, False)
+            product_2 = hopper.finish(scoring, 1)
+            hopper.release(keys, number + 1)
+            start, end = j_lo + step * BLOCK_J, j_hi
+            value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+            j = hopper.columns(start, BLOCK_J, SCORES)
+            value_4 = value_2 * value_3 - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value_3
+            score = value_4
+            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                j_2 = hopper.columns(start, BLOCK_J, SCORES)
+                seen = (j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4, end))
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen, score, float("-inf"))
+            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            total = total * rescale + tl.sum(score, 1)
+            if UNDER:
+                hopper.hold_back(number)
+            acc = hopper.finish_sums(summing, weights, 0)
+            hopper.release(values, number)
+            weights = hopper.as_operand(score, T, SUMS)
+            number += 1
+
+        hopper.release(queries, 2 * turn + HALF)
+        acc *= hopper.as_rows(rescale, SUMS)[:, None]
+        last_sums = hopper.start_sums(weights, values, number, acc, False)
+        has_next = turn + 1 < turns
+        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, False)
+        acc = hopper.finish_sums(last_sums, weights, 1)
+        hopper.release(values, number)
+        number += 1
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+        row_total = hopper.as_rows(total, SUMS)[:, None]
+
+        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+        mixed = tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total))
+        row_peak = hopper.as_rows(peak, SUMS)[:, None] * (rate / kl.LOG2_E)
+        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        h_member_2 = row_2 % R
+        h_2 = h_group * R + h_member_2
+        row_mask_2 = row_2 < row_count
+
+        # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+        sink = tl.load(sink_ptr + h_2 * sink_stride_0, row_mask_2) if HAS_SINK else 0.0
+        product_3 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak) + tl.log(row_total) - sink)
+
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        value_5 = product_3 if HAS_SINK else mixed
+        o = gl.convert_layout(tl.broadcast_to(tl.where(condition, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+        row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        t_2 = cu_q_2 + row_3 // R
+        h_member_3 = row_3 % R
+        h_3 = h_group * R + h_member_3
+        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+        row_mask_3 = row_3 < row_count
+        e_mask = (e < E) | EVEN_E
+        o_ptrs = o_ptr + t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, o, row_mask_3 & e_mask)
+        product_2 = hopper.finish(next_scores, 0)
 
 
-@triton.jit(do_not_specialize=["window", "G", "split_t", "P", "N"])
+@gluon.jit(do_not_specialize=["window", "row_tiles", "batch_count", "group", "B", "N", "P"])
+def paged_attention_hopper(
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
+    row_tiles, batch_count, group, B, N, E, D, W, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    T: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o."""
+    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
+    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
+    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, False, 2)
+    kl.follow_previous_launch(OVERLAP)
+    gl.warp_specialize(
+        [
+            (paged_attention_hopper_load, (
+                queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, window, cap, scale, q_stride_0, q_stride_1, q_stride_2,
+                kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
+                vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+                sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, E, D, W, P,
+                INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+                HAS_TANH, HAS_V_SCALE, HAS_SINK, T, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+            )),
+            (paged_attention_hopper_compute, (
+                0, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, window, cap, scale, q_stride_0, q_stride_1, q_stride_2,
+                kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
+                vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+                sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, E, D, W, P,
+                INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+                HAS_TANH, HAS_V_SCALE, HAS_SINK, T, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+            )),
+            (paged_attention_hopper_compute, (
+                1, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, window, cap, scale, q_stride_0, q_stride_1, q_stride_2,
+                kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
+                vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+                sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, E, D, W, P,
+                INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+                HAS_TANH, HAS_V_SCALE, HAS_SINK, T, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+            )),
+        ],
+        [4, 4],
+        hopper.registers(False),
+    )
+
+
+@triton.jit(do_not_specialize=["window", "G", "B", "N", "split_t", "P"])
 def paged_attention_looped(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    h_tiles, G, e_tiles, E, t_part_tiles, split_t, W, P, D, N,
+    h_tiles, G, e_tiles, E, t_part_tiles, B, N, split_t, W, P, D,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, S: tl.constexpr, EVICT: tl.constexpr,
@@ -184,10 +621,13 @@ def paged_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     kl.follow_previous_launch(OVERLAP)
+    cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
+    condition = b < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    cu_q_2 = tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0).to(INT)
+    cu_q_at = b + 1
+    cu_q_2 = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
+    t_hi = tl.where(condition, cu_q_2, N)
     t_first = cu_q + t_part * BLOCK_T
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
@@ -197,7 +637,7 @@ def paged_attention_looped(
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -207,9 +647,9 @@ def paged_attention_looped(
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     quotient = h // R
-    for t_start in range(t_first, cu_q_2, split_t * BLOCK_T):
+    for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
-        t_mask = t < cu_q_2
+        t_mask = t < t_hi
         peak = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
         total_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
         total_2_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
@@ -223,7 +663,7 @@ def paged_attention_looped(
             # let page = table[b, j // S]
             table_at = j // S
             table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
+            page = tl.load(table_ptrs, j_mask & condition & (table_at < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             remainder = j % S
@@ -238,7 +678,7 @@ def paged_attention_looped(
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-                q = tl.load(q_ptrs, t_mask & h_mask & d_mask & (t >= 0) & (t < N)).to(tl.float32)
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
                 kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
                 kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
                 total_3_acc += tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0)
@@ -266,13 +706,13 @@ def paged_attention_looped(
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) + tl.log(total) - sink) if HAS_SINK else mixed
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, (value_2 * v_scale if HAS_V_SCALE else value_2).to(T), t_mask & h_mask & e_mask & (t >= 0) & (t < N), eviction_policy=EVICT_STORES)
+        tl.store(o_ptrs, tl.where(condition, value_2 * v_scale if HAS_V_SCALE else value_2, 0.0).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="fadaa80200ed",
+    code="ccc4d194d388",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -293,7 +733,7 @@ KERNEL = runtime.Kernel(
             runtime.Tensor("v_scale", "f32", (), optional=True),
             runtime.Tensor("slope", "f32", ("G * R",), optional=True),
             runtime.Tensor("sink", "f32", ("G * R",), optional=True),
-            runtime.Tensor("o", "T", ("N", "G * R", "E"), role="output", cleared="True"),
+            runtime.Tensor("o", "T", ("N", "G * R", "E"), role="output"),
         ),
         scalars=(
             runtime.Scalar("scale", "f32", default="float(D) ** -0.5"),
@@ -302,72 +742,164 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "abs(B + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
-            name="row",
-            preferred="max(next_power_of_2(D), 1) <= 16384",
+            name="stream",
+            applies="D <= 1024 and E <= 512 and R > 0",
+            preferred="True",
             knobs=(
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(next_power_of_2(D), tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.h * next_power_of_2(D), tile.h * tile.e)))"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.t * tile.h * next_power_of_2(D), tile.t * tile.h * tile.e)))"),
-                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 2 * gpu.sms // max(B * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= gpu.sms else 1"),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "max(tile.j * tile.t * tile.h * next_power_of_2(D), tile.j * tile.t * tile.h * tile.e)"),
+                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
+                ("stream.columns", "max(W * S, 1)"),
+                ("stream.width", "max(next_power_of_2(E), 16)"),
+                ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
+                ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
             ),
             legal=(
-                "launch.elements <= 65536",
+                "tile.t * max(stream.width, tile.j) <= 65536",
+                "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.e <= next_power_of_2(E)",
-                "tile.h <= next_power_of_2(G * R)",
-                "tile.t <= next_power_of_2(N)",
-                "tile.j <= next_power_of_2(128)",
-                "launch.elements >= min(64, next_power_of_2(E) * next_power_of_2(G * R) * next_power_of_2(N) * next_power_of_2(128))",
-                "split.t <= next_power_of_2(cdiv(N, tile.t))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "tile.t <= max(16, next_power_of_2(stream.rows) * (1 if stream.rows <= R else 4))",
+                "tile.t >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.j <= max(32, next_power_of_2(stream.columns))",
+                "tile.j >= min(32, 32768 // stream.key_bytes)",
+                "tile.t * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.warps * gpu.warp_size <= max(tile.t * 4, 128, tile.t * stream.width // 32)",
+                "tile.t < 64 or config.warps >= 4",
+                "tile.t * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "config.group == 1 or config.group < 8 * tiles(G, 1)",
+                "split.j == 1 or (split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or config.overlap != 'within'",
+                "split.j > 1 or config.merge == 128",
+            ),
+            scratch=(
+                runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
             ),
             launches=(
                 runtime.Launch(
-                    paged_attention_row,
-                    programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
+                    paged_attention_stream,
+                    programs="((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
+                    scalars=("window", "cap", "scale"),
+                    values=(
+                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
+                        "N", "D", "W", "P", "E", "dtype(call.int)", "tile.t", "R", "main_tile(D, 16)",
+                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale", "S",
+                        "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "given.v_scale", "given.sink",
+                        "split.j > 1", "config.stages",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    paged_attention_stream_merge,
+                    programs="(tiles(N, fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
+                    warps="fit(8, max(fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))) // 512)",
+                    overlaps="config.overlap != 'none'",
+                    tensors=("cu_q", "v_scale", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
+                    scalars=(),
+                    values=(
+                        "N",
+                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
+                        "G", "R",
+                        "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))", "E",
+                        "split.j", "B", "dtype(call.int)",
+                        "fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
+                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
+                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))",
+                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
+                        "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
+                        "config.overlap", "given.sink", "given.v_scale",
+                        "divides(fit(B, min(4096, config.merge)), B)",
+                        "fit(B, min(4096, config.merge))", "dtype(T)",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="hopper",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
+            preferred="False",
+            needs_table=True,
+            knobs=(
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("stages", (2, 3, 4), "2"),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+            ),
+            terms=(
+                ("stream.rows", "max(cdiv(N * R, max(B, 1)), 1)"),
+                ("stream.columns", "max(W * S, 1)"),
+                ("stream.width", "max(next_power_of_2(E), 16)"),
+                ("stream.query_bytes", "next_power_of_2(D) * 2"),
+                ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
+            ),
+            legal=(
+                "stream.query_slots >= 1",
+                "2 * stream.width + 3 * tile.j <= 768",
+            ),
+            sensible=(
+                "stream.rows >= 32",
+                "tile.j >= 64 or stream.width > 128",
+                "config.group == 1 or config.group < 8 * tiles(G, 1)",
+            ),
+            launches=(
+                runtime.Launch(
+                    paged_attention_hopper,
+                    programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms) if config.grid == 'persistent' else ((N * R) // 128 + B + 1) * tiles(G, 1)",
+                    warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)", "D",
-                        "split.t", "W", "N", "P", "dtype(call.int)", "tile.h", "R", "tile.e",
-                        "divides(tile.e, E)", "divides(next_power_of_2(D), D)", "next_power_of_2(D)",
-                        "config.overlap", "tile.t", "given.sink", "given.v_scale", "tile.j",
-                        "given.k_scale", "given.slope", "S",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.window",
-                        "given.cap", "dtype(T)", "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "E", "D",
+                        "W", "P", "dtype(call.int)", "128", "R", "64", "given.window", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale",
+                        "gpu.capability >= 75", "given.v_scale", "given.sink", "dtype(T)",
+                        "max(next_power_of_2(E), 16) <= E", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "S", "config.stages", "stream.query_slots",
+                        "config.weights == 'under'", "config.overlap",
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
+            applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
                 runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.d, tile.e)), (G * R) * B * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.d, tile.e)), (G * R) * (B + 1) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
                 runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.h * tile.d, tile.h * tile.e)))"),
                 runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile // (max(tile.t * tile.h * tile.d, tile.t * tile.h * tile.e)))"),
-                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max(B * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
+                runtime.Knob("split.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.t), 4 * gpu.sms // max((B + 1) * cdiv(G * R, tile.h) * cdiv(E, tile.e), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -395,14 +927,14 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     paged_attention_looped,
-                    programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
+                    programs="tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)",
-                        "split.t", "W", "P", "D", "N", "dtype(call.int)", "tile.h", "R", "tile.e",
+                        "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)", "B",
+                        "N", "split.t", "W", "P", "D", "dtype(call.int)", "tile.h", "R", "tile.e",
                         "divides(tile.e, E)", "config.overlap", "tile.t", "given.sink", "given.v_scale",
                         "tile.j", "given.k_scale", "given.slope", "S",
                         "'' if config.cache == 'default' else 'evict_first'", "tile.d",

@@ -13,7 +13,7 @@ from kdsl.emit.templates import template
 from kdsl.emit.values import Values
 from kdsl.emit.written import Written, written
 from kdsl.schedules import nest
-from kdsl.schedules.formulas import extent, formula, times
+from kdsl.schedules.formulas import extent, formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, Reduce, walk
@@ -32,11 +32,16 @@ def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> Writt
 def program_count(launch: Launch) -> Formula:
     count = launch.programs or times(_tile_count(index, launch) for index in launch.stage.grid)
     needed = build.any_of(equation.target.condition for equation in launch.stage.equations)
-    return count if needed is TRUE else f"{count} if {formula(needed)} else 0"
+    conditions = [*filter(None, [launch.when]), *([] if needed is TRUE else [operand(needed)])]
+    return f"({count}) if {' and '.join(conditions)} else 0" if conditions else count
 
 
 def _tile_count(index: Index, launch: Launch) -> Formula:
     return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
+
+
+def _picked_by(load: Load) -> frozenset[Index]:
+    return load.reach.union(*(index.part.axes for index in load.reach if isinstance(index, Strided)))
 
 
 class _FunctionWriter:
@@ -48,6 +53,7 @@ class _FunctionWriter:
         self.values = Values(plan, launch, self.parameters, self.scopes)
         self._stores = Stores(launch, self.parameters, self.values)
         self._accumulators: list[Accumulators] = []
+        self._positions: dict[Index, Text] = {}  # of this program, along each index of the grid
 
     def write(self, name: str, summary: str) -> Written:
         stage, parameters = self.launch.stage, self.parameters
@@ -80,6 +86,7 @@ class _FunctionWriter:
         position = start = Text(
             self.scopes.name(f"pid_{index.name}" if is_tiled or index.lo is not ZERO else index.name)
         )
+        self._positions[index] = position
         if is_tiled:
             start = printing.apply("*", start, Text(self.values.tiles.block(index)))
         if index.lo is not ZERO:
@@ -154,6 +161,9 @@ class _FunctionWriter:
     def _prefetch(self, loads: list[Load]) -> None:
         for load in loads:
             address, mask = self.values.memory.access(load.tensor, load.subscripts, load.reach, TRUE)
+            # Of the programs that read the same elements only the first asks, or they would all queue for one line.
+            others = (position for index, position in self._positions.items() if index not in _picked_by(load))
+            mask = both([*filter(None, [mask]), *(printing.apply("==", each, Text("0")) for each in others)])
             step, present = steps.Prefetch(address.text, str(mask or True)), self.parameters.presence_of(load.tensor)
             self.scopes.current.add(step if present is None else steps.When(present, [step]))
 

@@ -4,7 +4,8 @@ import itertools
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 def ascii_name(name: str) -> str:
@@ -17,6 +18,7 @@ class Namer:
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._live = {*reserved, *keyword.kwlist, "__debug__"}
         self._ever = set(self._live)
+        self._borrowed: list[str] = []
 
     def claim(self, wanted: str, reusing: bool = False) -> str:
         """With `reusing`, a name that was released may be given out again."""
@@ -26,7 +28,16 @@ class Namer:
         name = next(candidate for candidate in candidates if candidate not in taken)
         self._live.add(name)
         self._ever.add(name)
+        self._borrowed += [name] * reusing
         return name
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For one of several functions: the others may reuse the names that it claims with `reusing`."""
+        outer, self._borrowed = self._borrowed, []
+        yield
+        self.release(self._borrowed)
+        self._borrowed = outer
 
     def release(self, names: Iterable[str]) -> None:
         self._live.difference_update(names)

@@ -23,6 +23,7 @@ TRITON_TYPES = {
     "i64": "tl.int64",
     "bool": "tl.int1",
 }
+_COUNTS = ("row_tiles", "batch_count", "group")
 _SCALAR_TYPES = {ValueType.F32: "tl.float32", ValueType.I64: "tl.int64"}
 
 
@@ -120,6 +121,9 @@ class Parameters:
             list(self.descriptors.values()),
         ]
 
+    def names(self) -> list[str]:
+        return [each.partition(":")[0] for group in self.groups() for each in group]
+
     def unspecialized(self) -> list[str]:
         """Triton compiles anew for 1 and for multiples of 16. That helps only where a size bounds a row in memory."""
         matrices = [tensor for tensor in self._kernel.tensors if len(tensor.shape) > 1]
@@ -129,6 +133,7 @@ class Parameters:
         counts += [
             name for name, value in self.runtime.items() if value.startswith("split.") and name.startswith("split_")
         ]
+        counts += [name for (wanted, _), name in self._named.items() if wanted in _COUNTS]
         integers = [name for scalar, name in self.scalars.items() if scalar.type != ValueType.F32]
         return integers + [name for name in self.runtime if name in counts]
 

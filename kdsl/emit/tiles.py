@@ -14,7 +14,10 @@ class Tiles:
         self._parameters = parameters
 
     def block(self, index: Index) -> str:
-        return self._parameters.constant(f"BLOCK_{index.name.upper()}", self._launch.tiles[index])
+        size = self._launch.tiles[index]
+        knob = size.removeprefix("tile.")
+        name = knob if knob != size and knob.isidentifier() else index.name
+        return self._parameters.constant(f"BLOCK_{name.upper()}", size)
 
     def placement(self, index: Index) -> str:
         """The subscript that lays a range along the index's dimension."""

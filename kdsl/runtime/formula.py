@@ -34,6 +34,17 @@ def _next_power_of_2(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def _main_tile(length: int, least: int) -> int:
+    """The larger of two powers of two that cover a length, such as 64 for 80, or the one that wastes little."""
+    whole = _next_power_of_2(length)
+    return max(whole // 2 if length <= whole * 3 // 4 and whole >= 4 * least else whole, least)
+
+
+def _rest_tile(length: int, least: int) -> int:
+    rest = length - _main_tile(length, least)
+    return max(_next_power_of_2(rest), least) if rest > 0 else 0
+
+
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -66,6 +77,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: (1 + math.tanh(x / 2)) / 2,
     "cdiv": _cdiv,
     "next_power_of_2": _next_power_of_2,
+    "main_tile": _main_tile,
+    "rest_tile": _rest_tile,
     "dtype": TRITON_TYPES.__getitem__,
     "bytes_of": lambda name: TORCH_TYPES[name].itemsize,
     # Whether the copy engine can step along an outer dimension.

@@ -93,7 +93,11 @@ def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, FAST: tl.constexpr = False) -> tl.tensor:
     """`total + a @ b`, where `total` may be None. Factors that do not share a narrow type go through f32."""
-    if a.dtype != b.dtype or a.dtype == tl.float32 or (a.dtype.is_int() and a.dtype != tl.int8):
+    if a.dtype.primitive_bitwidth == 8 and (b.dtype.is_fp16() or b.dtype.is_bf16()):
+        return tl.dot(a.to(b.dtype), b, total)  # either half type holds every value of 8 bits
+    elif b.dtype.primitive_bitwidth == 8 and (a.dtype.is_fp16() or a.dtype.is_bf16()):
+        return tl.dot(a, b.to(a.dtype), total)
+    elif a.dtype != b.dtype or a.dtype == tl.float32 or (a.dtype.is_int() and a.dtype != tl.int8):
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
     elif a.dtype == tl.int8:
         return tl.dot(a, b, total, out_dtype=tl.int32)
@@ -101,6 +105,24 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, F
         return tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
     else:
         return tl.dot(a, b, total)
+
+
+@triton.jit
+def weigh(weights: tl.tensor, values: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """A dot that rounds its f32 weights to the values' type, though to no fewer than 16 bits."""
+    if values.dtype.primitive_bitwidth == 8:
+        weights = weights.to(tl.float16)
+    elif values.dtype.is_floating():
+        weights = weights.to(values.dtype)
+    return dot(weights, values, total, PRECISION)
+
+
+@triton.jit
+def fast_tanh(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
+    if IN_HARDWARE:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        return libdevice.tanh(x)
 
 
 @triton.jit
@@ -211,6 +233,25 @@ def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tup
 
 
 @triton.jit
+def sign_and_rate(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`exp(scale * x)` is `exp2(sign * x * rate)`, with a rate above 0, which so leaves the maximum where it is."""
+    sign = tl.where(scale == 0, 0.0, tl.where(scale < 0, -1.0, 1.0))
+    return sign, tl.where(scale == 0, 1.0, tl.abs(scale)) * LOG2_E
+
+
+@triton.jit
+def softmax_tile(peak: tl.tensor, score: tl.tensor, rate: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`softmax_step` along the rows of `score * rate`, in base 2, with one multiply-add for each element."""
+    new_peak = maximum(peak, tl.reduce(score, 1, maximum))
+    shift = finite_or_zero(new_peak)
+    rescale = tl.exp2(tl.minimum(peak - shift, 0.0) * rate)
+    # Rounding a huge peak times the rate could alone overflow the exponential. Times a power of two, it is exact.
+    power_of_two = (tl.cast(rate, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    rates = tl.where(tl.abs(shift * rate) < 2.0**24, rate, power_of_two)
+    return new_peak, rescale, tl.exp2(score * rates[:, None] - (shift * rates)[:, None])
+
+
+@triton.jit
 def keep_best(
     best: tl.tensor, first: tl.tensor, x: tl.tensor, at: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -241,6 +282,61 @@ def find_segment(
         high = tl.where(start <= tile, high, middle)
         low, first = tl.where(start <= tile, middle, low), tl.where(start <= tile, start, first)
     return low, tile - first
+
+
+@triton.jit
+def deal(work: tl.tensor, tiles: tl.tensor, batch: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A piece of work's tile and batch element. Each `group` of elements runs side by side, from the last tile down."""
+    group = tl.minimum(group, batch)
+    first = work // (group * tiles) * group
+    within, width = work - first * tiles, tl.minimum(group, batch - first)
+    return tiles - 1 - within // width, first + within % width
+
+
+@triton.jit
+def clipped_rows(outer: tl.tuple, start: tl.tensor, end: tl.tensor, size: tl.tensor, feature: tl.constexpr) -> tl.tuple:
+    """The coordinates of the rows from `start`, in a view that then gives zeros from `end` on."""
+    end = tl.minimum(end, size)
+    coordinates = (end,) + outer + (size - end + start, feature)  # noqa: RUF005 (Triton cannot unpack here)
+    return [tl.cast(each, tl.int32) for each in coordinates]
+
+
+@triton.jit
+def least(x: tl.tensor) -> tl.tensor:
+    return tl.min(tl.min(x, 1), 0)
+
+
+@triton.jit
+def greatest(x: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(x, 1), 0)
+
+
+@triton.jit
+def any_row(seen: tl.tensor) -> tl.tensor:
+    """Whether each column is seen, with the columns down."""
+    return (tl.max(seen.to(tl.int32), 0) != 0)[:, None]
+
+
+@triton.jit
+def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_seen: tl.tensor) -> tl.tuple:
+    """Takes more columns into (the first that may be seen, one past the last, how many every row surely sees)."""
+    first, end, count = found
+    return (
+        tl.minimum(first, least(tl.where(may_be_seen, column, first))),
+        tl.maximum(end, greatest(tl.where(may_be_seen, column + 1, end))),
+        count + tl.sum(tl.sum(is_seen.to(count.dtype), 1), 0),
+    )
+
+
+@triton.jit
+def narrowed(lo: tl.tensor, hi: tl.tensor, found: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    lo = tl.maximum(lo, found[0])
+    return lo, tl.maximum(tl.minimum(hi, found[1]), lo)
+
+
+@triton.jit
+def is_patchy(found: tl.tuple) -> tl.tensor:
+    return found[2] != found[1] - found[0]
 
 
 @triton.jit

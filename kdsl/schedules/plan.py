@@ -103,6 +103,7 @@ class Launch:
     starts_early: Formula = "config.overlap != 'none' and config.overlap != 'within'"
     body: Body | None = None  # None for the loop nest of the map and reduce schedules
     programs: Formula | None = None  # if not one for each tile of the grid
+    when: Formula | None = None  # if it runs only under some settings of the knobs
     options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
 
 

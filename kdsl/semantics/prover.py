@@ -171,6 +171,8 @@ class Prover:
                 yield zero
             case Op("int"):
                 yield Polynomial.constant(int(upper))
+            case Load(tensor) if tensor.splits is not None:
+                yield polynomial(tensor.splits) if upper else zero
             case Load() | Cast():
                 element = atom.tensor.element if isinstance(atom, Load) else atom.element
                 if element.choices == ("u8",):

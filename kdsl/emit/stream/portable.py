@@ -1,0 +1,186 @@
+"""The portable stream variant, in plain Triton."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kdsl.emit import steps
+from kdsl.emit.function import BINDER_NAMES, RESERVED
+from kdsl.emit.names import Namer
+from kdsl.emit.operators import method
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.stores import Stores
+from kdsl.emit.stream.tile import Names, TileWriter, WeightsText
+from kdsl.emit.templates import template
+from kdsl.emit.written import Written, written
+from kdsl.schedules.operands import element_of, stored_operand
+from kdsl.schedules.plan import Launch, Plan
+from kdsl.schedules.rewriter import Equations
+from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
+from kdsl.schedules.stream.space import shared_keys
+from kdsl.schedules.stream.spans import Local
+from kdsl.semantics import printing
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import Expr, Index, Load
+from kdsl.semantics.printing import Text, call
+
+
+@dataclass(frozen=True)
+class _PassText:
+    setup: list[steps.Step]
+    sighting: list[steps.Step]  # the mask, where it has to come before the loads
+    scoring: list[steps.Step]
+    masking: list[steps.Step]
+    seen: str
+    weights: list[WeightsText]
+
+
+def write_portable(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
+    return _PortableWriter(plan, launch).write(name, summary)
+
+
+class _PortableWriter:
+    def __init__(self, plan: Plan, launch: Launch) -> None:
+        assert isinstance(launch.body, Portable)
+        namer = Namer(RESERVED + BINDER_NAMES)
+        self._launch, self._stream, self._copies = launch, launch.body.stream, launch.body.copies
+        self._parameters = Parameters(plan.kernel, launch.stage, namer)
+        self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
+        self._values, self._scopes = self._tile.values, self._tile.scopes
+        self._shared = shared_keys(self._stream, dict(launch.tiles))
+        self._queries: dict[Piece, str] = {}
+        self._keys: dict[Expr, str] = {}
+        self._live = self._stream.live
+
+    def write(self, name: str, summary: str) -> Written:
+        stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
+        parts = stream.parts
+        row_start, row_count = tile.locate(f"tl.program_id(0).to({parameters.int_type})", parts and parts.index)
+        locating = values.take()
+        tile.bind(stream.row, row_start, row_count)
+        tile.bind_features()
+        for dot in stream.dots:
+            self._load_queries(dot)
+        spans = tile.spans(with_unmasked=not stream.has_holes)
+        text = {
+            "locating": locating,
+            "spans": spans,
+            "passes": list(map(self._pass, stream.passes)),
+            "partial": self._stores(parts.stores) if parts else None,
+            "final": self._stores(stream.equations),
+            "part": parts and (values.text(parts.index).text, values.text(parts.index.hi).text),
+            "is_split": parts and parameters.constant("SPLIT", f"{self._split_knob()} > 1"),
+            "may_be_empty": not stream.row.is_rectangular,
+            "row_start": row_start,
+            "row_count": row_count,
+            "rows": values.tiles.block(stream.row),
+            "skips": stream.has_holes and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
+            "stages": parameters.constant("STAGES", "config.stages"),
+            "overlap": parameters.constant("OVERLAP", self._launch.overlap),
+        }
+        source = template("stream.jinja").render(name=name, summary=summary, parameters=parameters, n=tile.names, **text)
+        return written(name, source, parameters)
+
+    def _split_knob(self) -> str:
+        assert self._stream.parts is not None
+        return self._parameters.runtime[self._values.text(self._stream.parts.index.hi).text]
+
+    def _load_queries(self, dot: Dot) -> None:
+        def load(piece: Piece) -> None:
+            tile = self._tile.operands.tile(piece.query, {self._stream.row, piece.feature, *piece.query.reach})
+            self._queries[piece] = self._values.assign(self._name_of(piece.query, "query", piece is dot.rest), tile, dot.node)
+
+        load(dot.main)
+        with self._values.nested():
+            self._bind_rest(dot)
+            load(dot.rest)
+            rest = self._values.take()
+        self._scopes.current.add(steps.When(self._values.tiles.block(dot.rest.feature), rest))
+
+    def _bind_rest(self, dot: Dot) -> None:
+        self._tile.bind(dot.rest.feature, self._values.tiles.block(dot.main.feature))
+
+    def _name_of(self, operand: Expr, otherwise: str, is_rest: bool = False) -> str:
+        load = stored_operand(operand)
+        return (load.tensor.name if load else otherwise) + "_rest" * is_rest
+
+    def _pass(self, each: Pass) -> _PassText:
+        tile, values = self._tile, self._values
+        weights = list(map(tile.start_weights, each.weights))
+        sighting, masking, seen = [], [], ""
+        with values.nested():
+            tile.bind_columns()
+            tile.bind_keys()
+            if self._stream.has_holes:
+                seen = tile.seen(with_rows=True)
+                self._live = Local("live", ValueType.BOOL, self._stream.key)
+                values.define(self._live, values.assign("live", f"kl.any_row({seen})"))
+                sighting = values.take()
+            for dot in each.dots:
+                self._multiply(dot)
+            for source, text in zip(each.weights, weights, strict=True):
+                tile.render_weights(source, text)
+            if not self._stream.has_holes:
+                with values.nested():
+                    tile.bind_columns()
+                    seen = tile.seen()
+                    masking = values.take()
+            scoring = values.take()
+            for source, text in zip(each.weights, weights, strict=True):
+                for total, state in zip(source.sums, text.sums, strict=True):
+                    state.value, state.precision = self._value(source, total)
+                text.loads = values.take()
+        for source, text in zip(each.weights, weights, strict=True):
+            tile.offer_results(source, text)
+        return _PassText(values.take(), sighting, scoring, masking, seen, weights)
+
+    def _multiply(self, dot: Dot) -> None:
+        values = self._values
+
+        def product(piece: Piece, total: str, start: str) -> Text:
+            fetched = self._fetch(piece.key, piece.feature, start)
+            key = self._keys[piece.key] = values.assign(self._name_of(piece.key, "key", piece is dot.rest), fetched, dot.node)
+            precision = self._tile.operands.precision(piece.query, piece.key)
+            return call("kl.dot", self._queries[piece], f"{key}.T", total, precision)
+
+        name = values.assign(values.name_for(dot.node, "product"), product(dot.main, "None", "0"))
+        with values.nested():
+            self._bind_rest(dot)
+            rest = product(dot.rest, name, values.tiles.block(dot.main.feature))
+            body = [*values.take(), steps.Assign(name, rest.text)]
+        self._scopes.current.add(steps.When(values.tiles.block(dot.rest.feature), body))
+        if "i8" in element_of(dot.main.query).choices:
+            name = values.assign(f"{name}_f32", f"{name}.to(tl.float32)")
+        values.define(dot.node, name)
+
+    def _fetch(self, operand: Expr, feature: Index, start: str = "0") -> Text:
+        operands, tiles = self._tile.operands, self._values.tiles
+        indices = {self._stream.key, feature, *operand.reach}
+
+        def either_way(load: Load) -> Text:
+            when = f"config.loads == 'tma' and {self._launch.tiles[feature]} > 0"
+            descriptor, coordinates = self._tile.descriptor(self._copies[operand], when, start)
+            copied = method(call(f"{descriptor}.load", coordinates), "reshape", tiles.block(self._stream.key), tiles.block(feature))
+            uses_copies = Text(self._parameters.constant("TMA", "config.loads == 'tma'"))
+            return printing.conditional(uses_copies, copied, operands.load(load, indices, self._live))
+
+        return operands.tile(operand, indices, self._live, either_way if self._copies else None)
+
+    def _value(self, weights: Weights, total: Sum) -> tuple[str, str]:
+        """What the weights multiply, and the precision of their dot."""
+        if total.value is None:
+            return "", ""
+        if total.feature is None:
+            return self._values.variable(total.value).text, ""
+        tile = self._fetch(total.value, total.feature)
+        if total.value in self._shared:
+            key, is_same = self._shared[total.value]
+            tile = printing.conditional(Text(self._parameters.constant("KEY_IS_VALUE", is_same)), Text(self._keys[key]), tile)
+        name = self._values.assign(self._name_of(total.value, "value"), tile, total.node)
+        return name, self._tile.operands.precision(weights.rest, total.value)
+
+    def _stores(self, equations: Equations) -> list[steps.Step]:
+        with self._values.forgotten():
+            for step, span in Stores(self._launch, self._parameters, self._values).prepare(equations):
+                self._scopes.current.add(step, span)
+            return self._values.take()

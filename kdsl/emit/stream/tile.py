@@ -1,0 +1,270 @@
+"""What every stream template needs for one tile of rows: where it is, which keys it loops over, and its scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kdsl.emit import operators, steps
+from kdsl.emit.names import Namer
+from kdsl.emit.operands import Operands
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.scopes import Scopes
+from kdsl.emit.stream.values import TileValues
+from kdsl.schedules.formulas import extent
+from kdsl.schedules.operands import without_tf32
+from kdsl.schedules.plan import Formula, Launch, Plan
+from kdsl.schedules.stream.body import Copy, Stream, Sum, Weights
+from kdsl.schedules.stream.factors import UNSCALED
+from kdsl.schedules.stream.space import batch_count, tile_count, unsegmented_batch
+from kdsl.semantics import printing
+from kdsl.semantics.expr import F32, ONE, ZERO, Cast, Expr, Index, Reduce, walk
+from kdsl.semantics.printing import Text, call
+
+
+class Names(dict[str, str]):
+    """A template's own variables, kept apart from the spec's."""
+
+    def __init__(self, namer: Namer) -> None:
+        super().__init__()
+        self._namer = namer
+
+    def __missing__(self, wanted: str) -> str:
+        self[wanted] = self._namer.claim(wanted)
+        return self[wanted]
+
+
+@dataclass(frozen=True)
+class ScanText:
+    steps: list[steps.Step]
+    block: str
+    column: str
+    may: str
+    surely: str
+
+
+@dataclass(frozen=True)
+class SpansText:
+    setup: list[steps.Step]
+    looped: list[tuple[str, str]]
+    unmasked: list[tuple[str | None, str]]
+    scan: ScanText | None
+    has_left_overs: bool
+    block: str
+
+
+@dataclass
+class SumText:
+    kind: str
+    name: str
+    dtype: str
+    identity: str
+    width: str = ""  # of its features, if it has any
+    value: str = ""
+    precision: str = ""
+
+
+@dataclass
+class WeightsText:
+    name: str
+    sums: list[SumText]
+    peak: str = ""
+    sign: str = ""  # empty for a score with no scale
+    rate: str = "kl.LOG2_E"
+    rounding: str = "{}"  # from the masked weights to a dot's operand
+    may_round: bool = False
+    value: str = ""
+    loads: list[steps.Step] = field(default_factory=list)
+
+
+class TileWriter:
+    def __init__(self, plan: Plan, launch: Launch, stream: Stream, parameters: Parameters, namer: Namer, names: Names) -> None:
+        self.stream, self.parameters, self.names, self._launch = stream, parameters, names, launch
+        self.scopes = Scopes(namer)
+        self.values = TileValues(plan, launch, parameters, self.scopes)
+        self.operands = Operands(parameters, self.values)
+        self._int = parameters.int_type
+
+    def lanes(self, index: Index, layout: str) -> Text:
+        """From 0, along the index's dimension. Only Gluon has a use for the layout."""
+        tiles = self.values.tiles
+        return Text(f"tl.arange(0, {tiles.block(index)}).to({self._int}){tiles.placement(index)}")
+
+    def bind(self, index: Index, start: str | None, end: str | None = None, layout: str = "") -> None:
+        """With no `end`, the index's own range holds."""
+
+        def lanes() -> Text:
+            offsets = [] if end or index.lo is ZERO else [self.values.text(index.lo)]
+            found = self.lanes(index, layout)
+            for offset in (*offsets, *([Text(start)] if start else [])):
+                found = printing.apply("+", offset, found)
+            return found
+
+        def in_range(name: Text) -> Text:
+            inside = printing.apply("<", name, Text(end) if end else self.values.text(index.hi))
+            if end or start:
+                return inside
+            is_whole = f"{self._launch.tiles[index]} <= {extent(index)}"
+            return printing.apply("|", inside, Text(self.parameters.constant(f"EVEN_{index.name.upper()}", is_whole)))
+
+        self.scopes.current.starts[index] = None
+        self.values.offer_lanes(index, lanes, in_range)
+
+    def bind_features(self, layout: str = "") -> None:
+        stream = self.stream
+        for index in (*stream.features, *stream.held, *(dot.main.feature for dot in stream.dots)):
+            self.bind(index, None, layout=layout)
+
+    def counts(self) -> tuple[str, str]:
+        """The tiles of rows in each batch element, and the elements."""
+        tiles = tile_count(self.stream, self._launch.tiles[self.stream.rows.each])
+        return self.parameters.value("row_tiles", tiles), self.parameters.value("batch_count", batch_count(self.stream))
+
+    def locate(self, work: str, parts: Index | None) -> tuple[str, str]:
+        """Binds the batch indices for a piece of work. Returns its first row, and how many its batch element has."""
+        stream, values, names = self.stream, self.values, self.names
+        block, (tiles, batches) = values.tiles.block(stream.rows.each), self.counts()
+        tile, element = names["tile"], names["element"]
+        split = values.text(parts.hi) if parts else None
+        deal = call("kl.deal", work, f"{tiles} * {split}" if split else tiles, batches, self.parameters.value("group", "config.group"))
+        self.scopes.current.add(steps.Assign(f"{tile}, {element}", deal.text))
+        if parts:
+            values.bind_scalar(parts, values.assign(parts.name, f"{tile} % {split}"))
+            self.scopes.current.add(steps.Assign(tile, f"{tile} // {split}"))
+        batch = unsegmented_batch(stream)
+        for place, index in enumerate(batch):
+            position = Text(element)
+            for inner in reversed(batch[place + 1 :]):
+                position = printing.apply("//", position, Text(self._count(inner)))
+            position = printing.apply("%", position, Text(self._count(index))) if place else position
+            position = position if index.lo is ZERO else printing.apply("+", values.text(index.lo), position)
+            values.bind_scalar(index, values.assign(index.name, position))
+        per_step = self._per_step()
+        if (segments := stream.segments) is not None:
+            offsets, segment = self.parameters.pointer(segments.offsets), self.scopes.name(segments.batch.name)
+            count = values.text(segments.batch.hi)
+            found = call("kl.find_segment", offsets.name, offsets.strides[0], count, tile, per_step, block)
+            self.scopes.current.add(steps.Assign(f"{segment}, {tile}", found.text))
+            values.bind_scalar(segments.batch, segment)
+        start = values.assign("row_start", f"{tile} * {block}")
+        count = values.assign("row_count", call("tl.cast", values.text(stream.row.hi), self._int))
+        self._offer_extremes(start, count, per_step)
+        return start, count
+
+    def _count(self, index: Index) -> str:
+        return self.parameters.value(f"{index.name}_count", f"tiles({extent(index)}, 1)")
+
+    def _per_step(self) -> str:
+        per_step = self.stream.rows_per_step
+        return "1" if per_step is ONE else self.values.text(per_step).at_least(operators.ATOM)
+
+    def _offer_extremes(self, start: str, count: str, per_step: str) -> None:
+        rows, values = self.stream.rows, self.values
+
+        def first_index_at(row: Text) -> Text:
+            row = row if per_step == "1" else printing.apply("//", row, Text(per_step))
+            return row if rows.indices[0].lo is ZERO else printing.apply("+", values.text(rows.indices[0].lo), row)
+
+        last = printing.apply("-", call("tl.minimum", f"{start} + {values.tiles.block(rows.each)}", count), Text("1"))
+        values.offer(rows.first, rows.first.name, lambda: first_index_at(Text(start)))
+        values.offer(rows.last, rows.last.name, lambda: first_index_at(last))
+        self.bind(rows.each, start, count, "hopper.SCAN")
+
+    def spans(self, with_unmasked: bool) -> SpansText:
+        with self.values.naming("bound"):
+            return self._spans(with_unmasked)
+
+    def _spans(self, with_unmasked: bool) -> SpansText:
+        stream, values = self.stream, self.values
+        spans, name = stream.spans, stream.column.name
+        roots = [bound for span in (*spans.looped, *spans.unmasked) for bound in (span.lo, span.hi)]
+        for node in walk(*roots, *((spans.scan.some_row_may_see, spans.scan.every_row_sees) if spans.scan else ())):
+            if isinstance(node, Reduce):
+                self._offer_reduced(node)
+
+        def bound(node: Expr, end: str) -> str:
+            return values.assign(f"{name}_{end}", call("tl.cast", values.text(node), self._int))
+
+        looped = [(bound(span.lo, "lo"), bound(span.hi, "hi")) for span in spans.looped]
+        unmasked = [
+            (
+                None if span.lo is stream.column.lo else values.variable(span.lo, f"{name}_inner_lo").text,
+                values.variable(span.hi, f"{name}_inner_hi").text,
+            )
+            for span in (spans.unmasked if with_unmasked else ())
+        ]
+        scan = None
+        if spans.scan is not None:
+            index = spans.scan.index
+            with values.nested():
+                self.bind(index, self.names["scan_start"], looped[-1][1], "hopper.SCAN")
+                may, surely = (str(values.mask([index], [c])) for c in (spans.scan.some_row_may_see, spans.scan.every_row_sees))
+                column = values.text(index).text
+                scan = ScanText(values.take(), values.tiles.block(index), column, may, surely)
+        block = values.tiles.block(stream.column)
+        return SpansText(values.take(), looped, unmasked, scan, spans.has_left_overs, block)
+
+    def _offer_reduced(self, node: Reduce) -> None:
+        function, name = ("kl.greatest", "greatest") if node.kind == "max" else ("kl.least", "least")
+        self.values.offer(node, name, lambda: call(function, self.values.masked_body(node)))
+
+    def bind_columns(self, layout: str = "") -> None:
+        self.bind(self.stream.column, self.names["start"], self.names["end"], layout)
+
+    def bind_keys(self, layout: str = "") -> None:
+        self.bind(self.stream.key, self.names["start"], self.names["end"], layout)
+
+    def seen(self, with_rows: bool = False) -> str:
+        stream, values = self.stream, self.values
+        values.define(stream.end, self.names["end"])
+        with values.naming("row_bound"):
+            mask = values.mask([stream.row] * with_rows, [stream.seen])
+        return mask.text if mask and mask.text.isidentifier() else values.assign("seen", str(mask), stream.seen)
+
+    def descriptor(self, copy: Copy, when: Formula, feature_start: str = "0") -> tuple[str, Text]:
+        """Its name, and the coordinates of the loop's current tile."""
+        values = self.values
+        ends = [Text(self.names[each]) for each in ("start", "end")]
+        ends = ends if copy.shift is ZERO else [printing.apply("+", values.text(copy.shift), each) for each in ends]
+        outer = f"({', '.join(values.text(each).text for each in copy.coordinates)}{',' * (len(copy.coordinates) == 1)})"
+        coordinates = call("kl.clipped_rows", outer, *ends, values.text(copy.size), feature_start)
+        return self.parameters.descriptor(copy.view, when), coordinates
+
+    def start_weights(self, weights: Weights) -> WeightsText:
+        """Names its state, and works out its scale."""
+        text = WeightsText(self.scopes.name("weight" if weights.peak is None else "score"), list(map(self._start_sum, weights.sums)))
+        text.may_round = weights.may_round
+        if weights.peak is not None:
+            text.peak = self.scopes.name("peak")
+        if weights.scale is not UNSCALED:
+            text.sign, text.rate = self.scopes.name("sign"), self.scopes.name("rate")
+            split = call("kl.sign_and_rate", self.values.tensor(weights.scale))
+            self.scopes.current.add(steps.Assign(f"{text.sign}, {text.rate}", split.text))
+        return text
+
+    def _start_sum(self, each: Sum) -> SumText:
+        values, node = self.values, each.node
+        name = self.scopes.name("acc" if each.feature else {"max": "most", "min": "least"}.get(node.kind, "total"))
+        width = values.tiles.block(each.feature) if each.feature else ""
+        return SumText(node.kind, name, values.dtype(node), values.identity(node), width)
+
+    def render_weights(self, weights: Weights, text: WeightsText) -> None:
+        rest, values = weights.rest, self.values
+        if weights.peak is None and all(each.feature for each in weights.sums):
+            rest = without_tf32(rest)
+        if weights.peak is None and isinstance(rest, Cast) and rest.value.types == F32:
+            rounded = operators.narrowed(Text("{}"), rest.value, rest.element, self.parameters.element(rest.element))
+            rest, text.rounding = rest.value, rounded.text
+        value = values.tensor(rest) if rest.types == F32 else call("tl.cast", values.text(rest), values.dtype(rest))
+        if not any(dot.node in walk(rest) for dot in self.stream.dots):
+            value = call("tl.broadcast_to", value, values.tiles.shape((self.stream.row, self.stream.column)))
+        text.value = value.text
+
+    def offer_results(self, weights: Weights, text: WeightsText, as_rows: str = "{}[:, None]") -> None:
+        """`as_rows` lays a result that has one number for each row down a tile."""
+        if weights.peak is not None:
+            peak = Text(as_rows.format(text.peak))
+            natural = printing.apply("*", peak, Text(f"({text.rate} / kl.LOG2_E)")) if text.sign else peak
+            self.values.offer(weights.peak, "row_peak", lambda: natural)
+        for each, state in zip(weights.sums, text.sums, strict=True):
+            result = Text(state.name if each.feature else as_rows.format(state.name))
+            self.values.offer(each.node, f"row_{state.name.partition('_')[0]}", lambda result=result: result)  # type: ignore[misc]

@@ -1,0 +1,142 @@
+"""What the stream schedule hands to its templates.
+
+A tile of scores has rows down and columns across. Keys and values have the same columns down, as `key`, and their
+features across.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kdsl.schedules.plan import Formula
+from kdsl.schedules.rewriter import Equations
+from kdsl.schedules.segments import Segments
+from kdsl.schedules.stream.parts import Parts
+from kdsl.schedules.stream.spans import Local, RowTile, Spans
+from kdsl.schedules.views import View
+from kdsl.semantics.expr import ONE, Expr, Index, Reduce
+from kdsl.semantics.printing import show, show_domain
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A power of two of a dot's features."""
+
+    feature: Index
+    query: Expr
+    key: Expr
+
+
+@dataclass(frozen=True)
+class Dot:
+    node: Reduce
+    main: Piece
+    rest: Piece  # for a head size such as 80 or 576
+
+
+@dataclass(frozen=True)
+class Sum:
+    """One reducer's accumulator. With a `feature`, it adds up `value` on the tensor cores."""
+
+    node: Reduce
+    value: Expr | None = None
+    feature: Index | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A tile of scores or weights, and the reducers that take it in. It is `scale * rest`."""
+
+    rest: Expr
+    scale: Expr
+    sums: tuple[Sum, ...]
+    peak: Reduce | None = None  # the running maximum, if the weights are exponentials
+    may_round: bool = False
+
+
+@dataclass(frozen=True)
+class Pass:
+    dots: tuple[Dot, ...]
+    weights: tuple[Weights, ...]
+
+    @property
+    def products(self) -> list[Sum]:
+        return [each for weights in self.weights for each in weights.sums if each.feature is not None]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How the copy engine fetches a tile of keys or values."""
+
+    view: View
+    coordinates: tuple[Expr, ...]  # those that are the same for every tile
+    shift: Expr  # from a column to its subscript
+    size: Expr  # of the dimension that the columns run along
+
+
+@dataclass(frozen=True)
+class Stream:
+    equations: Equations
+    parts: Parts | None
+    batch: tuple[Index, ...]
+    rows: RowTile
+    row: Index  # all the row indices in one
+    rows_per_step: Expr  # of the first row index
+    segments: Segments | None
+    most_rows: Expr  # in one batch element, or in all the segments together
+    column: Index
+    key: Index
+    seen: Expr
+    end: Local  # of the columns that a step may take
+    live: Expr  # the keys that may be loaded
+    has_holes: bool
+    spans: Spans
+    passes: tuple[Pass, ...]
+    features: tuple[Index, ...]
+    held: dict[Index, int]  # the indices of any other reducers, each with its dimension
+    likely_columns: Formula
+
+    @property
+    def dots(self) -> list[Dot]:
+        return list(dict.fromkeys(dot for each in self.passes for dot in each.dots))
+
+    @property
+    def products(self) -> list[Sum]:
+        return [product for each in self.passes for product in each.products]
+
+    def describe(self) -> Iterator[str]:
+        yield f"batch: {show_domain(self.batch) or 'none'}"
+        packed = ", packed in one tile" if len(self.rows.indices) > 1 else ""
+        yield f"rows: {show_domain(self.rows.indices) or 'one'}{packed}"
+        yield f"features: {show_domain((*(dot.main.feature for dot in self.dots), *self.features))}"
+        if self.rows.indices and self.rows_per_step is not ONE:
+            yield f"a tile's rows run from {self.rows.first.name} to {self.rows.last.name}"
+        for span in self.spans.looped:
+            yield f"loop over {self.column.name} in {show(span.lo, 24)}..{show(span.hi, 24)}"
+        if self.spans.scan is not None:
+            yield f"  from the first to the last column where {show(self.spans.scan.some_row_may_see)}"
+        if self.has_holes:
+            yield "  every tile is masked, and one that no row sees can be skipped"
+            return
+        for span in self.spans.unmasked:
+            proviso = ", if the rest of the predicate holds throughout" * self.spans.has_left_overs
+            yield f"  no mask in {show(span.lo, 24)}..{show(span.hi, 24)}{proviso}"
+
+
+@dataclass(frozen=True)
+class Portable:
+    stream: Stream
+    copies: dict[Expr, Copy]  # by operand; empty unless all of them can be fetched so
+
+    def describe(self) -> Iterator[str]:
+        return self.stream.describe()
+
+
+@dataclass(frozen=True)
+class Hopper:
+    stream: Stream
+    copies: dict[Expr, Copy]
+
+    def describe(self) -> Iterator[str]:
+        yield "the same roles and bounds, on a grid that may be persistent"

@@ -1,0 +1,255 @@
+"""Solves a reducer's predicate for its index: the intervals that a row sees, and what is left to test."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Op,
+    Scalar,
+    Select,
+    conjuncts,
+    substitute,
+)
+from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
+from kdsl.semantics.prover import Prover, facts_of
+
+_MOST_INTERVALS = 3
+_NEVER = Const(1 - 2**31)
+_WIDE = Element.fixed("i64")
+
+
+@dataclass(frozen=True)
+class Bound:
+    value: Expr
+    when: Expr = TRUE  # the same for every row of a tile
+
+
+@dataclass(frozen=True)
+class Interval:
+    """From the greatest of `lows` up to, but not including, the least of `highs`."""
+
+    lows: tuple[Bound, ...] = ()
+    highs: tuple[Bound, ...] = ()
+
+    def __and__(self, other: Interval) -> Interval:
+        return Interval(tuple(dict.fromkeys(self.lows + other.lows)), tuple(dict.fromkeys(self.highs + other.highs)))
+
+    def only_if(self, condition: Expr) -> Interval:
+        lows, highs = (
+            tuple(Bound(each.value, build.all_of((condition, each.when))) for each in bounds)
+            for bounds in (self.lows, self.highs)
+        )
+        return Interval(lows, highs)
+
+
+Union = list[Interval]
+
+
+@dataclass(frozen=True)
+class Domain:
+    intervals: tuple[Interval, ...]  # each starts with the index's own bounds
+    left_over: tuple[Expr, ...]
+    # Whether, among the columns that a tile of rows loops over, one that nothing reads can pass for one that is read.
+    has_holes: bool
+
+
+def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Prover) -> Domain:
+    """`rows` are the indices that vary within a tile. The first runs slowest."""
+    solver = _Solver(column, rows, prover)
+    union: Union = [Interval((Bound(column.lo),), (Bound(column.hi),))]
+    left_over = []
+    for condition in conjuncts(seen):
+        if (narrower := _both(union, solver.solve(condition))) is None:
+            left_over.append(condition)
+        else:
+            union = narrower
+    closed = [solver.without_gaps(each) for each in union]
+    is_covered = None not in closed and all(each.axes.isdisjoint(rows) for each in left_over)
+    has_holes = not is_covered and not (rows and solver.sees_itself(seen))
+    return Domain(tuple(new or old for new, old in zip(closed, union, strict=True)), tuple(left_over), has_holes)
+
+
+def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None:
+    """1 if it never falls as the first row index rises, -1 if it never rises, 0 if no row changes it, else None."""
+
+    def joint(*found: int | None) -> int | None:
+        moving = set(found) - {0}
+        return None if len(moving) > 1 else next(iter(moving), 0)
+
+    def of(part: Expr, sign: int = 1) -> int | None:
+        found = direction(part, rows, prover)
+        return found and found * sign
+
+    match node:
+        case _ if node.axes.isdisjoint(rows):
+            return 0
+        case _ if node.height > 32:
+            return None
+        case Index():
+            return 1 if node is rows[0] else None
+        case Op("+" | "minimum" | "maximum", (a, b)):
+            return joint(of(a), of(b))
+        case Op("-", (a, b)):
+            return joint(of(a), of(b, -1))
+        case Op("neg", (a,)):
+            return of(a, -1)
+        case Op("*" | "//" | "cdiv", (a, b)) if of(b) == 0 and prover.nonnegative(b):
+            return of(a)
+        case Op("*", (a, b)) if of(a) == 0 and prover.nonnegative(a):
+            return of(b)
+        case Select(condition, a, b) if condition.axes.isdisjoint(rows):
+            return joint(of(a), of(b))
+    return None
+
+
+def _both(a: Union | None, b: Union | None) -> Union | None:
+    if a is None or b is None or len(a) * len(b) > _MOST_INTERVALS:
+        return None
+    return [left & right for left, right in itertools.product(a, b)]
+
+
+def _either(a: Union | None, b: Union | None) -> Union | None:
+    return None if a is None or b is None or len(a) + len(b) > _MOST_INTERVALS else a + b
+
+
+class _Solver:
+    """None stands for a condition that it cannot solve."""
+
+    def __init__(self, column: Index, rows: tuple[Index, ...], prover: Prover) -> None:
+        self._column, self._rows, self._prover = column, rows, prover
+        self._solved: dict[Expr, Union | None] = {}
+
+    def solve(self, condition: Expr) -> Union | None:
+        if condition not in self._solved:
+            self._solved[condition] = self._solve(condition)
+        return self._solved[condition]
+
+    def _solve(self, condition: Expr) -> Union | None:
+        match condition:
+            case _ if condition is TRUE:
+                return [Interval()]
+            case _ if self._is_uniform(condition):
+                return [Interval(highs=(Bound(_NEVER, build.negate(condition)),))]
+            case _ if self._column not in condition.axes:
+                return [Interval(highs=(Bound(build.select(condition, self._column.hi, _NEVER)),))]
+            case Op("or", (a, b)) if self._is_uniform(a) or self._is_uniform(b):
+                return self._pick(a, TRUE, b) if self._is_uniform(a) else self._pick(b, TRUE, a)
+            case Select(choice, then, otherwise) if self._is_uniform(choice):
+                return self._pick(choice, then, otherwise)
+            case Op("and" | "or" as op, (a, b)):
+                return (_both if op == "and" else _either)(self.solve(a), self.solve(b))
+            case Op("not", (Op("and" | "or" as op, (a, b)),)):
+                return self.solve(build.op("or" if op == "and" else "and", build.negate(a), build.negate(b)))
+            case Op("!=", (a, b)) if a.is_integer and b.is_integer:
+                return _either(self.solve(Op("<", (a, b))), self.solve(Op(">", (a, b))))
+            case Op("<" | "<=" | ">" | ">=" | "==", (a, b)) if a.is_integer and b.is_integer:
+                union: Union | None = [Interval()]
+                for fact in facts_of(condition):
+                    union = _both(union, self._at_least_zero(fact))
+                return union
+        return None
+
+    def _is_uniform(self, node: Expr) -> bool:
+        return node.axes.isdisjoint((self._column, *self._rows))
+
+    def _pick(self, choice: Expr, then: Expr, otherwise: Expr) -> Union | None:
+        a, b = self.solve(then), self.solve(otherwise)
+        if a is None or b is None:
+            return None
+        count = max(len(a), len(b))
+        pairs = zip((a * count)[:count], (b * count)[:count], strict=True)
+        return [left.only_if(choice) & right.only_if(build.negate(choice)) for left, right in pairs]
+
+    def _at_least_zero(self, claim: Polynomial) -> Union | None:
+        moving = [atom for atom in claim.atoms if self._column in atom.axes]
+        if len(moving) != 1 or not claim.is_integral or claim.powers_of(moving[0]) != {1}:
+            return None
+        atom = moving[0]
+        slope, rest = claim.split(atom)
+        if slope.atoms:
+            return None
+        rises, step = slope.offset > 0, Const(abs(int(slope.offset)))
+        # The claim is that the atom is at least this if it rises, and otherwise that it is below this.
+        if step is ONE:
+            limit = -rest if rises else rest + 1
+        elif rises:
+            limit = polynomial(build.op("cdiv", _expression(-rest), step))
+        else:
+            limit = polynomial(build.op("//", _expression(rest), step)) + 1
+
+        def compared(value: Polynomial, to: Polynomial) -> Union | None:
+            return self._at_least_zero(value - to if rises else to - value - 1)
+
+        match atom:
+            case Index():
+                bounds = (Bound(_expression(limit)),)
+                return [Interval(lows=bounds) if rises else Interval(highs=bounds)]
+            case Op("//", (value, divisor)) if divisor.is_static and self._prover.nonnegative(divisor):
+                return compared(polynomial(value), limit * polynomial(divisor))
+            case Op("abs", (value,)):
+                return (_either if rises else _both)(
+                    compared(polynomial(value), limit), compared(-polynomial(value), limit)
+                )
+        return None
+
+    def without_gaps(self, interval: Interval) -> Interval | None:
+        """The interval, if some row of a tile sees each column from the tile's loosest low to its loosest high."""
+        lows, highs = (
+            [each for each in bounds if not self._is_uniform(each.value)] for bounds in (interval.lows, interval.highs)
+        )
+        directions = {direction(each.value, self._rows, self._prover) for each in (*lows, *highs)}
+        if len(lows) + len(highs) <= 1 or (directions in ({1}, {-1}) and not (lows and highs)):
+            return interval
+        if directions != {1}:
+            return None
+        for low, high in itertools.product(lows, highs):
+            following = substitute(low.value, {self._rows[0]: build.op("+", self._rows[0], ONE)})
+            if not self._prover.nonnegative(polynomial(high.value) - polynomial(following)):
+                width = polynomial(high.value) - polynomial(low.value)
+                if polynomial(following) != polynomial(low.value) + 1 or not all(map(self._is_uniform, width.atoms)):
+                    return None
+                # A window that slides by one leaves no gap, unless it is empty for every row.
+                is_empty = build.op("<=", _expression(width), ZERO)
+                interval &= Interval(highs=(Bound(_NEVER, build.all_of((low.when, high.when, is_empty))),))
+        return interval
+
+    def sees_itself(self, seen: Expr) -> bool:
+        """If row `j` always sees column `j`, then no column holds junk."""
+        row, column = self._rows[0], self._column
+        return (row.lo, row.hi) == (column.lo, column.hi) and self._always(substitute(seen, {column: row}))
+
+    def _always(self, condition: Expr) -> bool:
+        match condition:
+            case Op("and", (a, b)) | Select(_, a, b):
+                return self._always(a) and self._always(b)
+            case Op("or", args):
+                return any(map(self._always, args))
+            case Op("<" | "<=" | ">" | ">=" | "==", (a, b)) if a.is_integer and b.is_integer:
+                return all(map(self._prover.nonnegative, facts_of(condition)))
+        return condition is TRUE
+
+
+def _expression(terms: Polynomial) -> Expr:
+    """A scalar is widened, since a caller may pass the largest i32 for a window without limit."""
+    added: list[Expr] = []
+    taken: list[Expr] = []
+    ordered = sorted(terms.terms.items(), key=lambda term: (not term[0], sorted(sort_key(atom) for atom, _ in term[0])))
+    for monomial, factor in ordered:
+        atoms = [atom for atom, power in sorted(monomial, key=lambda each: sort_key(each[0])) for _ in range(power)]
+        widened = (Cast(_WIDE, atom) if isinstance(atom, Scalar) else atom for atom in atoms)
+        (added if factor > 0 else taken).append(build.product((Const(abs(int(factor))), *widened)))
+    result = build.total(sorted(added, key=lambda each: not isinstance(each, Cast)))
+    for each in taken:
+        result = build.op("-", result, each)
+    return result

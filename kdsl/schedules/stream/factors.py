@@ -1,0 +1,94 @@
+"""Products taken apart: into a dot's two sides, and into a scale and the rest."""
+
+import functools
+from collections.abc import Callable
+
+from kdsl.schedules import reducers
+from kdsl.schedules.rewriter import Rewriter
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, TRUE, Const, Expr, Index, Op, Reduce, Select, rewrite
+
+UNSCALED = Const(1.0)
+_MOST_FACTORS = 16
+
+
+def factors_of(node: Expr) -> list[Expr]:
+    found, pending = list[Expr](), [node]
+    while pending:
+        match pending.pop():
+            case Op("*", args) as product if product.types == F32 and len(found) + len(pending) < _MOST_FACTORS:
+                pending += reversed(args)
+            case factor:
+                found.append(factor)
+    return found
+
+
+def as_dot(node: Reduce, is_right: Callable[[Expr], bool]) -> Expr:
+    """A sum as `sum(left * right)`, times whatever does not change along it. It is left alone if a side is missing."""
+    factors = factors_of(node.body)
+    is_taken_out = [node.predicate is TRUE and each.reach.isdisjoint(node.indices) for each in factors]
+    inside = [each for each, out in zip(factors, is_taken_out, strict=True) if not out]
+    left, right = [each for each in inside if not is_right(each)], [each for each in inside if is_right(each)]
+    if not left or not right:
+        return node
+    dot = Reduce("sum", node.indices, node.predicate, Op("*", (_product(left), _product(right))))
+    return _product([*(each for each, out in zip(factors, is_taken_out, strict=True) if out), dot])
+
+
+def sides_of(node: Reduce) -> tuple[Expr, Expr] | None:
+    return (node.body.args[0], node.body.args[1]) if isinstance(node.body, Op) and node.body.op == "*" else None
+
+
+def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> tuple[Expr, Expr]:
+    """(scale, rest), where the scale is the same for a whole tile, and so can join the exponential's own factor."""
+    done: dict[Expr, tuple[Expr, Expr]] = {}
+
+    def visit(node: Expr) -> tuple[Expr, Expr]:
+        if node not in done:
+            done[node] = parts(node)
+        return done[node]
+
+    def parts(node: Expr) -> tuple[Expr, Expr]:
+        match node:
+            case _ if node.reach.isdisjoint(varying):
+                return node, UNSCALED
+            case Op("*", (a, b)):
+                (scale_a, rest_a), (scale_b, rest_b) = visit(a), visit(b)
+                return _product([scale_a, scale_b]), _product([rest_a, rest_b])
+            case Op("/", (a, b)) if b.reach.isdisjoint(varying):
+                return build.op("/", visit(a)[0], b), visit(a)[1]
+            case Select(condition, then, otherwise) if condition.is_static:
+                sides = zip(visit(then), visit(otherwise), strict=True)
+                scale, rest = (build.select(condition, *pair) for pair in sides)
+                return scale, rest
+            case Op("+" | "-" | "tanh" | "fast_tanh", args):
+                rest = Op(node.op, tuple(_product(list(visit(each))) for each in args))
+                rewriter.moved(node, rest)
+                return UNSCALED, rest
+        return UNSCALED, node
+
+    return visit(score)
+
+
+def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
+    def swap(old: Expr, new: Expr) -> Expr:
+        if isinstance(old, Reduce | Index):
+            return old
+        new = Op("fast_tanh", new.args) if isinstance(new, Op) and new.op == "tanh" else new
+        rewriter.moved(old, new)
+        return new
+
+    return rewrite(score, swap)
+
+
+def by_reciprocal(node: Expr) -> Expr:
+    """One division for each row of a softmax, not for each element. Its total is 0, or at least about 1."""
+    match node:
+        case Op("/", (weighted, Reduce("sum_of_exp", value=reducers.UNWEIGHTED) as total)) if total.axes < weighted.axes:
+            return Op("*", (weighted, Op("/", (UNSCALED, total))))
+    return node
+
+
+def _product(factors: list[Expr]) -> Expr:
+    kept = [each for each in factors if each is not UNSCALED]
+    return functools.reduce(functools.partial(build.op, "*"), kept) if kept else UNSCALED

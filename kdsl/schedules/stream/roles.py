@@ -1,0 +1,252 @@
+"""Finds the stream in a kernel, and what part each index plays in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kdsl.schedules import reducers
+from kdsl.schedules.plan import Missed
+from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.stream.factors import as_dot, factors_of, sides_of
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Load, Op, Reduce, Select, conjuncts, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+
+
+@dataclass(frozen=True)
+class Group:
+    """An index that keys and values see only as `shared`. Its `members` become rows of one tile."""
+
+    index: Index
+    shared: Op  # `index // size` or `index % count`
+    batch: Index
+    members: Index
+    value: Expr  # the index in terms of those two
+
+
+@dataclass(frozen=True)
+class Roles:
+    equations: Equations
+    column: Index  # the index that is streamed
+    seen: Expr  # which columns count for a row
+    loops: tuple[Reduce, ...]  # the reducers over it, each after those that it needs
+    dots: tuple[Reduce, ...]
+    exact: frozenset[Expr]  # scores whose weights the spec gives no leave to round
+    batch: tuple[Index, ...]
+    rows: tuple[Index, ...]  # outermost first
+    groups: tuple[Group, ...]
+    features: tuple[Index, ...]  # of the values, and of the outputs
+
+
+def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
+    first = next((node for node in _reducers(equations) if _is_stream(node)), None)
+    if first is None:
+        return None
+    rounded = {node.body for node in _reducers(equations) if node.kind == "sum_of_exp"}
+    marked = {node for node in _reducers(equations) if node.body in rounded}
+    equations = rewriter.apply(equations, lambda node: reducers.to_one_pass(node, lambda _: True, rewriter.prover))
+    is_exact = any(each.kind == "sum_of_exp" and each not in marked for each in _reducers(equations))
+    flat = _flattened(first, rewriter)
+    (column,) = flat.indices
+    equations = rewriter.apply(equations, lambda node: _normalised(node, first.indices, column, rewriter))
+
+    loops = tuple(node for node in _reducers(equations) if node.indices == (column,))
+    dots = tuple(dict.fromkeys(node for each in loops for node in walk(each.body) if _is_dot(node, column)))
+    if not dots:
+        return None
+    _check_loops(loops, dots)
+    _check_writes(equations, first)
+    values = [value for value in map(value_of, loops) if value is not None]
+    features = _features(equations, loops)
+    outer = tuple(index for index in equations[0].indices if index not in features)
+    for equation in equations:
+        if set(equation.indices) - set(features) != set(outer) or len(set(equation.indices) & set(features)) > 1:
+            raise Missed(first, f"'{equation.target.name}' does not have a row for each row of the scores")
+
+    streamed = [*values, *(sides[1] for sides in map(sides_of, dots) if sides)]
+    bounding = frozenset().union(*(bound.reach for index in outer for bound in index.children))
+    used = [index for index in outer if index in bounding or any(index in each.axes for each in streamed)]
+    groups = tuple(filter(None, (_group(index, streamed) for index in used if index not in bounding)))
+    shared = {group.index: group.batch for group in groups}
+    batch = tuple(shared.get(index, index) for index in used)
+    seen = build.all_of((*conjuncts(loops[0].predicate), *_row_conditions(equations, outer)))
+    free = [index for index in outer if index not in used]
+    free.sort(key=lambda index: (index.is_rectangular, index not in seen.reach | column.reach))
+    rows = (*free, *(group.members for group in groups))
+    if not all(index.is_rectangular for index in (*batch, *rows[1:], *features)):
+        raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
+    exact = frozenset(each.body for each in loops if is_exact)
+    return Roles(equations, column, seen, loops, dots, exact, batch, rows, groups, features)
+
+
+def value_of(loop: Reduce) -> Expr | None:
+    """What the reducer's weights multiply, if that has a feature that they lack."""
+    if loop.kind == "sum_of_exp":
+        return loop.value if loop.value is not None and loop.value.axes - loop.body.reach else None
+    sides = sides_of(loop) if loop.kind == "sum" else None
+    is_product = sides and sides[1].axes - sides[0].reach and not _contains_dot(sides[1], loop.indices[0])
+    return sides[1] if sides and is_product and _contains_dot(sides[0], loop.indices[0]) else None
+
+
+def weight_of(loop: Reduce) -> Expr:
+    return loop.body.children[0] if loop.kind == "sum" and value_of(loop) is not None else loop.body
+
+
+def _reducers(equations: Equations) -> list[Reduce]:
+    return [node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce)]
+
+
+def _is_stream(node: Reduce) -> bool:
+    """A reducer of scores that come from a product. Without a value, only a product with rows is worth it."""
+    products = [
+        each
+        for each in walk(node.body)
+        if isinstance(each, Reduce) and each.kind == "sum" and each.types == F32 and _has_two_sides(each, node.indices)
+    ]
+    if not products:
+        return False
+    weights = frozenset().union(*(each.reach for each in products))
+    return bool(node.axes - weights) or any(_has_rows(each, node.indices) for each in products)
+
+
+def _has_two_sides(product: Reduce, columns: tuple[Index, ...]) -> bool:
+    along = [each for each in factors_of(product.body) if not each.axes.isdisjoint(product.indices)]
+    return len({each.axes.isdisjoint(columns) for each in along}) == 2
+
+
+def _has_rows(product: Reduce, columns: tuple[Index, ...]) -> bool:
+    keys = [each.axes for each in factors_of(product.body) if not each.axes.isdisjoint(columns)]
+    return bool(product.axes - frozenset().union(*keys))
+
+
+def _is_dot(node: Expr, column: Index) -> bool:
+    if not isinstance(node, Reduce) or node.kind != "sum" or column in node.indices or not (sides := sides_of(node)):
+        return False
+    return column not in sides[0].axes and column in sides[1].axes and _has_two_sides(node, (column,))
+
+
+def _contains_dot(node: Expr, column: Index) -> bool:
+    return any(_is_dot(each, column) for each in walk(node))
+
+
+def _normalised(node: Expr, columns: tuple[Index, ...], column: Index, rewriter: Rewriter) -> Expr:
+    """Gives the stream one index, and each of its products a left and a right side."""
+    if not isinstance(node, Reduce):
+        return node
+    if node.indices == columns:
+        flat = _flattened(node, rewriter)
+        weights = [each for each in factors_of(flat.body) if _contains_dot(each, column)]
+        scored = frozenset().union(*(each.reach for each in weights))
+        return as_dot(flat, lambda each: bool(each.axes - scored)) if flat.kind == "sum" and weights else flat
+    if node.kind == "sum" and node.types == F32 and _has_two_sides(node, columns):
+        return as_dot(_flattened(node, rewriter), lambda each: not each.axes.isdisjoint(columns))
+    return node
+
+
+def _flattened(node: Reduce, rewriter: Rewriter) -> Reduce:
+    if len(node.indices) == 1:
+        return node
+    if not all(index.is_rectangular for index in node.indices[1:]):
+        raise Missed(node, "of the indices that it reduces over, only the first may have a range that varies")
+    flat, changes = flatten(node.indices, "_".join(index.name for index in node.indices), rewriter)
+    parts = (rewriter.substitute(part, changes) for part in node.children[len(node.indices) :])
+    return Reduce(node.kind, (flat,), *parts)
+
+
+def flatten(indices: tuple[Index, ...], name: str, rewriter: Rewriter) -> tuple[Index, dict[Index, Expr]]:
+    """One index from 0 for all their points, the last running fastest, and each of them in terms of it."""
+    lengths = [reducers.points_in(index, rewriter.prover) for index in indices]
+    flat = Index(name, ZERO, build.product(lengths), tag=-1)
+    changes = {}
+    for place, index in enumerate(indices):
+        position = build.op("//", flat, build.product(lengths[place + 1 :]))
+        changes[index] = build.op("+", index.lo, build.op("%", position, lengths[place]) if place else position)
+    return flat, changes
+
+
+def _check_loops(loops: tuple[Reduce, ...], dots: tuple[Reduce, ...]) -> None:
+    for loop in loops:
+        if loop.predicate is not loops[0].predicate:
+            raise Missed(loop, "reducers over the keys must all have the same domain")
+        if loop.kind == "first_at_max":
+            raise Missed(loop, "the stream schedule has no argmax")
+        if any(isinstance(node, Reduce) for node in walk(loop.predicate, *loop.indices)):
+            raise Missed(loop, "its domain depends on a reducer")
+        if loop.value is not None and _contains_dot(loop.value, loop.indices[0]) and value_of(loop) is not None:
+            raise Missed(loop, "its value is itself a product; compute that in a kernel of its own")
+    for dot in dots:
+        if dot.predicate is not TRUE or not dot.indices[0].is_rectangular:
+            raise Missed(dot, "the product inside a score must run over a plain range")
+        if any(node in dots or node in loops for node in walk(dot.body)):
+            raise Missed(dot, "an operand of the score's product is itself a product over the keys")
+
+
+def _check_writes(equations: Equations, stream: Reduce) -> None:
+    written = {equation.target for equation in equations}
+    for node in walk(*expressions_of(equations)):
+        if isinstance(node, Load) and node.tensor in written:
+            raise Missed(stream, f"it both reads and writes '{node.tensor.name}'; write to an output instead")
+
+
+def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, ...]:
+    """An output's last index that the weights do not have. Any others are left to the batch."""
+    scored = frozenset().union(*(weight_of(each).reach | each.predicate.reach | each.indices[0].reach for each in loops))
+    found = [index for each in equations for index in _in_memory_order(each) if index not in scored]
+    features = []
+    for loop in loops:
+        if (value := value_of(loop)) is not None:
+            own = [index for index in found if index in value.axes] or sorted(value.axes - scored, key=_name)
+            if not own:
+                raise Missed(loop, "the features of its value also change another score")
+            features.append(own[-1])
+    for equation in equations:
+        own = [index for index in _in_memory_order(equation) if index not in scored]
+        features += own[-1:] if not set(own) & set(features) else []
+    return tuple(dict.fromkeys(features))
+
+
+def _name(index: Index) -> str:
+    return index.name
+
+
+def _in_memory_order(equation: Equation) -> list[Index]:
+    mentioned = [node for node in walk(*equation.subscripts) if isinstance(node, Index) and node in equation.indices]
+    return [*(index for index in equation.indices if index not in mentioned), *mentioned]
+
+
+def _group(index: Index, streamed: list[Expr]) -> Group | None:
+    parents = {node for node in walk(*streamed) if index in node.children and not isinstance(node, Index)}
+    match list(parents):
+        case [Op("//" | "%" as op, (_, divisor)) as shared] if divisor.is_static and index.lo is ZERO:
+            other = _quotient(index.hi, divisor)
+            sizes = (other, divisor) if op == "//" else (divisor, other)
+            batch = Index(f"{index.name}_group", ZERO, sizes[0], index.tag)
+            members = Index(f"{index.name}_member", ZERO, sizes[1], index.tag)
+            major, minor = (batch, members) if op == "//" else (members, batch)
+            return Group(index, shared, batch, members, build.op("+", build.op("*", major, divisor), minor))
+    return None
+
+
+def _quotient(size: Expr, divisor: Expr) -> Expr:
+    if isinstance(size, Op) and size.op == "*" and divisor in size.args:
+        return size.args[size.args[0] is divisor]
+    return build.op("cdiv", size, divisor)
+
+
+def _row_conditions(equations: Equations, outer: tuple[Index, ...]) -> list[Expr]:
+    """A row that no equation wants sees nothing, so what it would have read may be anything."""
+
+    def conditions(equation: Equation) -> tuple[Expr, ...]:
+        value = equation.value
+        if isinstance(value, Select) and not any(isinstance(node, Reduce) for node in walk(value.otherwise)):
+            equation = replace(equation, predicate=build.op("and", equation.predicate, value.condition))
+        return conjuncts(equation.predicate)
+
+    return [
+        each
+        for each in conditions(equations[0])
+        if each.reach <= set(outer)
+        and not each.is_static
+        and not any(isinstance(node, Reduce) for node in walk(each))
+        and all(each in conditions(other) for other in equations[1:])
+    ]

@@ -1,0 +1,138 @@
+"""From what each row sees to what a tile of rows loops over, and which of its tiles need no mask."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kdsl.schedules.stream.domain import Bound, Domain, Interval, direction
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, INT, TRUE, ZERO, Expr, Index, Op, Reduce, Scalar, substitute
+from kdsl.semantics.prover import Prover
+
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+
+
+@dataclass(frozen=True, eq=False)
+class Local(Scalar):
+    """A value that the template works out. It changes when `anchor` does."""
+
+    anchor: Expr = ZERO
+
+
+@dataclass(frozen=True)
+class Span:
+    lo: Expr
+    hi: Expr
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A first look along the columns, for conditions that could not be solved. It costs no product."""
+
+    index: Index
+    some_row_may_see: Expr
+    every_row_sees: Expr
+
+
+@dataclass(frozen=True)
+class Spans:
+    looped: tuple[Span, ...]  # in order, apart, and never of negative length
+    unmasked: tuple[Span, ...]  # every row sees these, but for the conditions that are left over
+    scan: Scan | None
+    has_left_overs: bool
+
+
+@dataclass(frozen=True)
+class RowTile:
+    """The rows of one program."""
+
+    indices: tuple[Index, ...]
+    first: Local  # the first index's value in the first row
+    last: Local
+    each: Index  # runs over the rows, for a bound that has to be worked out in all of them
+    at_each: Callable[[Expr], Expr]
+    prover: Prover
+
+    def extreme(self, node: Expr, greatest: bool) -> Expr:
+        rise = direction(node, self.indices, self.prover)
+        if rise is None:
+            return Reduce("max" if greatest else "min", (self.each,), TRUE, self.at_each(node))
+        return substitute(node, {self.indices[0]: self.last if (rise > 0) == greatest else self.first}) if rise else node
+
+
+def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> Spans:
+    least, greatest = (functools.partial(tile.extreme, greatest=each) for each in (False, True))
+    looped, unmasked = [], []
+    for each in domain.intervals:
+        looped.append(_clamped(each, least, greatest))
+        unmasked.append(Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)))
+    may, surely = _judged(build.all_of(domain.left_over), column, tile)
+    scan = None if may is TRUE else Scan(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
+    return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over))
+
+
+def row_mask(domain: Domain, column: Index, rows: tuple[Index, ...], end: Local) -> Expr:
+    """Which columns before `end` a row sees. However many bounds an interval has, an element is compared with two."""
+    intervals = []
+    for each in domain.intervals:
+        span = _clamped(each, lambda bound: bound, lambda bound: bound)
+        lo, hi = (Op("call_int", (bound,)) if bound.types != INT else bound for bound in (span.lo, span.hi))
+        # No tile starts below the index's own low, unless that varies among the rows.
+        is_bounded = build.any_of(bound.when for bound in each.lows[column.lo.axes.isdisjoint(rows) :])
+        above = build.select(is_bounded if is_bounded.is_static else TRUE, build.op(">=", column, lo), TRUE)
+        inside = build.op("and", above, build.op("<", column, build.op("minimum", hi, end)))
+        intervals.append(inside)
+    return build.all_of((build.any_of(intervals), *domain.left_over))
+
+
+def _clamped(interval: Interval, for_lows: Callable[[Expr], Expr], for_highs: Callable[[Expr], Expr]) -> Span:
+    """Inside the index's own range, so that it fits the call's integers."""
+    first = for_lows(interval.lows[0].value)
+    hi = build.op("maximum", _limit("minimum", interval.highs, for_highs), first)
+    lo = _limit("maximum", interval.lows, for_lows)
+    return Span(lo if lo is first else build.op("minimum", lo, hi), hi)
+
+
+def _limit(kind: str, bounds: tuple[Bound, ...], over_rows: Callable[[Expr], Expr]) -> Expr:
+    limit = over_rows(bounds[0].value)
+    for bound in bounds[1:]:
+        limit = build.select(bound.when, build.op(kind, limit, over_rows(bound.value)), limit)
+    return limit
+
+
+def _apart(spans: list[Span]) -> tuple[Span, ...]:
+    """Sorting the starts and the ends, each by themselves, keeps the union."""
+    starts, ends = [each.lo for each in spans], [each.hi for each in spans]
+    for values, (a, b) in itertools.product((starts, ends), itertools.combinations(range(len(spans)), 2)):
+        values[a], values[b] = build.op("minimum", values[a], values[b]), build.op("maximum", values[a], values[b])
+    starts[1:] = [build.op("maximum", start, end) for start, end in zip(starts[1:], ends, strict=False)]
+    return tuple(map(Span, starts, ends))
+
+
+def _judged(condition: Expr, column: Index, tile: RowTile, depth: int = 8) -> tuple[Expr, Expr]:
+    """Whether some row may meet the condition at a column, and whether all surely do, from the rows' extremes."""
+    match condition:
+        case _ if condition.axes.isdisjoint(tile.indices):
+            return condition, condition
+        case Op("and" | "or" as op, (a, b)) if depth:
+            parts = zip(_judged(a, column, tile, depth - 1), _judged(b, column, tile, depth - 1), strict=True)
+            may, surely = (build.op(op, *pair) for pair in parts)
+            return may, surely
+        case Op(op, (a, b)) if op in _MIRRORED and a.is_integer and b.is_integer:
+            if a.axes.isdisjoint(tile.indices):
+                op, a, b = _MIRRORED[op], b, a
+            if column not in a.axes and b.axes.isdisjoint(tile.indices):
+                return _compared(op, tile.extreme(a, False), tile.extreme(a, True), b)
+    return TRUE, FALSE
+
+
+def _compared(op: str, least: Expr, greatest: Expr, other: Expr) -> tuple[Expr, Expr]:
+    if op in ("==", "!="):
+        may = build.op("and", build.op("<=", least, other), build.op(">=", greatest, other))
+        surely = build.op("and", build.op("==", least, other), build.op("==", greatest, other))
+        return (may, surely) if op == "==" else (build.negate(surely), build.negate(may))
+    easiest, hardest = (least, greatest) if op in ("<", "<=") else (greatest, least)
+    return build.op(op, easiest, other), build.op(op, hardest, other)
