@@ -65,10 +65,28 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
+def gradients(function: Callable[..., Tensor], upstream: Tensor, **inputs: Tensor | None) -> Results:
+    """By autograd in f32. Each input that is present gives one, in its dtype, with a `d` before its name."""
+    leaves = {name: each.detach().float().requires_grad_() for name, each in inputs.items() if each is not None}
+    with torch.enable_grad():
+        found = torch.autograd.grad(function(**leaves), list(leaves.values()), upstream.float())
+    return {f"d{name}": each.to(inputs[name].dtype) for name, each in zip(leaves, found, strict=True)}
+
+
 @model
 def act_and_mul(x, act="silu"):
     gate, up = x.float().tensor_split(2, dim=-1)
     return {"y": (ACTIVATIONS[act](gate).to(x.dtype).float() * up).to(x.dtype)}
+
+
+@model
+def act_and_mul_backward(dy, x, act="silu"):
+    def forward(x):
+        gate, up = x.tensor_split(2, dim=-1)
+        exact = ACTIVATIONS[act](gate)
+        return (exact.detach().to(dy.dtype) + (exact - exact.detach())) * up
+
+    return gradients(forward, dy, x=x)
 
 
 @model
@@ -77,9 +95,19 @@ def softmax(x):
 
 
 @model
+def softmax_backward(dy, y):
+    return {"dx": torch.ops.aten._softmax_backward_data(dy.float(), y.float(), -1, torch.float32).to(y.dtype)}
+
+
+@model
 def cross_entropy(logits, label, ignore=-100):
     rows = logits.float().reshape(label.numel(), logits.shape[-1])
     return {"loss": F.cross_entropy(rows, label.flatten(), ignore_index=ignore, reduction="none").view(label.shape)}
+
+
+@model
+def cross_entropy_backward(dloss, logits, label, ignore=-100):
+    return gradients(lambda logits: cross_entropy(logits, label, ignore)["loss"], dloss, logits=logits)
 
 
 @model
@@ -99,11 +127,7 @@ def rms_norm(x, w, eps=1e-6, gemma=False):
 
 @model
 def rms_norm_backward(dy, x, w, eps=1e-6, gemma=False):
-    with torch.enable_grad():
-        inputs = [each.detach().float().requires_grad_() for each in (x, w)]
-        y = F.rms_norm(inputs[0], x.shape[-1:], inputs[1] + float(gemma), eps)
-        dx, dw = torch.autograd.grad(y, inputs, dy.float())
-    return {"dx": dx.to(x.dtype), "dw": dw.to(w.dtype)}
+    return gradients(lambda x, w: F.rms_norm(x, x.shape[-1:], w + float(gemma), eps), dy, x=x, w=w)
 
 
 @model
@@ -116,6 +140,11 @@ def add_rms_norm(x, residual, w, eps=1e-6):
 def layer_norm(x, w=None, bias=None, eps=1e-5):
     w, bias = (None if each is None else each.float() for each in (w, bias))
     return {"y": F.layer_norm(x.float(), x.shape[-1:], w, bias, eps).to(x.dtype)}
+
+
+@model
+def layer_norm_backward(dy, x, w=None, bias=None, eps=1e-5):
+    return gradients(lambda **leaves: layer_norm(**leaves, eps=eps)["y"], dy, x=x, w=w, bias=bias)
 
 
 @model

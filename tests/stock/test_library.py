@@ -7,6 +7,7 @@ import torch
 
 from kdsl import reference
 from kdsl.emit import render_package
+from kdsl.runtime.kernel import kernel_of
 from tests.building import ROOT, stock
 from tests.stock_models import MODELS, assert_close
 
@@ -18,7 +19,9 @@ def call(name, inputs):
     kernel = stock().program.kernel(name)
     result = getattr(stock().module, name)(**inputs)
     outputs = (result,) if isinstance(result, torch.Tensor) else result or ()
-    named = dict(zip((output.name for output in kernel.outputs), outputs, strict=False))
+    built = kernel_of(getattr(stock().module, name))
+    present = built.bind(built.arrange(inputs)).layouts
+    named = dict(zip((output.name for output in kernel.outputs if output.name in present), outputs, strict=True))
     return named | {tensor.name: inputs[tensor.name] for tensor in kernel.inputs if tensor.role == "inout"}
 
 
