@@ -8,14 +8,17 @@ import typer
 from kdsl import reference
 from kdsl.cli import specs
 from kdsl.cli.display import console, show_config
+from kdsl.semantics.names import python_name
 from kdsl.tuning.checking import check_variants
-from kdsl.tuning.packages import built_kernel, temporary_package
+from kdsl.tuning.gradients import gradient_faults
+from kdsl.tuning.packages import built_kernel, import_package, temporary_package
 from kdsl.tuning.trial import Trial
 
 
 def run(paths: list[Path], names: list[str] | None) -> None:
     program, kernels = specs.load(paths, names)
     on_gpu = torch.cuda.is_available()
+    device = "cuda" if on_gpu else "cpu"
     where = (
         torch.cuda.get_device_name() if on_gpu else "Triton's interpreter, at small sizes only, since there is no GPU"
     )
@@ -28,16 +31,19 @@ def run(paths: list[Path], names: list[str] | None) -> None:
             variants: dict[object, None] = {}
             faults = []
             for case in cases:
-                trial = Trial(kernel, built, reference.make_inputs(kernel, case, "cuda" if on_gpu else "cpu"))
+                trial = Trial(kernel, built, reference.make_inputs(kernel, case, device))
                 for outcome in check_variants(trial):
                     variants[outcome.config["variant"]] = None
                     if outcome.fault is not None:
                         faults.append(f"  {case.label}; {show_config(outcome.config)}\n    {outcome.fault}")
             faults += [] if variants else ["  its tune block allows no configuration for these shapes"]
+            checked = f"{', '.join(map(str, variants))} on {len(cases)} shapes"
+            if kernel.gradients:
+                function = getattr(import_package(folder), python_name(kernel.name))
+                faults += [f"  {case.label}\n    {fault}" for case, fault in gradient_faults(kernel, function, device)]
+                checked += f", and the gradients of {', '.join(n for each in kernel.gradients for n in each.inputs)}"
             failures += bool(faults)
-            summary = (
-                f"{'FAILED' if faults else 'ok'}  {kernel.name}: {', '.join(map(str, variants))} on {len(cases)} shapes"
-            )
+            summary = f"{'FAILED' if faults else 'ok'}  {kernel.name}: {checked}"
             console.print("\n".join([summary, *faults]), style="red" if faults else None, soft_wrap=True)
     if failures:
         raise typer.Exit(1)
