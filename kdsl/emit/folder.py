@@ -57,6 +57,7 @@ def write_package(package: Package, folder: Path) -> None:
         for name in ours - package.files.keys():
             (folder / name).unlink(missing_ok=True)
             _forget_bytecode(folder / name)
+            _remove_if_empty(folder, Path(name).parent)
     except OSError as failure:
         raise error(
             f"cannot write to {folder}: {failure.strerror}", None, "give -o a folder that you can write"
@@ -76,3 +77,9 @@ def _forget_bytecode(path: Path) -> None:
     if path.suffix == ".py":
         for cached in path.parent.glob(f"__pycache__/{path.stem}.*.pyc"):
             cached.unlink(missing_ok=True)
+
+
+def _remove_if_empty(folder: Path, inner: Path) -> None:
+    for each in (inner / "__pycache__", inner, *inner.parents)[:-1]:
+        with contextlib.suppress(OSError):
+            (folder / each).rmdir()

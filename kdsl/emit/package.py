@@ -8,6 +8,7 @@ from pathlib import Path
 from kdsl.diagnostics import Diagnostic, ErrorList, error
 from kdsl.emit.module import PACKAGE_FORMAT, render_module
 from kdsl.emit.names import Namer
+from kdsl.emit.standalone import RUNTIME, with_own_runtime
 from kdsl.emit.templates import template
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import Kernel, Program
@@ -24,12 +25,12 @@ class Package:
     warnings: tuple[Diagnostic, ...]
 
 
-def render_package(program: Program, kernels: tuple[Kernel, ...] | None = None) -> Package:
+def render_package(program: Program, kernels: tuple[Kernel, ...] | None = None, standalone: bool = False) -> Package:
     """Of these kernels and the backward kernels that they need, or else of all."""
     wanted = _with_backwards(program, kernels or program.kernels)
     specs = _spec_paths(program)
     files = {specs[source.path]: source.text for source in sorted(program.sources, key=lambda each: specs[each.path])}
-    namer = Namer((*_PACKAGE_NAMES, *(kernel.name.lower() for kernel in wanted)))
+    namer = Namer((*_PACKAGE_NAMES, RUNTIME, *(kernel.name.lower() for kernel in wanted)))
     exports, entries, errors = [], {}, ErrorList()
     warnings: list[Diagnostic] = []
     for kernel in wanted:
@@ -45,6 +46,7 @@ def render_package(program: Program, kernels: tuple[Kernel, ...] | None = None) 
             entries[kernel.name] = {"module": name, "spec": spec, "code": module.code}
     errors.raise_if_any()
     files["__init__.py"] = template("package.py.jinja").render(exports=exports)
+    files = with_own_runtime(files) if standalone else files
     manifest = {"format": PACKAGE_FORMAT, "kernels": entries, "files": list(files)}
     files[MANIFEST] = json.dumps(manifest, indent=2) + "\n"
     return Package(files, {name: entry["code"] for name, entry in entries.items()}, tuple(warnings))

@@ -1,9 +1,8 @@
 """A written tensor may share memory with neither itself nor another argument."""
 
-from types import SimpleNamespace
-from typing import Any
-
-import numpy as np
+import itertools
+import math
+from collections import Counter
 
 from kdsl.runtime.layout import Layout
 
@@ -26,21 +25,33 @@ def overlaps_itself(layout: Layout) -> bool:
 
 def overlap(a: Layout, b: Layout, distance: int) -> bool:
     """Whether they share a byte, when `b` starts `distance` bytes after `a`."""
-    origin = 1 << 60
-    try:
-        return bool(np.shares_memory(_phantom(a, origin), _phantom(b, origin + distance), max_work=_MOST_WORK))  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
+    if not a.count or not b.count:
+        return False
+    # Counting b's bytes back from its last one, a shared byte is a sum of whole steps through both.
+    most: Counter[int] = Counter()
+    for layout in (a, b):
+        most[1] += layout.dtype.itemsize - 1
+        for size, stride in zip(layout.shape, layout.strides, strict=True):
+            most[stride * layout.dtype.itemsize] += size - 1
+    steps = sorted((step, count) for step, count in most.items() if step and count)
+    return _is_sum_of(distance + b.span * b.dtype.itemsize - 1, steps)
+
+
+def _is_sum_of(total: int, steps: list[tuple[int, int]]) -> bool:
+    """Whether the total can be made of the steps, each taken at most its count of times. The longest is last."""
+    reaches = [0, *itertools.accumulate(step * count for step, count in steps)]
+    divisors = [0, *itertools.accumulate((step for step, _ in steps), math.gcd)]
+    work = itertools.count()
+
+    def search(rest: int, usable: int) -> bool:
+        if not usable or rest % divisors[usable]:
+            return rest == 0
+        step, count = steps[usable - 1]
+        for taken in range(max(0, -((reaches[usable - 1] - rest) // step)), min(count, rest // step) + 1):
+            if next(work) > _MOST_WORK:
+                break
+            if search(rest - taken * step, usable - 1):
+                return True
         return False
 
-
-def _phantom(layout: Layout, address: int) -> Any:
-    """An array that NumPy can reason about. Its elements are never touched."""
-    size = layout.dtype.itemsize
-    interface = {
-        "version": 3,
-        "typestr": f"|V{size}",
-        "shape": layout.shape,
-        "strides": tuple(step * size for step in layout.strides),
-        "data": (address, True),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return search(total, len(steps))

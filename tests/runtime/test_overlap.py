@@ -31,6 +31,12 @@ def test_against_enumeration(a, b, distance):
     assert overlap.overlaps_itself(a) == (len(set(bytes_of(a))) < len(bytes_of(a)))
 
 
+@pytest.mark.parametrize(("features", "meets"), [(128, False), (127, True), (256 * 4000 + 129, True)])
+def test_halves_of_a_large_cache(features, meets):
+    half = Layout(torch.bfloat16, (100_000, 16, 8, 128), (8 * 16 * 256, 256, 16 * 256, 1))
+    assert overlap.overlap(half, half, 2 * features) == meets
+
+
 def test_halves_of_one_buffer_are_fine_until_they_meet(device):
     both, w = torch.ones(3, 16, device=device), torch.ones(8, device=device)
     stock().module.add_rms_norm(both[:, :8], both[:, 8:], w, 0.0)

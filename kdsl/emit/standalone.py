@@ -1,0 +1,25 @@
+"""Makes a package independent of kdsl, by giving it its own copy of the runtime."""
+
+import re
+from pathlib import Path
+
+import kdsl
+
+RUNTIME = "_kdsl_runtime"
+
+
+def with_own_runtime(files: dict[str, str]) -> dict[str, str]:
+    source = Path(kdsl.__file__).parent / "runtime"
+    copied = {
+        f"{RUNTIME}/{path.relative_to(source).as_posix()}": path.read_text(encoding="utf-8")
+        for path in sorted(source.rglob("*.py"))
+    }
+    return {
+        name: _with_relative_imports(text, "." * (1 + name.count("/"))) if name.endswith(".py") else text
+        for name, text in (files | copied).items()
+    }
+
+
+def _with_relative_imports(text: str, package: str) -> str:
+    text = re.sub(r"^from kdsl import runtime$", f"from {package} import {RUNTIME} as runtime", text, flags=re.M)
+    return re.sub(r"^( *)from kdsl\.runtime\b", rf"\1from {package}{RUNTIME}", text, flags=re.M)
