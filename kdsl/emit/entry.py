@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kdsl.emit.products import multiplied_types
 from kdsl.emit.templates import python_literal
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Const, Tensor
@@ -20,6 +21,7 @@ class Entry:
     returns: str
     doc: str
     arguments: list[str]
+    multiplied: tuple[str, ...]
 
 
 def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
@@ -35,7 +37,9 @@ def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
         parameters += ["*", *(f"{python_name(output.name)}: torch.Tensor | None = None" for output in kernel.outputs)]
     groups = ([python_name(each.name) for each in group] for group in (kernel.tensors, kernel.scalars, kernel.options))
     arguments = [f"({', '.join(names)}{',' * (len(names) == 1)})" for names in groups]
-    return Entry(name, kernel_variable, parameters, _returns(kernel), _docstring(kernel), arguments)
+    return Entry(
+        name, kernel_variable, parameters, _returns(kernel), _docstring(kernel), arguments, multiplied_types(kernel)
+    )
 
 
 def _annotation_and_default(parameter: Parameter) -> tuple[str, str | None]:

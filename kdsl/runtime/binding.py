@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,10 +40,35 @@ class Binding:
 def bind(
     name: str, signature: Signature, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]
 ) -> Binding:
+    with named_faults(name):
+        for scalar, value in zip(signature.scalars, scalars, strict=True):
+            _check_scalar(scalar, value)
+        passed = passed_tensors(signature, tensors)
+        for tensor, value in passed.items():
+            _check_memory(tensor.name, value)
+        device = common_device(passed)
+        solver = Solver(signature, {tensor: Layout.of(value) for tensor, value in passed.items()}, scalars, options)
+        layouts, defaults = solver.solve(), solver.defaults()
+    supplied = frozenset(tensor.name for tensor in passed)
+    return Binding(device, gpu.describe(device), solver.values, layouts, supplied, defaults)
+
+
+@contextmanager
+def named_faults(kernel: str) -> Iterator[None]:
     try:
-        return _Binder(signature).bind(tensors, scalars, options)
+        yield
     except (TypeError, ValueError) as failure:
-        raise type(failure)(f"{name}: {failure}") from None
+        raise type(failure)(f"{kernel}: {failure}") from None
+
+
+def passed_tensors(signature: Signature, tensors: Sequence[Any]) -> dict[Tensor, torch.Tensor]:
+    passed = {}
+    for tensor, value in zip(signature.tensors, tensors, strict=True):
+        if isinstance(value, torch.Tensor):
+            passed[tensor] = value
+        elif value is not None or not (tensor.optional or tensor.role == "output"):
+            raise TypeError(f"'{tensor.name}' must be a tensor, got {type(value).__name__}")
+    return passed
 
 
 def element_type(tensor: Tensor, values: formula.Values) -> torch.dtype:
@@ -53,50 +79,45 @@ def exists(tensor: Tensor, values: formula.Values) -> bool:
     return tensor.exists is None or bool(formula.evaluate(tensor.exists, values))
 
 
-class _Binder:
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
-        self.values: dict[str, Any] = {}
+class Solver:
+    """It knows the options and types once it is made, and the sizes after `solve`."""
+
+    def __init__(
+        self, signature: Signature, passed: dict[Tensor, Layout], scalars: Sequence[Any], options: Sequence[Any]
+    ) -> None:
+        self.signature, self.passed = signature, passed
+        self.inputs = {tensor: layout for tensor, layout in passed.items() if tensor.role != "output"}
+        self.values: dict[str, Any] = {f"given.{tensor.name}": tensor in passed for tensor in signature.tensors}
         self.bound_by: dict[str, str] = {}
         self.leading: dict[str, tuple[tuple[int, ...], str]] = {}
-
-    def bind(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Binding:
-        signature, values = self.signature, self.values
         for option, value in zip(signature.options, options, strict=True):
-            values[option.name] = _option_value(option, value)
+            self.values[option.name] = _option_value(option, value)
         for scalar, value in zip(signature.scalars, scalars, strict=True):
-            _check_scalar(scalar, value)
-            values[f"given.{scalar.name}"] = value is not None
-        passed: dict[Tensor, torch.Tensor] = {}
-        for tensor, value in zip(signature.tensors, tensors, strict=True):
-            values[f"given.{tensor.name}"] = value is not None
-            if value is not None or not (tensor.optional or tensor.role == "output"):
-                passed[tensor] = _checked_tensor(tensor.name, value)
-        device = _common_device(passed)
-        inputs = {tensor: value for tensor, value in passed.items() if tensor.role != "output"}
-        self._bind_types(inputs)
-        self._solve_sizes(inputs)
-        for condition, message in signature.requirements:
+            self.values[f"given.{scalar.name}"] = value is not None
+        self._bind_types(self.inputs)
+
+    def solve(self) -> dict[str, Layout]:
+        """The layout of each tensor that exists."""
+        self._solve_sizes(self.inputs)
+        for condition, message in self.signature.requirements:
             if not self._evaluate(condition, "a requirement"):
                 raise ValueError(f"{message} ({self._explain(formula.variables(condition))})")
-        layouts = {tensor.name: Layout.of(value) for tensor, value in passed.items()}
-        for output in (tensor for tensor in signature.tensors if tensor.role == "output"):
-            if exists(output, values):
-                layouts[output.name] = self._output_layout(output, passed.get(output))
-            elif output in passed:
+        layouts = {tensor.name: layout for tensor, layout in self.passed.items()}
+        for output in (tensor for tensor in self.signature.tensors if tensor.role == "output"):
+            if exists(output, self.values):
+                layouts[output.name] = self._output_layout(output, self.passed.get(output))
+            elif output in self.passed:
                 raise ValueError(f"a buffer was passed for '{output.name}', which exists only if {output.exists}")
-        defaults = {
-            scalar.name: 0
-            if scalar.default is None
-            else self._evaluate(scalar.default, f"the default of '{scalar.name}'")
-            for scalar, value in zip(signature.scalars, scalars, strict=True)
-            if value is None
-        }
-        return Binding(
-            device, gpu.describe(device), values, layouts, frozenset(tensor.name for tensor in passed), defaults
-        )
+        return layouts
 
-    def _bind_types(self, inputs: dict[Tensor, torch.Tensor]) -> None:
+    def defaults(self) -> dict[str, Any]:
+        return {
+            each.name: 0 if each.default is None else self._evaluate(each.default, f"the default of '{each.name}'")
+            for each in self.signature.scalars
+            if not self.values[f"given.{each.name}"]
+        }
+
+    def _bind_types(self, inputs: dict[Tensor, Layout]) -> None:
         choices = dict(self.signature.types)
         for tensor, value in inputs.items():
             if tensor.element in choices and tensor.element not in self.values:
@@ -108,13 +129,13 @@ class _Binder:
         for name, names in choices.items():
             self.values.setdefault(name, names[0])
 
-    def _check_type(self, tensor: Tensor, value: torch.Tensor) -> None:
+    def _check_type(self, tensor: Tensor, value: Layout) -> None:
         wanted = element_type(tensor, self.values)
         if value.dtype != wanted:
             reason = f", like '{self.bound_by[tensor.element]}'" if tensor.element in self.bound_by else ""
             raise TypeError(f"'{tensor.name}' has dtype {value.dtype}, expected {wanted}{reason}")
 
-    def _solve_sizes(self, inputs: dict[Tensor, torch.Tensor]) -> None:
+    def _solve_sizes(self, inputs: dict[Tensor, Layout]) -> None:
         pending = [
             (tensor, text, length)
             for tensor, value in inputs.items()
@@ -137,7 +158,7 @@ class _Binder:
         open_names = ([name for name in formula.variables(text) if name in unknown] for _, text, _ in pending)
         return next((names[0] for names in open_names if len(names) == 1), unknown[0])
 
-    def _solve_one(self, tensor: Tensor, text: str, length: int, inputs: dict[Tensor, torch.Tensor]) -> bool:
+    def _solve_one(self, tensor: Tensor, text: str, length: int, inputs: dict[Tensor, Layout]) -> bool:
         unknown = [name for name in formula.variables(text) if name not in self.values]
         if len(unknown) != 1:
             return False
@@ -152,9 +173,9 @@ class _Binder:
         self.values[unknown[0]], self.bound_by[unknown[0]] = int(size), tensor.name
         return True
 
-    def _folded_shape(self, tensor: Tensor, value: torch.Tensor) -> tuple[int, ...]:
-        shape, extra = tuple(value.shape), value.dim() - len(tensor.shape)
-        if not tensor.shape and value.numel() == 1:
+    def _folded_shape(self, tensor: Tensor, value: Layout) -> tuple[int, ...]:
+        shape, extra = value.shape, len(value.shape) - len(tensor.shape)
+        if not tensor.shape and value.count == 1:
             return ()
         if extra < -1 if tensor.folded else extra != 0:
             raise self._wrong_shape(tensor, value)
@@ -165,7 +186,7 @@ class _Binder:
             raise self._wrong_shape(tensor, value, f"; *{tensor.shape[0]} is {list(leading)} in '{source}'")
         return (math.prod(leading), *shape[extra + 1 :])
 
-    def _output_layout(self, output: Tensor, buffer: torch.Tensor | None) -> Layout:
+    def _output_layout(self, output: Tensor, buffer: Layout | None) -> Layout:
         shape = tuple(self._evaluate(text, f"the shape of '{output.name}'") for text in output.shape)
         if any(size < 0 for size in shape):
             raise ValueError(f"'{output.name}' would have shape {list(shape)}, from {self._pattern(output)}")
@@ -174,9 +195,9 @@ class _Binder:
         if buffer is None:
             return Layout.contiguous(element_type(output, self.values), shape)
         self._check_type(output, buffer)
-        if buffer.shape != shape and (output.shape or buffer.numel() != 1):
+        if buffer.shape != shape and (output.shape or buffer.count != 1):
             raise ValueError(f"'{output.name}' has shape {list(buffer.shape)}, expected {list(shape)}")
-        return Layout.of(buffer)
+        return buffer
 
     def _evaluate(self, text: str, what: str) -> Any:
         try:
@@ -186,7 +207,7 @@ class _Binder:
                 f"in {what}, {text} has no value: {failure} ({self._explain(formula.variables(text))})"
             ) from None
 
-    def _wrong_shape(self, tensor: Tensor, value: torch.Tensor, detail: str = "") -> ValueError:
+    def _wrong_shape(self, tensor: Tensor, value: Layout, detail: str = "") -> ValueError:
         wanted = self._pattern(tensor) if tensor.shape else "one element"
         return ValueError(f"'{tensor.name}' has shape {list(value.shape)}, expected {wanted}{detail}")
 
@@ -231,16 +252,13 @@ def _check_scalar(scalar: Scalar, value: Any) -> None:
         raise TypeError(f"'{scalar.name}' must be {_KIND_NAMES[kind]}, got {type(value).__name__}")
 
 
-def _checked_tensor(name: str, value: Any) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"'{name}' must be a tensor, got {type(value).__name__}")
+def _check_memory(name: str, value: torch.Tensor) -> None:
     if value.layout != torch.strided or value.is_nested or value.is_neg():
         raise TypeError(f"'{name}' must be an ordinary strided tensor, not a sparse, nested or lazily negated one")
     if value.device.type not in ("cuda", "cpu"):
         raise ValueError(f"'{name}' is on {value.device}, expected a GPU or the CPU")
     if not _has_memory(value):
         raise TypeError(f"'{name}' has no memory of its own, as with a wrapper like DTensor, freed storage or vmap")
-    return value
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -250,7 +268,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _common_device(passed: dict[Tensor, torch.Tensor]) -> torch.device:
+def common_device(passed: dict[Tensor, torch.Tensor]) -> torch.device:
     if not passed:
         return torch.empty(0).device
     (first, reference), *others = passed.items()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,15 +16,16 @@ import torch
 import triton
 from torch.compiler import is_dynamo_compiling
 
-from kdsl.runtime import configs, tables
-from kdsl.runtime.autograd import RecordedCall
+from kdsl.runtime import autocast, configs, symbolic, tables
+from kdsl.runtime.autograd import RecordedCall, as_results
 from kdsl.runtime.binding import Binding, bind
 from kdsl.runtime.call import Call
 from kdsl.runtime.choice import Choice, pinned_choice, shape_of, tuned_choices
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Gradient, Signature, Variant
-from kdsl.runtime.internals.tracing import untraced
+from kdsl.runtime.internals.tracing import dispatch_modes, is_any_autocast_enabled, is_shape_only
 from kdsl.runtime.launches import Program, plan_launches
+from kdsl.runtime.ops import Operator
 
 PACKAGE_FORMAT = 1
 _MOST_WARM_CALLS = 8192
@@ -37,6 +40,8 @@ class Kernel:
 
     # Each hears of a call when it first comes with new shapes, strides, types or options.
     observers: ClassVar[list[Callable[[Kernel, Binding, Arguments], None]]] = []
+    # Each sees every call before it runs, and may refuse it.
+    checks: ClassVar[list[Callable[[Kernel, Arguments], None]]] = []
     _all: ClassVar[weakref.WeakSet[Kernel]] = weakref.WeakSet()
 
     def __init__(
@@ -48,20 +53,23 @@ class Kernel:
         signature: Signature,
         variants: tuple[Variant, ...],
         gradients: tuple[Gradient, ...] = (),
+        multiplied: tuple[str, ...] = (),  # the types of a matrix product's factors
     ) -> None:
         if format > PACKAGE_FORMAT:
             raise ImportError(f"{module} has package format {format}, which needs a newer kdsl")
         self.name, self.code, self.signature, self.variants = name, code, signature, variants
         self.folder = Path(sys.modules[module].__file__ or "").parent
-        self._package = module.rpartition(".")[0]
-        self._gradients = gradients
+        self.package, self.gradients, self.multiplied = module.rpartition(".")[0], gradients, multiplied
         self._pinned: Config | None = None
         self._warm: dict[tuple[Any, ...], _WarmCall] = {}
+        self._operator = Operator(self, _parameters_of(module))
         Kernel._all.add(self)
 
-    def __call__(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Any:
-        if is_dynamo_compiling():
-            return untraced(self, tensors, scalars, options)
+    def __call__(
+        self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any], traceable: bool = True
+    ) -> Any:
+        if (is_dynamo_compiling() or dispatch_modes()) and traceable:
+            return self._operator.call(tensors, scalars, options)
         key: tuple[Any, ...] = ()  # stays so only for arguments that will be refused
         try:
             # All that a check, the choice of configuration or the compiled code depends on.
@@ -82,6 +90,7 @@ class Kernel:
                 ],
                 *map(type, (*scalars, *options)),
                 options,
+                is_any_autocast_enabled() and autocast.state(),
             )
             call = self._warm[key]
         except (KeyError, AttributeError, TypeError, RuntimeError):
@@ -91,27 +100,54 @@ class Kernel:
         return call(tensors, scalars)
 
     def _warm_up(self, key: tuple[Any, ...], arguments: Arguments) -> _WarmCall:
-        binding = self.bind(arguments)
-        for observer in Kernel.observers:
-            observer(self, binding, arguments)
-        plain = self._prepare_best(binding)
-        call: _WarmCall = plain
-        if any(tensor is not None and tensor.requires_grad for tensor in arguments[0]):
-            call = RecordedCall(self.name, self.signature, self._gradients, binding, plain, self._call_sibling)
+        tensors, _, options = arguments
+        if any(map(is_shape_only, tensors)):
+            return functools.partial(self._operator.call, options=options)
+        call: _WarmCall
+        if is_any_autocast_enabled() and (dtypes := autocast.conversions(self.signature, self.multiplied, tensors)):
+            call = functools.partial(self._call_converted, dtypes, options)
+        else:
+            binding = self.bind(arguments)
+            for observer in Kernel.observers:
+                observer(self, binding, arguments)
+            call = self._prepare_best(binding)
+            if any(tensor is not None and tensor.requires_grad for tensor in tensors):
+                call = RecordedCall(self, binding.values, binding.defaults, call)
+            if Kernel.checks:
+                call = functools.partial(self._call_checked, call, options)
         if len(self._warm) >= _MOST_WARM_CALLS:
             self._warm.clear()
-        self._warm[key] = call
+        if key:
+            self._warm[key] = call
         return call
 
-    def _call_sibling(self, name: str, named: Mapping[str, Any]) -> list[torch.Tensor | None]:
-        function = getattr(importlib.import_module(self._package), name)
-        result, sibling = function(**named), kernel_of(function)
-        results: list[torch.Tensor | None] = [result] if isinstance(result, torch.Tensor) else list(result or ())
-        outputs = [each.name for each in sibling.signature.tensors if each.role == "output"]
+    def _call_converted(
+        self, dtypes: dict[int, torch.dtype], options: Sequence[Any], tensors: Sequence[Any], scalars: Sequence[Any]
+    ) -> Any:
+        return self(autocast.converted(tensors, dtypes), scalars, options, traceable=False)
+
+    def _call_checked(
+        self, call: _WarmCall, options: Sequence[Any], tensors: Sequence[Any], scalars: Sequence[Any]
+    ) -> Any:
+        for check in Kernel.checks:
+            check(self, (tensors, scalars, options))
+        return call(tensors, scalars)
+
+    def call_sibling(self, name: str, named: Mapping[str, Any]) -> list[torch.Tensor | None]:
+        """Calls a kernel of the same package."""
+        function = getattr(importlib.import_module(self.package), name)
+        sibling = kernel_of(function)
+        return sibling.by_output(function(**named), sibling.arrange(named))
+
+    def by_output(self, result: Any, arguments: Arguments) -> list[torch.Tensor | None]:
+        """A call's result with a place for each output, and None for one that does not exist."""
+        results, outputs = list(as_results(result)), [each for each in self.signature.tensors if each.role == "output"]
         if len(results) == len(outputs):
             return results
-        present = sibling.bind(sibling.arrange(named)).layouts
-        return [results.pop(0) if output in present else None for output in outputs]
+        if sum(each.exists is None for each in outputs) == len(results):
+            return [None if each.exists else results.pop(0) for each in outputs]
+        present = symbolic.outline(self.name, self.signature, *arguments).outputs
+        return [results.pop(0) if each.name in present else None for each in outputs]
 
     def _prepare_best(self, binding: Binding) -> Call:
         choices = self._choices(binding)
@@ -170,6 +206,13 @@ class Kernel:
 
     def prepare(self, binding: Binding, config: Config) -> Call:
         return Call(self.name, self.signature, binding, self.launches(binding, config))
+
+
+def _parameters_of(module: str) -> tuple[str, ...]:
+    """In the spec's order, from the one plain function that a generated module defines."""
+    defined = (each for each in vars(sys.modules[module]).values() if inspect.isfunction(each))
+    code = next(each for each in defined if each.__module__ == module).__code__
+    return code.co_varnames[: code.co_argcount]
 
 
 def kernel_of(function: Callable[..., Any]) -> Kernel:

@@ -48,7 +48,7 @@ def _fault(kernel: Kernel, function: Callable[..., Any], inputs: Mapping[str, An
         name
         for gradient in kernel.gradients
         for name in gradient.inputs
-        if name in inputs and inputs[name].is_floating_point()
+        if name in binding.tensors and inputs[name].is_floating_point()
     ]
     leaves = {name: inputs[name].detach().requires_grad_() for name in names}
     followed = kernel.outputs[: max(len(gradient.upstream) for gradient in kernel.gradients)]

@@ -49,7 +49,7 @@ BAD_CALLS = [
     (lambda k: k.rms_norm(ones(2, 8), None), TypeError, "'w' must be a tensor, got NoneType"),
     (lambda k: k.rms_norm(np.ones((2, 8)), ones(8)), TypeError, "'x' must be a tensor, got ndarray"),
     (lambda k: k.rms_norm(ones(2, 8).to_sparse(), ones(8)), TypeError, "'x' must be an ordinary strided tensor"),
-    (lambda k: k.rms_norm(ones(2, 8), ones(8).to("meta")), ValueError, "'w' is on meta, expected a GPU or the CPU"),
+    (lambda k: k.rms_norm(ones(2, 8), ones(8).to("meta")), ValueError, "'w' is on meta, expected cpu, like 'x'"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), eps="tiny"), TypeError, "'eps' must be a float, got str"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), eps=ones()), TypeError, "'eps' must be a float, got Tensor"),
     (lambda k: k.rms_norm(ones(2, 8), ones(8), gemma="yes"), TypeError, "'gemma' must be True or False, got 'yes'"),

@@ -24,6 +24,42 @@ def test_rms_norm_gradients_match_pytorch(device, gemma):
     torch.testing.assert_close(got, torch.autograd.grad(F.rms_norm(x, (37,), w + gemma, 0.01), (x, w), upstream))
 
 
+FUNCTIONS = {
+    "layer_norm": ([(2, 3, 37), (37,), (37,)], lambda x, w, bias: F.layer_norm(x, (37,), w, bias)),
+    "layer_norm with only a bias": ([(5, 37), None, (37,)], lambda x, _, bias: F.layer_norm(x, (37,)) + bias),
+    "layer_norm of no rows": ([(0, 37), (37,), None], lambda x, w, _: F.layer_norm(x, (37,), w)),
+    "softmax": ([(2, 3, 37)], lambda x: x.softmax(-1)),
+    "act_and_mul": ([(2, 3, 74)], lambda x: F.silu(x[..., :37]) * x[..., 37:]),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_stock_gradients_match_pytorch(device, name):
+    shapes, function = FUNCTIONS[name]
+    args = [shape and torch.randn(*shape, 2, device=device)[..., 1].requires_grad_() for shape in shapes]
+    leaves = [each for each in args if each is not None]
+    got, wanted = getattr(stock().module, name.split()[0])(*args), function(*args)
+    upstream = torch.randn_like(wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, upstream) for y in (got, wanted)), rtol=1e-4, atol=1e-5)
+
+
+def test_cross_entropy_follows_the_upstream_gradient_and_skips_ignored_rows(device):
+    logits = torch.zeros(4, 4, device=device)
+    logits[3] = torch.nan
+    loss = stock().module.cross_entropy(logits.requires_grad_(), torch.tensor([0, 1, 2, -100], device=device))
+    loss.backward(torch.arange(4.0, device=device))
+    wanted = torch.tensor([[0] * 4, [0.25, -0.75, 0.25, 0.25], [0.5, 0.5, -1.5, 0.5], [0] * 4])
+    torch.testing.assert_close(logits.grad.cpu(), wanted)
+
+
+def test_a_backward_changes_nothing_that_it_is_given(device):
+    h, r, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 9), (3, 9), (9,)))
+    y, upstream = r + stock().module.rms_norm(h, w), torch.randn(3, 9, device=device)
+    before = [each.clone() for each in (h, w, y, upstream)]
+    first, second = (torch.autograd.grad(y, (h, r, w), upstream, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close([first, [h, w, y, upstream]], [second, before], rtol=0, atol=0)
+
+
 def test_the_backward_gets_a_default_that_the_forward_worked_out(build):
     x = torch.ones(3, requires_grad=True)
     y, total = build(SPEC).module.scale(x, torch.tensor([1.0, 2.0, 3.0]))

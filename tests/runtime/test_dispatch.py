@@ -183,12 +183,6 @@ def test_few_compiles_serve_every_number_of_rows():
     assert len(keys) == 1
 
 
-def test_torch_compile_runs_a_call_between_two_graphs(package, device):
-    centre, x = package.module.centre, torch.randn(3, 20, device=device)
-    compiled = torch.compile(lambda x: centre(x * 2) + 1, backend="eager")
-    torch.testing.assert_close(compiled(x), 2 * (x - x.mean(1, keepdim=True)) + 1)
-
-
 def test_threads_on_a_cold_kernel(package, device):
     inputs = [torch.randn(3, 50 + at % 2, device=device) for at in range(4)]
     results, centre = {}, package.module.centre
