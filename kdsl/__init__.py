@@ -4,17 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kdsl.checked_mode import checked
+    from kdsl.loading import load
     from kdsl.runtime.controls import pin, precompile, which
     from kdsl.tuning.traffic import autotune
 
 __version__ = "0.1.0"
-__all__ = ["autotune", "pin", "precompile", "which"]
+__all__ = ["autotune", "checked", "load", "pin", "precompile", "which"]
+
+_MODULES = {"autotune": "kdsl.tuning.traffic", "checked": "kdsl.checked_mode", "load": "kdsl.loading"}
 
 
 def __getattr__(name: str) -> Any:
     """These need torch, which `kdsl build` must not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'kdsl' has no attribute '{name}'")
-    return getattr(
-        importlib.import_module("kdsl.tuning.traffic" if name == "autotune" else "kdsl.runtime.controls"), name
-    )
+    return getattr(importlib.import_module(_MODULES.get(name, "kdsl.runtime.controls")), name)

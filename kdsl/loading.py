@@ -1,0 +1,44 @@
+"""`kdsl.load()`: from spec files to a module, with no build step."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from types import ModuleType
+
+from kdsl.diagnostics import error
+from kdsl.emit import Package, render_package, write_package
+from kdsl.runtime.tables import home
+from kdsl.semantics import load_files
+from kdsl.tuning.packages import import_package
+
+
+def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> ModuleType:
+    """Builds spec files into a cache, and returns the package. After an edit, it returns a new one."""
+    paths = [Path(each) for each in (path, *more)]
+    program = load_files(paths)
+    if not program.kernels:
+        raise error(f"there is no kernel in {', '.join(map(str, paths))}", None, "start one with the word 'kernel'")
+    package = render_package(program)
+    for warning in package.warnings:
+        warnings.warn(str(warning), stacklevel=2)
+    folder = home() / "loaded" / hashlib.sha256(repr(package.files).encode()).hexdigest()[:16]
+    try:
+        if not folder.exists():
+            _publish(package, folder)
+    except OSError as failure:
+        hint = "set KDSL_HOME to a folder that you can write"
+        raise error(f"cannot write to {folder.parent}: {failure.strerror}", None, hint) from None
+    write_package(package, folder)  # changes nothing, unless a file was damaged
+    return import_package(folder)
+
+
+def _publish(package: Package, folder: Path) -> None:
+    """The folder appears whole, however many processes load the same specs at once."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
+        write_package(package, Path(staging) / "package")
+        with contextlib.suppress(OSError):  # another was first
+            (Path(staging) / "package").rename(folder)

@@ -1,0 +1,47 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import kdsl
+from kdsl.diagnostics import SpecError
+
+
+@pytest.fixture
+def spec(tmp_path):
+    (tmp_path / "defs.kspec").write_text("def grow(x) = x * 2\n")
+    (tmp_path / "my.kspec").write_text('use "defs.kspec"\nkernel k(x: f32[N]) -> (y: f32[N]):\n    y[n] = grow(x[n])\n')
+    return tmp_path / "my.kspec"
+
+
+def test_an_edit_to_a_used_file_gives_a_new_module(spec):
+    first, used = kdsl.load(str(spec)), spec.with_name("defs.kspec")
+    assert kdsl.load(spec) is first
+    times = used.stat()
+    used.write_text("def grow(x) = x * 3\n")
+    os.utime(used, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert [module.k(torch.ones(1)) for module in (kdsl.load(spec), first)] == [3, 2]
+    assert sorted(path.name for path in spec.parent.iterdir()) == ["defs.kspec", "my.kspec"]
+
+
+def test_threads_load_one_module(spec):
+    with ThreadPoolExecutor(4) as pool:
+        (module,) = set(pool.map(kdsl.load, [spec] * 4))
+    assert module.k(torch.ones(1)) == 2
+
+
+def test_a_damaged_cache_is_mended(spec, home):
+    kdsl.load(spec)
+    next(home.rglob("_k.py")).write_text("def k(")
+    assert kdsl.load(spec).k(torch.ones(1)) == 2
+
+
+def test_faults_say_what_to_do(spec, monkeypatch):
+    with pytest.raises(SpecError, match=r"there is no kernel in .*defs\.kspec"):
+        kdsl.load(spec.with_name("defs.kspec"))
+    with pytest.raises(SpecError, match=r"absent\.kspec"):
+        kdsl.load(spec.with_name("absent.kspec"))
+    monkeypatch.setenv("KDSL_HOME", str(spec))
+    with pytest.raises(SpecError, match="set KDSL_HOME"):
+        kdsl.load(spec)
