@@ -209,7 +209,7 @@ def expert_linear(x, w, starts, token):
     return {"y": y}
 
 
-def attend(q, k, v, scale, causal, window=None, cap=None, slope=None, sink=None):
+def attend(q, k, v, scale, causal, window=None, cap=None, slope=None, sink=None, ahead=None):
     """Takes [..., heads, length, features], and returns the output and the scores' logsumexp in f32."""
     k, v = (each.float().repeat_interleave(q.shape[-3] // k.shape[-3], dim=-3) for each in (k, v))
     queries, keys = q.shape[-2], k.shape[-2]
@@ -224,6 +224,8 @@ def attend(q, k, v, scale, causal, window=None, cap=None, slope=None, sink=None)
         visible = visible.tril(keys - queries)
     if window is not None:
         visible = visible.triu(keys - queries - window + 1)
+    if ahead is not None:
+        visible = visible.tril(keys - queries + ahead)
     scores = scores.masked_fill(~visible, -math.inf)
     # A sink is one more key, whose value is zero.
     extended = scores if sink is None else torch.cat([scores, sink[:, None, None].expand(-1, queries, 1)], dim=-1)
@@ -233,17 +235,27 @@ def attend(q, k, v, scale, causal, window=None, cap=None, slope=None, sink=None)
 
 
 @model
-def attention(q, k, v, scale=None, causal=True, window=None, cap=None, slope=None, with_lse=False):
-    o, lse = attend(q, k, v, q.shape[-1] ** -0.5 if scale is None else scale, causal, window, cap, slope)
+def attention(q, k, v, scale=None, causal=True, window=None, cap=None, slope=None, with_lse=False, ahead=None):
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    o, lse = attend(q, k, v, scale, causal, window, cap, slope, ahead=ahead)
     return {"o": o.to(q.dtype), "lse": lse} if with_lse else {"o": o.to(q.dtype)}
 
 
 @model
-def varlen_attention(q, k, v, cu_q, cu_k, scale=None, causal=True):
+def masked_attention(q, k, v, mask, scale=None, cap=None):
+    k, v = (each.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+    scores = q.float() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores if cap is None else cap * torch.tanh(scores / cap)
+    hidden = ~mask[:, None]
+    return {"o": (scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v).to(q.dtype)}
+
+
+@model
+def varlen_attention(q, k, v, cu_q, cu_k, scale=None, causal=True, window=None, cap=None, slope=None, ahead=None):
     o = q.new_zeros(*q.shape[:2], v.shape[-1])
     for queries, keys in zip(itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True):
         sequence = (each.transpose(0, 1) for each in (q[slice(*queries)], k[slice(*keys)], v[slice(*keys)]))
-        o[slice(*queries)] = attention(*sequence, scale, causal)["o"].transpose(0, 1)
+        o[slice(*queries)] = attention(*sequence, scale, causal, window, cap, slope, ahead=ahead)["o"].transpose(0, 1)
     return {"o": o}
 
 
