@@ -16,6 +16,7 @@ ALLOWED = {
     "emit": {"diagnostics", "semantics", "schedules"},
     "runtime": set(),
     "tuning": {"diagnostics", "semantics", "reference", "schedules", "emit", "runtime"},
+    "integrations": {"kernels"},
     "report": {"diagnostics", "semantics", "reference", "schedules", "emit", "runtime", "tuning"},
 }
 

@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+transformers = pytest.importorskip("transformers")
+
+from kdsl.integrations.transformers import patch  # noqa: E402
+
+SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"mlp_bias": True},
+    "qwen2": {"use_sliding_window": True, **SLIDING},
+    "qwen3": {},
+    "gemma": {},
+    "gemma2": {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8, **SLIDING},
+    "gemma3_text": SLIDING,
+}
+
+
+def tiny(family, **changes):
+    """With no parameter at its usual start, where a norm's weight or a bias would change nothing."""
+    sizes = {"vocab_size": 50, "hidden_size": 40, "intermediate_size": 52, "num_hidden_layers": 2, "head_dim": 16}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | FAMILIES[family] | changes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.2 if parameter.dim() == 2 else 0.5)
+    return model
+
+
+def generate(model, tokens, count, **options):
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    result = model.generate(**tokens, max_new_tokens=count, **options)
+    return result.sequences, torch.stack(result.logits)
+
+
+def batch(device, padded=True):
+    ids = torch.tensor([[0, 0, 0, 7, 8, 9], [3, 4, 5, 6, 7, 8]][not padded :], device=device)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_padded_batch_generates_the_same(family, device):
+    model = tiny(family).to(device)
+    wanted = generate(model, batch(device), 2)
+    torch.testing.assert_close(generate(patch(model), batch(device), 2), wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache", "tolerance"), [(torch.float16, "static", 0.02), (torch.float32, "dynamic", 1e-4)]
+)
+def test_a_batch_with_no_padding(dtype, cache, tolerance, device):
+    model, tokens = tiny("llama").to(device, dtype), batch(device, padded=False)
+    wanted = generate(model, tokens, 2, cache_implementation=cache)
+    got = generate(patch(model), tokens, 2, cache_implementation=cache)
+    torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance)
+
+
+def test_the_kernels_run_and_only_in_the_patched_model():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+            seen.update([op.overloadpacket.__name__] if op.namespace == "kdsl" else [])
+            return op(*args, **kwargs or {})
+
+    model, seen = tiny("llama", num_hidden_layers=1), set()
+    patched = copy.deepcopy(patch(patch(copy.deepcopy(model))))
+    torch.testing.assert_close(patched.state_dict(), model.state_dict())
+    with Watch():
+        wanted = model(**batch("cpu")).logits
+        assert not seen
+        torch.testing.assert_close(patched(**batch("cpu")).logits[:, 3:], wanted[:, 3:], rtol=1e-4, atol=1e-4)
+    assert seen == {"rms_norm", "linear", "act_and_mul", "masked_attention"}
+
+
+@torch.no_grad()
+def test_a_patched_model_compiles_whole_and_runs_under_autocast():
+    model, tokens = tiny("qwen3", num_hidden_layers=1), batch("cpu") | {"use_cache": False}
+    wanted = model(**tokens).logits[:, 3:]
+    got = torch.compile(patch(model), backend="aot_eager", fullgraph=True)(**tokens).logits
+    torch.testing.assert_close(got[:, 3:], wanted, rtol=1e-4, atol=1e-4)
+    with torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(model(**tokens).logits[:, 3:].float(), wanted, rtol=0.02, atol=0.02)
+
+
+def test_what_cannot_be_patched_is_refused_whole():
+    with pytest.raises(NotImplementedError, match="cannot patch a 'Linear' model, only llama"):
+        patch(torch.nn.Linear(2, 2))
+    with pytest.raises(NotImplementedError, match="its activation is relu2"):
+        patch(tiny("llama", hidden_act="relu2"))
+    model = tiny("llama")
+    model.model.layers[1].mlp.up_proj = torch.nn.Identity()
+    with pytest.raises(NotImplementedError, match=r"model\.layers\.1\.mlp\.up_proj"):
+        patch(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert model.config._attn_implementation == "eager"
+
+
+def test_what_attention_lacks_is_refused():
+    model = patch(tiny("llama", attention_dropout=0.1))
+    with pytest.raises(NotImplementedError, match="'output_attentions'"):
+        model(**batch("cpu"), output_attentions=True)
+    with pytest.raises(NotImplementedError, match="a mask of bool"):
+        model(batch("cpu")["input_ids"], torch.zeros(2, 1, 6, 6))
+    with pytest.raises(NotImplementedError, match="'dropout'"):
+        model.train()(**batch("cpu"))
+
+
+def test_a_real_model_gives_the_same_greedy_tokens(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    except OSError as failure:
+        pytest.skip(f"cannot download {name}: {failure}")
+    tokens = tokenizer(["One, two,", "Paris is"], padding=True, return_tensors="pt").to(device)
+    count = 2 if device == "cpu" else 32
+    wanted = generate(model, tokens, count)
+    torch.testing.assert_close(generate(patch(model), tokens, count), wanted, rtol=1e-3, atol=1e-3)
