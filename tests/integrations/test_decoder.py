@@ -1,0 +1,44 @@
+"""The example decoder and its benchmark, at a tiny size."""
+
+import pytest
+import torch
+
+import kdsl
+from benchmarks import decoder, plain_llama
+from examples import llama
+
+
+def exact_logits(model, tokens):
+    """Of one whole sequence, with no cache from an earlier step."""
+    shape = (1, model.config.kv_heads, len(tokens), model.config.head_size)
+    cache = [(model.head.new_empty(shape), model.head.new_empty(shape)) for _ in model.layers]
+    return plain_llama.forward(model, torch.tensor([tokens], device=model.head.device), cache, torch.float32)[0]
+
+
+def test_a_mix_of_prefill_and_decode_matches_plain_pytorch(device):
+    model, table = llama.random_model(llama.TINY, device), torch.tensor([[3, 0], [1, 2]])
+    first, second, cache = list(range(1, 18)), [40, 41, 42, 43, 44], llama.empty_cache(model, 4).fill_(torch.nan)
+    with kdsl.checked():
+        llama.forward(model, llama.make_batch(model, [first[:16], second[:2]], [0, 0], table), cache)
+        got = llama.forward(model, llama.make_batch(model, [first[16:], second[2:]], [16, 2], table), cache)
+    wanted = torch.stack([exact_logits(model, each) for each in (first, second)])
+    torch.testing.assert_close(got.float(), wanted, rtol=0, atol=0.1)
+
+
+def test_generation_takes_the_best_token_each_time():
+    model, prompt = llama.random_model(llama.TINY, "cpu"), [1, 2, 3]
+    (chosen,) = llama.generate(model, [prompt], 3)
+    for count, token in enumerate(chosen):
+        logits = exact_logits(model, prompt + chosen[:count])
+        assert logits[token] > logits.max() - 0.1
+
+
+@pytest.mark.parametrize(
+    ("scenario", "attend"),
+    [(decoder.Scenario(3, 1, 32), plain_llama.packed_attention), (decoder.Scenario(1, 16, 16), plain_llama.attention)],
+)
+def test_the_benchmark_compares_like_with_like(scenario, attend):
+    contest = decoder.Contest(llama.random_model(llama.TINY, "cpu"), scenario)
+    logits = {"kdsl": contest.ours(), "compile": contest.compiled(attend, "aot_eager")()}
+    assert decoder.logits_match(decoder.errors_of(logits, contest.exact()))
+    assert not decoder.logits_match(decoder.errors_of(logits | {"kdsl": 1.1 * logits["kdsl"]}, contest.exact()))
