@@ -34,7 +34,8 @@ def imported(paths):
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_imports_go_one_way(folder):
     names = imported((ROOT / "kdsl" / folder).rglob("*.py"))
-    assert {name.split(".")[1] for name in names if name.startswith("kdsl.")} <= ALLOWED[folder] | {folder}
+    layers = {name.split(".")[1] for name in names if name.startswith("kdsl.")} - {"__version__"}
+    assert layers <= ALLOWED[folder] | {folder}
 
 
 def test_generated_code_needs_only_the_runtime():

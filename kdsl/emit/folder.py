@@ -10,6 +10,7 @@ from typing import Any
 from kdsl.diagnostics import error
 from kdsl.emit.module import PACKAGE_FORMAT
 from kdsl.emit.package import MANIFEST, Package
+from kdsl.emit.standalone import RUNTIME
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,13 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest
 
 
-def write_package(package: Package, folder: Path) -> None:
+def write_package(package: Package, folder: Path, may_drop_runtime: bool = False) -> None:
     """Nothing is replaced until every new file is written. Tuned tables are left as they are."""
     previous = read_manifest(folder)
     ours = {MANIFEST, *(previous.files if previous else ())}
+    if f"{RUNTIME}/__init__.py" in ours - package.files.keys() and not may_drop_runtime:
+        hint = "build it without --standalone, run this command, then build it with --standalone again"
+        raise error(f"{folder} is a standalone package, which kdsl's tools cannot drive", None, hint)
     changed = {name: text.encode() for name, text in package.files.items()}
     staged: dict[Path, Path] = {}
     try:

@@ -218,5 +218,5 @@ def _parameters_of(module: str) -> tuple[str, ...]:
 def kernel_of(function: Callable[..., Any]) -> Kernel:
     found = [value for value in getattr(function, "__globals__", {}).values() if isinstance(value, Kernel)]
     if not found:
-        raise TypeError(f"expected a function of a package that kdsl built, got {function!r}")
+        raise TypeError(f"expected a function of a package that kdsl built without --standalone, got {function!r}")
     return found[0]

@@ -2,8 +2,11 @@ import ast
 import subprocess
 import sys
 
+import pytest
+
 from kdsl.cli import build
-from kdsl.emit import render_package
+from kdsl.diagnostics import SpecError
+from kdsl.emit import render_package, write_package
 from tests.building import ROOT, stock
 
 WITHOUT_KDSL = """
@@ -36,7 +39,10 @@ def test_it_imports_only_torch_and_triton():
     assert needs.keys() - sys.stdlib_module_names == {"torch", "triton"}
 
 
-def test_an_ordinary_build_removes_the_copy_of_the_runtime(tmp_path):
-    for standalone in (True, False):
-        build.run([ROOT / "specs/cache.kspec"], ["rope"], tmp_path, standalone)
-        assert (tmp_path / "_kdsl_runtime").exists() == standalone
+def test_only_an_ordinary_build_removes_the_copy_of_the_runtime(tmp_path):
+    build.run([ROOT / "specs/cache.kspec"], ["rope"], tmp_path, standalone=True)
+    with pytest.raises(SpecError, match="is a standalone package"):
+        write_package(render_package(stock().program, (stock().program.kernel("rope"),)), tmp_path)
+    assert (tmp_path / "_kdsl_runtime").exists()
+    build.run([ROOT / "specs/cache.kspec"], ["rope"], tmp_path)
+    assert not (tmp_path / "_kdsl_runtime").exists()
