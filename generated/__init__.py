@@ -2,10 +2,12 @@
 """Triton kernels, called from PyTorch."""
 
 from ._act_and_mul import act_and_mul
+from ._act_and_mul_backward import act_and_mul_backward
 from ._add_rms_norm import add_rms_norm
 from ._attention import attention
 from ._block_scaled_linear import block_scaled_linear
 from ._cross_entropy import cross_entropy
+from ._cross_entropy_backward import cross_entropy_backward
 from ._document_attention import document_attention
 from ._expert_linear import expert_linear
 from ._gated_linear import gated_linear
@@ -14,7 +16,9 @@ from ._int4_linear import int4_linear
 from ._kv_write import kv_write
 from ._latent_decode import latent_decode
 from ._layer_norm import layer_norm
+from ._layer_norm_backward import layer_norm_backward
 from ._linear import linear
+from ._masked_attention import masked_attention
 from ._paged_attention import paged_attention
 from ._rms_norm import rms_norm
 from ._rms_norm_backward import rms_norm_backward
@@ -22,14 +26,17 @@ from ._rope import rope
 from ._scaled_linear import scaled_linear
 from ._sigmoid_attention import sigmoid_attention
 from ._softmax import softmax
+from ._softmax_backward import softmax_backward
 from ._varlen_attention import varlen_attention
 
 __all__ = [
     "act_and_mul",
+    "act_and_mul_backward",
     "add_rms_norm",
     "attention",
     "block_scaled_linear",
     "cross_entropy",
+    "cross_entropy_backward",
     "document_attention",
     "expert_linear",
     "gated_linear",
@@ -38,7 +45,9 @@ __all__ = [
     "kv_write",
     "latent_decode",
     "layer_norm",
+    "layer_norm_backward",
     "linear",
+    "masked_attention",
     "paged_attention",
     "rms_norm",
     "rms_norm_backward",
@@ -46,5 +55,6 @@ __all__ = [
     "scaled_linear",
     "sigmoid_attention",
     "softmax",
+    "softmax_backward",
     "varlen_attention",
 ]

@@ -89,6 +89,9 @@ KERNEL = runtime.Kernel(
             runtime.Option("act", "silu", choices=("silu", "gelu", "gelu_tanh")),
         ),
     ),
+    gradients=(
+        runtime.Gradient(("dy",), ("x",), "act_and_mul_backward", (("dy", "dy"), ("x", "x"), ("act", "act"))),
+    ),
     variants=(
         runtime.Variant(
             name="tiled",

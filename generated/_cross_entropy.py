@@ -208,6 +208,9 @@ KERNEL = runtime.Kernel(
             runtime.Scalar("ignore", "i64", default="-100"),
         ),
     ),
+    gradients=(
+        runtime.Gradient(("dloss",), ("logits",), "cross_entropy_backward", (("dloss", "dloss"), ("logits", "logits"), ("label", "label"), ("ignore", "ignore"))),
+    ),
     variants=(
         runtime.Variant(
             name="split",

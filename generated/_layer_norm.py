@@ -292,6 +292,9 @@ KERNEL = runtime.Kernel(
             runtime.Scalar("eps", "f32", default="1e-05"),
         ),
     ),
+    gradients=(
+        runtime.Gradient(("dy",), ("x", "w", "bias"), "layer_norm_backward", (("dy", "dy"), ("x", "x"), ("w", "w"), ("bias", "bias"), ("eps", "eps"))),
+    ),
     variants=(
         runtime.Variant(
             name="split",

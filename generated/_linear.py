@@ -223,6 +223,7 @@ KERNEL = runtime.Kernel(
     name="linear",
     code="9e65a1fca866",
     module=__name__,
+    multiplied=("T",),
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),

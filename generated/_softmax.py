@@ -203,6 +203,9 @@ KERNEL = runtime.Kernel(
             runtime.Tensor("y", "T", ("M", "N"), role="output", folded=True),
         ),
     ),
+    gradients=(
+        runtime.Gradient(("dy",), ("x",), "softmax_backward", (("dy", "dy"), ("y", "y"))),
+    ),
     variants=(
         runtime.Variant(
             name="split",

@@ -110,7 +110,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, F
 @triton.jit
 def weigh(weights: tl.tensor, values: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """A dot that rounds its f32 weights to the values' type, though to no fewer than 16 bits."""
-    if values.dtype.primitive_bitwidth == 8:
+    if values.dtype.is_fp8():
         weights = weights.to(tl.float16)
     elif values.dtype.is_floating():
         weights = weights.to(values.dtype)

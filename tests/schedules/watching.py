@@ -71,9 +71,9 @@ def watching():
     plain = dict(vars(InterpreterBuilder))
     plain_call = Call.__call__
 
-    def load(self, pointers, mask, other, *rest):
+    def load(self, pointers, mask, other, *rest, **named):
         watcher.load(pointers, mask)
-        result = plain["create_masked_load"](self, pointers, mask, other, *rest)
+        result = plain["create_masked_load"](self, pointers, mask, other, *rest, **named)
         if other is not None:
             return result
         junk = np.frombuffer(bytes([_JUNK]) * result.data.itemsize, result.data.dtype)[0]

@@ -29,7 +29,9 @@ class _GluonTileWriter(TileWriter):
     def bind_columns(self, layout: str = "") -> None:
         super().bind_columns(layout)
         column, values = self.stream.column, self.values
-        values.offer(column, column.name, lambda: call("hopper.columns", self.names["start"], values.tiles.block(column), layout))
+        values.offer(
+            column, column.name, lambda: call("hopper.columns", self.names["start"], values.tiles.block(column), layout)
+        )
 
 
 def write_hopper(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
@@ -68,7 +70,9 @@ class _HopperWriter:
             "overlap": parameters.constant("OVERLAP", self._launch.overlap),
             "may_be_empty": not stream.row.is_rectangular,
         }
-        source = template("stream_hopper.jinja").render(name=self._name, summary=summary, parameters=parameters, n=self._names, **text)
+        source = template("stream_hopper.jinja").render(
+            name=self._name, summary=summary, parameters=parameters, n=self._names, **text
+        )
         return written(self._name, source, parameters)
 
     def _tile(self) -> TileWriter:
@@ -96,10 +100,22 @@ class _HopperWriter:
             with values.nested():
                 tile.bind_keys(_COPY)
                 tile.bind_features(_COPY)
-                pointers = [self._pointers(tile, each, (stream.key, feature), stream.live) for each, feature in operands.items()]
-            return {"start": start, "count": count, "spans": spans, "setup": values.take(), "query": query, "copies": copies, "pointers": pointers}
+                pointers = [
+                    self._pointers(tile, each, (stream.key, feature), stream.live) for each, feature in operands.items()
+                ]
+            return {
+                "start": start,
+                "count": count,
+                "spans": spans,
+                "setup": values.take(),
+                "query": query,
+                "copies": copies,
+                "pointers": pointers,
+            }
 
-    def _pointers(self, tile: TileWriter, operand: Expr, indices: tuple[Index, ...], live: Expr) -> tuple[list[steps.Step], str, str]:
+    def _pointers(
+        self, tile: TileWriter, operand: Expr, indices: tuple[Index, ...], live: Expr
+    ) -> tuple[list[steps.Step], str, str]:
         load, memory = stored_operand(operand), tile.values.memory
         assert load is not None
         address, mask = memory.access(load.tensor, load.subscripts, {*indices, *load.reach}, live)
@@ -150,7 +166,9 @@ class _HopperWriter:
         with values.forgotten():
             value = values.memory.spanning(values.tensor(equation.value), [equation.value], equation.indices)
             value = operators.narrowed(value, equation.value, target.element, self._parameters.element(target.element))
-            name = values.assign(target.name, call("gl.convert_layout", value, _COPY) if is_tile else value, equation.value)
+            name = values.assign(
+                target.name, call("gl.convert_layout", value, _COPY) if is_tile else value, equation.value
+            )
             body = values.take()
         with values.nested():
             tile.bind(self._stream.row, half, count, _COPY if is_tile else self._names["SUMS"])

@@ -78,7 +78,9 @@ class _PortableWriter:
             "stages": parameters.constant("STAGES", "config.stages"),
             "overlap": parameters.constant("OVERLAP", self._launch.overlap),
         }
-        source = template("stream.jinja").render(name=name, summary=summary, parameters=parameters, n=tile.names, **text)
+        source = template("stream.jinja").render(
+            name=name, summary=summary, parameters=parameters, n=tile.names, **text
+        )
         return written(name, source, parameters)
 
     def _split_knob(self) -> str:
@@ -88,7 +90,9 @@ class _PortableWriter:
     def _load_queries(self, dot: Dot) -> None:
         def load(piece: Piece) -> None:
             tile = self._tile.operands.tile(piece.query, {self._stream.row, piece.feature, *piece.query.reach})
-            self._queries[piece] = self._values.assign(self._name_of(piece.query, "query", piece is dot.rest), tile, dot.node)
+            self._queries[piece] = self._values.assign(
+                self._name_of(piece.query, "query", piece is dot.rest), tile, dot.node
+            )
 
         load(dot.main)
         with self._values.nested():
@@ -139,7 +143,9 @@ class _PortableWriter:
 
         def product(piece: Piece, total: str, start: str) -> Text:
             fetched = self._fetch(piece.key, piece.feature, start)
-            key = self._keys[piece.key] = values.assign(self._name_of(piece.key, "key", piece is dot.rest), fetched, dot.node)
+            key = self._keys[piece.key] = values.assign(
+                self._name_of(piece.key, "key", piece is dot.rest), fetched, dot.node
+            )
             precision = self._tile.operands.precision(piece.query, piece.key)
             return call("kl.dot", self._queries[piece], f"{key}.T", total, precision)
 
@@ -160,7 +166,9 @@ class _PortableWriter:
         def either_way(load: Load) -> Text:
             when = f"config.loads == 'tma' and {self._launch.tiles[feature]} > 0"
             descriptor, coordinates = self._tile.descriptor(self._copies[operand], when, start)
-            copied = method(call(f"{descriptor}.load", coordinates), "reshape", tiles.block(self._stream.key), tiles.block(feature))
+            copied = method(
+                call(f"{descriptor}.load", coordinates), "reshape", tiles.block(self._stream.key), tiles.block(feature)
+            )
             uses_copies = Text(self._parameters.constant("TMA", "config.loads == 'tma'"))
             return printing.conditional(uses_copies, copied, operands.load(load, indices, self._live))
 
@@ -175,7 +183,9 @@ class _PortableWriter:
         tile = self._fetch(total.value, total.feature)
         if total.value in self._shared:
             key, is_same = self._shared[total.value]
-            tile = printing.conditional(Text(self._parameters.constant("KEY_IS_VALUE", is_same)), Text(self._keys[key]), tile)
+            tile = printing.conditional(
+                Text(self._parameters.constant("KEY_IS_VALUE", is_same)), Text(self._keys[key]), tile
+            )
         name = self._values.assign(self._name_of(total.value, "value"), tile, total.node)
         return name, self._tile.operands.precision(weights.rest, total.value)
 

@@ -77,7 +77,9 @@ class WeightsText:
 
 
 class TileWriter:
-    def __init__(self, plan: Plan, launch: Launch, stream: Stream, parameters: Parameters, namer: Namer, names: Names) -> None:
+    def __init__(
+        self, plan: Plan, launch: Launch, stream: Stream, parameters: Parameters, namer: Namer, names: Names
+    ) -> None:
         self.stream, self.parameters, self.names, self._launch = stream, parameters, names, launch
         self.scopes = Scopes(namer)
         self.values = TileValues(plan, launch, parameters, self.scopes)
@@ -125,7 +127,13 @@ class TileWriter:
         block, (tiles, batches) = values.tiles.block(stream.rows.each), self.counts()
         tile, element = names["tile"], names["element"]
         split = values.text(parts.hi) if parts else None
-        deal = call("kl.deal", work, f"{tiles} * {split}" if split else tiles, batches, self.parameters.value("group", "config.group"))
+        deal = call(
+            "kl.deal",
+            work,
+            f"{tiles} * {split}" if split else tiles,
+            batches,
+            self.parameters.value("group", "config.group"),
+        )
         self.scopes.current.add(steps.Assign(f"{tile}, {element}", deal.text))
         if parts:
             values.bind_scalar(parts, values.assign(parts.name, f"{tile} % {split}"))
@@ -197,7 +205,9 @@ class TileWriter:
             index = spans.scan.index
             with values.nested():
                 self.bind(index, self.names["scan_start"], looped[-1][1], "hopper.SCAN")
-                may, surely = (str(values.mask([index], [c])) for c in (spans.scan.some_row_may_see, spans.scan.every_row_sees))
+                may, surely = (
+                    str(values.mask([index], [c])) for c in (spans.scan.some_row_may_see, spans.scan.every_row_sees)
+                )
                 column = values.text(index).text
                 scan = ScanText(values.take(), values.tiles.block(index), column, may, surely)
         block = values.tiles.block(stream.column)
@@ -225,13 +235,17 @@ class TileWriter:
         values = self.values
         ends = [Text(self.names[each]) for each in ("start", "end")]
         ends = ends if copy.shift is ZERO else [printing.apply("+", values.text(copy.shift), each) for each in ends]
-        outer = f"({', '.join(values.text(each).text for each in copy.coordinates)}{',' * (len(copy.coordinates) == 1)})"
+        outer = (
+            f"({', '.join(values.text(each).text for each in copy.coordinates)}{',' * (len(copy.coordinates) == 1)})"
+        )
         coordinates = call("kl.clipped_rows", outer, *ends, values.text(copy.size), feature_start)
         return self.parameters.descriptor(copy.view, when), coordinates
 
     def start_weights(self, weights: Weights) -> WeightsText:
         """Names its state, and works out its scale."""
-        text = WeightsText(self.scopes.name("weight" if weights.peak is None else "score"), list(map(self._start_sum, weights.sums)))
+        text = WeightsText(
+            self.scopes.name("weight" if weights.peak is None else "score"), list(map(self._start_sum, weights.sums))
+        )
         text.may_round = weights.may_round
         if weights.peak is not None:
             text.peak = self.scopes.name("peak")

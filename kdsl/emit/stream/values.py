@@ -47,7 +47,9 @@ class TileValues(Values):
 
     def name_for(self, node: Expr, wanted: str | None = None) -> str:
         if self._theme is not None and node.is_integer and not isinstance(node, Load):
-            wanted = wanted or (node.value.name if isinstance(node, Cast) and isinstance(node.value, Scalar) else self._theme)
+            wanted = wanted or (
+                node.value.name if isinstance(node, Cast) and isinstance(node.value, Scalar) else self._theme
+            )
         return super().name_for(node, wanted)
 
     @contextmanager
@@ -98,5 +100,7 @@ class TileValues(Values):
             case Op("call_int", (value,)):
                 return method(self.tensor(value), "to", self._parameters.int_type)
             case Op("fast_tanh", (value,)):
-                return call("kl.fast_tanh", self.tensor(value), self._parameters.constant("HAS_TANH", "gpu.capability >= 75"))
+                return call(
+                    "kl.fast_tanh", self.tensor(value), self._parameters.constant("HAS_TANH", "gpu.capability >= 75")
+                )
         return super()._render(node)

@@ -60,7 +60,9 @@ def columns(start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.t
     """`start + lanes` across a product. Left alone, the compiler would keep every lane in a register of its own."""
     lane = lanes(COUNT, 1, LAYOUT, gl.int32)
     # Bits 1 and 2 are all that differ between threads. The move hides that they never change.
-    own = gl.inline_asm_elementwise("mov.b32 $0, $1; // $2", "=r,r,r", [lane & 6, start.to(gl.int32)], gl.int32, True, 1)
+    own = gl.inline_asm_elementwise(
+        "mov.b32 $0, $1; // $2", "=r,r,r", [lane & 6, start.to(gl.int32)], gl.int32, True, 1
+    )
     return start + own + (lane & ~6)
 
 
@@ -143,7 +145,9 @@ def release(queue: gl.tuple, number: gl.tensor) -> None:
 @gluon.jit
 def hold_back(number: gl.tensor) -> None:
     """A branch that is never taken. The assembler would otherwise move the next wait above the work before it."""
-    NEVER: gl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $1, 0; @!p bra.uni on; back: nanosleep.u32 1; bra.uni back; on: } // $0"
+    NEVER: gl.constexpr = (
+        "{ .reg .pred p; setp.lt.s32 p, $1, 0; @!p bra.uni on; back: nanosleep.u32 1; bra.uni back; on: } // $0"
+    )
     gl.inline_asm_elementwise(NEVER, "=r,r", [number], gl.int32, is_pure=False, pack=1)
 
 

@@ -1,15 +1,24 @@
 """The stream schedule: a product, a score made from it, and a sum of values weighted by that score."""
 
-from kdsl.schedules.plan import Variant
+from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stream.lowering import lower
 from kdsl.schedules.stream.roles import find_roles
 from kdsl.schedules.stream.space import hopper_variant, portable_variant
+from kdsl.semantics.expr import walk
+from kdsl.semantics.kernel import expressions_of
 
 
 def stream_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
-    roles = find_roles(equations, rewriter)
-    if roles is None:
-        return []
-    stream = lower(roles, rewriter)
+    try:
+        roles = find_roles(equations, rewriter)
+        if roles is None:
+            return []
+        stream = lower(roles, rewriter)
+    except Missed as missed:
+        # A reducer that `attend` or `argmax` was turned into has no line of its own.
+        written = (node for node in walk(*expressions_of(equations)) if node in rewriter.origins)
+        raise Missed(
+            next((node for node in written if missed.node in walk(node)), missed.node), missed.reason
+        ) from None
     return [portable_variant(stream, rewriter), *filter(None, [hopper_variant(stream, rewriter)])]

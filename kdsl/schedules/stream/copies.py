@@ -24,7 +24,9 @@ def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
     return {piece.key: piece.feature for piece in pieces} | values
 
 
-def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula], prover: Prover) -> dict[Expr, Copy]:
+def find_copies(
+    stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula], prover: Prover
+) -> dict[Expr, Copy]:
     """For all of the operands, or else for none."""
     if stream.has_holes or stream.live is not TRUE:
         return {}

@@ -84,7 +84,9 @@ def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
 def by_reciprocal(node: Expr) -> Expr:
     """One division for each row of a softmax, not for each element. Its total is 0, or at least about 1."""
     match node:
-        case Op("/", (weighted, Reduce("sum_of_exp", value=reducers.UNWEIGHTED) as total)) if total.axes < weighted.axes:
+        case Op("/", (weighted, Reduce("sum_of_exp", value=reducers.UNWEIGHTED) as total)) if (
+            total.axes < weighted.axes
+        ):
             return Op("*", (weighted, Op("/", (UNSCALED, total))))
     return node
 

@@ -122,7 +122,9 @@ class _Lowering:
             index = new.indices[0]
             taken = {self._dimension(each) for each in new.axes} - {None}
             if len(new.indices) > 1 or not index.is_rectangular or len(taken) > 1:
-                raise Missed(old, "beside the scores, a reducer must run over one plain range, for each row or each key")
+                raise Missed(
+                    old, "beside the scores, a reducer must run over one plain range, for each row or each key"
+                )
             if index in self._roles.features and taken == {0}:
                 return self._moved(old, new)
             if any(each in self._own and index in each.axes for each in walk(old.body)):
@@ -149,7 +151,9 @@ class _Lowering:
         roles = self._roles
         outer = set(roles.equations[0].indices) - set(roles.features)
         indices = (*roles.batch, self._row, *(index for index in equation.indices if index not in outer))
-        uneven = [g for g in roles.groups if polynomial(g.batch.hi) * polynomial(g.members.hi) != polynomial(g.index.hi)]
+        uneven = [
+            g for g in roles.groups if polynomial(g.batch.hi) * polynomial(g.members.hi) != polynomial(g.index.hi)
+        ]
         predicate = build.all_of((*(build.op("<", g.index, g.index.hi) for g in uneven), equation.predicate))
         bare = replace(equation, indices=(), predicate=predicate)
         return replace(map_equation(bare, lambda part: self._with_held_reducers(self._tiled(part))), indices=indices)
@@ -188,7 +192,9 @@ class _Lowering:
         (index,), (query, key) = node.indices, node.body.children
         pieces = []
         for feature in (replace(index, tag=_MAIN), replace(index, name=f"{index.name}_rest", tag=_REST)):
-            sides = (self._inside(self._rewriter.substitute(side, {index: feature}), self._key) for side in (query, key))
+            sides = (
+                self._inside(self._rewriter.substitute(side, {index: feature}), self._key) for side in (query, key)
+            )
             pieces.append(Piece(feature, *sides))
         return Dot(_reducer(self._inside(node, self._column)), *pieces)
 
@@ -201,7 +207,9 @@ class _Lowering:
             scale, rest = split_scale(lowered, frozenset((self._row, self._column, *self._held)), self._rewriter)
             peak = _reducer(self._tiled(reducers.maximum_of(members[0])))
             yield Weights(rest, scale, tuple(map(self._sum, members)), peak, may_round)
-        others = [each for each in loops if each.kind != "sum_of_exp" and not (each.kind == "max" and each.body in scores)]
+        others = [
+            each for each in loops if each.kind != "sum_of_exp" and not (each.kind == "max" and each.body in scores)
+        ]
         for kind, weight in dict.fromkeys((each.kind, weight_of(each)) for each in others):
             members = [each for each in others if (each.kind, weight_of(each)) == (kind, weight)]
             yield Weights(self._inside(weight, self._column), UNSCALED, tuple(map(self._sum, members)))
@@ -225,7 +233,9 @@ class _Lowering:
         owner = next((each for each in self._roles.batch if each in column.lo.axes), None)
         count = "1" if owner is None else formula(segments.count if segments else owner.hi)
         for node in walk(*(part for each in self._roles.loops for part in each.children)):
-            for subscript, size in zip(node.subscripts, node.tensor.shape, strict=True) if isinstance(node, Load) else ():
+            for subscript, size in (
+                zip(node.subscripts, node.tensor.shape, strict=True) if isinstance(node, Load) else ()
+            ):
                 match subscript:
                     case _ if subscript is column:
                         return f"max({operand(size)} // max({count}, 1), 1)"

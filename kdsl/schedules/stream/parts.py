@@ -35,13 +35,19 @@ def split_keys(roles: Roles, segments: Segments | None, rewriter: Rewriter) -> P
         if reducer not in stores:
             indices = (*outer, *(index for index in roles.features if index in reducer.axes))
             axes = [index for index in indices if segments is None or index is not segments.batch]
-            shape = (segments.total if segments and i in ragged else reducers.points_in(i, rewriter.prover) for i in axes)
+            shape = (
+                segments.total if segments and i in ragged else reducers.points_in(i, rewriter.prover) for i in axes
+            )
             kind = "peak" if reducer.kind == "max" else "total" if len(indices) == len(outer) else "acc"
             name = f"partial_{kind}"
             count = sum(name in each.target.name for each in stores.values())
-            tensor = Tensor(rewriter.fresh_name(f"{name}{count or ''}"), Element.fixed("f32"), (part.hi, *shape), "scratch")
+            tensor = Tensor(
+                rewriter.fresh_name(f"{name}{count or ''}"), Element.fixed("f32"), (part.hi, *shape), "scratch"
+            )
             subscripts = (part, *(each if each in ragged else build.op("-", each, each.lo) for each in axes))
-            stores[reducer] = Equation(tensor, subscripts, reducer, (part, *indices), TRUE, False, roles.equations[0].span)
+            stores[reducer] = Equation(
+                tensor, subscripts, reducer, (part, *indices), TRUE, False, roles.equations[0].span
+            )
         return Load(stores[reducer].target, (every, *stores[reducer].subscripts[1:]))
 
     def merged(reducer: Expr) -> Expr:

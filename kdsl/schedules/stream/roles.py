@@ -190,7 +190,9 @@ def _check_writes(equations: Equations, stream: Reduce) -> None:
 
 def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, ...]:
     """An output's last index that the weights do not have. Any others are left to the batch."""
-    scored = frozenset().union(*(weight_of(each).reach | each.predicate.reach | each.indices[0].reach for each in loops))
+    scored = frozenset().union(
+        *(weight_of(each).reach | each.predicate.reach | each.indices[0].reach for each in loops)
+    )
     found = [index for each in equations for index in _in_memory_order(each) if index not in scored]
     features = []
     for loop in loops:

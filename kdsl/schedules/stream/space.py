@@ -48,7 +48,9 @@ def shared_keys(stream: Stream, tiles: dict[Index, Formula]) -> dict[Expr, tuple
         feature, other = product.feature, dot.main.feature
         assert feature is not None and product.value is not None
         if feature.lo is other.lo and substitute(product.value, {feature: other}) is dot.main.key:
-            is_same = f"{tiles[feature]} == {tiles[other]} and {extent(feature)} == min({extent(other)}, {tiles[other]})"
+            is_same = (
+                f"{tiles[feature]} == {tiles[other]} and {extent(feature)} == min({extent(other)}, {tiles[other]})"
+            )
             found[product.value] = dot.main.key, is_same
     return found
 
@@ -63,14 +65,22 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     launches, merge_knobs = with_merges(launch, stream.parts.merges if stream.parts else (), rewriter, width=128)
     launches = (launches[0], *(replace(each, when=f"{parts} > 1") for each in launches[1:]))
     is_split = build.op(">", stream.parts.index.hi, ONE) if stream.parts else TRUE
-    scratch = [Scratch(replace(each.target, condition=is_split)) for each in stream.parts.stores] if stream.parts else []
+    scratch = (
+        [Scratch(replace(each.target, condition=is_split)) for each in stream.parts.stores] if stream.parts else []
+    )
 
     busy = f"max({times((batches, f'tiles({_ROWS}, {rows})', _segment_count(stream)))}, 1)"
     room = f"(gpu.shared_bytes * 7 // 8 - {rows} * {_QUERY_BYTES})"
     least = "32" if _is_one_byte(stream) else "16"
     knobs = [
-        KnobRange(rows, (16, 32, 64, 128, 256), f"fit({_ROWS}, min(64, 16384 // {_WIDTH}, gpu.shared_bytes // (4 * {_QUERY_BYTES})))"),
-        KnobRange(columns, (16, 32, 64, 128, 256), f"max(fit({_COLUMNS}, min(64, {room} // (2 * {_KEY_BYTES}))), {least})"),
+        KnobRange(
+            rows,
+            (16, 32, 64, 128, 256),
+            f"fit({_ROWS}, min(64, 16384 // {_WIDTH}, gpu.shared_bytes // (4 * {_QUERY_BYTES})))",
+        ),
+        KnobRange(
+            columns, (16, 32, 64, 128, 256), f"max(fit({_COLUMNS}, min(64, {room} // (2 * {_KEY_BYTES}))), {least})"
+        ),
         KnobRange("warps", (1, 2, 4, 8, 16), "4"),
         KnobRange("stages", (1, 2, 3, 4, 5), f"max(min(3, {room} // ({columns} * {_KEY_BYTES})), 1)"),
         _group_knob(),
@@ -106,7 +116,11 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
             f"{rows} < 64 or config.warps >= 4",
             f"{rows} * {_QUERY_BYTES} + max(config.stages - 1, 1) * {columns} * {_KEY_BYTES} <= gpu.shared_bytes",
             f"config.group == 1 or config.group < 8 * {batches}",
-            *([f"{parts} == 1 or ({parts} * {busy} <= 32 * gpu.sms and {parts} * {columns} <= {_COLUMNS})"] if stream.parts else []),
+            *(
+                [f"{parts} == 1 or ({parts} * {busy} <= 32 * gpu.sms and {parts} * {columns} <= {_COLUMNS})"]
+                if stream.parts
+                else []
+            ),
             *([f"{parts} > 1 or config.overlap != 'within'"] if stream.parts else []),
             *([f"{parts} > 1 or config.merge == 128"] if any(knob.name == "merge" for knob in merge_knobs) else []),
         ),
@@ -126,7 +140,10 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         return None
     features = {dot.main.query: dot.main.feature, **streamed_operands(stream, with_rest=False)}
     loads = [stored_operand(each) for each in features]
-    if any(load is None or load.subscripts[-1] is not feature for load, feature in zip(loads, features.values(), strict=True)):
+    if any(
+        load is None or load.subscripts[-1] is not feature
+        for load, feature in zip(loads, features.values(), strict=True)
+    ):
         return None
     tensors = list(dict.fromkeys(load.tensor for load in loads if load))
     elements = [*map(element_of, features), *(each.element for each in tensors)]
@@ -148,7 +165,10 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         + "".join(f" and {stride_of(each, place)} % 16 == 0" for place in range(len(each.shape) - 1))
         for each in tensors
     ]
-    sizes = [f"32 <= {extent(each)} and {extent(each)} <= 256 and ({extent(each)}) % 16 == 0" for each in dict.fromkeys(features.values())]
+    sizes = [
+        f"32 <= {extent(each)} and {extent(each)} <= 256 and ({extent(each)}) % 16 == 0"
+        for each in dict.fromkeys(features.values())
+    ]
     queue = f"config.stages * {columns} * {_KEY_BYTES} + {_HOPPER_ROWS} * {_WIDTH} * 2 + {_HOPPER_SPARE_BYTES}"
     return Variant(
         "hopper",
@@ -165,9 +185,15 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             *overlap,
         ),
         _terms(stream, tiles, with_rest=False)
-        | {"stream.query_slots": f"min(2, (gpu.shared_bytes - ({queue.replace(f'{_WIDTH} * 2', f'min({_WIDTH}, 128) * 2')})) // ({_HOPPER_ROWS} * {_QUERY_BYTES}))"},
+        | {
+            "stream.query_slots": f"min(2, (gpu.shared_bytes - ({queue.replace(f'{_WIDTH} * 2', f'min({_WIDTH}, 128) * 2')})) // ({_HOPPER_ROWS} * {_QUERY_BYTES}))"
+        },
         ("stream.query_slots >= 1", f"2 * {_WIDTH} + 3 * {columns} <= 768", *_loads_are_legal(copies, "True")),
-        (f"{_ROWS} >= 32", f"{columns} >= 64 or {_WIDTH} > 128", f"config.group == 1 or config.group < 8 * {batch_count(stream)}"),
+        (
+            f"{_ROWS} >= 32",
+            f"{columns} >= 64 or {_WIDTH} > 128",
+            f"config.group == 1 or config.group < 8 * {batch_count(stream)}",
+        ),
         "False",
         " and ".join(
             (
@@ -184,7 +210,9 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
 
 
 def _row_knob(stream: Stream) -> str:
-    return knob_name(f"tile.{stream.rows.indices[0].name.removesuffix('_member')}" if stream.rows.indices else "tile.row")
+    return knob_name(
+        f"tile.{stream.rows.indices[0].name.removesuffix('_member')}" if stream.rows.indices else "tile.row"
+    )
 
 
 def _split_knob(stream: Stream) -> Formula:
@@ -222,7 +250,11 @@ def _tiles(stream: Stream, rows: Formula, columns: Formula, with_rest: bool) -> 
         tiles[stream.spans.scan.index] = str(_SCANNED_AT_ONCE)
     for dot in stream.dots:
         size = extent(dot.main.feature)
-        least = "16" if type_bytes(element_of(dot.main.query)) in ("2", "4") else f"max(32 // {type_bytes(element_of(dot.main.query))}, 16)"
+        least = (
+            "16"
+            if type_bytes(element_of(dot.main.query)) in ("2", "4")
+            else f"max(32 // {type_bytes(element_of(dot.main.query))}, 16)"
+        )
         tiles[dot.main.feature] = f"main_tile({size}, {least})" if with_rest else f"next_power_of_2({size})"
         tiles[dot.rest.feature] = f"rest_tile({size}, {least})" if with_rest else "0"
     return tiles

@@ -60,7 +60,9 @@ class RowTile:
         rise = direction(node, self.indices, self.prover)
         if rise is None:
             return Reduce("max" if greatest else "min", (self.each,), TRUE, self.at_each(node))
-        return substitute(node, {self.indices[0]: self.last if (rise > 0) == greatest else self.first}) if rise else node
+        return (
+            substitute(node, {self.indices[0]: self.last if (rise > 0) == greatest else self.first}) if rise else node
+        )
 
 
 def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> Spans:

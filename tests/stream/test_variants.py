@@ -1,0 +1,76 @@
+"""Attention that nobody wrote a template for lands on the stream schedule, and is right there."""
+
+import re
+
+import pytest
+
+from kdsl.schedules import plan_kernel
+from kdsl.semantics import load_text
+from tests.building import ROOT, stock
+from tests.schedules.exercising import scattered, watched, wide
+from tests.stream.support import SPLIT, configuration, made_up, portable_configurations
+
+TEXT = (ROOT / "tests/stream/variants.kspec").read_text(encoding="utf-8")
+NAMES = re.findall(r"^kernel (\w+)", TEXT, re.MULTILINE)
+COMPILED = ("sinks_and_window", "padded", "block_sparse", "normalised", "two_passes", "all_in_fp8", "decayed")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_variant(build, device, name):
+    built = build(TEXT)
+    kernel = built.program.kernel(name)
+    inputs = made_up(kernel, device)
+    trial = built.trial(name, inputs)
+    with watched(device):
+        assert [trial.mismatch(config) for config in portable_configurations(trial)] == [None] * 3
+    if device == "cpu" and name in COMPILED:
+        built.compile(name, inputs)
+
+
+@pytest.mark.parametrize("name", ["paged_attention", "varlen_attention", "document_attention"])
+def test_any_strides_and_64_bit_addresses(device, name):
+    trial = stock().trial(name, scattered(made_up(stock().program.kernel(name), device, case=1)))
+    with wide(), watched(device):
+        assert trial.mismatch(configuration(trial, "stream", SPLIT)) is None
+
+
+@pytest.mark.parametrize(
+    ("group", "keys", "values"), [(7, 80, 80), (1, 96, 64), (2, 32, 32), (4, 192, 128), (2, 256, 256), (3, 8, 3)]
+)
+def test_head_sizes(device, group, keys, values):
+    inputs = made_up(stock().program.kernel("attention"), device, B=1, I=21, R=group, D=keys, E=values)
+    trial = stock().trial("attention", inputs)
+    with watched(device):
+        for loads in ("tma", "pointers"):
+            assert trial.mismatch(configuration(trial, "stream", {"loads": loads})) is None
+
+
+@pytest.mark.parametrize(("keys", "values"), [(576, 512), (80, 64), (80, 48)])
+def test_a_value_that_is_part_of_its_key(device, keys, values):
+    inputs = made_up(stock().program.kernel("latent_decode"), device, D=keys, E=values) | {"scale": 0.05}
+    trial = stock().trial("latent_decode", inputs)
+    assert [trial.mismatch(config) for config in portable_configurations(trial)] == [None] * 3
+
+
+def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
+    trial = stock().trial("attention", made_up(stock().program.kernel("attention"), device, B=1, I=2, J=3, D=1100))
+    config = trial.built.choose(trial.binding).config
+    assert (config["variant"], trial.mismatch(config)) == ("looped", None)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "lines", "reason"),
+    [
+        ("o: i32[I]", "o[i] = argmax(j: s)", "no argmax"),
+        ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
+        ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e])", "the same domain"),
+    ],
+)
+def test_a_near_miss_says_why(outputs, lines, reason):
+    text = f"""kernel near(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> ({outputs}):
+    let s = sum(d: q[i, d] * k[j, d])
+    {lines}
+"""
+    (warning,) = plan_kernel(load_text(text).kernel("near")).warnings
+    assert reason in str(warning)
+    assert lines in str(warning)
