@@ -251,6 +251,20 @@ def masked_attention(q, k, v, mask, scale=None, cap=None):
 
 
 @model
+def document_attention(q, k, v, document, scale=None, causal=True):
+    same = document[:, :, None] == document[:, None]
+    return masked_attention(q, k, v, same.tril() if causal else same, scale)
+
+
+@model
+def sigmoid_attention(q, k, v, scale=None, bias=None, causal=True):
+    k, v = (each.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+    scores = q.float() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    weights = (scores + (-math.log(k.shape[2]) if bias is None else bias)).sigmoid().to(q.dtype).float()
+    return {"o": ((weights.tril(k.shape[2] - q.shape[2]) if causal else weights) @ v).to(q.dtype)}
+
+
+@model
 def varlen_attention(q, k, v, cu_q, cu_k, scale=None, causal=True, window=None, cap=None, slope=None, ahead=None):
     o = q.new_zeros(*q.shape[:2], v.shape[-1])
     for queries, keys in zip(itertools.pairwise(cu_q.tolist()), itertools.pairwise(cu_k.tolist()), strict=True):

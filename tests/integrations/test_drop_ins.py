@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kdsl.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func
 from kdsl.integrations.vllm import unified_attention
+from tests.test_docs import blocks
 
 SLOPES = torch.tensor([0.5, 0.1, 0.25, 0.0])
 FLASH_OPTIONS = [
@@ -166,3 +167,9 @@ def test_no_layout_is_copied():
         "aten.full_like",
         "aten.transpose",
     }
+
+
+def test_the_manuals_examples_run():
+    namespace = {}
+    exec("\n".join(blocks("docs/pytorch.md", "python")), namespace)
+    assert (namespace["y"].shape, namespace["o"].shape) == ((3, 32), (2, 9, 4, 32))

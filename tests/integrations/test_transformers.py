@@ -116,6 +116,8 @@ def test_a_real_model_gives_the_same_greedy_tokens(device):
     except OSError as failure:
         pytest.skip(f"cannot download {name}: {failure}")
     tokens = tokenizer(["One, two,", "Paris is"], padding=True, return_tensors="pt").to(device)
-    count = 2 if device == "cpu" else 32
+    count = 32
+    if device == "cpu":  # the interpreter takes minutes for a token of the whole model
+        count, model.config.num_hidden_layers, model.model.layers = 2, 1, model.model.layers[:1]
     wanted = generate(model, tokens, count)
     torch.testing.assert_close(generate(patch(model), tokens, count), wanted, rtol=1e-3, atol=1e-3)

@@ -82,3 +82,12 @@ def test_warm_and_compiled_calls_are_checked_but_only_inside_the_block(build):
             with pytest.raises(ValueError, match=r"outside 0\.\.3, at n = 2, where by is 1"):
                 function(x, 1)
         assert function(x, 1)[:2].equal(x[:2])
+
+
+@pytest.mark.gpu
+def test_a_capture_is_refused():
+    x = torch.ones(2, 8, device="cuda")
+    with kdsl.checked(), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        doubled = 2 * x
+        with pytest.raises(RuntimeError, match="no CUDA graph can capture it"):
+            kernels.softmax(doubled)
