@@ -17,6 +17,7 @@ _PATIENCE = 96  # candidates without a gain, after which the model search ends
 _GAIN = 0.005
 _SLOWEST = 2.0  # times the best; the model need not learn how bad the bad ones are
 _LEADERS, _WANDERS, _DRAWS = 4, 60, 20
+_SHUFFLED_AT_ONCE = 100_000
 _MISSES = 200  # draws in a row that give nothing new, after which a space counts as used up
 
 
@@ -68,12 +69,19 @@ class Search:
 
 
 class ExhaustiveSearch(Search):
+    """In shuffled order, so that a run that its budget cuts short is still a fair sample."""
+
     def __init__(self, space: Space, seeds: Iterable[Config] = (), seed: int = 0) -> None:
         super().__init__(space, seeds, seed)
-        self._rest = iter(space)
+        self._rest = self._shuffled()
 
     def _propose(self) -> Iterator[Config]:
         return self._rest
+
+    def _shuffled(self) -> Iterator[Config]:
+        everything = iter(self.space)
+        while some := list(itertools.islice(everything, _SHUFFLED_AT_ONCE)):
+            yield from self._rng.sample(some, len(some))
 
 
 class RandomSearch(Search):

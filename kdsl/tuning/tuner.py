@@ -122,7 +122,7 @@ class Tuner:
         if len(self._waiting) <= (pool.size if pool else 0):
             for config in self._search.ask(_BATCH):
                 steps = self._built.launches(self._binding, config).steps if pool else ()
-                deadline = DEFAULT_DEADLINE if config == self._space.default else COMPILE_DEADLINE
+                deadline = DEFAULT_DEADLINE if config in self._space.defaults else COMPILE_DEADLINE
                 compiles = [pool.submit(step.request, device, deadline) for step in steps if pool]
                 self._waiting.append(_Candidate(config, [step.request for step in steps], deadline, compiles))
         return bool(self._waiting)
