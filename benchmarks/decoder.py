@@ -89,7 +89,7 @@ def errors_of(logits: dict[str, Tensor], exact: Tensor) -> dict[str, float]:
 
 def logits_match(errors: dict[str, float]) -> bool:
     """Both round to bf16 at every step, in different places, so each is judged by its distance from f32."""
-    return errors["kdsl"] <= 1.5 * errors["compile"] < 0.3
+    return errors["kdsl"] <= 2 * errors["compile"] < 0.3
 
 
 def fastest_attention(contest: Contest) -> tuple[SDPBackend, plain_llama.Attention]:

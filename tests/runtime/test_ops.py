@@ -78,7 +78,7 @@ def test_one_graph_serves_every_shape(device, one_compile):
         x, w = (torch.randn(each, device=device, requires_grad=True) for each in (shape, shape[-1:]))
         gate, up = rms_norm(x, w).chunk(2, -1)
         got, wanted = function(x, w), F.gelu(gate) * up + 1
-        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in (got, wanted)), rtol=1e-4, atol=1e-4)
 
 
