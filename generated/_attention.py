@@ -113,14 +113,14 @@ def attention_stream(
     bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
     j_lo = tl.cast(bound_8, INT)
     j_hi = tl.cast(bound_7, INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
     j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
     bound_9 = tl.minimum(J, bound) if causal else J
     bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
     bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
     j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
     value = cap if HAS_CAP else scale
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
 
@@ -147,7 +147,7 @@ def attention_stream(
         k_ptrs = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = k_desc.load(kl.clipped_rows((b, h_group), start, end, J, 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         product = kl.dot(q, k.T, None, F32)
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
@@ -155,22 +155,23 @@ def attention_stream(
             k_ptrs_2 = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k_rest = k_desc_2.load(kl.clipped_rows((b, h_group), start, end, J, BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
             product = kl.dot(q_rest, k_rest.T, product, F32)
         value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-        value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
         score = value_3
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
-            seen = (j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end))
+            seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product, start)
         v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
-        v = v_desc.load(kl.clipped_rows((b, h_group), start, end, J, 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
@@ -278,24 +279,24 @@ def attention_stream_merge_2(
 
 @gluon.jit
 def attention_hopper_load(
-    queries, keys, values,
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
+    board, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
     lse_stride_1, lse_stride_2,
-    row_tiles, batch_count, group, h_group_count, I, J, E, D,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_LSE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, I, J, D, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
     TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
-    """Keeps the queues full."""
-    number = 0
-    for turn in range(hopper.turns(row_tiles * batch_count)):
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+    """Finds each tile's keys, and keeps the queues full."""
+    work, turn, task, number = gl.program_id(0), 0, 0, 0
+    while work < row_tiles * batch_count:
+        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
         b = element // h_group_count
         h_group = element % h_group_count
         row_start = tile * BLOCK_TILE_ROW
@@ -317,7 +318,8 @@ def attention_hopper_load(
         j_lo = tl.cast(bound_8, INT)
         j_hi = tl.cast(bound_7, INT)
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+        hopper.post(board, task, (steps, row_start, row_count, b, h_group, j_lo, j_hi))
         for HALF in gl.static_range(2):
             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -329,12 +331,12 @@ def attention_hopper_load(
             row_mask = row < row_count
             d_mask = (d < D) | EVEN_D
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-            hopper.gather(queries, 2 * turn + HALF, q_ptrs, row_mask & d_mask)
+            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
         for step in range(steps):
             start, end = j_lo + step * BLOCK_J, j_hi
             if TMA:
-                hopper.copy(keys, number, k_desc, kl.clipped_rows((b, h_group), start, end, J, 0))
-                hopper.copy(values, number, v_desc, kl.clipped_rows((b, h_group), start, end, J, 0))
+                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
+                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
             else:
                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
                 d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
@@ -347,60 +349,51 @@ def attention_hopper_load(
                 v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
                 hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
             number += 1
+        task += 1
+        turn += 1
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
+    hopper.post(board, task, (0,))  # no steps: the end
 
 
 @gluon.jit
 def attention_hopper_compute(
-    HALF: tl.constexpr, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
+    HALF: tl.constexpr, board, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
     lse_stride_1, lse_stride_2,
-    row_tiles, batch_count, group, h_group_count, I, J, E, D,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_LSE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, I, J, D, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
     TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    turns = hopper.turns(row_tiles * batch_count)
-    number = 0
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, TMA), 0)
-    for turn in range(turns):
+    task, number = 0, 0
+    note = hopper.read(board, 0, 7)
+    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
+    while note[0] > 0:
         hopper.release(keys, number)
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
-        b = element // h_group_count
-        h_group = element % h_group_count
-        row_start = tile * BLOCK_TILE_ROW
-        row_count = tl.cast(I * R, INT)
-        i_first = row_start // R
-        bound = J + i_first + 1 - I
+        steps, row_start, row_count, b, h_group, j_lo, j_hi = note
+        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+        bound = J + i_last + 1 - I
         window_2 = window.to(tl.int64)
+        j_inner_lo = tl.maximum(0, bound - window_2) if HAS_WINDOW else 0
         ahead_2 = ahead.to(tl.int64)
         condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
         condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = J + i_last + 1 - I
+        i_first = row_start // R
+        bound_2 = J + i_first + 1 - I
         bound_3 = tl.minimum(J, bound_2) if causal else J
         bound_4 = ahead_2 + J
-        bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+        bound_5 = tl.minimum(bound_3, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_3
         bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
-        bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
-        j_lo = tl.cast(bound_8, INT)
-        j_hi = tl.cast(bound_7, INT)
-        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
-        bound_9 = tl.minimum(J, bound) if causal else J
-        bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
-        bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
-        j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        j_inner_hi = tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6)
         value = cap if HAS_CAP else scale
         sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
@@ -429,14 +422,16 @@ def attention_hopper_compute(
         acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
         start, end = j_lo, j_hi
         value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-        j = hopper.columns(start, BLOCK_J, SCORES)
-        value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+        j_near = hopper.near(start, BLOCK_J, SCORES)
+        j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+        value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
         score = value_3
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_2 = hopper.columns(start, BLOCK_J, SCORES)
+            j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+            j = j_near_2 + hopper.far(BLOCK_J, SCORES)
 
             # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
-            seen = (j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end))
+            seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -444,21 +439,23 @@ def attention_hopper_compute(
         total = total * rescale + tl.sum(score, 1)
         weights = hopper.as_operand(score, T, SUMS)
         for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, TMA, False)
+            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
             acc *= hopper.as_rows(rescale, SUMS)[:, None]
             summing = hopper.start_sums(weights, values, number, acc, TMA)
             product = hopper.finish(scoring, 1)
             hopper.release(keys, number + 1)
             start, end = j_lo + step * BLOCK_J, j_hi
             value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-            j = hopper.columns(start, BLOCK_J, SCORES)
-            value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+            j_near = hopper.near(start, BLOCK_J, SCORES)
+            j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+            value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
             score = value_3
             if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j_2 = hopper.columns(start, BLOCK_J, SCORES)
+                j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+                j = j_near_2 + hopper.far(BLOCK_J, SCORES)
 
                 # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
-                seen = (j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end))
+                seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
@@ -471,11 +468,12 @@ def attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             number += 1
 
-        hopper.release(queries, 2 * turn + HALF)
+        hopper.release(queries, 2 * task + HALF)
         acc *= hopper.as_rows(rescale, SUMS)[:, None]
         last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        has_next = turn + 1 < turns
-        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, TMA)
+        task += 1
+        note = hopper.read(board, task, 7)
+        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
         number += 1
@@ -514,20 +512,21 @@ def attention_hopper_compute(
 
 @gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "J"])
 def attention_hopper(
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
     lse_stride_1, lse_stride_2,
-    row_tiles, batch_count, group, h_group_count, I, J, E, D,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_LSE: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, I, J, D, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
     TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
-    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o, lse."""
+    """One warp group loads, and two compute, working out weights while their products run. Writes o, lse."""
+    board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
@@ -535,31 +534,31 @@ def attention_hopper(
     gl.warp_specialize(
         [
             (attention_hopper_load, (
-                queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, window, ahead, cap, scale,
-                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles, batch_count, group, h_group_count,
-                I, J, E, D, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E,
-                HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, HAS_LSE, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER,
-                OVERLAP, k_desc, v_desc,
+                board, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, window,
+                ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0,
+                o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles,
+                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD,
+                causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T,
+                HAS_LSE, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (attention_hopper_compute, (
-                0, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, window, ahead, cap, scale,
-                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles, batch_count, group, h_group_count,
-                I, J, E, D, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E,
-                HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, HAS_LSE, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER,
-                OVERLAP, k_desc, v_desc,
+                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+                window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0,
+                o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles,
+                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD,
+                causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T,
+                HAS_LSE, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (attention_hopper_compute, (
-                1, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, window, ahead, cap, scale,
-                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles, batch_count, group, h_group_count,
-                I, J, E, D, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E,
-                HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, HAS_LSE, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER,
-                OVERLAP, k_desc, v_desc,
+                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+                window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0,
+                o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles,
+                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD,
+                causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T,
+                HAS_LSE, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
         ],
         [4, 4],
@@ -678,7 +677,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="cac2433a2abd",
+    code="98fb943994a1",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -715,13 +714,13 @@ KERNEL = runtime.Kernel(
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
-                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and stream.describable else 'pointers'"),
-                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms else 1"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
@@ -731,28 +730,27 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- J * stride2.k) * bytes.k % 16 == 0 and describable(J + 1, stride2.k, bytes.k) and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k) and describable(J, stride2.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- J * stride2.v) * bytes.v % 16 == 0 and describable(J + 1, stride2.v, bytes.v) and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v) and describable(J, stride2.v, bytes.v)"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
-                "config.loads == 'pointers' or (gpu.tma and stream.describable)",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows) * 1)",
-                "tile.i >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.i <= max(16, next_power_of_2(stream.rows))",
+                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.i * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
-                "config.warps * gpu.warp_size <= max(tile.i * 4, 128, tile.i * stream.width // 32)",
+                "config.warps * gpu.warp_size <= max(tile.i * 2, 128, tile.i * stream.width // 32)",
                 "tile.i < 64 or config.warps >= 4",
-                "tile.i * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
-                "split.j > 1 or config.overlap != 'within'",
-                "split.j > 1 or config.merge == 128",
+                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
@@ -778,28 +776,22 @@ KERNEL = runtime.Kernel(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
-                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("J + 1", "B", "G", "J", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "main_tile(D, 16)"), "- J * stride2.k"),
-                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("J + 1", "B", "G", "J", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "rest_tile(D, 16)"), "- J * stride2.k"),
-                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("J + 1", "B", "G", "J", "E"), ("stride2.v", "stride4.v", "stride3.v", "stride2.v", "stride1.v"), ("1", "1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- J * stride2.v"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "main_tile(D, 16)"), "0"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "rest_tile(D, 16)"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                 ),
                 runtime.Launch(
                     attention_stream_merge,
-                    programs="(tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
-                    warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
+                    programs="(tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "G", "R",
-                        "tiles(I, fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "I", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
-                        "E", "split.j", "dtype(call.int)",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(I, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))",
-                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
+                        "tiles(G * R, 1)", "G", "R", "tiles(I, 1)", "I",
+                        "tiles(E, fit(E, config.merge))", "E", "split.j", "dtype(call.int)", "1", "1",
+                        "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -807,21 +799,15 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     attention_stream_merge_2,
-                    programs="(tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 and with_lse else 0",
-                    warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
+                    programs="(tiles(B, 1) * tiles(G * R, 1) * tiles(I, fit(I, config.merge))) if split.j > 1 and with_lse else 0",
+                    warps="fit(8, split.j * fit(I, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("lse", "partial_peak", "partial_total"),
                     scalars=(),
                     values=(
-                        "B",
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "G", "R",
-                        "tiles(I, fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))", "I",
-                        "split.j", "dtype(call.int)",
-                        "fit(B, 4096 // (next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(I, min(4096 // (next_power_of_2(split.j)), config.merge))",
-                        "divides(fit(I, min(4096 // (next_power_of_2(split.j)), config.merge)), I)",
+                        "B", "tiles(G * R, 1)", "G", "R", "tiles(I, fit(I, config.merge))", "I",
+                        "split.j", "dtype(call.int)", "1", "1", "fit(I, config.merge)",
+                        "divides(fit(I, config.merge), I)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
                         "config.overlap", "with_lse",
                     ),
@@ -830,16 +816,16 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
             preferred="False",
             needs_table=True,
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if True and stream.describable else 'pointers'"),
+                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1) > 4 * gpu.sms else 'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -848,39 +834,43 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- J * stride2.k) * bytes.k % 16 == 0 and describable(J + 1, stride2.k, bytes.k) and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k) and describable(J, stride2.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- J * stride2.v) * bytes.v % 16 == 0 and describable(J + 1, stride2.v, bytes.v) and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v) and describable(J, stride2.v, bytes.v)"),
-                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 768",
-                "config.loads == 'pointers' or (True and stream.describable)",
+                "2 * stream.width + 3 * tile.j <= 896",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
             ),
+            scratch=(
+                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
                     attention_hopper,
-                    programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms) if config.grid == 'persistent' else tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)",
+                    programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "slope", "o", "lse"),
+                    tensors=("q", "k", "v", "slope", "o", "lse", "claimed"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "I", "J", "E", "D", "dtype(call.int)", "128", "R", "64", "given.window",
-                        "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
-                        "given.cap", "gpu.capability >= 75", "dtype(T)",
-                        "max(next_power_of_2(E), 16) <= E", "with_lse", "next_power_of_2(D)",
-                        "next_power_of_2(D) <= D", "config.stages", "stream.query_slots",
-                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
+                        "I", "J", "D", "E", "dtype(call.int)", "128", "R", "given.window",
+                        "given.ahead", "causal", "tile.j", "64", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16) <= E", "given.slope", "given.cap",
+                        "gpu.capability >= 75", "dtype(T)", "with_lse", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.loads == 'tma'",
+                        "config.weights == 'under'", "config.overlap",
                     ),
                     descriptors=(
-                        runtime.Descriptor("k", "config.loads == 'tma'", ("J + 1", "B", "G", "J", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "next_power_of_2(D)"), "- J * stride2.k"),
-                        runtime.Descriptor("v", "config.loads == 'tma'", ("J + 1", "B", "G", "J", "E"), ("stride2.v", "stride4.v", "stride3.v", "stride2.v", "stride1.v"), ("1", "1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- J * stride2.v"),
+                        runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                     options=(
                         ("maxnreg", "168"),

@@ -50,8 +50,8 @@ def block_scaled_linear_split_partials(
     if OVERLAP == "prefetch":
         g_ahead = g_part * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
         g_ahead_mask = g_ahead < K // 128
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, n_mask & g_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask)
+        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, n_mask & g_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     g_first = g_part * BLOCK_G
     g_end = g_first + BLOCK_G if ONE_G_TILE else K // 128
@@ -139,10 +139,10 @@ def block_scaled_linear_row(
     # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
     total = 128 * g + i
     if OVERLAP == "prefetch":
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask & g_mask & (pid_n == 0))
-        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1, g_mask & n_mask & (pid_m == 0))
-        kl.prefetch(x_ptr + m * x_stride_0 + total * x_stride_1, m_mask & g_mask & i_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + total * w_stride_1, g_mask & n_mask & i_mask & (pid_m == 0))
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask & g_mask)
+        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1, g_mask & n_mask)
+        kl.prefetch(x_ptr + m * x_stride_0 + total * x_stride_1, m_mask & g_mask & i_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + total * w_stride_1, g_mask & n_mask & i_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
@@ -185,8 +185,8 @@ def block_scaled_linear_looped(
     if OVERLAP == "prefetch":
         g_ahead = tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
         g_ahead_mask = g_ahead < K // 128
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, g_ahead_mask & n_mask & (pid_m == 0))
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask)
+        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, g_ahead_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_N, 1), tl.float32)
     for g_start in range(0, K // 128, BLOCK_G):
@@ -222,7 +222,7 @@ def block_scaled_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="block_scaled_linear",
-    code="6adae48c1896",
+    code="2d6e52ecb89a",
     module=__name__,
     signature=runtime.Signature(
         sizes=(

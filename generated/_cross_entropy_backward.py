@@ -96,8 +96,8 @@ def cross_entropy_backward_split(
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[None, :]
     v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask & (pid_v == 0))
-        kl.prefetch(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask & (pid_v == 0))
+        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
+        kl.prefetch(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
         kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
     kl.follow_previous_launch(OVERLAP)
 
@@ -212,7 +212,7 @@ def cross_entropy_backward_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy_backward",
-    code="820504ca617e",
+    code="2cba5d48bb7f",
     module=__name__,
     signature=runtime.Signature(
         types=(

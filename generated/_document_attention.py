@@ -87,8 +87,6 @@ def document_attention_stream(
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
     j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
-    i_first = row_start // R
-    j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
     tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -110,9 +108,12 @@ def document_attention_stream(
         document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
         found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
     j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
+    unsure = found[1] - found[0] - found[2]
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    i_first = row_start // R
+    j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
     sign, rate = kl.sign_and_rate(scale)
     document_ptrs_3 = document_ptr + b * document_stride_0 + i * document_stride_1
     document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
@@ -128,7 +129,7 @@ def document_attention_stream(
         k_ptrs = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = k_desc.load(kl.clipped_rows((b, h_group), start, end, N, 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         product = kl.dot(q, k.T, None, F32)
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
@@ -136,10 +137,10 @@ def document_attention_stream(
             k_ptrs_2 = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k_rest = k_desc_2.load(kl.clipped_rows((b, h_group), start, end, N, BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
             product = kl.dot(q_rest, k_rest.T, product, F32)
         score = product
-        if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | kl.is_patchy(found) | (sign != 1.0):
+        if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
             condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
             j_mask = j < end
@@ -151,8 +152,9 @@ def document_attention_stream(
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product, start)
         v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
-        v = v_desc.load(kl.clipped_rows((b, h_group), start, end, N, 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, N), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
@@ -218,23 +220,23 @@ def document_attention_stream_merge(
 
 @gluon.jit
 def document_attention_hopper_load(
-    queries, keys, values,
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr,
+    board, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
     o_stride_3,
-    row_tiles, batch_count, group, h_group_count, N, E, D,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, N, D, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
-    """Keeps the queues full."""
-    number = 0
-    for turn in range(hopper.turns(row_tiles * batch_count)):
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+    """Finds each tile's keys, and keeps the queues full."""
+    work, turn, task, number = gl.program_id(0), 0, 0, 0
+    while work < row_tiles * batch_count:
+        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
         b = element // h_group_count
         h_group = element % h_group_count
         row_start = tile * BLOCK_TILE_ROW
@@ -263,8 +265,10 @@ def document_attention_hopper_load(
             document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
             found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
         j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
+        unsure = found[1] - found[0] - found[2]
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+        hopper.post(board, task, (steps, row_start, row_count, b, h_group, least, greatest, j_lo, j_hi, unsure))
         for HALF in gl.static_range(2):
             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -276,12 +280,12 @@ def document_attention_hopper_load(
             row_mask = row < row_count
             d_mask = (d < D) | EVEN_D
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3
-            hopper.gather(queries, 2 * turn + HALF, q_ptrs, row_mask & d_mask)
+            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
         for step in range(steps):
             start, end = j_lo + step * BLOCK_J, j_hi
             if TMA:
-                hopper.copy(keys, number, k_desc, kl.clipped_rows((b, h_group), start, end, N, 0))
-                hopper.copy(values, number, v_desc, kl.clipped_rows((b, h_group), start, end, N, 0))
+                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), 0))
+                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, N), 0))
             else:
                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
                 d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
@@ -294,88 +298,63 @@ def document_attention_hopper_load(
                 v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
                 hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
             number += 1
+        task += 1
+        turn += 1
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
+    hopper.post(board, task, (0,))  # no steps: the end
 
 
 @gluon.jit
 def document_attention_hopper_compute(
-    HALF: tl.constexpr, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr,
+    HALF: tl.constexpr, board, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
     o_stride_3,
-    row_tiles, batch_count, group, h_group_count, N, E, D,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, N, D, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    turns = hopper.turns(row_tiles * batch_count)
-    number = 0
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, TMA), 0)
-    for turn in range(turns):
+    task, number = 0, 0
+    note = hopper.read(board, 0, 10)
+    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
+    while note[0] > 0:
         hopper.release(keys, number)
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
-        b = element // h_group_count
-        h_group = element % h_group_count
-        row_start = tile * BLOCK_TILE_ROW
-        row_count = tl.cast(N * R, INT)
-        j_lo = tl.cast(0, INT)
-        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
+        steps, row_start, row_count, b, h_group, least, greatest, j_lo, j_hi, unsure = note
         i_first = row_start // R
         j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
-        tile_row = row_start + hopper.lanes(BLOCK_TILE_ROW, 1, hopper.SCAN, INT)
-
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        i = tile_row // R
-        tile_row_mask = tile_row < row_count
-
-        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
-        document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
-        least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
-        greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
-
-        # Narrow the loop to the columns that some row may see.
-        found = j_hi, j_lo, j_lo * 0
-        for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
-            j_scan = scan_start + hopper.lanes(BLOCK_J_SCAN, 1, hopper.SCAN, INT)
-            j_scan_mask = j_scan < j_hi
-            document_ptrs_2 = document_ptr + b * document_stride_0 + j_scan * document_stride_1
-            document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
-            found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
-        j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
         sign, rate = kl.sign_and_rate(scale)
         row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        i_2 = row // R
+        i = row // R
         row_mask = row < row_count
 
         # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document_ptrs_3 = document_ptr + b * document_stride_0 + i_2 * document_stride_1
-        document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
+        document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
+        document = tl.load(document_ptrs, row_mask, other=0).to(INT)
         peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
         total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
         acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
         start, end = j_lo, j_hi
         score = product
-        if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | kl.is_patchy(found) | (sign != 1.0):
-            j = hopper.columns(start, BLOCK_J, SCORES)
-            condition = j < tl.minimum(tl.maximum(tl.minimum(N, i_2 + 1) if causal else N, 0), end)
+        if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
+            j_near = hopper.near(start, BLOCK_J, SCORES)
+            j = j_near + hopper.far(BLOCK_J, SCORES)
+            condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
             j_mask = j < end
 
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-            document_ptrs_4 = document_ptr + b * document_stride_0 + j * document_stride_1
-            document_4 = tl.load(document_ptrs_4, j_mask, other=0).to(INT)
-            seen = condition & (document_3 == document_4)
+            document_ptrs_2 = document_ptr + b * document_stride_0 + j * document_stride_1
+            document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
+            seen = condition & (document == document_2)
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -383,22 +362,23 @@ def document_attention_hopper_compute(
         total = total * rescale + tl.sum(score, 1)
         weights = hopper.as_operand(score, T, SUMS)
         for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, TMA, False)
+            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
             acc *= hopper.as_rows(rescale, SUMS)[:, None]
             summing = hopper.start_sums(weights, values, number, acc, TMA)
             product = hopper.finish(scoring, 1)
             hopper.release(keys, number + 1)
             start, end = j_lo + step * BLOCK_J, j_hi
             score = product
-            if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | kl.is_patchy(found) | (sign != 1.0):
-                j = hopper.columns(start, BLOCK_J, SCORES)
-                condition = j < tl.minimum(tl.maximum(tl.minimum(N, i_2 + 1) if causal else N, 0), end)
+            if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
+                j_near = hopper.near(start, BLOCK_J, SCORES)
+                j = j_near + hopper.far(BLOCK_J, SCORES)
+                condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
                 j_mask = j < end
 
                 # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                document_ptrs_4 = document_ptr + b * document_stride_0 + j * document_stride_1
-                document_4 = tl.load(document_ptrs_4, j_mask, other=0).to(INT)
-                seen = condition & (document_3 == document_4)
+                document_ptrs_2 = document_ptr + b * document_stride_0 + j * document_stride_1
+                document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
+                seen = condition & (document == document_2)
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
@@ -411,11 +391,12 @@ def document_attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             number += 1
 
-        hopper.release(queries, 2 * turn + HALF)
+        hopper.release(queries, 2 * task + HALF)
         acc *= hopper.as_rows(rescale, SUMS)[:, None]
         last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        has_next = turn + 1 < turns
-        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, TMA)
+        task += 1
+        note = hopper.read(board, task, 10)
+        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
         number += 1
@@ -428,30 +409,31 @@ def document_attention_hopper_compute(
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         h_member = row_2 % R
         h = h_group * R + h_member
-        i_3 = row_2 // R
+        i_2 = row_2 // R
         e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
         row_mask_2 = row_2 < row_count
         e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i_3 * o_stride_2 + e * o_stride_3
+        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3
         tl.store(o_ptrs, o, row_mask_2 & e_mask)
         product = hopper.finish(next_scores, 0)
 
 
 @gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group"])
 def document_attention_hopper(
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
     o_stride_3,
-    row_tiles, batch_count, group, h_group_count, N, E, D,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    row_tiles, batch_count, group, h_group_count, N, D, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
-    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o."""
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
@@ -459,28 +441,28 @@ def document_attention_hopper(
     gl.warp_specialize(
         [
             (document_attention_hopper_load, (
-                queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, scale, q_stride_0, q_stride_1,
-                q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1,
-                v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, row_tiles, batch_count, group, h_group_count, N, E, D, INT, BLOCK_TILE_ROW, R,
-                BLOCK_ROW, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_E, T, EVEN_E, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS,
-                TMA, UNDER, OVERLAP, k_desc, v_desc,
+                board, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, scale,
+                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0,
+                o_stride_1, o_stride_2, o_stride_3, row_tiles, batch_count, group, h_group_count, N, D, E, INT,
+                BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (document_attention_hopper_compute, (
-                0, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, scale, q_stride_0, q_stride_1,
-                q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1,
-                v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, row_tiles, batch_count, group, h_group_count, N, E, D, INT, BLOCK_TILE_ROW, R,
-                BLOCK_ROW, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_E, T, EVEN_E, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS,
-                TMA, UNDER, OVERLAP, k_desc, v_desc,
+                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, scale,
+                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0,
+                o_stride_1, o_stride_2, o_stride_3, row_tiles, batch_count, group, h_group_count, N, D, E, INT,
+                BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (document_attention_hopper_compute, (
-                1, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, scale, q_stride_0, q_stride_1,
-                q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1,
-                v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, row_tiles, batch_count, group, h_group_count, N, E, D, INT, BLOCK_TILE_ROW, R,
-                BLOCK_ROW, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_E, T, EVEN_E, BLOCK_D, EVEN_D, STAGES, QUERY_SLOTS,
-                TMA, UNDER, OVERLAP, k_desc, v_desc,
+                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, scale,
+                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0,
+                o_stride_1, o_stride_2, o_stride_3, row_tiles, batch_count, group, h_group_count, N, D, E, INT,
+                BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
         ],
         [4, 4],
@@ -518,9 +500,9 @@ def document_attention_looped(
     if OVERLAP == "prefetch":
         j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_ahead_mask = j_ahead < N
-        kl.prefetch(document_ptr + b * document_stride_0 + i * document_stride_1, i_mask & (pid_h == 0) & (pid_e == 0))
-        kl.prefetch(document_ptr + b * document_stride_0 + j_ahead * document_stride_1, j_ahead_mask & (pid_h == 0) & (pid_i == 0) & (pid_e == 0))
-        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3, h_mask & j_ahead_mask & e_mask & (pid_i == 0))
+        kl.prefetch(document_ptr + b * document_stride_0 + i * document_stride_1, i_mask)
+        kl.prefetch(document_ptr + b * document_stride_0 + j_ahead * document_stride_1, j_ahead_mask)
+        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3, h_mask & j_ahead_mask & e_mask)
     kl.follow_previous_launch(OVERLAP)
     peak = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
@@ -570,7 +552,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="a306b5bfef31",
+    code="a8b2c2052d8b",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -602,13 +584,13 @@ KERNEL = runtime.Kernel(
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
-                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and stream.describable else 'pointers'"),
-                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= gpu.sms else 1"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
@@ -618,28 +600,27 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- N * stride2.k) * bytes.k % 16 == 0 and describable(N + 1, stride2.k, bytes.k) and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k) and describable(N, stride2.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- N * stride2.v) * bytes.v % 16 == 0 and describable(N + 1, stride2.v, bytes.v) and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v) and describable(N, stride2.v, bytes.v)"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
-                "config.loads == 'pointers' or (gpu.tma and stream.describable)",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
-                "tile.i <= max(16, next_power_of_2(stream.rows) * 1)",
-                "tile.i >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.i <= max(16, next_power_of_2(stream.rows))",
+                "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.i * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
-                "config.warps * gpu.warp_size <= max(tile.i * 4, 128, tile.i * stream.width // 32)",
+                "config.warps * gpu.warp_size <= max(tile.i * 2, 128, tile.i * stream.width // 32)",
                 "tile.i < 64 or config.warps >= 4",
-                "tile.i * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
-                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
-                "split.j > 1 or config.overlap != 'within'",
-                "split.j > 1 or config.merge == 128",
+                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "B", "G * R", "N"), role="scratch", exists="split.j > 1"),
@@ -664,28 +645,22 @@ KERNEL = runtime.Kernel(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
-                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("N + 1", "B", "G", "N", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "main_tile(D, 16)"), "- N * stride2.k"),
-                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("N + 1", "B", "G", "N", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "rest_tile(D, 16)"), "- N * stride2.k"),
-                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("N + 1", "B", "G", "N", "E"), ("stride2.v", "stride4.v", "stride3.v", "stride2.v", "stride1.v"), ("1", "1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- N * stride2.v"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "main_tile(D, 16)"), "0"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "rest_tile(D, 16)"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                 ),
                 runtime.Launch(
                     document_attention_stream_merge,
-                    programs="(tiles(B, 1) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(N, fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
-                    warps="fit(8, next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
+                    programs="(tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "G", "R",
-                        "tiles(N, fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "N", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
-                        "E", "split.j", "dtype(call.int)",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(N, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))",
-                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
+                        "tiles(G * R, 1)", "G", "R", "tiles(N, 1)", "N",
+                        "tiles(E, fit(E, config.merge))", "E", "split.j", "dtype(call.int)", "1", "1",
+                        "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
                         "config.overlap", "dtype(T)",
                     ),
@@ -694,16 +669,16 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride4.v % 16 == 0 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
             preferred="False",
             needs_table=True,
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if True and stream.describable else 'pointers'"),
+                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1) > 4 * gpu.sms else 'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -712,38 +687,41 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- N * stride2.k) * bytes.k % 16 == 0 and describable(N + 1, stride2.k, bytes.k) and describable(B, stride4.k, bytes.k) and describable(G, stride3.k, bytes.k) and describable(N, stride2.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- N * stride2.v) * bytes.v % 16 == 0 and describable(N + 1, stride2.v, bytes.v) and describable(B, stride4.v, bytes.v) and describable(G, stride3.v, bytes.v) and describable(N, stride2.v, bytes.v)"),
-                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 768",
-                "config.loads == 'pointers' or (True and stream.describable)",
+                "2 * stream.width + 3 * tile.j <= 896",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
             ),
+            scratch=(
+                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
                     document_attention_hopper,
-                    programs="min(tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms) if config.grid == 'persistent' else tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1)",
+                    programs="min(tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o"),
+                    tensors=("q", "k", "v", "document", "o", "claimed"),
                     scalars=("scale",),
                     values=(
                         "tiles(N * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "N", "E", "D", "dtype(call.int)", "128", "R", "64", "causal", "2048", "tile.j",
-                        "max(next_power_of_2(E), 16)", "dtype(T)", "max(next_power_of_2(E), 16) <= E",
-                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "config.stages",
-                        "stream.query_slots", "config.loads == 'tma'", "config.weights == 'under'",
-                        "config.overlap",
+                        "N", "D", "E", "dtype(call.int)", "128", "R", "causal", "2048", "tile.j", "64",
+                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.loads == 'tma'",
+                        "config.weights == 'under'", "config.overlap",
                     ),
                     descriptors=(
-                        runtime.Descriptor("k", "config.loads == 'tma'", ("N + 1", "B", "G", "N", "D"), ("stride2.k", "stride4.k", "stride3.k", "stride2.k", "stride1.k"), ("1", "1", "1", "tile.j", "next_power_of_2(D)"), "- N * stride2.k"),
-                        runtime.Descriptor("v", "config.loads == 'tma'", ("N + 1", "B", "G", "N", "E"), ("stride2.v", "stride4.v", "stride3.v", "stride2.v", "stride1.v"), ("1", "1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- N * stride2.v"),
+                        runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                     options=(
                         ("maxnreg", "168"),

@@ -52,9 +52,9 @@ def gated_linear_split_partials(
     if OVERLAP == "prefetch":
         k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
-        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     k_first = k_part * BLOCK_K
     k_end = k_first + BLOCK_K if ONE_K_TILE else K
@@ -140,9 +140,9 @@ def gated_linear_row(
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask & (pid_m == 0))
-        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k * w_stride_1, n_mask & k_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
+        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k * w_stride_1, n_mask & k_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
@@ -185,9 +185,9 @@ def gated_linear_looped(
     if OVERLAP == "prefetch":
         k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
-        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
@@ -221,7 +221,7 @@ def gated_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="gated_linear",
-    code="89e8a432f9b3",
+    code="7f2f5b487ffd",
     module=__name__,
     signature=runtime.Signature(
         types=(

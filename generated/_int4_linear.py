@@ -54,14 +54,14 @@ def int4_linear_split_partials(
     if OVERLAP == "prefetch":
         k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead // 2 * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead // 2 * w_stride_1, n_mask & k_ahead_mask)
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
         quotient = k_ahead // Z
         if HAS_ZERO:
-            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_ahead_mask & (Z != 0) & (pid_m == 0))
-        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_ahead_mask & (Z != 0) & (pid_m == 0))
+            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_ahead_mask & (Z != 0))
+        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_ahead_mask & (Z != 0))
     kl.follow_previous_launch(OVERLAP)
     k_first = k_part * BLOCK_K
     k_end = k_first + BLOCK_K if ONE_K_TILE else K
@@ -148,11 +148,11 @@ def int4_linear_row(
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
     quotient = k // Z
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k // 2 * w_stride_1, n_mask & k_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k // 2 * w_stride_1, n_mask & k_mask)
         if HAS_ZERO:
-            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0) & (pid_m == 0))
-        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_mask & (Z != 0) & (pid_m == 0))
+            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_mask & (Z != 0))
+        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_mask & (Z != 0))
     kl.follow_previous_launch(OVERLAP)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
     x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
@@ -197,14 +197,14 @@ def int4_linear_looped(
     if OVERLAP == "prefetch":
         k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead // 2 * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead // 2 * w_stride_1, n_mask & k_ahead_mask)
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
         quotient = k_ahead // Z
         if HAS_ZERO:
-            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_ahead_mask & (Z != 0) & (pid_m == 0))
-        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_ahead_mask & (Z != 0) & (pid_m == 0))
+            kl.prefetch(zero_ptr + quotient * zero_stride_0 + n * zero_stride_1, n_mask & k_ahead_mask & (Z != 0))
+        kl.prefetch(scale_ptr + quotient * scale_stride_0 + n * scale_stride_1, n_mask & k_ahead_mask & (Z != 0))
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
@@ -241,7 +241,7 @@ def int4_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="ffd9cc8449fb",
+    code="38b81b828618",
     module=__name__,
     signature=runtime.Signature(
         types=(

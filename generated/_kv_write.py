@@ -55,10 +55,10 @@ def kv_write_split(
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
     d_mask = (d < D) | EVEN_D
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask & (pid_g == 0) & (pid_d == 0))
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
         kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2, t_mask & g_mask & d_mask)
         if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, (pid_t == 0) & (pid_g == 0) & (pid_d == 0))
+            kl.prefetch(k_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -94,10 +94,10 @@ def kv_write_split_2(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask & (pid_g == 0) & (pid_e == 0))
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
         kl.prefetch(v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2, t_mask & g_mask & e_mask)
         if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, (pid_t == 0) & (pid_g == 0) & (pid_e == 0))
+            kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -139,13 +139,13 @@ def kv_write_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask & (pid_g == 0))
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
         kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2, t_mask & g_mask & d_mask)
         if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, (pid_t == 0) & (pid_g == 0))
+            kl.prefetch(k_scale_ptr, True)
         kl.prefetch(v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2, t_mask & g_mask & e_mask)
         if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, (pid_t == 0) & (pid_g == 0))
+            kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -201,10 +201,10 @@ def kv_write_looped(
     if OVERLAP == "prefetch":
         d_ahead = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_ahead_mask = (d_ahead < D) | EVEN_D
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask & (pid_g == 0))
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
         kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d_ahead * k_stride_2, t_mask & g_mask & d_ahead_mask)
         if HAS_K_SCALE:
-            kl.prefetch(k_scale_ptr, (pid_t == 0) & (pid_g == 0))
+            kl.prefetch(k_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
@@ -242,7 +242,7 @@ def kv_write_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="943c12cec24a",
+    code="44fc0e2534fe",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -92,6 +92,7 @@ def latent_decode_stream(
     acc = tl.full((BLOCK_H, BLOCK_E), 0.0, tl.float32)
     for step in tl.range(first_step, steps, num_stages=STAGES):
         start, end = j_lo + step * BLOCK_J, j_hi
+        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
         # let page = table[b, j // S]
@@ -120,6 +121,7 @@ def latent_decode_stream(
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product, start)
         cache_ptrs_3 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
         cache_2 = cache if KEY_IS_VALUE else tl.load(cache_ptrs_3, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
@@ -184,21 +186,21 @@ def latent_decode_stream_merge(
 
 @gluon.jit
 def latent_decode_hopper_load(
-    queries, keys, values,
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
+    board, queries, keys, values,
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     row_tiles, batch_count, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, T: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Keeps the queues full."""
-    number = 0
-    for turn in range(hopper.turns(row_tiles * batch_count)):
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+    """Finds each tile's keys, and keeps the queues full."""
+    work, turn, task, number = gl.program_id(0), 0, 0, 0
+    while work < row_tiles * batch_count:
+        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
         b = element
         row_start = tile * BLOCK_TILE_ROW
         row_count = tl.cast(H, INT)
@@ -208,16 +210,18 @@ def latent_decode_hopper_load(
         lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
         j_hi = tl.cast(tl.maximum(lens, 0), INT)
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+        hopper.post(board, task, (steps, row_start, row_count, b, lens, j_lo, j_hi))
         for HALF in gl.static_range(2):
             h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY, INT)
             d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
             h_mask = h < row_count
             d_mask = (d < D) | EVEN_D
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
-            hopper.gather(queries, 2 * turn + HALF, q_ptrs, h_mask & d_mask)
+            hopper.gather(queries, 2 * task + HALF, q_ptrs, h_mask & d_mask)
         for step in range(steps):
             start, end = j_lo + step * BLOCK_J, j_hi
+            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
 
             # let page = table[b, j // S]
@@ -237,48 +241,44 @@ def latent_decode_hopper_load(
             cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
             hopper.gather(values, number, cache_ptrs_2, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
             number += 1
+        task += 1
+        turn += 1
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
+    hopper.post(board, task, (0,))  # no steps: the end
 
 
 @gluon.jit
 def latent_decode_hopper_compute(
-    HALF: tl.constexpr, queries, keys, values,
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
+    HALF: tl.constexpr, board, queries, keys, values,
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     row_tiles, batch_count, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, T: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    turns = hopper.turns(row_tiles * batch_count)
-    number = 0
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, False), 0)
-    for turn in range(turns):
+    task, number = 0, 0
+    note = hopper.read(board, 0, 7)
+    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, False), 0)
+    while note[0] > 0:
         hopper.release(keys, number)
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
-        b = element
-        row_start = tile * BLOCK_TILE_ROW
-        row_count = tl.cast(H, INT)
-        j_lo = tl.cast(0, INT)
-
-        # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-        j_hi = tl.cast(tl.maximum(lens, 0), INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        steps, row_start, row_count, b, lens, j_lo, j_hi = note
         sign, rate = kl.sign_and_rate(scale)
         peak = gl.full([BLOCK_H], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
         total = gl.zeros([BLOCK_H], tl.float32, gl.SliceLayout(1, SCORES))
         acc = gl.zeros([BLOCK_H, BLOCK_E], tl.float32, SUMS)
         start, end = j_lo, j_hi
+        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
         score = product
         if (start + BLOCK_J > lens) | (sign != 1.0):
-            j = hopper.columns(start, BLOCK_J, SCORES)
+            j_near = hopper.near(start, BLOCK_J, SCORES)
+            j = j_near + hopper.far(BLOCK_J, SCORES)
             seen = j < tl.minimum(tl.maximum(lens, 0), end)
             if sign != 1.0:
                 score *= sign
@@ -287,15 +287,17 @@ def latent_decode_hopper_compute(
         total = total * rescale + tl.sum(score, 1)
         weights = hopper.as_operand(score, T, SUMS)
         for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, False, False)
+            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
             acc *= hopper.as_rows(rescale, SUMS)[:, None]
             summing = hopper.start_sums(weights, values, number, acc, False)
             product = hopper.finish(scoring, 1)
             hopper.release(keys, number + 1)
             start, end = j_lo + step * BLOCK_J, j_hi
+            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
             score = product
             if (start + BLOCK_J > lens) | (sign != 1.0):
-                j = hopper.columns(start, BLOCK_J, SCORES)
+                j_near = hopper.near(start, BLOCK_J, SCORES)
+                j = j_near + hopper.far(BLOCK_J, SCORES)
                 seen = j < tl.minimum(tl.maximum(lens, 0), end)
                 if sign != 1.0:
                     score *= sign
@@ -309,11 +311,12 @@ def latent_decode_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             number += 1
 
-        hopper.release(queries, 2 * turn + HALF)
+        hopper.release(queries, 2 * task + HALF)
         acc *= hopper.as_rows(rescale, SUMS)[:, None]
         last_sums = hopper.start_sums(weights, values, number, acc, False)
-        has_next = turn + 1 < turns
-        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, False)
+        task += 1
+        note = hopper.read(board, task, 7)
+        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
         number += 1
@@ -332,17 +335,18 @@ def latent_decode_hopper_compute(
 
 @gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "H", "P"])
 def latent_decode_hopper(
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     row_tiles, batch_count, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, T: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, S: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o."""
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, False, 2)
@@ -350,25 +354,25 @@ def latent_decode_hopper(
     gl.warp_specialize(
         [
             (latent_decode_hopper_load, (
-                queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, scale, q_stride_0, q_stride_1,
-                q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-                table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, H, D, W, P, INT,
-                BLOCK_TILE_ROW, BLOCK_H, BLOCK_J, BLOCK_E, T, E, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS,
-                UNDER, OVERLAP,
+                board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
+                q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
+                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
+                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, T,
+                DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (latent_decode_hopper_compute, (
-                0, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, scale, q_stride_0,
-                q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
+                0, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
+                q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
                 table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
-                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_H, BLOCK_J, BLOCK_E, T, E, EVEN_E, BLOCK_D, EVEN_D, S,
-                STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, T,
+                DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (latent_decode_hopper_compute, (
-                1, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, scale, q_stride_0,
-                q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
+                1, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
+                q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
                 table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
-                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_H, BLOCK_J, BLOCK_E, T, E, EVEN_E, BLOCK_D, EVEN_D, S,
-                STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, T,
+                DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
         ],
         [4, 4],
@@ -446,7 +450,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="120055210cf3",
+    code="bb7323aa3c51",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -482,12 +486,12 @@ KERNEL = runtime.Kernel(
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.h", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
-                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("tile.h", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= gpu.sms else 1"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
@@ -505,18 +509,17 @@ KERNEL = runtime.Kernel(
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.h <= max(16, next_power_of_2(stream.rows) * 1)",
-                "tile.h >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.h <= max(16, next_power_of_2(stream.rows))",
+                "tile.h >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.h * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
-                "config.warps * gpu.warp_size <= max(tile.h * 4, 128, tile.h * stream.width // 32)",
+                "config.warps * gpu.warp_size <= max(tile.h * 2, 128, tile.h * stream.width // 32)",
                 "tile.h < 64 or config.warps >= 4",
-                "tile.h * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "tile.h * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
                 "config.group == 1 or config.group < 8 * tiles(B, 1)",
-                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
-                "split.j > 1 or config.overlap != 'within'",
-                "split.j > 1 or config.merge == 128",
+                "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) <= 16 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
@@ -544,20 +547,15 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     latent_decode_stream_merge,
-                    programs="(tiles(B, fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
-                    warps="fit(8, next_power_of_2(split.j) * fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)) // 512)",
+                    programs="(tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
-                        "B",
-                        "tiles(H, fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "H", "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))",
-                        "split.j", "dtype(call.int)",
-                        "fit(B, 4096 // (next_power_of_2(split.j) * fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(H, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))", "E",
-                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
+                        "B", "tiles(H, 1)", "H", "tiles(E, fit(E, config.merge))", "split.j",
+                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "E",
+                        "divides(fit(E, config.merge), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
                         "config.overlap", "dtype(T)",
                     ),
@@ -566,15 +564,15 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.cache and stride1.cache == 1 and stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D <= 1024 and E <= 512",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.cache and stride1.cache == 1 and stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D <= 1024 and E <= 512",
             preferred="False",
             needs_table=True,
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if tiles(H, 128) * tiles(B, 1) > 4 * gpu.sms else 'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -583,31 +581,35 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 768",
+                "2 * stream.width + 3 * tile.j <= 896",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(B, 1)",
             ),
+            scratch=(
+                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
                     latent_decode_hopper,
-                    programs="min(tiles(H, 128) * tiles(B, 1), gpu.sms) if config.grid == 'persistent' else tiles(H, 128) * tiles(B, 1)",
+                    programs="min(tiles(H, 128) * tiles(B, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "cache", "lens", "table", "o"),
+                    tensors=("q", "cache", "lens", "table", "o", "claimed"),
                     scalars=("scale",),
                     values=(
                         "tiles(H, 128)", "tiles(B, 1)", "config.group", "H", "D", "W", "P",
-                        "dtype(call.int)", "128", "64", "tile.j", "max(next_power_of_2(E), 16)",
-                        "dtype(T)", "E", "max(next_power_of_2(E), 16) <= E", "next_power_of_2(D)",
-                        "next_power_of_2(D) <= D", "S", "config.stages", "stream.query_slots",
-                        "config.weights == 'under'", "config.overlap",
+                        "dtype(call.int)", "128", "tile.j", "64", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "S", "max(next_power_of_2(E), 16)", "E",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.weights == 'under'",
+                        "config.overlap",
                     ),
                     options=(
                         ("maxnreg", "168"),

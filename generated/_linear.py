@@ -53,8 +53,8 @@ def linear_split_partials(
     if OVERLAP == "prefetch":
         k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
     k_first = k_part * BLOCK_K
     k_end = k_first + BLOCK_K if ONE_K_TILE else K
@@ -94,7 +94,7 @@ def linear_split_merge(
     k_parts_mask = (k_parts < split_k) | EVEN_K_PARTS
     if OVERLAP == "prefetch":
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
     partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & n_mask)
@@ -137,10 +137,10 @@ def linear_row(
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
@@ -183,11 +183,11 @@ def linear_looped(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
         k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0))
@@ -221,7 +221,7 @@ def linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear",
-    code="9e65a1fca866",
+    code="67b6b06ef0ca",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(

@@ -126,13 +126,14 @@ def paged_attention_stream(
     bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
     j_lo = tl.cast(bound_6, INT)
     j_hi = tl.cast(bound_5, INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
     j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
     bound_7 = tl.minimum(lens, bound)
     bound_8 = tl.where(condition_3, tl.minimum(bound_7, -2147483647), bound_7)
     j_inner_hi = tl.where(condition_2, tl.minimum(bound_8, -2147483647), bound_8)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     value = scale * k_scale if HAS_K_SCALE else scale
@@ -156,6 +157,7 @@ def paged_attention_stream(
     acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
     for step in tl.range(first_step, steps, num_stages=STAGES):
         start, end = j_lo + step * BLOCK_J, j_hi
+        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
         # let page = table[b, j // S]
@@ -178,15 +180,16 @@ def paged_attention_stream(
             kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
             product_2 = kl.dot(q_rest, kc_rest.T, product_2, F32)
         value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-        value_4 = value_2 * value_3 - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value_3
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
         score = value_4
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4, end))
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4, end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product_2, start)
         vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
         vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
@@ -229,7 +232,7 @@ def paged_attention_stream_merge(
     N, h_tiles, G, R, e_tiles, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, EVEN_SEGMENT: tl.constexpr, BLOCK_SEGMENT: tl.constexpr, T: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -245,14 +248,13 @@ def paged_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     if OVERLAP == "prefetch":
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
         if HAS_SINK:
-            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask & (pid_t == 0) & (pid_e == 0))
+            kl.prefetch(sink_ptr + h * sink_stride_0, h_mask)
         if HAS_V_SCALE:
-            kl.prefetch(v_scale_ptr, (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
-        segment_ahead = tl.arange(0, BLOCK_SEGMENT).to(INT)[None, None, None, :]
-        segment_ahead_mask = (segment_ahead < B) | EVEN_SEGMENT
-        kl.prefetch(cu_q_ptr + (segment_ahead + 1) * cu_q_stride_0, segment_ahead_mask & (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
+            kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
+    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
@@ -265,49 +267,41 @@ def paged_attention_stream_merge(
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    total_acc = tl.zeros((1, BLOCK_T, 1, BLOCK_SEGMENT), INT)
-    for segment_start in range(0, B, BLOCK_SEGMENT):
-        segment = segment_start + tl.arange(0, BLOCK_SEGMENT).to(INT)[None, None, None, :]
-        segment_mask = (segment < B) | EVEN_SEGMENT
-        cu_q = tl.load(cu_q_ptr + (segment + 1) * cu_q_stride_0, segment_mask, other=0).to(INT)
-
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        total_acc += tl.where(segment_mask, tl.cast((cu_q <= t).to(INT), INT), 0)
-    total = kl.sum(total_acc, 3)
     peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
     value_2 = tl.exp(partial_peak - value)
-    total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_total, 0.0), 0)
-    total_3 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
+    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_total, 0.0), 0)
+    total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    mixed = tl.where(total_2 == 0.0, 0.0, total_3 / total_2)
+    mixed = tl.where(total == 0.0, 0.0, total_2 / total)
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    value_3 = mixed * tl.sigmoid(value + tl.log(total_2) - sink) if HAS_SINK else mixed
+    value_3 = mixed * tl.sigmoid(value + tl.log(total) - sink) if HAS_SINK else mixed
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, tl.where(total < B, value_3 * v_scale if HAS_V_SCALE else value_3, 0.0).to(T), t_mask & h_mask & e_mask)
+    tl.store(o_ptrs, tl.where(t < cu_q, value_3 * v_scale if HAS_V_SCALE else value_3, 0.0).to(T), t_mask & h_mask & e_mask)
 
 
 @gluon.jit
 def paged_attention_hopper_load(
-    queries, keys, values,
+    board, queries, keys, values,
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    claimed_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, E, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    T: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    row_tiles, batch_count, group, B, N, D, W, P, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr,
     STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Keeps the queues full."""
-    number = 0
-    for turn in range(hopper.turns(row_tiles * batch_count)):
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+    """Finds each tile's keys, and keeps the queues full."""
+    work, turn, task, number = gl.program_id(0), 0, 0, 0
+    while work < row_tiles * batch_count:
+        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
         h_group = element
         b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
         row_start = tile * BLOCK_TILE_ROW
@@ -319,118 +313,102 @@ def paged_attention_hopper_load(
         cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
         product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
         row_count = tl.cast(product, INT)
+        if row_start < row_count:
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+            t_first = cu_q_2 + row_start // R
+            bound = lens + t_first + 1 - cu_q
+            window_2 = window.to(tl.int64)
+            condition_2 = HAS_WINDOW & (window_2 <= 0)
+            condition_3 = b >= B
+            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            bound_2 = lens + t_last + 1 - cu_q
+            bound_3 = tl.minimum(lens, bound_2)
+            bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
+            bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
+            bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
+            j_lo = tl.cast(bound_6, INT)
+            j_hi = tl.cast(bound_5, INT)
+            steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+            steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+            hopper.post(board, task, (steps, row_start, row_count, h_group, b, cu_q, cu_q_2, lens, j_lo, j_hi))
+            for HALF in gl.static_range(2):
+                row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-        t_first = cu_q_2 + row_start // R
-        bound = lens + t_first + 1 - cu_q
-        window_2 = window.to(tl.int64)
-        condition_2 = HAS_WINDOW & (window_2 <= 0)
-        condition_3 = b >= B
-        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = lens + t_last + 1 - cu_q
-        bound_3 = tl.minimum(lens, bound_2)
-        bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
-        bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
-        bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
-        j_lo = tl.cast(bound_6, INT)
-        j_hi = tl.cast(bound_5, INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.where(row_start < row_count, steps, 0)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
-        for HALF in gl.static_range(2):
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+                # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                t = cu_q_2 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+            for step in range(steps):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
 
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            t = cu_q_2 + row // R
-            h_member = row % R
-            h = h_group * R + h_member
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            row_mask = row < row_count
-            d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-            hopper.gather(queries, 2 * turn + HALF, q_ptrs, row_mask & d_mask)
-        for step in range(steps):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                # let page = table[b, j // S]
+                table_at = j_key // S
+                j_key_mask = j_key < end
+                table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+                page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
 
-            # let page = table[b, j // S]
-            table_at = j_key // S
-            j_key_mask = j_key < end
-            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j_key % S
-            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            d_mask_2 = (d_2 < D) | EVEN_D
-            kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3
-            hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-            e_mask = (e < E) | EVEN_E
-            vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
-            hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
-            number += 1
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                remainder = j_key % S
+                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                d_mask_2 = (d_2 < D) | EVEN_D
+                kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3
+                hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
+                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                e_mask = (e < E) | EVEN_E
+                vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
+                hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
+                number += 1
+            task += 1
+        turn += 1
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
+    hopper.post(board, task, (0,))  # no steps: the end
 
 
 @gluon.jit
 def paged_attention_hopper_compute(
-    HALF: tl.constexpr, queries, keys, values,
+    HALF: tl.constexpr, board, queries, keys, values,
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    claimed_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, E, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    T: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    row_tiles, batch_count, group, B, N, D, W, P, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr,
     STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    turns = hopper.turns(row_tiles * batch_count)
-    number = 0
-    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, False), 0)
-    for turn in range(turns):
+    task, number = 0, 0
+    note = hopper.read(board, 0, 10)
+    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, False), 0)
+    while note[0] > 0:
         hopper.release(keys, number)
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
-        h_group = element
-        b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
-        row_start = tile * BLOCK_TILE_ROW
-        condition = b < B
-
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        cu_q_at = b + 1
-        cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
-        cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-        product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-        row_count = tl.cast(product, INT)
-
-        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-        t_first = cu_q_2 + row_start // R
-        bound = lens + t_first + 1 - cu_q
-        window_2 = window.to(tl.int64)
-        condition_2 = HAS_WINDOW & (window_2 <= 0)
-        condition_3 = b >= B
+        steps, row_start, row_count, h_group, b, cu_q, cu_q_2, lens, j_lo, j_hi = note
         t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = lens + t_last + 1 - cu_q
+        bound = lens + t_last + 1 - cu_q
+        window_2 = window.to(tl.int64)
+        j_inner_lo = tl.maximum(0, bound - window_2) if HAS_WINDOW else 0
+        condition = HAS_WINDOW & (window_2 <= 0)
+        condition_2 = b >= B
+        t_first = cu_q_2 + row_start // R
+        bound_2 = lens + t_first + 1 - cu_q
         bound_3 = tl.minimum(lens, bound_2)
-        bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
-        bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
-        bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
-        j_lo = tl.cast(bound_6, INT)
-        j_hi = tl.cast(bound_5, INT)
-        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
-        bound_7 = tl.minimum(lens, bound)
-        bound_8 = tl.where(condition_3, tl.minimum(bound_7, -2147483647), bound_7)
-        j_inner_hi = tl.where(condition_2, tl.minimum(bound_8, -2147483647), bound_8)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.where(row_start < row_count, steps, 0)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        bound_4 = tl.where(condition_2, tl.minimum(bound_3, -2147483647), bound_3)
+        j_inner_hi = tl.where(condition, tl.minimum(bound_4, -2147483647), bound_4)
+
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
         value = scale * k_scale if HAS_K_SCALE else scale
@@ -453,20 +431,23 @@ def paged_attention_hopper_compute(
         pos = lens - (cu_q - t)
         row_bound = lens + t + 1 - cu_q
         row_bound_2 = tl.minimum(lens, row_bound)
-        row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-        row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+        row_bound_3 = tl.where(condition_2, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+        row_bound_4 = tl.maximum(tl.where(condition, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
         row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
         peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
         total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
         acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
         start, end = j_lo, j_hi
+        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
         value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j = hopper.columns(start, BLOCK_J, SCORES)
-        value_4 = value_2 * value_3 - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value_3
+        j_near = hopper.near(start, BLOCK_J, SCORES)
+        j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+        value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
         score = value_4
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_2 = hopper.columns(start, BLOCK_J, SCORES)
-            seen = (j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4, end))
+            j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+            j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4, end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -474,19 +455,22 @@ def paged_attention_hopper_compute(
         total = total * rescale + tl.sum(score, 1)
         weights = hopper.as_operand(score, T, SUMS)
         for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, False, False)
+            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
             acc *= hopper.as_rows(rescale, SUMS)[:, None]
             summing = hopper.start_sums(weights, values, number, acc, False)
             product_2 = hopper.finish(scoring, 1)
             hopper.release(keys, number + 1)
             start, end = j_lo + step * BLOCK_J, j_hi
+            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
             value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-            j = hopper.columns(start, BLOCK_J, SCORES)
-            value_4 = value_2 * value_3 - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value_3
+            j_near = hopper.near(start, BLOCK_J, SCORES)
+            j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+            value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
             score = value_4
             if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j_2 = hopper.columns(start, BLOCK_J, SCORES)
-                seen = (j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4, end))
+                j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+                j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+                seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4, end))
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
@@ -499,14 +483,17 @@ def paged_attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             number += 1
 
-        hopper.release(queries, 2 * turn + HALF)
+        hopper.release(queries, 2 * task + HALF)
         acc *= hopper.as_rows(rescale, SUMS)[:, None]
         last_sums = hopper.start_sums(weights, values, number, acc, False)
-        has_next = turn + 1 < turns
-        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, False)
+        task += 1
+        note = hopper.read(board, task, 10)
+        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
         number += 1
+        condition_3 = b < B
+
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         row_total = hopper.as_rows(total, SUMS)[:, None]
@@ -523,11 +510,12 @@ def paged_attention_hopper_compute(
 
         # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
         sink = tl.load(sink_ptr + h_2 * sink_stride_0, row_mask_2) if HAS_SINK else 0.0
-        product_3 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak) + tl.log(row_total) - sink)
+        product = mixed * tl.sigmoid(kl.finite_or_zero(row_peak) + tl.log(row_total) - sink)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_5 = product_3 if HAS_SINK else mixed
-        o = gl.convert_layout(tl.broadcast_to(tl.where(condition, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+        value_5 = product if HAS_SINK else mixed
+        value_6 = tl.where(condition_3, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
+        o = gl.convert_layout(tl.broadcast_to(value_6, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
         row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
@@ -545,18 +533,20 @@ def paged_attention_hopper_compute(
 @gluon.jit(do_not_specialize=["window", "row_tiles", "batch_count", "group", "B", "N", "P"])
 def paged_attention_hopper(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    claimed_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, E, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    T: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    row_tiles, batch_count, group, B, N, D, W, P, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr,
     STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o."""
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, False, 2)
@@ -564,31 +554,34 @@ def paged_attention_hopper(
     gl.warp_specialize(
         [
             (paged_attention_hopper_load, (
-                queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
-                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, window, cap, scale, q_stride_0, q_stride_1, q_stride_2,
-                kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
-                vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-                sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, E, D, W, P,
-                INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                HAS_TANH, HAS_V_SCALE, HAS_SINK, T, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                board, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, window, cap, scale, q_stride_0, q_stride_1,
+                q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+                vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
+                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, S, BLOCK_E,
+                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T, DYNAMIC, STAGES,
+                QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
-                0, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
-                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, window, cap, scale, q_stride_0, q_stride_1, q_stride_2,
-                kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
-                vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-                sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, E, D, W, P,
-                INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                HAS_TANH, HAS_V_SCALE, HAS_SINK, T, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                0, board, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, window, cap, scale, q_stride_0, q_stride_1,
+                q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+                vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
+                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, S, BLOCK_E,
+                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T, DYNAMIC, STAGES,
+                QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
-                1, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
-                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, window, cap, scale, q_stride_0, q_stride_1, q_stride_2,
-                kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
-                vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-                sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, E, D, W, P,
-                INT, BLOCK_TILE_ROW, R, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                HAS_TANH, HAS_V_SCALE, HAS_SINK, T, EVEN_E, BLOCK_D, EVEN_D, S, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                1, board, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, window, cap, scale, q_stride_0, q_stride_1,
+                q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+                vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
+                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, S, BLOCK_E,
+                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T, DYNAMIC, STAGES,
+                QUERY_SLOTS, UNDER, OVERLAP,
             )),
         ],
         [4, 4],
@@ -712,7 +705,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="ccc4d194d388",
+    code="9880f4af0cab",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -751,12 +744,12 @@ KERNEL = runtime.Kernel(
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
-                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= gpu.sms else 1"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
@@ -774,18 +767,17 @@ KERNEL = runtime.Kernel(
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (1 if stream.rows <= R else 4))",
-                "tile.t >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if stream.rows > R else 1))",
+                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.t * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
-                "config.warps * gpu.warp_size <= max(tile.t * 4, 128, tile.t * stream.width // 32)",
+                "config.warps * gpu.warp_size <= max(tile.t * 2, 128, tile.t * stream.width // 32)",
                 "tile.t < 64 or config.warps >= 4",
-                "tile.t * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "split.j == 1 or (split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
-                "split.j > 1 or config.overlap != 'within'",
-                "split.j > 1 or config.merge == 128",
+                "split.j == 1 or (split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 16 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
@@ -813,40 +805,32 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     paged_attention_stream_merge,
-                    programs="(tiles(N, fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
-                    warps="fit(8, max(fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))) // 512)",
+                    programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "G", "R",
-                        "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))", "E",
-                        "split.j", "B", "dtype(call.int)",
-                        "fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))",
-                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
+                        "N", "tiles(G * R, 1)", "G", "R", "tiles(E, fit(E, config.merge))", "E",
+                        "split.j", "B", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
-                        "config.overlap", "given.sink", "given.v_scale",
-                        "divides(fit(B, min(4096, config.merge)), B)",
-                        "fit(B, min(4096, config.merge))", "dtype(T)",
+                        "config.overlap", "given.sink", "given.v_scale", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
             preferred="False",
             needs_table=True,
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
+                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if ((N * R) // 128 + B + 1) * tiles(G, 1) > 4 * gpu.sms else 'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -855,33 +839,37 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 768",
+                "2 * stream.width + 3 * tile.j <= 896",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
             ),
+            scratch=(
+                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
                     paged_attention_hopper,
-                    programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms) if config.grid == 'persistent' else ((N * R) // 128 + B + 1) * tiles(G, 1)",
+                    programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "claimed"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "E", "D",
-                        "W", "P", "dtype(call.int)", "128", "R", "64", "given.window", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale",
-                        "gpu.capability >= 75", "given.v_scale", "given.sink", "dtype(T)",
-                        "max(next_power_of_2(E), 16) <= E", "next_power_of_2(D)",
-                        "next_power_of_2(D) <= D", "S", "config.stages", "stream.query_slots",
-                        "config.weights == 'under'", "config.overlap",
+                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "D", "W",
+                        "P", "E", "dtype(call.int)", "128", "R", "given.window", "tile.j", "64",
+                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "S",
+                        "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
+                        "given.slope", "given.cap", "given.k_scale", "gpu.capability >= 75",
+                        "given.v_scale", "given.sink", "dtype(T)", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.weights == 'under'",
+                        "config.overlap",
                     ),
                     options=(
                         ("maxnreg", "168"),

@@ -56,7 +56,7 @@ def rope_tiled(
     b = i + R if neox else product + 1
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2, t_mask & h_mask & i_mask)
-        kl.prefetch(pos_ptr + t * pos_stride_0, t_mask & (pid_h == 0) & (pid_i == 0))
+        kl.prefetch(pos_ptr + t * pos_stride_0, t_mask)
         kl.prefetch(x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2, t_mask & h_mask & i_mask)
     kl.follow_previous_launch(OVERLAP)
     i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
@@ -102,7 +102,7 @@ def rope_tiled(
 KERNEL = runtime.Kernel(
     format=1,
     name="rope",
-    code="d847deb4dc24",
+    code="7279dc3b3271",
     module=__name__,
     signature=runtime.Signature(
         types=(

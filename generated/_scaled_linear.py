@@ -56,10 +56,10 @@ def scaled_linear_row(
     k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
     k_mask = (k < K) | EVEN_K
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask & (pid_m == 0))
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask & (pid_n == 0))
-        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask)
+        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # let p = x[m, k] * w[n, k]
@@ -97,12 +97,12 @@ def scaled_linear_looped(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask & (pid_n == 0))
-        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask & (pid_m == 0))
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask)
+        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask)
         k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask & (pid_n == 0))
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
@@ -128,7 +128,7 @@ def scaled_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="007f195286a0",
+    code="111813404e0c",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -126,15 +126,15 @@ def varlen_attention_stream(
     bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
     j_lo = tl.cast(bound_9, INT)
     j_hi = tl.cast(bound_8, INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
     j_inner_lo = tl.maximum(cu_k, bound_2 - window_2) if HAS_WINDOW else cu_k
     bound_10 = tl.minimum(cu_k_2, bound) if causal else cu_k_2
     bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_10
     bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
     bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
     j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
     value = cap if HAS_CAP else scale
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
 
@@ -162,7 +162,7 @@ def varlen_attention_stream(
         k_ptrs = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        k = k_desc.load(kl.clipped_rows((h_group,), start, end, L, 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         product_2 = kl.dot(q, k.T, None, F32)
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
@@ -170,20 +170,21 @@ def varlen_attention_stream(
             k_ptrs_2 = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            k_rest = k_desc_2.load(kl.clipped_rows((h_group,), start, end, L, BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
             product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
         value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-        value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
         score = value_3
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end))
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product_2, start)
         v_ptrs = v_ptr + j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2
-        v = v_desc.load(kl.clipped_rows((h_group,), start, end, L, 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total_2 = total_2 * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
@@ -214,8 +215,7 @@ def varlen_attention_stream_merge(
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     N, h_tiles, G, R, e_tiles, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVEN_SEGMENT: tl.constexpr,
-    BLOCK_SEGMENT: tl.constexpr, T: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -231,55 +231,44 @@ def varlen_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     if OVERLAP == "prefetch":
-        segment_ahead = tl.arange(0, BLOCK_SEGMENT).to(INT)[None, None, None, :]
-        segment_ahead_mask = (segment_ahead < B) | EVEN_SEGMENT
-        kl.prefetch(cu_q_ptr + (segment_ahead + 1) * cu_q_stride_0, segment_ahead_mask & (pid_t == 0) & (pid_h == 0) & (pid_e == 0))
+        kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
+    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
     partial_total = tl.load(partial_total_ptrs, j_parts_mask & t_mask & h_mask)
     partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
-    total_acc = tl.zeros((1, BLOCK_T, 1, BLOCK_SEGMENT), INT)
-    for segment_start in range(0, B, BLOCK_SEGMENT):
-        segment = segment_start + tl.arange(0, BLOCK_SEGMENT).to(INT)[None, None, None, :]
-        segment_mask = (segment < B) | EVEN_SEGMENT
-        cu_q = tl.load(cu_q_ptr + (segment + 1) * cu_q_stride_0, segment_mask, other=0).to(INT)
-
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        total_acc += tl.where(segment_mask, tl.cast((cu_q <= t).to(INT), INT), 0)
-    total = kl.sum(total_acc, 3)
     peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
     value = tl.exp(partial_peak - kl.finite_or_zero(peak))
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
-    total_3 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
-    value_2 = tl.where(total < B, tl.where(total_2 == 0.0, 0.0, total_3 / total_2), 0.0)
+    total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
+    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, value_2.to(T), t_mask & h_mask & e_mask)
+    tl.store(o_ptrs, tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total), 0.0).to(T), t_mask & h_mask & e_mask)
 
 
 @gluon.jit
 def varlen_attention_hopper_load(
-    queries, keys, values,
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+    board, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, claimed_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, E, D, L,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
+    row_tiles, batch_count, group, B, N, D, L, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
     UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
-    """Keeps the queues full."""
-    number = 0
-    for turn in range(hopper.turns(row_tiles * batch_count)):
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
+    """Finds each tile's keys, and keeps the queues full."""
+    work, turn, task, number = gl.program_id(0), 0, 0, 0
+    while work < row_tiles * batch_count:
+        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
         h_group = element
         b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
         row_start = tile * BLOCK_TILE_ROW
@@ -291,131 +280,111 @@ def varlen_attention_hopper_load(
         cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
         product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
         row_count = tl.cast(product, INT)
-
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
-        cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT)
-        t_first = cu_q_2 + row_start // R
-        bound = cu_k_2 + t_first + 1 - cu_q
-        window_2 = window.to(tl.int64)
-        ahead_2 = ahead.to(tl.int64)
-        condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        condition_4 = b >= B
-        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = cu_k_2 + t_last + 1 - cu_q
-        bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
-        bound_4 = ahead_2 + cu_k_2
-        bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-        bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
-        bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
-        j_lo = tl.cast(bound_9, INT)
-        j_hi = tl.cast(bound_8, INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.where(row_start < row_count, steps, 0)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
-        for HALF in gl.static_range(2):
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
+        if row_start < row_count:
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            t = cu_q_2 + row // R
-            h_member = row % R
-            h = h_group * R + h_member
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            row_mask = row < row_count
-            d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-            hopper.gather(queries, 2 * turn + HALF, q_ptrs, row_mask & d_mask)
-        for step in range(steps):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            if TMA:
-                hopper.copy(keys, number, k_desc, kl.clipped_rows((h_group,), start, end, L, 0))
-                hopper.copy(values, number, v_desc, kl.clipped_rows((h_group,), start, end, L, 0))
-            else:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                j_key_mask = j_key < end
-                d_mask_2 = (d_2 < D) | EVEN_D
-                k_ptrs = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2
-                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                e_mask = (e < E) | EVEN_E
-                v_ptrs = v_ptr + j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2
-                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-            number += 1
+            cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
+            cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT)
+            t_first = cu_q_2 + row_start // R
+            bound = cu_k_2 + t_first + 1 - cu_q
+            window_2 = window.to(tl.int64)
+            ahead_2 = ahead.to(tl.int64)
+            condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+            condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
+            condition_4 = b >= B
+            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            bound_2 = cu_k_2 + t_last + 1 - cu_q
+            bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
+            bound_4 = ahead_2 + cu_k_2
+            bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
+            bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
+            bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
+            bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
+            bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
+            j_lo = tl.cast(bound_9, INT)
+            j_hi = tl.cast(bound_8, INT)
+            steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+            steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+            hopper.post(board, task, (steps, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2, j_lo, j_hi))
+            for HALF in gl.static_range(2):
+                row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                t = cu_q_2 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+            for step in range(steps):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                if TMA:
+                    hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0))
+                    hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0))
+                else:
+                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                    d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                    j_key_mask = j_key < end
+                    d_mask_2 = (d_2 < D) | EVEN_D
+                    k_ptrs = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2
+                    hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
+                    e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                    e_mask = (e < E) | EVEN_E
+                    v_ptrs = v_ptr + j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2
+                    hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
+                number += 1
+            task += 1
+        turn += 1
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
+    hopper.post(board, task, (0,))  # no steps: the end
 
 
 @gluon.jit
 def varlen_attention_hopper_compute(
-    HALF: tl.constexpr, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+    HALF: tl.constexpr, board, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, claimed_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, E, D, L,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
+    row_tiles, batch_count, group, B, N, D, L, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
     UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    turns = hopper.turns(row_tiles * batch_count)
-    number = 0
-    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, True, TMA), 0)
-    for turn in range(turns):
+    task, number = 0, 0
+    note = hopper.read(board, 0, 11)
+    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
+    while note[0] > 0:
         hopper.release(keys, number)
-        tile, element = kl.deal(hopper.work(turn).to(INT), row_tiles, batch_count, group)
-        h_group = element
-        b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
-        row_start = tile * BLOCK_TILE_ROW
-        condition = b < B
-
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        total = b + 1
-        cu_q = tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT)
-        cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-        product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-        row_count = tl.cast(product, INT)
-
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
-        cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT)
-        t_first = cu_q_2 + row_start // R
-        bound = cu_k_2 + t_first + 1 - cu_q
-        window_2 = window.to(tl.int64)
-        ahead_2 = ahead.to(tl.int64)
-        condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        condition_4 = b >= B
+        steps, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2, j_lo, j_hi = note
         t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = cu_k_2 + t_last + 1 - cu_q
+        bound = cu_k_2 + t_last + 1 - cu_q
+        window_2 = window.to(tl.int64)
+        j_inner_lo = tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k
+        ahead_2 = ahead.to(tl.int64)
+        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+        condition_3 = b >= B
+        t_first = cu_q_2 + row_start // R
+        bound_2 = cu_k_2 + t_first + 1 - cu_q
         bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
         bound_4 = ahead_2 + cu_k_2
-        bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-        bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
-        bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
-        j_lo = tl.cast(bound_9, INT)
-        j_hi = tl.cast(bound_8, INT)
-        j_inner_lo = tl.maximum(cu_k, bound_2 - window_2) if HAS_WINDOW else cu_k
-        bound_10 = tl.minimum(cu_k_2, bound) if causal else cu_k_2
-        bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_10
-        bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-        bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-        j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.where(row_start < row_count, steps, 0)
-        steps = tl.maximum(steps, 1).to(tl.int32)  # with nothing to see, one tile that is all masked
+        bound_5 = tl.minimum(bound_3, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_3
+        bound_6 = tl.where(condition_3, tl.minimum(bound_5, -2147483647), bound_5)
+        bound_7 = tl.where(condition_2, tl.minimum(bound_6, -2147483647), bound_6)
+        j_inner_hi = tl.where(condition, tl.minimum(bound_7, -2147483647), bound_7)
         value = cap if HAS_CAP else scale
         sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+
+        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         h_member = row % R
         h = h_group * R + h_member
         row_mask = row < row_count
@@ -431,46 +400,50 @@ def varlen_attention_hopper_compute(
         row_bound = cu_k_2 + t + 1 - cu_q
         row_bound_2 = tl.minimum(cu_k_2, row_bound) if causal else cu_k_2
         row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q) if HAS_AHEAD else row_bound_2
-        row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-        row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-        row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k)
+        row_bound_4 = tl.where(condition_3, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+        row_bound_5 = tl.where(condition_2, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+        row_bound_6 = tl.maximum(tl.where(condition, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k)
         row_bound_7 = tl.minimum(tl.maximum(cu_k, row_bound - window_2) if HAS_WINDOW else cu_k, row_bound_6)
         peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-        total_2 = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
         acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
         start, end = j_lo, j_hi
         value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j = hopper.columns(start, BLOCK_J, SCORES)
-        value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+        j_near = hopper.near(start, BLOCK_J, SCORES)
+        j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+        value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
         score = value_3
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_2 = hopper.columns(start, BLOCK_J, SCORES)
-            seen = (j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end))
+            j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+            j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+            seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total_2 = total_2 * rescale + tl.sum(score, 1)
+        total = total * rescale + tl.sum(score, 1)
         weights = hopper.as_operand(score, T, SUMS)
         for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * turn + HALF, keys, number + 1, True, TMA, False)
+            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
             acc *= hopper.as_rows(rescale, SUMS)[:, None]
             summing = hopper.start_sums(weights, values, number, acc, TMA)
             product_2 = hopper.finish(scoring, 1)
             hopper.release(keys, number + 1)
             start, end = j_lo + step * BLOCK_J, j_hi
             value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-            j = hopper.columns(start, BLOCK_J, SCORES)
-            value_3 = value * value_2 - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value_2
+            j_near = hopper.near(start, BLOCK_J, SCORES)
+            j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+            value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
             score = value_3
             if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j_2 = hopper.columns(start, BLOCK_J, SCORES)
-                seen = (j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end))
+                j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+                j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+                seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total_2 = total_2 * rescale + tl.sum(score, 1)
+            total = total * rescale + tl.sum(score, 1)
             if UNDER:
                 hopper.hold_back(number)
             acc = hopper.finish_sums(summing, weights, 0)
@@ -478,16 +451,18 @@ def varlen_attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             number += 1
 
-        hopper.release(queries, 2 * turn + HALF)
+        hopper.release(queries, 2 * task + HALF)
         acc *= hopper.as_rows(rescale, SUMS)[:, None]
         last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        has_next = turn + 1 < turns
-        next_scores = hopper.start_scores(queries, 2 * turn + 2 + HALF, keys, number + 1, has_next, TMA)
+        task += 1
+        note = hopper.read(board, task, 11)
+        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
         number += 1
-        row_total = hopper.as_rows(total_2, SUMS)[:, None]
-        value_4 = tl.where(condition, tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), 0.0)
+        condition_4 = b < B
+        row_total = hopper.as_rows(total, SUMS)[:, None]
+        value_4 = tl.where(condition_4, tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), 0.0)
         o = gl.convert_layout(tl.broadcast_to(value_4, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
         row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -505,19 +480,20 @@ def varlen_attention_hopper_compute(
 
 @gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "N", "L"])
 def varlen_attention_hopper(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, claimed_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, E, D, L,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
+    row_tiles, batch_count, group, B, N, D, L, E,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
     UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
-    """One warp group loads, and two take turns on the tensor cores, with the scores worked out under the products. Writes o."""
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
@@ -525,28 +501,31 @@ def varlen_attention_hopper(
     gl.warp_specialize(
         [
             (varlen_attention_hopper_load, (
-                queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, window, ahead,
-                cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
-                v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
-                o_stride_2, row_tiles, batch_count, group, B, N, E, D, L, INT, BLOCK_TILE_ROW, R, BLOCK_ROW,
-                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, BLOCK_D,
-                EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                board, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+                claimed_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
+                k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+                o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, D, L, E, INT,
+                BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E,
+                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
+                v_desc,
             )),
             (varlen_attention_hopper_compute, (
-                0, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, window, ahead,
-                cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
-                v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
-                o_stride_2, row_tiles, batch_count, group, B, N, E, D, L, INT, BLOCK_TILE_ROW, R, BLOCK_ROW,
-                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, BLOCK_D,
-                EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+                claimed_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
+                k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+                o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, D, L, E, INT,
+                BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E,
+                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
+                v_desc,
             )),
             (varlen_attention_hopper_compute, (
-                1, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, window, ahead,
-                cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
-                v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
-                o_stride_2, row_tiles, batch_count, group, B, N, E, D, L, INT, BLOCK_TILE_ROW, R, BLOCK_ROW,
-                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, EVEN_E, BLOCK_D,
-                EVEN_D, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+                claimed_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
+                k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+                o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B, N, D, L, E, INT,
+                BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E,
+                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
+                v_desc,
             )),
         ],
         [4, 4],
@@ -646,7 +625,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="215dbbeeb3a1",
+    code="36f69d9773cf",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -684,13 +663,13 @@ KERNEL = runtime.Kernel(
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(64, 16384 // stream.width, gpu.shared_bytes // (4 * stream.query_bytes)))"),
-                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "4"),
+                runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
+                runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and stream.describable else 'pointers'"),
-                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= gpu.sms else 1"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
@@ -700,28 +679,27 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- L * stride3.k) * bytes.k % 16 == 0 and describable(L + 1, stride3.k, bytes.k) and describable(G, stride2.k, bytes.k) and describable(L, stride3.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- L * stride3.v) * bytes.v % 16 == 0 and describable(L + 1, stride3.v, bytes.v) and describable(G, stride2.v, bytes.v) and describable(L, stride3.v, bytes.v)"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride3.k > 0 and D > 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride3.v > 0 and E > 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
-                "config.loads == 'pointers' or (gpu.tma and stream.describable)",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
-                "tile.t <= max(16, next_power_of_2(stream.rows) * (1 if stream.rows <= R else 4))",
-                "tile.t >= min(64, stream.rows // 2, 8192 // stream.width)",
+                "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if stream.rows > R else 1))",
+                "tile.t >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.t * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
-                "config.warps * gpu.warp_size <= max(tile.t * 4, 128, tile.t * stream.width // 32)",
+                "config.warps * gpu.warp_size <= max(tile.t * 2, 128, tile.t * stream.width // 32)",
                 "tile.t < 64 or config.warps >= 4",
-                "tile.t * stream.query_bytes + max(config.stages - 1, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
+                "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
-                "split.j == 1 or (split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 32 * gpu.sms and split.j * tile.j <= stream.columns)",
-                "split.j > 1 or config.overlap != 'within'",
-                "split.j > 1 or config.merge == 128",
+                "split.j == 1 or (split.j * max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) <= 16 * gpu.sms and split.j * tile.j <= stream.columns)",
+                "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
@@ -747,47 +725,40 @@ KERNEL = runtime.Kernel(
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
-                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("L + 1", "G", "L", "D"), ("stride3.k", "stride2.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "main_tile(D, 16)"), "- L * stride3.k"),
-                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("L + 1", "G", "L", "D"), ("stride3.k", "stride2.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "rest_tile(D, 16)"), "- L * stride3.k"),
-                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("L + 1", "G", "L", "E"), ("stride3.v", "stride2.v", "stride3.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- L * stride3.v"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "main_tile(D, 16)"), "0"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "rest_tile(D, 16)"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                 ),
                 runtime.Launch(
                     varlen_attention_stream_merge,
-                    programs="(tiles(N, fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))) * tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) if split.j > 1 else 0",
-                    warps="fit(8, max(fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))) // 512)",
+                    programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("cu_q", "o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=(),
                     values=(
-                        "N",
-                        "tiles(G * R, fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "G", "R",
-                        "tiles(E, fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))", "E",
-                        "split.j", "B", "dtype(call.int)",
-                        "fit(N, 4096 // (max(fit(B, min(4096, config.merge)), next_power_of_2(split.j) * fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)))))",
-                        "fit(G * R, 4096 // (next_power_of_2(split.j) * fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))))",
-                        "fit(E, min(4096 // (next_power_of_2(split.j)), config.merge))",
-                        "divides(fit(E, min(4096 // (next_power_of_2(split.j)), config.merge)), E)",
+                        "N", "tiles(G * R, 1)", "G", "R", "tiles(E, fit(E, config.merge))", "E",
+                        "split.j", "B", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
+                        "divides(fit(E, config.merge), E)",
                         "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)",
-                        "config.overlap", "divides(fit(B, min(4096, config.merge)), B)",
-                        "fit(B, min(4096, config.merge))", "dtype(T)",
+                        "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 <= D and D <= 256 and (D) % 16 == 0 and 32 <= E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
             preferred="False",
             needs_table=True,
             knobs=(
-                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.width + stream.query_bytes // 2 <= 256 else 64"),
+                runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("persistent", "full"), "'persistent'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8"),
-                runtime.Knob("loads", ("pointers", "tma"), "'tma' if True and stream.describable else 'pointers'"),
+                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if ((N * R) // 128 + B + 1) * tiles(G, 1) > 4 * gpu.sms else 'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -796,39 +767,42 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
-                ("stream.describable", "aligned.k and stride1.k == 1 and D > 0 and (- L * stride3.k) * bytes.k % 16 == 0 and describable(L + 1, stride3.k, bytes.k) and describable(G, stride2.k, bytes.k) and describable(L, stride3.k, bytes.k) and aligned.v and stride1.v == 1 and E > 0 and (- L * stride3.v) * bytes.v % 16 == 0 and describable(L + 1, stride3.v, bytes.v) and describable(G, stride2.v, bytes.v) and describable(L, stride3.v, bytes.v)"),
-                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) * 2 + 1024)) // (128 * stream.query_bytes))"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride3.k > 0 and D > 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride3.v > 0 and E > 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
             ),
             legal=(
                 "stream.query_slots >= 1",
-                "2 * stream.width + 3 * tile.j <= 768",
-                "config.loads == 'pointers' or (True and stream.describable)",
+                "2 * stream.width + 3 * tile.j <= 896",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
             ),
+            scratch=(
+                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+            ),
             launches=(
                 runtime.Launch(
                     varlen_attention_hopper,
-                    programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms) if config.grid == 'persistent' else ((N * R) // 128 + B + 1) * tiles(G, 1)",
+                    programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o"),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "claimed"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "E", "D",
-                        "L", "dtype(call.int)", "128", "R", "64", "given.window", "given.ahead",
-                        "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope", "given.cap",
-                        "gpu.capability >= 75", "dtype(T)", "max(next_power_of_2(E), 16) <= E",
-                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "config.stages",
-                        "stream.query_slots", "config.loads == 'tma'", "config.weights == 'under'",
-                        "config.overlap",
+                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "D", "L",
+                        "E", "dtype(call.int)", "128", "R", "given.window", "given.ahead", "causal",
+                        "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
+                        "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
+                        "given.slope", "given.cap", "gpu.capability >= 75", "dtype(T)",
+                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
                     ),
                     descriptors=(
-                        runtime.Descriptor("k", "config.loads == 'tma'", ("L + 1", "G", "L", "D"), ("stride3.k", "stride2.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "- L * stride3.k"),
-                        runtime.Descriptor("v", "config.loads == 'tma'", ("L + 1", "G", "L", "E"), ("stride3.v", "stride2.v", "stride3.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "- L * stride3.v"),
+                        runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                     options=(
                         ("maxnreg", "168"),

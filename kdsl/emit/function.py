@@ -40,10 +40,6 @@ def _tile_count(index: Index, launch: Launch) -> Formula:
     return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
 
 
-def _picked_by(load: Load) -> frozenset[Index]:
-    return load.reach.union(*(index.part.axes for index in load.reach if isinstance(index, Strided)))
-
-
 class _FunctionWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         namer = Namer(RESERVED + BINDER_NAMES)
@@ -53,7 +49,6 @@ class _FunctionWriter:
         self.values = Values(plan, launch, self.parameters, self.scopes)
         self._stores = Stores(launch, self.parameters, self.values)
         self._accumulators: list[Accumulators] = []
-        self._positions: dict[Index, Text] = {}  # of this program, along each index of the grid
 
     def write(self, name: str, summary: str) -> Written:
         stage, parameters = self.launch.stage, self.parameters
@@ -86,7 +81,6 @@ class _FunctionWriter:
         position = start = Text(
             self.scopes.name(f"pid_{index.name}" if is_tiled or index.lo is not ZERO else index.name)
         )
-        self._positions[index] = position
         if is_tiled:
             start = printing.apply("*", start, Text(self.values.tiles.block(index)))
         if index.lo is not ZERO:
@@ -161,9 +155,6 @@ class _FunctionWriter:
     def _prefetch(self, loads: list[Load]) -> None:
         for load in loads:
             address, mask = self.values.memory.access(load.tensor, load.subscripts, load.reach, TRUE)
-            # Of the programs that read the same elements only the first asks, or they would all queue for one line.
-            others = (position for index, position in self._positions.items() if index not in _picked_by(load))
-            mask = both([*filter(None, [mask]), *(printing.apply("==", each, Text("0")) for each in others)])
             step, present = steps.Prefetch(address.text, str(mask or True)), self.parameters.presence_of(load.tensor)
             self.scopes.current.add(step if present is None else steps.When(present, [step]))
 

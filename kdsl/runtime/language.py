@@ -294,11 +294,31 @@ def deal(work: tl.tensor, tiles: tl.tensor, batch: tl.tensor, group: tl.tensor) 
 
 
 @triton.jit
-def clipped_rows(outer: tl.tuple, start: tl.tensor, end: tl.tensor, size: tl.tensor, feature: tl.constexpr) -> tl.tuple:
-    """The coordinates of the rows from `start`, in a view that then gives zeros from `end` on."""
-    end = tl.minimum(end, size)
-    coordinates = (end,) + outer + (size - end + start, feature)  # noqa: RUF005 (Triton cannot unpack here)
-    return [tl.cast(each, tl.int32) for each in coordinates]
+def clipped_rows(
+    view: tl.tensor_descriptor,
+    offset: tl.tensor,
+    stride: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    feature: tl.constexpr,
+) -> tl.tuple:
+    """Where a sliding view has the rows from `start`, with zeros from `end` on. Row 0 is `offset` elements in."""
+    ROWS: tl.constexpr = view.block_shape[2]
+    count = tl.minimum(tl.maximum(end - start, 0), ROWS)
+    top = offset + tl.cast(start + count - ROWS, tl.int64) * stride
+    steps = top >> (4 if view.dtype.primitive_bitwidth == 8 else 3 if view.dtype.primitive_bitwidth == 16 else 2)
+    return (
+        tl.cast(2**30, tl.int32),
+        (steps + 2**30).to(tl.int32),
+        (ROWS - count).to(tl.int32),
+        tl.cast(feature, tl.int32),
+    )
+
+
+@triton.jit
+def following(value: tl.tensor, source: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """`value`, at no cost. Triton gives two dots one layout only if it sees one feed the other, and an `if` hides that."""
+    return tl.where(number | 1 != 0, value, source)
 
 
 @triton.jit
@@ -332,11 +352,6 @@ def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_
 def narrowed(lo: tl.tensor, hi: tl.tensor, found: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     lo = tl.maximum(lo, found[0])
     return lo, tl.maximum(tl.minimum(hi, found[1]), lo)
-
-
-@triton.jit
-def is_patchy(found: tl.tuple) -> tl.tensor:
-    return found[2] != found[1] - found[0]
 
 
 @triton.jit

@@ -41,7 +41,7 @@ class Layout:
 
     def facts(self) -> dict[str, int]:
         """For formulas. Dimensions count from the last, and `foldedN` is the stride of the Nth and all before it."""
-        facts = {"aligned": self.aligned, "bytes": self.dtype.itemsize}
+        facts = {"aligned": self.aligned, "bytes": self.dtype.itemsize, "span": self.span}
         pairs = list(zip(self.shape, self.strides, strict=True))
         for place in range(1, len(pairs) + 2):
             stride = _fold(pairs[: len(pairs) + 1 - place])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from kdsl.semantics.expr import Expr, Index, rewrite, substitute
 from kdsl.semantics.kernel import Equation, Kernel
@@ -38,7 +39,7 @@ class Rewriter:
         done: dict[Expr, Expr] = {}
         return tuple(map_equation(equation, lambda part: rewrite(part, step, done)) for equation in equations)
 
-    def substitute(self, node: Expr, changes: Mapping[Index, Expr]) -> Expr:
+    def substitute(self, node: Expr, changes: Mapping[Any, Expr]) -> Expr:
         return substitute(node, changes, self.moved)
 
 

@@ -85,8 +85,9 @@ def over_all_rows(equation: Equation, segments: Segments, rewriter: Rewriter) ->
     rows, earlier = Index(segments.rows.name, ZERO, segments.total), Index("segment", ZERO, segments.count)
     has_ended = build.op("<=", Load(segments.offsets, (build.op("+", earlier, ONE),)), rows)
     batch = Reduce("sum", (earlier,), TRUE, build.as_number(has_ended))
-    changes: dict[Index, Expr] = {segments.batch: batch, segments.rows: rows}
+    is_real = build.op("<", rows, Load(segments.offsets, (segments.count,)))
+    changes = {segments.batch: batch, segments.rows: rows, build.op("<", segments.batch, segments.count): is_real}
     unbatched = replace(equation, indices=tuple(each for each in equation.indices if each is not segments.batch))
     moved = map_equation(unbatched, lambda part: rewriter.substitute(part, changes))
-    is_inside = TRUE if segments.has_tail else build.op("<", batch, segments.count)
+    is_inside = TRUE if segments.has_tail else is_real
     return replace(moved, predicate=build.op("and", is_inside, moved.predicate))

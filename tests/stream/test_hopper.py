@@ -61,7 +61,7 @@ def test_only_a_table_from_this_triton_picks_it(tmp_path, version, is_used):
     [
         ("attention", 0, {"B": 9}, {}),
         ("attention", 1, {"R": 7, "D": 64, "E": 64}, {"loads": "pointers", "stages": 3}),
-        ("attention", 2, {"D": 96, "E": 80, "I": 500}, {"tile.j": 64, "grid": "full"}),
+        ("attention", 2, {"D": 96, "E": 80, "I": 500}, {"tile.j": 64, "grid": "dynamic"}),
         ("attention", 3, {"D": 256, "E": 256, "B": 9}, {"weights": "after"}),
         ("varlen_attention", 0, {"B": 40, "N": 3000, "L": 2500}, {}),
         ("varlen_attention", 1, {}, {"group": 1}),

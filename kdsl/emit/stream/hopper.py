@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from kdsl.emit import operators, steps
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
-from kdsl.emit.stream.tile import Names, TileWriter
+from kdsl.emit.stream.tile import Names, SpansText, TileWriter
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.operands import stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import Hopper
-from kdsl.semantics.expr import TRUE, Expr, Index
+from kdsl.semantics import printing
+from kdsl.semantics.expr import INT, TRUE, Expr, Index, Load, Reduce
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
 
@@ -28,10 +30,33 @@ class _GluonTileWriter(TileWriter):
 
     def bind_columns(self, layout: str = "") -> None:
         super().bind_columns(layout)
-        column, values = self.stream.column, self.values
-        values.offer(
-            column, column.name, lambda: call("hopper.columns", self.names["start"], values.tiles.block(column), layout)
+        column = self.stream.column
+        self.values.offer(
+            column, column.name, lambda: printing.apply("+", self.values.text(self.stream.near), self._far(layout))
         )
+
+    def near(self, layout: str) -> Text:
+        return call("hopper.near", self.names["start"], self.values.tiles.block(self.stream.column), layout)
+
+    def far(self, layout: str) -> Text:
+        return operators.method(self._far(layout), "to", "tl.float32")
+
+    def _far(self, layout: str) -> Text:
+        return call("hopper.far", self.values.tiles.block(self.stream.column), layout)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What the loader works out for a tile of rows, and posts for the others."""
+
+    known: dict[Expr, str]
+    start: str
+    count: str
+    spans: SpansText
+
+    def half(self, tile: TileWriter) -> str:
+        """The first row of one warp group's share."""
+        return f"{self.start} + {tile.names['HALF']} * {tile.values.tiles.block(tile.stream.row)}"
 
 
 def write_hopper(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
@@ -43,6 +68,7 @@ class _HopperWriter:
         assert isinstance(launch.body, Hopper)
         self._plan, self._launch, self._name = plan, launch, name
         self._stream, self._copies = launch.body.stream, launch.body.copies
+        self._claimed = launch.body.claimed
         self._namer = Namer((*RESERVED, *BINDER_NAMES, f"{name}_load", f"{name}_compute"))
         self._parameters = Parameters(plan.kernel, launch.stage, self._namer)
         self._names = Names(self._namer)
@@ -54,9 +80,13 @@ class _HopperWriter:
         assert query is not None and self._product.feature is not None
         tile = self._tile()
         tiles = tile.values.tiles
+        load = self._load()
         text = {
-            "compute": self._compute(),
-            "load": self._load(),
+            "load": load,
+            "task": load["task"],
+            "compute": self._compute(load["task"]),
+            "claimed": parameters.pointer(self._claimed).name,
+            "is_dynamic": parameters.constant("DYNAMIC", "config.grid == 'dynamic'"),
             "works": " * ".join(tile.counts()),
             "dtype": parameters.element(query.tensor.element),
             "rows": tiles.block(stream.row),
@@ -78,19 +108,22 @@ class _HopperWriter:
     def _tile(self) -> TileWriter:
         return _GluonTileWriter(self._plan, self._launch, self._stream, self._parameters, self._namer, self._names)
 
-    def _locate(self, tile: TileWriter) -> tuple[str, str, str]:
-        """Also gives the first row of this half of the tile."""
-        start, count = tile.locate(f"hopper.work({self._names['turn']}).to({self._parameters.int_type})", None)
-        return start, count, f"{start} + {self._names['HALF']} * {tile.values.tiles.block(self._stream.row)}"
-
     def _load(self) -> dict[str, Any]:
         stream, dot, product = self._stream, self._dot, self._product
         assert product.value is not None and product.feature is not None
         with self._namer.borrowed():
             tile = self._tile()
             values = tile.values
-            start, count, half = self._locate(tile)
-            spans = tile.spans(with_unmasked=False)
+            start, count = tile.locate(f"{self._names['work']}.to({self._parameters.int_type})", None)
+            locating, spans = values.take(), tile.spans()
+            known = {
+                node: name.text
+                for node, name in tile.scopes.current.values.items()
+                if node in stream.batch
+                or (isinstance(node, Load | Reduce) and node.types == INT and not values.tiles.tiled(node.axes))
+            }
+            task = _Task(known, start, count, spans)
+            half = task.half(tile)
             with values.nested():
                 tile.bind(stream.row, half, count, _COPY)
                 tile.bind_features(_COPY)
@@ -104,9 +137,8 @@ class _HopperWriter:
                     self._pointers(tile, each, (stream.key, feature), stream.live) for each, feature in operands.items()
                 ]
             return {
-                "start": start,
-                "count": count,
-                "spans": spans,
+                "task": task,
+                "locating": locating,
                 "setup": values.take(),
                 "query": query,
                 "copies": copies,
@@ -122,15 +154,22 @@ class _HopperWriter:
         address = memory.named_address(load.tensor, address, indices, None)
         return tile.values.take(), address.text, str(mask)
 
-    def _compute(self) -> dict[str, Any]:
+    def _compute(self, task: _Task) -> dict[str, Any]:
         stream, names = self._stream, self._names
         (weights,) = stream.passes[0].weights
         with self._namer.borrowed():
             tile = self._tile()
             values = tile.values
-            start, count, half = self._locate(tile)
+            half, count = task.half(tile), task.count
+            for name in (*task.known.values(), task.start, count, *(end for span in task.spans.looped for end in span)):
+                tile.scopes.name(name)
+            for index in stream.batch:
+                values.bind_scalar(index, task.known[index])
+            for node, name in task.known.items():
+                values.define(node, name)
+            tile.offer_extremes(task.start, count)
             tile.bind(stream.row, half, count, names["SCORES"])
-            spans = tile.spans(with_unmasked=True)
+            spans = tile.with_unmasked(task.spans)
             text = tile.start_weights(weights)
             with values.nested():
                 tile.bind_columns(names["SCORES"])
@@ -148,8 +187,6 @@ class _HopperWriter:
                 tile.offer_results(weights, text, f"hopper.as_rows({{}}, {names['SUMS']})[:, None]")
                 stores = [step for equation in stream.equations for step in self._store(tile, equation, half, count)]
             return {
-                "start": start,
-                "count": count,
                 "spans": spans,
                 "setup": setup,
                 "scoring": scoring,

@@ -17,7 +17,7 @@ from kdsl.schedules.operands import element_of, stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.rewriter import Equations
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
-from kdsl.schedules.stream.space import shared_keys
+from kdsl.schedules.stream.geometry import shared_keys
 from kdsl.schedules.stream.spans import Local
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import ValueType
@@ -33,6 +33,7 @@ class _PassText:
     masking: list[steps.Step]
     seen: str
     weights: list[WeightsText]
+    product: str
 
 
 def write_portable(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
@@ -61,7 +62,7 @@ class _PortableWriter:
         tile.bind_features()
         for dot in stream.dots:
             self._load_queries(dot)
-        spans = tile.spans(with_unmasked=not stream.has_holes)
+        spans = tile.spans() if stream.has_holes else tile.with_unmasked(tile.spans())
         text = {
             "locating": locating,
             "spans": spans,
@@ -122,6 +123,7 @@ class _PortableWriter:
                 sighting = values.take()
             for dot in each.dots:
                 self._multiply(dot)
+            product = values.text(each.dots[0].node).text if each.dots else ""
             for source, text in zip(each.weights, weights, strict=True):
                 tile.render_weights(source, text)
             if not self._stream.has_holes:
@@ -136,7 +138,7 @@ class _PortableWriter:
                 text.loads = values.take()
         for source, text in zip(each.weights, weights, strict=True):
             tile.offer_results(source, text)
-        return _PassText(values.take(), sighting, scoring, masking, seen, weights)
+        return _PassText(values.take(), sighting, scoring, masking, seen, weights, product)
 
     def _multiply(self, dot: Dot) -> None:
         values = self._values

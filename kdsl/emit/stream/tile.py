@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kdsl.emit import operators, steps
 from kdsl.emit.names import Namer
@@ -15,9 +15,9 @@ from kdsl.schedules.operands import without_tf32
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.schedules.stream.body import Copy, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import UNSCALED
-from kdsl.schedules.stream.space import batch_count, tile_count, unsegmented_batch
+from kdsl.schedules.stream.geometry import batch_count, tile_count, unsegmented_batch
 from kdsl.semantics import printing
-from kdsl.semantics.expr import F32, ONE, ZERO, Cast, Expr, Index, Reduce, walk
+from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Expr, Index, Op, Reduce, walk
 from kdsl.semantics.printing import Text, call
 
 
@@ -50,6 +50,7 @@ class SpansText:
     scan: ScanText | None
     has_left_overs: bool
     block: str
+    is_unsigned: bool  # the columns are divided, which is quicker once the compiler knows that none is negative
 
 
 @dataclass
@@ -155,7 +156,7 @@ class TileWriter:
             values.bind_scalar(segments.batch, segment)
         start = values.assign("row_start", f"{tile} * {block}")
         count = values.assign("row_count", call("tl.cast", values.text(stream.row.hi), self._int))
-        self._offer_extremes(start, count, per_step)
+        self.offer_extremes(start, count)
         return start, count
 
     def _count(self, index: Index) -> str:
@@ -165,8 +166,8 @@ class TileWriter:
         per_step = self.stream.rows_per_step
         return "1" if per_step is ONE else self.values.text(per_step).at_least(operators.ATOM)
 
-    def _offer_extremes(self, start: str, count: str, per_step: str) -> None:
-        rows, values = self.stream.rows, self.values
+    def offer_extremes(self, start: str, count: str) -> None:
+        rows, values, per_step = self.stream.rows, self.values, self._per_step()
 
         def first_index_at(row: Text) -> Text:
             row = row if per_step == "1" else printing.apply("//", row, Text(per_step))
@@ -176,42 +177,47 @@ class TileWriter:
         values.offer(rows.first, rows.first.name, lambda: first_index_at(Text(start)))
         values.offer(rows.last, rows.last.name, lambda: first_index_at(last))
         self.bind(rows.each, start, count, "hopper.SCAN")
-
-    def spans(self, with_unmasked: bool) -> SpansText:
-        with self.values.naming("bound"):
-            return self._spans(with_unmasked)
-
-    def _spans(self, with_unmasked: bool) -> SpansText:
-        stream, values = self.stream, self.values
-        spans, name = stream.spans, stream.column.name
-        roots = [bound for span in (*spans.looped, *spans.unmasked) for bound in (span.lo, span.hi)]
-        for node in walk(*roots, *((spans.scan.some_row_may_see, spans.scan.every_row_sees) if spans.scan else ())):
-            if isinstance(node, Reduce):
+        for node in walk(*self._launch.stage.derived):
+            if isinstance(node, Reduce) and node.indices == (rows.each,):
                 self._offer_reduced(node)
 
-        def bound(node: Expr, end: str) -> str:
-            return values.assign(f"{name}_{end}", call("tl.cast", values.text(node), self._int))
+    def spans(self) -> SpansText:
+        """Without the parts that need no mask, which `with_unmasked` adds."""
+        values, spans = self.values, self.stream.spans
 
-        looped = [(bound(span.lo, "lo"), bound(span.hi, "hi")) for span in spans.looped]
-        unmasked = [
-            (
-                None if span.lo is stream.column.lo else values.variable(span.lo, f"{name}_inner_lo").text,
-                values.variable(span.hi, f"{name}_inner_hi").text,
-            )
-            for span in (spans.unmasked if with_unmasked else ())
-        ]
+        def bound(node: Expr, end: str) -> str:
+            return values.assign(f"{self.stream.column.name}_{end}", call("tl.cast", values.text(node), self._int))
+
+        with values.naming("bound"):
+            looped = [(bound(span.lo, "lo"), bound(span.hi, "hi")) for span in spans.looped]
         scan = None
         if spans.scan is not None:
-            index = spans.scan.index
+            index, conditions = spans.scan.index, (spans.scan.some_row_may_see, spans.scan.every_row_sees)
             with values.nested():
                 self.bind(index, self.names["scan_start"], looped[-1][1], "hopper.SCAN")
-                may, surely = (
-                    str(values.mask([index], [c])) for c in (spans.scan.some_row_may_see, spans.scan.every_row_sees)
-                )
+                may, surely = (str(values.mask([index], [each])) for each in conditions)
                 column = values.text(index).text
                 scan = ScanText(values.take(), values.tiles.block(index), column, may, surely)
-        block = values.tiles.block(stream.column)
-        return SpansText(values.take(), looped, unmasked, scan, spans.has_left_overs, block)
+        divides = any(
+            isinstance(node, Op) and node.op in ("//", "%") and self.stream.key in node.axes
+            for node in walk(*self._launch.stage.derived)
+        )
+        is_unsigned = divides and self.stream.rows.prover.nonnegative(self.stream.column.lo)
+        return SpansText(
+            values.take(), looped, [], scan, spans.has_left_overs, values.tiles.block(self.stream.column), is_unsigned
+        )
+
+    def with_unmasked(self, text: SpansText) -> SpansText:
+        column, values = self.stream.column, self.values
+        with values.naming("bound"):
+            unmasked = [
+                (
+                    None if span.lo is column.lo else values.variable(span.lo, f"{column.name}_inner_lo").text,
+                    values.variable(span.hi, f"{column.name}_inner_hi").text,
+                )
+                for span in self.stream.spans.unmasked
+            ]
+        return replace(text, unmasked=unmasked)
 
     def _offer_reduced(self, node: Reduce) -> None:
         function, name = ("kl.greatest", "greatest") if node.kind == "max" else ("kl.least", "least")
@@ -219,6 +225,15 @@ class TileWriter:
 
     def bind_columns(self, layout: str = "") -> None:
         self.bind(self.stream.column, self.names["start"], self.names["end"], layout)
+        near, far = self.stream.near, self.stream.far
+        self.values.offer(near, near.name, lambda: self.near(layout))
+        self.values.offer(far, far.name, lambda: self.far(layout))
+
+    def near(self, layout: str) -> Text:
+        return Text(self.names["start"])
+
+    def far(self, layout: str) -> Text:
+        return operators.method(self.lanes(self.stream.column, layout), "to", "tl.float32")
 
     def bind_keys(self, layout: str = "") -> None:
         self.bind(self.stream.key, self.names["start"], self.names["end"], layout)
@@ -232,14 +247,17 @@ class TileWriter:
 
     def descriptor(self, copy: Copy, when: Formula, feature_start: str = "0") -> tuple[str, Text]:
         """Its name, and the coordinates of the loop's current tile."""
-        values = self.values
-        ends = [Text(self.names[each]) for each in ("start", "end")]
-        ends = ends if copy.shift is ZERO else [printing.apply("+", values.text(copy.shift), each) for each in ends]
-        outer = (
-            f"({', '.join(values.text(each).text for each in copy.coordinates)}{',' * (len(copy.coordinates) == 1)})"
-        )
-        coordinates = call("kl.clipped_rows", outer, *ends, values.text(copy.size), feature_start)
-        return self.parameters.descriptor(copy.view, when), coordinates
+        values, tensor = self.values, copy.view.tensor
+        name, strides = self.parameters.descriptor(copy.view, when), self.parameters.pointer(tensor).strides
+        start, end = (Text(self.names[each]) for each in ("start", "end"))
+        if copy.is_inside is not TRUE:
+            end = call("tl.where", values.text(copy.is_inside), end, start)
+        if copy.shift is not ZERO:
+            start, end = (printing.apply("+", values.text(copy.shift), each) for each in (start, end))
+        terms = [printing.apply("*", values.text(each), Text(strides[at])).text for at, each in copy.subscripts.items()]
+        end = call("tl.minimum", end, values.text(tensor.shape[copy.dimension]))
+        offset = " + ".join(terms) or "0"
+        return name, call("kl.clipped_rows", name, offset, strides[copy.dimension], start, end, feature_start)
 
     def start_weights(self, weights: Weights) -> WeightsText:
         """Names its state, and works out its scale."""

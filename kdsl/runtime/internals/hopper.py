@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 _copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _copy_lanes = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 # Eight threads move a line of 128 bytes.
@@ -37,17 +38,47 @@ def registers(uses_tma: bool) -> list[int]:
 
 
 @gluon.jit
-def turns(works: gl.tensor) -> gl.tensor:
-    """How many pieces of work this program is dealt."""
-    rounds = (works // gl.num_programs(0)).to(gl.int32)
-    return rounds + (work(rounds) < works).to(gl.int32)
+def next_work(turn: gl.tensor, claimed: gl.tensor, IS_DYNAMIC: gl.constexpr) -> gl.tensor:
+    """After a program's first. Dealt back and forth, which evens out pieces that come longest first, or else claimed."""
+    programs, program = gl.num_programs(0), gl.program_id(0)
+    if IS_DYNAMIC:
+        return programs + gl.atomic_add(claimed, 1, sem="relaxed")
+    else:
+        return turn * programs + gl.where(turn & 1 == 0, program, programs - 1 - program)
 
 
 @gluon.jit
-def work(turn: gl.tensor) -> gl.tensor:
-    """Dealt back and forth, which evens out pieces that come longest first."""
-    programs, program = gl.num_programs(0), gl.program_id(0)
-    return turn * programs + gl.where(turn & 1 == 0, program, programs - 1 - program)
+def make_board(INT: gl.constexpr, FIELDS: gl.constexpr) -> Any:
+    """Where the loader posts each tile's numbers. The queue of queries keeps it from getting four tiles ahead."""
+    notes = gl.allocate_shared_memory(INT, [4, FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    posted = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(4):
+        mbarrier.init(posted.index(slot), count=1)
+    return notes, posted
+
+
+@gluon.jit
+def post(board: gl.tuple, number: gl.tensor, fields: gl.tuple) -> None:
+    slot, _ = _slot_and_phase(board, number)
+    place = gl.arange(0, board[0].shape[1], gl.BlockedLayout([board[0].shape[1]], [32], [4], [0]))
+    note = place.to(board[0].dtype) * 0
+    for field in gl.static_range(len(fields)):
+        note = gl.where(place == field, fields[field], note)
+    board[0].index(slot).store(note.to(board[0].dtype))
+    _barrier()
+    mbarrier.arrive(board[1].index(slot))
+
+
+@gluon.jit
+def read(board: gl.tuple, number: gl.tensor, COUNT: gl.constexpr) -> Any:
+    slot, phase = _slot_and_phase(board, number)
+    mbarrier.wait(board[1].index(slot), phase)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([board[0].shape[1]], [32], [4], [0])  # every thread has all of it
+    note, place = board[0].index(slot).load(LAYOUT), gl.arange(0, board[0].shape[1], LAYOUT)
+    fields = ()
+    for field in gl.static_range(COUNT):
+        fields += (gl.sum(gl.where(place == field, note, 0), 0),)
+    return fields
 
 
 @gluon.jit
@@ -56,14 +87,19 @@ def lanes(COUNT: gl.constexpr, DIMENSION: gl.constexpr, LAYOUT: gl.constexpr, IN
 
 
 @gluon.jit
-def columns(start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """`start + lanes` across a product. Left alone, the compiler would keep every lane in a register of its own."""
-    lane = lanes(COUNT, 1, LAYOUT, gl.int32)
-    # Bits 1 and 2 are all that differ between threads. The move hides that they never change.
-    own = gl.inline_asm_elementwise(
-        "mov.b32 $0, $1; // $2", "=r,r,r", [lane & 6, start.to(gl.int32)], gl.int32, True, 1
+def near(start: gl.tensor, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """For each column of a product, the first that the same thread holds. Threads differ only in bits 1 and 2."""
+    own = lanes(COUNT, 1, LAYOUT, gl.int32) & 6
+    # The move hides that this never changes, or the compiler would keep every column in a register of its own.
+    return start + gl.inline_asm_elementwise(
+        "mov.b32 $0, $1; // $2", "=r,r,r", [own, start.to(gl.int32)], gl.int32, True, 1
     )
-    return start + own + (lane & ~6)
+
+
+@gluon.jit
+def far(COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """How far each column is from that, which the compiler works out."""
+    return lanes(COUNT, 1, LAYOUT, gl.int32) & ~6
 
 
 @gluon.jit

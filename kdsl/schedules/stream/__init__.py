@@ -2,9 +2,10 @@
 
 from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.stream.hopper import hopper_variant
 from kdsl.schedules.stream.lowering import lower
+from kdsl.schedules.stream.portable import portable_variant
 from kdsl.schedules.stream.roles import find_roles
-from kdsl.schedules.stream.space import hopper_variant, portable_variant
 from kdsl.semantics.expr import walk
 from kdsl.semantics.kernel import expressions_of
 

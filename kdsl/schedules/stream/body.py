@@ -15,7 +15,7 @@ from kdsl.schedules.segments import Segments
 from kdsl.schedules.stream.parts import Parts
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.views import View
-from kdsl.semantics.expr import ONE, Expr, Index, Reduce
+from kdsl.semantics.expr import ONE, Expr, Index, Reduce, Tensor
 from kdsl.semantics.printing import show, show_domain
 
 
@@ -70,9 +70,11 @@ class Copy:
     """How the copy engine fetches a tile of keys or values."""
 
     view: View
-    coordinates: tuple[Expr, ...]  # those that are the same for every tile
+    legal: Formula
+    subscripts: dict[int, Expr]  # those that are the same for every tile, by dimension
+    is_inside: Expr  # whether they are in range
+    dimension: int  # that the columns run along
     shift: Expr  # from a column to its subscript
-    size: Expr  # of the dimension that the columns run along
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,9 @@ class Stream:
     key: Index
     seen: Expr
     end: Local  # of the columns that a step may take
+    # A column is `near + far`: an integer that a thread's elements of a tile share, and a small float.
+    near: Local
+    far: Local
     live: Expr  # the keys that may be loaded
     has_holes: bool
     spans: Spans
@@ -137,6 +142,7 @@ class Portable:
 class Hopper:
     stream: Stream
     copies: dict[Expr, Copy]
+    claimed: Tensor  # counts the tiles that programs have taken, if they are not dealt out
 
     def describe(self) -> Iterator[str]:
         yield "the same roles and bounds, on a grid that may be persistent"

@@ -1,8 +1,11 @@
 """Keys and values that the copy engine (TMA) can fetch.
 
-A tile must be 0 from the loop's end on, wherever that is, since 0 times NaN is NaN. So the view has a dimension for
-that end, with the same stride as the columns, and starts a whole dimension early. Coordinates `end` and
-`size - end + column` then add up to the column's own address, and the second leaves the view just where the loop ends.
+A tile must be 0 from the loop's end on, wherever that is, since 0 times NaN is NaN. So the view is one tile high, and
+slides along the tensor until its last row is the last that is wanted. What lies past that is outside the view.
+
+One dimension, in steps of 16 bytes, does the sliding. Near the tensor's start it has to go backwards, so it counts
+from 2 ** 30, and a further dimension brings that to 2 ** 64, which is 0. The base itself stays inside the tensor: the
+engine reads there in place of what is outside a view. `kl.clipped_rows` gives the coordinates.
 """
 
 from collections.abc import Mapping
@@ -11,10 +14,13 @@ from kdsl.schedules.formulas import extent, formula, operand
 from kdsl.schedules.operands import stored_operand
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.stream.body import Copy, Stream
-from kdsl.schedules.views import MOST_DIMENSIONS, View, stride_of
+from kdsl.schedules.views import View, bytes_of, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op
 from kdsl.semantics.prover import Prover
+
+_REACH = "2 ** 34"  # bytes
+_STAND_INS = 131072  # after Hopper, the bytes from the base that the engine may read for what is outside a view
 
 
 def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
@@ -24,16 +30,14 @@ def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
     return {piece.key: piece.feature for piece in pieces} | values
 
 
-def find_copies(
-    stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula], prover: Prover
-) -> dict[Expr, Copy]:
+def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, Copy]:
     """For all of the operands, or else for none."""
     if stream.has_holes or stream.live is not TRUE:
         return {}
     found = {}
     for node, feature in operands.items():
         load = stored_operand(node)
-        copy = load and _copy(load, stream.key, feature, tiles, prover)
+        copy = load and _copy(load, stream.key, feature, tiles, stream.rows.prover)
         if copy is None:
             return {}
         found[node] = copy
@@ -41,25 +45,43 @@ def find_copies(
 
 
 def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula], prover: Prover) -> Copy | None:
-    tensor, subscripts = load.tensor, load.subscripts
-    along = [place for place, each in enumerate(subscripts[:-1]) if key in each.axes]
-    if len(along) != 1 or len(subscripts) >= MOST_DIMENSIONS or any(feature in each.axes for each in subscripts[:-1]):
+    tensor, (*outer, last) = load.tensor, load.subscripts
+    along = [place for place, each in enumerate(outer) if key in each.axes]
+    if len(along) != 1 or any(feature in each.axes for each in outer):
         return None
     (place,) = along
-    shift, start = _shift(subscripts[place], key), _shift(subscripts[-1], feature)
-    if shift is None or start is None or not start.is_static or not prover.nonnegative(subscripts[place]):
+    shift, start = _shift(outer[place], key), _shift(last, feature)
+    if shift is None or start is None or not start.is_static or not prover.nonnegative(outer[place]):
         return None
-    others = [each for each in range(len(subscripts) - 1) if each != place]
-    size, stride = tensor.shape[place], stride_of(tensor, place)
-    first = formula(build.op("+", start, feature.lo))
+    if "i64" in tensor.element.choices or "bool" in tensor.element.choices:
+        return None
+    size, strides = bytes_of(tensor), [stride_of(tensor, each) for each in range(len(tensor.shape))]
     view = View(
         tensor,
-        (f"{operand(size)} + 1", *(formula(tensor.shape[each]) for each in others), formula(size), extent(feature)),
-        (stride, *(stride_of(tensor, each) for each in others), stride, stride_of(tensor, len(subscripts) - 1)),
-        (*["1"] * (1 + len(others)), tiles[key], tiles[feature]),
-        f"{'' if first == '0' else f'({first})'} - {operand(size)} * {stride}".strip(),
+        ("2 ** 30 + 1", "2 ** 31 - 1", tiles[key], extent(feature)),
+        (f"({_REACH} - 16) // {size}", f"16 // {size}", strides[place], strides[-1]),
+        ("1", "1", tiles[key], tiles[feature]),
+        formula(build.op("+", start, feature.lo)),
     )
-    return Copy(view, tuple(subscripts[each] for each in others), shift, size)
+    name = size.partition(".")[2]
+    legal = [
+        f"aligned.{name} and {strides[-1]} == 1 and {strides[place]} > 0 and {extent(feature)} > 0",
+        *(f"{stride} * {size} % 16 == 0" for stride in strides[:-1]),
+        *([] if view.offset == "0" else [f"{operand(build.op('+', start, feature.lo))} * {size} % 16 == 0"]),
+        f"(span.{name} + 256 * {strides[place]}) * {size} < {_REACH}",
+        f"(span.{name} * {size} >= 2 * {_STAND_INS} or gpu.capability <= 90)",
+    ]
+    others = {at: each for at, each in enumerate(outer) if at != place}
+    checks = (
+        check
+        for at, each in others.items()
+        for check, holds in (
+            (build.op(">=", each, ZERO), prover.nonnegative(each)),
+            (build.op("<", each, tensor.shape[at]), prover.less(each, tensor.shape[at])),
+        )
+        if not holds
+    )
+    return Copy(view, " and ".join(legal), others, build.all_of(checks), place, shift)
 
 
 def _shift(subscript: Expr, index: Index) -> Expr | None:

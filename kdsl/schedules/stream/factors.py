@@ -6,7 +6,8 @@ from collections.abc import Callable
 from kdsl.schedules import reducers
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, TRUE, Const, Expr, Index, Op, Reduce, Select, rewrite
+from kdsl.semantics.expr import F32, INT, TRUE, Const, Expr, Index, Load, Op, Reduce, Select, rewrite, substitute
+from kdsl.semantics.polynomial import polynomial
 
 UNSCALED = Const(1.0)
 _MOST_FACTORS = 16
@@ -72,9 +73,34 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
     def swap(old: Expr, new: Expr) -> Expr:
-        if isinstance(old, Reduce | Index):
+        if isinstance(old, Reduce | Index | Load):
             return old
         new = Op("fast_tanh", new.args) if isinstance(new, Op) and new.op == "tanh" else new
+        rewriter.moved(old, new)
+        return new
+
+    return rewrite(score, swap)
+
+
+def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewriter: Rewriter) -> Expr:
+    """`float(i - j)` as `float(i - near) - far`, which spares each element its integer arithmetic and conversion."""
+
+    def converted(node: Expr) -> Expr | None:
+        if isinstance(node, Op) and node.op == "abs":
+            inner = converted(node.args[0])
+            return inner and Op("abs", (inner,))
+        terms = polynomial(node)
+        if node.types != INT or [atom for atom in terms.atoms if column in atom.axes] != [column]:
+            return None
+        slope = terms.split(column)[0] if terms.powers_of(column) == {1} else terms
+        if slope.atoms or abs(slope.offset) != 1:
+            return None
+        return Op("+" if slope.offset > 0 else "-", (Op("float", (substitute(node, {column: near}),)), far))
+
+    def swap(old: Expr, new: Expr) -> Expr:
+        if isinstance(old, Reduce | Index | Load):
+            return old
+        new = (converted(new.args[0]) if isinstance(new, Op) and new.op == "float" else None) or new
         rewriter.moved(old, new)
         return new
 

@@ -12,11 +12,12 @@ from kdsl.schedules.rewriter import Rewriter, map_equation
 from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
 from kdsl.schedules.stream.domain import solve_domain
-from kdsl.schedules.stream.factors import UNSCALED, by_reciprocal, split_scale, with_fast_tanh
+from kdsl.schedules.stream.factors import UNSCALED, by_reciprocal, split_scale, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.parts import split_keys
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
 from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans
 from kdsl.semantics import build
+from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Op, Reduce, rewrite, walk
 from kdsl.semantics.kernel import Equation, Origin
 from kdsl.semantics.polynomial import polynomial
@@ -38,6 +39,8 @@ class _Lowering:
         self._row, self._flattening = flatten(roles.rows, name, rewriter)
         self._column = self._column_for_tiles(roles.column)
         self._key = replace(self._column, name=f"{self._column.name}_key", tag=_KEY)
+        self._near = Local(f"{self._column.name}_near", anchor=self._column)
+        self._far = Local(f"{self._column.name}_far", ValueType.F32, self._column)
         self._regrouped: dict[Expr, Expr] = {}
         peaks = (reducers.maximum_of(each) for each in roles.loops if each.kind == "sum_of_exp")
         dots = (rewriter.substitute(each, {roles.column: self._column}) for each in roles.dots)
@@ -73,6 +76,8 @@ class _Lowering:
             self._key,
             self._rewriter.substitute(mask, {column: self._column, **self._flattening}),
             replace(end, anchor=self._column),
+            self._near,
+            self._far,
             self._rewriter.substitute(by_column, {column: self._key}),
             domain.has_holes,
             tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile),
@@ -202,7 +207,7 @@ class _Lowering:
         scores = dict.fromkeys(each.body for each in loops if each.kind == "sum_of_exp")
         for score in scores:
             members = [each for each in loops if each.kind == "sum_of_exp" and each.body is score]
-            lowered, may_round = self._inside(score, self._column), score not in self._roles.exact
+            lowered, may_round = self._score(score), score not in self._roles.exact
             lowered = with_fast_tanh(lowered, self._rewriter) if may_round else lowered
             scale, rest = split_scale(lowered, frozenset((self._row, self._column, *self._held)), self._rewriter)
             peak = _reducer(self._tiled(reducers.maximum_of(members[0])))
@@ -212,7 +217,12 @@ class _Lowering:
         ]
         for kind, weight in dict.fromkeys((each.kind, weight_of(each)) for each in others):
             members = [each for each in others if (each.kind, weight_of(each)) == (kind, weight)]
-            yield Weights(self._inside(weight, self._column), UNSCALED, tuple(map(self._sum, members)))
+            yield Weights(self._score(weight), UNSCALED, tuple(map(self._sum, members)))
+
+    def _score(self, node: Expr) -> Expr:
+        return with_float_distances(
+            self._inside(node, self._column), self._column, self._near, self._far, self._rewriter
+        )
 
     def _sum(self, loop: Reduce) -> Sum:
         node, value = _reducer(self._tiled(loop)), value_of(loop)

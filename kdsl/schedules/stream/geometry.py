@@ -1,0 +1,128 @@
+"""What the stream variants share: their grid, the sizes of their tiles, and the terms that their knobs are judged by."""
+
+from __future__ import annotations
+
+from kdsl.schedules.formulas import extent, formula, knob_name, largest, operand, times
+from kdsl.schedules.operands import element_of, type_bytes
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling
+from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
+from kdsl.schedules.stream.copies import streamed_operands
+from kdsl.semantics.expr import ONE, Expr, Index, substitute
+
+Tiles = dict[Index, Formula]
+
+ROWS, COLUMNS = "stream.rows", "stream.columns"  # in a typical batch element
+WIDTH = "stream.width"  # of all the accumulators
+QUERY_BYTES, KEY_BYTES = "stream.query_bytes", "stream.key_bytes"  # for one row, and for one column with its value
+
+_MOST_KEY_FEATURES, _MOST_VALUE_FEATURES = 1024, 512
+_SCANNED_AT_ONCE = 2048
+
+
+def tile_count(stream: Stream, block: Formula) -> Formula:
+    """Of rows, for each element of `unsegmented_batch`."""
+    if stream.segments is None:
+        return f"tiles({formula(stream.most_rows)}, {block})"
+    return f"({operand(stream.most_rows)} // {block} + {formula(stream.segments.batch.hi)})"
+
+
+def unsegmented_batch(stream: Stream) -> list[Index]:
+    return [index for index in stream.batch if stream.segments is None or index is not stream.segments.batch]
+
+
+def batch_count(stream: Stream) -> Formula:
+    return times(f"tiles({extent(index)}, 1)" for index in unsegmented_batch(stream))
+
+
+def segment_count(stream: Stream) -> Formula:
+    return "1" if stream.segments is None else operand(stream.segments.count)
+
+
+def column_knob(stream: Stream) -> str:
+    return knob_name(f"tile.{stream.column.name}")
+
+
+def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
+    """How many batch elements run side by side, longest rows first, and which settings differ from the last."""
+    knob = KnobRange("group", (1, 8, 64, 512), f"{default} if {batch_count(stream)} > 1 else 1")
+    return knob, f"config.group == 1 or config.group < 8 * {batch_count(stream)}"
+
+
+def loads_knob(copies: dict[Expr, Copy]) -> tuple[list[KnobRange], list[Formula]]:
+    """With what makes a setting legal."""
+    if not copies:
+        return [], []
+    knob = KnobRange("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'")
+    return [knob], ["config.loads == 'pointers' or stream.allows_tma"]
+
+
+def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
+    tiles = {stream.row: rows, stream.rows.each: rows} | dict.fromkeys((stream.column, stream.key), column_knob(stream))
+    tiles |= {index: f"max(next_power_of_2({extent(index)}), 16)" for index in (*stream.features, *stream.held)}
+    if stream.spans.scan is not None:
+        tiles[stream.spans.scan.index] = str(_SCANNED_AT_ONCE)
+    for dot in stream.dots:
+        length, size = extent(dot.main.feature), type_bytes(element_of(dot.main.query))
+        least = "16" if size in ("2", "4") else f"max(32 // {size}, 16)"  # a dot takes 32 bytes at a time
+        tiles[dot.main.feature] = f"main_tile({length}, {least})" if with_rest else f"next_power_of_2({length})"
+        tiles[dot.rest.feature] = f"rest_tile({length}, {least})" if with_rest else "0"
+    return tiles
+
+
+def shared_keys(stream: Stream, tiles: Tiles) -> dict[Expr, tuple[Expr, Formula]]:
+    """The values that are a key's first features, each with that key and when their tiles are the same."""
+    found = {}
+    for product, dot in ((product, dot) for each in stream.passes for product in each.products for dot in each.dots):
+        feature, other = product.feature, dot.main.feature
+        assert feature is not None and product.value is not None
+        if feature.lo is other.lo and substitute(product.value, {feature: other}) is dot.main.key:
+            is_filled_alike = f"{extent(feature)} == min({extent(other)}, {tiles[other]})"
+            found[product.value] = dot.main.key, f"{tiles[feature]} == {tiles[other]} and {is_filled_alike}"
+    return found
+
+
+def terms(stream: Stream, tiles: Tiles, copies: dict[Expr, Copy], with_rest: bool) -> dict[str, Formula]:
+    def row_bytes(operands: dict[Expr, Index]) -> Formula:
+        return " + ".join(f"{tiles[feature]} * {_shared_bytes(node)}" for node, feature in operands.items())
+
+    pieces = [piece for dot in stream.dots for piece in (dot.main, dot.rest)[: 1 + with_rest]]
+    streamed = streamed_operands(stream, with_rest)
+    shared = shared_keys(stream, tiles) if with_rest else {}
+    saved = "".join(f" - ({row_bytes({node: streamed[node]})} if {same} else 0)" for node, (_, same) in shared.items())
+    found = {
+        ROWS: f"max(cdiv({formula(stream.most_rows)}, max({segment_count(stream)}, 1)), 1)",
+        COLUMNS: stream.likely_columns,
+        WIDTH: " + ".join(tiles[each.feature] for each in stream.products if each.feature) or "16",
+        QUERY_BYTES: row_bytes({piece.query: piece.feature for piece in pieces}),
+        KEY_BYTES: row_bytes(streamed) + saved,
+    }
+    legal = dict.fromkeys(copy.legal for copy in copies.values())
+    return found | ({"stream.allows_tma": " and ".join(("gpu.tma", *legal))} if copies else {})
+
+
+def _shared_bytes(node: Expr) -> Formula:
+    """Of an element in shared memory, where an f32 that is split for the tensor cores takes twice its size."""
+    size = type_bytes(element_of(node))
+    return {"1": "2", "2": "2", "4": "8"}.get(size, f"(8 if {size} == 4 else 2)")
+
+
+def fits_in_a_tile(stream: Stream) -> Formula:
+    keys = largest(extent(index) for index in (*(dot.main.feature for dot in stream.dots), *stream.held))
+    conditions = [f"{keys} <= {_MOST_KEY_FEATURES}"]
+    conditions += [f"{largest(map(extent, stream.features))} <= {_MOST_VALUE_FEATURES}"] if stream.features else []
+    return " and ".join(conditions + ([] if stream.rows_per_step is ONE else [f"{formula(stream.rows_per_step)} > 0"]))
+
+
+def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
+    stream = body.stream
+    spans, scan = stream.spans, stream.spans.scan
+    derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.seen, stream.live]
+    derived += [bound for span in (*spans.looped, *spans.unmasked) for bound in (span.lo, span.hi)]
+    derived += [scan.some_row_may_see, scan.every_row_sees, scan.index] if scan else []
+    derived += [part for dot in stream.dots for piece in (dot.main, dot.rest) for part in (piece.query, piece.key)]
+    for weights in (weights for each in stream.passes for weights in each.weights):
+        derived += [weights.rest, weights.scale, *(each.value for each in weights.sums if each.value)]
+    equations = stream.equations + (stream.parts.stores if stream.parts and isinstance(body, Portable) else ())
+    dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held
+    stage = Stage("", equations, stream.batch, frozenset(dimensions), tuple(derived))
+    return Launch(stage, Tiling(dimensions, (), frozenset()), tiles, warps, frozenset(), body=body, programs=programs)

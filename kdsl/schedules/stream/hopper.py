@@ -1,0 +1,100 @@
+"""The Hopper stream variant: which kernels and calls it suits, and its knobs."""
+
+from dataclasses import replace
+
+from kdsl.schedules.formulas import extent, times
+from kdsl.schedules.knobs import with_merges
+from kdsl.schedules.operands import element_of, stored_operand, type_name
+from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
+from kdsl.schedules.rewriter import Rewriter
+from kdsl.schedules.stream import geometry
+from kdsl.schedules.stream.body import Hopper, Stream
+from kdsl.schedules.stream.copies import find_copies, streamed_operands
+from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH
+from kdsl.schedules.views import stride_of
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.expr import F32, Const, Knob, Op, Tensor
+from kdsl.semantics.names import python_name
+
+_ROWS = 128  # two warp groups of 64
+_SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
+_IS_DYNAMIC = Op("==", (Knob("grid", ValueType.CHOICE), Const("dynamic")))
+
+
+def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
+    suits_the_call = _suits_the_call(stream) if _suits_the_kernel(stream) else None
+    if suits_the_call is None:
+        return None
+    columns = geometry.column_knob(stream)
+    tiles = geometry.tile_sizes(stream, str(_ROWS), with_rest=False) | {stream.row: str(_ROWS // 2)}
+    copies = find_copies(stream, streamed_operands(stream, with_rest=False), tiles)
+    claimed = Tensor(rewriter.fresh_name("claimed"), Element.fixed("i32"), (), "scratch")
+    works = times((geometry.tile_count(stream, str(_ROWS)), geometry.batch_count(stream)))
+    launch = geometry.launch_of(Hopper(stream, copies, claimed), tiles, "4", f"min({works}, gpu.sms)")
+    launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
+    group, distinct_groups = geometry.group_knob(stream, 8)
+    loads, loads_are_legal = geometry.loads_knob(copies)
+    # Beside the queries: the keys and values, and what each group's results pass through.
+    taken = f"config.stages * {columns} * {KEY_BYTES} + {_ROWS} * min({WIDTH}, 128) + {_SPARE_BYTES}"
+    slots = f"min(2, (gpu.shared_bytes - ({taken})) // ({_ROWS} * {QUERY_BYTES}))"
+    return Variant(
+        "hopper",
+        "one warp group loads, and two compute, working out weights while their products run",
+        launches,
+        (Scratch(replace(claimed, condition=_IS_DYNAMIC), zeroed=True),),
+        (
+            KnobRange(columns, (32, 64, 128, 256), f"128 if {KEY_BYTES} <= 512 else 64"),
+            KnobRange("stages", (2, 3, 4), "2"),
+            KnobRange("weights", ("under", "after"), "'under'"),  # a group's own product with the values
+            KnobRange("grid", ("static", "dynamic"), f"'dynamic' if {works} > 4 * gpu.sms else 'static'"),
+            group,
+            *loads,
+            *overlap,
+        ),
+        geometry.terms(stream, tiles, copies, with_rest=False) | {"stream.query_slots": slots},
+        ("stream.query_slots >= 1", f"2 * {WIDTH} + 3 * {columns} <= 896", *loads_are_legal),
+        (f"{ROWS} >= 32", f"{columns} >= 64 or {WIDTH} > 128", distinct_groups),
+        "False",
+        f"{suits_the_call} and {geometry.fits_in_a_tile(stream)}",
+        needs_table=True,
+    )
+
+
+def _suits_the_kernel(stream: Stream) -> bool:
+    """It has one product each side of one tile of weights."""
+    if stream.held or stream.has_holes or any(equation.accumulates for equation in stream.equations):
+        return False
+    if (len(stream.passes), len(stream.dots), len(stream.products), len(stream.passes[0].weights)) != (1, 1, 1, 1):
+        return False
+    others = (each for each in stream.passes[0].weights[0].sums if each.feature is None)
+    is_plain = all(each.value is None and each.node.types == F32 for each in others)
+    return is_plain and stream.features == (stream.products[0].feature,)
+
+
+def _suits_the_call(stream: Stream) -> Formula | None:
+    """When the operands are of one half type, and can be copied to shared memory as they are. None if never."""
+    (dot,), (weights,) = stream.dots, stream.passes[0].weights
+    features = {dot.main.query: dot.main.feature, **streamed_operands(stream, with_rest=False)}
+    tensors = {}
+    for node, feature in features.items():
+        load = stored_operand(node)
+        if load is None or load.subscripts[-1] is not feature:
+            return None
+        tensors[load.tensor] = None
+    elements = [*map(element_of, features), *(each.element for each in tensors)]
+    elements += [] if weights.may_round else [element_of(weights.rest)]
+    if any({"f16", "bf16"}.isdisjoint(each.choices) for each in elements):
+        return None
+    first, *others = dict.fromkeys(map(type_name, elements))
+    conditions = [
+        "gpu.capability == 90",
+        f"({first} == 'f16' or {first} == 'bf16')",
+        *(f"{each} == {first}" for each in others),
+    ]
+    # A copy is of 16 bytes only if the compiler knows that every row starts and ends at a multiple of 16 elements.
+    for length in dict.fromkeys(map(extent, features.values())):
+        conditions += [f"32 < {length}", f"{length} <= 256", f"({length}) % 16 == 0"]
+    for tensor in tensors:
+        *outer, last = (stride_of(tensor, place) for place in range(len(tensor.shape)))
+        conditions += [f"aligned.{python_name(tensor.name)}", f"{last} == 1", *(f"{each} % 16 == 0" for each in outer)]
+    return " and ".join(conditions)

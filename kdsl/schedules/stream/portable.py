@@ -1,0 +1,119 @@
+"""The portable stream variant: its launches, knobs and defaults."""
+
+from dataclasses import replace
+
+from kdsl.schedules.formulas import extent, formula, knob_name, operand, times
+from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
+from kdsl.schedules.operands import element_of
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant, is_part
+from kdsl.schedules.rewriter import Rewriter
+from kdsl.schedules.stream import geometry
+from kdsl.schedules.stream.body import Portable, Stream
+from kdsl.schedules.stream.copies import find_copies, streamed_operands
+from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE
+
+_TILES = (16, 32, 64, 128, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_MERGE_WIDTH = 128
+_THREADS = "config.warps * gpu.warp_size"
+
+
+def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
+    rows, columns, parts = _row_knob(stream), geometry.column_knob(stream), stream.parts
+    tiles = geometry.tile_sizes(stream, rows, with_rest=True)
+    copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
+    split = "1" if parts is None else formula(parts.index.hi)
+    programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
+    main = geometry.launch_of(Portable(stream, copies), tiles, "config.warps", programs)
+    (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
+    group, distinct_groups = geometry.group_knob(stream, 8)
+    loads, loads_are_legal = geometry.loads_knob(copies)
+    knobs = [*_tile_knobs(stream, rows), group, *loads]
+    knobs += [KnobRange("empty", ("skip", "compute"), "'skip'")] if stream.has_holes else []
+    sensible = [*_sensible_tiles(stream, rows), distinct_groups]
+    scratch = []
+    if parts is not None:
+        busy = (
+            f"max({times((geometry.batch_count(stream), f'tiles({ROWS}, {rows})', geometry.segment_count(stream)))}, 1)"
+        )
+        wanted = f"fit(128, min(2 * gpu.sms // {busy}, {COLUMNS} // (2 * {columns}))) if {busy} < gpu.sms else 1"
+        knobs.append(KnobRange(split, _SPLITS, wanted))
+        unused = "".join(f" and config.merge == {_MERGE_WIDTH}" for knob in last_knobs if knob.name == "merge")
+        sensible += [
+            f"{split} == 1 or ({split} * {busy} <= 16 * gpu.sms and {split} * {columns} <= {COLUMNS})",
+            f"{split} > 1 or (config.overlap != 'within'{unused})",
+        ]
+        scratch = [Scratch(replace(each.target, condition=build.op(">", parts.index.hi, ONE))) for each in parts.stores]
+    return Variant(
+        "stream",
+        "each program takes a tile of rows through its keys",
+        (main, *(_by_rows(each, split) for each in merges)),
+        tuple(scratch),
+        (*knobs, *last_knobs),
+        geometry.terms(stream, tiles, copies, with_rest=True),
+        (
+            f"{rows} * max({WIDTH}, {columns}) <= 65536",
+            f"{columns} >= {_fewest_columns(stream)}",
+            f"{_THREADS} <= 1024",
+            OVERLAP_IS_LEGAL,
+            *loads_are_legal,
+        ),
+        tuple(sensible),
+        "True",
+        geometry.fits_in_a_tile(stream),
+    )
+
+
+def _row_knob(stream: Stream) -> str:
+    name = stream.rows.indices[0].name.removesuffix("_member") if stream.rows.indices else "row"
+    return knob_name(f"tile.{name}")
+
+
+def _fewest_columns(stream: Stream) -> int:
+    """Weights that reach the tensor cores in 8 bits go 32 at a time."""
+    plain = (weights.rest for each in stream.passes for weights in each.weights if weights.peak is None)
+    return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_of(each).choices) for each in plain) else 16
+
+
+def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
+    """Two programs of 64 rows share a multiprocessor where they fit. Wider heads leave room for one, of 128."""
+    columns = geometry.column_knob(stream)
+    room = f"(gpu.shared_bytes * 7 // 8 - {rows} * {QUERY_BYTES})"
+    most_rows = f"min(128 if {WIDTH} == 256 else 64, 32768 // {WIDTH}, gpu.shared_bytes // (3 * {QUERY_BYTES}))"
+    most_columns = f"min(64 if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
+    return [
+        KnobRange(rows, _TILES, f"fit({ROWS}, {most_rows})"),
+        KnobRange(columns, _TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
+        KnobRange("warps", (1, 2, 4, 8, 16), f"8 if {rows} * {WIDTH} > 16384 else 4"),
+        KnobRange("stages", (1, 2, 3, 4, 5), f"max(min(3, {room} // ({columns} * {KEY_BYTES})), 1)"),
+    ]
+
+
+def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:
+    columns = geometry.column_knob(stream)
+    # Segments that average more than one step may include some that are much longer.
+    spread = "" if stream.segments is None else f" * (4 if {ROWS} > {operand(stream.rows_per_step)} else 1)"
+    return [
+        f"{rows} <= max(16, next_power_of_2({ROWS}){spread})",
+        f"{rows} >= min(64, {ROWS} // 4, 8192 // {WIDTH})",
+        f"{columns} <= max(32, next_power_of_2({COLUMNS}))",
+        f"{columns} >= min(32, 32768 // {KEY_BYTES})",
+        f"{rows} * ({WIDTH} + {columns}) <= 208 * {_THREADS}",  # registers
+        f"{_THREADS} <= max({rows} * 2, 128, {rows} * {WIDTH} // 32)",
+        f"{rows} < 64 or config.warps >= 4",
+        f"{rows} * {QUERY_BYTES} + max(config.stages - 2, 1) * {columns} * {KEY_BYTES} <= gpu.shared_bytes",
+    ]
+
+
+def _by_rows(merge: Launch, split: Formula) -> Launch:
+    """A merge is all latency, so each row has a program, and one warp if that can hold it."""
+    tiles = dict(merge.tiles)
+    for index in (index for index in tiles if not is_part(index)):
+        is_across = index in merge.tiling.contiguous and index in merge.stage.grid
+        tiles[index] = (
+            f"fit({extent(index)}, config.merge)" if is_across else "1" if index in merge.stage.grid else "128"
+        )
+    across = times(tiles[index] for index in merge.stage.grid if index in tiles)
+    return replace(merge, tiles=tiles, warps=f"fit(8, {split} * {across} // 1024)", when=f"{split} > 1")
