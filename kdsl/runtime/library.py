@@ -42,17 +42,17 @@ def define(library: torch.library.Library, name: str, schema: str) -> Any:
 
 
 def schema_of(signature: Signature, parameters: tuple[str, ...]) -> str:
-    """An output among the parameters is a buffer, and then nothing is returned. None stands for any default."""
+    """An output among the parameters is a buffer. None stands for any default."""
     types: dict[str, str] = {}
     for at, tensor in enumerate(signature.tensors):
-        may_be_absent = tensor.optional or tensor.exists is not None
+        may_be_absent = tensor.optional or tensor.role == "output"
         types[tensor.name] = "Tensor" + f"(a{at}!)" * (tensor.role != "input") + "?" * may_be_absent
     for scalar in signature.scalars:
         types[scalar.name] = _SCALAR_TYPES[scalar.type] + "?" * (scalar.optional or scalar.default is not None)
     types |= {option.name: f"{type(option.default).__name__}?" for option in signature.options}
     required = max((at + 1 for at, name in enumerate(parameters) if not types[name].endswith("?")), default=0)
     listed = (f"{types[name]} {_identifier(name)}" + "=None" * (at >= required) for at, name in enumerate(parameters))
-    results = ["Tensor" for each in signature.tensors if each.role == "output" and each.name not in parameters]
+    results = ["Tensor" for each in signature.tensors if each.role == "output"]
     return f"({', '.join(listed)}) -> ({', '.join(results)})"
 
 

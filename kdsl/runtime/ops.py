@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Operator:
-    """`NAME` returns every output, with None for one that does not exist. `NAME.into` takes buffers first."""
+    """`NAME` returns every output, with None for one that does not exist.
+
+    `NAME.into` first takes a buffer or None for each, and returns None for those that had a buffer too.
+    """
 
     def __init__(self, kernel: Kernel, parameters: tuple[str, ...]) -> None:
         signature = kernel.signature
@@ -36,25 +39,15 @@ class Operator:
         args, buffers = [named[name] for name in self._parameters], [named[name] for name in self._outputs]
         if all(buffer is None for buffer in buffers):
             return packed(as_results(self._returning(*args)))
-        if any(buffer is None for buffer in buffers):
-            shapes = as_results(self._returning(*[_without_data(each) for each in args]))
-            device = next(buffer.device for buffer in buffers if buffer is not None)
-            buffers = [
-                torch.empty_like(like, device=device) if buffer is None and like is not None else buffer
-                for buffer, like in zip(buffers, shapes, strict=True)
-            ]
-        self._into(*buffers, *args)
-        return packed(buffers)
-
-
-def _without_data(value: Any) -> Any:
-    return torch.empty_like(value, device="meta") if isinstance(value, torch.Tensor) else value
+        results = self._into(*buffers, *args)
+        pairs = zip(buffers, results if len(buffers) > 1 else [results], strict=True)
+        return packed([result if buffer is None else buffer for buffer, result in pairs])
 
 
 class _Overload:
     def __init__(self, kernel: Kernel, owner: torch.library.Library, name: str, parameters: tuple[str, ...]) -> None:
         self._kernel, self._parameters = kernel, parameters
-        self._returned = [t.name for t in kernel.signature.tensors if t.role == "output" and t.name not in parameters]
+        self._outputs = [t.name for t in kernel.signature.tensors if t.role == "output"]
         self.op = library.define(owner, name, library.schema_of(kernel.signature, parameters))
         owner.impl(name, tracing.untraced(lambda *args: self._launch(*args)), "CompositeExplicitAutograd")
         owner.impl(name, self._record, "Autograd", with_keyset=True)
@@ -71,21 +64,23 @@ class _Overload:
         named = {each.name: tensor for each, tensor in zip(self._kernel.signature.tensors, tensors, strict=True)}
         return [named.get(name, value) for name, value in zip(self._parameters, args, strict=False)]
 
-    def _returns(self, results: Sequence[torch.Tensor | None]) -> Any:
-        return None if not self._returned else results[0] if len(results) == 1 else tuple(results)
+    def _returns(self, results: Sequence[torch.Tensor | None], arguments: Arguments) -> Any:
+        buffers = arguments[0][len(arguments[0]) - len(results) :]
+        fresh = tuple(result if buffer is None else None for result, buffer in zip(results, buffers, strict=True))
+        return fresh[0] if len(fresh) == 1 else fresh or None
 
     def _launch(self, *args: Any) -> Any:
         arguments = self._arguments(args)
-        return self._returns(self._kernel.by_output(self._kernel(*arguments, traceable=False), arguments))
+        return self._returns(self._kernel.by_output(self._kernel(*arguments, traceable=False), arguments), arguments)
 
     def _fake(self, *args: Any) -> Any:
-        outline = symbolic.outline(self._kernel.name, self._kernel.signature, *self._arguments(args))
+        arguments = self._arguments(args)
+        outline = symbolic.outline(self._kernel.name, self._kernel.signature, *arguments)
         made = {
             name: torch.empty(shape, dtype=dtype, device=outline.device)
             for name, (shape, dtype) in outline.outputs.items()
-            if name in self._returned
         }
-        return self._returns([made.get(name) for name in self._returned])
+        return self._returns([made.get(name) for name in self._outputs], arguments)
 
     def _convert(self, *args: Any) -> Any:
         tensors = self._arguments(args)[0]
@@ -111,4 +106,4 @@ class _Overload:
             if value is None and scalar.default is not None and scalar.name in used
         }
         recorded = RecordedCall(kernel, values, defaults, lambda *both: packed(as_results(call(*both))))
-        return self._returns(kernel.by_output(recorded(tensors, scalars), arguments))
+        return self._returns(kernel.by_output(recorded(tensors, scalars), arguments), arguments)

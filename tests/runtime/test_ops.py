@@ -124,6 +124,7 @@ def test_a_size_may_depend_on_data():
 def step(x, residual, w, cache, slot, out):
     """Updates in place, halves of one tensor, a buffer for only one of two outputs, and a type as an option."""
     kernels.add_rms_norm(x, residual, w)
+    kernels.softmax(x[0], y=residual[0])
     k = x.view(3, 2, 8)
     kernels.kv_write(k, residual.view(3, 2, 8), cache[..., :8], cache[..., 8:], slot)
     q = k.transpose(0, 1)[None]
@@ -215,20 +216,20 @@ def test_a_compiled_update_is_noticed_by_autograd():
 
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
 def test_autocast(wrap, device):
-    def function(x, w, norm):
+    def function(x, w, norm, o):
         q = x.view(1, 1, 4, 16)
-        return kernels.rms_norm(x, norm), kernels.linear(x, w), kernels.attention(q, q, q.half())
+        return kernels.rms_norm(x, norm), kernels.linear(x, w), kernels.attention(q, q, q.half(), o=o)
 
     x, w, norm = (torch.randn(shape, device=device) for shape in ((4, 16), (5, 16), (16,)))
     assert kernels.linear(x, w).dtype == torch.float32
     q = x.view(1, 1, 4, 16)
     for dtype in (torch.bfloat16, torch.float16):
         with torch.autocast(device, dtype):
-            got = wrap(function)(x, w, norm)
+            got = wrap(function)(x, w, norm, torch.empty_like(q, dtype=dtype))
             wanted = F.linear(x, w), F.scaled_dot_product_attention(q, q, q, is_causal=True)
         torch.testing.assert_close(got, (rms_norm(x, norm), *wanted), rtol=0.02, atol=0.02)
     with pytest.raises(TypeError, match=r"'q' has dtype torch\.float32"):
-        function(x, w, norm)
+        function(x, w, norm, None)
 
 
 def test_autocast_never_converts_what_is_written():
