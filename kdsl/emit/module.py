@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from kdsl.emit import stream
+from kdsl.emit import contract, stream
 from kdsl.emit.description import describe_gradient, describe_launch, describe_signature, describe_variant
 from kdsl.emit.entry import make_entry
 from kdsl.emit.function import RESERVED, write_function
@@ -16,9 +16,14 @@ from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
 
 PACKAGE_FORMAT = 1
-_MODULE_GLOBALS = (*RESERVED, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
-_PURPOSES = {"merge": "Merges the partial results", "copy": "Copies what will be overwritten"}
-_WRITERS: dict[type, Writer] = {type(None): write_function, **stream.WRITERS}  # by the type of a launch's body
+_MODULE_GLOBALS = (*RESERVED, contract.HELPERS, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
+_PURPOSES = {
+    "merge": "Merges the partial results",
+    "copy": "Copies what will be overwritten",
+    "early": "Works out what a later launch needs whole",
+}
+# By the type of a launch's body.
+_WRITERS: dict[type, Writer] = {type(None): write_function, **stream.WRITERS, **contract.WRITERS}
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         uses_libdevice="libdevice." in triton_code,
         uses_gluon="@gluon." in triton_code,
         uses_language="kl." in triton_code,
+        uses_products=re.search(rf"\b{contract.HELPERS}\.", triton_code) is not None,
         entry=entry,
         functions=sources,
         format=PACKAGE_FORMAT,
@@ -70,4 +76,6 @@ def _summary(variant: Variant, launch: Launch) -> str:
     written = ", ".join(dict.fromkeys(equation.target.name for equation in launch.stage.equations))
     if launch.stage.purpose in _PURPOSES:
         return f"{_PURPOSES[launch.stage.purpose]}. Writes {written}."
+    if launch.body is None and any(each.body is not None for each in variant.launches):
+        return f"Writes {written}."
     return f"{variant.summary.capitalize()}. Writes {written}."

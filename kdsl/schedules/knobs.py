@@ -71,6 +71,15 @@ def with_merges(
     return tuple(map(_overlapped, launches, (*launches[1:], None))), knobs
 
 
+def untuned_launch(stage: Stage) -> Launch:
+    """A launch that serves a product's, and whose tiles follow from the sizes alone."""
+    launch = _Space().add_launch(*tile_stage(replace(stage, purpose="merge")))
+    width = _MERGE_WIDTH if stage.reducers else _MERGE_TILE
+    tiles = {index: tile.replace("config.merge", str(width)) for index, tile in launch.tiles.items()}
+    warps = launch.warps.replace("config.merge", str(width))
+    return replace(launch, stage=replace(launch.stage, purpose=stage.purpose), tiles=tiles, warps=warps)
+
+
 @dataclass
 class _Space:
     """Launches share a knob when their indices share a name."""

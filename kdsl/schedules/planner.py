@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
+from kdsl.schedules.contract import contract_variants
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
@@ -13,10 +14,8 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.variants import arrangements, fallback_arrangement
-from kdsl.semantics.kernel import Kernel
-
-# Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
-_FAST_SCHEDULES = {"stream": stream_variants}
+from kdsl.semantics.expr import Expr, Reduce, walk
+from kdsl.semantics.kernel import Kernel, expressions_of
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
@@ -26,21 +25,22 @@ def plan_kernel(kernel: Kernel) -> Plan:
     equations = simplify.guard_loaded_bounds(equations, rewriter)
     equations = writes.store_zeros_inline(equations, rewriter)
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)
-    equations = rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover))
+    equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
     equations = simplify.divide_exactly_before_rounding(equations, rewriter)
     covered, whole = cover_tails(equations, rewriter)
-    schedule, variants, missed = _fast_variants(covered, rewriter)
-    if variants:
-        equations = covered
-        variants = [replace(each, scratch=totals + each.scratch) for each in variants]
+    fast, missed = _fast_variants(covered, rewriter)
+    if fast:
+        equations = _without_fast_sums(covered, rewriter)
+        variants = [replace(each, scratch=totals + each.scratch) for _, each in fast]
         if (unserved := _unserved(variants)) is not None:
             variants.append(replace(make_variant(fallback_arrangement(equations, rewriter), totals), applies=unserved))
     else:
-        whole = set()
+        equations, whole = _without_fast_sums(equations, rewriter), set()
         variants = [make_variant(each, totals) for each in arrangements(equations, rewriter)]
-        schedule = "reduce" if any(launch.stage.reducers for launch in variants[-1].launches) else "map"
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)
+    general = "reduce" if any(launch.stage.reducers for launch in variants[-1].launches) else "map"
+    schedule = next((name for name, variant in fast if variant.name == variants[0].name), general)
     partial = [output for output in kernel.outputs if output.name not in whole]
     cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in partial}
     return Plan(
@@ -55,16 +55,39 @@ def plan_kernel(kernel: Kernel) -> Plan:
     )
 
 
-def _fast_variants(equations: Equations, rewriter: Rewriter) -> tuple[str, list[Variant], Missed | None]:
-    """Those of the first schedule that takes the kernel, or else why the first that nearly did could not."""
+def _to_primitives(node: Expr, rewriter: Rewriter) -> Expr:
+    return node if _is_fast_sum(node) else reducers.to_primitives(node, rewriter.prover)
+
+
+def _is_fast_sum(node: Expr) -> bool:
+    return isinstance(node, Reduce) and node.kind == "fast_sum"
+
+
+def _without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Only the contract schedule has a use for them."""
+    found = set(filter(_is_fast_sum, walk(*expressions_of(equations))))
+    if not found:
+        return equations
+    return rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover), only=found)
+
+
+def _fast_variants(equations: Equations, rewriter: Rewriter) -> tuple[list[tuple[str, Variant]], Missed | None]:
+    """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
+    # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
+    schedules = {
+        "stream": lambda: stream_variants(_without_fast_sums(equations, rewriter), rewriter),
+        "contract": lambda: contract_variants(equations, rewriter),
+    }
+    found: list[tuple[str, Variant]] = []
     missed = None
-    for name, schedule in _FAST_SCHEDULES.items():
+    for name, schedule in schedules.items():
         try:
-            if variants := schedule(equations, rewriter):
-                return name, variants, None
+            found += [(name, variant) for variant in schedule()]
         except Missed as reason:
             missed = missed or reason
-    return "", [], missed
+        if _unserved([variant for _, variant in found]) is None:
+            break
+    return found, None if found else missed
 
 
 def _unserved(variants: list[Variant]) -> Formula | None:

@@ -10,6 +10,8 @@ from kdsl.runtime.formula import Values
 from kdsl.tuning.results import describe_failure
 from kdsl.tuning.trial import Trial
 
+_LAYOUT_CHOICES = ("order", "loads", "swap", "grid", "pieces")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -18,7 +20,7 @@ class Outcome:
 
 
 def check_variants(trial: Trial) -> Iterator[Outcome]:
-    """Each variant's default, and the same with smaller tiles, so that even a small shape has several and a tail."""
+    """Each variant's default, and then other layouts and smaller tiles, so that even a small shape has a tail."""
     values = trial.binding.known
     for variant in trial.built.variants:
         default = configs.variant_default(variant, values)
@@ -38,11 +40,12 @@ def fault_of(trial: Trial, config: Config) -> str | None:
 
 def _finer(variant: Variant, config: Config, values: Values) -> Config:
     for knob in variant.knobs:
-        step = (
-            -1 if knob.name.startswith("tile.") else 1 if knob.name.startswith("split.") or knob.name == "order" else 0
-        )
-        step -= knob.name == "loads"  # from the copy engine to pointers
-        at = min(max(knob.values.index(config[knob.name]) + step, 0), len(knob.values) - 1)
+        at = knob.values.index(config[knob.name])
+        if knob.name in _LAYOUT_CHOICES:
+            at = (at + 1) % len(knob.values)
+        else:
+            step = -1 if knob.name.startswith("tile.") else 1 if knob.name.startswith("split.") else 0
+            at = min(max(at + step, 0), len(knob.values) - 1)
         if configs.is_legal(variant, changed := {**config, knob.name: knob.values[at]}, values):
             config = changed
     return config

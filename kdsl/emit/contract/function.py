@@ -1,0 +1,148 @@
+"""A contraction's launches as Triton functions: how programs find their tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from kdsl.emit import steps
+from kdsl.emit.contract.context import Context
+from kdsl.emit.contract.loops import Loops
+from kdsl.emit.contract.results import ResultWriter
+from kdsl.emit.templates import template
+from kdsl.emit.written import Written, written
+from kdsl.schedules.contract.model import Contraction, Merge, points
+from kdsl.schedules.formulas import formula, operand, times
+from kdsl.schedules.plan import Formula, Launch, Plan
+from kdsl.semantics import printing
+from kdsl.semantics.printing import Text, call
+
+
+def write_contraction(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
+    assert isinstance(launch.body, Contraction)
+    body, settings = launch.body, launch.body.settings
+    context = Context(plan, launch, body)
+    walk = Walk(context, settings.rows, settings.columns, settings.split)
+    turn = context.scopes.name("turn")
+    with context.scopes.loop(is_last_pass=False) as scope:
+        tile = walk.find_tile(context.constant("GROUP", settings.group))
+        totals = Loops(context, tile.row, tile.column, tile.part).write()
+        results = ResultWriter(context, tile.row, walk.height)
+        piece, pieces = Text(context.scopes.name("piece")), context.constant("PIECES", settings.pieces)
+        parts = results.parts(totals, tile.column, walk.width) if body.partials else None
+        whole = results.piece(totals, tile.column, walk.width, piece, pieces)
+    fields = {
+        "turn": turn,
+        "persistent": None if body.rows.is_ragged else context.constant("PERSISTENT", f"{settings.resident} > 0"),
+        "flatten": context.flatten(),
+        "split": context.constant("SPLIT", settings.split),
+    }
+    return _render(
+        "contraction",
+        context,
+        name,
+        summary,
+        walk=walk,
+        body=scope.body,
+        parts=parts,
+        whole=whole,
+        piece=piece,
+        pieces=pieces,
+        **fields,
+    )
+
+
+def write_merge(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
+    assert isinstance(launch.body, Merge)
+    body = launch.body.contraction
+    context = Context(plan, launch, body)
+    walk = Walk(context, launch.tiles[body.rows.members[0]], launch.tiles[body.columns.members[0]], None)
+    with context.scopes.loop(is_last_pass=False) as scope:
+        tile = walk.find_tile(Text("1"))
+        whole = ResultWriter(context, tile.row, walk.height).merged(tile.column, walk.width)
+    return _render(
+        "merge", context, name, summary, walk=walk, body=scope.body, whole=whole, is_ragged=body.rows.is_ragged
+    )
+
+
+def _render(macro: str, context: Context, name: str, summary: str, **fields: Any) -> Written:
+    parameters = context.parameters
+    function = {
+        "name": name,
+        "summary": summary,
+        "parameter_groups": parameters.groups(),
+        "unspecialized": list(dict.fromkeys(parameters.unspecialized() + context.counts)),
+        "int_type": parameters.int_type,
+        "setup": context.scopes.current.body,
+    }
+    return written(name, getattr(template("contract.jinja").module, macro)(function | fields), parameters)
+
+
+@dataclass(frozen=True)
+class Tile:
+    row: Text
+    column: Text
+    part: Text
+
+
+class Walk:
+    """Numbers the tiles: by batch, then by part, then by row and column."""
+
+    def __init__(self, context: Context, rows: Formula, columns: Formula, parts: Formula | None) -> None:
+        self._context, body = context, context.body
+        self.program, self.number = context.scopes.name("pid"), context.scopes.name("tile")
+        context.scopes.current.add(steps.Follow(context.constant("OVERLAP", context.launch.overlap).text))
+        self.height, self.width = context.block(body.rows, rows), context.block(body.columns, columns)
+        self._parts = context.constant("SPLIT", parts) if parts else None
+        self._columns = context.count(f"{body.columns.name}_tiles", f"tiles({formula(body.columns.length)}, {columns})")
+        self._ends: Text | None = None
+        if body.rows.is_ragged:
+            self._rows = self._count_ragged_tiles()
+        else:
+            self._rows = context.count(f"{body.rows.name}_tiles", f"tiles({formula(body.rows.length)}, {rows})")
+        batches = [context.count("batches", times(operand(points(each)) for each in body.outer))] if body.outer else []
+        self.count = " * ".join(map(str, filter(None, (*batches, self._parts, self._rows, self._columns))))
+
+    def find_tile(self, group: Text) -> Tile:
+        context, body = self._context, self._context.body
+        names = ("matrix", f"{body.rows.name}_tile", f"{body.columns.name}_tile")
+        matrix, row, column = context.assign_several(
+            names, call("kp.place", self.number, self._rows, self._columns, group)
+        )
+        part = Text("0")
+        if self._parts is not None:
+            part = context.assign("part", printing.apply("%", matrix, self._parts))
+            matrix = printing.apply("//", matrix, self._parts)
+            for index in body.partials[0].subscripts[1].axes if body.partials else ():
+                context.bind(index, part)
+        for index, digit in context.digits(body.outer, matrix).items():
+            context.bind(index, digit)
+        if body.owner is not None and self._ends is not None:
+            owner, row = context.assign_several((body.owner.name, "own_tile"), call("kp.find_owner", row, self._ends))
+            context.bind(body.owner, context.from_start(body.owner, owner))
+        start = printing.apply("*", row, self.height)
+        start = context.from_start(body.rows.members[0], start) if body.rows.is_ragged else start
+        return Tile(
+            context.assign(f"{body.rows.name}_start", start),
+            context.assign(f"{body.columns.name}_start", printing.apply("*", column, self.width)),
+            part,
+        )
+
+    def _count_ragged_tiles(self) -> Text:
+        context, body, scopes = self._context, self._context.body, self._context.scopes
+        rows, owner, int_type = body.rows.members[0], body.owner, context.parameters.int_type
+        if owner is None:
+            bounds = map(context.values.text, rows.children[:2])
+            return context.assign(f"{rows.name}_tiles", call("kp.count_tiles", *bounds, "True", self.height, int_type))
+        lanes = context.constant(f"{owner.name.upper()}_LANES", f"next_power_of_2({formula(points(owner))})")
+        with scopes.branch() as scope:
+            every = context.assign(
+                f"every_{owner.name}", context.from_start(owner, Text(f"tl.arange(0, {lanes}).to({int_type})"))
+            )
+            mask = context.assign(f"{every}_mask", printing.apply("<", every, context.values.text(owner.hi)))
+            context.bind(owner, every, mask)
+            bounds = map(context.values.text, rows.children[:2])
+            counts = context.assign("counts", call("kp.count_tiles", *bounds, mask, self.height, int_type))
+        scopes.current.body += scope.body
+        self._ends = context.assign("ends", call("tl.cumsum", counts, "0"))
+        return context.assign(f"{rows.name}_tiles", call("tl.sum", counts, "0"))

@@ -1,0 +1,171 @@
+"""The loops that work out one tile's sums."""
+
+from kdsl.emit import steps
+from kdsl.emit.contract.context import Context
+from kdsl.emit.contract.factors import FactorWriter
+from kdsl.emit.operands import Operands
+from kdsl.emit.operators import both
+from kdsl.schedules.contract.model import Axis, Blocks, Dot, Sweep
+from kdsl.schedules.formulas import formula
+from kdsl.semantics import build, printing
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Load, Reduce, conjuncts, walk
+from kdsl.semantics.printing import Text, call
+
+
+def sum_type(total: Reduce, context: Context) -> str:
+    """The type in which a sum is accumulated."""
+    dot = next((dot for dot in context.body.dots if total in dot.products), None)
+    if dot is None:
+        return context.values.dtype(total)
+    fixed = {"True": "tl.int32", "False": "tl.float32"}
+    return fixed.get(dot.is_integer) or context.constant("SUM", f"dtype('i32' if {dot.is_integer} else 'f32')").text
+
+
+def as_value(total: Reduce, tile: Text, context: Context) -> Text:
+    """In the type that the language gives the sum."""
+    wanted = context.values.dtype(total)
+    return tile if sum_type(total, context) == wanted else call(f"{tile}.to", wanted)
+
+
+class Loops:
+    def __init__(self, context: Context, row: Text, column: Text, part: Text) -> None:
+        self._context, self._body, self._values = context, context.body, context.values
+        self._row, self._column, self._part = row, column, part
+        settings = context.body.settings
+        self._height = context.block(self._body.rows, settings.rows)
+        self._width = context.block(self._body.columns, settings.columns)
+        self._swap = context.constant("SWAP", settings.swap)
+
+    def write(self) -> dict[Reduce, Text]:
+        """Returns each sum's tile, with its rows first."""
+        context, body = self._context, self._body
+        even = context.even(body.rows, body.settings.rows) if self._are_rows_contiguous() else None
+        context.bind_axis(body.rows, printing.apply("+", self._row, context.arange(self._height, 0)), even)
+        for dot in body.dots:
+            self._bind_columns(dot)
+        totals: dict[Reduce, Text] = {}
+        for loop in body.loops:
+            totals |= self._blocks(loop) if isinstance(loop, Blocks) else self._sweep(loop, is_outermost=True)
+        return totals
+
+    def _are_rows_contiguous(self) -> bool:
+        """Only then is it worth a compile to know that tiles divide them."""
+        loads = (node for node in walk(*self._body.totals) if isinstance(node, Load) and len(node.subscripts) > 1)
+        return any(self._body.rows.members[-1] in load.subscripts[-1].axes for load in loads)
+
+    def _bind_columns(self, dot: Dot) -> None:
+        context = self._context
+        even = context.even(self._body.columns, self._body.settings.columns)
+        offsets = context.arange(self._width, 0)
+        if dot.half is not None:
+            lanes = context.assign("lanes", context.arange(printing.apply("*", Text("2"), self._width), 0))
+            context.bind(dot.half, printing.apply("//", lanes, self._width))
+            offsets = printing.apply("%", lanes, self._width)
+        context.bind_axis(dot.columns, printing.apply("+", self._column, offsets), even)
+        for grain in dot.grains:
+            if grain.fine in dot.columns.members:
+                context.bind_grain(grain, self._column, self._width, even)
+
+    def _sweep(self, sweep: Sweep, is_outermost: bool) -> dict[Reduce, Text]:
+        context, axis = self._context, sweep.axis
+        block = context.block(axis, sweep.tile)
+        sums = [self._start(dot) for dot in sweep.dots]
+        bounds = (axis.members[0].lo, axis.members[0].hi) if axis.is_ragged else (ZERO, axis.length)
+        if is_outermost:
+            first, end = self._share(axis.name, bounds, block, sweep.needed)
+        elif axis.is_ragged:
+            first, end = map(self._values.text, bounds)
+        else:  # so that a block of one tile has no loop, which would keep the one around it from loading ahead
+            first, end = Text("0"), context.constant(f"{axis.name.upper()}_LENGTH", formula(axis.length))
+        with context.scopes.loop(is_last_pass=False) as scope:
+            start, even = Text(context.scopes.name(f"{axis.name}_start")), context.even(axis, sweep.tile)
+            context.bind_axis(axis, printing.apply("+", start, context.arange(block, 1)), even)
+            for grain in (grain for dot in sweep.dots for grain in dot.grains if grain.fine in axis.members):
+                context.bind_grain(grain, start, block, even)
+            for dot, total in zip(sweep.dots, sums, strict=True):
+                self._multiply(dot, axis, start, total)
+        stages = self._stages() if is_outermost else None
+        loop: steps.Step = steps.Loop(start.text, first.text, end.text, block.text, stages, scope.body)
+        if is_outermost:
+            # Without the test, the assembler sees a way round the loop to its last wait, and waits after every dot.
+            flatten = context.flatten()
+            loop = steps.When(f"{f'{flatten} or ' if flatten else ''}{first} < {end}", [loop])
+        self._add_loop(loop, sweep.needed)
+        return {
+            each: tile
+            for dot, total in zip(sweep.dots, sums, strict=True)
+            for each, tile in self._finish(dot, total).items()
+        }
+
+    def _start(self, dot: Dot) -> Text:
+        width = self._width if dot.half is None else printing.apply("*", Text("2"), self._width)
+        zeros = call("kp.zeros", self._height, width, sum_type(dot.products[0], self._context), self._swap)
+        return self._context.assign("acc", zeros, self._values.span_of(dot.products[0]))
+
+    def _multiply(self, dot: Dot, summed: Axis, start: Text, total: Text) -> None:
+        context = self._context
+        writers = (
+            FactorWriter(context, dot.left, self._body.rows, summed, (self._row, start)),
+            FactorWriter(context, dot.right, dot.columns, summed, (*["0"] * bool(dot.half), self._column, start)),
+        )
+        left, right = (context.assign(each.name, each.text()) for each in writers)
+        precision = Operands(context.parameters, self._values).precision(dot.left.value, dot.right.value)
+        fast = (
+            self._values.text(dot.fast)
+            if self._values.is_compile_time(dot.fast)
+            else context.constant("FAST", formula(dot.fast))
+        )
+        update = call("kp.multiply", left, right, total, self._swap, precision, fast)
+        context.scopes.current.add(steps.Assign(total.text, update.text))
+
+    def _finish(self, dot: Dot, total: Text) -> dict[Reduce, Text]:
+        upright = call("kp.upright", total, self._swap)
+        names = tuple(f"{self._values.name_for(each)}_tile" for each in dot.products)
+        tiles = self._context.assign_several(names, call("kp.halves", upright) if dot.half else upright)
+        return dict(zip(dot.products, tiles, strict=True))
+
+    def _blocks(self, blocks: Blocks) -> dict[Reduce, Text]:
+        context, values, body = self._context, self._values, self._body
+        even = context.even(body.columns, body.settings.columns)
+        if body.columns.members[0] not in context.scopes.current.masks:
+            context.bind_axis(
+                body.columns, printing.apply("+", self._column, context.arange(self._width, 1)), even, "_across"
+            )
+        for grain in blocks.grains:
+            context.bind_grain(grain, self._column, self._width, even)
+        totals = {}
+        for total in blocks.totals:
+            zeros = call("tl.zeros", f"({self._height}, {self._width})", values.dtype(total))
+            totals[total] = context.assign(f"{values.name_for(total)}_tile", zeros, values.span_of(total))
+        index = blocks.index
+        first, end = self._share(index.name, (index.lo, index.hi), Text("1"), blocks.needed)
+        with context.scopes.loop(is_last_pass=False) as scope:
+            counter = Text(context.scopes.name(index.name))
+            context.bind(index, counter)
+            for sweep in blocks.sweeps:
+                for product, tile in self._sweep(sweep, is_outermost=False).items():
+                    value = as_value(product, tile, context)
+                    values.define(product, (value if value == tile else context.assign("block", value)).text)
+            for total, term in blocks.terms:
+                scope.add(steps.Assign(totals[total].text, printing.apply("+", totals[total], values.text(term)).text))
+        self._add_loop(steps.Loop(counter.text, first.text, end.text, "1", self._stages(), scope.body), blocks.needed)
+        return totals
+
+    def _share(self, name: str, bounds: tuple[Expr, Expr], step: Text, needed: Expr) -> list[Text]:
+        """This program's part of a range. It is empty if no result of the tile uses the sums."""
+        context, values = self._context, self._values
+        lo, hi = map(values.text, bounds)
+        if condition := both([values.text(each) for each in conjuncts(needed) if not values.is_compile_time(each)]):
+            hi = call("tl.where", condition, hi, lo)
+        parts = context.constant("SPLIT", self._body.settings.split)
+        return context.assign_several(
+            (f"{name}_first", f"{name}_end"), call("kp.share", lo, hi, self._part, parts, step)
+        )
+
+    def _add_loop(self, loop: steps.Step, needed: Expr) -> None:
+        condition = build.all_of(filter(self._values.is_compile_time, conjuncts(needed)))
+        step = loop if condition is TRUE else steps.When(self._values.text(condition).text, [loop])
+        self._context.scopes.current.add(step)
+
+    def _stages(self) -> str:
+        return self._context.constant("STAGES", self._body.settings.stages).text

@@ -1,0 +1,86 @@
+"""Values that only the contract schedule has: those that runs of lanes share, and loads from either of two places."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from kdsl.diagnostics import Span
+from kdsl.emit import operators
+from kdsl.emit.pairs import PairedMemory
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.scopes import Scopes
+from kdsl.emit.values import Values
+from kdsl.schedules.contract.packing import Fields, Grain, Spread
+from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.pairs import Pair
+from kdsl.schedules.plan import Launch, Plan
+from kdsl.semantics.expr import TRUE, Expr, Index, Load
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.printing import Text, call
+
+
+class _Unpaired(PairedMemory):
+    """A tile's axis may run through several indices, so even and odd elements need not be neighbours in it."""
+
+    def load(self, node: Load, span: Span | None) -> Text:
+        return self._memory.load(node, span)
+
+    def among_stores(self, equations: Iterable[Equation]) -> Iterator[tuple[Pair, Equation, Equation]]:
+        return iter(())
+
+
+class TileValues(Values):
+    def __init__(
+        self, plan: Plan, launch: Launch, parameters: Parameters, scopes: Scopes, grains: Iterable[Grain]
+    ) -> None:
+        super().__init__(plan, launch, parameters, scopes)
+        self.pairs = _Unpaired(launch, plan.prover, parameters, scopes, self, self.memory)
+        self._dimensions = launch.tiling.dimensions
+        self._grains = {grain.coarse: grain for grain in grains}
+
+    def as_loaded(self, node: Load | EitherLoad, indices: Iterable[Index] = (), live: Expr = TRUE) -> Text:
+        """In its own type, with a lane for each point of the indices too, and 0 where it is masked."""
+        indices = {*indices, *node.reach, *live.reach}
+        if isinstance(node, Load):
+            address, mask = self.memory.access(node.tensor, node.subscripts, indices, live)
+            if self._parameters.presence_of(node.tensor) is None:
+                address = self.memory.named_address(node.tensor, address, indices, None)
+        else:
+            sides = [each for each in node.children[1:] if isinstance(each, Load)]
+            addresses, masks = zip(
+                *(self.memory.access(e.tensor, e.subscripts, indices, live) for e in sides), strict=True
+            )
+            named = (
+                self.memory.named_address(e.tensor, at, indices, None) for e, at in zip(sides, addresses, strict=True)
+            )
+            condition = self.text(node.condition)
+            address = call("tl.where", condition, *named)
+            mask = masks[0] if masks[0] == masks[1] else call("tl.where", condition, *(m or "True" for m in masks))
+        return call("tl.load", address, *([] if mask is None else [mask.text, "other=0.0"]))
+
+    def repeated(self, node: Spread, value: Text) -> Text:
+        return self._along(node, value, lambda tile: call("kp.spread", tile, self.tiles.block(node.fine)))
+
+    def unpacked(self, node: Fields, function: str, *further: str) -> Text:
+        layout = (repr(node.shifts), str(node.bits), str(self._grains[node.coarse].inner))
+        return self._along(node, self.variable(node.value), lambda words: call(function, words, *layout, *further))
+
+    def name_for(self, node: Expr, wanted: str | None = None) -> str:
+        return super().name_for(node.value if isinstance(node, Spread) else node, wanted)
+
+    def _render(self, node: Expr) -> Text:
+        match node:
+            case Fields():
+                return self.unpacked(node, "kp.unpack")
+            case Spread(value):
+                return self.repeated(node, self.memory.spanning(self.tensor(value), [value], value.reach))
+            case EitherLoad(_, Load(tensor)):
+                return operators.widened(self.as_loaded(node), tensor.element, self._parameters.int_type)
+        return super()._render(node)
+
+    def _is_tensor(self, node: Expr) -> bool:
+        return isinstance(node, Spread) or super()._is_tensor(node)
+
+    def _along(self, node: Spread, value: Text, widen: Callable[[Text], Text]) -> Text:
+        """The helpers widen a tile's second dimension."""
+        if self._dimensions[node.fine] == 1:
+            return widen(value)
+        return call("tl.trans", widen(call("tl.trans", value)))

@@ -1,0 +1,215 @@
+"""What the kernels of the contract schedule need beyond `language`.
+
+Both factors of a product have the summed axis last. With `SWAP` they change places, so the sum is held transposed.
+"""
+
+import triton
+import triton.language as tl
+
+from kdsl.runtime import language as kl
+
+
+@triton.jit
+def turns(tiles: tl.tensor) -> tl.tensor:
+    """How many tiles this program takes, when they are dealt out in turn."""
+    return tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))
+
+
+@triton.jit
+def place(
+    tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's matrix, row and column. Going down `GROUP` rows at a time keeps what tiles share in the cache."""
+    within = tile % (row_tiles * column_tiles)
+    first = within // (GROUP * column_tiles) * GROUP
+    height = tl.minimum(row_tiles - first, GROUP)
+    within -= first * column_tiles
+    return tile // (row_tiles * column_tiles), first + within % height, within // height
+
+
+@triton.jit
+def count_tiles(lo: tl.tensor, hi: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr, INT: tl.constexpr) -> tl.tensor:
+    return tl.where(live, tl.cdiv(tl.maximum(hi - lo, 0), BLOCK), 0).to(INT)
+
+
+@triton.jit
+def find_owner(tile: tl.tensor, ends: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Which range has a tile, and the tile's number in it. `ends` counts the tiles up to the end of each range."""
+    is_before = ends <= tile
+    return tl.sum(is_before.to(tile.dtype), 0), tile - tl.max(tl.where(is_before, ends, 0), 0)
+
+
+@triton.jit
+def share(
+    lo: tl.tensor, hi: tl.tensor, part: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One part of a range, in whole tiles."""
+    if PARTS == 1:
+        return lo, hi
+    else:
+        length = (tl.maximum(hi - lo, 0) + (PARTS * BLOCK - 1)) // (PARTS * BLOCK) * BLOCK
+        return lo + part * length, tl.minimum(lo + (part + 1) * length, hi)
+
+
+@triton.jit
+def fetch(descriptor: tl.tensor, at: tl.tuple, FLIPPED: tl.constexpr) -> tl.tensor:
+    """A factor's tile. A `FLIPPED` descriptor has its last two dimensions the other way round."""
+    last: tl.constexpr = len(at) - 1
+    if FLIPPED:
+        at = at[: last - 1] + (at[last], at[last - 1])  # noqa: RUF005 (Triton cannot unpack into a tuple)
+    tile = descriptor.load([tl.cast(each, tl.int32) for each in at])
+    tile = tile.reshape(tile.numel // tile.shape[last], tile.shape[last])
+    return tile.T if FLIPPED else tile
+
+
+@triton.jit
+def put(descriptor: tl.tensor, at: tl.tuple, tile: tl.tensor) -> None:
+    shape: tl.constexpr = descriptor.block_shape
+    tile = tl.broadcast_to(tile, shape[len(at) - 2], shape[len(at) - 1]).reshape(shape)
+    descriptor.store([tl.cast(each, tl.int32) for each in at], tile)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
+    return tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), dtype)
+
+
+@triton.jit
+def multiply(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAP: tl.constexpr, PRECISION: tl.constexpr, FAST: tl.constexpr
+) -> tl.tensor:
+    if SWAP:
+        a, b = b, a
+    if a.dtype == tl.int8 and b.dtype == tl.int8 and total.dtype == tl.float32:  # only under some options
+        return total + kl.dot(a, b.T, None, PRECISION).to(tl.float32)
+    elif a.dtype.is_fp8() and b.dtype.is_fp8() and not FAST:
+        return tl.dot(a, b.T, total, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
+    elif a.dtype.is_fp8() and b.dtype.is_fp8():
+        return tl.dot(a, b.T, total)
+    else:
+        return kl.dot(a, b.T, total, PRECISION)
+
+
+@triton.jit
+def upright(total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
+    return total.T if SWAP else total
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and the right."""
+    left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+    return left, right
+
+
+@triton.jit
+def piece(tile: tl.tensor, NUMBER: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """One of `COUNT` equal groups of columns."""
+    if COUNT == 1:
+        return tile
+    else:
+        return piece(halves(tile)[NUMBER // (COUNT // 2)], NUMBER % (COUNT // 2), COUNT // 2)
+
+
+@triton.jit
+def add_parts(
+    pointers: tl.tensor, stride: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """In order, so the result is the same on every run. The parts of an integer sum are kept as their bits."""
+    total = tl.load(pointers, mask).to(dtype, bitcast=True)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(pointers + part * stride, mask).to(dtype, bitcast=True)
+    return total
+
+
+@triton.jit
+def runs(start: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, INT: tl.constexpr) -> tl.tensor:
+    """The run that each of `LANES` equal stretches of a tile lies in."""
+    if RUN * LANES == BLOCK:
+        return start // RUN + tl.arange(0, LANES).to(INT)
+    elif RUN > 0:
+        return (start + tl.arange(0, LANES).to(INT) * (BLOCK // LANES)) // RUN
+    else:
+        return kl.floor_div(start + tl.arange(0, LANES).to(INT) * (BLOCK // LANES), RUN)
+
+
+@triton.jit
+def spread(tile: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """Repeats each column until there are `LENGTH`."""
+    rows: tl.constexpr = tile.shape[0]
+    return tile[:, :, None].broadcast_to(rows, tile.shape[1], LENGTH // tile.shape[1]).reshape(rows, LENGTH)
+
+
+@triton.jit
+def unpack(words: tl.tensor, SHIFTS: tl.constexpr, BITS: tl.constexpr, INNER: tl.constexpr) -> tl.tensor:
+    """The fields of each row's words. `INNER` words in a row give their first field, then their second, and so on."""
+    return _in_order(_fields(words, SHIFTS, BITS, 0, 1), words, INNER)
+
+
+@triton.jit
+def unpack_as(
+    words: tl.tensor,
+    SHIFTS: tl.constexpr,
+    BITS: tl.constexpr,
+    INNER: tl.constexpr,
+    ZERO: tl.constexpr,
+    dtype: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """`unpack(...) - ZERO` as floats. Converting is slow, so a field becomes the low bits of a power of two instead."""
+    if dtype == tl.float32:
+        return (unpack(words, SHIFTS, BITS, INNER) - ZERO).to(dtype)
+    else:
+        power: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
+        pairs = _pairs(words, SHIFTS, BITS, 0, 2) | (0x43004300 if dtype == tl.bfloat16 else 0x64006400)
+        bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+        raised = _in_order(bits, words, INNER).to(dtype, bitcast=True)
+        return subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+
+
+@triton.jit
+def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    return a - b if NATIVE else (a.to(tl.float32) - b.to(tl.float32)).to(a.dtype)
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """f32 holds the product of two 16-bit floats exactly, so either way it is rounded once."""
+    return a * b if NATIVE else (a.to(tl.float32) * b.to(tl.float32)).to(a.dtype)
+
+
+@triton.jit
+def _fields(
+    words: tl.tensor, SHIFTS: tl.constexpr, BITS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """Every `STEP`th field from `FIRST`, in new last dimensions."""
+    if len(SHIFTS) > STEP:
+        even = _fields(words, SHIFTS, BITS, FIRST, 2 * STEP)
+        return tl.join(even, _fields(words, SHIFTS, BITS, FIRST + STEP, 2 * STEP))
+    else:
+        return (words >> SHIFTS[FIRST]) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def _pairs(
+    words: tl.tensor, SHIFTS: tl.constexpr, BITS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """As `_fields`, with each field in the low half of 32 bits and the one after it in the high half."""
+    mask: tl.constexpr = (1 << BITS) - 1
+    if len(SHIFTS) > STEP:
+        even = _pairs(words, SHIFTS, BITS, FIRST, 2 * STEP)
+        return tl.join(even, _pairs(words, SHIFTS, BITS, FIRST + STEP, 2 * STEP))
+    elif SHIFTS[FIRST + 1] == SHIFTS[FIRST] + BITS and BITS <= 4:
+        both = (words >> SHIFTS[FIRST]).to(tl.int32) & ((1 << 2 * BITS) - 1)
+        return (both * (1 + (1 << 16 - BITS))) & (mask | mask << 16)
+    else:
+        return ((words >> SHIFTS[FIRST]).to(tl.int32) & mask) | ((words >> SHIFTS[FIRST + 1]).to(tl.int32) & mask) << 16
+
+
+@triton.jit
+def _in_order(fields: tl.tensor, words: tl.tensor, INNER: tl.constexpr) -> tl.tensor:
+    rows: tl.constexpr = words.shape[0]
+    count: tl.constexpr = fields.numel // words.numel
+    if INNER > 1:
+        fields = fields.reshape(rows, words.shape[1] // INNER, INNER, count).permute(0, 1, 3, 2)
+    return fields.reshape(rows, count * words.shape[1])

@@ -1,0 +1,82 @@
+"""The contract schedule: sums of products whose indices are rows, columns and batches, on the tensor cores."""
+
+from dataclasses import replace
+
+from kdsl.schedules.contract.copies import scratch_facts
+from kdsl.schedules.contract.jobs import Job, plan_jobs, topmost
+from kdsl.schedules.contract.launches import launches_of, with_partials
+from kdsl.schedules.contract.loops import arrange
+from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
+from kdsl.schedules.contract.products import products_in, to_product
+from kdsl.schedules.contract.roles import main_product
+from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
+from kdsl.schedules.formulas import formula
+from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant
+from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.semantics.expr import Reduce, walk
+from kdsl.semantics.kernel import expressions_of
+
+_MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
+_OVERLAP = KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
+
+
+def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    if not any(isinstance(node, Reduce) and len(node.reach) > 1 for node in walk(*expressions_of(equations))):
+        return []
+    equations = rewriter.apply(equations, lambda node: to_product(node, rewriter))
+    if not products_in(*expressions_of(equations)):
+        return []
+    jobs, scratch = plan_jobs(equations, rewriter)
+    tuned = [job for job in jobs if job.roles][-1]
+    launches: list[Launch] = []
+    terms = CHOICES | {name: fact for each in scratch for name, fact in scratch_facts(each.tensor).items()}
+    applies: list[Formula] = []
+    for number, job in enumerate(jobs, 1):
+        if job.roles is None:
+            launches.append(untuned_launch(job.stage))
+            continue
+        prefix, suffix = ("launch", "") if job is tuned else (f"launch{number}", str(number))
+        settings = _knob_settings(job) if job is tuned else untuned_settings(prefix)
+        body = arrange(job.stage.equations, job.roles, settings, rewriter)
+        body = with_partials(body, f"partial{suffix}", rewriter)
+        scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
+        launches += launches_of(body, job.stage, prefix)
+        space = Space(body, prefix)
+        terms |= space.terms()
+        applies += space.applies()
+        applies += [f"{formula(points(body.owner))} <= {_MOST_SEGMENTS}"] if body.owner else []
+        if job is tuned:
+            tuned_space = space
+        else:
+            terms |= {getattr(settings, name): default for name, default in space.defaults().items()}
+    return [
+        Variant(
+            "product",
+            "each program multiplies tiles on the tensor cores",
+            tuple(map(_overlapped, launches)),
+            scratch,
+            (*tuned_space.knobs(), _OVERLAP),
+            terms,
+            tuple(dict.fromkeys((*tuned_space.legal(), OVERLAP_IS_LEGAL))),
+            tuple(tuned_space.sensible()),
+            "True",
+            " and ".join(dict.fromkeys(applies)) or "True",
+        )
+    ]
+
+
+def _knob_settings(job: Job) -> Settings:
+    assert job.roles is not None
+    total = topmost(*job.stage.expressions)[0]
+    axes = (job.roles.rows, job.roles.columns, (main_product(total) or total).indices, total.indices)
+    return tuned_settings(*(Axis(each).name for each in axes))
+
+
+def _overlapped(launch: Launch) -> Launch:
+    """A merge is too short to be hurt by where its programs land, so they may wait there from the start."""
+    body = launch.body
+    if isinstance(body, Contraction) and body.partials:
+        overlap = f"'early' if config.overlap == 'late' and {body.settings.split} > 1 else config.overlap"
+        return replace(launch, overlap=overlap)
+    return launch

@@ -1,0 +1,47 @@
+"""Integer arithmetic on subscripts."""
+
+from kdsl.semantics import build
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Op, rewrite
+from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
+
+
+def expression_of(terms: Polynomial) -> Expr | None:
+    """None if it has fractions."""
+    if not terms.is_integral:
+        return None
+    result: Expr = ZERO
+    ordered = {
+        tuple(sorted((atom for atom, power in monomial for _ in range(power)), key=sort_key)): int(factor)
+        for monomial, factor in terms.terms.items()
+    }
+    for atoms, factor in sorted(ordered.items(), key=lambda term: (term[1] < 0, [*map(sort_key, term[0])])):
+        result = build.op("+" if factor > 0 else "-", result, build.product((Const(abs(factor)), *atoms)))
+    return result
+
+
+def linear_in(node: Expr, index: Index) -> tuple[Polynomial, Polynomial] | None:
+    """(a, b) such that the node is `a * index + b`, where neither uses the index."""
+    terms = polynomial(node)
+    if not terms.powers_of(index) <= {1} or any(index in atom.axes for atom in terms.atoms - {index}):
+        return None
+    return terms.split(index)
+
+
+def replaced(root: Expr, changes: dict[Expr, Expr]) -> Expr:
+    """With any nodes replaced, and constants folded."""
+
+    def step(old: Expr, new: Expr) -> Expr:
+        if old in changes or new is old:
+            return changes.get(old, old)
+        return build.op(new.op, *new.args) if isinstance(new, Op) and new.is_integer else new
+
+    return rewrite(root, step)
+
+
+def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
+    """The operator, dividend and divisor of `//` or `%` by a static value, however it is spelt."""
+    if isinstance(node, Op) and node.is_integer and node.op in ("//", "%", ">>", "&"):
+        atom = next(iter(polynomial(node).atoms), node)
+        if isinstance(atom, Op) and atom.op in ("//", "%") and atom.args[1].is_static:
+            return atom.op, atom.args[0], atom.args[1]
+    return None

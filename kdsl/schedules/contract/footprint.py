@@ -1,0 +1,127 @@
+"""What a contraction takes of the GPU, as formulas: tiles, registers and shared memory."""
+
+from collections.abc import Callable
+
+from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored_choices
+from kdsl.schedules.contract.model import Blocks, Contraction, Dot, Factor, Sweep, points
+from kdsl.schedules.contract.packing import Fields, Spread
+from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.formulas import formula, largest, operand, times
+from kdsl.schedules.operands import type_bytes, type_name
+from kdsl.schedules.plan import Formula
+from kdsl.schedules.segments import segments_of
+from kdsl.semantics.expr import FALSE, Expr, Index, Load, walk
+from kdsl.semantics.kernel import expressions_of
+
+_UNKNOWN_LENGTH = "1024"
+
+
+def likely_length(index: Index, body: Contraction) -> Formula:
+    """Of a range that the host does not know: the mean segment's, or that of a dimension which the index addresses."""
+    if index.is_rectangular:
+        return operand(points(index))
+    if (segments := segments_of(index)) is not None:
+        return f"cdiv({formula(segments.total)}, max({formula(segments.count)}, 1))"
+    accesses = [Load(equation.target, equation.subscripts) for equation in body.equations]
+    accesses += [node for node in walk(*body.totals) if isinstance(node, Load)]
+    sizes = (each.tensor.shape[each.subscripts.index(index)] for each in accesses if index in each.subscripts)
+    return next(map(operand, sizes), _UNKNOWN_LENGTH)
+
+
+def row_tiles(body: Contraction, tile: Formula) -> Formula:
+    """For ragged rows, about as many as there can be. Programs take what tiles there are in turn."""
+    rows, owner = body.rows.members[0], body.owner
+    if not body.rows.is_ragged:
+        return f"tiles({formula(body.rows.length)}, {tile})"
+    owners = "1" if owner is None else operand(points(owner))
+    if (segments := segments_of(rows)) is not None:
+        return f"min({operand(segments.total)} // {tile} + {owners}, {formula(segments.total)})"
+    return times([owners, f"max(tiles({likely_length(rows, body)}, {tile}), 1)"])
+
+
+def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
+    batches = [operand(points(index)) for index in body.outer]
+    return times([*batches, row_tiles(body, rows), f"tiles({formula(body.columns.length)}, {columns})"])
+
+
+def held_tiles(body: Contraction) -> int:
+    """How many tiles of sums there are at once."""
+    in_a_block = (len(sweep.totals) for loop in body.loops if isinstance(loop, Blocks) for sweep in loop.sweeps)
+    return len(body.totals) + max(in_a_block, default=0)
+
+
+def loads_whole_tiles(body: Contraction) -> bool:
+    """Whether the results need more of memory than vectors."""
+    loads = (n for n in walk(*expressions_of(body.equations), skipping=body.totals) if isinstance(n, Load))
+    return any(not n.axes.isdisjoint(body.rows.members) and not n.axes.isdisjoint(body.columns.members) for n in loads)
+
+
+def accumulators(body: Contraction) -> Formula:
+    """How many tiles of registers the sums take."""
+    count = held_tiles(body)
+    dot = body.dots[0]
+    element = element_in_dot(dot.left.value)
+    if isinstance(body.loops[0], Blocks) or not {"e4m3", "e5m2", "f32"}.intersection(element.choices):
+        return str(count)
+    # Partial sums of fp8, and those of the three products that make one of f32, have registers of their own.
+    plain = [f"{type_bytes(element)} == 2", f"{type_bytes(element_in_dot(dot.right.value))} == 2"]
+    plain += [f"{type_name(element)} == 'i8'"] * ("i8" in element.choices)
+    plain += [f"{type_bytes(element)} == 1 and {operand(dot.fast)}"] * (dot.fast is not FALSE)
+    return f"{count} if {' or '.join(dict.fromkeys(plain))} else {count + len(dot.products)}"
+
+
+def widest_operand(body: Contraction) -> Formula:
+    """In bytes."""
+    return largest(type_bytes(element_in_dot(each.value)) for dot in body.dots for each in (dot.left, dot.right))
+
+
+def stage_bytes(body: Contraction) -> Formula:
+    """The shared memory for one step's loads."""
+    return largest(_for_each_factor(sweep, body, _loaded_bits) for sweep in body.sweeps)
+
+
+def staging_bytes(body: Contraction) -> Formula:
+    """The shared memory through which factors that are not used as loaded reach the tensor cores."""
+    return largest(_for_each_factor(sweep, body, _staged_bits) for sweep in body.sweeps)
+
+
+def stored_bytes(body: Contraction) -> Formula:
+    """For one element of each result."""
+    return " + ".join(type_bytes(equation.target.element) for equation in body.equations)
+
+
+def _for_each_factor(sweep: Sweep, body: Contraction, size: Callable[[Factor, Dot, Sweep], Formula]) -> Formula:
+    terms = []
+    for dot in sweep.dots:
+        columns = times([str(len(dot.products)), body.settings.columns])
+        lengths = {dot.left: body.settings.rows, dot.right: columns}
+        terms += [times([length, bits]) for each, length in lengths.items() if (bits := size(each, dot, sweep)) != "0"]
+    return f"({' + '.join(terms)}) * {sweep.tile} // 8" if terms else "0"
+
+
+def _loaded_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
+    if is_as_loaded(factor.value):
+        sides: list[Expr] = [load for _, load in stored_choices(factor.value)]
+        return f"8 * {largest(type_bytes(element_in_dot(each)) for each in sides or [factor.value])}"
+    terms = []
+    seen, pending = set[Expr](), [factor.value]
+    while pending:
+        if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(sweep.axis.members):
+            continue
+        seen.add(node)
+        if isinstance(node, Spread):
+            terms.append(str(node.bits if isinstance(node, Fields) else 1))
+        elif isinstance(node, Load | EitherLoad):
+            terms.append(f"8 * {type_bytes(element_in_dot(node))}")
+        else:
+            pending += node.children
+    return f"({' + '.join(terms)})" if len(terms) > 1 else (terms or ["0"])[0]
+
+
+def _staged_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
+    size = largest(type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
+    is_loaded = is_as_loaded(factor.value)
+    direct = f"{type_bytes(element_in_dot(factor.value))} == {size}" if is_loaded else "False"
+    if size.isdigit() and int(size) <= 2 and direct == f"{size} == {size}":
+        return "0"
+    return f"(64 if {size} > 2 else 0 if {direct} else 8 * {size})"

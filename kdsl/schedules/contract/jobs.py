@@ -1,0 +1,171 @@
+"""Parts a kernel into launches: one for the equations whose products have the same roles, and others around it.
+
+A value that a product needs whole, such as a row's statistic, is worked out once by an earlier launch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kdsl.schedules import reducers
+from kdsl.schedules.contract.guards import guards_in
+from kdsl.schedules.contract.products import Product, products_in
+from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
+from kdsl.schedules.hazards import is_race_free
+from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
+from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
+from kdsl.schedules.segments import segments_of
+from kdsl.schedules.stages import group_into_stages, holding
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import F32, I64, INT, TRUE, ZERO, Cast, Expr, Index, Load, Reduce, Tensor, axes_in_order, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+
+_SCRATCH_TYPES = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i64")}
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: Stage
+    roles: Roles | None = None  # None for a launch of the general schedule
+
+
+def plan_jobs(equations: Equations, rewriter: Rewriter) -> tuple[list[Job], tuple[Scratch, ...]]:
+    planner = _Planner(rewriter, guards_in(equations))
+    jobs = planner.jobs_for(equations)
+    jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
+    if not is_race_free(tuple(job.stage for job in jobs), rewriter.prover):
+        raise Missed(products_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
+    return jobs, tuple(Scratch(load.tensor) for load in planner.stored.values())
+
+
+class _Planner:
+    def __init__(self, rewriter: Rewriter, guards: dict[Expr, tuple[Expr, ...]]) -> None:
+        self._guards = guards
+        self._rewriter = rewriter
+        self.earlier: list[Job] = []
+        self.stored: dict[Expr, Load] = {}
+
+    def jobs_for(self, equations: Equations) -> list[Job]:
+        groups: dict[Roles | None, list[Equation]] = {}
+        for equation in equations:
+            roles, lowered = self._lower(equation)
+            groups.setdefault(roles, []).append(lowered)
+        general = group_into_stages(tuple(groups.pop(None, ())), self._rewriter)
+        return [
+            *(Job(Stage("", tuple(each), each[0].indices), roles) for roles, each in groups.items()),
+            *(Job(holding(stage, is_part, self._rewriter)) for stage in general),
+        ]
+
+    def _lower(self, equation: Equation) -> tuple[Roles | None, Equation]:
+        """Leaves the equation with no products, or with no reducers but products of the same roles."""
+        if not products_in(*equation.expressions):
+            return None, equation
+        if products_in(*equation.indices):
+            raise Missed(products_in(*equation.indices)[0], "a range depends on it")
+        totals = [each for each in topmost(*equation.expressions) if main_product(each)]
+        if not totals:
+            return self._lower(self._store(_as_stored(*equation.expressions), equation))
+        roles = roles_of(equation, max(totals, key=lambda each: len(each.reach)))
+        while (early := _needed_early(equation, roles)) is not None:
+            equation = self._store(early, equation)
+        return roles, equation
+
+    def _store(self, node: Expr, user: Equation) -> Equation:
+        """The equation, reading the node from scratch."""
+        if node not in self.stored:
+            _refuse_scores(node, user)
+            whole = _over_whole_ranges(node)
+            axes = as_indices(*(whole.get(index, index) for index in _in_order(node, user) if index in node.axes))
+            element = node.element if isinstance(node, Cast) else _SCRATCH_TYPES.get(node.types)
+            if element is None:
+                raise Missed(node, "it needs a value whose type depends on the call to be worked out first")
+            origin = self._rewriter.origins.get(node)
+            name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.stored)}")
+            shape = tuple(reducers.points_in(axis, self._rewriter.prover) for axis in axes)
+            needed = build.all_of(each for each in self._guards.get(node, ()) if each.is_static)
+            tensor = Tensor(name, element, shape, "scratch", condition=needed)
+            places = tuple(build.op("-", axis, axis.lo) for axis in axes)
+            ragged: dict[Index, Expr] = {index: ragged for ragged, index in whole.items()}
+            self.stored[node] = Load(tensor, tuple(self._rewriter.substitute(each, ragged) for each in places))
+            value = self._rewriter.substitute(node.value if isinstance(node, Cast) else node, whole)
+            jobs = self.jobs_for((Equation(tensor, places, value, axes, TRUE, False, (origin or user).span),))
+            self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
+        return self._rewriter.apply((user,), lambda _: self.stored[node], only={node})[0]
+
+
+def topmost(*roots: Expr) -> list[Reduce]:
+    """The reducers that are reached without entering another."""
+    found, seen, pending = [], set[Expr](), list(roots[::-1])
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            found += [node] if isinstance(node, Reduce) else []
+            pending += () if isinstance(node, Reduce) else node.children[::-1]
+    return found
+
+
+def _needed_early(equation: Equation, roles: Roles) -> Expr | None:
+    for total in topmost(*equation.expressions):
+        products = [total] if isinstance(total, Product) else blocks_of(total)
+        if not products or not all(map(roles.sides, products)) or _varies_within_tile(total, roles):
+            return total
+        for product in products:
+            if products_in(*product.children):
+                return _as_stored(*product.children)
+            if inner := topmost(*product.children):
+                return inner[0]
+        others = (each for each in topmost(*total.children) if each not in products)
+        if (other := next(others, None)) is not None:
+            return other
+    return None
+
+
+def _as_stored(*roots: Expr) -> Expr:
+    """An outermost product, with what is done to it up to a cast, since that takes less scratch."""
+    nodes = list(walk(*roots))
+    total = [node for node in nodes if main_product(node)][-1]
+    casts = (node for node in nodes if isinstance(node, Cast) and node.axes == total.axes and total in topmost(node))
+    return next(casts, total)
+
+
+def _refuse_scores(node: Expr, user: Equation) -> None:
+    """A product for each pair of positions in a sequence would take scratch that grows as the square of its length."""
+    weighs_values = any(
+        isinstance(each, Reduce) and each.kind == "sum_of_exp" and each.value is not reducers.UNWEIGHTED
+        for each in walk(*user.expressions)
+    )
+    for product in products_in(node):
+        left, right = map(product.axes_of, product.factors)
+        if weighs_values or left & right:
+            raise Missed(product, "another reducer needs it whole, for every batch, and so it would have to be stored")
+
+
+def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
+    return any(not index.reach.isdisjoint(roles.rows + roles.columns) for index in total.indices)
+
+
+def _over_whole_ranges(node: Expr) -> dict[Index, Index]:
+    """Scratch is rectangular, so a segment's rows give way to all the rows."""
+    whole = {}
+    for index in (index for index in axes_in_order(node) if index in node.axes and not index.is_rectangular):
+        segments = segments_of(index)
+        if segments is None or segments.batch in node.axes:
+            raise Missed(node, f"it needs a value for each '{index.name}' first, whose range the host does not know")
+        whole[index] = Index(index.name, ZERO, segments.total)
+    return whole
+
+
+def _in_order(node: Expr, user: Equation) -> list[Index]:
+    """As the equation has them, and then those that it sums over."""
+    return list(dict.fromkeys((*user.indices, *axes_in_order(node))))
+
+
+def _waits_for(job: Job, others: list[Job]) -> bool:
+    written = {equation.target for other in others for equation in other.stage.equations}
+    loads = (node for node in walk(*job.stage.expressions) if isinstance(node, Load))
+    return any(load.tensor.role == "scratch" and load.tensor in written for load in loads)
+
+
+def _updates(job: Job) -> bool:
+    return any(equation.target.role == "inout" for equation in job.stage.equations)

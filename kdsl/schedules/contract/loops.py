@@ -1,0 +1,146 @@
+"""Arranges a launch's products into loops and dots."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from kdsl.schedules.contract.copies import load_copy, store_copy
+from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
+from kdsl.schedules.contract.guards import guards_in
+from kdsl.schedules.contract.jobs import topmost
+from kdsl.schedules.contract.model import Axis, Blocks, Contraction, Copy, Dot, Factor, Settings, Sweep
+from kdsl.schedules.contract.packing import Packing
+from kdsl.schedules.contract.products import Product
+from kdsl.schedules.contract.roles import Roles, blocks_of
+from kdsl.schedules.contract.stacking import stacked
+from kdsl.schedules.formulas import formula, operand
+from kdsl.schedules.operands import type_name
+from kdsl.schedules.plan import Formula, Missed
+from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
+from kdsl.semantics import build
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Reduce, Select, conjuncts
+from kdsl.semantics.kernel import Equation, expressions_of
+
+_FIRST_TAG = 1000  # clear of those that the checker gives out
+_UNPROMOTED_TERMS = 128
+
+
+def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter) -> Contraction:
+    arranger = _Arranger(roles, settings, rewriter)
+    guards = guards_in(equations)
+    groups: dict[tuple[object, object, Expr], list[Reduce]] = {}
+    for total in topmost(*expressions_of(equations)):
+        needed = build.all_of(each for each in guards[total] if each.reach <= set(roles.batch) and not topmost(each))
+        groups.setdefault((type(total), total.indices, needed), []).append(total)
+    loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in groups.items())
+    copies = tuple(map(arranger.store, equations))
+    return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings)
+
+
+class _Arranger:
+    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter) -> None:
+        self._roles, self._settings, self._rewriter = roles, settings, rewriter
+        self._tags = itertools.count(_FIRST_TAG)
+        self._is_first = True
+        self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
+
+    def loop(self, totals: list[Reduce], needed: Expr) -> Sweep | Blocks:
+        if products := [each for each in totals if isinstance(each, Product)]:
+            return self._sweep(products, needed, frozenset(self._roles.batch))
+        (index,) = totals[0].indices
+        counters = frozenset((*self._roles.batch, index))
+        groups: dict[object, dict[Product, None]] = {}
+        for product in (each for total in totals for each in blocks_of(total)):
+            groups.setdefault(product.indices, {})[product] = None
+        sweeps = tuple(self._sweep(list(each), TRUE, counters) for each in groups.values())
+        bodies = [build.select(total.predicate, total.body, ZERO) for total in totals]
+        packing = self._packing(self.columns, counters)
+        terms = tuple(zip(totals, map(packing.spread, bodies) if packing else bodies, strict=True))
+        return Blocks(index, sweeps, terms, tuple(packing.grains.values()) if packing else (), needed)
+
+    def store(self, equation: Equation) -> Copy | None:
+        if equation.accumulates or equation.predicate is not TRUE:
+            return None
+        settings = self._settings
+        tiles = (self.rows, settings.rows), (self.columns, f"{settings.columns} // {settings.pieces}")
+        return store_copy(Load(equation.target, equation.subscripts), *tiles, settings.tma, self._rewriter.prover)
+
+    def _sweep(self, products: list[Product], needed: Expr, counters: frozenset[Index]) -> Sweep:
+        axis, tile = Axis(products[0].indices), self._settings.depth
+        if not self._is_first and not axis.is_ragged:
+            tile = f"max(fit({formula(axis.length)}, {tile}), 32)"
+        self._is_first = False
+        alike: dict[object, list[Product]] = {}
+        for product in products:
+            left, right = self._sides(product)
+            alike.setdefault((left, element_in_dot(right), product.predicate, product.fast), []).append(product)
+        pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
+        return Sweep(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
+
+    def _dot(self, products: list[Product], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
+        settings, tag = self._settings, next(self._tags)
+        left, right = self._sides(products[0])
+        half = Index("half", ZERO, Const(2), tag) if len(products) == 2 else None
+        right = stacked(right, self._sides(products[1])[1], half) if half else right
+        columns = Axis(as_indices(*(replace(index, tag=tag) for index in self.columns.members)))
+        moved: dict[Index, Expr] = dict(zip(self.columns.members, columns.members, strict=True))
+        conditions = conjuncts(products[0].predicate)
+        for condition in conditions:
+            if not condition.axes.isdisjoint(self.rows.members) and not condition.axes.isdisjoint(moved):
+                raise Missed(products[0], "its condition depends on the row, the column and the summed index at once")
+        left_live = build.all_of(each for each in conditions if each.axes.isdisjoint(moved))
+        right_live = build.all_of(each for each in conditions if each.axes.isdisjoint(self.rows.members))
+        right, right_live = (self._rewriter.substitute(each, moved) for each in (right, right_live))
+        across = None if half else self._packing(columns, counters, fields_only=True)
+        packings = [each for each in (across, self._packing(summed[0], counters)) if each]
+        is_short = isinstance(length := summed[0].length, Const) and int(length.value) <= _UNPROMOTED_TERMS
+        return Dot(
+            tuple(products),
+            self._factor(left, left_live, (self.rows, settings.rows), summed, None, packings),
+            self._factor(right, right_live, (columns, settings.columns), summed, half, packings),
+            columns,
+            half,
+            tuple(grain for packing in packings for grain in packing.grains.values()),
+            TRUE if is_short else products[0].fast,
+            _both_are_i8(left, right),
+        )
+
+    def _factor(
+        self,
+        value: Expr,
+        live: Expr,
+        own: tuple[Axis, Formula],
+        summed: tuple[Axis, Formula],
+        half: Index | None,
+        packings: list[Packing],
+    ) -> Factor:
+        while isinstance(choice := unwidened(value), Select) and any(map(is_zero, choice.children[1:])):
+            padded = is_zero(choice.otherwise)
+            live = build.op("and", live, choice.condition if padded else build.negate(choice.condition))
+            value = choice.then if padded else choice.otherwise
+        copies = {}
+        for condition, load in stored_choices(value) if live is TRUE else ():
+            wanted = self._settings.tma + ("" if condition is TRUE else f" and {operand(condition)}")
+            if (copy := load_copy(load, own, summed, half, wanted, self._rewriter.prover)) is not None:
+                copies[load] = copy
+        for packing in packings if stored(value) is None else ():
+            value = packing.spread(value)
+        return Factor(value, live, tuple(copies.items()))
+
+    def _packing(self, axis: Axis, counters: frozenset[Index], fields_only: bool = False) -> Packing | None:
+        index = axis.members[0]
+        is_plain = len(axis.members) == 1 and index.is_rectangular and index.lo is ZERO
+        return Packing(index, counters, self._rewriter.prover, self._tags, fields_only) if is_plain else None
+
+    def _sides(self, product: Product) -> tuple[Expr, Expr]:
+        sides = self._roles.sides(product)
+        assert sides is not None, "a product of other roles has a launch of its own"
+        return sides
+
+
+def _both_are_i8(*factors: Expr) -> Formula:
+    elements = dict.fromkeys(map(element_in_dot, factors))
+    if any("i8" not in each.choices for each in elements):
+        return "False"
+    return " and ".join(f"{type_name(each)} == 'i8'" for each in elements if not each.is_fixed) or "True"

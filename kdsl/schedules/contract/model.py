@@ -1,0 +1,209 @@
+"""What a launch of the contract schedule does, for the emitter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kdsl.schedules.contract.packing import Grain
+from kdsl.schedules.contract.products import Product
+from kdsl.schedules.plan import Formula
+from kdsl.schedules.views import View
+from kdsl.semantics import build
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.printing import show, show_domain
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dimension of a tile. It runs through every point of its indices, the last fastest."""
+
+    members: tuple[Index, ...]
+
+    @property
+    def name(self) -> str:
+        return "".join(index.name for index in self.members)
+
+    @property
+    def is_ragged(self) -> bool:
+        return not self.members[0].is_rectangular
+
+    @property
+    def length(self) -> Expr:
+        return build.product(map(points, self.members))
+
+
+def points(index: Index) -> Expr:
+    length = build.length(index)
+    return length if _is_count(length) else build.op("maximum", length, ZERO)
+
+
+def _is_count(node: Expr) -> bool:
+    """Whether it is plainly never negative."""
+    if isinstance(node, Op) and node.op in ("*", "+", "exact_div", "cdiv", "//"):
+        return all(map(_is_count, node.args))
+    return isinstance(node, Size) or (isinstance(node, Const) and int(node.value) >= 0)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How the copy engine moves a tile: `leading` are its first coordinates, and the tile's two come last."""
+
+    view: View
+    when: Formula
+    leading: tuple[Expr, ...]
+    flipped: Formula = "False"  # whether those two change places
+
+
+@dataclass(frozen=True)
+class Factor:
+    value: Expr
+    live: Expr  # it counts as 0 elsewhere
+    copies: tuple[tuple[Load, Copy], ...]
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Both factors have the summed axis last. With two products, `half` tells their columns apart."""
+
+    products: tuple[Product, ...]
+    left: Factor
+    right: Factor
+    columns: Axis  # the right factor's own
+    half: Index | None
+    grains: tuple[Grain, ...]
+    fast: Expr
+    is_integer: Formula  # whether it adds up in i32
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A loop along the summed axis."""
+
+    axis: Axis
+    tile: Formula
+    dots: tuple[Dot, ...]
+    needed: Expr  # where this fails, no result uses the sums
+
+    @property
+    def totals(self) -> tuple[Reduce, ...]:
+        return tuple(product for dot in self.dots for product in dot.products)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A loop that adds up some function of each block's products."""
+
+    index: Index
+    sweeps: tuple[Sweep, ...]
+    terms: tuple[tuple[Reduce, Expr], ...]  # each sum, with what one block adds to it
+    grains: tuple[Grain, ...]
+    needed: Expr
+
+    @property
+    def totals(self) -> tuple[Reduce, ...]:
+        return tuple(total for total, _ in self.terms)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Where a launch finds its configuration: among the knobs, or among the terms if it is not tuned."""
+
+    rows: Formula
+    columns: Formula
+    depth: Formula
+    split: Formula
+    warps: Formula
+    stages: Formula
+    tma: Formula
+    swap: Formula
+    resident: Formula  # programs to a multiprocessor if they are persistent, or else 0
+    pieces: Formula
+    group: Formula
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Each program takes tiles of rows by columns, for one point of the batch and one part of the sums at a time."""
+
+    batch: tuple[Index, ...]
+    rows: Axis
+    columns: Axis
+    loops: tuple[Sweep | Blocks, ...]
+    equations: tuple[Equation, ...]
+    copies: tuple[Copy | None, ...]  # for each equation's store
+    settings: Settings
+    partials: tuple[Load, ...] = ()  # for each sum, where a part of it goes
+
+    @property
+    def sweeps(self) -> tuple[Sweep, ...]:
+        return tuple(each for loop in self.loops for each in (loop.sweeps if isinstance(loop, Blocks) else (loop,)))
+
+    @property
+    def dots(self) -> tuple[Dot, ...]:
+        return tuple(dot for sweep in self.sweeps for dot in sweep.dots)
+
+    @property
+    def totals(self) -> tuple[Reduce, ...]:
+        return tuple(total for loop in self.loops for total in loop.totals)
+
+    @property
+    def grains(self) -> tuple[Grain, ...]:
+        blocks = (loop for loop in self.loops if isinstance(loop, Blocks))
+        return (*(grain for dot in self.dots for grain in dot.grains), *(g for loop in blocks for g in loop.grains))
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(isinstance(loop, Blocks) for loop in self.loops)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether every tile runs the same one loop, so that its loads can start while the tile before is stored."""
+        loop = self.loops[0]
+        is_single = len(self.loops) == 1 and isinstance(loop, Sweep) and loop.needed.is_static
+        return is_single and not self.rows.is_ragged and not self.sweeps[0].axis.is_ragged
+
+    @property
+    def owner(self) -> Index | None:
+        """The index that picks the rows' range, if they are ragged."""
+        return next((index for index in self.batch if index in self.rows.members[0].reach), None)
+
+    @property
+    def outer(self) -> tuple[Index, ...]:
+        return tuple(index for index in self.batch if index is not self.owner)
+
+    def describe(self) -> Iterator[str]:
+        roles = {"rows": self.rows.members, "columns": self.columns.members, "batch": self.batch}
+        yield "launch over " + "; ".join(f"{role} {show_domain(each)}" for role, each in roles.items() if each)
+        for loop in self.loops:
+            if isinstance(loop, Blocks):
+                yield f"  loop over the blocks {show_domain((loop.index,))}"
+                yield from (f"    {line}" for sweep in loop.sweeps for line in _describe(sweep))
+            else:
+                yield from (f"  {line}" for line in _describe(loop))
+        for equation, copy in zip(self.equations, self.copies, strict=True):
+            action = "add atomically to" if equation.accumulates else "store"
+            yield f"  {action} {equation.target.name}" + ", by TMA where it is aligned" * (copy is not None)
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Adds up the parts of a contraction's sums in order, and then does what is left of its equations."""
+
+    contraction: Contraction
+
+    def describe(self) -> Iterator[str]:
+        yield "launch to merge the parts, if the sums are split"
+
+
+def _describe(sweep: Sweep) -> Iterator[str]:
+    yield f"loop over {show_domain(sweep.axis.members)}" + (
+        "" if sweep.needed is TRUE else f", if {show(sweep.needed)}"
+    )
+    for dot in sweep.dots:
+        yield f"  {'one wide dot for' if dot.half else 'dot'} {' and '.join(show(each.body) for each in dot.products)}"
+        if copied := dict.fromkeys(load.tensor.name for load, _ in dot.left.copies + dot.right.copies):
+            yield f"    TMA can load {' and '.join(copied)}"
+        for run, axis in dict.fromkeys((show(grain.run), grain.fine.name) for grain in dot.grains):
+            yield f"    what {run} values of {axis} share is loaded once"

@@ -1,0 +1,205 @@
+"""Values that a run of lanes shares, such as a packed word or a group's scale. Each is loaded once for its run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from kdsl.schedules.contract.arithmetic import as_division, expression_of, linear_in, replaced
+from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import DTYPES
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, rewrite, walk
+from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.semantics.prover import Prover
+
+_UNBOUNDED = Const(2**31 - 1)
+_FIELD_COUNTS = (2, 4, 8, 16, 32)
+_WIDEST_FIELD = 16
+
+
+@dataclass(frozen=True)
+class Grain:
+    """`coarse` is `position // run`, where `position` is `fine` plus a `base` that is the same for a whole tile.
+
+    Where `inner` neighbouring words take turns, `coarse` is `position // run * inner + position % inner`.
+    """
+
+    coarse: Index
+    fine: Index
+    base: Expr
+    run: Expr
+    inner: int
+    whole: bool  # every tile must hold whole runs
+    narrowest: int  # bytes in an element that is loaded at it
+
+    @property
+    def steps(self) -> list[Expr]:
+        """Numbers such that whatever divides them all divides the base."""
+        terms = (expression_of(term) or ONE for term in polynomial(self.base).summands())
+        return [replaced(term, dict.fromkeys(term.axes, ONE)) for term in terms]
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(Expr):
+    """A value for each run, repeated along it."""
+
+    value: Expr
+    coarse: Index
+    fine: Index
+
+    @cached_property
+    def types(self) -> Types:
+        return self.value.types
+
+    @cached_property
+    def axes(self) -> frozenset[Index]:
+        return self.value.axes - {self.coarse} | {self.fine}
+
+
+@dataclass(frozen=True, eq=False)
+class Fields(Spread):
+    """A word for each run, whose lanes take `bits` bits of it from each of `shifts` in turn."""
+
+    shifts: tuple[int, ...]
+    bits: int
+
+
+class Packing:
+    """Rewrites values along one tiled index, and collects the grains that they then need."""
+
+    def __init__(
+        self, index: Index, counters: frozenset[Index], prover: Prover, tags: Iterator[int], fields_only: bool
+    ) -> None:
+        self._tags = tags
+        self._counters = counters  # the indices that have one value for a whole tile
+        self.grains: dict[Index, Grain] = {}
+        self._index, self._prover, self._fields_only = index, prover, fields_only
+        self._done: dict[Expr, Expr] = {}
+
+    def spread(self, node: Expr) -> Expr:
+        if self._index not in node.axes or isinstance(node, Index | Reduce) or not _loads(node):
+            return node
+        if node not in self._done:
+            self._done[node] = self._fields(node) or self._shared(node) or node.map_children(self.spread)
+        return self._done[node]
+
+    def _shared(self, node: Expr) -> Expr | None:
+        if self._fields_only or any(isinstance(part, Select) and part.condition.is_static for part in walk(node)):
+            return None
+        found = self._coarsened(node, whole=False)
+        return found and Spread(found[0], self._keep(found[1]), self._index)
+
+    def _fields(self, node: Expr) -> Expr | None:
+        loads = [load for load in _loads(node) if self._index in load.axes]
+        choices = [part for part in walk(node) if isinstance(part, EitherLoad)]
+        word = next(iter(choices or loads), None)
+        if word is None or not node.is_integer or not word.is_integer or node is word:
+            return None
+        coarse, grain = self._coarsened(word, whole=True) or (None, None)
+        if coarse is None or grain is None or not isinstance(grain.run, Const):
+            return None
+        run, stand_in = int(grain.run.value), Load(loads[0].tensor, ())
+        shape = rewrite(node, lambda old, new: stand_in if old is word else new)
+        cycles = [each for each in walk(shape) if self._repeats_within(each, grain)]
+        if run // grain.inner not in _FIELD_COUNTS or replaced(shape, dict.fromkeys(cycles, ZERO)).axes:
+            return None
+        fixed: dict[Expr, Expr] = dict.fromkeys(grain.base.axes, ZERO)
+        taken = [_field(_folded(shape, fixed | {self._index: Const(at)}), stand_in) for at in range(run)]
+        fields = [each for each in taken[:: grain.inner] if each is not None]
+        if taken != [each for each in fields for _ in range(grain.inner)] or len({bits for _, bits in fields}) > 1:
+            return None
+        return Fields(coarse, self._keep(grain), self._index, tuple(shift for shift, _ in fields), fields[0][1])
+
+    def _repeats_within(self, node: Expr, grain: Grain) -> bool:
+        """Whether it is `position % a` or `position // b % a`, with a period that divides the run."""
+        operator, dividend, period = as_division(node) or ("", node, ONE)
+        if (inner := as_division(dividend)) is not None and inner[0] == "//":
+            dividend, period = inner[1], build.op("*", period, inner[2])
+        if operator != "%" or not isinstance(period, Const) or int(period.value) < 1:
+            return False
+        is_position = polynomial(dividend) == polynomial(grain.base) + Polynomial.atom(grain.fine)
+        return is_position and polynomial(grain.run).is_multiple_of(polynomial(period))
+
+    def _coarsened(self, node: Expr, whole: bool) -> tuple[Expr, Grain] | None:
+        """The node in terms of a coarse index, if it then needs the fine one no more."""
+        divisions = {each: found for each in walk(node) if (found := as_division(each)) and self._base(found[1])}
+        kinds = {(operator, position, divisor) for operator, position, divisor in divisions.values()}
+        runs, turns = ([each[1:] for each in kinds if each[0] == operator] for operator in ("//", "%"))
+        if len(runs) != 1 or len(turns) > whole:
+            return None
+        position, run = runs[0]
+        base, inner = self._base(position) or ZERO, turns[0][1] if turns else ONE
+        if not isinstance(inner, Const) or (turns and (turns[0][0] is not position or not _splits(run, inner))):
+            return None
+        count = build.op("cdiv", self._index.hi, run)
+        limit = build.op("*", count, inner) if base is ZERO and not isinstance(run, Select) else _UNBOUNDED
+        for load in _loads(node):
+            for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
+                limit = size if subscript in divisions and not turns and self._prover.less(subscript, size) else limit
+        narrowest = min(DTYPES[choice].size for load in _loads(node) for choice in load.tensor.element.choices)
+        coarse = Index(f"{self._index.name}_{'word' if whole else 'run'}", ZERO, limit, next(self._tags))
+        changes: dict[Expr, Expr] = {
+            each: build.op(operator, coarse, inner) for each, (operator, *_) in divisions.items()
+        }
+        value = rewrite(node, lambda old, new: changes.get(old) or (_rejoined(new, coarse, inner) if turns else new))
+        grain = Grain(coarse, self._index, base, run, int(inner.value), whole, narrowest)
+        return None if self._index in value.axes else (value, grain)
+
+    def _base(self, position: Expr) -> Expr | None:
+        """What it adds to the index, if that is a sum of loop counters and sizes."""
+        slope, rest = linear_in(position, self._index) or (None, Polynomial({}))
+        if slope != Polynomial.constant(1) or not self._prover.nonnegative(rest):
+            return None
+        base = expression_of(rest)
+        plain = all(atom.is_static or atom in self._counters for atom in rest.atoms)
+        return base if plain else None
+
+    def _keep(self, grain: Grain) -> Index:
+        self.grains[grain.coarse] = grain
+        return grain.coarse
+
+
+def _loads(node: Expr) -> list[Load]:
+    return [part for part in walk(node) if isinstance(part, Load)]
+
+
+def _splits(run: Expr, inner: Const) -> bool:
+    return isinstance(run, Const) and int(inner.value) in _FIELD_COUNTS and int(run.value) % int(inner.value) == 0
+
+
+def _rejoined(node: Expr, coarse: Index, inner: Expr) -> Expr:
+    """`coarse // inner * inner + coarse % inner` as `coarse`."""
+    quotient, remainder = Op("//", (coarse, inner)), Op("%", (coarse, inner))
+    if not node.is_integer or not {quotient, remainder} <= polynomial(node).atoms:
+        return node
+    whole = polynomial(inner) * Polynomial.atom(quotient) + Polynomial.atom(remainder)
+    joined = expression_of(polynomial(node) - whole + Polynomial.atom(coarse))
+    return joined if joined is not None and quotient not in polynomial(joined).atoms else node
+
+
+def _folded(node: Expr, changes: dict[Expr, Expr]) -> Expr:
+    def step(old: Expr, new: Expr) -> Expr:
+        if isinstance(new, Op):
+            return build.op(new.op, *new.args)
+        return build.select(*new.children) if isinstance(new, Select) else changes.get(old, new)
+
+    return rewrite(node, step)
+
+
+def _field(node: Expr, word: Load) -> tuple[int, int] | None:
+    """The shift and the width of the bits that the node takes from the word."""
+    shift, bits = 0, 8 if word.tensor.element.choices == ("u8",) else None
+    steps = []
+    while node is not word:
+        operator, node, divisor = as_division(node) or ("", node, ZERO)
+        if not isinstance(divisor, Const) or int(divisor.value).bit_count() != 1 or int(divisor.value) < 0:
+            return None
+        steps.append((operator, int(divisor.value).bit_length() - 1))
+    for operator, count in reversed(steps):
+        if operator == "%":
+            bits = count if bits is None else min(bits, count)
+        else:
+            shift, bits = shift + count, None if bits is None else bits - count
+    return (shift, bits) if bits is not None and 0 < bits <= _WIDEST_FIELD and shift + bits <= 64 else None

@@ -1,0 +1,254 @@
+"""Finds the sums that are matrix products, and gives each just two factors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from kdsl.schedules.contract.arithmetic import as_division, expression_of, linear_in, replaced
+from kdsl.schedules.contract.factors import element_in_dot, fits_half, stored
+from kdsl.schedules.plan import Missed
+from kdsl.schedules.rewriter import Rewriter, as_indices
+from kdsl.schedules.simplify import inside_range
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import TYPE_CLASSES
+from kdsl.semantics.expr import (
+    F32,
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    conjuncts,
+    rewrite,
+    walk,
+)
+from kdsl.semantics.polynomial import Polynomial, polynomial
+
+_MOST_FACTORS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Reduce):
+    """A sum whose body is one factor times another, each with an axis that the other lacks."""
+
+    fast: Expr = FALSE  # when fp8 partial sums need not reach f32
+
+    @property
+    def factors(self) -> tuple[Expr, ...]:
+        return self.body.children
+
+    def axes_of(self, part: Expr) -> frozenset[Index]:
+        return _own_axes(part, self.indices)
+
+
+def products_in(*roots: Expr) -> list[Product]:
+    return [node for node in walk(*roots) if isinstance(node, Product)]
+
+
+def to_product(node: Expr, rewriter: Rewriter) -> Expr:
+    """A rule for rewriting from the leaves up."""
+    if isinstance(node, Select) and node.condition.is_static:
+        return _choice_of_precision(node)
+    if not isinstance(node, Reduce) or node.kind not in ("sum", "fast_sum"):
+        return node
+    result = _Normaliser(node, rewriter).sum_of(node.body)
+    for product in products_in(result) if result else ():
+        rewriter.moved(node, product)
+    return result or replace(node, kind="sum")
+
+
+def _choice_of_precision(node: Select) -> Expr:
+    """`fast_sum(k: p) if fast else sum(k: p)` is one product."""
+    then, otherwise = products_in(node.then), products_in(node.otherwise)
+    if len(then) != 1 or len(otherwise) != 1 or then[0].fast is otherwise[0].fast:
+        return node
+    either = replace(then[0], fast=build.select(node.condition, then[0].fast, otherwise[0].fast))
+    if replace(otherwise[0], fast=either.fast) is not either:
+        return node
+    changes: dict[Expr, Expr] = dict.fromkeys([*then, *otherwise], either)
+    return build.select(node.condition, replaced(node.then, changes), replaced(node.otherwise, changes))
+
+
+class _Normaliser:
+    def __init__(self, reducer: Reduce, rewriter: Rewriter) -> None:
+        self._reducer, self._rewriter = reducer, rewriter
+        self._summed = frozenset(reducer.indices)
+
+    def sum_of(self, body: Expr) -> Expr | None:
+        """None if the sum is no matrix product."""
+        if isinstance(body, Op) and body.op in ("+", "-"):
+            first, second = map(self.sum_of, body.args)
+            return build.op(body.op, first, second) if first and second else None
+        factors = _factors(body)
+        varying = [each for each in factors if not self._summed.isdisjoint(each.axes)]
+        sides = self._sides(varying)
+        if sides is None:
+            return None
+        conditions = conjuncts(self._reducer.predicate)
+        inside = build.all_of(each for each in conditions if not self._summed.isdisjoint(each.axes))
+        total = self._in_blocks(sides, inside) or self._product(self._reducer.indices, inside, *sides)
+        outside = [each for each in conditions if self._summed.isdisjoint(each.axes)]
+        if scales := [each for each in factors if self._summed.isdisjoint(each.axes)]:
+            total = _multiplied((total, *scales))
+            # A scale that no term uses may be NaN.
+            outside += [build.op("<", index.lo, index.hi) for index in self._reducer.indices]
+        total = build.select(build.all_of(outside), total, ZERO)
+        return build.as_float(total) if body.types == F32 else total
+
+    def _sides(self, factors: list[Expr]) -> tuple[list[Expr], list[Expr]] | None:
+        axes = {factor: _own_axes(factor, self._reducer.indices) for factor in factors}
+        if all(a <= b or b <= a for a, b in itertools.combinations(axes.values(), 2)):
+            return None
+        if any(isinstance(part, Product) and self._is_rescaled(part) for part in walk(*factors)):
+            return None
+        widest = [each for each in dict.fromkeys(axes.values()) if not any(each < other for other in axes.values())]
+        if len(widest) != 2:
+            raise Missed(self._reducer, "its factors cannot be parted into one for the rows and one for the columns")
+        left = [factor for factor in factors if axes[factor] <= widest[0]]
+        return left, [factor for factor in factors if not axes[factor] <= widest[0]]
+
+    def _is_rescaled(self, inner: Product) -> bool:
+        left, right = (inner.axes_of(factor) - self._summed for factor in inner.factors)
+        return not self._summed.isdisjoint(inner.reach) and bool(left - right) and bool(right - left)
+
+    def _in_blocks(self, sides: tuple[list[Expr], list[Expr]], predicate: Expr) -> Expr | None:
+        """Scales that hold for a run of terms go after the run's dot, so that its factors stay narrow."""
+        if len(self._summed) > 1 or all(len(side) == 1 for side in sides):
+            return None
+        (index,) = self._summed
+        quotients = (node for node in walk(*sides[0], *sides[1]) if (as_division(node) or ())[:2] == ("//", index))
+        for quotient in quotients if index.is_rectangular and index.lo is ZERO else ():
+            run = next(iter(polynomial(quotient).atoms)).children[1]
+            count = Op("exact_div", (index.hi, run))
+            is_whole = any(count in load.tensor.shape for load in _loads(self._reducer))
+            block = Index(f"{index.name}_block", ZERO, count if is_whole else build.op("cdiv", index.hi, run))
+            blocked = [[replaced(factor, {quotient: block}) for factor in side] for side in sides]
+            left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
+            if (len(left), len(right)) != (1, 1) or self._sides(left + right) is None:
+                continue
+            within = Index(index.name, ZERO, run)
+            position = build.op("+", build.op("*", run, block), within)
+            live = build.op("and", predicate, TRUE if is_whole else build.op("<", index, index.hi))
+            live, first, second = (self._rewriter.substitute(each, {index: position}) for each in (live, *left, *right))
+            scale = _multiplied(factor for side in blocked for factor in side if index not in factor.axes)
+            return Reduce(
+                "sum", (block,), TRUE, build.op("*", scale, self._product((within,), live, [first], [second]))
+            )
+        return None
+
+    def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Product:
+        first, second = _multiplied(left), _multiplied(right)
+        first, second = self._narrowed(first, second), self._narrowed(second, first)
+        if first.types != F32 and second.types != F32 and not all(map(_is_i8_or_float, (first, second))):
+            raise Missed(self._reducer, "tensor cores multiply integers only if both are loaded as, or cast to, i8")
+        fast = Const(self._reducer.kind == "fast_sum")
+        product = Product("sum", indices, predicate, Op("*", (first, second)), None, fast)
+        return _in_memory_order(_over_fixed_ranges(_flattened(product, self._rewriter), self._rewriter))
+
+    def _narrowed(self, factor: Expr, other: Expr) -> Expr:
+        """A small integer is exact in the type of the factor beside it."""
+        element = element_in_dot(other)
+        is_float = set(element.choices) <= set(TYPE_CLASSES["float"]) and element.choices != ("f32",)
+        if is_float and isinstance(factor, Op) and factor.op == "float" and stored(factor) is None:
+            return Cast(element, factor) if fits_half(factor.args[0], self._rewriter.prover) else factor
+        return factor
+
+
+def _multiplied(factors: Iterable[Expr]) -> Expr:
+    """With no factor of 1.0, which would hide the type that a lone factor was loaded as."""
+    first, *others = [*factors] or [ONE]
+    return functools.reduce(lambda a, b: build.op("*", a, b), others, first)
+
+
+def _own_axes(part: Expr, summed: tuple[Index, ...]) -> frozenset[Index]:
+    return frozenset().union(*(index.reach for index in part.axes.difference(summed)))
+
+
+def _loads(root: Expr) -> list[Load]:
+    return [node for node in walk(root) if isinstance(node, Load)]
+
+
+def _factors(body: Expr) -> list[Expr]:
+    found, pending = list[Expr](), [body]
+    while pending and len(found) + len(pending) < _MOST_FACTORS:
+        match node := pending.pop():
+            case Op("*", (a, b)):
+                pending += [b, a]
+            case Op("float", (Op("*", (a, b)),)) if stored(a) and stored(b):
+                pending += [build.as_float(b), build.as_float(a)]
+            case Op("/", (a, b)) if not (isinstance(a, Const) or a.axes <= b.axes):
+                pending += [build.op("/", ONE, b), a]
+            case Op("neg", (a,)):
+                pending += [Const(-1), a]
+            case _:
+                found.append(node)
+    return found + pending
+
+
+def _is_i8_or_float(factor: Expr) -> bool:
+    choices = set(element_in_dot(factor).choices)
+    return choices != {"f32"} and choices <= {"i8", *TYPE_CLASSES["float"], *TYPE_CLASSES["fp8"]}
+
+
+def _flattened(product: Product, rewriter: Rewriter) -> Product:
+    """A sum over `i` and `j < c` that reads at `c * i + j` is a sum over that position."""
+    for outer, inner in itertools.permutations(product.indices, 2):
+        if not all(each.is_rectangular and each.lo is ZERO for each in (outer, inner)):
+            continue
+        whole = Index(f"{outer.name}{inner.name}", ZERO, build.op("*", outer.hi, inner.hi))
+        subscripts = {each for load in _loads(product) for each in load.subscripts if {outer, inner} <= each.axes}
+        changes = {each: flat for each in subscripts if (flat := _in_terms_of(each, outer, inner, whole))}
+        if changes:
+            parts: dict[Index, Expr] = {outer: Op("//", (whole, inner.hi)), inner: Op("%", (whole, inner.hi))}
+            predicate, body = (
+                rewriter.substitute(rewrite(each, changes.get), parts) for each in (product.predicate, product.body)
+            )
+            indices = tuple(whole if each is outer else each for each in product.indices if each is not inner)
+            return _flattened(replace(product, indices=indices, predicate=predicate, body=body), rewriter)
+    return product
+
+
+def _in_terms_of(subscript: Expr, outer: Index, inner: Index, whole: Index) -> Expr | None:
+    if (linear := linear_in(subscript, inner)) is None:
+        return None
+    slope, rest = linear
+    flat = expression_of(slope * (Polynomial.atom(whole) - polynomial(inner.hi) * Polynomial.atom(outer)) + rest)
+    return flat if flat is not None and outer not in flat.axes else None
+
+
+def _over_fixed_ranges(product: Product, rewriter: Rewriter) -> Product:
+    """A range that differs within a tile, as `k <= m` does, becomes a condition on a whole dimension."""
+    for index in product.indices:
+        bounded_by = index.reach - {index}
+        left, right = (product.axes_of(factor) - bounded_by for factor in product.factors)
+        if index.is_rectangular or (len(product.indices) == 1 and left - right and right - left):
+            continue
+        load = next((each for each in _loads(product.body) if index in each.subscripts), None)
+        if load is None:
+            raise Missed(product, f"the range of '{index.name}' differs within a tile, and no dimension bounds it")
+        whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)], index.tag)
+        predicate = build.all_of((*inside_range(whole, index), product.predicate))
+        predicate, body, *indices = (
+            rewriter.substitute(each, {index: whole}) for each in (predicate, product.body, *product.indices)
+        )
+        widened = replace(product, indices=as_indices(*indices), predicate=predicate, body=body)
+        return _over_fixed_ranges(widened, rewriter)
+    return product
+
+
+def _in_memory_order(product: Product) -> Product:
+    if len(product.indices) == 1:
+        return product
+    load = max(_loads(product.body), key=lambda each: len(each.axes), default=None)
+    places = {index: at for at, each in enumerate(load.subscripts if load else ()) for index in each.axes}
+    return replace(product, indices=tuple(sorted(product.indices, key=lambda index: places.get(index, -1))))

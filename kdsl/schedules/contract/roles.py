@@ -1,0 +1,71 @@
+"""Which of a product's indices are rows, which are columns, and which a program takes one value of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kdsl.schedules.contract.products import Product, products_in
+from kdsl.schedules.plan import Missed
+from kdsl.schedules.stages import outermost_reducers
+from kdsl.semantics.expr import Expr, Index, Reduce, walk
+from kdsl.semantics.kernel import Equation
+
+
+@dataclass(frozen=True)
+class Roles:
+    batch: tuple[Index, ...]
+    rows: tuple[Index, ...]
+    columns: tuple[Index, ...]
+
+    def sides(self, product: Product) -> tuple[Expr, Expr] | None:
+        """Its factor for the rows and its factor for the columns, if it has such."""
+        if any(not index.reach.isdisjoint(self.rows + self.columns) for index in product.indices):
+            return None
+        for left, right in (product.factors, product.factors[::-1]):
+            if left.axes.isdisjoint(self.columns) and right.axes.isdisjoint(self.rows):
+                spans = not left.axes.isdisjoint(self.rows) and not right.axes.isdisjoint(self.columns)
+                return (left, right) if spans else None
+        return None
+
+
+def blocks_of(node: Expr) -> list[Product]:
+    """The products that a sum takes afresh at each of its points, as a sum over blocks with their scales does."""
+    if not isinstance(node, Reduce) or isinstance(node, Product) or node.kind != "sum" or len(node.indices) > 1:
+        return []
+    inner = [each for each in outermost_reducers(node.body) if node.indices[0] in each.reach]
+    found = [each for each in inner if isinstance(each, Product)]
+    return found if all(all(_private_axes(each, frozenset(node.indices))) for each in found) else []
+
+
+def main_product(node: Expr) -> Product | None:
+    return node if isinstance(node, Product) else next(iter(blocks_of(node)), None)
+
+
+def roles_of(equation: Equation, total: Reduce) -> Roles:
+    """The columns are the side that is contiguous in the target, unless only that side is ragged."""
+    product = main_product(total)
+    assert product is not None
+    bounded = [*equation.indices, *total.indices, *(index for each in products_in(total) for index in each.indices)]
+    fixed = frozenset().union(*(index.reach - {index} for index in bounded), total.indices)
+    rows, columns = ([index for index in equation.indices if index in side] for side in _private_axes(product, fixed))
+    if not rows or not columns:
+        raise Missed(total, "the range of one of its indices depends on its row or its column")
+    last = [node for node in walk(*equation.subscripts[-1:]) if node in rows + columns]
+    if _ragged(columns) or (not _ragged(rows) and last and last[-1] in rows):
+        rows, columns = columns, rows
+    rows = _ragged(rows)[:1] or rows
+    batch = tuple(index for index in equation.indices if index not in rows + columns)
+    if stray := _ragged([*batch, *columns]):
+        raise Missed(total, f"only its rows may have a range that is not known on the host, but '{stray[0].name}' does")
+    if len(rows[0].reach) > 2:
+        raise Missed(total, f"the range of '{rows[0].name}' depends on more than one index")
+    return Roles(batch, tuple(rows), tuple(columns))
+
+
+def _private_axes(product: Product, fixed: frozenset[Index]) -> tuple[frozenset[Index], frozenset[Index]]:
+    left, right = (product.axes_of(factor) - fixed for factor in product.factors)
+    return left - right, right - left
+
+
+def _ragged(indices: list[Index]) -> list[Index]:
+    return [index for index in indices if not index.is_rectangular]

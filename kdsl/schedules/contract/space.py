@@ -1,0 +1,211 @@
+"""A contraction's knobs: their values, their defaults, and which settings can run or are worth a try."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.factors import is_as_loaded
+from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
+from kdsl.schedules.contract.packing import Fields
+from kdsl.schedules.formulas import formula, knob_name, operand, times
+from kdsl.schedules.plan import Formula, KnobRange
+from kdsl.semantics.expr import walk
+
+_TILES = (16, 32, 64, 128, 256)
+_DEPTHS = (16, 32, 64, 128, 256, 512)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_GRIDS = ("tiles", "persistent", "paired")
+_SPARE_BYTES = 2048  # of shared memory, for barriers and small loads
+_HEADROOM = 16384  # that a default leaves for a tile's results to change layout in, while the next tile loads
+
+
+CHOICES = {
+    "launch.tma": "config.loads == 'tma'",
+    "launch.swap": "config.swap == 'yes'",
+    "launch.resident": "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2",
+}
+
+
+def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings:
+    """The knobs are named after the indices."""
+    tiles: list[str] = []
+    for name in (rows, columns, summed):
+        tiles.append(knob_name(f"tile.{name}") + "_" * sum(each.rstrip("_") == f"tile.{name}" for each in tiles))
+    return Settings(
+        rows=tiles[0],
+        columns=tiles[1],
+        depth=tiles[2],
+        split=knob_name(f"split.{split}"),
+        warps="config.warps",
+        stages="config.stages",
+        tma="launch.tma",
+        swap="launch.swap",
+        resident="launch.resident",
+        pieces="config.pieces",
+        group="config.group",
+    )
+
+
+def untuned_settings(prefix: str) -> Settings:
+    return Settings(*(f"{prefix}.{field.name}" for field in fields(Settings)))
+
+
+@dataclass(frozen=True)
+class Space:
+    """`prefix` starts the names of its terms."""
+
+    body: Contraction
+    prefix: str
+
+    def terms(self) -> dict[str, Formula]:
+        body, s, p = self.body, self.body.settings, self.prefix
+        first = body.loops[0]
+        length = times(footprint.likely_length(index, body) for index in body.sweeps[0].axis.members)
+        steps = (
+            footprint.likely_length(first.index, body) if isinstance(first, Blocks) else f"cdiv({length}, {s.depth})"
+        )
+        pipeline = f"{s.stages} * {p}.stage_bytes + {p}.other_bytes"
+        return {
+            f"{p}.height": times(footprint.likely_length(index, body) for index in body.rows.members),
+            f"{p}.width": formula(body.columns.length),
+            f"{p}.length": length,
+            f"{p}.batches": times(operand(points(index)) for index in body.batch),
+            f"{p}.bytes": footprint.widest_operand(body),
+            f"{p}.accumulators": footprint.accumulators(body),
+            f"{p}.registers": f"{p}.accumulators * {s.rows} * {s.columns} // ({s.warps} * gpu.warp_size)",
+            f"{p}.tiles": footprint.tile_count(body, s.rows, s.columns),
+            f"{p}.steps": steps,
+            f"{p}.stage_bytes": f"max({footprint.stage_bytes(body)}, 1)",
+            f"{p}.staging_bytes": footprint.staging_bytes(body),
+            f"{p}.result_bytes": f"({footprint.stored_bytes(body)}) * {s.rows} * {s.columns} // {s.pieces}",
+            f"{p}.other_bytes": (f"{p}.staging_bytes + {_SPARE_BYTES} + ({p}.result_bytes if {s.resident} else 0)"),
+            f"{p}.shared_bytes": f"max({pipeline}, {p}.result_bytes)",
+        }
+
+    def defaults(self) -> dict[str, Formula]:
+        """By the fields of `Settings`. Each may use those before it. The numbers are what an H100 liked best."""
+        body, s, p = self.body, self.body.settings, self.prefix
+        stacked = max(len(dot.products) for dot in body.dots)
+        elements = times([s.rows, s.columns, str(stacked)])
+        held = times([str(footprint.held_tiles(body)), s.rows, s.columns])
+        is_crowded = f"{s.split} * {p}.tiles > gpu.sms"
+        # Two programs on a multiprocessor hide each other's waits, where registers allow two.
+        is_paired = f"{is_crowded} and {s.warps} < 8 and {s.rows} > 32"
+        room = f"gpu.shared_bytes // (2 if {is_paired} else 1) - {p}.other_bytes - {_HEADROOM} * {s.resident}"
+        most_stages = "3" if self._is_packed else f"(8 if {s.rows} > 32 else 4)"
+        is_light = body.is_flat and all(body.copies) and not footprint.loads_whole_tiles(body)
+        return {
+            "rows": f"max(fit({p}.height, {64 if body.has_blocks else 128}), 16)",
+            "columns": f"max(fit({p}.width, {self._default_width(stacked)}), 16)",
+            "depth": f"max(fit({p}.length, {self._default_depth(elements)}), {self._least_depth})",
+            "split": self._default_split if body.partials else "1",
+            "warps": f"8 if {held} * max({p}.bytes // 2, 1) > 16384 else 4",
+            "tma": f"gpu.tma and {s.rows} > 32" if self._has_copies else "False",
+            "swap": f"gpu.capability == 90 and {times([s.columns, str(stacked)])} >= 64 and {self._is_swap_quicker}",
+            "resident": f"1 if {is_crowded} and {s.tma} and {s.warps} == 8 else 0" if is_light else "0",
+            "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if not body.has_blocks else "1",
+            "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
+            "group": "8",
+        }
+
+    def _default_width(self, stacked: int) -> Formula:
+        """As wide as registers allow, while there is still about a tile for each multiprocessor."""
+        s, p = self.body.settings, self.prefix
+        room = f"(32768 if gpu.shared_bytes > 160000 else 16384) // ({p}.accumulators * {s.rows})"
+        filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
+        if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
+            return f"min({room}, {256 // stacked} if {s.rows} > 64 else {128 // stacked})"
+        widest = f"({256 // stacked} if {s.rows} > 64 else {128 // stacked} if {s.rows} > 32 else {64 // stacked})"
+        return f"min({room}, {widest}, max({filling}, 64 if {p}.bytes == 1 or {s.rows} > 64 else 32))"
+
+    def _default_depth(self, elements: Formula) -> Formula:
+        s, p = self.body.settings, self.prefix
+        if self._is_packed:
+            return f"256 if {s.rows} <= 32 else 64"
+        deep = f"(256 if {s.columns} > 32 or {s.rows} > 32 or {elements} > {s.rows} * {s.columns} else 512)"
+        return f"(128 if {elements} >= 8192 or {p}.bytes > 2 else {deep}) // {p}.bytes"
+
+    @property
+    def _default_split(self) -> Formula:
+        """Programs that do more than multiply need company to keep a multiprocessor busy."""
+        s, p = self.body.settings, self.prefix
+        wanted = f"(2 if {s.rows} <= 32 else 1) * gpu.sms" if self._is_packed or self.body.has_blocks else "gpu.sms"
+        return f"fit({p}.steps // 4, min({wanted} // max({p}.tiles, 1), {_SPLITS[-1]}))"
+
+    def knobs(self) -> tuple[KnobRange, ...]:
+        s, default = self.body.settings, self.defaults()
+        return (
+            KnobRange(s.rows, _TILES, default["rows"]),
+            KnobRange(s.columns, _TILES, default["columns"]),
+            KnobRange(s.depth, _DEPTHS, default["depth"]),
+            KnobRange(s.split, _SPLITS if self.body.partials else (1,), default["split"]),
+            KnobRange("warps", (2, 4, 8), default["warps"]),
+            KnobRange(
+                "loads", ("pointers", "tma")[: 1 + self._has_copies], f"'tma' if {default['tma']} else 'pointers'"
+            ),
+            KnobRange("swap", ("no", "yes"), f"'yes' if {default['swap']} else 'no'"),
+            KnobRange("grid", _GRIDS, f"'persistent' if ({default['resident']}) else 'tiles'"),
+            KnobRange("pieces", (1,) if self.body.has_blocks else (1, 2, 4), default["pieces"]),
+            KnobRange("stages", (1, 2, 3, 4, 5, 6, 8), default["stages"]),
+            KnobRange("group", (1, 4, 8, 16), default["group"]),
+        )
+
+    def applies(self) -> list[Formula]:
+        """A tile of packed words starts with a word."""
+        steps = ((step, grain.run) for grain in self.body.grains if grain.whole for step in grain.steps)
+        return [f"{operand(step)} % {operand(run)} == 0" for step, run in steps]
+
+    def legal(self) -> list[Formula]:
+        s, p = self.body.settings, self.prefix
+        words = (grain for dot in self.body.dots for grain in dot.grains if grain.whole)
+        summed = {index for sweep in self.body.sweeps for index in sweep.axis.members}
+        return [
+            f"{p}.shared_bytes <= gpu.shared_bytes",
+            f"{p}.registers <= 512",
+            f"{s.depth} >= {self._least_depth}",
+            *(f"{s.columns} >= {operand(grain.run)}" for grain in words if grain.fine not in summed),
+            f"gpu.tma or not {s.tma}",
+            f"{s.columns} >= 16 * {s.pieces}",
+        ]
+
+    def sensible(self) -> list[Formula]:
+        s, p = self.body.settings, self.prefix
+        return [
+            f"{s.rows} <= max(next_power_of_2({'2 * ' * self.body.rows.is_ragged}{p}.height), 16)",
+            f"{s.rows} >= min(next_power_of_2({p}.height) // 2, 64)",
+            f"{s.columns} <= max(next_power_of_2({p}.width), 16)",
+            f"{s.columns} >= min(next_power_of_2({p}.width), 64) or {p}.tiles <= 8 * gpu.sms",
+            f"{s.depth} <= max(next_power_of_2({p}.length), {self._least_depth})",
+            f"{s.depth} * {p}.bytes >= min(64, {p}.length)",
+            f"{s.split} == 1 or ({s.split} <= {p}.steps // 2 and {s.split} * {p}.tiles <= 8 * gpu.sms)",
+            f"{s.warps} == 4 or 4 <= {p}.registers",
+            f"{footprint.held_tiles(self.body)} * {p}.registers <= 128 * {p}.accumulators",
+            f"not {s.resident} or {s.resident} * gpu.sms < {s.split} * {p}.tiles",
+            f"{s.pieces} == 1 or ({s.split} == 1 and {s.rows} * {s.columns} >= 8192 * {s.pieces})",
+            f"{s.resident} * {p}.shared_bytes <= gpu.shared_bytes",
+            f"{s.stages} >= min({p}.steps, 2)",
+            f"{s.group} == 8 or {footprint.row_tiles(self.body, s.rows)} > max({s.group} // 2, 4)",
+        ]
+
+    @property
+    def _has_copies(self) -> bool:
+        return any(self.body.copies) or any(dot.left.copies or dot.right.copies for dot in self.body.dots)
+
+    @property
+    def _is_packed(self) -> bool:
+        return any(isinstance(node, Fields) for node in walk(self.body.dots[0].right.value))
+
+    @property
+    def _least_depth(self) -> Formula:
+        summed = {index for sweep in self.body.sweeps for index in sweep.axis.members}
+        runs = (formula(grain.run) for grain in self.body.grains if grain.whole and grain.fine in summed)
+        return f"max({', '.join(dict.fromkeys(['16', f'32 // {self.prefix}.bytes', *runs]))})"
+
+    @property
+    def _is_swap_quicker(self) -> Formula:
+        """Hopper's dot needs 64 rows on its first side, which alone may come from registers."""
+        dot, rows = self.body.dots[0], self.body.settings.rows
+        if self._is_packed:
+            return f"{rows} >= 64"
+        return "True" if is_as_loaded(dot.left.value) and not is_as_loaded(dot.right.value) else f"{rows} < 64"
