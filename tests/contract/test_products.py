@@ -1,0 +1,101 @@
+"""Products of many forms, against the reference."""
+
+import re
+
+import pytest
+import torch
+
+from kdsl.schedules import plan_kernel
+from tests.building import stock
+from tests.contract.support import COPIED, SPLIT, TEXT, configuration, made_up
+from tests.schedules.exercising import scattered, watched, wide
+
+NAMES = re.findall(r"^kernel (\w+)", TEXT, re.MULTILINE)
+STOCK = ["linear", "gated_linear", "scaled_linear", "block_scaled_linear", "int4_linear", "expert_linear"]
+
+
+@pytest.fixture
+def built(build, name):
+    return stock() if name in STOCK else build(TEXT)
+
+
+@pytest.mark.parametrize("name", NAMES + STOCK)
+def test_it_takes_the_contract_schedule(built, name):
+    plan = plan_kernel(built.program.kernel(name))
+    assert (plan.schedule, plan.warnings) == ("contract", ())
+
+
+@pytest.mark.parametrize("name", NAMES + STOCK)
+def test_aligned_tiles_are_copied(built, name, device):
+    trial = built.trial(name, made_up(built, name, device))
+    with watched(device):
+        assert trial.mismatch(configuration(trial, COPIED)) is None
+
+
+@pytest.mark.parametrize("name", NAMES + STOCK)
+def test_split_and_swapped_on_awkward_strides(built, name, device):
+    trial = built.trial(name, scattered(made_up(built, name, device, case=1, M=19, P=21)))
+    with wide(), watched(device):
+        assert trial.mismatch(configuration(trial, SPLIT)) is None
+
+
+@pytest.mark.parametrize("name", ["linear", "gated_linear"])
+@pytest.mark.parametrize("flipped", [("x",), ("w",), ("x", "w")])
+def test_transposed_views(built, name, flipped, device):
+    inputs = made_up(built, name, device, T="bf16", K=80)
+    trial = built.trial(name, inputs | {each: inputs[each].T.contiguous().T for each in flipped})
+    with watched(device):
+        assert trial.mismatch(configuration(trial, COPIED)) is None
+
+
+@pytest.mark.parametrize("name", ["linear", "int4_linear", "expert_linear", "lora", "normed"])
+@pytest.mark.parametrize("sizes", [{"K": 0}, {"M": 1, "N": 1, "P": 1, "E": 1}, {"N": 0}], ids=str)
+def test_empty_and_single_sizes(built, name, sizes, device):
+    with watched(device):
+        built.check(name, made_up(built, name, device, **sizes))
+
+
+@pytest.mark.parametrize("tile", [32, 64, 128])
+def test_no_tile_spans_two_scales(build, device, tile):
+    ones = torch.ones(1, 64, device=device).to(torch.float8_e4m3fn)
+    scales = torch.tensor([[1.0, 3.0]], device=device)
+    trial = build(TEXT).trial("flat_blocks", {"x": ones, "w": ones, "xs": scales, "ws": torch.ones_like(scales)})
+    assert trial.run(configuration(trial, {"tile.k": tile}))["y"].item() == 128
+
+
+@pytest.mark.parametrize(("group", "wanted"), [(32, 224), (6, 96 * 8.5)])
+def test_a_last_tile_of_words_reads_nothing_more(device, group, wanted):
+    scale = torch.tensor([1.0, 2, 4]) if group == 32 else torch.arange(1.0, 17)
+    inputs = {"x": torch.ones(1, 96).half(), "w": torch.full((1, 48), 0x99).byte(), "scale": scale[:, None].half()}
+    trial = stock().trial("int4_linear", {name: each.to(device) for name, each in inputs.items()})
+    with watched(device):
+        assert trial.run(configuration(trial, {"tile.k": 64}))["y"].item() == wanted
+
+
+def test_a_store_leaves_the_rest_of_a_wider_buffer_alone(device):
+    x, w = torch.ones(2, 40, 40, dtype=torch.float16, device=device)
+    buffer = torch.full((40, 32), 7.0, dtype=torch.float16, device=device)
+    inputs = {"x": x[:, :33], "w": w[:21, :33], "y": buffer[:, :21]}
+    trial = stock().trial("linear", inputs)
+    trial.built.prepare(trial.binding, configuration(trial, COPIED))(*trial.arrange(inputs)[:2])
+    assert (buffer[:, :21].unique().tolist(), buffer[:, 21:].unique().tolist()) == ([33], [7])
+
+
+MISSES = {
+    "cannot be parted": "kernel f(a: f16[M, K], b: f16[N, K], c: f16[M, K], s: f16[K, M]) -> (y: f32[M, N, M]):\n"
+    "    y[m, n, j] = sum(k: a[m, k] * b[n, k] * s[k, j])",
+    "only if both are": "kernel f(a: i32[M, K], b: i32[N, K]) -> (y: i32[M, N]):\n"
+    "    y[m, n] = sum(k: a[m, k] * b[n, k])",
+    "its condition depends": "kernel f(a: f16[M, K], b: f16[N, K]) -> (y: f32[M, N]):\n"
+    "    y[m, n] = sum(k if k < m + n: a[m, k] * b[n, k])",
+    "updates in place": "kernel f(inout a: f16[M, K], b: f16[K, K]):\n    a[m, n] = sum(k: a[m, k] * b[n, k])",
+}
+
+
+@pytest.mark.parametrize("reason", MISSES)
+def test_a_miss_names_its_line_and_still_runs(build, device, reason):
+    built = build(MISSES[reason] + "\n")
+    warning = str(plan_kernel(built.program.kernel("f")).warnings[0])
+    assert reason in warning
+    assert "2 | " in warning
+    assert "product" not in built.check("f", made_up(built, "f", device, M=5, N=3, K=7))

@@ -1,0 +1,61 @@
+"""What the compiler makes of products for an H100, which needs no GPU."""
+
+import re
+
+import pytest
+
+from kdsl.runtime.internals.compiler import resources
+from tests.building import stock
+from tests.contract.support import HOPPER, TEXT, made_up, on_hopper
+
+LARGE = {"M": 256, "N": 256, "K": 512, "P": 512, "V": 256, "T": "bf16"}
+
+
+def compiled(build, name, settings=None, **values):
+    built = build(TEXT) if f"kernel {name}" in TEXT else stock()
+    return on_hopper(built.trial(name, made_up(built, name, "cpu", **LARGE | values)), settings)
+
+
+def count(pattern, kernel, stage="ttgir"):
+    return len(re.findall(pattern, kernel.asm[stage]))
+
+
+@pytest.mark.parametrize("name", ["both_transposed", "join_heads", "gated_linear", "block_scaled_linear", "lora"])
+def test_aligned_factors_arrive_by_tma(build, name):
+    _, kernel = compiled(build, name, S=128, H=8, D=64)
+    assert count("async_tma_copy_global_to_local", kernel) >= 2
+    assert count("wgmma.mma_async", kernel, "ptx")
+    assert resources(kernel).shared_bytes <= HOPPER.shared_bytes
+
+
+@pytest.mark.parametrize("name", ["gated_linear", "two_weights", "interleaved_gate"])
+def test_sums_that_share_a_factor_are_one_dot(build, name):
+    _, kernel = compiled(build, name)
+    assert count(r"tt\.dot ", kernel, "ttir") == 1
+
+
+@pytest.mark.parametrize("name", ["int4_linear", "words_along_k", "words_along_n", "words_in_turn", "two_bits"])
+def test_each_word_is_loaded_once(build, name):
+    _, kernel = compiled(build, name, {"tile.n": 128, "tile.k": 128, "tile.ij": 128}, M=16, W=128, Z=128)
+    shapes = re.findall(r"tt\.load .*tensor<(\d+)x(\d+)x!tt\.ptr<i(\d+)>", kernel.asm["ttir"])
+    bits = max(int(rows) * int(columns) * int(width) for rows, columns, width in shapes)
+    assert bits == 128 * 128 * (2 if name == "two_bits" else 4)
+
+
+@pytest.mark.parametrize(("fast", "terms"), [(False, 128), (True, 2**30)])
+def test_only_the_spec_makes_fp8_sums_imprecise(build, fast, terms):
+    _, kernel = compiled(build, "scaled_linear", {"tile.k": 256}, Q="e4m3", fast=fast)
+    assert re.findall(r"maxNumImpreciseAcc = (\d+)", kernel.asm["ttir"]) == [str(terms)]
+
+
+def test_ragged_groups_take_one_launch_and_no_scratch(build):
+    program, _ = compiled(build, "expert_linear", {"split": 1})
+    assert (len(program.steps), program.cleared) == (1, ())
+    assert "partial" not in program.layouts
+
+
+@pytest.mark.parametrize("name", ["convolution", "expert_combine", "expert_gradient", "logit_loss", "integers"])
+def test_other_forms_compile_to_tensor_cores(build, name):
+    _, kernel = compiled(build, name, C=32)
+    assert count(r"mma\.sync|wgmma", kernel, "ptx")
+    assert resources(kernel).shared_bytes <= HOPPER.shared_bytes
