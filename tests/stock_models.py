@@ -174,6 +174,28 @@ def linear(x, w, bias=None, act="identity"):
     return {"y": ACTIVATIONS[act](F.linear(x.float(), w.float(), None if bias is None else bias.float())).to(x.dtype)}
 
 
+def before_activation(dy, x, w, bias, act):
+    """The gradient of the product, rounded as it is between two PyTorch ops."""
+    z = linear(x.float(), w, bias)["y"]
+    return gradients(lambda z: ACTIVATIONS[act](z), dy, z=z)["dz"].to(dy.dtype)
+
+
+@model
+def linear_input_gradient(dy, x, w, bias=None, act="identity"):
+    return gradients(lambda x: F.linear(x, w.float()), before_activation(dy, x, w, bias, act), x=x)
+
+
+@model
+def linear_weight_gradient(dy, x, w, bias=None, act="identity"):
+    dz = before_activation(dy, x, w, bias, act)
+    return gradients(lambda w, bias=None: F.linear(x.float(), w, bias), dz, w=w, bias=bias)
+
+
+@model
+def batched_product(a, b):
+    return {"y": (a.float() @ b.float()).to(a.dtype)}
+
+
 @model
 def gated_linear(x, w, act="silu"):
     gate, up = F.linear(x.float(), w.float()).tensor_split(2, dim=-1)

@@ -28,6 +28,8 @@ FUNCTIONS = {
     "layer_norm": ([(2, 3, 37), (37,), (37,)], lambda x, w, bias: F.layer_norm(x, (37,), w, bias)),
     "layer_norm with only a bias": ([(5, 37), None, (37,)], lambda x, _, bias: F.layer_norm(x, (37,)) + bias),
     "layer_norm of no rows": ([(0, 37), (37,), None], lambda x, w, _: F.layer_norm(x, (37,), w)),
+    "linear": ([(2, 3, 37), (19, 37), (19,)], F.linear),
+    "linear with no bias": ([(5, 37), (19, 37), None], F.linear),
     "softmax": ([(2, 3, 37)], lambda x: x.softmax(-1)),
     "act_and_mul": ([(2, 3, 74)], lambda x: F.silu(x[..., :37]) * x[..., 37:]),
 }
