@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import kdsl
+from kdsl import kernels
+
 transformers = pytest.importorskip("transformers")
 
 from kdsl.integrations.transformers import patch  # noqa: E402
@@ -108,7 +111,7 @@ def test_what_attention_lacks_is_refused():
         model.train()(**batch("cpu"))
 
 
-def test_a_real_model_gives_the_same_greedy_tokens(device):
+def test_a_real_model_gives_the_same_greedy_tokens(device, request):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
@@ -116,8 +119,10 @@ def test_a_real_model_gives_the_same_greedy_tokens(device):
     except OSError as failure:
         pytest.skip(f"cannot download {name}: {failure}")
     tokens = tokenizer(["One, two,", "Paris is"], padding=True, return_tensors="pt").to(device)
-    count = 32
-    if device == "cpu":  # the interpreter takes minutes for a token of the whole model
-        count, model.config.num_hidden_layers, model.model.layers = 2, 1, model.model.layers[:1]
+    count = 2 if device == "cpu" else 32
+    if device == "cpu":  # even with large tiles, the interpreter takes a second for each layer of each step
+        model.config.num_hidden_layers, model.model.layers = 4, model.model.layers[:4]
+        kdsl.pin(kernels.linear, {"variant": "product", "tile.n": 256, "tile.k": 256, "stages": 1, "warps": 8})
+        request.addfinalizer(lambda: kdsl.pin(kernels.linear, None))
     wanted = generate(model, tokens, count)
     torch.testing.assert_close(generate(patch(model), tokens, count), wanted, rtol=1e-3, atol=1e-3)
