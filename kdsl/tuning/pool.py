@@ -94,7 +94,7 @@ class CompilePool:
 
 class _Compiler:
     def __init__(self, litter: str) -> None:
-        os.nice(10)  # the search and the timing must never wait for a core
+        os.nice(3)  # behind the search and the timing, but not so far that a busy machine makes it miss its deadline
         tempfile.tempdir = litter  # a compile that is killed leaves its files
 
     def compile(self, order: Order) -> Result | None:
