@@ -1,5 +1,7 @@
 """Every target, by compiling for it. Nothing here is run."""
 
+import functools
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,14 +10,18 @@ import torch
 
 from kdsl import reference
 from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.launches import missing_type
 from kdsl.runtime.targets import TARGETS, nearest_target
+from kdsl.tuning.binaries import compile_configs
 from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.space import Space
+from kdsl.tuning.work import operations_of
 from tests.building import stock
 
 PATIENCE = 600  # seconds for a compile, on a machine that is busy with other tests
+SPILLING = {("linear_weight_gradient", "sm80")}
 KERNELS = [kernel.name for kernel in stock().program.kernels]
 
 
@@ -29,6 +35,41 @@ def on_target(name, target, case):
     built = built_kernel(stock().folder, name)
     binding = case_binding(stock().program.kernel(name), built, case, typical(TARGETS[target]))
     return built, binding, Space(built.variants, binding.known, binding.gpu)
+
+
+@functools.cache
+def is_product(name):
+    kernel = stock().program.kernel(name)
+    return operations_of(kernel, reference.make_inputs(kernel, reference.small_cases(kernel)[0])) is not None
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_default_compiles_and_fits(name, target, pool):
+    """At the kernel's last workload, which is among its largest. kdsl compile specs does the same for them all."""
+    built, binding, space = on_target(name, target, stock().program.kernel(name).cases[-1])
+    if missing_type(binding):
+        assert target == "sm80"
+        return
+    (compiled,) = compile_configs(built, binding, [(space.default, PATIENCE)], pool)
+    if (name, target) in SPILLING and compiled.fault and "spills" in compiled.fault.detail:
+        pytest.xfail(str(compiled.fault))
+    assert compiled.fault is None
+    assert compiled.footprint.matrix_units == is_product(name)
+
+
+def test_amds_knobs_join_the_space_of_products_alone_and_reach_the_compiler(pool):
+    case = stock().program.kernel("attention").cases[0]
+    added = {target: list(on_target("attention", target, case)[2].default)[-3:] for target in TARGETS}
+    assert added["gfx942"] == ["waves_per_eu", "matrix_instr_nonkdim", "kpack"]
+    assert added["gfx950"][1:] == ["waves_per_eu", "matrix_instr_nonkdim"]
+    assert "waves_per_eu" not in added["sm90"]
+    assert "kpack" not in on_target("rms_norm", "gfx942", stock().program.kernel("rms_norm").cases[0])[2].default
+    built, binding, space = on_target("attention", "gfx942", case)
+    small = space.default | {"matrix_instr_nonkdim": 16}
+    assert small in space.neighbours(space.default)
+    (compiled,) = compile_configs(built, binding, [(small, PATIENCE)], pool)
+    assert set(re.findall(r"v_mfma_f32_(\d+)x", "".join(compiled.assembly.values()))) == {"16"}
 
 
 @pytest.mark.parametrize("name", KERNELS)
