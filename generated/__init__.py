@@ -5,6 +5,7 @@ from ._act_and_mul import act_and_mul
 from ._act_and_mul_backward import act_and_mul_backward
 from ._add_rms_norm import add_rms_norm
 from ._attention import attention
+from ._batched_product import batched_product
 from ._block_scaled_linear import block_scaled_linear
 from ._cross_entropy import cross_entropy
 from ._cross_entropy_backward import cross_entropy_backward
@@ -18,6 +19,8 @@ from ._latent_decode import latent_decode
 from ._layer_norm import layer_norm
 from ._layer_norm_backward import layer_norm_backward
 from ._linear import linear
+from ._linear_input_gradient import linear_input_gradient
+from ._linear_weight_gradient import linear_weight_gradient
 from ._masked_attention import masked_attention
 from ._paged_attention import paged_attention
 from ._rms_norm import rms_norm
@@ -34,6 +37,7 @@ __all__ = [
     "act_and_mul_backward",
     "add_rms_norm",
     "attention",
+    "batched_product",
     "block_scaled_linear",
     "cross_entropy",
     "cross_entropy_backward",
@@ -47,6 +51,8 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "linear",
+    "linear_input_gradient",
+    "linear_weight_gradient",
     "masked_attention",
     "paged_attention",
     "rms_norm",

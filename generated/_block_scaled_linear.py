@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime import products as kp
 
 
 def block_scaled_linear(
@@ -29,200 +30,116 @@ def block_scaled_linear(
     return KERNEL((x, w, x_scale, w_scale, y), (), ())
 
 
-@triton.jit(do_not_specialize=["M", "split_g"])
-def block_scaled_linear_split_partials(
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, partial_sum_ptr,
+@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+def block_scaled_linear_product(
+    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-    w_scale_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    M, n_tiles, N, g_part_tiles, K, split_g,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_G: tl.constexpr,
-    ONE_G_TILE: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr,
+    w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    n_tiles, m_tiles, M, N, K,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_RUN: tl.constexpr, BLOCK_I: tl.constexpr,
+    I_LENGTH: tl.constexpr, EVEN_I: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr,
+    BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr, PERSISTENT: tl.constexpr,
+    x_desc, w_desc, y_desc,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum."""
+    """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // g_part_tiles // n_tiles
-    pid_n = pid // g_part_tiles % n_tiles
-    g_part = pid % g_part_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None, None]
-    n_mask = n < N
-    if OVERLAP == "prefetch":
-        g_ahead = g_part * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
-        g_ahead_mask = g_ahead < K // 128
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask)
-        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, n_mask & g_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
-    g_first = g_part * BLOCK_G
-    g_end = g_first + BLOCK_G if ONE_G_TILE else K // 128
-    g_step = BLOCK_G if ONE_G_TILE else split_g * BLOCK_G
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_G, 1), tl.float32)
-    for g_start in range(g_first, g_end, g_step):
-        g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
-        g_mask = g < K // 128
+    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1):
+        tile = pid + turn * tl.num_programs(0)
+        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
+        part = matrix % SPLIT
+        m_start = m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask = m < M
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < N) | EVEN_N
+        n_across = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_across_mask = (n_across < N) | EVEN_N
+        n_run = kp.runs(n_start, 128, BLOCK_N, BLOCK_N_RUN, INT)[None, :]
+        n_run_mask = (n_run < tl.cdiv(N, 128)) | EVEN_N
 
         # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-        x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
-        x_scale = tl.load(x_scale_ptrs, m_mask & g_mask)
-        w_scale_ptrs = w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1
-        w_scale = tl.load(w_scale_ptrs, n_mask & g_mask)
-        block_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_G, BLOCK_I), tl.float32)
-        for i_start in tl.range(0, 128, BLOCK_I, num_stages=STAGES):
-            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
-            i_mask = (i < 128) | EVEN_I
-
+        total_tile = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        g_first, g_end = kp.share(0, K // 128, part, SPLIT, 1)
+        for g in tl.range(g_first, g_end, 1, num_stages=STAGES):
             # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-            total_2 = 128 * g + i
-            x_ptrs = x_ptr + m * x_stride_0 + total_2 * x_stride_1
-            x = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
-            w_ptrs = w_ptr + n * w_stride_0 + total_2 * w_stride_1
-            w = tl.load(w_ptrs, n_mask & g_mask & i_mask).to(tl.float32)
-            block_acc += tl.where(i_mask, x * w, 0.0)
-        block = kl.sum(block_acc, 3)
-        total_acc += tl.where(g_mask, x_scale * w_scale * block, 0.0)
-    total = kl.sum(total_acc, 2)
-    partial_sum_ptrs = partial_sum_ptr + g_part * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
-    tl.store(partial_sum_ptrs, total, m_mask & n_mask)
+            acc = kp.zeros(BLOCK_M, BLOCK_N, tl.float32, SWAP)
+            for i_start in range(0, I_LENGTH, BLOCK_I):
+                i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+                i_mask = (i < 128) | EVEN_I
+
+                # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
+                total = 128 * g + i
+                x_ptrs = x_ptr + m * x_stride_0 + total * x_stride_1
+                x = tl.load(x_ptrs, m_mask & i_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (g, m_start, i_start), X_FLIPPED)
+                w_ptrs = w_ptr + n * w_stride_0 + total * w_stride_1
+                w = tl.load(w_ptrs, n_mask & i_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (g, n_start, i_start), W_FLIPPED)
+                acc = kp.multiply(x, w, acc, SWAP, F32, True)
+            block_tile = kp.upright(acc, SWAP)
+
+            # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+            x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
+            x_scale = tl.load(x_scale_ptrs, m_mask)
+            w_scale_ptrs = w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1
+            w_scale = tl.load(w_scale_ptrs, n_run_mask)
+            total_tile = total_tile + kp.spread(x_scale * w_scale, BLOCK_N_2) * block_tile
+
+        if SPLIT > 1:
+            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_part_mask = m_part < M
+            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_part_mask = (n_part < N) | EVEN_N
+            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
+            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = n_start + piece * (BLOCK_N // PIECES)
+                m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+                m_out_mask = m_out < M
+                n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                n_out_mask = (n_out < N) | EVEN_N
+                total_2 = kp.piece(total_tile, piece, PIECES)
+
+                # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+                y_ptrs = y_ptr + m_out * y_stride_0 + n_out * y_stride_1
+                if y_desc is None:
+                    tl.store(y_ptrs, total_2.to(tl.bfloat16), m_out_mask & n_out_mask)
+                else:
+                    kp.put(y_desc, (m_start, piece_start), total_2.to(tl.bfloat16))
 
 
-@triton.jit(do_not_specialize=["M", "split_g"])
-def block_scaled_linear_split_merge(
-    y_ptr, partial_sum_ptr,
-    y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    M, n_tiles, N, split_g,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_G_PARTS: tl.constexpr,
-    BLOCK_G_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+def block_scaled_linear_product_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    n_tiles, m_tiles, M, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = (n < N) | EVEN_N
-    g_parts = tl.arange(0, BLOCK_G_PARTS).to(INT)[:, None, None]
-    g_parts_mask = (g_parts < split_g) | EVEN_G_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_sum_ptrs = partial_sum_ptr + g_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
-    partial_sum = tl.load(partial_sum_ptrs, g_parts_mask & m_mask & n_mask)
-
-    # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-    total = kl.sum(tl.where(g_parts_mask, partial_sum, 0.0), 0)
-    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, total.to(tl.bfloat16), m_mask & n_mask)
-
-
-@triton.jit(do_not_specialize=["M"])
-def block_scaled_linear_row(
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-    w_scale_stride_1, y_stride_0, y_stride_1,
-    M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_G: tl.constexpr,
-    BLOCK_G: tl.constexpr, EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr, OVERLAP: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Each row is read once and held in registers. Writes y."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
+    tile = pid
+    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
-    n_mask = (n < N) | EVEN_N
-    g = tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
-    g_mask = (g < K // 128) | EVEN_G
-    i = tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
-    i_mask = (i < 128) | EVEN_I
-
-    # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-    total = 128 * g + i
-    if OVERLAP == "prefetch":
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask & g_mask)
-        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1, g_mask & n_mask)
-        kl.prefetch(x_ptr + m * x_stride_0 + total * x_stride_1, m_mask & g_mask & i_mask)
-        kl.prefetch(w_ptr + n * w_stride_0 + total * w_stride_1, g_mask & n_mask & i_mask)
-    kl.follow_previous_launch(OVERLAP)
-
-    # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-    x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
-    x_scale = tl.load(x_scale_ptrs, m_mask & g_mask)
-    w_scale_ptrs = w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1
-    w_scale = tl.load(w_scale_ptrs, g_mask & n_mask)
-
-    # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-    x_ptrs = x_ptr + m * x_stride_0 + total * x_stride_1
-    x = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
-    w_ptrs = w_ptr + n * w_stride_0 + total * w_stride_1
-    w = tl.load(w_ptrs, g_mask & n_mask & i_mask).to(tl.float32)
-    block = kl.sum(tl.where(i_mask, x * w, 0.0), 3)
-
-    # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-    total_2 = kl.sum(tl.where(g_mask, x_scale * w_scale * block, 0.0), 1)
-    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, total_2.to(tl.bfloat16), m_mask & n_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["M"])
-def block_scaled_linear_looped(
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-    w_scale_stride_1, y_stride_0, y_stride_1,
-    M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Each program loops along its rows. Writes y."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
-    n_mask = (n < N) | EVEN_N
-    if OVERLAP == "prefetch":
-        g_ahead = tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
-        g_ahead_mask = g_ahead < K // 128
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0 + g_ahead * x_scale_stride_1, m_mask & g_ahead_mask)
-        kl.prefetch(w_scale_ptr + n // 128 * w_scale_stride_0 + g_ahead * w_scale_stride_1, g_ahead_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_N, 1), tl.float32)
-    for g_start in range(0, K // 128, BLOCK_G):
-        g = g_start + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
-        g_mask = g < K // 128
-
-        # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-        x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
-        x_scale = tl.load(x_scale_ptrs, m_mask & g_mask)
-        w_scale_ptrs = w_scale_ptr + n // 128 * w_scale_stride_0 + g * w_scale_stride_1
-        w_scale = tl.load(w_scale_ptrs, g_mask & n_mask)
-        block_acc = tl.zeros((BLOCK_M, BLOCK_G, BLOCK_N, BLOCK_I), tl.float32)
-        for i_start in tl.range(0, 128, BLOCK_I, num_stages=STAGES):
-            i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, None, :]
-            i_mask = (i < 128) | EVEN_I
-
-            # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-            total_2 = 128 * g + i
-            x_ptrs = x_ptr + m * x_stride_0 + total_2 * x_stride_1
-            x = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
-            w_ptrs = w_ptr + n * w_stride_0 + total_2 * w_stride_1
-            w = tl.load(w_ptrs, g_mask & n_mask & i_mask).to(tl.float32)
-            block_acc += tl.where(i_mask, x * w, 0.0)
-        block = kl.sum(block_acc, 3)
-        total_acc += tl.where(g_mask, x_scale * w_scale * block, 0.0)
-    total = kl.sum(total_acc, 1)
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
     y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, total.to(tl.bfloat16), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    tl.store(y_ptrs, total.to(tl.bfloat16), m_mask & n_mask)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="block_scaled_linear",
-    code="2d6e52ecb89a",
+    code="25cf11f5bc70",
     module=__name__,
     signature=runtime.Signature(
         sizes=(
@@ -241,162 +158,109 @@ KERNEL = runtime.Kernel(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            preferred="M * N < 4 * gpu.sms and (K / 128) > 128",
-            knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, 2 * gpu.tile)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 2 * gpu.tile // (tile.i))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.g * tile.i), N * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.g * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("split.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K / 128, tile.g), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n * tile.g * tile.i"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.g)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.i <= next_power_of_2(128)",
-                "tile.g <= next_power_of_2(K / 128)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(128) * next_power_of_2(K / 128) * next_power_of_2(N) * next_power_of_2(M))",
-                "split.g <= next_power_of_2(cdiv(K / 128, tile.g))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.g", "M", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    block_scaled_linear_split_partials,
-                    programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.g, 1)",
-                    warps="config.warps",
-                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "M", "tiles(N, tile.n)", "N", "tiles(split.g, 1)", "K", "split.g",
-                        "dtype(call.int)", "tile.m", "tile.n",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.g", "tiles(K / 128, tile.g) == split.g", "tile.i", "divides(tile.i, 128)",
-                        "config.stages",
-                    ),
-                ),
-                runtime.Launch(
-                    block_scaled_linear_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)))",
-                    warps="fit(8, next_power_of_2(split.g) * fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)))) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)) // 512)",
-                    overlaps="config.overlap != 'none'",
-                    tensors=("y", "partial_sum"),
-                    scalars=(),
-                    values=(
-                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)))",
-                        "N", "split.g", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.g) * fit(N, min(4096 // (next_power_of_2(split.g)), config.merge))))",
-                        "fit(N, min(4096 // (next_power_of_2(split.g)), config.merge))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.g)), config.merge)), N)",
-                        "divides(next_power_of_2(split.g), split.g)", "next_power_of_2(split.g)",
-                        "config.overlap",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            preferred="next_power_of_2(K / 128) * next_power_of_2(128) <= 16384",
-            knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * next_power_of_2(128)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N * (K / 128) * 128 // (2 * gpu.sms))) // (next_power_of_2(K / 128) * tile.n * next_power_of_2(128)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
-            ),
-            terms=(
-                ("launch.elements", "tile.m * next_power_of_2(K / 128) * tile.n * next_power_of_2(128)"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    block_scaled_linear_row,
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y"),
-                    scalars=(),
-                    values=(
-                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(K / 128), K / 128)",
-                        "next_power_of_2(K / 128)", "divides(next_power_of_2(128), 128)",
-                        "next_power_of_2(128)", "config.overlap",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
+            name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(128, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.i))"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K / 128, 2 * gpu.tile // (tile.n * tile.i))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.g * tile.n * tile.i), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 64), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.m), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
+                runtime.Knob("tile.i", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
+                runtime.Knob("split.g", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min((2 if tile.m <= 32 else 1) * gpu.sms // max(launch.tiles, 1), 64))"),
+                runtime.Knob("warps", (2, 4, 8), "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'"),
+                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (0) else 'tiles'"),
+                runtime.Knob("pieces", (1,), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.g * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.m > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "tile.m * tile.g * tile.n * tile.i"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "128"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "1"),
+                ("launch.accumulators", "2"),
+                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "(K / 128)"),
+                ("launch.stage_bytes", "max((tile.m * 8 * 1 + tile.n * 8 * 1) * tile.i // 8, 1)"),
+                ("launch.staging_bytes", "0"),
+                ("launch.result_bytes", "(2) * tile.m * tile.n // config.pieces"),
+                ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
+                ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
             ),
             legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
+                "launch.shared_bytes <= gpu.shared_bytes",
+                "launch.registers <= 512",
+                "tile.i >= max(16, 32 // launch.bytes)",
+                "gpu.tma or not launch.tma",
+                "tile.n >= 16 * config.pieces",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.i <= next_power_of_2(128)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.g <= next_power_of_2(K / 128)",
-                "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(128) * next_power_of_2(N) * next_power_of_2(K / 128) * next_power_of_2(M))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "tile.m <= max(next_power_of_2(launch.height), 16)",
+                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+                "tile.n <= max(next_power_of_2(launch.width), 16)",
+                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+                "tile.i <= max(next_power_of_2(launch.length), max(16, 32 // launch.bytes))",
+                "tile.i * launch.bytes >= min(64, launch.length)",
+                "split.g == 1 or (split.g <= launch.steps // 2 and split.g * launch.tiles <= 8 * gpu.sms)",
+                "config.warps == 4 or 4 <= launch.registers",
+                "2 * launch.registers <= 128 * launch.accumulators",
+                "not launch.resident or launch.resident * gpu.sms < split.g * launch.tiles",
+                "config.pieces == 1 or (split.g == 1 and tile.m * tile.n >= 8192 * config.pieces)",
+                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+                "config.stages >= min(launch.steps, 2)",
+                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+            ),
+            scratch=(
+                runtime.Tensor("partial", "f32", ("1", "split.g", "M", "N"), role="scratch", exists="split.g > 1"),
             ),
             launches=(
                 runtime.Launch(
-                    block_scaled_linear_looped,
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    block_scaled_linear_product,
+                    programs="min(split.g * launch.tiles, launch.resident * gpu.sms if launch.resident else split.g * launch.tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "x_scale", "w_scale", "y"),
+                    tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "config.overlap", "tile.g", "tile.i",
-                        "divides(tile.i, 128)", "config.stages",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(N, tile.n)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
+                        "tile.m", "tile.n", "split.g", "config.group", "launch.swap",
+                        "divides(tile.n, N)",
+                        "max(tile.n // ((tile.n | 128) & -(tile.n | 128)), min(0, tile.n // 16))",
+                        "tile.i", "128", "divides(tile.i, 128)", "launch.tma and (stride2.x == 1)",
+                        "launch.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "tile.n // config.pieces", "config.stages", "config.pieces",
+                        "launch.resident > 0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("x", "launch.tma and aligned.x and (stride2.x if (stride2.x == 1) else stride1.x) == 1 and (M if (stride2.x == 1) else 128) > 0 and describable((K / 128), 128 * stride1.x, bytes.x) and describable((128 if (stride2.x == 1) else M), (stride1.x if (stride2.x == 1) else stride2.x), bytes.x)", ("(K / 128)", "(128 if (stride2.x == 1) else M)", "(M if (stride2.x == 1) else 128)"), ("128 * stride1.x", "(stride1.x if (stride2.x == 1) else stride2.x)", "(stride2.x if (stride2.x == 1) else stride1.x)"), ("1", "(tile.i if (stride2.x == 1) else tile.m)", "(tile.m if (stride2.x == 1) else tile.i)"), "0"),
+                        runtime.Descriptor("w", "launch.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else 128) > 0 and describable((K / 128), 128 * stride1.w, bytes.w) and describable((128 if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("(K / 128)", "(128 if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else 128)"), ("128 * stride1.w", "(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("1", "(tile.i if (stride2.w == 1) else tile.n)", "(tile.n if (stride2.w == 1) else tile.i)"), "0"),
+                        runtime.Descriptor("y", "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y)", ("M", "N"), ("stride2.y", "stride1.y"), ("tile.m", "tile.n // config.pieces"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    block_scaled_linear_product_merge,
+                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(N, fit(launch.width, 128)) if split.g > 1 else 0)",
+                    warps="4",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, fit(launch.width, 128))",
+                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))", "M", "N",
+                        "dtype(call.int)", "config.overlap",
+                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
+                        "fit(launch.width, 128)", "split.g",
                     ),
                 ),
             ),

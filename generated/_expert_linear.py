@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime import products as kp
 
 
 def expert_linear(
@@ -32,52 +33,130 @@ def expert_linear(
     return KERNEL((x, w, starts, token, y), (), ())
 
 
-@triton.jit(do_not_specialize=["split_p", "M"])
-def expert_linear_row(
-    x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
+@triton.jit(do_not_specialize=["E", "P", "M", "n_tiles"])
+def expert_linear_product(
+    x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
-    n_tiles, N, p_part_tiles, K, split_p, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    STAGES: tl.constexpr,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    n_tiles, E, P, N, K, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
+    E_LANES: tl.constexpr, GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr,
+    T: tl.constexpr,
+    w_desc,
 ):
-    """Each row is read once and held in registers. Writes y."""
+    """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    e = pid // p_part_tiles // n_tiles
-    pid_n = pid // p_part_tiles % n_tiles
-    p_part = pid % p_part_tiles
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
-    n_mask = (n < N) | EVEN_N
-    k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-    k_mask = (k < K) | EVEN_K
     kl.follow_previous_launch(OVERLAP)
-
-    # for e < E, p in starts[e]..starts[e + 1]:
-    starts = tl.load(starts_ptr + e * starts_stride_0).to(INT)
-    starts_2 = tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT)
-    p_first = starts + p_part * BLOCK_P
-
-    # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-    w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
-    w = tl.load(w_ptrs, n_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
-    for p_start in tl.range(p_first, starts_2, split_p * BLOCK_P, num_stages=STAGES):
-        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
-        p_mask = p < starts_2
+    every_e = tl.arange(0, E_LANES).to(INT)
+    every_e_mask = every_e < E + 1
+    starts = tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT)
+    condition = every_e < E
+    starts_at = every_e + 1
+    starts_ptrs = starts_ptr + starts_at * starts_stride_0
+    starts_2 = tl.load(starts_ptrs, every_e_mask & (starts_at < E + 1), other=0).to(INT)
+    counts = kp.count_tiles(starts, tl.where(condition, starts_2, P), every_e_mask, BLOCK_P, INT)
+    ends = tl.cumsum(counts, 0)
+    p_tiles = tl.sum(counts, 0)
+    for tile in range(pid, SPLIT * p_tiles * n_tiles, tl.num_programs(0)):
+        matrix, p_tile, n_tile = kp.place(tile, p_tiles, n_tiles, GROUP)
+        part = matrix % SPLIT
+        e, own_tile = kp.find_owner(p_tile, ends)
+        starts_3 = tl.load(starts_ptr + e * starts_stride_0).to(INT)
+        p_start = starts_3 + own_tile * BLOCK_P
+        n_start = n_tile * BLOCK_N
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        condition_2 = e < E
+        starts_at_2 = e + 1
+        starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
+        starts_4 = tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT)
+        p_mask = p < tl.where(condition_2, starts_4, P)
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+        n_mask = (n < N) | EVEN_N
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
+        acc = kp.zeros(BLOCK_P, BLOCK_N, tl.float32, SWAP)
+        k_first, k_end = kp.share(0, tl.where(condition_2, K, 0), part, SPLIT, BLOCK_K)
         token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
-        x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
-        x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
-        total = kl.sum(tl.where(k_mask, x * w, 0.0), 2)
-        y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
-        tl.store(y_ptrs, total.to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
+        if k_first < k_end:
+            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                k_mask = (k < K) | EVEN_K
+                x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
+                x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M), other=0.0)
+                w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
+                w = tl.load(w_ptrs, n_mask & k_mask & condition_2, other=0.0) if w_desc is None else kp.fetch(w_desc, (e, n_start, k_start), W_FLIPPED)
+                acc = kp.multiply(x, w, acc, SWAP, F32, False)
+        total_tile = kp.upright(acc, SWAP)
+
+        if SPLIT > 1:
+            p_part = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+            p_part_mask = p_part < tl.where(condition_2, starts_4, P)
+            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_part_mask = (n_part < N) | EVEN_N
+            partial_ptrs = partial_ptr + part * partial_stride_1 + p_part * partial_stride_2 + n_part * partial_stride_3
+            tl.store(partial_ptrs, total_tile, p_part_mask & n_part_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = n_start + piece * (BLOCK_N // PIECES)
+                p_out = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+                p_out_mask = p_out < tl.where(condition_2, starts_4, P)
+                n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                n_out_mask = (n_out < N) | EVEN_N
+                total = kp.piece(total_tile, piece, PIECES)
+                y = tl.where(condition_2, total, 0.0)
+
+                # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
+                y_ptrs = y_ptr + p_out * y_stride_0 + n_out * y_stride_1
+                tl.store(y_ptrs, y.to(T), p_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["split_p", "M"])
+@triton.jit(do_not_specialize=["E", "P", "n_tiles"])
+def expert_linear_product_merge(
+    starts_ptr, y_ptr, partial_ptr,
+    starts_stride_0, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    n_tiles, E, P, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, E_LANES: tl.constexpr,
+    SPLIT: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    kl.follow_previous_launch(OVERLAP)
+    every_e = tl.arange(0, E_LANES).to(INT)
+    every_e_mask = every_e < E + 1
+    starts = tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT)
+    condition = every_e < E
+    starts_at = every_e + 1
+    starts_ptrs = starts_ptr + starts_at * starts_stride_0
+    starts_2 = tl.load(starts_ptrs, every_e_mask & (starts_at < E + 1), other=0).to(INT)
+    counts = kp.count_tiles(starts, tl.where(condition, starts_2, P), every_e_mask, BLOCK_P, INT)
+    ends = tl.cumsum(counts, 0)
+    p_tiles = tl.sum(counts, 0)
+    for tile in range(pid, p_tiles * n_tiles, tl.num_programs(0)):
+        matrix, p_tile, n_tile = kp.place(tile, p_tiles, n_tiles, 1)
+        e, own_tile = kp.find_owner(p_tile, ends)
+        starts_3 = tl.load(starts_ptr + e * starts_stride_0).to(INT)
+        p_start = starts_3 + own_tile * BLOCK_P
+        n_start = n_tile * BLOCK_N
+        condition_2 = e < E
+        starts_at_2 = e + 1
+        starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
+        starts_4 = tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT)
+        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
+        p_mask = p < tl.where(condition_2, starts_4, P)
+        n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask = n < N
+        partial_ptrs = partial_ptr + p * partial_stride_2 + n * partial_stride_3
+        total = kp.add_parts(partial_ptrs, partial_stride_1, p_mask & n_mask, SPLIT, tl.float32)
+        y = tl.where(condition_2, total, 0.0)
+        tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, y.to(T), p_mask & n_mask)
+
+
+@triton.jit(do_not_specialize=["E", "P", "split_p", "M"])
 def expert_linear_looped(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
-    n_tiles, N, p_part_tiles, split_p, K, M,
+    n_tiles, N, p_part_tiles, E, P, split_p, K, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
@@ -90,14 +169,16 @@ def expert_linear_looped(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
     kl.follow_previous_launch(OVERLAP)
-
-    # for e < E, p in starts[e]..starts[e + 1]:
     starts = tl.load(starts_ptr + e * starts_stride_0).to(INT)
-    starts_2 = tl.load(starts_ptr + (e + 1) * starts_stride_0).to(INT)
+    condition = e < E
+    starts_at = e + 1
+    starts_ptrs = starts_ptr + starts_at * starts_stride_0
+    starts_2 = tl.load(starts_ptrs, starts_at < E + 1, other=0).to(INT)
+    p_hi = tl.where(condition, starts_2, P)
     p_first = starts + p_part * BLOCK_P
-    for p_start in range(p_first, starts_2, split_p * BLOCK_P):
+    for p_start in range(p_first, p_hi, split_p * BLOCK_P):
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
-        p_mask = p < starts_2
+        p_mask = p < p_hi
         total_acc = tl.zeros((BLOCK_P, BLOCK_N, BLOCK_K), tl.float32)
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
@@ -108,19 +189,19 @@ def expert_linear_looped(
 
             # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
             w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
-            w = tl.load(w_ptrs, n_mask & k_mask, eviction_policy=EVICT).to(tl.float32)
+            w = tl.load(w_ptrs, n_mask & k_mask & condition, eviction_policy=EVICT).to(tl.float32)
             x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
             x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
             total_acc += tl.where(k_mask, x * w, 0.0)
         total = kl.sum(total_acc, 2)
         y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
-        tl.store(y_ptrs, total.to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
+        tl.store(y_ptrs, tl.where(condition, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="89ab847696c9",
+    code="24342802bc72",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -134,64 +215,124 @@ KERNEL = runtime.Kernel(
             runtime.Tensor("w", "T", ("E", "N", "K")),
             runtime.Tensor("starts", "i32", ("E + 1",)),
             runtime.Tensor("token", "i32", ("P",)),
-            runtime.Tensor("y", "T", ("P", "N"), role="output", cleared="True"),
+            runtime.Tensor("y", "T", ("P", "N"), role="output"),
+        ),
+        magnitudes=(
+            "abs(E + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
-            name="row",
-            preferred="next_power_of_2(K) <= 16384",
+            name="product",
+            applies="E + 1 <= 16384",
+            preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (next_power_of_2(K)))"),
-                runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 2 * gpu.tile // (tile.n * next_power_of_2(K)))"),
-                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 2 * gpu.sms // max(E * cdiv(N, tile.n), 1))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.p", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.p), (256 if tile.p > 64 else 128 if tile.p > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.p > 64 else 32))), 16)"),
+                runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.p * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.p > 32 or tile.p * tile.n > tile.p * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
+                runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
+                runtime.Knob("warps", (2, 4, 8), "8 if tile.p * tile.n * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.p > 32 else 'pointers'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.p < 64 else 'no'"),
+                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (0) else 'tiles'"),
+                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.p > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.p > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "tile.p * tile.n * next_power_of_2(K)"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("launch.height", "cdiv(P, max(E, 1))"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "(E + 1)"),
+                ("launch.bytes", "2"),
+                ("launch.accumulators", "1"),
+                ("launch.registers", "launch.accumulators * tile.p * tile.n // (config.warps * gpu.warp_size)"),
+                ("launch.tiles", "min(P // tile.p + (E + 1), P) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(K, tile.k)"),
+                ("launch.stage_bytes", "max((tile.p * 8 * 2 + tile.n * 8 * 2) * tile.k // 8, 1)"),
+                ("launch.staging_bytes", "0"),
+                ("launch.result_bytes", "(2) * tile.p * tile.n // config.pieces"),
+                ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
+                ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
             ),
             legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
+                "launch.shared_bytes <= gpu.shared_bytes",
+                "launch.registers <= 512",
+                "tile.k >= max(16, 32 // launch.bytes)",
+                "gpu.tma or not launch.tma",
+                "tile.n >= 16 * config.pieces",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.p <= next_power_of_2(P)",
-                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(P))",
-                "split.p <= next_power_of_2(cdiv(P, tile.p))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
+                "tile.p >= min(next_power_of_2(launch.height) // 2, 64)",
+                "tile.n <= max(next_power_of_2(launch.width), 16)",
+                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+                "tile.k <= max(next_power_of_2(launch.length), max(16, 32 // launch.bytes))",
+                "tile.k * launch.bytes >= min(64, launch.length)",
+                "split.k == 1 or (split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms)",
+                "config.warps == 4 or 4 <= launch.registers",
+                "1 * launch.registers <= 128 * launch.accumulators",
+                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+                "config.pieces == 1 or (split.k == 1 and tile.p * tile.n >= 8192 * config.pieces)",
+                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+                "config.stages >= min(launch.steps, 2)",
+                "config.group == 8 or min(P // tile.p + (E + 1), P) > max(config.group // 2, 4)",
+            ),
+            scratch=(
+                runtime.Tensor("partial", "f32", ("1", "split.k", "P", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
                 runtime.Launch(
-                    expert_linear_row,
-                    programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
+                    expert_linear_product,
+                    programs="min(split.k * launch.tiles, launch.resident * gpu.sms if launch.resident else split.k * launch.tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "starts", "token", "y"),
+                    tensors=("x", "w", "starts", "token", "y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "K", "split.p", "M",
-                        "dtype(call.int)", "tile.n", "divides(tile.n, N)",
-                        "divides(next_power_of_2(K), K)", "next_power_of_2(K)", "config.overlap",
-                        "tile.p", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''", "config.stages",
+                        "tiles(N, tile.n)", "E", "P", "N", "K", "M", "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "tile.p", "tile.n", "split.k", "next_power_of_2(E + 1)", "config.group",
+                        "launch.swap", "divides(tile.n, N)", "tile.k", "divides(tile.k, K)",
+                        "launch.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "config.stages", "config.pieces", "dtype(T)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("w", "launch.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable(E, stride3.w, bytes.w) and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("E", "(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("stride3.w", "(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("1", "(tile.k if (stride2.w == 1) else tile.n)", "(tile.n if (stride2.w == 1) else tile.k)"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    expert_linear_product_merge,
+                    programs="(min(P // fit(launch.height, 4 if launch.height <= 64 else 16) + (E + 1), P) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0)",
+                    warps="4",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("starts", "y", "partial"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, fit(launch.width, 128))", "E", "P", "N", "dtype(call.int)",
+                        "config.overlap", "fit(launch.height, 4 if launch.height <= 64 else 16)",
+                        "fit(launch.width, 128)", "next_power_of_2(E + 1)", "split.k", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
+            applies="not (E + 1 <= 16384)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
                 runtime.Knob("tile.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(P, 2 * gpu.tile // (tile.n * tile.k))"),
-                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 4 * gpu.sms // max(E * cdiv(N, tile.n), 1))"),
+                runtime.Knob("split.p", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(P, tile.p), 4 * gpu.sms // max((E + 1) * cdiv(N, tile.n), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -217,13 +358,13 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     expert_linear_looped,
-                    programs="tiles(E, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
+                    programs="tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "split.p", "K", "M",
+                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "E", "P", "split.p", "K", "M",
                         "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.p",
                         "tile.k", "divides(tile.k, K)",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",

@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime import products as kp
 
 
 def gated_linear(
@@ -31,83 +32,106 @@ def gated_linear(
     return KERNEL((x, w, y), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "split_k"])
-def gated_linear_split_partials(
-    x_ptr, w_ptr, partial_sum_ptr, partial_sum1_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    partial_sum1_stride_0, partial_sum1_stride_1, partial_sum1_stride_2,
-    M, n_tiles, N, k_part_tiles, K, split_k,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, ONE_K_TILE: tl.constexpr, STAGES: tl.constexpr,
+@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+def gated_linear_product(
+    x_ptr, w_ptr, y_ptr, partial_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1,
+    partial_stride_2, partial_stride_3,
+    n_tiles, m_tiles, M, N, K,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
+    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
+    act: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    x_desc, w_desc, y_desc,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
+    """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // k_part_tiles // n_tiles
-    pid_n = pid // k_part_tiles % n_tiles
-    k_part = pid % k_part_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
-    n_mask = n < N
-    if OVERLAP == "prefetch":
-        k_ahead = k_part * BLOCK_K + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
-        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
-    k_first = k_part * BLOCK_K
-    k_end = k_first + BLOCK_K if ONE_K_TILE else K
-    k_step = BLOCK_K if ONE_K_TILE else split_k * BLOCK_K
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    for k_start in tl.range(k_first, k_end, k_step, num_stages=STAGES):
-        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_mask = (k < K) | EVEN_K
+    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+        tile = pid + turn * tl.num_programs(0)
+        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
+        part = matrix % SPLIT
+        m_start = m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask = m < M
+        lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
+        half = lanes // BLOCK_N
+        n = n_start + lanes % BLOCK_N
+        n_mask = (n < N) | EVEN_N
 
         # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
-        x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask).to(tl.float32)
-        w_ptrs = w_ptr + (N + n) * w_stride_0 + k * w_stride_1
-        w_2 = tl.load(w_ptrs, n_mask & k_mask).to(tl.float32)
-        total_acc += tl.where(k_mask, x * w, 0.0)
-        total_2_acc += tl.where(k_mask, x * w_2, 0.0)
-    total = kl.sum(total_acc, 2)
-    total_2 = kl.sum(total_2_acc, 2)
-    partial_sum_ptrs = partial_sum_ptr + k_part * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
-    partial_sum1_ptrs = partial_sum1_ptr + k_part * partial_sum1_stride_0 + m * partial_sum1_stride_1 + n * partial_sum1_stride_2
-    tl.store(partial_sum_ptrs, total, m_mask & n_mask)
-    tl.store(partial_sum1_ptrs, total_2, m_mask & n_mask)
+        acc = kp.zeros(BLOCK_M, 2 * BLOCK_N, tl.float32, SWAP)
+        k_first, k_end = kp.share(0, K, part, SPLIT, BLOCK_K)
+        if FLATTEN or k_first < k_end:
+            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                k_mask = (k < K) | EVEN_K
+                x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
+                x = tl.load(x_ptrs, m_mask & k_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, k_start), X_FLIPPED)
+                w_ptrs = w_ptr + (n + N * half) * w_stride_0 + k * w_stride_1
+                w = tl.load(w_ptrs, n_mask & k_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (0, n_start, k_start), False)
+                acc = kp.multiply(x, w, acc, SWAP, F32, False)
+        total_tile, total_tile_2 = kp.halves(kp.upright(acc, SWAP))
+
+        if SPLIT > 1:
+            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_part_mask = m_part < M
+            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_part_mask = (n_part < N) | EVEN_N
+            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
+            partial_ptrs_2 = partial_ptr + partial_stride_0 + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
+            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
+            tl.store(partial_ptrs_2, total_tile_2, m_part_mask & n_part_mask)
+        else:
+            for piece in tl.static_range(PIECES):
+                piece_start = n_start + piece * (BLOCK_N // PIECES)
+                m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+                m_out_mask = m_out < M
+                n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                n_out_mask = (n_out < N) | EVEN_N
+                total = kp.piece(total_tile, piece, PIECES)
+                total_2 = kp.piece(total_tile_2, piece, PIECES)
+
+                # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
+                product = 0.5 * total
+
+                # def gelu_tanh(x) = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3)))
+                value = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
+                value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
+
+                # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
+                y = (total * tl.sigmoid(total) if act == "silu" else value_2) * total_2
+                y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
+                if y_desc is None:
+                    tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
+                else:
+                    kp.put(y_desc, (m_start, piece_start), y.to(T))
 
 
-@triton.jit(do_not_specialize=["M", "split_k"])
-def gated_linear_split_merge(
-    y_ptr, partial_sum_ptr, partial_sum1_ptr,
-    y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum1_stride_0,
-    partial_sum1_stride_1, partial_sum1_stride_2,
-    M, n_tiles, N, split_k,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K_PARTS: tl.constexpr,
-    BLOCK_K_PARTS: tl.constexpr, OVERLAP: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
+@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+def gated_linear_product_merge(
+    y_ptr, partial_ptr,
+    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    n_tiles, m_tiles, M, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
+    act: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :]
-    n_mask = (n < N) | EVEN_N
-    k_parts = tl.arange(0, BLOCK_K_PARTS).to(INT)[:, None, None]
-    k_parts_mask = (k_parts < split_k) | EVEN_K_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_sum_ptrs = partial_sum_ptr + k_parts * partial_sum_stride_0 + m * partial_sum_stride_1 + n * partial_sum_stride_2
-    partial_sum = tl.load(partial_sum_ptrs, k_parts_mask & m_mask & n_mask)
-    partial_sum1_ptrs = partial_sum1_ptr + k_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1 + n * partial_sum1_stride_2
-    partial_sum1 = tl.load(partial_sum1_ptrs, k_parts_mask & m_mask & n_mask)
-
-    # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-    total, total_2 = kl.sum_both(tl.where(k_parts_mask, partial_sum, 0.0), tl.where(k_parts_mask, partial_sum1, 0.0), 0)
+    tile = pid
+    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    m_start = m_tile * BLOCK_M
+    n_start = n_tile * BLOCK_N
+    m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+    m_mask = m < M
+    n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask = n < N
+    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
+    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    partial_ptrs_2 = partial_ptr + partial_stride_0 + m * partial_stride_2 + n * partial_stride_3
+    total_2 = kp.add_parts(partial_ptrs_2, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
     product = 0.5 * total
@@ -117,111 +141,15 @@ def gated_linear_split_merge(
     value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
+    y = (total * tl.sigmoid(total) if act == "silu" else value_2) * total_2
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, ((total * tl.sigmoid(total) if act == "silu" else value_2) * total_2).to(T), m_mask & n_mask)
-
-
-@triton.jit(do_not_specialize=["M"])
-def gated_linear_row(
-    x_ptr, w_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1,
-    M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-):
-    """Each row is read once and held in registers. Writes y."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
-    n_mask = (n < N) | EVEN_N
-    k = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-    k_mask = (k < K) | EVEN_K
-    if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask)
-        kl.prefetch(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask)
-        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k * w_stride_1, n_mask & k_mask)
-    kl.follow_previous_launch(OVERLAP)
-
-    # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
-    x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
-    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask).to(tl.float32)
-    w_ptrs = w_ptr + (N + n) * w_stride_0 + k * w_stride_1
-    w_2 = tl.load(w_ptrs, n_mask & k_mask).to(tl.float32)
-    total, total_2 = kl.sum_both(tl.where(k_mask, x * w, 0.0), tl.where(k_mask, x * w_2, 0.0), 2)
-
-    # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
-    product = 0.5 * total
-
-    # def gelu_tanh(x) = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3)))
-    value = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
-    value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
-
-    # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, ((total * tl.sigmoid(total) if act == "silu" else value_2) * total_2).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
-
-
-@triton.jit(do_not_specialize=["M"])
-def gated_linear_looped(
-    x_ptr, w_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1,
-    M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
-):
-    """Each program loops along its rows. Writes y."""
-    pid = tl.program_id(0).to(INT)
-    pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
-    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
-    m_mask = m < M
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
-    n_mask = (n < N) | EVEN_N
-    if OVERLAP == "prefetch":
-        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + k_ahead * x_stride_1, m_mask & k_ahead_mask)
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
-        kl.prefetch(w_ptr + (N + n) * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
-    for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_mask = (k < K) | EVEN_K
-
-        # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
-        x = tl.load(x_ptrs, m_mask & k_mask).to(tl.float32)
-        w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask).to(tl.float32)
-        w_ptrs = w_ptr + (N + n) * w_stride_0 + k * w_stride_1
-        w_2 = tl.load(w_ptrs, n_mask & k_mask).to(tl.float32)
-        total_acc += tl.where(k_mask, x * w, 0.0)
-        total_2_acc += tl.where(k_mask, x * w_2, 0.0)
-    total = kl.sum(total_acc, 2)
-    total_2 = kl.sum(total_2_acc, 2)
-
-    # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
-    product = 0.5 * total
-
-    # def gelu_tanh(x) = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3)))
-    value = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
-    value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
-
-    # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, ((total * tl.sigmoid(total) if act == "silu" else value_2) * total_2).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    tl.store(y_ptrs, y.to(T), m_mask & n_mask)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="gated_linear",
-    code="7f2f5b487ffd",
+    code="17a5bfa8ab56",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -241,157 +169,107 @@ KERNEL = runtime.Kernel(
     ),
     variants=(
         runtime.Variant(
-            name="split",
-            preferred="M * N < 4 * gpu.sms and K > 16384",
-            knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, 2 * gpu.tile)"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (tile.k), N * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("split.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(K, tile.k), 4 * gpu.sms // max(cdiv(M, tile.m) * cdiv(N, tile.n), 1))"),
-                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "within", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n * tile.k"),
-            ),
-            legal=(
-                "max(launch.elements, next_power_of_2(split.k)) <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.k <= next_power_of_2(K)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
-                "split.k <= next_power_of_2(cdiv(K, tile.k))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
-            ),
-            scratch=(
-                runtime.Tensor("partial_sum", "f32", ("split.k", "M", "N"), role="scratch"),
-                runtime.Tensor("partial_sum1", "f32", ("split.k", "M", "N"), role="scratch"),
-            ),
-            launches=(
-                runtime.Launch(
-                    gated_linear_split_partials,
-                    programs="tiles(M, tile.m) * tiles(N, tile.n) * tiles(split.k, 1)",
-                    warps="config.warps",
-                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "partial_sum", "partial_sum1"),
-                    scalars=(),
-                    values=(
-                        "M", "tiles(N, tile.n)", "N", "tiles(split.k, 1)", "K", "split.k",
-                        "dtype(call.int)", "tile.m", "tile.n",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "tile.k", "divides(tile.k, K)", "tiles(K, tile.k) == split.k", "config.stages",
-                    ),
-                ),
-                runtime.Launch(
-                    gated_linear_split_merge,
-                    programs="tiles(M, fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))) * tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
-                    warps="fit(8, next_power_of_2(split.k) * fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)) // 512)",
-                    overlaps="config.overlap != 'none'",
-                    tensors=("y", "partial_sum", "partial_sum1"),
-                    scalars=(),
-                    values=(
-                        "M", "tiles(N, fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)))",
-                        "N", "split.k", "dtype(call.int)",
-                        "fit(M, 4096 // (next_power_of_2(split.k) * fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))))",
-                        "fit(N, min(4096 // (next_power_of_2(split.k)), config.merge))",
-                        "divides(fit(N, min(4096 // (next_power_of_2(split.k)), config.merge)), N)",
-                        "divides(next_power_of_2(split.k), split.k)", "next_power_of_2(split.k)",
-                        "config.overlap", "act", "dtype(T)",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="row",
-            preferred="next_power_of_2(K) <= 16384",
-            knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (next_power_of_2(K)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N * K // (2 * gpu.sms))) // (tile.n * next_power_of_2(K)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
-            ),
-            terms=(
-                ("launch.elements", "tile.m * tile.n * next_power_of_2(K)"),
-            ),
-            legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
-            ),
-            sensible=(
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
-            ),
-            launches=(
-                runtime.Launch(
-                    gated_linear_row,
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
-                    warps="config.warps",
-                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "y"),
-                    scalars=(),
-                    values=(
-                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(K), K)", "next_power_of_2(K)",
-                        "config.overlap", "act", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
-                    ),
-                ),
-            ),
-        ),
-        runtime.Variant(
-            name="looped",
+            name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, min(2 * gpu.tile, 64))"),
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (tile.k))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.m), (128 if tile.m > 64 else 64 if tile.m > 32 else 32), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
+                runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n * 2 >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n * 2 > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
+                runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
+                runtime.Knob("warps", (2, 4, 8), "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n * 2 >= 64 and tile.m < 64 else 'no'"),
+                runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
+                runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.m > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
-                ("launch.elements", "tile.m * tile.n * tile.k"),
+                ("launch.tma", "config.loads == 'tma'"),
+                ("launch.swap", "config.swap == 'yes'"),
+                ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
+                ("launch.height", "M"),
+                ("launch.width", "N"),
+                ("launch.length", "K"),
+                ("launch.batches", "1"),
+                ("launch.bytes", "2"),
+                ("launch.accumulators", "2"),
+                ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
+                ("launch.steps", "cdiv(K, tile.k)"),
+                ("launch.stage_bytes", "max((tile.m * 8 * 2 + 2 * tile.n * 8 * 2) * tile.k // 8, 1)"),
+                ("launch.staging_bytes", "0"),
+                ("launch.result_bytes", "(2) * tile.m * tile.n // config.pieces"),
+                ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
+                ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
             ),
             legal=(
-                "launch.elements <= 65536",
-                "config.warps * gpu.warp_size <= 1024",
+                "launch.shared_bytes <= gpu.shared_bytes",
+                "launch.registers <= 512",
+                "tile.k >= max(16, 32 // launch.bytes)",
+                "gpu.tma or not launch.tma",
+                "tile.n >= 16 * config.pieces",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.k <= next_power_of_2(K)",
-                "tile.n <= next_power_of_2(N)",
-                "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
-                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
-                "launch.elements <= 64 * config.warps * gpu.warp_size",
+                "tile.m <= max(next_power_of_2(launch.height), 16)",
+                "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
+                "tile.n <= max(next_power_of_2(launch.width), 16)",
+                "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
+                "tile.k <= max(next_power_of_2(launch.length), max(16, 32 // launch.bytes))",
+                "tile.k * launch.bytes >= min(64, launch.length)",
+                "split.k == 1 or (split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms)",
+                "config.warps == 4 or 4 <= launch.registers",
+                "2 * launch.registers <= 128 * launch.accumulators",
+                "not launch.resident or launch.resident * gpu.sms < split.k * launch.tiles",
+                "config.pieces == 1 or (split.k == 1 and tile.m * tile.n >= 8192 * config.pieces)",
+                "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
+                "config.stages >= min(launch.steps, 2)",
+                "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
+            ),
+            scratch=(
+                runtime.Tensor("partial", "f32", ("2", "split.k", "M", "N"), role="scratch", exists="split.k > 1"),
             ),
             launches=(
                 runtime.Launch(
-                    gated_linear_looped,
-                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    gated_linear_product,
+                    programs="min(split.k * launch.tiles, launch.resident * gpu.sms if launch.resident else split.k * launch.tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "y"),
+                    tensors=("x", "w", "y", "partial"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "config.overlap", "divides(tile.k, K)", "tile.k",
-                        "config.stages", "act", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(N, tile.n)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
+                        "divides(tile.n, N)", "tile.k", "divides(tile.k, K)",
+                        "launch.tma and (folded2.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "config.stages", "launch.resident > 0 and split.k == 1", "config.pieces", "act",
+                        "dtype(T)", "launch.resident > 0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("x", "launch.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(tile.k if (folded2.x == 1) else tile.m)", "(tile.m if (folded2.x == 1) else tile.k)"), "0"),
+                        runtime.Descriptor("w", "launch.tma and aligned.w and stride1.w == 1 and K > 0 and describable(2, N * stride2.w, bytes.w) and describable(N, stride2.w, bytes.w)", ("2", "N", "K"), ("N * stride2.w", "stride2.w", "stride1.w"), ("2", "tile.n", "tile.k"), "0"),
+                        runtime.Descriptor("y", "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)", ("M", "N"), ("folded2.y", "stride1.y"), ("tile.m", "tile.n // config.pieces"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "config.stages"),
+                    ),
+                ),
+                runtime.Launch(
+                    gated_linear_product_merge,
+                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0)",
+                    warps="4",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("y", "partial"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, fit(launch.width, 128))",
+                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))", "M", "N",
+                        "dtype(call.int)", "config.overlap",
+                        "fit(launch.height, 4 if launch.height <= 64 else 16)",
+                        "fit(launch.width, 128)", "split.k", "act", "dtype(T)",
                     ),
                 ),
             ),

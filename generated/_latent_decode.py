@@ -65,14 +65,14 @@ def latent_decode_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     h_mask = h < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
     q = tl.load(q_ptrs, h_mask & d_mask, other=0.0)
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2
+        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         q_rest = tl.load(q_ptrs_2, h_mask & d_rest_mask, other=0.0)
@@ -98,18 +98,18 @@ def latent_decode_stream(
         # let page = table[b, j // S]
         table_at = j_key // S
         j_key_mask = j_key < end
-        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+        table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
         page = tl.load(table_ptrs, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         remainder = j_key % S
-        cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
+        cache_ptrs = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2)
         cache = tl.load(cache_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
         product = kl.dot(q, cache.T, None, F32)
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             d_rest_mask_2 = d_rest_2 < D
-            cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d_rest_2 * cache_stride_2
+            cache_ptrs_2 = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + d_rest_2 * cache_stride_2)
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             cache_rest = tl.load(cache_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
@@ -122,7 +122,7 @@ def latent_decode_stream(
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
         score = kl.following(score, product, start)
-        cache_ptrs_3 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
+        cache_ptrs_3 = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2)
         cache_2 = cache if KEY_IS_VALUE else tl.load(cache_ptrs_3, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
@@ -130,16 +130,16 @@ def latent_decode_stream(
 
     if SPLIT:
         row_peak = peak[:, None] * (rate / kl.LOG2_E)
-        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2
-        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3)
         tl.store(partial_peak_ptrs, row_peak, h_mask)
         tl.store(partial_total_ptrs, row_total, h_mask)
         tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
     else:
         row_total_2 = total[:, None]
-        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), h_mask & e_mask)
 
 
@@ -217,7 +217,7 @@ def latent_decode_hopper_load(
             d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
             h_mask = h < row_count
             d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
             hopper.gather(queries, 2 * task + HALF, q_ptrs, h_mask & d_mask)
         for step in range(steps):
             start, end = j_lo + step * BLOCK_J, j_hi
@@ -227,18 +227,18 @@ def latent_decode_hopper_load(
             # let page = table[b, j // S]
             table_at = j_key // S
             j_key_mask = j_key < end
-            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+            table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
             page = tl.load(table_ptrs, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             remainder = j_key % S
             d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
             d_mask_2 = (d_2 < D) | EVEN_D
-            cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d_2 * cache_stride_2
+            cache_ptrs = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + d_2 * cache_stride_2)
             hopper.gather(keys, number, cache_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
             e_mask = (e < E) | EVEN_E
-            cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
+            cache_ptrs_2 = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2)
             hopper.gather(values, number, cache_ptrs_2, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
             number += 1
         task += 1
@@ -328,7 +328,7 @@ def latent_decode_hopper_compute(
         e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
         h_mask = h < row_count
         e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, o, h_mask & e_mask)
         product = hopper.finish(next_scores, 0)
 
@@ -450,7 +450,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="bb7323aa3c51",
+    code="afe7f058c852",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -490,6 +490,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.h * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.h == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
                 runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -506,6 +507,7 @@ KERNEL = runtime.Kernel(
                 "tile.h * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
+                "config.registers == 255 or gpu.capability > 0",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -514,6 +516,7 @@ KERNEL = runtime.Kernel(
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.h * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.registers == 255 or tile.h * (stream.width + tile.j) <= (config.registers - 64) * config.warps * gpu.warp_size",
                 "config.warps * gpu.warp_size <= max(tile.h * 2, 128, tile.h * stream.width // 32)",
                 "tile.h < 64 or config.warps >= 4",
                 "tile.h * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
@@ -544,6 +547,9 @@ KERNEL = runtime.Kernel(
                         "dtype(T)", "split.j > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
+                    options=(
+                        ("maxnreg", "config.registers if config.registers < 255 else None"),
+                    ),
                 ),
                 runtime.Launch(
                     latent_decode_stream_merge,
@@ -571,8 +577,8 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if tiles(H, 128) * tiles(B, 1) > 4 * gpu.sms else 'static'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob("grid", ("static", "dynamic"), "'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "1 if tiles(B, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(

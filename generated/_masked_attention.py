@@ -70,14 +70,14 @@ def masked_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3
+        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
@@ -98,14 +98,14 @@ def masked_attention_stream(
         j_mask = j < end
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
-        mask_ptrs = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2
+        mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
         mask = tl.load(mask_ptrs, row_mask & j_mask)
         seen = row_mask & ((j < tl.minimum(tl.maximum(J, 0), end)) & mask)
         live = kl.any_row(seen)
         if not SKIP_EMPTY or kl.greatest(seen.to(tl.int32)):
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             j_key_mask = j_key < end
-            k_ptrs = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             k = tl.load(k_ptrs, j_key_mask & d_mask & live, other=0.0)
@@ -113,7 +113,7 @@ def masked_attention_stream(
             if BLOCK_D_REST:
                 d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 d_rest_mask_2 = d_rest_2 < D
-                k_ptrs_2 = k_ptr + b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3
+                k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 k_rest = tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2 & live, other=0.0)
@@ -122,7 +122,7 @@ def masked_attention_stream(
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
-            v_ptrs = v_ptr + b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             v = tl.load(v_ptrs, j_key_mask & e_mask & live, other=0.0)
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
@@ -130,10 +130,10 @@ def masked_attention_stream(
 
     if SPLIT:
         row_peak = peak[:, None] * (rate / kl.LOG2_E)
-        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3
-        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
         tl.store(partial_peak_ptrs, row_peak, row_mask)
         tl.store(partial_total_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
@@ -141,7 +141,7 @@ def masked_attention_stream(
         row_total_2 = total[:, None]
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
-        o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
+        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
 
 
@@ -265,7 +265,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="0192e53596b3",
+    code="62388dc28a5a",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -300,6 +300,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
                 runtime.Knob("empty", ("skip", "compute"), "'skip'"),
                 runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"),
@@ -317,6 +318,7 @@ KERNEL = runtime.Kernel(
                 "tile.i * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
+                "config.registers == 255 or gpu.capability > 0",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -325,6 +327,7 @@ KERNEL = runtime.Kernel(
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.i * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps * gpu.warp_size",
                 "config.warps * gpu.warp_size <= max(tile.i * 2, 128, tile.i * stream.width // 32)",
                 "tile.i < 64 or config.warps >= 4",
                 "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
@@ -356,6 +359,9 @@ KERNEL = runtime.Kernel(
                         "max(next_power_of_2(E), 16) <= E", "dtype(T)", "split.j > 1",
                         "config.empty == 'skip'", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                    ),
+                    options=(
+                        ("maxnreg", "config.registers if config.registers < 255 else None"),
                     ),
                 ),
                 runtime.Launch(

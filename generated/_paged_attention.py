@@ -99,14 +99,14 @@ def paged_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2
+        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
@@ -163,18 +163,18 @@ def paged_attention_stream(
         # let page = table[b, j // S]
         table_at = j_key // S
         j_key_mask = j_key < end
-        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+        table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
         page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         remainder = j_key % S
-        kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3
+        kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
         kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
         product_2 = kl.dot(q, kc.T, None, F32)
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             d_rest_mask_2 = d_rest_2 < D
-            kc_ptrs_2 = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3
+            kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
@@ -190,7 +190,7 @@ def paged_attention_stream(
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
         score = kl.following(score, product_2, start)
-        vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
+        vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
         vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
@@ -198,10 +198,10 @@ def paged_attention_stream(
 
     if SPLIT:
         row_peak = peak[:, None] * (rate / kl.LOG2_E)
-        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
         tl.store(partial_peak_ptrs, row_peak, row_mask)
         tl.store(partial_total_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
@@ -219,7 +219,7 @@ def paged_attention_stream(
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         value_5 = product_3 if HAS_SINK else mixed
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, tl.where(condition, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0).to(T), row_mask & e_mask)
 
 
@@ -342,7 +342,7 @@ def paged_attention_hopper_load(
                 d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
             for step in range(steps):
                 start, end = j_lo + step * BLOCK_J, j_hi
@@ -352,18 +352,18 @@ def paged_attention_hopper_load(
                 # let page = table[b, j // S]
                 table_at = j_key // S
                 j_key_mask = j_key < end
-                table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+                table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
                 page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 remainder = j_key % S
                 d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
                 d_mask_2 = (d_2 < D) | EVEN_D
-                kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3
+                kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3)
                 hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
                 e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
                 e_mask = (e < E) | EVEN_E
-                vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3
+                vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
                 hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
                 number += 1
             task += 1
@@ -525,7 +525,7 @@ def paged_attention_hopper_compute(
         e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
         row_mask_3 = row_3 < row_count
         e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + (t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, o, row_mask_3 & e_mask)
         product_2 = hopper.finish(next_scores, 0)
 
@@ -705,7 +705,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="9880f4af0cab",
+    code="ec5d1d988294",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -748,6 +748,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.t == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
@@ -764,6 +765,7 @@ KERNEL = runtime.Kernel(
                 "tile.t * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
+                "config.registers == 255 or gpu.capability > 0",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -772,6 +774,7 @@ KERNEL = runtime.Kernel(
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.t * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps * gpu.warp_size",
                 "config.warps * gpu.warp_size <= max(tile.t * 2, 128, tile.t * stream.width // 32)",
                 "tile.t < 64 or config.warps >= 4",
                 "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
@@ -802,6 +805,9 @@ KERNEL = runtime.Kernel(
                         "split.j > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
+                    options=(
+                        ("maxnreg", "config.registers if config.registers < 255 else None"),
+                    ),
                 ),
                 runtime.Launch(
                     paged_attention_stream_merge,
@@ -829,8 +835,8 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if ((N * R) // 128 + B + 1) * tiles(G, 1) > 4 * gpu.sms else 'static'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob("grid", ("static", "dynamic"), "'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "1 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(

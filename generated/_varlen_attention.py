@@ -93,14 +93,14 @@ def varlen_attention_stream(
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2
+        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
         q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
@@ -159,7 +159,7 @@ def varlen_attention_stream(
         start, end = j_lo + step * BLOCK_J, j_hi
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
         j_key_mask = j_key < end
-        k_ptrs = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2
+        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
         k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
@@ -167,7 +167,7 @@ def varlen_attention_stream(
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             d_rest_mask_2 = d_rest_2 < D
-            k_ptrs_2 = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2
+            k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
             k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
@@ -183,7 +183,7 @@ def varlen_attention_stream(
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
         score = kl.following(score, product_2, start)
-        v_ptrs = v_ptr + j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2
+        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
         v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total_2 = total_2 * rescale + tl.sum(score, 1)
@@ -191,10 +191,10 @@ def varlen_attention_stream(
 
     if SPLIT:
         row_peak = peak[:, None] * (rate / kl.LOG2_E)
-        partial_peak_ptrs = partial_peak_ptr + j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
         row_total = total_2[:, None]
-        partial_total_ptrs = partial_total_ptr + j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-        partial_acc_ptrs = partial_acc_ptr + j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
         tl.store(partial_peak_ptrs, row_peak, row_mask)
         tl.store(partial_total_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
@@ -203,7 +203,7 @@ def varlen_attention_stream(
         value_4 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, value_4.to(T), row_mask & e_mask)
 
 
@@ -315,7 +315,7 @@ def varlen_attention_hopper_load(
                 d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
             for step in range(steps):
                 start, end = j_lo + step * BLOCK_J, j_hi
@@ -327,11 +327,11 @@ def varlen_attention_hopper_load(
                     d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
                     j_key_mask = j_key < end
                     d_mask_2 = (d_2 < D) | EVEN_D
-                    k_ptrs = k_ptr + j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2
+                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
                     hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
                     e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
                     e_mask = (e < E) | EVEN_E
-                    v_ptrs = v_ptr + j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2
+                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                     hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
                 number += 1
             task += 1
@@ -473,7 +473,7 @@ def varlen_attention_hopper_compute(
         e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
         row_mask_2 = row_2 < row_count
         e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + t_2 * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2
+        o_ptrs = o_ptr + (t_2 * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, o, row_mask_2 & e_mask)
         product_2 = hopper.finish(next_scores, 0)
 
@@ -625,7 +625,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="36f69d9773cf",
+    code="b5fdc72917cf",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -667,6 +667,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * stream.width > 16384 else 4"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.t * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.t == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1), stream.columns // (2 * tile.j))) if max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) < gpu.sms else 1"),
@@ -685,6 +686,7 @@ KERNEL = runtime.Kernel(
                 "tile.t * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
+                "config.registers == 255 or gpu.capability > 0",
                 "gpu.overlaps or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
             ),
@@ -694,6 +696,7 @@ KERNEL = runtime.Kernel(
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
                 "tile.t * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "config.registers == 255 or tile.t * (stream.width + tile.j) <= (config.registers - 64) * config.warps * gpu.warp_size",
                 "config.warps * gpu.warp_size <= max(tile.t * 2, 128, tile.t * stream.width // 32)",
                 "tile.t < 64 or config.warps >= 4",
                 "tile.t * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
@@ -729,6 +732,9 @@ KERNEL = runtime.Kernel(
                         runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "rest_tile(D, 16)"), "0"),
                         runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
+                    options=(
+                        ("maxnreg", "config.registers if config.registers < 255 else None"),
+                    ),
                 ),
                 runtime.Launch(
                     varlen_attention_stream_merge,
@@ -756,8 +762,8 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("static", "dynamic"), "'dynamic' if ((N * R) // 128 + B + 1) * tiles(G, 1) > 4 * gpu.sms else 'static'"),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob("grid", ("static", "dynamic"), "'static'"),
+                runtime.Knob("group", (1, 8, 64, 512), "1 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),

@@ -6,6 +6,7 @@ inside it. So it is safe to make anywhere, whatever conditions the spec puts aro
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -36,6 +37,8 @@ class Memory:
     def __init__(
         self, launch: Launch, prover: Prover, parameters: Parameters, scopes: Scopes, values: Renderer
     ) -> None:
+        # In a loop, a tile of offsets is half the registers and work of a tile of addresses that is added to.
+        self.adds_offsets_first = False
         self._launch = launch
         self._prover = prover
         self._parameters = parameters
@@ -71,7 +74,7 @@ class Memory:
         indices = self._tiles.in_order(indices)
         prover = self._prover.assuming([predicate], indices)
         pointer = self._parameters.pointer(tensor)
-        address, checks = Text(pointer.name), [predicate]
+        offsets, checks = list[Text](), [predicate]
         for position, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=False)):
             unproved = _range_checks(subscript, size, prover)
             checks += unproved
@@ -79,9 +82,12 @@ class Memory:
             at = self._values.variable(subscript, f"{tensor.name}_at") if is_repeated else self._values.text(subscript)
             stride = Text(pointer.strides[position])
             if tensor.folded and position == 0:
-                address = printing.apply("+", address, call("kl.unfold", at, stride))
+                offsets.append(call("kl.unfold", at, stride))
             elif subscript is not ZERO:
-                address = printing.apply("+", address, stride if subscript is ONE else printing.apply("*", at, stride))
+                offsets.append(stride if subscript is ONE else printing.apply("*", at, stride))
+        add = functools.partial(printing.apply, "+")
+        offsets = [functools.reduce(add, offsets)] if offsets and self.adds_offsets_first else offsets
+        address = functools.reduce(add, offsets, Text(pointer.name))
         return self.spanning(address, subscripts, indices), self._values.mask(indices, checks)
 
     def spanning(self, value: Text, sources: Iterable[Expr], indices: Iterable[Index]) -> Text:

@@ -21,7 +21,7 @@ from kdsl.semantics.names import Meaning, Scope, check_distinct
 from kdsl.semantics.signature import literal_value, static_value
 from kdsl.syntax import tree
 
-_NAMED_KNOBS = ("variant", "cache", "order")
+_NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weights", "empty")
 
 
 def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
@@ -37,6 +37,8 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
         "merge",
         "warps",
         "stages",
+        "group",
+        "registers",
         *(f"{kind}.{index}" for kind in ("tile", "split") for index in sorted(indices)),
     ]
     known: dict[str, Meaning] = {name: Knob(name) for name in numeric}
@@ -50,7 +52,7 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
 
 
 def _knob_value(knob: str, node: tree.Node, scope: Scope) -> Value:
-    counted = knob in ("merge", "warps", "stages") or knob.startswith(("tile.", "split."))
+    counted = knob in ("merge", "warps", "stages", "group", "registers") or knob.startswith(("tile.", "split."))
     if not counted and isinstance(node, tree.Name) and node.text not in ("true", "false"):
         return node.text
     value = literal_value(node, scope, "a knob's value")

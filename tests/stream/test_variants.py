@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
@@ -74,3 +75,19 @@ def test_a_near_miss_says_why(outputs, lines, reason):
     (warning,) = plan_kernel(load_text(text).kernel("near")).warnings
     assert reason in str(warning)
     assert lines in str(warning)
+
+
+@pytest.mark.parametrize("depth", [24, 1100])
+def test_statistics_of_a_product_of_any_length(build, device, depth):
+    built = build("""
+        kernel linear_cross_entropy(x: bf16[I, D], w: bf16[J, D], label: i64[I] in 0..J) -> (loss: f32[I]):
+            loss[i] = logsumexp(j: 0.05 * sum(d: x[i, d] * w[j, d])) - 0.05 * sum(d: x[i, d] * w[label[i], d])
+    """)
+    inputs = made_up(built.program.kernel("linear_cross_entropy"), device, I=5, D=depth)
+    assert built.check("linear_cross_entropy", inputs) == (["stream", "deep"] if depth < 1024 else ["deep"])
+    trial = built.trial("linear_cross_entropy", inputs)
+    logits = 0.05 * inputs["x"].float() @ inputs["w"].float().T
+    expected = torch.nn.functional.cross_entropy(logits, inputs["label"], reduction="none")
+    torch.testing.assert_close(trial.run(configuration(trial, "deep", SPLIT))["loss"], expected, atol=1e-3, rtol=0)
+    if device == "cpu" and depth > 1024:
+        built.compile("linear_cross_entropy", inputs)

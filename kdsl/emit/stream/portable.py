@@ -13,6 +13,7 @@ from kdsl.emit.stores import Stores
 from kdsl.emit.stream.tile import Names, TileWriter, WeightsText
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
+from kdsl.schedules.formulas import formula
 from kdsl.schedules.operands import element_of, stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.rewriter import Equations
@@ -45,6 +46,7 @@ class _PortableWriter:
         assert isinstance(launch.body, Portable)
         namer = Namer(RESERVED + BINDER_NAMES)
         self._launch, self._stream, self._copies = launch, launch.body.stream, launch.body.copies
+        self._is_deep = launch.body.is_deep
         self._parameters = Parameters(plan.kernel, launch.stage, namer)
         self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
         self._values, self._scopes = self._tile.values, self._tile.scopes
@@ -60,7 +62,7 @@ class _PortableWriter:
         locating = values.take()
         tile.bind(stream.row, row_start, row_count)
         tile.bind_features()
-        for dot in stream.dots:
+        for dot in () if self._is_deep else stream.dots:
             self._load_queries(dot)
         spans = tile.spans() if stream.has_holes else tile.with_unmasked(tile.spans())
         text = {
@@ -68,9 +70,9 @@ class _PortableWriter:
             "spans": spans,
             "passes": list(map(self._pass, stream.passes)),
             "partial": self._stores(parts.stores) if parts else None,
-            "final": self._stores(stream.equations),
+            "final": None if self._is_deep else self._stores(stream.equations),
             "part": parts and (values.text(parts.index).text, values.text(parts.index.hi).text),
-            "is_split": parts and parameters.constant("SPLIT", f"{self._split_knob()} > 1"),
+            "is_split": parts and not self._is_deep and parameters.constant("SPLIT", f"{formula(parts.index.hi)} > 1"),
             "may_be_empty": not stream.row.is_rectangular,
             "row_start": row_start,
             "row_count": row_count,
@@ -83,10 +85,6 @@ class _PortableWriter:
             name=name, summary=summary, parameters=parameters, n=tile.names, **text
         )
         return written(name, source, parameters)
-
-    def _split_knob(self) -> str:
-        assert self._stream.parts is not None
-        return self._parameters.runtime[self._values.text(self._stream.parts.index.hi).text]
 
     def _load_queries(self, dot: Dot) -> None:
         def load(piece: Piece) -> None:
@@ -122,7 +120,7 @@ class _PortableWriter:
                 values.define(self._live, values.assign("live", f"kl.any_row({seen})"))
                 sighting = values.take()
             for dot in each.dots:
-                self._multiply(dot)
+                (self._multiply_in_a_loop if self._is_deep else self._multiply)(dot)
             product = values.text(each.dots[0].node).text if each.dots else ""
             for source, text in zip(each.weights, weights, strict=True):
                 tile.render_weights(source, text)
@@ -159,6 +157,25 @@ class _PortableWriter:
         self._scopes.current.add(steps.When(values.tiles.block(dot.rest.feature), body))
         if "i8" in element_of(dot.main.query).choices:
             name = values.assign(f"{name}_f32", f"{name}.to(tl.float32)")
+        values.define(dot.node, name)
+
+    def _multiply_in_a_loop(self, dot: Dot) -> None:
+        stream, values, piece = self._stream, self._values, dot.main
+        zeros = call("tl.zeros", values.tiles.shape((stream.row, stream.column)), "tl.float32")
+        name = values.assign(values.name_for(dot.node, "product"), zeros)
+        lo, hi = (values.text(bound).text for bound in piece.feature.children)
+        with values.nested():
+            start = self._scopes.name(f"{piece.feature.name}_start")
+            self._tile.bind(piece.feature, start, hi)
+            query = self._tile.operands.tile(piece.query, {stream.row, piece.feature, *piece.query.reach})
+            query_name = values.assign(self._name_of(piece.query, "query"), query, dot.node)
+            key = values.assign(self._name_of(piece.key, "key"), self._fetch(piece.key, piece.feature))
+            product = call(
+                "kl.dot", query_name, f"{key}.T", name, self._tile.operands.precision(piece.query, piece.key)
+            )
+            body = [*values.take(), steps.Assign(name, product.text)]
+        stages = self._parameters.constant("STAGES", "config.stages")
+        self._scopes.current.add(steps.Loop(start, lo, hi, values.tiles.block(piece.feature), stages, body))
         values.define(dot.node, name)
 
     def _fetch(self, operand: Expr, feature: Index, start: str = "0") -> Text:

@@ -26,6 +26,7 @@ class TileValues(Values):
     def __init__(self, plan: Plan, launch: Launch, parameters: Parameters, scopes: Scopes) -> None:
         super().__init__(plan, launch, parameters, scopes)
         self._offered: list[dict[Expr, tuple[str, Callable[[], Text]]]] = [{}]
+        self.memory.adds_offsets_first = True
         self._theme: str | None = None
 
     def offer(self, node: Expr, name: str, value: Callable[[], Text]) -> None:

@@ -2,6 +2,7 @@
 
 from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.stream.deep import deep_variant
 from kdsl.schedules.stream.hopper import hopper_variant
 from kdsl.schedules.stream.lowering import lower
 from kdsl.schedules.stream.portable import portable_variant
@@ -22,4 +23,5 @@ def stream_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
         raise Missed(
             next((node for node in written if missed.node in walk(node)), missed.node), missed.reason
         ) from None
-    return [portable_variant(stream, rewriter), *filter(None, [hopper_variant(stream, rewriter)])]
+    others = (each(stream, rewriter) for each in (hopper_variant, deep_variant))
+    return [portable_variant(stream, rewriter), *filter(None, others)]

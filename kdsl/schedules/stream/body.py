@@ -133,6 +133,7 @@ class Stream:
 class Portable:
     stream: Stream
     copies: dict[Expr, Copy]  # by operand; empty unless all of them can be fetched so
+    is_deep: bool = False  # each product is a loop of its own, and the results always go through a merge
 
     def describe(self) -> Iterator[str]:
         return self.stream.describe()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import element_of, type_bytes
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling, is_part
 from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
 from kdsl.schedules.stream.copies import streamed_operands
 from kdsl.semantics.expr import ONE, Expr, Index, substitute
@@ -14,6 +16,10 @@ Tiles = dict[Index, Formula]
 ROWS, COLUMNS = "stream.rows", "stream.columns"  # in a typical batch element
 WIDTH = "stream.width"  # of all the accumulators
 QUERY_BYTES, KEY_BYTES = "stream.query_bytes", "stream.key_bytes"  # for one row, and for one column with its value
+
+TILES = (16, 32, 64, 128, 256)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+THREADS = "config.warps * gpu.warp_size"
 
 _MOST_KEY_FEATURES, _MOST_VALUE_FEATURES = 1024, 512
 _SCANNED_AT_ONCE = 2048
@@ -34,8 +40,22 @@ def batch_count(stream: Stream) -> Formula:
     return times(f"tiles({extent(index)}, 1)" for index in unsegmented_batch(stream))
 
 
-def segment_count(stream: Stream) -> Formula:
+def _segment_count(stream: Stream) -> Formula:
     return "1" if stream.segments is None else operand(stream.segments.count)
+
+
+def row_knob(stream: Stream) -> str:
+    name = stream.rows.indices[0].name.removesuffix("_member") if stream.rows.indices else "row"
+    return knob_name(f"tile.{name}")
+
+
+def typical_rows(stream: Stream) -> Formula:
+    return f"max(cdiv({formula(stream.most_rows)}, max({_segment_count(stream)}, 1)), 1)"
+
+
+def busy_programs(stream: Stream, rows: Formula) -> Formula:
+    """About how many have rows, before the keys are split."""
+    return f"max({times((batch_count(stream), f'tiles({ROWS}, {rows})', _segment_count(stream)))}, 1)"
 
 
 def column_knob(stream: Stream) -> str:
@@ -90,7 +110,7 @@ def terms(stream: Stream, tiles: Tiles, copies: dict[Expr, Copy], with_rest: boo
     shared = shared_keys(stream, tiles) if with_rest else {}
     saved = "".join(f" - ({row_bytes({node: streamed[node]})} if {same} else 0)" for node, (_, same) in shared.items())
     found = {
-        ROWS: f"max(cdiv({formula(stream.most_rows)}, max({segment_count(stream)}, 1)), 1)",
+        ROWS: typical_rows(stream),
         COLUMNS: stream.likely_columns,
         WIDTH: " + ".join(tiles[each.feature] for each in stream.products if each.feature) or "16",
         QUERY_BYTES: row_bytes({piece.query: piece.feature for piece in pieces}),
@@ -122,7 +142,20 @@ def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: F
     derived += [part for dot in stream.dots for piece in (dot.main, dot.rest) for part in (piece.query, piece.key)]
     for weights in (weights for each in stream.passes for weights in each.weights):
         derived += [weights.rest, weights.scale, *(each.value for each in weights.sums if each.value)]
-    equations = stream.equations + (stream.parts.stores if stream.parts and isinstance(body, Portable) else ())
+    equations = () if isinstance(body, Portable) and body.is_deep else stream.equations
+    equations += stream.parts.stores if stream.parts and isinstance(body, Portable) else ()
     dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held
     stage = Stage("", equations, stream.batch, frozenset(dimensions), tuple(derived))
     return Launch(stage, Tiling(dimensions, (), frozenset()), tiles, warps, frozenset(), body=body, programs=programs)
+
+
+def by_rows(merge: Launch, split: Formula) -> Launch:
+    """A merge is all latency, so each row has a program, and one warp if that can hold it."""
+    tiles = dict(merge.tiles)
+    for index in (index for index in tiles if not is_part(index)):
+        is_across = index in merge.tiling.contiguous and index in merge.stage.grid
+        tiles[index] = (
+            f"fit({extent(index)}, config.merge)" if is_across else "1" if index in merge.stage.grid else "128"
+        )
+    across = times(tiles[index] for index in merge.stage.grid if index in tiles)
+    return replace(merge, tiles=tiles, warps=f"fit(8, {split} * {across} // 1024)")

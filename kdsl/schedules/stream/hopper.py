@@ -32,7 +32,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     works = times((geometry.tile_count(stream, str(_ROWS)), geometry.batch_count(stream)))
     launch = geometry.launch_of(Hopper(stream, copies, claimed), tiles, "4", f"min({works}, gpu.sms)")
     launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
-    group, distinct_groups = geometry.group_knob(stream, 8)
+    group, distinct_groups = geometry.group_knob(stream, 1)
     loads, loads_are_legal = geometry.loads_knob(copies)
     # Beside the queries: the keys and values, and what each group's results pass through.
     taken = f"config.stages * {columns} * {KEY_BYTES} + {_ROWS} * min({WIDTH}, 128) + {_SPARE_BYTES}"
@@ -46,7 +46,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             KnobRange(columns, (32, 64, 128, 256), f"128 if {KEY_BYTES} <= 512 else 64"),
             KnobRange("stages", (2, 3, 4), "2"),
             KnobRange("weights", ("under", "after"), "'under'"),  # a group's own product with the values
-            KnobRange("grid", ("static", "dynamic"), f"'dynamic' if {works} > 4 * gpu.sms else 'static'"),
+            KnobRange("grid", ("static", "dynamic"), "'static'"),
             group,
             *loads,
             *overlap,

@@ -2,31 +2,30 @@
 
 from dataclasses import replace
 
-from kdsl.schedules.formulas import extent, formula, knob_name, operand, times
+from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.operands import element_of
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant, is_part
+from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Portable, Stream
 from kdsl.schedules.stream.copies import find_copies, streamed_operands
-from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, WIDTH
+from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, SPLITS, THREADS, TILES, WIDTH
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE
 
-_TILES = (16, 32, 64, 128, 256)
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _MERGE_WIDTH = 128
-_THREADS = "config.warps * gpu.warp_size"
+_NO_LIMIT = 255
 
 
 def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
-    rows, columns, parts = _row_knob(stream), geometry.column_knob(stream), stream.parts
+    rows, columns, parts = geometry.row_knob(stream), geometry.column_knob(stream), stream.parts
     tiles = geometry.tile_sizes(stream, rows, with_rest=True)
     copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
     split = "1" if parts is None else formula(parts.index.hi)
     programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
     main = geometry.launch_of(Portable(stream, copies), tiles, "config.warps", programs)
+    main = replace(main, options=(("maxnreg", f"config.registers if config.registers < {_NO_LIMIT} else None"),))
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
@@ -35,11 +34,9 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     sensible = [*_sensible_tiles(stream, rows), distinct_groups]
     scratch = []
     if parts is not None:
-        busy = (
-            f"max({times((geometry.batch_count(stream), f'tiles({ROWS}, {rows})', geometry.segment_count(stream)))}, 1)"
-        )
+        busy = geometry.busy_programs(stream, rows)
         wanted = f"fit(128, min(2 * gpu.sms // {busy}, {COLUMNS} // (2 * {columns}))) if {busy} < gpu.sms else 1"
-        knobs.append(KnobRange(split, _SPLITS, wanted))
+        knobs.append(KnobRange(split, SPLITS, wanted))
         unused = "".join(f" and config.merge == {_MERGE_WIDTH}" for knob in last_knobs if knob.name == "merge")
         sensible += [
             f"{split} == 1 or ({split} * {busy} <= 16 * gpu.sms and {split} * {columns} <= {COLUMNS})",
@@ -49,14 +46,15 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
-        (main, *(_by_rows(each, split) for each in merges)),
+        (main, *(replace(geometry.by_rows(each, split), when=f"{split} > 1") for each in merges)),
         tuple(scratch),
         (*knobs, *last_knobs),
         geometry.terms(stream, tiles, copies, with_rest=True),
         (
             f"{rows} * max({WIDTH}, {columns}) <= 65536",
             f"{columns} >= {_fewest_columns(stream)}",
-            f"{_THREADS} <= 1024",
+            f"{THREADS} <= 1024",
+            f"config.registers == {_NO_LIMIT} or gpu.capability > 0",
             OVERLAP_IS_LEGAL,
             *loads_are_legal,
         ),
@@ -64,11 +62,6 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         "True",
         geometry.fits_in_a_tile(stream),
     )
-
-
-def _row_knob(stream: Stream) -> str:
-    name = stream.rows.indices[0].name.removesuffix("_member") if stream.rows.indices else "row"
-    return knob_name(f"tile.{name}")
 
 
 def _fewest_columns(stream: Stream) -> int:
@@ -84,10 +77,16 @@ def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
     most_rows = f"min(128 if {WIDTH} == 256 else 64, 32768 // {WIDTH}, gpu.shared_bytes // (3 * {QUERY_BYTES}))"
     most_columns = f"min(64 if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
     return [
-        KnobRange(rows, _TILES, f"fit({ROWS}, {most_rows})"),
-        KnobRange(columns, _TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
+        KnobRange(rows, TILES, f"fit({ROWS}, {most_rows})"),
+        KnobRange(columns, TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
         KnobRange("warps", (1, 2, 4, 8, 16), f"8 if {rows} * {WIDTH} > 16384 else 4"),
         KnobRange("stages", (1, 2, 3, 4, 5), f"max(min(3, {room} // ({columns} * {KEY_BYTES})), 1)"),
+        # A few rows wait on memory, which a fourth program on each multiprocessor hides.
+        KnobRange(
+            "registers",
+            (128, 168, _NO_LIMIT),
+            f"128 if gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512 else {_NO_LIMIT}",
+        ),
     ]
 
 
@@ -100,20 +99,9 @@ def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:
         f"{rows} >= min(64, {ROWS} // 4, 8192 // {WIDTH})",
         f"{columns} <= max(32, next_power_of_2({COLUMNS}))",
         f"{columns} >= min(32, 32768 // {KEY_BYTES})",
-        f"{rows} * ({WIDTH} + {columns}) <= 208 * {_THREADS}",  # registers
-        f"{_THREADS} <= max({rows} * 2, 128, {rows} * {WIDTH} // 32)",
+        f"{rows} * ({WIDTH} + {columns}) <= 208 * {THREADS}",  # registers
+        f"config.registers == {_NO_LIMIT} or {rows} * ({WIDTH} + {columns}) <= (config.registers - 64) * {THREADS}",
+        f"{THREADS} <= max({rows} * 2, 128, {rows} * {WIDTH} // 32)",
         f"{rows} < 64 or config.warps >= 4",
         f"{rows} * {QUERY_BYTES} + max(config.stages - 2, 1) * {columns} * {KEY_BYTES} <= gpu.shared_bytes",
     ]
-
-
-def _by_rows(merge: Launch, split: Formula) -> Launch:
-    """A merge is all latency, so each row has a program, and one warp if that can hold it."""
-    tiles = dict(merge.tiles)
-    for index in (index for index in tiles if not is_part(index)):
-        is_across = index in merge.tiling.contiguous and index in merge.stage.grid
-        tiles[index] = (
-            f"fit({extent(index)}, config.merge)" if is_across else "1" if index in merge.stage.grid else "128"
-        )
-    across = times(tiles[index] for index in merge.stage.grid if index in tiles)
-    return replace(merge, tiles=tiles, warps=f"fit(8, {split} * {across} // 1024)", when=f"{split} > 1")

@@ -1,0 +1,61 @@
+"""The deep stream variant, for statistics of a product too long to hold, such as a vocabulary's logits."""
+
+from kdsl.schedules.formulas import formula, knob_name, times
+from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
+from kdsl.schedules.operands import element_of, type_bytes
+from kdsl.schedules.plan import KnobRange, Scratch, Variant
+from kdsl.schedules.rewriter import Rewriter
+from kdsl.schedules.stream import geometry
+from kdsl.schedules.stream.body import Portable, Stream
+from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, THREADS, TILES
+from kdsl.semantics.expr import ONE, walk
+
+
+def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
+    elements = [element_of(side) for dot in stream.dots for side in (dot.main.query, dot.main.key)]
+    if stream.products or stream.parts is None or any("i8" in each.choices for each in elements):
+        return None
+    rows, columns = geometry.row_knob(stream), geometry.column_knob(stream)
+    depth, split = knob_name(f"tile.{stream.dots[0].main.feature.name}"), formula(stream.parts.index.hi)
+    tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {dot.main.feature: depth for dot in stream.dots}
+    programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
+    main = geometry.launch_of(Portable(stream, {}, is_deep=True), tiles, "config.warps", programs)
+    if depth in (rows, columns) or not stream.held.keys().isdisjoint(walk(*main.stage.derived)):
+        return None
+    (main, *merges), last_knobs = with_merges(main, stream.parts.merges, rewriter)
+    group, distinct_groups = geometry.group_knob(stream, 1)
+    busy = geometry.busy_programs(stream, rows)
+    size = f"max({', '.join(dict.fromkeys(('2', *map(type_bytes, elements))))}, 2)"
+    step_bytes = f"({rows} + {columns}) * {depth} * {size}"
+    return Variant(
+        "deep",
+        "each program takes a tile of rows through its share of the columns, with a loop for each product",
+        (main, *(geometry.by_rows(each, split) for each in merges)),
+        tuple(Scratch(each.target) for each in stream.parts.stores),
+        (
+            KnobRange(rows, TILES, f"fit({ROWS}, 128)"),
+            KnobRange(columns, TILES, f"fit({COLUMNS}, 256 if gpu.shared_bytes > 200000 and {rows} == 128 else 128)"),
+            KnobRange(depth, (32, 64, 128, 256), f"128 // {size}"),
+            KnobRange("warps", (2, 4, 8), f"8 if {rows} * {columns} > 16384 else 4"),
+            KnobRange(
+                "stages", (1, 2, 3, 4, 5), f"max(min(4, gpu.shared_bytes * 7 // 8 // ({step_bytes} * {size} // 2)), 1)"
+            ),
+            group,
+            # Programs that run together then share their rows, which each step reads again.
+            KnobRange(split, SPLITS, f"min(max(8, 8 * gpu.sms // {busy}), cdiv({COLUMNS}, {columns}))"),
+            *last_knobs,
+        ),
+        {ROWS: geometry.typical_rows(stream), COLUMNS: stream.likely_columns},
+        (f"{rows} * {columns} <= 65536", f"{THREADS} <= 1024", OVERLAP_IS_LEGAL),
+        (
+            f"{rows} <= max(16, next_power_of_2({ROWS}))",
+            f"{rows} >= min(64, {ROWS})",
+            f"{columns} >= min(64, {COLUMNS})",
+            f"{rows} * {columns} <= 128 * {THREADS}",
+            f"config.stages * {step_bytes} <= gpu.shared_bytes",
+            f"{split} <= cdiv({COLUMNS}, {columns})",
+            distinct_groups,
+        ),
+        "True",
+        "True" if stream.rows_per_step is ONE else f"{formula(stream.rows_per_step)} > 0",
+    )
