@@ -317,7 +317,7 @@ def clipped_rows(
 
 @triton.jit
 def following(value: tl.tensor, source: tl.tensor, number: tl.tensor) -> tl.tensor:
-    """`value`, at no cost. Triton gives two dots one layout only if it sees one feed the other, and an `if` hides that."""
+    """`value`, for free. Triton gives two dots one layout only if it sees one feed the other, which an `if` hides."""
     return tl.where(number | 1 != 0, value, source)
 
 

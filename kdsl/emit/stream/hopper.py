@@ -116,7 +116,7 @@ class _HopperWriter:
             values = tile.values
             start, count = tile.locate(f"{self._names['work']}.to({self._parameters.int_type})", None)
             locating, spans = values.take(), tile.spans()
-            known = {
+            known: dict[Expr, str] = {
                 node: name.text
                 for node, name in tile.scopes.current.values.items()
                 if node in stream.batch

@@ -58,7 +58,9 @@ class _PortableWriter:
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
         parts = stream.parts
-        row_start, row_count = tile.locate(f"tl.program_id(0).to({parameters.int_type})", parts and parts.index)
+        row_start, row_count = tile.locate(
+            f"tl.program_id(0).to({parameters.int_type})", parts.index if parts else None
+        )
         locating = values.take()
         tile.bind(stream.row, row_start, row_count)
         tile.bind_features()

@@ -150,8 +150,8 @@ class TileWriter:
         per_step = self._per_step()
         if (segments := stream.segments) is not None:
             offsets, segment = self.parameters.pointer(segments.offsets), self.scopes.name(segments.batch.name)
-            count = values.text(segments.batch.hi)
-            found = call("kl.find_segment", offsets.name, offsets.strides[0], count, tile, per_step, block)
+            segment_count = values.text(segments.batch.hi)
+            found = call("kl.find_segment", offsets.name, offsets.strides[0], segment_count, tile, per_step, block)
             self.scopes.current.add(steps.Assign(f"{segment}, {tile}", found.text))
             values.bind_scalar(segments.batch, segment)
         start = values.assign("row_start", f"{tile} * {block}")

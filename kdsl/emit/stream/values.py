@@ -43,7 +43,7 @@ class TileValues(Values):
 
     def assign(self, wanted: str, value: Text | str, source: Expr | None = None) -> str:
         name = self._scopes.name(wanted)
-        self._scopes.current.add(steps.Assign(name, str(value)), source and self.span_of(source))
+        self._scopes.current.add(steps.Assign(name, str(value)), None if source is None else self.span_of(source))
         return name
 
     def name_for(self, node: Expr, wanted: str | None = None) -> str:
@@ -98,10 +98,10 @@ class TileValues(Values):
         match node:
             case Load():
                 return self.memory.load(node, self.span_of(node))
-            case Op("call_int", (value,)):
-                return method(self.tensor(value), "to", self._parameters.int_type)
-            case Op("fast_tanh", (value,)):
+            case Op("call_int", (operand,)):
+                return method(self.tensor(operand), "to", self._parameters.int_type)
+            case Op("fast_tanh", (operand,)):
                 return call(
-                    "kl.fast_tanh", self.tensor(value), self._parameters.constant("HAS_TANH", "gpu.capability >= 75")
+                    "kl.fast_tanh", self.tensor(operand), self._parameters.constant("HAS_TANH", "gpu.capability >= 75")
                 )
         return super()._render(node)

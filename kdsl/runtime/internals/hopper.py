@@ -39,7 +39,7 @@ def registers(uses_tma: bool) -> list[int]:
 
 @gluon.jit
 def next_work(turn: gl.tensor, claimed: gl.tensor, IS_DYNAMIC: gl.constexpr) -> gl.tensor:
-    """After a program's first. Dealt back and forth, which evens out pieces that come longest first, or else claimed."""
+    """Claimed, or else dealt back and forth, which evens out pieces that come longest first."""
     programs, program = gl.num_programs(0), gl.program_id(0)
     if IS_DYNAMIC:
         return programs + gl.atomic_add(claimed, 1, sem="relaxed")
@@ -77,7 +77,7 @@ def read(board: gl.tuple, number: gl.tensor, COUNT: gl.constexpr) -> Any:
     note, place = board[0].index(slot).load(LAYOUT), gl.arange(0, board[0].shape[1], LAYOUT)
     fields = ()
     for field in gl.static_range(COUNT):
-        fields += (gl.sum(gl.where(place == field, note, 0), 0),)
+        fields += (gl.sum(gl.where(place == field, note, 0), 0),)  # type: ignore[assignment]
     return fields
 
 

@@ -37,7 +37,7 @@ def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Inde
     found = {}
     for node, feature in operands.items():
         load = stored_operand(node)
-        copy = load and _copy(load, stream.key, feature, tiles, stream.rows.prover)
+        copy = None if load is None else _copy(load, stream.key, feature, tiles, stream.rows.prover)
         if copy is None:
             return {}
         found[node] = copy

@@ -1,4 +1,4 @@
-"""What the stream variants share: their grid, the sizes of their tiles, and the terms that their knobs are judged by."""
+"""What the stream variants share: their grid, their tiles' sizes, and the terms that their knobs are judged by."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def _suits_the_call(stream: Stream) -> Formula | None:
     """When the operands are of one half type, and can be copied to shared memory as they are. None if never."""
     (dot,), (weights,) = stream.dots, stream.passes[0].weights
     features = {dot.main.query: dot.main.feature, **streamed_operands(stream, with_rest=False)}
-    tensors = {}
+    tensors: dict[Tensor, None] = {}
     for node, feature in features.items():
         load = stored_operand(node)
         if load is None or load.subscripts[-1] is not feature:

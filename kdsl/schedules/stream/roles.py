@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from kdsl.schedules import reducers
 from kdsl.schedules.plan import Missed
@@ -119,7 +120,7 @@ def _has_rows(product: Reduce, columns: tuple[Index, ...]) -> bool:
     return bool(product.axes - frozenset().union(*keys))
 
 
-def _is_dot(node: Expr, column: Index) -> bool:
+def _is_dot(node: Expr, column: Index) -> TypeGuard[Reduce]:
     if not isinstance(node, Reduce) or node.kind != "sum" or column in node.indices or not (sides := sides_of(node)):
         return False
     return column not in sides[0].axes and column in sides[1].axes and _has_two_sides(node, (column,))
