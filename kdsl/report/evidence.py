@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -16,6 +17,7 @@ from kdsl.tuning.space import Key, key_of
 from kdsl.tuning.store import Comparison, Problem, Store
 
 Figure = TypeVar("Figure")
+_USUAL = 2 / 3  # of the shapes
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Build:
 class Evidence:
     runs: list[Run]
     builds: list[Build]
+    usual: str  # the sizes and options that the labels leave out
     is_stale: bool  # some of it is of code that the package no longer has
 
     @property
@@ -79,11 +82,12 @@ def gather(built: runtime.Kernel, store: Store) -> Evidence:
     for problem, compiled in footprints.items():
         if (shape := _shape(built, problem)) is not None:
             builds[problem.gpu, repr(shape)] = Build(problem.gpu, shape, footprints=[each for _, _, each in compiled])
-    _label([*runs.values(), *builds.values()])
+    usual = _label([*runs.values(), *builds.values()])
     codes = {code for found in (measurements, footprints) for rows in found.values() for code, _, _ in rows}
     return Evidence(
         sorted(runs.values(), key=lambda run: (run.gpu, _size(run.shape))),
         sorted(builds.values(), key=lambda build: (build.target, _size(build.shape))),
+        usual,
         not codes <= set(map(code_of, built.variants)),
     )
 
@@ -111,10 +115,17 @@ def _size(shape: tables.Shape) -> tuple[int, list[int]]:
     return math.prod(shape.sizes.values()), list(shape.sizes.values())
 
 
-def _label(things: list[Run | Build]) -> None:
-    """By what tells the shapes apart."""
-    facts = [{**each.shape.sizes, **each.shape.options, "strided": ",".join(each.shape.strided)} for each in things]
-    for thing, own in zip(things, facts, strict=True):
-        varying = [name for name, value in own.items() if any(other.get(name) != value for other in facts)]
-        words = (f"{name}={own[name]}" for name in varying if own[name] != "")
-        thing.label = " ".join(words) or str(thing.shape) or "its one shape"
+def _label(things: list[Run | Build]) -> str:
+    """Labels each by what sets it apart. Returns what they have otherwise."""
+    shapes = {repr(each.shape): _facts(each.shape) for each in things}
+    counts = Counter(fact for facts in shapes.values() for fact in facts)
+    usual = [fact for fact, count in counts.items() if count > _USUAL * len(shapes)]
+    for thing in things:
+        own = shapes[repr(thing.shape)]
+        thing.label = " ".join(fact for fact in own if fact not in usual) or "as usual"
+    return " ".join(usual)
+
+
+def _facts(shape: tables.Shape) -> list[str]:
+    values = {**shape.sizes, **shape.options} | {f"{name}.strided": True for name in shape.strided}
+    return [f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in values.items()]

@@ -22,7 +22,7 @@ _INK, _FAINT, _ACCENT = "#1f2933", "#9aa5b1", "#0072b2"
 _COLOURS = (_ACCENT, "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")  # safe for colour blindness
 _MARKERS = "osD^vP"
 _LEGEND_COLUMNS = 5
-_WIDE, _NARROW, _ROW = 9.0, 4.4, 0.3  # inches
+_WIDE, _NARROW, _ROW, _LETTER = 9.0, 4.4, 0.3, 0.08  # inches
 _LOOKS: dict[str, dict[str, Any]] = {
     DEFAULT: {"color": _FAINT, "marker": "o"},
     ROOFLINE: {"color": _INK, "marker": "|", "markeredgewidth": 3, "markersize": 12},
@@ -134,7 +134,7 @@ def convergence(runs: list[Run]) -> Figure:
 def transfer(runs: list[Run]) -> Figure:
     shares, several = analysis.transfer(runs), len({run.gpu for run in runs}) > 1
     labels = [f"{run.gpu}, " * several + f"{run.label} ({number})" for number, run in enumerate(runs, 1)]
-    figure, axes = _canvas(_WIDE, 0.8 + _ROW * len(runs))
+    figure, axes = _canvas(max(_WIDE, _LETTER * max(map(len, labels)) + _ROW * len(runs)), 0.8 + _ROW * len(runs))
     cells = [[math.nan if share is None else share for share in row] for row in shares]
     axes.pcolormesh(cells, cmap="Blues_r", vmin=0.4, vmax=1.05, edgecolors="white", linewidth=1)
     for row, own in enumerate(shares):
