@@ -268,7 +268,7 @@ def document_attention_hopper_load(
         unsure = found[1] - found[0] - found[2]
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
         steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-        hopper.post(board, task, (steps, row_start, row_count, b, h_group, least, greatest, j_lo, j_hi, unsure))
+        hopper.post(board, task, (steps, row_start, row_count, b, h_group, j_lo, j_hi, unsure))
         for HALF in gl.static_range(2):
             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -323,11 +323,11 @@ def document_attention_hopper_compute(
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 10)
+    note = hopper.read(board, 0, 8)
     product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
     while note[0] > 0:
         hopper.release(keys, number)
-        steps, row_start, row_count, b, h_group, least, greatest, j_lo, j_hi, unsure = note
+        steps, row_start, row_count, b, h_group, j_lo, j_hi, unsure = note
         i_first = row_start // R
         j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
         sign, rate = kl.sign_and_rate(scale)
@@ -395,7 +395,7 @@ def document_attention_hopper_compute(
         acc *= hopper.as_rows(rescale, SUMS)[:, None]
         last_sums = hopper.start_sums(weights, values, number, acc, TMA)
         task += 1
-        note = hopper.read(board, task, 10)
+        note = hopper.read(board, task, 8)
         next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
@@ -433,7 +433,7 @@ def document_attention_hopper(
     k_desc, v_desc,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    board = hopper.make_board(INT, 16)
+    board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
@@ -466,7 +466,7 @@ def document_attention_hopper(
             )),
         ],
         [4, 4],
-        hopper.registers(TMA),
+        hopper.registers(False),
     )
 
 
@@ -552,7 +552,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="d39604d6414e",
+    code="786c5505fd2d",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, ErrorList, error
-from kdsl.emit.module import PACKAGE_FORMAT, render_module
+from kdsl.emit.forking import attempt_in_parallel
+from kdsl.emit.module import PACKAGE_FORMAT, Module, render_module
 from kdsl.emit.names import Namer
 from kdsl.emit.standalone import RUNTIME, with_own_runtime
 from kdsl.emit.templates import template
@@ -25,7 +26,9 @@ class Package:
     warnings: tuple[Diagnostic, ...]
 
 
-def render_package(program: Program, kernels: tuple[Kernel, ...] | None = None, standalone: bool = False) -> Package:
+def render_package(
+    program: Program, kernels: tuple[Kernel, ...] | None = None, standalone: bool = False, may_fork: bool = False
+) -> Package:
     """Of these kernels and the backward kernels that they need, or else of all."""
     wanted = _with_backwards(program, kernels or program.kernels)
     specs = _spec_paths(program)
@@ -33,15 +36,20 @@ def render_package(program: Program, kernels: tuple[Kernel, ...] | None = None, 
     namer = Namer((*_PACKAGE_NAMES, RUNTIME, *(kernel.name.lower() for kernel in wanted)))
     exports, entries, errors = [], {}, ErrorList()
     warnings: list[Diagnostic] = []
+
+    def render(kernel: Kernel) -> tuple[Module, tuple[Diagnostic, ...]]:
+        plan = plan_kernel(kernel)
+        return render_module(plan, program, specs[kernel.span.source.path]), plan.warnings
+
+    rendered = attempt_in_parallel(render, wanted) if may_fork else {}
     for kernel in wanted:
         with errors.attempt(kernel.span):
             if kernel.name.startswith("__"):
                 raise error("a kernel's name cannot start with two underscores", kernel.span, "Python reserves those")
-            plan = plan_kernel(kernel)
-            spec = specs[kernel.span.source.path]
-            module, name = render_module(plan, program, spec), namer.claim(f"_{kernel.name.lower()}")
+            module, own_warnings = rendered.get(kernel) or render(kernel)
+            name, spec = namer.claim(f"_{kernel.name.lower()}"), specs[kernel.span.source.path]
             files[f"{name}.py"] = module.text
-            warnings += plan.warnings
+            warnings += own_warnings
             exports.append({"name": python_name(kernel.name), "module": name, "function": module.function})
             entries[kernel.name] = {"module": name, "spec": spec, "code": module.code}
     errors.raise_if_any()

@@ -86,3 +86,24 @@ def test_a_docstring_arrives_as_written(build):
     built = build('kernel k(x: f32[N]) -> (y: f32[N]):\n    "{{ a }} {% b %} \\"\\"\\" \\\\N"\n    y[n] = x[n]\n')
     assert built.module.k.__doc__.split("\n")[0] == built.program.kernel("k").doc
     assert built.module.k.__doc__.startswith("{{ a }} {% b %}")
+
+
+FORKED = """
+import sys
+from kdsl.diagnostics import SpecError
+from kdsl.emit import render_package
+from kdsl.semantics import load_text
+text = "".join(f"kernel k{n}(x: f32[N]) -> (y: f32[N]):\\n    y[n] = x[n] * {n}\\n" for n in range(12))
+program = load_text(text + "tune k3:\\n    stages in {2}\\n")
+forked, alone = (render_package(program, may_fork=each) for each in (True, False))
+assert (forked.files, list(map(str, forked.warnings))) == (alone.files, list(map(str, alone.warnings)))
+try:
+    render_package(load_text(text + "tune k3:\\n    variant in {none}\\n"), may_fork=True)
+except SpecError as failure:
+    print(len(forked.warnings), failure)
+"""
+
+
+def test_a_build_shared_among_processes_gives_the_same_files_warnings_and_errors():
+    output = subprocess.check_output([sys.executable, "-c", FORKED], text=True)
+    assert output.startswith("1 error: this kernel has none of these variants")

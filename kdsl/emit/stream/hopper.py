@@ -16,7 +16,7 @@ from kdsl.schedules.operands import stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import Hopper
 from kdsl.semantics import printing
-from kdsl.semantics.expr import INT, TRUE, Expr, Index, Load, Reduce
+from kdsl.semantics.expr import INT, TRUE, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
 
@@ -116,11 +116,13 @@ class _HopperWriter:
             values = tile.values
             start, count = tile.locate(f"{self._names['work']}.to({self._parameters.int_type})", None)
             locating, spans = values.take(), tile.spans()
+            unmasked = set(walk(*(bound for span in stream.spans.unmasked for bound in (span.lo, span.hi))))
             known: dict[Expr, str] = {
                 node: name.text
                 for node, name in tile.scopes.current.values.items()
                 if node in stream.batch
-                or (isinstance(node, Load | Reduce) and node.types == INT and not values.tiles.tiled(node.axes))
+                or (isinstance(node, Load) and node.types == INT and not values.tiles.tiled(node.axes))
+                or (isinstance(node, Reduce) and node.types == INT and node in unmasked)
             }
             task = _Task(known, start, count, spans)
             half = task.half(tile)

@@ -32,9 +32,9 @@ def product_layout(width: int) -> Any:
 
 
 @triton.constexpr_function
-def registers(uses_tma: bool) -> list[int]:
-    """For each thread that computes. The loader has what is left of 3 x 168, and needs more for pointers."""
-    return [232, 232] if uses_tma else [216, 216]
+def registers(is_light: bool) -> list[int]:
+    """For each thread that computes. The loader has what is left of 3 x 168, and needs more for pointers or a scan."""
+    return [232, 232] if is_light else [216, 216]
 
 
 @gluon.jit
