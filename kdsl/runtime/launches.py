@@ -64,7 +64,8 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
                 args += layouts[name].kernel_strides(rank, tensors[name].folded) if name in layouts else [0] * rank
             args += [evaluate(each, values) for each in launch.values]
             args += [_box(each, launch, layouts, values) for each in launch.descriptors]
-            options = tuple((name, evaluate(each, values)) for name, each in launch.options)
+            # One that is None is left out, since another vendor's compiler would refuse even its name.
+            options = tuple((name, v) for name, each in launch.options if (v := evaluate(each, values)) is not None)
             options += _target_options(launch, config, binding.gpu)
             warps, overlaps = evaluate(launch.warps, values), evaluate(launch.overlaps, values)
             request = Request(launch.function, tuple(args), warps, overlaps, wide, options)
