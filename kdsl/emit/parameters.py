@@ -17,6 +17,8 @@ TRITON_TYPES = {
     "bf16": "tl.bfloat16",
     "e4m3": "tl.float8e4nv",
     "e5m2": "tl.float8e5",
+    "e4m3fnuz": "tl.float8e4b8",
+    "e5m2fnuz": "tl.float8e5b16",
     "i8": "tl.int8",
     "u8": "tl.uint8",
     "i32": "tl.int32",

@@ -13,6 +13,8 @@ TORCH_DTYPES = {
     "bf16": torch.bfloat16,
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
     "i8": torch.int8,
     "u8": torch.uint8,
     "i32": torch.int32,
@@ -20,7 +22,8 @@ TORCH_DTYPES = {
     "bool": torch.bool,
 }
 TYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, *_FNUZ)
 
 _EXPONENT_BITS = 0x7FF << 52
 
@@ -53,7 +56,8 @@ def _round_to_float(values: Tensor, dtype: torch.dtype) -> Tensor:
         return values.float().double()
     limits = torch.finfo(dtype)
     binade = (values.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
-    step = binade.clamp(limits.smallest_normal, 2.0**128) * limits.eps
+    epsilon = 0.25 if dtype == torch.float8_e5m2fnuz else limits.eps  # PyTorch gives half of that
+    step = binade.clamp(limits.smallest_normal, 2.0**128) * epsilon
     rounded = (values / step).round() * step
     if dtype in FP8:
         return rounded.clamp(limits.min, limits.max)
@@ -88,5 +92,7 @@ def holds_nan(tensor: Tensor) -> Tensor:
     """Whether a floating tensor that is not empty has a NaN, found without a temporary."""
     if tensor.dtype not in FP8:
         return tensor.amax().isnan()
+    if tensor.dtype in _FNUZ:
+        return tensor.view(torch.int8).amin() == -0x80
     first_nan = 0x7F if tensor.dtype == torch.float8_e4m3fn else 0x7D
     return (tensor.view(torch.int8).amax() >= first_nan) | (tensor.view(torch.uint8).amax() >= 0x80 + first_nan)

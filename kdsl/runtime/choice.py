@@ -62,4 +62,5 @@ def pinned_choice(pin: Config, variants: tuple[Variant, ...], binding: Binding) 
     config = configs.with_defaults(variant, pin, binding.known)
     if not configs.is_legal(variant, config, binding.known):
         return None
-    return Choice(config, "pinned", "pinned with kdsl.pin")
+    added = {knob.name: pin[knob.name] for knob in binding.gpu.architecture.knobs if knob.name in pin}
+    return Choice({**config, **added}, "pinned", "pinned with kdsl.pin")

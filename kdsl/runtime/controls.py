@@ -17,6 +17,7 @@ from kdsl.runtime.description import Value
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.kernel import Kernel, kernel_of
 from kdsl.runtime.layout import Layout
+from kdsl.runtime.targets import TARGETS
 
 # The doublings around a tuned size that its entry serves too, each with neighbours that tiles do not divide.
 _NEARBY = [(2.0**power, offset) for power in range(-2, 3) for offset in (0, 1, 16)]
@@ -38,6 +39,7 @@ def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> Non
                 f"{kernel.name}: a configuration is a dict that needs a 'variant', one of {', '.join(variants)}"
             )
         knobs = {knob.name: knob.values for knob in variants[str(config["variant"])].knobs}
+        knobs |= {knob.name: knob.values for each in TARGETS.values() for knob in each.knobs if knob.name in config}
         for name, value in config.items():
             if name != "variant" and name not in knobs:
                 raise ValueError(f"{kernel.name}: that variant has no knob '{name}', only {', '.join(knobs)}")

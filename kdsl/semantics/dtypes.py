@@ -32,6 +32,8 @@ DTYPES = {
     "bf16": _floating(2, (2 - 2**-7) * 2.0**127),
     "e4m3": _floating(1, 448.0),
     "e5m2": _floating(1, 57344.0),
+    "e4m3fnuz": _floating(1, 240.0),
+    "e5m2fnuz": _floating(1, 57344.0),
     "i8": DType(ValueType.INT, 1, -128, 127),
     "u8": DType(ValueType.INT, 1, 0, 255),
     "i32": DType(ValueType.INT, 4, -(2**31), 2**31 - 1),

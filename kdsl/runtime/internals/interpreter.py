@@ -26,7 +26,7 @@ from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import Launcher, Pointer, Request
 from kdsl.runtime.internals.descriptors import Box
 
-_RAW_BITS = {TRITON_TYPES[name].name: TORCH_TYPES[name] for name in ("bf16", "e4m3", "e5m2")}
+_RAW_BITS = {TRITON_TYPES[n].name: TORCH_TYPES[n] for n in ("bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")}
 _LIBDEVICE = {"tanh": np.tanh, "rint": np.rint, "pow": np.power, "fmod": np.fmod}
 
 
@@ -142,6 +142,9 @@ def _mend_casts(scope: Any) -> None:
         bits = values.to(stored).view(torch.uint8 if stored.itemsize == 1 else torch.uint16)
         return interpreter.TensorHandle(bits.numpy(), dtype.scalar)
 
+    # Triton 3.6's interpreter does not know AMD's formats.
+    plain_type = tl.dtype.to_ir
+    scope.set_attr(tl.dtype, "to_ir", lambda self, ir: self if self.is_fp8() else plain_type(self, ir))
     scope.set_attr(builder, "cast_impl", cast)
     scope.set_attr(builder, "create_fp_to_fp", cast)
 
