@@ -177,7 +177,7 @@ def attention_stream(
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
@@ -190,7 +190,7 @@ def attention_stream(
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        row_peak_2 = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
 
         # lse[b, h, i] = logsumexp(j if seen: s)
@@ -493,7 +493,7 @@ def attention_hopper_compute(
         o_ptrs = o_ptr + (b * o_stride_0 + h_2 * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, o, row_mask_2 & e_mask)
         if HAS_LSE:
-            row_peak = hopper.as_rows(peak, SUMS)[:, None] * (rate / kl.LOG2_E)
+            row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
             row_total_2 = hopper.as_rows(total, SUMS)[:, None]
 
             # lse[b, h, i] = logsumexp(j if seen: s)
@@ -677,7 +677,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="8e20a6b1c70c",
+    code="1d522874775d",
     module=__name__,
     signature=runtime.Signature(
         types=(

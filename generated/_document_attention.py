@@ -160,7 +160,7 @@ def document_attention_stream(
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak = peak[:, None] * kl.size_of_scale(scale)
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
@@ -552,7 +552,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="786c5505fd2d",
+    code="b6975a0ebdf1",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -129,7 +129,7 @@ def latent_decode_stream(
         acc = kl.weigh(score, cache_2, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak = peak[:, None] * kl.size_of_scale(scale)
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2)
@@ -450,7 +450,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="afe7f058c852",
+    code="ef225dd675e0",
     module=__name__,
     signature=runtime.Signature(
         types=(

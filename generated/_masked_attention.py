@@ -129,7 +129,7 @@ def masked_attention_stream(
             acc = kl.weigh(score, v, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak = peak[:, None] * kl.size_of_scale(cap if HAS_CAP else scale)
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
@@ -265,7 +265,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="62388dc28a5a",
+    code="b695dfd91929",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(

@@ -67,10 +67,10 @@ def paged_attention_stream(
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     row_tiles, batch_count, split_j, group, B, N, D, W, P, E,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
-    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr,
+    EVEN_E: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
@@ -113,26 +113,30 @@ def paged_attention_stream(
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+    bound = lens.to(tl.int64)
     t_first = cu_q_2 + row_start // R
-    bound = lens + t_first + 1 - cu_q
+    bound_2 = bound + t_first + 1 - cu_q
     window_2 = window.to(tl.int64)
     condition_2 = HAS_WINDOW & (window_2 <= 0)
-    condition_3 = b >= B
+    condition_3 = condition & HAS_V_SCALE
+    condition_4 = condition & (not HAS_V_SCALE)
+    condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+    condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
     t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_2 = lens + t_last + 1 - cu_q
-    bound_3 = tl.minimum(lens, bound_2)
-    bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
-    bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
-    bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
-    j_lo = tl.cast(bound_6, INT)
-    j_hi = tl.cast(bound_5, INT)
+    bound_3 = bound + t_last + 1 - cu_q
+    bound_4 = tl.minimum(lens, bound_3)
+    bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+    bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+    bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+    j_lo = tl.cast(bound_7, INT)
+    j_hi = tl.cast(bound_6, INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
-    bound_7 = tl.minimum(lens, bound)
-    bound_8 = tl.where(condition_3, tl.minimum(bound_7, -2147483647), bound_7)
-    j_inner_hi = tl.where(condition_2, tl.minimum(bound_8, -2147483647), bound_8)
+    j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
+    bound_8 = tl.minimum(lens, bound_2)
+    bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+    j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -145,9 +149,9 @@ def paged_attention_stream(
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
     pos = lens - (cu_q - t)
-    row_bound = lens + t + 1 - cu_q
+    row_bound = bound + t + 1 - cu_q
     row_bound_2 = tl.minimum(lens, row_bound)
-    row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+    row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
     row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
     row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -185,7 +189,7 @@ def paged_attention_stream(
         score = value_4
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4, end))
+            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -197,7 +201,7 @@ def paged_attention_stream(
         acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
@@ -210,7 +214,7 @@ def paged_attention_stream(
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
         mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
-        row_peak_2 = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
 
         # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
@@ -292,11 +296,11 @@ def paged_attention_hopper_load(
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
     row_tiles, batch_count, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr,
-    STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
+    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the queues full."""
     work, turn, task, number = gl.program_id(0), 0, 0, 0
@@ -316,19 +320,23 @@ def paged_attention_hopper_load(
         if row_start < row_count:
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+            bound = lens.to(tl.int64)
             t_first = cu_q_2 + row_start // R
-            bound = lens + t_first + 1 - cu_q
+            bound_2 = bound + t_first + 1 - cu_q
             window_2 = window.to(tl.int64)
             condition_2 = HAS_WINDOW & (window_2 <= 0)
-            condition_3 = b >= B
+            condition_3 = condition & HAS_V_SCALE
+            condition_4 = condition & (not HAS_V_SCALE)
+            condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+            condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
             t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            bound_2 = lens + t_last + 1 - cu_q
-            bound_3 = tl.minimum(lens, bound_2)
-            bound_4 = tl.where(condition_3, tl.minimum(bound_3, -2147483647), bound_3)
-            bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4), 0)
-            bound_6 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_5)
-            j_lo = tl.cast(bound_6, INT)
-            j_hi = tl.cast(bound_5, INT)
+            bound_3 = bound + t_last + 1 - cu_q
+            bound_4 = tl.minimum(lens, bound_3)
+            bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+            bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+            bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+            j_lo = tl.cast(bound_7, INT)
+            j_hi = tl.cast(bound_6, INT)
             steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
             steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
             hopper.post(board, task, (steps, row_start, row_count, h_group, b, cu_q, cu_q_2, lens, j_lo, j_hi))
@@ -382,11 +390,11 @@ def paged_attention_hopper_compute(
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
     row_tiles, batch_count, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr,
-    STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
+    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
@@ -397,17 +405,22 @@ def paged_attention_hopper_compute(
     while note[0] > 0:
         hopper.release(keys, number)
         steps, row_start, row_count, h_group, b, cu_q, cu_q_2, lens, j_lo, j_hi = note
+        bound = lens.to(tl.int64)
         t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound = lens + t_last + 1 - cu_q
+        bound_2 = bound + t_last + 1 - cu_q
         window_2 = window.to(tl.int64)
-        j_inner_lo = tl.maximum(0, bound - window_2) if HAS_WINDOW else 0
+        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
         condition = HAS_WINDOW & (window_2 <= 0)
-        condition_2 = b >= B
+        condition_2 = b < B
+        condition_3 = condition_2 & HAS_V_SCALE
+        condition_4 = condition_2 & (not HAS_V_SCALE)
+        condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+        condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
         t_first = cu_q_2 + row_start // R
-        bound_2 = lens + t_first + 1 - cu_q
-        bound_3 = tl.minimum(lens, bound_2)
-        bound_4 = tl.where(condition_2, tl.minimum(bound_3, -2147483647), bound_3)
-        j_inner_hi = tl.where(condition, tl.minimum(bound_4, -2147483647), bound_4)
+        bound_3 = bound + t_first + 1 - cu_q
+        bound_4 = tl.minimum(lens, bound_3)
+        bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+        j_inner_hi = tl.where(condition, tl.minimum(bound_5, -2147483647), bound_5)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -429,9 +442,9 @@ def paged_attention_hopper_compute(
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         pos = lens - (cu_q - t)
-        row_bound = lens + t + 1 - cu_q
+        row_bound = bound + t + 1 - cu_q
         row_bound_2 = tl.minimum(lens, row_bound)
-        row_bound_3 = tl.where(condition_2, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+        row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
         row_bound_4 = tl.maximum(tl.where(condition, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
         row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
         peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
@@ -447,7 +460,7 @@ def paged_attention_hopper_compute(
         if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
             j_near_2 = hopper.near(start, BLOCK_J, SCORES)
             j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4, end))
+            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -470,7 +483,7 @@ def paged_attention_hopper_compute(
             if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
                 j_near_2 = hopper.near(start, BLOCK_J, SCORES)
                 j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-                seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4, end))
+                seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
@@ -492,15 +505,13 @@ def paged_attention_hopper_compute(
         acc = hopper.finish_sums(last_sums, weights, 1)
         hopper.release(values, number)
         number += 1
-        condition_3 = b < B
-
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         row_total = hopper.as_rows(total, SUMS)[:, None]
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
         mixed = tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total))
-        row_peak = hopper.as_rows(peak, SUMS)[:, None] * (rate / kl.LOG2_E)
+        row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
         row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
@@ -514,7 +525,7 @@ def paged_attention_hopper_compute(
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         value_5 = product if HAS_SINK else mixed
-        value_6 = tl.where(condition_3, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
+        value_6 = tl.where(condition_2, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
         o = gl.convert_layout(tl.broadcast_to(value_6, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
         row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -539,11 +550,11 @@ def paged_attention_hopper(
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
     row_tiles, batch_count, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr,
-    STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
+    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
     board = hopper.make_board(INT, 16)
@@ -559,8 +570,8 @@ def paged_attention_hopper(
                 q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
                 vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
-                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, S, BLOCK_E,
-                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T, DYNAMIC, STAGES,
+                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_V_SCALE, HAS_SINK, BLOCK_J, BLOCK_ROW,
+                BLOCK_D, EVEN_D, S, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, DYNAMIC, STAGES,
                 QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
@@ -569,8 +580,8 @@ def paged_attention_hopper(
                 q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
                 vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
-                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, S, BLOCK_E,
-                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T, DYNAMIC, STAGES,
+                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_V_SCALE, HAS_SINK, BLOCK_J, BLOCK_ROW,
+                BLOCK_D, EVEN_D, S, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, DYNAMIC, STAGES,
                 QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
@@ -579,8 +590,8 @@ def paged_attention_hopper(
                 q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
                 vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
-                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, S, BLOCK_E,
-                EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T, DYNAMIC, STAGES,
+                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_V_SCALE, HAS_SINK, BLOCK_J, BLOCK_ROW,
+                BLOCK_D, EVEN_D, S, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, DYNAMIC, STAGES,
                 QUERY_SLOTS, UNDER, OVERLAP,
             )),
         ],
@@ -705,7 +716,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="ec5d1d988294",
+    code="01eb53de4862",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -798,11 +809,11 @@ KERNEL = runtime.Kernel(
                     values=(
                         "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
                         "N", "D", "W", "P", "E", "dtype(call.int)", "tile.t", "R", "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale", "S",
-                        "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E", "given.v_scale", "given.sink",
-                        "split.j > 1", "config.stages",
+                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "given.v_scale",
+                        "given.sink", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
+                        "given.cap", "given.k_scale", "S", "dtype(T)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     options=(
@@ -869,13 +880,12 @@ KERNEL = runtime.Kernel(
                     scalars=("window", "cap", "scale"),
                     values=(
                         "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "D", "W",
-                        "P", "E", "dtype(call.int)", "128", "R", "given.window", "tile.j", "64",
-                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "S",
-                        "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
-                        "given.slope", "given.cap", "given.k_scale", "gpu.capability >= 75",
-                        "given.v_scale", "given.sink", "dtype(T)", "config.grid == 'dynamic'",
-                        "config.stages", "stream.query_slots", "config.weights == 'under'",
-                        "config.overlap",
+                        "P", "E", "dtype(call.int)", "128", "R", "given.window", "given.v_scale",
+                        "given.sink", "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
+                        "S", "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
+                        "given.slope", "given.cap", "given.k_scale", "gpu.capability >= 75", "dtype(T)",
+                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.weights == 'under'", "config.overlap",
                     ),
                     options=(
                         ("maxnreg", "168"),

@@ -190,7 +190,7 @@ def varlen_attention_stream(
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * (rate / kl.LOG2_E)
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
         row_total = total_2[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
@@ -625,7 +625,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="b5fdc72917cf",
+    code="fb8b421fee3b",
     module=__name__,
     signature=runtime.Signature(
         types=(

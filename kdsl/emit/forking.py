@@ -13,12 +13,12 @@ _FEWEST_EACH = 4  # items that are worth a process
 
 
 def attempt_in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> dict[Item, Result]:
-    """The results that came back. A share in which anything failed is left out, for the caller to try again and report."""
+    """The results that came back. A share with a failure is left out, for the caller to try again and report."""
     count = min(len(os.sched_getaffinity(0)), len(items) // _FEWEST_EACH)
     if count < 2 or threading.active_count() > 1:
         return {}
     children = [_start(function, items[first::count]) for first in range(count)]
-    results = {}
+    results: dict[Item, Result] = {}
     for first, (process, pipe) in enumerate(children):
         with pipe:
             data = pipe.read()

@@ -233,10 +233,15 @@ def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tup
 
 
 @triton.jit
+def size_of_scale(scale: tl.tensor) -> tl.tensor:
+    return tl.where(scale == 0, 1.0, tl.abs(scale))
+
+
+@triton.jit
 def sign_and_rate(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`exp(scale * x)` is `exp2(sign * x * rate)`, with a rate above 0, which so leaves the maximum where it is."""
     sign = tl.where(scale == 0, 0.0, tl.where(scale < 0, -1.0, 1.0))
-    return sign, tl.where(scale == 0, 1.0, tl.abs(scale)) * LOG2_E
+    return sign, size_of_scale(scale) * LOG2_E
 
 
 @triton.jit

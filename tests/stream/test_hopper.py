@@ -1,5 +1,6 @@
 """The Hopper variant. It has no interpreter, so without a GPU it is only compiled."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -40,7 +41,10 @@ def test_it_compiles_and_fits(name):
     (step,) = trial.built.launches(trial.binding, configuration(trial, "hopper", {})).steps
     compiled = compile_request(step.request, HOPPER.target)
     assert resources(compiled).shared_bytes <= HOPPER.shared_bytes
-    assert "wgmma" in compiled.asm["ptx"]
+    # One thread frees a slot for its whole warp group, so Triton must have put a barrier after their products.
+    events = " ".join(re.findall(r"wgmma\.wait_group|bar\.sync|mbarrier\.arrive\.shared", compiled.asm["ptx"]))
+    assert "wgmma.wait_group bar.sync mbarrier.arrive" in events
+    assert "wgmma.wait_group mbarrier.arrive" not in events
 
 
 @pytest.mark.parametrize(("version", "is_used"), [(triton.__version__, True), ("3.5.0", False)])
@@ -81,7 +85,9 @@ def test_it_is_right_every_time(name, case, values, settings):
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize("name", ["sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights"])
+@pytest.mark.parametrize(
+    "name", ["sinks_and_window", "prefix", "padded", "biased", "ragged_cross", "linear_weights", "flat_heads"]
+)
 def test_a_new_variant_gets_it_too(build, name):
     trial = trial_of(build(TEXT), name, "cuda")
     with wide(name == "prefix"):

@@ -124,3 +124,22 @@ def test_a_huge_additive_mask(build, device, lowest):
     expected = (q.float() @ k.float().T + mask).softmax(-1) @ v.float()
     for config in (*portable_configurations(trial)[:2], configuration(trial, "stream", SPLIT)):
         torch.testing.assert_close(trial.run(config)["o"].cpu(), expected, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "o[i, e] = 0 if i >= n else a",
+        "o[i, e] = 2 * f32(a if i < n else 0) / 2",
+        "for i if i < n:\n        o[i, e] = a\n    for i if i >= n:\n        o[i, e] = 0",
+    ],
+)
+def test_keys_that_only_unwanted_rows_would_see_may_be_nan(build, device, lines):
+    built = build(f"""kernel some_rows(q: f16[I, D], k: f16[I, D], v: f16[I, D], n: i32) -> (o: f32[I, D]):
+    let a = attend(j if j <= i: sum(d: q[i, d] * k[j, d]), v[j, e])
+    {lines}
+""")
+    q, k, v = torch.ones(3, 20, 16, dtype=torch.float16, device=device)
+    k[5:] = v[5:] = torch.nan
+    expected = (torch.arange(20, device=device) < 5).float()[:, None].expand(20, 16)
+    torch.testing.assert_close(built.module.some_rows(q, k, v, 5), expected)

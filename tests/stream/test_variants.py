@@ -7,6 +7,7 @@ import torch
 
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
+from kdsl.tuning.packages import built_kernel
 from tests.building import ROOT, stock
 from tests.schedules.exercising import scattered, watched, wide
 from tests.stream.support import SPLIT, configuration, made_up, portable_configurations
@@ -62,9 +63,11 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
 @pytest.mark.parametrize(
     ("outputs", "lines", "reason"),
     [
-        ("o: i32[I]", "o[i] = argmax(j: s)", "no argmax"),
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
         ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e])", "the same domain"),
+        ("o: f32[I, E]", "o[i, e] = attend(j: s, v[j, e]) * max(f: sum(n: q[f, n]))", "inside another"),
+        ("o: f32[I, E]", "o[i, e] = attend(j: s, q[i, 0] * k[j, 0] * v[j, e])", "depends on the row"),
+        ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],
 )
 def test_a_near_miss_says_why(outputs, lines, reason):
@@ -91,3 +94,27 @@ def test_statistics_of_a_product_of_any_length(build, device, depth):
     torch.testing.assert_close(trial.run(configuration(trial, "deep", SPLIT))["loss"], expected, atol=1e-3, rtol=0)
     if device == "cpu" and depth > 1024:
         built.compile("linear_cross_entropy", inputs)
+
+
+@pytest.mark.parametrize("name", ["chunked", "flat_heads", "into_a_residual", "gated_terms", "divided_inside"])
+def test_other_spellings_keep_the_fast_paths(build, name):
+    assert "hopper" in [variant.name for variant in built_kernel(build(TEXT).folder, name).variants]
+
+
+def test_an_optional_mask_costs_only_the_calls_that_pass_it(build, device):
+    built = build("""
+        kernel maybe(q: f16[I, D], k: f16[J, D], v: f16[J, E], mask: bool[I, J]?) -> (o: f32[I, E]):
+            o[i, e] = attend(j if j <= i and (mask[i, j] ?? true): 0.2 * sum(d: q[i, d] * k[j, d]), v[j, e])
+    """)
+    cases = (made_up(built.program.kernel("maybe"), device, case) for case in range(2))
+    assert [built.check("maybe", inputs) for inputs in cases] == [["stream"], ["stream_masked"]]
+
+
+def test_a_maximum_is_one_of_the_scores(build):
+    built = build("""
+        kernel hard(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> (o: f32[I, E], count: i32[I]):
+            let s = 0.2 * sum(d: q[i, d] * k[j, d])
+            o[i, e] = attend(j: s, v[j, e])
+            count[i] = sum(j: 1 if s == max(j: s) else 0)
+    """)
+    assert built.module.hard(**made_up(built.program.kernel("hard"), "cpu"))[1].unique().tolist() == [1]

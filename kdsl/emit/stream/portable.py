@@ -22,7 +22,7 @@ from kdsl.schedules.stream.geometry import shared_keys
 from kdsl.schedules.stream.spans import Local
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import Expr, Index, Load
+from kdsl.semantics.expr import F32, Expr, Index, Load
 from kdsl.semantics.printing import Text, call
 
 
@@ -157,7 +157,7 @@ class _PortableWriter:
             rest = product(dot.rest, name, values.tiles.block(dot.main.feature))
             body = [*values.take(), steps.Assign(name, rest.text)]
         self._scopes.current.add(steps.When(values.tiles.block(dot.rest.feature), body))
-        if "i8" in element_of(dot.main.query).choices:
+        if "i8" in element_of(dot.main.query).choices and dot.node.types == F32:
             name = values.assign(f"{name}_f32", f"{name}.to(tl.float32)")
         values.define(dot.node, name)
 

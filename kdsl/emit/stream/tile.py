@@ -294,9 +294,12 @@ class TileWriter:
     def offer_results(self, weights: Weights, text: WeightsText, as_rows: str = "{}[:, None]") -> None:
         """`as_rows` lays a result that has one number for each row down a tile."""
         if weights.peak is not None:
-            peak = Text(as_rows.format(text.peak))
-            natural = printing.apply("*", peak, Text(f"({text.rate} / kl.LOG2_E)")) if text.sign else peak
-            self.values.offer(weights.peak, "row_peak", lambda: natural)
+            self.values.offer(weights.peak, "row_peak", lambda: self._scaled(Text(as_rows.format(text.peak)), weights))
         for each, state in zip(weights.sums, text.sums, strict=True):
             result = Text(state.name if each.feature else as_rows.format(state.name))
             self.values.offer(each.node, f"row_{state.name.partition('_')[0]}", lambda result=result: result)  # type: ignore[misc]
+
+    def _scaled(self, peak: Text, weights: Weights) -> Text:
+        if weights.scale is UNSCALED:
+            return peak
+        return printing.apply("*", peak, call("kl.size_of_scale", self.values.tensor(weights.scale)))

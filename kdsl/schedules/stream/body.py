@@ -101,6 +101,7 @@ class Stream:
     features: tuple[Index, ...]
     held: dict[Index, int]  # the indices of any other reducers, each with its dimension
     likely_columns: Formula
+    positive: tuple[Expr, ...]  # the sizes and options that are taken to be above 0
 
     @property
     def dots(self) -> list[Dot]:

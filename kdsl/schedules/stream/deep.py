@@ -8,7 +8,7 @@ from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Portable, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, THREADS, TILES
-from kdsl.semantics.expr import ONE, walk
+from kdsl.semantics.expr import walk
 
 
 def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
@@ -57,5 +57,5 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             distinct_groups,
         ),
         "True",
-        "True" if stream.rows_per_step is ONE else f"{formula(stream.rows_per_step)} > 0",
+        " and ".join(geometry.assumptions(stream)) or "True",
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
+    INT,
     ONE,
     TRUE,
     ZERO,
@@ -15,11 +16,15 @@ from kdsl.semantics.expr import (
     Const,
     Expr,
     Index,
+    Load,
     Op,
+    Option,
     Scalar,
     Select,
+    Size,
     conjuncts,
     substitute,
+    walk,
 )
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover, facts_of
@@ -78,6 +83,16 @@ def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Pro
     is_covered = None not in closed and all(each.axes.isdisjoint(rows) for each in left_over)
     has_holes = not is_covered and not (rows and solver.sees_itself(seen))
     return Domain(tuple(new or old for new, old in zip(closed, union, strict=True)), tuple(left_over), has_holes)
+
+
+def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, ...]:
+    """Those that divide or multiply a column, or divide a row. Bounds can be solved if they are above 0."""
+    found = []
+    for node in walk(seen):
+        if isinstance(node, Op) and node.is_integer and node.op in ("//", "*") and node.axes:
+            others = node.args[1:] if node.op == "//" else node.args if column in node.axes else ()
+            found += [each for each in others if isinstance(each, Option | Size) and not prover.less(ZERO, each)]
+    return tuple(dict.fromkeys(found))
 
 
 def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None:
@@ -177,9 +192,10 @@ class _Solver:
             return None
         atom = moving[0]
         slope, rest = claim.split(atom)
-        if slope.atoms:
+        rises = self._prover.nonnegative(slope - 1)
+        if not all(each.is_static for each in slope.atoms) or not (rises or self._prover.nonnegative(-slope - 1)):
             return None
-        rises, step = slope.offset > 0, Const(abs(int(slope.offset)))
+        step = _expression(slope if rises else -slope, widens=False)
         # The claim is that the atom is at least this if it rises, and otherwise that it is below this.
         if step is ONE:
             limit = -rest if rises else rest + 1
@@ -214,8 +230,9 @@ class _Solver:
         if directions != {1}:
             return None
         for low, high in itertools.product(lows, highs):
-            following = substitute(low.value, {self._rows[0]: build.op("+", self._rows[0], ONE)})
-            if not self._prover.nonnegative(polynomial(high.value) - polynomial(following)):
+            following = self._in_next_row(low.value)
+            prover = self._prover.knowing(self._steps_of_quotients(low.value))
+            if not prover.nonnegative(polynomial(high.value) - polynomial(following)):
                 width = polynomial(high.value) - polynomial(low.value)
                 if polynomial(following) != polynomial(low.value) + 1 or not all(map(self._is_uniform, width.atoms)):
                     return None
@@ -224,10 +241,28 @@ class _Solver:
                 interval &= Interval(highs=(Bound(_NEVER, build.all_of((low.when, high.when, is_empty))),))
         return interval
 
+    def _in_next_row(self, node: Expr) -> Expr:
+        return substitute(node, {self._rows[0]: build.op("+", self._rows[0], ONE)})
+
+    def _steps_of_quotients(self, root: Expr) -> list[Polynomial]:
+        """What rises by one from row to row has a quotient that rises by no more."""
+        return [
+            polynomial(node) + 1 - polynomial(self._in_next_row(node))
+            for node in walk(root)
+            if isinstance(node, Op)
+            and node.op == "//"
+            and self._is_uniform(node.args[1])
+            and polynomial(self._in_next_row(node.args[0])) == polynomial(node.args[0]) + 1
+        ]
+
     def sees_itself(self, seen: Expr) -> bool:
         """If row `j` always sees column `j`, then no column holds junk."""
         row, column = self._rows[0], self._column
-        return (row.lo, row.hi) == (column.lo, column.hi) and self._always(substitute(seen, {column: row}))
+        # Where a condition on the whole tile fails, nothing is read at all.
+        uniform = [each for each in conjuncts(seen) if self._is_uniform(each)]
+        hi = row.hi.then if isinstance(row.hi, Select) and row.hi.condition in uniform else row.hi
+        rest = build.all_of(each for each in conjuncts(seen) if each not in uniform)
+        return (row.lo, hi) == (column.lo, column.hi) and self._always(substitute(rest, {column: row}))
 
     def _always(self, condition: Expr) -> bool:
         match condition:
@@ -240,14 +275,22 @@ class _Solver:
         return condition is TRUE
 
 
-def _expression(terms: Polynomial) -> Expr:
-    """A scalar is widened, since a caller may pass the largest i32 for a window without limit."""
+def _may_be_huge(atom: Expr) -> bool:
+    """A caller may give the largest i32 for a window without limit, and moving it across a comparison could wrap."""
+    return atom.types == INT and (
+        isinstance(atom, Scalar | Option) or (isinstance(atom, Load) and atom.tensor.splits is None)
+    )
+
+
+def _expression(terms: Polynomial, widens: bool = True) -> Expr:
+    multiplied = {atom for monomial in terms.terms if len(monomial) > 1 for atom, _ in monomial}
+    alone = terms.atoms - multiplied if widens else set()
     added: list[Expr] = []
     taken: list[Expr] = []
     ordered = sorted(terms.terms.items(), key=lambda term: (not term[0], sorted(sort_key(atom) for atom, _ in term[0])))
     for monomial, factor in ordered:
         atoms = [atom for atom, power in sorted(monomial, key=lambda each: sort_key(each[0])) for _ in range(power)]
-        widened = (Cast(_WIDE, atom) if isinstance(atom, Scalar) else atom for atom in atoms)
+        widened = (Cast(_WIDE, atom) if atom in alone and _may_be_huge(atom) else atom for atom in atoms)
         (added if factor > 0 else taken).append(build.product((Const(abs(int(factor))), *widened)))
     result = build.total(sorted(added, key=lambda each: not isinstance(each, Cast)))
     for each in taken:

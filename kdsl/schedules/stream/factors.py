@@ -1,12 +1,31 @@
 """Products taken apart: into a dot's two sides, and into a scale and the rest."""
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from kdsl.schedules import reducers
+from kdsl.schedules.operands import element_of
 from kdsl.schedules.rewriter import Rewriter
+from kdsl.schedules.stream.uses import reduces
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, INT, TRUE, Const, Expr, Index, Load, Op, Reduce, Select, rewrite, substitute
+from kdsl.semantics.expr import (
+    F32,
+    INT,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    rewrite,
+    substitute,
+    walk,
+)
 from kdsl.semantics.polynomial import polynomial
 
 UNSCALED = Const(1.0)
@@ -17,23 +36,61 @@ def factors_of(node: Expr) -> list[Expr]:
     found, pending = list[Expr](), [node]
     while pending:
         match pending.pop():
-            case Op("*", args) as product if product.types == F32 and len(found) + len(pending) < _MOST_FACTORS:
+            case factor if len(found) + len(pending) >= _MOST_FACTORS:
+                found.append(factor)
+            case Op("*", args) as product if product.types == F32 or all(map(_is_bytes, args)):
                 pending += reversed(args)
+            case Op("/", (a, b)) if a is not UNSCALED:
+                pending += (Op("/", (UNSCALED, b)), a)
+            case Select(condition, Op("*" | "/" as op, (a, b)), otherwise) if a is otherwise and a.types == F32:
+                pending += (Select(condition, b if op == "*" else Op("/", (UNSCALED, b)), UNSCALED), a)
             case factor:
                 found.append(factor)
     return found
 
 
-def as_dot(node: Reduce, is_right: Callable[[Expr], bool]) -> Expr:
+def _is_bytes(node: Expr) -> bool:
+    return element_of(node).choices == ("i8",)
+
+
+def as_dot(node: Reduce, is_right: Callable[[Expr], bool], may_be_empty: bool) -> Expr:
     """A sum as `sum(left * right)`, times whatever does not change along it. It is left alone if a side is missing."""
     factors = factors_of(node.body)
-    is_taken_out = [node.predicate is TRUE and each.reach.isdisjoint(node.indices) for each in factors]
-    inside = [each for each, out in zip(factors, is_taken_out, strict=True) if not out]
+    inside = [each for each in factors if not each.reach.isdisjoint(node.indices)]
     left, right = [each for each in inside if not is_right(each)], [each for each in inside if is_right(each)]
     if not left or not right:
         return node
     dot = Reduce("sum", node.indices, node.predicate, Op("*", (_product(left), _product(right))))
-    return _product([*(each for each, out in zip(factors, is_taken_out, strict=True) if out), dot])
+    scaled = _product([*(each for each in factors if each not in inside), dot])
+    # An empty sum is 0 even if its scale, such as one over another empty sum, is infinite.
+    return build.select(build.op("==", dot, ZERO), ZERO, scaled) if may_be_empty and scaled is not dot else scaled
+
+
+def masks_as_predicate(node: Reduce) -> Reduce:
+    """`attend(j: s if c else -inf, ...)` as `attend(j if c: s, ...)`, and likewise a term that is 0 unless `c`."""
+    conditions: list[Expr] = []
+    nothing = Const(0.0) if node.kind == "sum" else Const(-math.inf)
+    scored = frozenset().union(*(each.reach for each in walk(node.body) if isinstance(each, Reduce)))
+
+    def is_mask(condition: Expr) -> bool:
+        return not reduces(condition) and not condition.axes.isdisjoint(node.indices) and condition.axes <= scored
+
+    def unmasked(part: Expr, depth: int = 4) -> Expr:
+        match part:
+            case Select(condition, then, otherwise) if nothing in (then, otherwise) and is_mask(condition):
+                conditions.append(condition if otherwise is nothing else build.negate(condition))
+                return unmasked(then if otherwise is nothing else otherwise, depth)
+            case Cast(element, value) if depth and element.value_types == F32 and node.kind == "sum":
+                return Cast(element, unmasked(value, depth - 1))
+            case Op("*" | "+" as op, args) if depth and (op == "*") == (node.kind == "sum"):
+                kept = [
+                    each for each in (unmasked(arg, depth - 1) for arg in args) if each is not Const(float(op == "*"))
+                ]
+                return Op(op, tuple(kept)) if len(kept) == 2 else kept[0] if kept else part
+        return part
+
+    body = unmasked(node.body) if node.kind in ("sum", "max", "sum_of_exp") and node.types == F32 else node.body
+    return replace(node, predicate=build.all_of((node.predicate, *conditions)), body=body) if conditions else node
 
 
 def sides_of(node: Reduce) -> tuple[Expr, Expr] | None:
@@ -44,6 +101,9 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
     """(scale, rest), where the scale is the same for a whole tile, and so can join the exponential's own factor."""
     done: dict[Expr, tuple[Expr, Expr]] = {}
 
+    def is_uniform(node: Expr) -> bool:
+        return node.reach.isdisjoint(varying) and not reduces(node)
+
     def visit(node: Expr) -> tuple[Expr, Expr]:
         if node not in done:
             done[node] = parts(node)
@@ -51,12 +111,12 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
 
     def parts(node: Expr) -> tuple[Expr, Expr]:
         match node:
-            case _ if node.reach.isdisjoint(varying):
+            case _ if is_uniform(node):
                 return node, UNSCALED
             case Op("*", (a, b)):
                 (scale_a, rest_a), (scale_b, rest_b) = visit(a), visit(b)
                 return _product([scale_a, scale_b]), _product([rest_a, rest_b])
-            case Op("/", (a, b)) if b.reach.isdisjoint(varying):
+            case Op("/", (a, b)) if is_uniform(b):
                 return build.op("/", visit(a)[0], b), visit(a)[1]
             case Select(condition, then, otherwise) if condition.is_static:
                 sides = zip(visit(then), visit(otherwise), strict=True)

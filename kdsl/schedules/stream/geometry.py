@@ -9,7 +9,7 @@ from kdsl.schedules.operands import element_of, type_bytes
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling, is_part
 from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
 from kdsl.schedules.stream.copies import streamed_operands
-from kdsl.semantics.expr import ONE, Expr, Index, substitute
+from kdsl.semantics.expr import Expr, Index, substitute
 
 Tiles = dict[Index, Formula]
 
@@ -130,7 +130,11 @@ def fits_in_a_tile(stream: Stream) -> Formula:
     keys = largest(extent(index) for index in (*(dot.main.feature for dot in stream.dots), *stream.held))
     conditions = [f"{keys} <= {_MOST_KEY_FEATURES}"]
     conditions += [f"{largest(map(extent, stream.features))} <= {_MOST_VALUE_FEATURES}"] if stream.features else []
-    return " and ".join(conditions + ([] if stream.rows_per_step is ONE else [f"{formula(stream.rows_per_step)} > 0"]))
+    return " and ".join(conditions + assumptions(stream))
+
+
+def assumptions(stream: Stream) -> list[Formula]:
+    return [f"{operand(each)} > 0" for each in dict.fromkeys(stream.positive)]
 
 
 def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:

@@ -13,8 +13,9 @@ from kdsl.schedules.stream.copies import find_copies, streamed_operands
 from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH
 from kdsl.schedules.views import stride_of
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import F32, Const, Knob, Op, Tensor
+from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Knob, Op, Reduce, Tensor, walk
 from kdsl.semantics.names import python_name
+from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _ROWS = 128  # two warp groups of 64
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
@@ -66,6 +67,10 @@ def _suits_the_kernel(stream: Stream) -> bool:
         return False
     if (len(stream.passes), len(stream.dots), len(stream.products), len(stream.passes[0].weights)) != (1, 1, 1, 1):
         return False
+    if any(
+        isinstance(node, Reduce) and node is not stream.dots[0].node for node in walk(stream.passes[0].weights[0].rest)
+    ):
+        return False
     others = (each for each in stream.passes[0].weights[0].sums if each.feature is None)
     is_plain = all(each.value is None and each.node.types == F32 for each in others)
     return is_plain and stream.features == (stream.products[0].feature,)
@@ -78,7 +83,7 @@ def _suits_the_call(stream: Stream) -> Formula | None:
     tensors: dict[Tensor, None] = {}
     for node, feature in features.items():
         load = stored_operand(node)
-        if load is None or load.subscripts[-1] is not feature:
+        if load is None or not _runs_from_a_whole_vector(load.subscripts[-1], feature):
             return None
         tensors[load.tensor] = None
     elements = [*map(element_of, features), *(each.element for each in tensors)]
@@ -98,3 +103,14 @@ def _suits_the_call(stream: Stream) -> Formula | None:
         *outer, last = (stride_of(tensor, place) for place in range(len(tensor.shape)))
         conditions += [f"aligned.{python_name(tensor.name)}", f"{last} == 1", *(f"{each} % 16 == 0" for each in outer)]
     return " and ".join(conditions)
+
+
+def _runs_from_a_whole_vector(subscript: Expr, feature: Index) -> bool:
+    """As `d` and `h * D + d` do, given that the feature's length is a multiple of 16."""
+    rest = polynomial(subscript) - polynomial(feature)
+    if feature.lo is not ZERO or any(feature in atom.axes for atom in rest.atoms):
+        return False
+    return all(
+        term.is_multiple_of(polynomial(feature.hi)) or term.is_multiple_of(Polynomial.constant(16))
+        for term in rest.summands()
+    )

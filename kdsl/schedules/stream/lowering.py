@@ -11,7 +11,7 @@ from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Rewriter, map_equation
 from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
-from kdsl.schedules.stream.domain import solve_domain
+from kdsl.schedules.stream.domain import sizes_that_divide, solve_domain
 from kdsl.schedules.stream.factors import UNSCALED, by_reciprocal, split_scale, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.parts import split_keys
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
@@ -20,7 +20,7 @@ from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Op, Reduce, rewrite, walk
 from kdsl.semantics.kernel import Equation, Origin
-from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.prover import Prover
 
 _UNKNOWN_COLUMNS = "1024"
 # Tags of the copies of an index that lie along different dimensions of a tile, or cover different parts of its range.
@@ -56,8 +56,10 @@ class _Lowering:
         parts = split_keys(roles, segments, self._rewriter)
         column, seen = self._ungrouped(roles.column), self._ungrouped(roles.seen)
         assert isinstance(column, Index)
-        domain = solve_domain(column, seen, roles.rows, prover)
-        tile = self._row_tile()
+        positive = sizes_that_divide(seen, column, prover)
+        knowing = prover.assuming(build.op(">", each, ZERO) for each in positive)
+        domain = solve_domain(column, seen, roles.rows, knowing)
+        tile = self._row_tile(knowing)
         end = Local("end", anchor=column)
         mask = row_mask(domain, column, roles.rows, end)
         self._rewriter.moved(roles.seen, mask)
@@ -85,6 +87,7 @@ class _Lowering:
             roles.features,
             self._held,
             self._likely_columns(),
+            (*positive, *([] if per_step is ONE else [per_step])),
         )
 
     def _column_for_tiles(self, column: Index) -> Index:
@@ -130,6 +133,10 @@ class _Lowering:
                 raise Missed(
                     old, "beside the scores, a reducer must run over one plain range, for each row or each key"
                 )
+            if any(
+                isinstance(each, Reduce) and each not in self._own and index in each.axes for each in walk(new.body)
+            ):
+                raise Missed(old, "beside the scores, one reducer cannot run inside another")
             if index in self._roles.features and taken == {0}:
                 return self._moved(old, new)
             if any(each in self._own and index in each.axes for each in walk(old.body)):
@@ -156,21 +163,19 @@ class _Lowering:
         roles = self._roles
         outer = set(roles.equations[0].indices) - set(roles.features)
         indices = (*roles.batch, self._row, *(index for index in equation.indices if index not in outer))
-        uneven = [
-            g for g in roles.groups if polynomial(g.batch.hi) * polynomial(g.members.hi) != polynomial(g.index.hi)
-        ]
-        predicate = build.all_of((*(build.op("<", g.index, g.index.hi) for g in uneven), equation.predicate))
+        uneven = (build.op("<", group.index, group.index.hi) for group in roles.groups if group.is_uneven)
+        predicate = build.all_of((*uneven, equation.predicate))
         bare = replace(equation, indices=(), predicate=predicate)
         return replace(map_equation(bare, lambda part: self._with_held_reducers(self._tiled(part))), indices=indices)
 
-    def _row_tile(self) -> RowTile:
+    def _row_tile(self, prover: Prover) -> RowTile:
         rows, each = self._roles.rows, replace(self._row, name="tile_row", tag=_EACH_ROW)
 
         def at_each(node: Expr) -> Expr:
             return self._rewriter.substitute(self._rewriter.substitute(node, self._flattening), {self._row: each})
 
         name = rows[0].name if rows else "row"
-        return RowTile(rows, Local(f"{name}_first"), Local(f"{name}_last"), each, at_each, self._rewriter.prover)
+        return RowTile(rows, Local(f"{name}_first"), Local(f"{name}_last"), each, at_each, prover)
 
     def _longest(self) -> Expr:
         """The most values that the first row index can take."""
@@ -182,7 +187,10 @@ class _Lowering:
         for equation in self._roles.equations:
             if index in equation.subscripts and not equation.predicate.axes:
                 return equation.target.shape[equation.subscripts.index(index)]
-        raise Missed(self._roles.loops[0], f"nothing bounds the range of '{index.name}'; give its offsets `splits`")
+        raise Missed(
+            self._roles.loops[0],
+            f"nothing bounds the range of '{index.name}'; loop over `cu[b]..cu[b + 1]`, where `cu` has `splits`",
+        )
 
     def _passes(self) -> Iterator[Pass]:
         """A reducer that needs the result of another waits for a later pass over the keys."""

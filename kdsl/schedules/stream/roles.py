@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeGuard
 
 from kdsl.schedules import reducers
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.schedules.stream.factors import as_dot, factors_of, sides_of
+from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of
+from kdsl.schedules.stream.uses import reduces, wanted_when
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Load, Op, Reduce, Select, conjuncts, walk
+from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, walk
 from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.polynomial import polynomial
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Group:
     batch: Index
     members: Index
     value: Expr  # the index in terms of those two
+
+    @property
+    def is_uneven(self) -> bool:
+        return polynomial(self.batch.hi) * polynomial(self.members.hi) != polynomial(self.index.hi)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     first = next((node for node in _reducers(equations) if _is_stream(node)), None)
     if first is None:
         return None
+    equations = _with_masks_as_predicates(equations, first.indices, rewriter)
     rounded = {node.body for node in _reducers(equations) if node.kind == "sum_of_exp"}
     marked = {node for node in _reducers(equations) if node.body in rounded}
     equations = rewriter.apply(equations, lambda node: reducers.to_one_pass(node, lambda _: True, rewriter.prover))
@@ -56,7 +63,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if not dots:
         return None
     _check_loops(loops, dots)
-    _check_writes(equations, first)
+    _check_writes(equations, loops)
     values = [value for value in map(value_of, loops) if value is not None]
     features = _features(equations, loops)
     outer = tuple(index for index in equations[0].indices if index not in features)
@@ -70,10 +77,12 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     groups = tuple(filter(None, (_group(index, streamed) for index in used if index not in bounding)))
     shared = {group.index: group.batch for group in groups}
     batch = tuple(shared.get(index, index) for index in used)
-    seen = build.all_of((*conjuncts(loops[0].predicate), *_row_conditions(equations, outer)))
+    seen = _seen(equations, loops, outer, groups)
     free = [index for index in outer if index not in used]
     free.sort(key=lambda index: (index.is_rectangular, index not in seen.reach | column.reach))
     rows = (*free, *(group.members for group in groups))
+    if any(map(reduces, outer)):
+        raise Missed(first, "the range of its rows depends on a reducer")
     if not all(index.is_rectangular for index in (*batch, *rows[1:], *features)):
         raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
     exact = frozenset(each.body for each in loops if is_exact)
@@ -102,7 +111,7 @@ def _is_stream(node: Reduce) -> bool:
     products = [
         each
         for each in walk(node.body)
-        if isinstance(each, Reduce) and each.kind == "sum" and each.types == F32 and _has_two_sides(each, node.indices)
+        if isinstance(each, Reduce) and each.kind == "sum" and _has_two_sides(each, node.indices)
     ]
     if not products:
         return False
@@ -138,9 +147,9 @@ def _normalised(node: Expr, columns: tuple[Index, ...], column: Index, rewriter:
         flat = _flattened(node, rewriter)
         weights = [each for each in factors_of(flat.body) if _contains_dot(each, column)]
         scored = frozenset().union(*(each.reach for each in weights))
-        return as_dot(flat, lambda each: bool(each.axes - scored)) if flat.kind == "sum" and weights else flat
-    if node.kind == "sum" and node.types == F32 and _has_two_sides(node, columns):
-        return as_dot(_flattened(node, rewriter), lambda each: not each.axes.isdisjoint(columns))
+        return as_dot(flat, lambda each: bool(each.axes - scored), True) if flat.kind == "sum" and weights else flat
+    if node.kind == "sum" and _has_two_sides(node, columns):
+        return as_dot(_flattened(node, rewriter), lambda each: not each.axes.isdisjoint(columns), False)
     return node
 
 
@@ -173,6 +182,8 @@ def _check_loops(loops: tuple[Reduce, ...], dots: tuple[Reduce, ...]) -> None:
             raise Missed(loop, "the stream schedule has no argmax")
         if any(isinstance(node, Reduce) for node in walk(loop.predicate, *loop.indices)):
             raise Missed(loop, "its domain depends on a reducer")
+        if (value := value_of(loop)) is not None:
+            _check_value(loop, value, dots)
         if loop.value is not None and _contains_dot(loop.value, loop.indices[0]) and value_of(loop) is not None:
             raise Missed(loop, "its value is itself a product; compute that in a kernel of its own")
     for dot in dots:
@@ -182,11 +193,27 @@ def _check_loops(loops: tuple[Reduce, ...], dots: tuple[Reduce, ...]) -> None:
             raise Missed(dot, "an operand of the score's product is itself a product over the keys")
 
 
-def _check_writes(equations: Equations, stream: Reduce) -> None:
+def _check_value(loop: Reduce, value: Expr, dots: tuple[Reduce, ...]) -> None:
+    if loop.types != F32:
+        raise Missed(loop, "its weights are integers; cast them to the values' type")
+    keys = frozenset().union(*(dot.body.children[1].axes for dot in dots))
+    rows = frozenset().union(*(dot.axes for dot in dots)) - keys
+    if any(not each.axes.isdisjoint(rows) and each.axes <= rows | keys for each in factors_of(value)):
+        raise Missed(loop, "a factor of its value depends on the row; write a sum, with that factor in the weights")
+
+
+def _check_writes(equations: Equations, loops: tuple[Reduce, ...]) -> None:
+    """A program may read only the elements that it is about to store, once its loop is over."""
     written = {equation.target for equation in equations}
-    for node in walk(*expressions_of(equations)):
-        if isinstance(node, Load) and node.tensor in written:
-            raise Missed(stream, f"it both reads and writes '{node.tensor.name}'; write to an output instead")
+    inside = set(walk(*loops))
+    for equation in equations:
+        for node in walk(*equation.expressions):
+            is_own = node is Load(equation.target, equation.subscripts) and node not in inside
+            is_own = is_own and not any(
+                isinstance(each, Reduce) and node in walk(each) for each in walk(equation.value)
+            )
+            if isinstance(node, Load) and node.tensor in written and not is_own:
+                raise Missed(loops[0], f"it both reads and writes '{node.tensor.name}'; write to an output instead")
 
 
 def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, ...]:
@@ -236,20 +263,22 @@ def _quotient(size: Expr, divisor: Expr) -> Expr:
     return build.op("cdiv", size, divisor)
 
 
-def _row_conditions(equations: Equations, outer: tuple[Index, ...]) -> list[Expr]:
-    """A row that no equation wants sees nothing, so what it would have read may be anything."""
+def _with_masks_as_predicates(equations: Equations, columns: tuple[Index, ...], rewriter: Rewriter) -> Equations:
+    """Unless that would give the reducers different domains."""
+    loops = [node for node in _reducers(equations) if node.indices == columns]
+    if len({masks_as_predicate(node).predicate for node in loops}) > 1:
+        return equations
+    return rewriter.apply(
+        equations, lambda node: masks_as_predicate(node) if isinstance(node, Reduce) else node, set(loops)
+    )
 
-    def conditions(equation: Equation) -> tuple[Expr, ...]:
-        value = equation.value
-        if isinstance(value, Select) and not any(isinstance(node, Reduce) for node in walk(value.otherwise)):
-            equation = replace(equation, predicate=build.op("and", equation.predicate, value.condition))
-        return conjuncts(equation.predicate)
 
-    return [
-        each
-        for each in conditions(equations[0])
-        if each.reach <= set(outer)
-        and not each.is_static
-        and not any(isinstance(node, Reduce) for node in walk(each))
-        and all(each in conditions(other) for other in equations[1:])
-    ]
+def _seen(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, ...], groups: tuple[Group, ...]) -> Expr:
+    wanted = wanted_when(equations, loops, outer)
+    products = [each for each in loops if value_of(each) is not None]
+    if products and (for_values := wanted_when(equations, products, outer)) is not wanted and for_values.axes:
+        raise Missed(products[0], "its rows must be all those that the other reducers over the keys have")
+    seen = build.all_of((*conjuncts(loops[0].predicate), *conjuncts(wanted)))
+    # A group that its size does not divide has members that do not exist.
+    short = (g.index for g in groups if g.is_uneven and g.index in seen.reach | loops[0].indices[0].reach)
+    return build.all_of((seen, *(build.op("<", index, index.hi) for index in short)))
