@@ -10,13 +10,14 @@ from kdsl.emit.entry import make_entry
 from kdsl.emit.function import RESERVED, write_function
 from kdsl.emit.names import Namer
 from kdsl.emit.templates import template
-from kdsl.emit.written import Writer
+from kdsl.emit.written import Writer, Written
+from kdsl.schedules.contract.tails import Again
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
 
 PACKAGE_FORMAT = 1
-_MODULE_GLOBALS = (*RESERVED, contract.HELPERS, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
+_MODULE_GLOBALS = (*RESERVED, *contract.MODULES, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
 _PURPOSES = {
     "merge": "Merges the partial results",
     "copy": "Copies what will be overwritten",
@@ -42,13 +43,15 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
     entry = make_entry(kernel, function_name, namer.claim("KERNEL"))
     sources, variants = [], []
     for variant in plan.variants:
-        launches = []
+        functions: list[Written] = []
         for launch in variant.launches:
-            name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
-            function = _WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch))
-            sources.append(function.source)
-            launches.append(describe_launch(launch, function))
-        variants.append(describe_variant(variant, launches))
+            if isinstance(launch.body, Again):
+                functions.append(contract.written_again(functions[-1], launch.body))
+            else:
+                name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
+                functions.append(_WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch)))
+                sources.append(functions[-1].source)
+        variants.append(describe_variant(variant, list(map(describe_launch, variant.launches, functions))))
     description = template("description.jinja").render(
         signature=describe_signature(plan),
         gradients=[describe_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],
@@ -61,7 +64,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         uses_libdevice="libdevice." in triton_code,
         uses_gluon="@gluon." in triton_code,
         uses_language="kl." in triton_code,
-        uses_products=re.search(rf"\b{contract.HELPERS}\.", triton_code) is not None,
+        uses={name for name in (*contract.MODULES, "hopper") if re.search(rf"\b{name}\.\w+\(", triton_code)},
         entry=entry,
         functions=sources,
         format=PACKAGE_FORMAT,

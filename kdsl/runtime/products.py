@@ -70,6 +70,11 @@ def put(descriptor: tl.tensor, at: tl.tuple, tile: tl.tensor) -> None:
 
 
 @triton.jit
+def keep(tile: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(mask, tile, tl.zeros((), tl.float32).to(tile.dtype))
+
+
+@triton.jit
 def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
     return tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), dtype)
 
@@ -91,6 +96,18 @@ def multiply(
 
 
 @triton.jit
+def has_nan(tile: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.max(((tile != tile) & mask).to(tl.int32)) != 0
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """In five instructions, where a division takes a dozen. The tensor cores wait while results are worked out."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -kl.LOG2_E))
+    return root * root
+
+
+@triton.jit
 def upright(total: tl.tensor, SWAP: tl.constexpr) -> tl.tensor:
     return total.T if SWAP else total
 
@@ -100,6 +117,13 @@ def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and the right."""
     left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
     return left, right
+
+
+@triton.jit
+def turns_of(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even columns and the odd."""
+    even, odd = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+    return even, odd
 
 
 @triton.jit
@@ -161,7 +185,8 @@ def unpack_as(
         return (unpack(words, SHIFTS, BITS, INNER) - ZERO).to(dtype)
     else:
         power: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
-        pairs = _pairs(words, SHIFTS, BITS, 0, 2) | (0x43004300 if dtype == tl.bfloat16 else 0x64006400)
+        mark: tl.constexpr = 0x43004300 if dtype == tl.bfloat16 else 0x64006400
+        pairs = _marked(_pairs(words, SHIFTS, BITS, 0, 2), ((1 << BITS) - 1) * 0x10001, mark, NATIVE)
         bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
         raised = _in_order(bits, words, INNER).to(dtype, bitcast=True)
         return subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
@@ -194,16 +219,27 @@ def _fields(
 def _pairs(
     words: tl.tensor, SHIFTS: tl.constexpr, BITS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """As `_fields`, with each field in the low half of 32 bits and the one after it in the high half."""
-    mask: tl.constexpr = (1 << BITS) - 1
+    """As `_fields`, with a field at bit 0 and the one after it at bit 16. The other bits may be anything."""
     if len(SHIFTS) > STEP:
         even = _pairs(words, SHIFTS, BITS, FIRST, 2 * STEP)
         return tl.join(even, _pairs(words, SHIFTS, BITS, FIRST + STEP, 2 * STEP))
     elif SHIFTS[FIRST + 1] == SHIFTS[FIRST] + BITS and BITS <= 4:
         both = (words >> SHIFTS[FIRST]).to(tl.int32) & ((1 << 2 * BITS) - 1)
-        return (both * (1 + (1 << 16 - BITS))) & (mask | mask << 16)
+        return both * (1 + (1 << 16 - BITS))
+    elif SHIFTS[FIRST + 1] == SHIFTS[FIRST] + 16:
+        return (words >> SHIFTS[FIRST]).to(tl.int32)
     else:
-        return ((words >> SHIFTS[FIRST]).to(tl.int32) & mask) | ((words >> SHIFTS[FIRST + 1]).to(tl.int32) & mask) << 16
+        return (words >> SHIFTS[FIRST]).to(tl.int32) & 0xFFFF | (words >> SHIFTS[FIRST + 1]).to(tl.int32) << 16
+
+
+@triton.jit
+def _marked(bits: tl.tensor, MASK: tl.constexpr, MARK: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """`bits & MASK | MARK`, which the assembler would make two instructions."""
+    if NATIVE:
+        operands = [bits, tl.full((), MASK, tl.int32), tl.full((), MARK, tl.int32)]
+        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        return bits & MASK | MARK
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Products of many forms, against the reference."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ def built(build, name):
 @pytest.mark.parametrize("name", NAMES + STOCK)
 def test_it_takes_the_contract_schedule(built, name):
     plan = plan_kernel(built.program.kernel(name))
-    assert (plan.schedule, plan.warnings) == ("contract", ())
+    assert plan.warnings == ()
+    assert "product" in [variant.name for variant in plan.variants]
 
 
 @pytest.mark.parametrize("name", NAMES + STOCK)
@@ -70,6 +72,33 @@ def test_a_last_tile_of_words_reads_nothing_more(device, group, wanted):
     trial = stock().trial("int4_linear", {name: each.to(device) for name, each in inputs.items()})
     with watched(device):
         assert trial.run(configuration(trial, {"tile.k": 64}))["y"].item() == wanted
+
+
+def test_a_term_that_a_condition_leaves_out_may_be_nan(build, device):
+    a, b = torch.ones(2, 40, 40, dtype=torch.float16, device=device)
+    a, b[30:] = a + torch.full_like(a, torch.nan).triu(1), torch.inf
+    y = build(TEXT).module.triangular(a, b)
+    assert y[:, 7].tolist() == [*range(1, 31), *[torch.inf] * 10]
+
+
+@pytest.mark.parametrize("name", ["logit_loss", "with_amax", "tensor_amax"])
+def test_a_reduced_product_is_never_stored(built, name):
+    trial = built.trial(name, made_up(built, name, "cpu", M=256, N=256, V=256))
+    program = trial.built.launches(trial.binding, configuration(trial, {}))
+    assert max(each.count for name, each in program.layouts.items() if name not in trial.binding.layouts) <= 1024
+    assert sum("kp.multiply" in step.launch.function.src for step in program.steps) == 1
+
+
+@pytest.mark.parametrize("name", ["linear", "gated_linear", "block_scaled_linear"])
+def test_a_halved_tail_covers_the_last_columns(built, name, device):
+    trial = built.trial(name, made_up(built, name, device, M=20, N=232, K=128))
+    trial.binding = replace(trial.binding, gpu=replace(trial.binding.gpu, multiprocessors=3))
+    config = configuration(trial, COPIED | {"tile.n": 64, "tail": "halved"})
+    assert [step.programs for step in trial.built.launches(trial.binding, config).steps] == [3, 2]
+    outputs = trial.poisoned_outputs()
+    arguments = trial.arrange(trial.inputs | outputs)
+    trial.built.prepare(replace(trial.built.bind(arguments), gpu=trial.binding.gpu), config)(*arguments[:2])
+    assert trial.expected.mismatch(outputs) is None
 
 
 def test_a_store_leaves_the_rest_of_a_wider_buffer_alone(device):

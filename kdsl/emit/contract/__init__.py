@@ -1,10 +1,12 @@
 """The contract schedule's launches as Triton functions."""
 
-from kdsl.emit.contract.context import HELPERS
-from kdsl.emit.contract.function import write_contraction, write_merge
+from kdsl.emit.contract.context import MODULES
+from kdsl.emit.contract.function import write_contraction, write_merge, written_again
+from kdsl.emit.contract.hopper import write_specialised
 from kdsl.emit.written import Writer
+from kdsl.schedules.contract.hopper import Specialised
 from kdsl.schedules.contract.model import Contraction, Merge
 
-__all__ = ["HELPERS", "WRITERS"]
+__all__ = ["MODULES", "WRITERS", "written_again"]
 
-WRITERS: dict[type, Writer] = {Contraction: write_contraction, Merge: write_merge}
+WRITERS: dict[type, Writer] = {Contraction: write_contraction, Merge: write_merge, Specialised: write_specialised}

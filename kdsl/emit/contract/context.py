@@ -17,17 +17,19 @@ from kdsl.semantics import build, printing
 from kdsl.semantics.expr import ZERO, Const, Expr, Index
 from kdsl.semantics.printing import Text, call
 
-HELPERS = "kp"  # what generated modules call kdsl.runtime.products
+MODULES = ("kp", "slabs")  # of the runtime, as generated code names them
 _PLACEMENTS = ("[:, None]", "[None, :]")
 
 
 class Context:
+    VALUES = TileValues
+
     def __init__(self, plan: Plan, launch: Launch, body: Contraction) -> None:
-        namer = Namer((*RESERVED, *BINDER_NAMES, HELPERS))
+        namer = Namer((*RESERVED, *BINDER_NAMES, *MODULES))
         self.launch, self.body = launch, body
         self.parameters = Parameters(plan.kernel, launch.stage, namer)
         self.scopes = Scopes(namer)
-        self.values = TileValues(plan, launch, self.parameters, self.scopes, body.grains)
+        self.values = self.VALUES(plan, launch, self.parameters, self.scopes, body.grains)
         self.counts: list[str] = []  # parameters that are not worth a compile of their own
 
     def constant(self, wanted: str, value: Formula) -> Text:

@@ -7,7 +7,7 @@ from kdsl.schedules.contract.factors import element_in_dot, unwidened
 from kdsl.schedules.contract.model import Axis, Factor
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.semantics import printing
-from kdsl.semantics.expr import Cast, Expr, Index, Load, Select, walk
+from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, walk
 from kdsl.semantics.printing import Text, call
 
 
@@ -24,7 +24,8 @@ class FactorWriter:
         return max(loads, key=lambda load: len(load.axes)).tensor.name if loads else "factor"
 
     def text(self) -> Text:
-        return self._tile(self._factor.value)
+        tile, kept = self._tile(self._factor.value), self._factor.kept
+        return tile if kept is TRUE else call("kp.keep", tile, self._context.values.text(kept))
 
     def _tile(self, node: Expr) -> Text:
         values, parameters = self._context.values, self._context.parameters

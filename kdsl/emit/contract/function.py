@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kdsl.emit import steps
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.loops import Loops
 from kdsl.emit.contract.results import ResultWriter
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.contract.model import Contraction, Merge, points
+from kdsl.schedules.contract.tails import Again, can_have_tail
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.semantics import printing
@@ -22,7 +22,7 @@ def write_contraction(plan: Plan, launch: Launch, name: str, summary: str) -> Wr
     assert isinstance(launch.body, Contraction)
     body, settings = launch.body, launch.body.settings
     context = Context(plan, launch, body)
-    walk = Walk(context, settings.rows, settings.columns, settings.split)
+    walk = Walk(context, settings.rows, settings.columns, is_split=True, has_tail=can_have_tail(body))
     turn = context.scopes.name("turn")
     with context.scopes.loop(is_last_pass=False) as scope:
         tile = walk.find_tile(context.constant("GROUP", settings.group))
@@ -37,7 +37,8 @@ def write_contraction(plan: Plan, launch: Launch, name: str, summary: str) -> Wr
         "flatten": context.flatten(),
         "split": context.constant("SPLIT", settings.split),
     }
-    return _render(
+    return render(
+        "contract.jinja",
         "contraction",
         context,
         name,
@@ -56,16 +57,35 @@ def write_merge(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
     assert isinstance(launch.body, Merge)
     body = launch.body.contraction
     context = Context(plan, launch, body)
-    walk = Walk(context, launch.tiles[body.rows.members[0]], launch.tiles[body.columns.members[0]], None)
+    walk = Walk(
+        context,
+        launch.tiles[body.rows.members[0]],
+        launch.tiles[body.columns.members[0]],
+        is_split=False,
+        has_tail=False,
+    )
     with context.scopes.loop(is_last_pass=False) as scope:
         tile = walk.find_tile(Text("1"))
         whole = ResultWriter(context, tile.row, walk.height).merged(tile.column, walk.width)
-    return _render(
-        "merge", context, name, summary, walk=walk, body=scope.body, whole=whole, is_ragged=body.rows.is_ragged
+    return render(
+        "contract.jinja",
+        "merge",
+        context,
+        name,
+        summary,
+        walk=walk,
+        body=scope.body,
+        whole=whole,
+        is_ragged=body.rows.is_ragged,
     )
 
 
-def _render(macro: str, context: Context, name: str, summary: str, **fields: Any) -> Written:
+def written_again(function: Written, again: Again) -> Written:
+    views = [(replace(view, block=tuple(map(again.changed, view.block))), when) for view, when in function.descriptors]
+    return replace(function, formulas=list(map(again.changed, function.formulas)), descriptors=views)
+
+
+def render(file: str, macro: str, context: Context, name: str, summary: str, **fields: Any) -> Written:
     parameters = context.parameters
     function = {
         "name": name,
@@ -75,7 +95,7 @@ def _render(macro: str, context: Context, name: str, summary: str, **fields: Any
         "int_type": parameters.int_type,
         "setup": context.scopes.current.body,
     }
-    return written(name, getattr(template("contract.jinja").module, macro)(function | fields), parameters)
+    return written(name, getattr(template(file).module, macro)(function | fields), parameters)
 
 
 @dataclass(frozen=True)
@@ -88,13 +108,17 @@ class Tile:
 class Walk:
     """Numbers the tiles: by batch, then by part, then by row and column."""
 
-    def __init__(self, context: Context, rows: Formula, columns: Formula, parts: Formula | None) -> None:
+    def __init__(self, context: Context, rows: Formula, columns: Formula, is_split: bool, has_tail: bool) -> None:
         self._context, body = context, context.body
         self.program, self.number = context.scopes.name("pid"), context.scopes.name("tile")
-        context.scopes.current.add(steps.Follow(context.constant("OVERLAP", context.launch.overlap).text))
+        self.overlap = context.constant("OVERLAP", context.launch.overlap)
         self.height, self.width = context.block(body.rows, rows), context.block(body.columns, columns)
-        self._parts = context.constant("SPLIT", parts) if parts else None
-        self._columns = context.count(f"{body.columns.name}_tiles", f"tiles({formula(body.columns.length)}, {columns})")
+        self._parts = context.constant("SPLIT", body.settings.split) if is_split else None
+        across = body.settings.column_tiles if has_tail else f"tiles({formula(body.columns.length)}, {columns})"
+        self._columns = context.count(f"{body.columns.name}_tiles", across)
+        self._first: Text | None = None
+        if has_tail:
+            self._first = context.count(f"first_{body.columns.name}_tile", body.settings.first_tile)
         self._ends: Text | None = None
         if body.rows.is_ragged:
             self._rows = self._count_ragged_tiles()
@@ -122,6 +146,7 @@ class Walk:
             context.bind(body.owner, context.from_start(body.owner, owner))
         start = printing.apply("*", row, self.height)
         start = context.from_start(body.rows.members[0], start) if body.rows.is_ragged else start
+        column = column if self._first is None else printing.apply("+", self._first, column)
         return Tile(
             context.assign(f"{body.rows.name}_start", start),
             context.assign(f"{body.columns.name}_start", printing.apply("*", column, self.width)),

@@ -56,15 +56,22 @@ class Loops:
     def _bind_columns(self, dot: Dot) -> None:
         context = self._context
         even = context.even(self._body.columns, self._body.settings.columns)
-        offsets = context.arange(self._width, 0)
+        start, width = self._start_of(dot), self._width_of(dot)
+        offsets = context.arange(width, 0)
         if dot.half is not None:
-            lanes = context.assign("lanes", context.arange(printing.apply("*", Text("2"), self._width), 0))
+            lanes = context.assign("lanes", offsets)
             context.bind(dot.half, printing.apply("//", lanes, self._width))
             offsets = printing.apply("%", lanes, self._width)
-        context.bind_axis(dot.columns, printing.apply("+", self._column, offsets), even)
+        context.bind_axis(dot.columns, printing.apply("+", start, offsets), even)
         for grain in dot.grains:
             if grain.fine in dot.columns.members:
-                context.bind_grain(grain, self._column, self._width, even)
+                context.bind_grain(grain, start, width, even)
+
+    def _start_of(self, dot: Dot) -> Text:
+        return printing.apply("*", Text("2"), self._column) if dot.takes_turns else self._column
+
+    def _width_of(self, dot: Dot) -> Text:
+        return printing.apply("*", Text("2"), self._width) if len(dot.products) == 2 else self._width
 
     def _sweep(self, sweep: Sweep, is_outermost: bool) -> dict[Reduce, Text]:
         context, axis = self._context, sweep.axis
@@ -91,14 +98,39 @@ class Loops:
             flatten = context.flatten()
             loop = steps.When(f"{f'{flatten} or ' if flatten else ''}{first} < {end}", [loop])
         self._add_loop(loop, sweep.needed)
-        return {
-            each: tile
-            for dot, total in zip(sweep.dots, sums, strict=True)
-            for each, tile in self._finish(dot, total).items()
-        }
+        totals: dict[Reduce, Text] = {}
+        for dot, total in zip(sweep.dots, sums, strict=True):
+            totals |= self._finish(dot, total)
+            for product in dot.products if self._body.may_hide_nan(dot) else ():
+                self._add_loop(self._redo(product, totals[product], axis, first, end), sweep.needed)
+        return totals
+
+    def _redo(self, product: Reduce, total: Text, axis: Axis, first: Text, end: Text) -> steps.Step:
+        """A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term."""
+        context, values = self._context, self._values
+        self._bind_columns_across()
+        with context.scopes.loop(is_last_pass=False) as scope:
+            counter = Text(context.scopes.name(f"{axis.name}_term"))
+            point = (
+                {axis.members[0]: counter} if axis.is_ragged else context.digits(axis.members, counter, is_fixed=True)
+            )
+            for index, digit in point.items():
+                context.bind(index, digit)
+            term = values.text(build.select(product.predicate, product.body, ZERO))
+            scope.add(steps.Assign(total.text, f"({printing.apply('+', total, term)}).to({total}.dtype)"))
+        loop = steps.Loop(counter.text, first.text, end.text, "1", None, scope.body)
+        inside = values.mask(self._body.rows.members + self._body.columns.members)
+        return steps.When(f"kp.has_nan({total}, {inside})", [steps.Assign(total.text, f"tl.zeros_like({total})"), loop])
+
+    def _bind_columns_across(self) -> None:
+        """As a result has them."""
+        context, columns = self._context, self._body.columns
+        if columns.members[0] not in context.scopes.current.masks:
+            positions = printing.apply("+", self._column, context.arange(self._width, 1))
+            context.bind_axis(columns, positions, context.even(columns, self._body.settings.columns), "_across")
 
     def _start(self, dot: Dot) -> Text:
-        width = self._width if dot.half is None else printing.apply("*", Text("2"), self._width)
+        width = self._width_of(dot)
         zeros = call("kp.zeros", self._height, width, sum_type(dot.products[0], self._context), self._swap)
         return self._context.assign("acc", zeros, self._values.span_of(dot.products[0]))
 
@@ -106,7 +138,9 @@ class Loops:
         context = self._context
         writers = (
             FactorWriter(context, dot.left, self._body.rows, summed, (self._row, start)),
-            FactorWriter(context, dot.right, dot.columns, summed, (*["0"] * bool(dot.half), self._column, start)),
+            FactorWriter(
+                context, dot.right, dot.columns, summed, (*["0"] * bool(dot.half), self._start_of(dot), start)
+            ),
         )
         left, right = (context.assign(each.name, each.text()) for each in writers)
         precision = Operands(context.parameters, self._values).precision(dot.left.value, dot.right.value)
@@ -121,16 +155,14 @@ class Loops:
     def _finish(self, dot: Dot, total: Text) -> dict[Reduce, Text]:
         upright = call("kp.upright", total, self._swap)
         names = tuple(f"{self._values.name_for(each)}_tile" for each in dot.products)
-        tiles = self._context.assign_several(names, call("kp.halves", upright) if dot.half else upright)
+        parted = call("kp.halves" if dot.half else "kp.turns_of", upright)
+        tiles = self._context.assign_several(names, parted if len(names) == 2 else upright)
         return dict(zip(dot.products, tiles, strict=True))
 
     def _blocks(self, blocks: Blocks) -> dict[Reduce, Text]:
         context, values, body = self._context, self._values, self._body
         even = context.even(body.columns, body.settings.columns)
-        if body.columns.members[0] not in context.scopes.current.masks:
-            context.bind_axis(
-                body.columns, printing.apply("+", self._column, context.arange(self._width, 1)), even, "_across"
-            )
+        self._bind_columns_across()
         for grain in blocks.grains:
             context.bind_grain(grain, self._column, self._width, even)
         totals = {}

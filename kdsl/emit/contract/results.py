@@ -54,6 +54,7 @@ class ResultWriter(Stores):
             width = printing.apply("//", width, count)
             column = context.assign("piece_start", printing.apply("+", column, printing.apply("*", number, width)))
             self._bind_tile(column, width, "_out")
+            self._number_tiles(column, width)
             for total, tile in totals.items():
                 self._define(total, call("kp.piece", tile, number, count))
             outputs = self._outputs(column, self._body.copies)
@@ -76,11 +77,22 @@ class ResultWriter(Stores):
             outputs = self._outputs(column, [None] * len(self._body.equations))
         return Results(scope.body, outputs)
 
+    def rounded(self, equation: Equation) -> Text:
+        return self._rounded(equation)
+
     def _bind_tile(self, column: Text, width: Text, suffix: str) -> None:
         context, body = self._context, self._body
         context.bind_axis(body.rows, printing.apply("+", self._row, context.arange(self._height, 0)), None, suffix)
         even = context.even(body.columns, body.settings.columns) if suffix else None
         context.bind_axis(body.columns, printing.apply("+", column, context.arange(width, 1)), even, suffix)
+
+    def _number_tiles(self, column: Text, width: Text) -> None:
+        numbered = {
+            number: index for each in self._body.tallies for index, number in zip(each.indices, each.tiles, strict=True)
+        }
+        for number, index in numbered.items():
+            start, size = (self._row, self._height) if index in self._body.rows.members else (column, width)
+            self._context.bind(number, printing.apply("//", start, size))
 
     def _define(self, total: Reduce, tile: Text) -> None:
         name = self._context.assign(self._values.name_for(total), as_value(total, tile, self._context))

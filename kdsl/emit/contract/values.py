@@ -12,7 +12,7 @@ from kdsl.schedules.contract.packing import Fields, Grain, Spread
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.schedules.pairs import Pair
 from kdsl.schedules.plan import Launch, Plan
-from kdsl.semantics.expr import TRUE, Expr, Index, Load
+from kdsl.semantics.expr import TRUE, Expr, Index, Load, Op
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
 
@@ -74,6 +74,8 @@ class TileValues(Values):
                 return self.repeated(node, self.memory.spanning(self.tensor(value), [value], value.reach))
             case EitherLoad(_, Load(tensor)):
                 return operators.widened(self.as_loaded(node), tensor.element, self._parameters.int_type)
+            case Op("sigmoid", (value,)):
+                return call("kp.sigmoid", self.tensor(value))
         return super()._render(node)
 
     def _is_tensor(self, node: Expr) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kdsl.schedules.contract.copies import scratch_facts
+from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.jobs import Job, plan_jobs, topmost
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
@@ -10,6 +11,8 @@ from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
 from kdsl.schedules.contract.products import products_in, to_product
 from kdsl.schedules.contract.roles import main_product
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
+from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
+from kdsl.schedules.contract.tallies import tile_size
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant
@@ -41,15 +44,19 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         body = arrange(job.stage.equations, job.roles, settings, rewriter)
         body = with_partials(body, f"partial{suffix}", rewriter)
         scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
-        launches += launches_of(body, job.stage, prefix)
+        main, *merges = launches_of(body, job.stage, prefix)
         space = Space(body, prefix)
-        terms |= space.terms()
+        terms |= space.terms() | _tile_sizes(body)
+        has_tail = job is tuned and can_have_tail(body)
+        terms |= tail_terms(body) if has_tail else {}
+        launches += [main, *([tail_launch(main, body)] if has_tail else []), *merges]
         applies += space.applies()
         applies += [f"{formula(points(body.owner))} <= {_MOST_SEGMENTS}"] if body.owner else []
         if job is tuned:
             tuned_space = space
         else:
             terms |= {getattr(settings, name): default for name, default in space.defaults().items()}
+    hopper = hopper_variant(tuned, tuned_space.body, _OVERLAP, rewriter) if len(jobs) == 1 else None
     return [
         Variant(
             "product",
@@ -62,7 +69,8 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
             tuple(tuned_space.sensible()),
             "True",
             " and ".join(dict.fromkeys(applies)) or "True",
-        )
+        ),
+        *filter(None, [hopper]),
     ]
 
 
@@ -71,6 +79,12 @@ def _knob_settings(job: Job) -> Settings:
     total = topmost(*job.stage.expressions)[0]
     axes = (job.roles.rows, job.roles.columns, (main_product(total) or total).indices, total.indices)
     return tuned_settings(*(Axis(each).name for each in axes))
+
+
+def _tile_sizes(body: Contraction) -> dict[str, Formula]:
+    numbered = (pair for tally in body.tallies for pair in zip(tally.indices, tally.tiles, strict=True))
+    rows, columns = body.settings.rows, body.settings.columns
+    return {tile_size(number): rows if index in body.rows.members else columns for index, number in numbered}
 
 
 def _overlapped(launch: Launch) -> Launch:

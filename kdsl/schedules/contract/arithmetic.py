@@ -1,7 +1,7 @@
 """Integer arithmetic on subscripts."""
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Op, rewrite
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, rewrite, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 
@@ -45,3 +45,19 @@ def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
         if isinstance(atom, Op) and atom.op in ("//", "%") and atom.args[1].is_static:
             return atom.op, atom.args[0], atom.args[1]
     return None
+
+
+def flattened(root: Expr, outer: Index, inner: Index, whole: Index) -> Expr:
+    """With `whole` in place of `inner.hi * outer + inner`, in the subscripts that have those two in no other way."""
+    loads = (node for node in walk(root) if isinstance(node, Load))
+    subscripts = {each for load in loads for each in load.subscripts if {outer, inner} <= each.axes}
+    changes = {each: flat for each in subscripts if (flat := _in_terms_of(each, outer, inner, whole))}
+    return rewrite(root, changes.get)
+
+
+def _in_terms_of(subscript: Expr, outer: Index, inner: Index, whole: Index) -> Expr | None:
+    if (linear := linear_in(subscript, inner)) is None:
+        return None
+    slope, rest = linear
+    flat = expression_of(slope * (Polynomial.atom(whole) - polynomial(inner.hi) * Polynomial.atom(outer)) + rest)
+    return flat if flat is not None and outer not in flat.axes else None

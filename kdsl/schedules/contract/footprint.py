@@ -10,7 +10,7 @@ from kdsl.schedules.formulas import formula, largest, operand, times
 from kdsl.schedules.operands import type_bytes, type_name
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.segments import segments_of
-from kdsl.semantics.expr import FALSE, Expr, Index, Load, walk
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Index, Load, walk
 from kdsl.semantics.kernel import expressions_of
 
 _UNKNOWN_LENGTH = "1024"
@@ -39,15 +39,19 @@ def row_tiles(body: Contraction, tile: Formula) -> Formula:
     return times([owners, f"max(tiles({likely_length(rows, body)}, {tile}), 1)"])
 
 
+def strip_count(body: Contraction, rows: Formula) -> Formula:
+    """Of tiles side by side."""
+    return times([*(operand(points(index)) for index in body.outer), row_tiles(body, rows)])
+
+
 def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
-    batches = [operand(points(index)) for index in body.outer]
-    return times([*batches, row_tiles(body, rows), f"tiles({formula(body.columns.length)}, {columns})"])
+    return f"{strip_count(body, rows)} * tiles({formula(body.columns.length)}, {columns})"
 
 
 def held_tiles(body: Contraction) -> int:
     """How many tiles of sums there are at once."""
     in_a_block = (len(sweep.totals) for loop in body.loops if isinstance(loop, Blocks) for sweep in loop.sweeps)
-    return len(body.totals) + max(in_a_block, default=0)
+    return len(body.totals) + max(in_a_block, default=any(map(body.may_hide_nan, body.dots)))
 
 
 def loads_whole_tiles(body: Contraction) -> bool:
@@ -120,7 +124,7 @@ def _loaded_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
 
 def _staged_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
     size = largest(type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
-    is_loaded = is_as_loaded(factor.value)
+    is_loaded = is_as_loaded(factor.value) and factor.kept is TRUE
     direct = f"{type_bytes(element_in_dot(factor.value))} == {size}" if is_loaded else "False"
     if size.isdigit() and int(size) <= 2 and direct == f"{size} == {size}":
         return "0"

@@ -8,9 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kdsl.schedules import reducers
+from kdsl.schedules.contract import tallies
 from kdsl.schedules.contract.guards import guards_in
 from kdsl.schedules.contract.products import Product, products_in
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
+from kdsl.schedules.contract.tallies import Tally
 from kdsl.schedules.hazards import is_race_free
 from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
@@ -36,7 +38,7 @@ def plan_jobs(equations: Equations, rewriter: Rewriter) -> tuple[list[Job], tupl
     jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
     if not is_race_free(tuple(job.stage for job in jobs), rewriter.prover):
         raise Missed(products_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
-    return jobs, tuple(Scratch(load.tensor) for load in planner.stored.values())
+    return jobs, tuple(map(Scratch, planner.scratch))
 
 
 class _Planner:
@@ -45,31 +47,61 @@ class _Planner:
         self._rewriter = rewriter
         self.earlier: list[Job] = []
         self.stored: dict[Expr, Load] = {}
+        self.scratch: list[Tensor] = []
 
     def jobs_for(self, equations: Equations) -> list[Job]:
         groups: dict[Roles | None, list[Equation]] = {}
-        for equation in equations:
-            roles, lowered = self._lower(equation)
-            groups.setdefault(roles, []).append(lowered)
+        for roles, lowered in (pair for equation in equations for pair in self._lower(equation)):
+            groups.setdefault(roles and _join(groups, roles, lowered), []).append(lowered)
         general = group_into_stages(tuple(groups.pop(None, ())), self._rewriter)
         return [
-            *(Job(Stage("", tuple(each), each[0].indices), roles) for roles, each in groups.items()),
+            *(Job(Stage("", tuple(each), r.batch + r.rows + r.columns), r) for r, each in groups.items() if r),
             *(Job(holding(stage, is_part, self._rewriter)) for stage in general),
         ]
 
-    def _lower(self, equation: Equation) -> tuple[Roles | None, Equation]:
-        """Leaves the equation with no products, or with no reducers but products of the same roles."""
-        if not products_in(*equation.expressions):
-            return None, equation
+    def _lower(self, equation: Equation, roles: Roles | None = None) -> list[tuple[Roles | None, Equation]]:
+        """Leaves equations with no products, or with no reducers but products of the same roles."""
+        if known := self.stored.keys() & set(walk(*equation.expressions)):
+            equation = self._rewriter.apply((equation,), self.stored.__getitem__, only=self._outermost(known))[0]
+        if not products_in(*equation.expressions) and roles is None:
+            return [(None, equation)]
         if products_in(*equation.indices):
             raise Missed(products_in(*equation.indices)[0], "a range depends on it")
-        totals = [each for each in topmost(*equation.expressions) if main_product(each)]
-        if not totals:
-            return self._lower(self._store(_as_stored(*equation.expressions), equation))
-        roles = roles_of(equation, max(totals, key=lambda each: len(each.reach)))
-        while (early := _needed_early(equation, roles)) is not None:
-            equation = self._store(early, equation)
-        return roles, equation
+        tops = topmost(*equation.expressions)
+        if roles is None and not any(map(main_product, tops)):
+            return self._tally(equation, next(each for each in tops if products_in(each)))
+        fixed = roles or roles_of(equation, max(filter(main_product, tops), key=lambda each: len(each.reach)))
+        early = _needed_early(equation, fixed)
+        return [(fixed, equation)] if early is None else self._lower(self._store(early, equation), roles)
+
+    def _tally(self, equation: Equation, reducer: Reduce) -> list[tuple[Roles | None, Equation]]:
+        """Takes a reducer over a product out of the equation."""
+        total = _as_stored(reducer)
+        axes = tuple(
+            index for index in _in_order(reducer.body, equation) if index in reducer.reach.union(reducer.indices)
+        )
+        inside = [each for each in topmost(*reducer.children) if main_product(each)]
+        parts = tallies.needed(reducer)
+        is_plain = all(each.is_rectangular for each in axes) and all(each.types in _SCRATCH_TYPES for each in parts)
+        is_plain &= set(axes) == reducer.reach.union(reducer.indices) and reducer.reach.isdisjoint(reducer.indices)
+        if not is_plain or not inside or not inside[0].axes.issuperset(axes):
+            return self._lower(self._store(total, equation))
+        roles = tallies.narrowed_to(roles_of(replace(equation, indices=axes, subscripts=axes), inside[0]), reducer)
+        if set(reducer.indices).isdisjoint(roles.rows + roles.columns):
+            return self._lower(self._store(total, equation))
+        names = [self._rewriter.fresh_name(f"tile_{each.kind}_{len(self.scratch)}") for each in parts]
+        scratch = [(name, _SCRATCH_TYPES[each.types]) for name, each in zip(names, parts, strict=True)]
+        first, merged = tallies.in_tiles(reducer, roles, scratch, self._when(reducer), equation.span)
+        self.scratch += [each.target for each in first]
+        rest = self._rewriter.apply((equation,), lambda _: merged, only={reducer})[0]
+        return [*(pair for each in first for pair in self._lower(each, roles)), *self._lower(rest)]
+
+    def _when(self, node: Expr) -> Expr:
+        return build.all_of(each for each in self._guards.get(node, ()) if each.is_static)
+
+    @staticmethod
+    def _outermost(nodes: set[Expr]) -> set[Expr]:
+        return nodes - {inner for node in nodes for inner in walk(*node.children)}
 
     def _store(self, node: Expr, user: Equation) -> Equation:
         """The equation, reading the node from scratch."""
@@ -81,28 +113,53 @@ class _Planner:
             if element is None:
                 raise Missed(node, "it needs a value whose type depends on the call to be worked out first")
             origin = self._rewriter.origins.get(node)
-            name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.stored)}")
+            name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.scratch)}")
             shape = tuple(reducers.points_in(axis, self._rewriter.prover) for axis in axes)
-            needed = build.all_of(each for each in self._guards.get(node, ()) if each.is_static)
-            tensor = Tensor(name, element, shape, "scratch", condition=needed)
+            tensor = Tensor(name, element, shape, "scratch", condition=self._when(node))
+            self.scratch.append(tensor)
             places = tuple(build.op("-", axis, axis.lo) for axis in axes)
             ragged: dict[Index, Expr] = {index: ragged for ragged, index in whole.items()}
-            self.stored[node] = Load(tensor, tuple(self._rewriter.substitute(each, ragged) for each in places))
             value = self._rewriter.substitute(node.value if isinstance(node, Cast) else node, whole)
             jobs = self.jobs_for((Equation(tensor, places, value, axes, TRUE, False, (origin or user).span),))
             self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
+            self.stored[node] = Load(tensor, tuple(self._rewriter.substitute(each, ragged) for each in places))
         return self._rewriter.apply((user,), lambda _: self.stored[node], only={node})[0]
 
 
 def topmost(*roots: Expr) -> list[Reduce]:
-    """The reducers that are reached without entering another."""
-    found, seen, pending = [], set[Expr](), list(roots[::-1])
+    """The reducers that are reached without entering another, except one that stays within a tile."""
+    found, seen, pending = list[Reduce](), set[Expr](), list(roots[::-1])
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            found += [node] if isinstance(node, Reduce) else []
-            pending += () if isinstance(node, Reduce) else node.children[::-1]
+            if isinstance(node, Reduce) and not isinstance(node, Tally):
+                found.append(node)
+            else:
+                pending += node.children[::-1]
     return found
+
+
+def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Equation) -> Roles:
+    """The group for an equation. An earlier one may change its roles to take it in."""
+    for other in filter(None, () if roles in groups else list(groups)):
+        if (shared := _shared_roles(other, roles, (*groups[other], equation))) is not None:
+            groups[shared] = groups.pop(other) + groups.pop(shared, [])
+            return shared
+    return roles
+
+
+def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | None:
+    """Roles that suit equations which were given those, as a result and a reducer over it may be."""
+    if set(second.rows) & set(first.columns):
+        second = replace(second, rows=second.columns, columns=second.rows)
+    if {*first.batch, *first.rows, *first.columns} != {*second.batch, *second.rows, *second.columns}:
+        return None
+    reduced = {index for node in walk(*expressions_of(equations)) if isinstance(node, Tally) for index in node.indices}
+    for roles in (first, second):
+        is_alone = all((index,) in (roles.rows, roles.columns) for index in reduced)
+        if reduced and is_alone and all(_needed_early(each, roles) is None for each in equations):
+            return roles
+    return None
 
 
 def _needed_early(equation: Equation, roles: Roles) -> Expr | None:

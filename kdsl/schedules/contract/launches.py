@@ -5,7 +5,7 @@ from dataclasses import replace
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.model import Blocks, Contraction, Merge, points
 from kdsl.schedules.contract.packing import Grain
-from kdsl.schedules.formulas import formula, operand
+from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Stage, Tiling
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.segments import segments_of
@@ -23,7 +23,7 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     has_integer_blocks = any(
         total.types != F32 for loop in body.loops if isinstance(loop, Blocks) for total in loop.totals
     )
-    if (body.rows.is_ragged and segments is None) or has_integer_blocks:
+    if (body.rows.is_ragged and segments is None) or has_integer_blocks or body.tallies:
         return body
     parts = Knob(body.settings.split)
     places: dict[Expr, Expr] = {Index("part", ZERO, parts): parts}
@@ -42,7 +42,7 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
 def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
     settings = body.settings
     tiling, tiles = _tiling(body, settings.rows, f"{settings.columns} // {settings.pieces}")
-    count = f"{settings.split} * {prefix}.tiles"
+    count = times([settings.split, footprint.strip_count(body, settings.rows), settings.column_tiles])
     main = Launch(
         replace(stage, derived=_derived(body)),
         tiling,
@@ -63,7 +63,8 @@ def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
         "4",
         frozenset(),
         body=Merge(body),
-        programs=f"({footprint.tile_count(body, rows, columns)} if {settings.split} > 1 else 0)",
+        programs=footprint.tile_count(body, rows, columns),
+        when=f"{settings.split} > 1",
     )
     return [main, merge]
 
@@ -71,7 +72,8 @@ def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
 def _derived(body: Contraction) -> tuple[Expr, ...]:
     found: list[Expr] = [*body.partials]
     for dot in body.dots:
-        found += [dot.left.value, dot.left.live, dot.right.value, dot.right.live, *dot.columns.members]
+        found += [part for each in (dot.left, dot.right) for part in (each.value, each.live, each.kept)]
+        found += dot.columns.members
     return (*found, *(term for loop in body.loops if isinstance(loop, Blocks) for _, term in loop.terms))
 
 
@@ -82,7 +84,7 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
     for sweep in body.sweeps:
         placed |= dict.fromkeys(sweep.axis.members, (1, sweep.tile))
         for dot in sweep.dots:
-            width = f"2 * {body.settings.columns}" if dot.half else body.settings.columns
+            width = f"2 * {body.settings.columns}" if len(dot.products) == 2 else body.settings.columns
             placed |= dict.fromkeys((*dot.columns.members, *filter(None, [dot.half])), (0, width))
             for grain in dot.grains:
                 dimension, tile = placed[grain.fine]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
+from kdsl.schedules.contract.arithmetic import flattened
 from kdsl.schedules.contract.copies import load_copy, store_copy
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.schedules.contract.guards import guards_in
@@ -92,13 +93,16 @@ class _Arranger:
         left_live = build.all_of(each for each in conditions if each.axes.isdisjoint(moved))
         right_live = build.all_of(each for each in conditions if each.axes.isdisjoint(self.rows.members))
         right, right_live = (self._rewriter.substitute(each, moved) for each in (right, right_live))
+        width = settings.columns
+        if half and (turns := _taking_turns(right, columns, half)) and columns.members[0] not in right_live.axes:
+            (right, columns), half, width = turns, None, f"2 * {width}"
         across = None if half else self._packing(columns, counters, fields_only=True)
         packings = [each for each in (across, self._packing(summed[0], counters)) if each]
         is_short = isinstance(length := summed[0].length, Const) and int(length.value) <= _UNPROMOTED_TERMS
         return Dot(
             tuple(products),
             self._factor(left, left_live, (self.rows, settings.rows), summed, None, packings),
-            self._factor(right, right_live, (columns, settings.columns), summed, half, packings),
+            self._factor(right, right_live, (columns, width), summed, half, packings),
             columns,
             half,
             tuple(grain for packing in packings for grain in packing.grains.values()),
@@ -119,6 +123,10 @@ class _Arranger:
             padded = is_zero(choice.otherwise)
             live = build.op("and", live, choice.condition if padded else build.negate(choice.condition))
             value = choice.then if padded else choice.otherwise
+        along = frozenset().union(*(load.subscripts[-1].axes for _, load in stored_choices(value) if load.subscripts))
+        mixed = (each for each in conjuncts(live) if all(each.axes & set(axis.members) for axis in (own[0], summed[0])))
+        kept = [each for each in mixed if each.axes & along]
+        live = build.all_of(each for each in conjuncts(live) if each not in kept)
         copies = {}
         for condition, load in stored_choices(value) if live is TRUE else ():
             wanted = self._settings.tma + ("" if condition is TRUE else f" and {operand(condition)}")
@@ -126,7 +134,7 @@ class _Arranger:
                 copies[load] = copy
         for packing in packings if stored(value) is None else ():
             value = packing.spread(value)
-        return Factor(value, live, tuple(copies.items()))
+        return Factor(value, live, build.all_of(kept), tuple(copies.items()))
 
     def _packing(self, axis: Axis, counters: frozenset[Index], fields_only: bool = False) -> Packing | None:
         index = axis.members[0]
@@ -137,6 +145,16 @@ class _Arranger:
         sides = self._roles.sides(product)
         assert sides is not None, "a product of other roles has a launch of its own"
         return sides
+
+
+def _taking_turns(right: Expr, columns: Axis, half: Index) -> tuple[Expr, Axis] | None:
+    """Two factors that are the even and the odd columns of one, as that one."""
+    index = columns.members[0]
+    if len(columns.members) > 1 or index.lo is not ZERO:
+        return None
+    both = replace(index, name=f"{index.name}_both", hi=build.op("*", Const(2), index.hi))
+    joined = flattened(right, index, half, both)
+    return (joined, Axis((both,))) if joined.axes.isdisjoint((index, half)) else None
 
 
 def _both_are_i8(*factors: Expr) -> Formula:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from kdsl.schedules.contract.packing import Grain
 from kdsl.schedules.contract.products import Product
+from kdsl.schedules.contract.tallies import Tally
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.views import View
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size
-from kdsl.semantics.kernel import Equation
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, walk
+from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.printing import show, show_domain
 
 
@@ -59,13 +61,17 @@ class Copy:
 @dataclass(frozen=True)
 class Factor:
     value: Expr
-    live: Expr  # it counts as 0 elsewhere
+    live: Expr  # it is not loaded elsewhere, and counts as 0
+    kept: Expr  # it is set to 0 elsewhere, after a load that this would have cut into single elements
     copies: tuple[tuple[Load, Copy], ...]
 
 
 @dataclass(frozen=True)
 class Dot:
-    """Both factors have the summed axis last. With two products, `half` tells their columns apart."""
+    """Both factors have the summed axis last.
+
+    With two products, `half` tells their columns apart. Without it they take turns, as they do in memory.
+    """
 
     products: tuple[Product, ...]
     left: Factor
@@ -75,6 +81,10 @@ class Dot:
     grains: tuple[Grain, ...]
     fast: Expr
     is_integer: Formula  # whether it adds up in i32
+
+    @property
+    def takes_turns(self) -> bool:
+        return len(self.products) == 2 and self.half is None
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,8 @@ class Settings:
     resident: Formula  # programs to a multiprocessor if they are persistent, or else 0
     pieces: Formula
     group: Formula
+    first_tile: Formula  # along the columns
+    column_tiles: Formula
 
 
 @dataclass(frozen=True)
@@ -153,6 +165,22 @@ class Contraction:
         blocks = (loop for loop in self.loops if isinstance(loop, Blocks))
         return (*(grain for dot in self.dots for grain in dot.grains), *(g for loop in blocks for g in loop.grains))
 
+    @cached_property
+    def tallies(self) -> tuple[Tally, ...]:
+        return tuple(node for node in walk(*expressions_of(self.equations)) if isinstance(node, Tally))
+
+    @property
+    def has_pieces(self) -> bool:
+        """Whether a tile's results may be worked out a few columns at a time."""
+        return not (self.has_blocks or self.tallies or any(map(self.may_hide_nan, self.dots)))
+
+    def may_hide_nan(self, dot: Dot) -> bool:
+        """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""
+        product = dot.products[0]
+        return not product.is_integer and not product.predicate.axes.isdisjoint(
+            self.rows.members + self.columns.members
+        )
+
     @property
     def has_blocks(self) -> bool:
         return any(isinstance(loop, Blocks) for loop in self.loops)
@@ -162,7 +190,12 @@ class Contraction:
         """Whether every tile runs the same one loop, so that its loads can start while the tile before is stored."""
         loop = self.loops[0]
         is_single = len(self.loops) == 1 and isinstance(loop, Sweep) and loop.needed.is_static
-        return is_single and not self.rows.is_ragged and not self.sweeps[0].axis.is_ragged
+        return (
+            is_single
+            and not self.rows.is_ragged
+            and not any(map(self.may_hide_nan, self.dots))
+            and not self.sweeps[0].axis.is_ragged
+        )
 
     @property
     def owner(self) -> Index | None:
@@ -202,7 +235,8 @@ def _describe(sweep: Sweep) -> Iterator[str]:
         "" if sweep.needed is TRUE else f", if {show(sweep.needed)}"
     )
     for dot in sweep.dots:
-        yield f"  {'one wide dot for' if dot.half else 'dot'} {' and '.join(show(each.body) for each in dot.products)}"
+        kind = "one wide dot for" if len(dot.products) == 2 else "dot"
+        yield f"  {kind} {' and '.join(show(each.body) for each in dot.products)}"
         if copied := dict.fromkeys(load.tensor.name for load, _ in dot.left.copies + dot.right.copies):
             yield f"    TMA can load {' and '.join(copied)}"
         for run, axis in dict.fromkeys((show(grain.run), grain.fine.name) for grain in dot.grains):

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kdsl.schedules.contract.arithmetic import as_division, expression_of, linear_in, replaced
+from kdsl.schedules.contract.arithmetic import as_division, flattened, replaced
 from kdsl.schedules.contract.factors import element_in_dot, fits_half, stored
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Rewriter, as_indices
@@ -29,10 +29,9 @@ from kdsl.semantics.expr import (
     Reduce,
     Select,
     conjuncts,
-    rewrite,
     walk,
 )
-from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.semantics.polynomial import polynomial
 
 _MOST_FACTORS = 16
 
@@ -206,24 +205,12 @@ def _flattened(product: Product, rewriter: Rewriter) -> Product:
         if not all(each.is_rectangular and each.lo is ZERO for each in (outer, inner)):
             continue
         whole = Index(f"{outer.name}{inner.name}", ZERO, build.op("*", outer.hi, inner.hi))
-        subscripts = {each for load in _loads(product) for each in load.subscripts if {outer, inner} <= each.axes}
-        changes = {each: flat for each in subscripts if (flat := _in_terms_of(each, outer, inner, whole))}
-        if changes:
+        if (body := flattened(product.body, outer, inner, whole)) is not product.body:
             parts: dict[Index, Expr] = {outer: Op("//", (whole, inner.hi)), inner: Op("%", (whole, inner.hi))}
-            predicate, body = (
-                rewriter.substitute(rewrite(each, changes.get), parts) for each in (product.predicate, product.body)
-            )
+            predicate, body = (rewriter.substitute(each, parts) for each in (product.predicate, body))
             indices = tuple(whole if each is outer else each for each in product.indices if each is not inner)
             return _flattened(replace(product, indices=indices, predicate=predicate, body=body), rewriter)
     return product
-
-
-def _in_terms_of(subscript: Expr, outer: Index, inner: Index, whole: Index) -> Expr | None:
-    if (linear := linear_in(subscript, inner)) is None:
-        return None
-    slope, rest = linear
-    flat = expression_of(slope * (Polynomial.atom(whole) - polynomial(inner.hi) * Polynomial.atom(outer)) + rest)
-    return flat if flat is not None and outer not in flat.axes else None
 
 
 def _over_fixed_ranges(product: Product, rewriter: Rewriter) -> Product:

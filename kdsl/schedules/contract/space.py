@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.factors import is_as_loaded
+from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
+from kdsl.schedules.contract.tails import HAS_TAIL, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, operand, times
+from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
-from kdsl.semantics.expr import walk
+from kdsl.semantics.expr import Load, walk
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)
@@ -44,6 +46,8 @@ def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings
         resident="launch.resident",
         pieces="config.pieces",
         group="config.group",
+        first_tile="launch.first_tile",
+        column_tiles="launch.column_tiles",
     )
 
 
@@ -76,6 +80,8 @@ class Space:
             f"{p}.registers": f"{p}.accumulators * {s.rows} * {s.columns} // ({s.warps} * gpu.warp_size)",
             f"{p}.tiles": footprint.tile_count(body, s.rows, s.columns),
             f"{p}.steps": steps,
+            s.first_tile: "0",
+            s.column_tiles: f"tiles({p}.width, {s.columns})",
             f"{p}.stage_bytes": f"max({footprint.stage_bytes(body)}, 1)",
             f"{p}.staging_bytes": footprint.staging_bytes(body),
             f"{p}.result_bytes": f"({footprint.stored_bytes(body)}) * {s.rows} * {s.columns} // {s.pieces}",
@@ -94,7 +100,7 @@ class Space:
         is_paired = f"{is_crowded} and {s.warps} < 8 and {s.rows} > 32"
         room = f"gpu.shared_bytes // (2 if {is_paired} else 1) - {p}.other_bytes - {_HEADROOM} * {s.resident}"
         most_stages = "3" if self._is_packed else f"(8 if {s.rows} > 32 else 4)"
-        is_light = body.is_flat and all(body.copies) and not footprint.loads_whole_tiles(body)
+        is_light = body.is_flat and len(body.copies) == 1 and all(body.copies) and not footprint.loads_whole_tiles(body)
         return {
             "rows": f"max(fit({p}.height, {64 if body.has_blocks else 128}), 16)",
             "columns": f"max(fit({p}.width, {self._default_width(stacked)}), 16)",
@@ -104,7 +110,7 @@ class Space:
             "tma": f"gpu.tma and {s.rows} > 32" if self._has_copies else "False",
             "swap": f"gpu.capability == 90 and {times([s.columns, str(stacked)])} >= 64 and {self._is_swap_quicker}",
             "resident": f"1 if {is_crowded} and {s.tma} and {s.warps} == 8 else 0" if is_light else "0",
-            "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if not body.has_blocks else "1",
+            "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if body.has_pieces else "1",
             "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
             "group": "8",
         }
@@ -115,14 +121,15 @@ class Space:
         room = f"(32768 if gpu.shared_bytes > 160000 else 16384) // ({p}.accumulators * {s.rows})"
         filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
-            return f"min({room}, {256 // stacked} if {s.rows} > 64 else {128 // stacked})"
+            for_few_rows = 128 if self._is_plainly_packed else 64
+            return f"min({room}, {256 // stacked} if {s.rows} > 64 else {for_few_rows // stacked})"
         widest = f"({256 // stacked} if {s.rows} > 64 else {128 // stacked} if {s.rows} > 32 else {64 // stacked})"
         return f"min({room}, {widest}, max({filling}, 64 if {p}.bytes == 1 or {s.rows} > 64 else 32))"
 
     def _default_depth(self, elements: Formula) -> Formula:
         s, p = self.body.settings, self.prefix
         if self._is_packed:
-            return f"256 if {s.rows} <= 32 else 64"
+            return f"{256 if self._is_plainly_packed else 128} if {s.rows} <= 32 else 64"
         deep = f"(256 if {s.columns} > 32 or {s.rows} > 32 or {elements} > {s.rows} * {s.columns} else 512)"
         return f"(128 if {elements} >= 8192 or {p}.bytes > 2 else {deep}) // {p}.bytes"
 
@@ -135,6 +142,8 @@ class Space:
 
     def knobs(self) -> tuple[KnobRange, ...]:
         s, default = self.body.settings, self.defaults()
+        # The second launch costs a few microseconds, so the half wave that it saves must take longer.
+        tail = f"'halved' if {self._tail_fits} and {s.rows} * {s.columns} * launch.length >= 2**25 else 'whole'"
         return (
             KnobRange(s.rows, _TILES, default["rows"]),
             KnobRange(s.columns, _TILES, default["columns"]),
@@ -146,9 +155,10 @@ class Space:
             ),
             KnobRange("swap", ("no", "yes"), f"'yes' if {default['swap']} else 'no'"),
             KnobRange("grid", _GRIDS, f"'persistent' if ({default['resident']}) else 'tiles'"),
-            KnobRange("pieces", (1,) if self.body.has_blocks else (1, 2, 4), default["pieces"]),
-            KnobRange("stages", (1, 2, 3, 4, 5, 6, 8), default["stages"]),
+            KnobRange("pieces", (1, 2, 4) if self.body.has_pieces else (1,), default["pieces"]),
+            KnobRange("stages", tuple(range(1, 9)), default["stages"]),
             KnobRange("group", (1, 4, 8, 16), default["group"]),
+            *([KnobRange("tail", ("whole", "halved"), tail)] if can_have_tail(self.body) else []),
         )
 
     def applies(self) -> list[Formula]:
@@ -167,6 +177,7 @@ class Space:
             *(f"{s.columns} >= {operand(grain.run)}" for grain in words if grain.fine not in summed),
             f"gpu.tma or not {s.tma}",
             f"{s.columns} >= 16 * {s.pieces}",
+            *([f"not {HAS_TAIL} or ({s.split} == 1 and {s.columns} >= 64)"] if can_have_tail(self.body) else []),
         ]
 
     def sensible(self) -> list[Formula]:
@@ -185,8 +196,15 @@ class Space:
             f"{s.pieces} == 1 or ({s.split} == 1 and {s.rows} * {s.columns} >= 8192 * {s.pieces})",
             f"{s.resident} * {p}.shared_bytes <= gpu.shared_bytes",
             f"{s.stages} >= min({p}.steps, 2)",
+            *([f"not {HAS_TAIL} or {self._tail_fits}"] if can_have_tail(self.body) else []),
             f"{s.group} == 8 or {footprint.row_tiles(self.body, s.rows)} > max({s.group} // 2, 4)",
         ]
+
+    @property
+    def _tail_fits(self) -> Formula:
+        s = self.body.settings
+        is_one_wave = "0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms"
+        return f"launch.full_waves > 0 and {is_one_wave} and {s.split} == 1 and {s.rows} > 64 and {s.columns} >= 64"
 
     @property
     def _has_copies(self) -> bool:
@@ -195,6 +213,15 @@ class Space:
     @property
     def _is_packed(self) -> bool:
         return any(isinstance(node, Fields) for node in walk(self.body.dots[0].right.value))
+
+    @property
+    def _is_plainly_packed(self) -> bool:
+        """Triton unpacks bytes along the summed axis where the dot needs them. The rest goes through shared memory."""
+        dot = self.body.dots[0]
+        loads = (node for node in walk(dot.right.value) if isinstance(node, Load))
+        looks_up = any(isinstance(part, Fields) for load in loads for part in walk(*load.subscripts))
+        words = [grain for grain in dot.grains if grain.whole]
+        return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)
 
     @property
     def _least_depth(self) -> Formula:
@@ -206,6 +233,7 @@ class Space:
     def _is_swap_quicker(self) -> Formula:
         """Hopper's dot needs 64 rows on its first side, which alone may come from registers."""
         dot, rows = self.body.dots[0], self.body.settings.rows
-        if self._is_packed:
+        if not is_as_loaded(dot.right.value):
             return f"{rows} >= 64"
-        return "True" if is_as_loaded(dot.left.value) and not is_as_loaded(dot.right.value) else f"{rows} < 64"
+        left, right = (type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
+        return f"{rows} < 64" if left == right else f"({rows} >= 64 if {right} < {left} else {rows} < 64)"

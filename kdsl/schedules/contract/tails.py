@@ -1,0 +1,64 @@
+"""A last wave of tiles that would leave most of the GPU idle is cut into tiles half as wide, in a launch of its own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.model import Contraction
+from kdsl.schedules.formulas import formula
+from kdsl.schedules.plan import Formula, Launch
+
+HAS_TAIL = "config.tail == 'halved'"
+
+
+@dataclass(frozen=True)
+class Again:
+    """The function of the launch before, with other formulas in place of some variables."""
+
+    changes: Mapping[str, Formula]
+
+    def changed(self, text: Formula) -> Formula:
+        return re.sub(r"[\w.]+", lambda name: self.changes.get(name[0], name[0]), text)
+
+    def describe(self) -> Iterator[str]:
+        yield "launch again for the last columns, if the tail is halved"
+
+
+def can_have_tail(body: Contraction) -> bool:
+    return not body.batch and not body.rows.is_ragged and not body.tallies
+
+
+def tail_terms(body: Contraction) -> dict[str, Formula]:
+    settings, width = body.settings, formula(body.columns.length)
+    every = f"tiles({width}, {settings.columns})"
+    narrower = _again(body).changed(footprint.stage_bytes(body))
+    return {
+        "launch.row_tiles": f"max(tiles({formula(body.rows.length)}, {settings.rows}), 1)",
+        "launch.full_waves": f"launch.row_tiles * {every} // gpu.sms * gpu.sms // launch.row_tiles",
+        settings.column_tiles: f"launch.full_waves if {HAS_TAIL} else {every}",
+        "launch.tail_tiles": f"tiles({width} - launch.full_waves * {settings.columns}, {settings.columns} // 2)",
+        "launch.tail_stages": f"min({settings.stages} * launch.stage_bytes // max({narrower}, 1), 8)",
+    }
+
+
+def tail_launch(main: Launch, body: Contraction) -> Launch:
+    again = _again(body)
+    options = tuple((name, again.changed(value)) for name, value in main.options)
+    return replace(main, body=again, programs="launch.row_tiles * launch.tail_tiles", when=HAS_TAIL, options=options)
+
+
+def _again(body: Contraction) -> Again:
+    settings = body.settings
+    return Again(
+        {
+            settings.columns: f"({settings.columns} // 2)",
+            settings.column_tiles: "launch.tail_tiles",
+            settings.first_tile: "2 * launch.full_waves",
+            settings.stages: "launch.tail_stages",
+            settings.resident: "0",
+            settings.pieces: "1",
+        }
+    )

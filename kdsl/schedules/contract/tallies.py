@@ -1,0 +1,70 @@
+"""A reducer over a product's rows or columns. Each tile leaves its own result, and a later launch merges those."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kdsl.diagnostics import Span
+from kdsl.schedules import reducers
+from kdsl.schedules.contract.roles import Roles
+from kdsl.schedules.rewriter import Equations
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Op, Reduce, Tensor, rewrite
+from kdsl.semantics.kernel import Equation
+
+
+@dataclass(frozen=True, eq=False)
+class Tally(Reduce):
+    """Over the points of its indices that are in one tile. `tiles` has that tile's number along each."""
+
+    tiles: tuple[Index, ...] = ()
+
+
+def tile_size(number: Index) -> str:
+    """The term that must be given the size of the tiles which the index counts."""
+    size = number.hi.children[1]
+    assert isinstance(size, Knob)
+    return size.name
+
+
+def in_tiles(
+    reducer: Reduce, roles: Roles, scratch: list[tuple[str, Element]], condition: Expr, span: Span
+) -> tuple[Equations, Reduce]:
+    """The equations for a tile's results, one for each of `needed(reducer)`, and the reducer that merges them."""
+    tiles = {
+        index: Index(f"{index.name}_tile", ZERO, Op("cdiv", (build.length(index), Knob(f"{scratch[0][0]}.{axis}"))))
+        for axis, indices in (("rows", roles.rows), ("columns", roles.columns))
+        for index in indices
+        if index in reducer.indices
+    }
+    others = tuple(index for index in (*roles.batch, *roles.rows, *roles.columns) if index not in tiles)
+    axes = (*tiles.values(), *others)
+    places = tuple(build.op("-", axis, axis.lo) for axis in axes)
+    shape = tuple(build.op("maximum", build.length(axis), ZERO) for axis in axes)
+
+    def within_tile(old: Expr, new: Expr) -> Expr:
+        if type(new) is Reduce and new.indices == reducer.indices:
+            return Tally(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
+        return new
+
+    equations = []
+    for part, (name, element) in zip(needed(reducer), scratch, strict=True):
+        value = rewrite(reducers.to_two_passes(part, lambda _: False), within_tile)
+        target = Tensor(name, element, shape, "scratch", condition=condition)
+        equations.append(Equation(target, places, value, axes, TRUE, False, span))
+    merged = (*tiles.values(), *(index for index in reducer.indices if index not in tiles))
+    return tuple(equations), Reduce(reducer.kind, merged, TRUE, *(Load(each.target, places) for each in equations))
+
+
+def needed(reducer: Reduce) -> tuple[Reduce, ...]:
+    return (reducers.maximum_of(reducer), reducer) if reducer.kind in reducers.ONLINE else (reducer,)
+
+
+def narrowed_to(roles: Roles, reducer: Reduce) -> Roles:
+    """An axis that it reduces along is that one index, so the axis's others join the batch."""
+    rows, columns = (
+        tuple(index for index in axis if index in reducer.indices)[-1:] or axis for axis in (roles.rows, roles.columns)
+    )
+    batch = tuple(index for index in (*roles.batch, *roles.rows, *roles.columns) if index not in rows + columns)
+    return replace(roles, batch=batch, rows=rows, columns=columns)
