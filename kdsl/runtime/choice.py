@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kdsl.runtime import configs, formula, tables
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.configs import Config
-from kdsl.runtime.description import Signature, Variant
+from kdsl.runtime.description import Signature, Value, Variant
+
+invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
+_USUAL_BATCH = 1024
+_OBSTACLES = {
+    "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
+    "invariance.follows_sizes": "it has sums beside its main product, whose tiles follow the size of the batch",
+}
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`source` is "pinned", "tuned", "sibling" or "default", and `reason` says the same for people."""
+    """`source` is "pinned", "tuned", "sibling", "default" or "invariant", and `reason` says the same for people."""
 
     config: Config
     source: str
@@ -23,7 +30,8 @@ class Choice:
 
 def shape_of(signature: Signature, variants: tuple[Variant, ...], binding: Binding) -> tables.Shape:
     """Only sizes that a tile or a grid depends on count, so a cache's capacity does not."""
-    formulas = [each for variant in variants for each in (*variant.sensible, *dict(variant.terms).values())]
+    formulas = [each for variant in variants for each in variant.sensible]
+    formulas += [term for each in variants for name, term in each.terms if not name.startswith("invariance.")]
     formulas += [launch.programs for variant in variants for launch in variant.launches]
     used = {name for each in formulas for name in formula.variables(each)}
     values = binding.values
@@ -41,6 +49,8 @@ def tuned_choices(
     name: str, code: str, package: Path, variants: tuple[Variant, ...], binding: Binding, shape: tables.Shape
 ) -> Iterator[Choice]:
     """The entries that are near enough to the shape and suit it, best first."""
+    if invariance_requests:
+        yield invariant_choice(name, variants, binding)
     for is_own, entries in tables.entries_for(package, name, binding.gpu):
         # A user's own table and the package's may both have the shape.
         for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(code)))):
@@ -52,6 +62,27 @@ def tuned_choices(
                     continue
                 reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(entry.config, "tuned" if is_own else "sibling", reason)
+
+
+def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:
+    """The default for a batch of the usual size, whatever this one's is, with no row's sums split among programs."""
+    terms = dict(variants[0].terms)
+    if "invariance.batch" not in terms:
+        raise ValueError(f"{name} was built before there was a batch-invariant mode; build it again")
+    usual = binding.known | dict.fromkeys(formula.variables(terms["invariance.batch"]), _USUAL_BATCH)
+    offered = [each for each in variants if not each.needs_table and configs.applies(each, binding.known)]
+    reason = "no configuration suits every batch"
+    for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):
+        own = dict(variant.terms)
+        obstacles = [why for term, why in _OBSTACLES.items() if formula.evaluate(own.get(term, "False"), binding.known)]
+        reason = obstacles[0] if obstacles else reason
+        # That variant splits only the batch itself, for its sums down the columns.
+        splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and variant.name != "columns")
+        fixed: dict[str, Value] = {knob.name: 1 for knob in splits}
+        config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)
+        if not obstacles and config is not None and configs.is_legal(variant, config, binding.known):
+            return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
+    raise ValueError(f"{name} cannot be batch-invariant: {reason}")
 
 
 def pinned_choice(pin: Config, variants: tuple[Variant, ...], binding: Binding) -> Choice | None:

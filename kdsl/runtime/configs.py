@@ -67,26 +67,35 @@ def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
     return config
 
 
+def is_preferred(variant: Variant, values: Values) -> bool:
+    return _all_hold((variant.preferred,), _Known(variant, values))
+
+
 def default_config(variants: tuple[Variant, ...], values: Values) -> Config | None:
     """The first preferred variant's default. None if a spec's `tune` block rules out everything."""
     offered = [variant for variant in variants if not variant.needs_table and applies(variant, values)]
-    for variant in sorted(offered, key=lambda each: not evaluate(each.preferred, _Known(each, values))):
+    for variant in sorted(offered, key=lambda each: not is_preferred(each, values)):
         if (config := variant_default(variant, values)) is not None:
             return config
     return None
 
 
 def variant_default(variant: Variant, values: Values) -> Config | None:
-    """The knobs' defaults, or the legal configuration nearest to them."""
+    return nearest_legal(variant, {}, values)
+
+
+def nearest_legal(variant: Variant, fixed: Config, values: Values) -> Config | None:
+    """The other knobs' defaults, or the legal configuration nearest to them."""
     if not applies(variant, values):
         return None
-    chosen = with_defaults(variant, {}, values)
+    chosen = with_defaults(variant, fixed, values)
     if is_legal(variant, chosen, values):
         return chosen
     smallest = {**chosen, **{knob.name: knob.values[0] for knob in variant.knobs}}
     if not _all_hold(variant.legal[:1], with_knobs(variant, smallest, values)):
         return None  # the first condition is that the tiles fit
-    return next((each for each in _outwards(variant, chosen) if is_legal(variant, each, values)), None)
+    nearby = (each for each in _outwards(variant, chosen) if fixed.items() <= each.items())
+    return next((each for each in nearby if is_legal(variant, each, values)), None)
 
 
 def neighbours(variant: Variant, config: Config) -> Iterator[Config]:

@@ -59,6 +59,8 @@ def fetch(descriptor: tl.tensor, at: tl.tuple, FLIPPED: tl.constexpr) -> tl.tens
         at = at[: last - 1] + (at[last], at[last - 1])  # noqa: RUF005 (Triton cannot unpack into a tuple)
     tile = descriptor.load([tl.cast(each, tl.int32) for each in at])
     tile = tile.reshape(tile.numel // tile.shape[last], tile.shape[last])
+    if FLIPPED and tile.dtype == tl.float32:
+        tile += 0.0  # sends it to the dot through registers, which is quicker than transposing it in shared memory
     return tile.T if FLIPPED else tile
 
 
@@ -77,6 +79,11 @@ def keep(tile: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, dtype: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
     return tl.zeros((COLUMNS, ROWS) if SWAP else (ROWS, COLUMNS), dtype)
+
+
+@triton.jit
+def starting_at(start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
+    return upright(tl.zeros((ROWS, COLUMNS), tl.float32) + start, SWAP)
 
 
 @triton.jit
@@ -190,6 +197,20 @@ def unpack_as(
         bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
         raised = _in_order(bits, words, INNER).to(dtype, bitcast=True)
         return subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+
+
+@triton.jit
+def look_up(pointers: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """From a small table. Triton would load ahead, and so send every element through shared memory."""
+    dtype: tl.constexpr = pointers.dtype.element_ty
+    if NATIVE and dtype.primitive_bitwidth == 32:
+        bits = tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1)
+        return bits.to(dtype, bitcast=True)
+    elif NATIVE and dtype.primitive_bitwidth == 16:
+        bits = tl.inline_asm_elementwise("ld.global.b16 $0, [$1];", "=h,l", [pointers], tl.int16, True, 1)
+        return bits.to(dtype, bitcast=True)
+    else:
+        return tl.load(pointers)
 
 
 @triton.jit

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
-from kdsl.schedules.contract import contract_variants
+from kdsl.schedules.contract import contract_variants, has_product_as_result
+from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
@@ -46,7 +47,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     return Plan(
         kernel,
         schedule,
-        tuple(variants),
+        tuple(with_invariance(variant, kernel) for variant in variants),
         {name: condition for name, condition in cleared.items() if condition is not None},
         magnitudes(equations),
         rewriter.origins,
@@ -80,7 +81,7 @@ def _fast_variants(equations: Equations, rewriter: Rewriter) -> tuple[list[tuple
     }
     found: list[tuple[str, Variant]] = []
     missed = None
-    for name, schedule in schedules.items():
+    for name, schedule in reversed(schedules.items()) if has_product_as_result(equations) else schedules.items():
         try:
             found += [(name, variant) for variant in schedule()]
         except Missed as reason:

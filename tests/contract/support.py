@@ -37,12 +37,13 @@ def made_up(built, name, device, case=0, **values):
 def configuration(trial, settings, variant="product"):
     """The default, with each setting that is legal. `tile` and `split` stand for all such knobs."""
     (variant,) = (each for each in trial.built.variants if each.name == variant)
-    config = configs.variant_default(variant, trial.binding.known)
-    assert config is not None
+    chosen = {}
     for knob in variant.knobs:
-        changed = {**config, knob.name: settings.get(knob.name, settings.get(knob.name.partition(".")[0]))}
-        config = changed if configs.is_legal(variant, changed, trial.binding.known) else config
-    return config
+        value = settings.get(knob.name, settings.get(knob.name.partition(".")[0]))
+        if value in knob.values:
+            config = configs.with_defaults(variant, chosen | {knob.name: value}, trial.binding.known)
+            chosen |= {knob.name: value} if configs.is_legal(variant, config, trial.binding.known) else {}
+    return configs.nearest_legal(variant, chosen, trial.binding.known)
 
 
 def on_hopper(trial, settings=None, variant="product"):

@@ -23,8 +23,7 @@ def built(build, name):
 @pytest.mark.parametrize("name", NAMES + STOCK)
 def test_it_takes_the_contract_schedule(built, name):
     plan = plan_kernel(built.program.kernel(name))
-    assert plan.warnings == ()
-    assert "product" in [variant.name for variant in plan.variants]
+    assert (plan.schedule, plan.warnings) == ("contract", ())
 
 
 @pytest.mark.parametrize("name", NAMES + STOCK)

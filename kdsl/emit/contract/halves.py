@@ -62,7 +62,7 @@ class _Writer:
     def __init__(self, element: Element, context: Context) -> None:
         self._element, self._values = element, context.values
         self._dtype = context.parameters.element(element)
-        self.native = context.constant("NATIVE", "gpu.capability >= 80").text
+        self.native = context.values.native
 
     def text(self, node: Expr) -> Text:
         values = self._values

@@ -46,11 +46,19 @@ class Loops:
         totals: dict[Reduce, Text] = {}
         for loop in body.loops:
             totals |= self._blocks(loop) if isinstance(loop, Blocks) else self._sweep(loop, is_outermost=True)
-        return totals
+            if body.starts and loop is body.loops[0]:
+                self._bind_columns_across()
+                for total, tile in totals.items():
+                    self._values.define(total, context.assign("earlier", as_value(total, tile, context)).text)
+        return {total: totals[total] for total in body.totals}
 
     def _are_rows_contiguous(self) -> bool:
         """Only then is it worth a compile to know that tiles divide them."""
-        loads = (node for node in walk(*self._body.totals) if isinstance(node, Load) and len(node.subscripts) > 1)
+        loads = (
+            node
+            for node in walk(*(dot.left.value for dot in self._body.dots))
+            if isinstance(node, Load) and len(node.subscripts) > 1
+        )
         return any(self._body.rows.members[-1] in load.subscripts[-1].axes for load in loads)
 
     def _bind_columns(self, dot: Dot) -> None:
@@ -132,6 +140,8 @@ class Loops:
     def _start(self, dot: Dot) -> Text:
         width = self._width_of(dot)
         zeros = call("kp.zeros", self._height, width, sum_type(dot.products[0], self._context), self._swap)
+        if (start := self._body.starts.get(dot.products[0])) is not None:
+            zeros = call("kp.starting_at", self._values.text(start), self._height, width, self._swap)
         return self._context.assign("acc", zeros, self._values.span_of(dot.products[0]))
 
     def _multiply(self, dot: Dot, summed: Axis, start: Text, total: Text) -> None:

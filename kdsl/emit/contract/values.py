@@ -8,7 +8,7 @@ from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.values import Values
-from kdsl.schedules.contract.packing import Fields, Grain, Spread
+from kdsl.schedules.contract.packing import Fields, Grain, Spread, is_look_up
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.schedules.pairs import Pair
 from kdsl.schedules.plan import Launch, Plan
@@ -36,8 +36,17 @@ class TileValues(Values):
         self._dimensions = launch.tiling.dimensions
         self._grains = {grain.coarse: grain for grain in grains}
 
+    @property
+    def native(self) -> str:
+        """Whether there is NVIDIA's assembly, and its arithmetic on 16-bit floats."""
+        return self._parameters.constant("NATIVE", "gpu.capability >= 80")
+
     def as_loaded(self, node: Load | EitherLoad, indices: Iterable[Index] = (), live: Expr = TRUE) -> Text:
         """In its own type, with a lane for each point of the indices too, and 0 where it is masked."""
+        if isinstance(node, Load) and is_look_up(node) and live is TRUE and not indices:
+            pointer = self._parameters.pointer(node.tensor)
+            address = f"{pointer.name} + {self.variable(node.subscripts[0])} * {pointer.strides[0]}"
+            return call("kp.look_up", address, self.native)
         indices = {*indices, *node.reach, *live.reach}
         if isinstance(node, Load):
             address, mask = self.memory.access(node.tensor, node.subscripts, indices, live)
@@ -73,6 +82,8 @@ class TileValues(Values):
             case Spread(value):
                 return self.repeated(node, self.memory.spanning(self.tensor(value), [value], value.reach))
             case EitherLoad(_, Load(tensor)):
+                return operators.widened(self.as_loaded(node), tensor.element, self._parameters.int_type)
+            case Load(tensor) if is_look_up(node):
                 return operators.widened(self.as_loaded(node), tensor.element, self._parameters.int_type)
             case Op("sigmoid", (value,)):
                 return call("kp.sigmoid", self.tensor(value))

@@ -4,27 +4,33 @@ from dataclasses import replace
 
 from kdsl.schedules.contract.copies import scratch_facts
 from kdsl.schedules.contract.hopper import hopper_variant
-from kdsl.schedules.contract.jobs import Job, plan_jobs, topmost
+from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, topmost
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
-from kdsl.schedules.contract.products import products_in, to_product
+from kdsl.schedules.contract.products import products_in, to_product, with_sum_inside
 from kdsl.schedules.contract.roles import main_product
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
 from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
 from kdsl.schedules.contract.tallies import tile_size
 from kdsl.schedules.formulas import formula
+from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant
+from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.semantics.expr import Reduce, walk
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
+
+__all__ = ["contract_variants", "has_product_as_result"]
 
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
 _OVERLAP = KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
 
 
 def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    equations = tuple(map(with_sum_inside, equations))
     if not any(isinstance(node, Reduce) and len(node.reach) > 1 for node in walk(*expressions_of(equations))):
         return []
     equations = rewriter.apply(equations, lambda node: to_product(node, rewriter))
@@ -56,6 +62,9 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
             tuned_space = space
         else:
             terms |= {getattr(settings, name): default for name, default in space.defaults().items()}
+    untuned = [job.stage for job in jobs if job is not tuned and job.stage.reducers]
+    if (is_run := build.any_of(each.target.condition for stage in untuned for each in stage.equations)) is not FALSE:
+        terms[FOLLOWS_SIZES] = formula(is_run)
     hopper = hopper_variant(tuned, tuned_space.body, _OVERLAP, rewriter) if len(jobs) == 1 else None
     return [
         Variant(

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored_choices
 from kdsl.schedules.contract.model import Blocks, Contraction, Dot, Factor, Sweep, points
-from kdsl.schedules.contract.packing import Fields, Spread
+from kdsl.schedules.contract.packing import Fields, Spread, is_look_up
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.schedules.formulas import formula, largest, operand, times
 from kdsl.schedules.operands import type_bytes, type_name
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.segments import segments_of
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Index, Load, walk
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, walk
 from kdsl.semantics.kernel import expressions_of
 
 _UNKNOWN_LENGTH = "1024"
@@ -23,7 +23,9 @@ def likely_length(index: Index, body: Contraction) -> Formula:
     if (segments := segments_of(index)) is not None:
         return f"cdiv({formula(segments.total)}, max({formula(segments.count)}, 1))"
     accesses = [Load(equation.target, equation.subscripts) for equation in body.equations]
-    accesses += [node for node in walk(*body.totals) if isinstance(node, Load)]
+    accesses += [
+        node for node in walk(*(total for loop in body.loops for total in loop.totals)) if isinstance(node, Load)
+    ]
     sizes = (each.tensor.shape[each.subscripts.index(index)] for each in accesses if index in each.subscripts)
     return next(map(operand, sizes), _UNKNOWN_LENGTH)
 
@@ -56,8 +58,28 @@ def held_tiles(body: Contraction) -> int:
 
 def loads_whole_tiles(body: Contraction) -> bool:
     """Whether the results need more of memory than vectors."""
-    loads = (n for n in walk(*expressions_of(body.equations), skipping=body.totals) if isinstance(n, Load))
-    return any(not n.axes.isdisjoint(body.rows.members) and not n.axes.isdisjoint(body.columns.members) for n in loads)
+    rows, columns = set(body.rows.members), set(body.columns.members)
+    return any(load.axes & rows and load.axes & columns for load in _loads_for_results(body))
+
+
+def loads_for_results(body: Contraction) -> Formula:
+    tensors = dict.fromkeys(load.tensor for load in _loads_for_results(body))
+    if not all(tensor.optional for tensor in tensors):
+        return "True"
+    return " or ".join(formula(Given(tensor.name)) for tensor in tensors) or "False"
+
+
+def _loads_for_results(body: Contraction) -> list[Load]:
+    return [node for node in walk(*expressions_of(body.equations), skipping=body.totals) if isinstance(node, Load)]
+
+
+def needs_work(body: Contraction) -> Formula:
+    """Whether the right factor passes through registers, so that the tensor cores wait unless another program feeds them."""
+    left, right = body.dots[-1].left, body.dots[-1].right
+    if not is_as_loaded(right.value) or right.kept is not TRUE:
+        return "True"
+    sizes = dict.fromkeys(type_bytes(element_in_dot(each.value)) for each in (left, right))
+    return " != ".join(sizes) if len(sizes) > 1 else "False"
 
 
 def accumulators(body: Contraction) -> Formula:
@@ -90,8 +112,9 @@ def staging_bytes(body: Contraction) -> Formula:
 
 
 def stored_bytes(body: Contraction) -> Formula:
-    """For one element of each result."""
-    return " + ".join(type_bytes(equation.target.element) for equation in body.equations)
+    """For one element of each result that is a whole tile."""
+    whole = (each for each in body.equations if {*body.rows.members, *body.columns.members} <= set(each.indices))
+    return " + ".join(type_bytes(equation.target.element) for equation in whole) or "0"
 
 
 def _for_each_factor(sweep: Sweep, body: Contraction, size: Callable[[Factor, Dot, Sweep], Formula]) -> Formula:
@@ -113,7 +136,9 @@ def _loaded_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
         if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(sweep.axis.members):
             continue
         seen.add(node)
-        if isinstance(node, Spread):
+        if isinstance(node, Load) and is_look_up(node):
+            pending += node.children
+        elif isinstance(node, Spread):
             terms.append(str(node.bits if isinstance(node, Fields) else 1))
         elif isinstance(node, Load | EitherLoad):
             terms.append(f"8 * {type_bytes(element_in_dot(node))}")

@@ -6,17 +6,19 @@ A value that a product needs whole, such as a row's statistic, is worked out onc
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from kdsl.schedules import reducers
 from kdsl.schedules.contract import tallies
 from kdsl.schedules.contract.guards import guards_in
+from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.products import Product, products_in
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
 from kdsl.schedules.contract.tallies import Tally
 from kdsl.schedules.hazards import is_race_free
 from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
-from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
-from kdsl.schedules.segments import segments_of
+from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
+from kdsl.schedules.segments import over_all_rows, segments_of
 from kdsl.schedules.stages import group_into_stages, holding
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
@@ -107,23 +109,32 @@ class _Planner:
         """The equation, reading the node from scratch."""
         if node not in self.stored:
             _refuse_scores(node, user)
-            whole = _over_whole_ranges(node)
-            axes = as_indices(*(whole.get(index, index) for index in _in_order(node, user) if index in node.axes))
             element = node.element if isinstance(node, Cast) else _SCRATCH_TYPES.get(node.types)
             if element is None:
                 raise Missed(node, "it needs a value whose type depends on the call to be worked out first")
             origin = self._rewriter.origins.get(node)
             name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.scratch)}")
-            shape = tuple(reducers.points_in(axis, self._rewriter.prover) for axis in axes)
-            tensor = Tensor(name, element, shape, "scratch", condition=self._when(node))
-            self.scratch.append(tensor)
-            places = tuple(build.op("-", axis, axis.lo) for axis in axes)
-            ragged: dict[Index, Expr] = {index: ragged for ragged, index in whole.items()}
-            value = self._rewriter.substitute(node.value if isinstance(node, Cast) else node, whole)
-            jobs = self.jobs_for((Equation(tensor, places, value, axes, TRUE, False, (origin or user).span),))
+            domain = tuple(index for index in _in_order(node, user) if index in node.reach)
+            places = _places(node, domain)
+            self.scratch.append(Tensor(name, element, tuple(places.values()), "scratch", condition=self._when(node)))
+            value = node.value if isinstance(node, Cast) else node
+            equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
+            jobs = self.jobs_for((equation if products_in(node) else self._over_all_rows(equation),))
             self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
-            self.stored[node] = Load(tensor, tuple(self._rewriter.substitute(each, ragged) for each in places))
+            self.stored[node] = Load(equation.target, equation.subscripts)
         return self._rewriter.apply((user,), lambda _: self.stored[node], only={node})[0]
+
+    def _over_all_rows(self, equation: Equation) -> Equation:
+        """A launch of the general schedule that has no knobs needs a rectangular domain."""
+        for segments in filter(None, map(segments_of, equation.indices)):
+            if segments.batch in equation.value.axes:
+                return over_all_rows(equation, segments, self._rewriter)
+            whole: dict[Index, Expr] = {segments.rows: Index(segments.rows.name, ZERO, segments.total)}
+            unbatched = replace(
+                equation, indices=tuple(each for each in equation.indices if each is not segments.batch)
+            )
+            return map_equation(unbatched, partial(self._rewriter.substitute, changes=whole))
+        return equation
 
 
 def topmost(*roots: Expr) -> list[Reduce]:
@@ -137,6 +148,13 @@ def topmost(*roots: Expr) -> list[Reduce]:
             else:
                 pending += node.children[::-1]
     return found
+
+
+def has_product_as_result(equations: Equations) -> bool:
+    """Whether an equation uses a product outside any reducer, where a stream would not have it on the tensor cores."""
+    return any(
+        reducers.is_matrix_product(each) and not topmost(*each.children) for each in topmost(*expressions_of(equations))
+    )
 
 
 def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Equation) -> Roles:
@@ -194,7 +212,7 @@ def _refuse_scores(node: Expr, user: Equation) -> None:
     )
     for product in products_in(node):
         left, right = map(product.axes_of, product.factors)
-        if weighs_values or left & right:
+        if weighs_values or (left & right and not has_product_as_result((user,))):
             raise Missed(product, "another reducer needs it whole, for every batch, and so it would have to be stored")
 
 
@@ -202,15 +220,19 @@ def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
     return any(not index.reach.isdisjoint(roles.rows + roles.columns) for index in total.indices)
 
 
-def _over_whole_ranges(node: Expr) -> dict[Index, Index]:
-    """Scratch is rectangular, so a segment's rows give way to all the rows."""
-    whole = {}
-    for index in (index for index in axes_in_order(node) if index in node.axes and not index.is_rectangular):
-        segments = segments_of(index)
-        if segments is None or segments.batch in node.axes:
-            raise Missed(node, f"it needs a value for each '{index.name}' first, whose range the host does not know")
-        whole[index] = Index(index.name, ZERO, segments.total)
-    return whole
+def _places(node: Expr, domain: tuple[Index, ...]) -> dict[Expr, Expr]:
+    """The subscripts of its scratch, each with its dimension's size. A segment's row says which segment it is in."""
+    ragged = [index for index in domain if not index.is_rectangular]
+    segments = segments_of(ragged[0]) if len(ragged) == 1 else None
+    if ragged and segments is None:
+        raise Missed(node, f"it needs a value for each '{ragged[0].name}' first, whose range the host does not know")
+    places: dict[Expr, Expr] = {}
+    for index in domain:
+        if segments is not None and index is segments.rows:
+            places[index] = segments.total
+        elif segments is None or index is not segments.batch:
+            places[build.op("-", index, index.lo)] = points(index)
+    return places
 
 
 def _in_order(node: Expr, user: Equation) -> list[Index]:

@@ -70,7 +70,7 @@ def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
 
 
 def _derived(body: Contraction) -> tuple[Expr, ...]:
-    found: list[Expr] = [*body.partials]
+    found: list[Expr] = [*body.partials, *body.starts.values()]
     for dot in body.dots:
         found += [part for each in (dot.left, dot.right) for part in (each.value, each.live, each.kept)]
         found += dot.columns.members

@@ -6,6 +6,7 @@ import itertools
 from dataclasses import replace
 
 from kdsl.schedules.contract.arithmetic import flattened
+from kdsl.schedules.contract.chains import chained
 from kdsl.schedules.contract.copies import load_copy, store_copy
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.schedules.contract.guards import guards_in
@@ -28,22 +29,24 @@ _UNPROMOTED_TERMS = 128
 
 
 def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Rewriter) -> Contraction:
-    arranger = _Arranger(roles, settings, rewriter)
     guards = guards_in(equations)
     groups: dict[tuple[object, object, Expr], list[Reduce]] = {}
     for total in topmost(*expressions_of(equations)):
         needed = build.all_of(each for each in guards[total] if each.reach <= set(roles.batch) and not topmost(each))
         groups.setdefault((type(total), total.indices, needed), []).append(total)
-    loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in groups.items())
+    equations, starts = chained(equations, rewriter) if len(groups) == 2 else (equations, {})
+    arranger = _Arranger(roles, settings, rewriter, is_only_loop=len(groups) == 1)
+    ordered = sorted(groups.items(), key=lambda group: group[1][0] in starts)
+    loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in ordered)
     copies = tuple(map(arranger.store, equations))
-    return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings)
+    return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings, starts)
 
 
 class _Arranger:
-    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter) -> None:
+    def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter, is_only_loop: bool) -> None:
         self._roles, self._settings, self._rewriter = roles, settings, rewriter
         self._tags = itertools.count(_FIRST_TAG)
-        self._is_first = True
+        self._is_only_loop = is_only_loop
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
     def loop(self, totals: list[Reduce], needed: Expr) -> Sweep | Blocks:
@@ -69,9 +72,8 @@ class _Arranger:
 
     def _sweep(self, products: list[Product], needed: Expr, counters: frozenset[Index]) -> Sweep:
         axis, tile = Axis(products[0].indices), self._settings.depth
-        if not self._is_first and not axis.is_ragged:
+        if not self._is_only_loop and not axis.is_ragged:
             tile = f"max(fit({formula(axis.length)}, {tile}), 32)"
-        self._is_first = False
         alike: dict[object, list[Product]] = {}
         for product in products:
             left, right = self._sides(product)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -146,6 +146,7 @@ class Contraction:
     equations: tuple[Equation, ...]
     copies: tuple[Copy | None, ...]  # for each equation's store
     settings: Settings
+    starts: Mapping[Reduce, Expr]  # what a sum starts from, which takes in the sums of the loops before it
     partials: tuple[Load, ...] = ()  # for each sum, where a part of it goes
 
     @property
@@ -158,7 +159,8 @@ class Contraction:
 
     @property
     def totals(self) -> tuple[Reduce, ...]:
-        return tuple(total for loop in self.loops for total in loop.totals)
+        """The sums that the equations use."""
+        return tuple(total for loop in self.loops[len(self.starts) :] for total in loop.totals)
 
     @property
     def grains(self) -> tuple[Grain, ...]:
@@ -172,7 +174,7 @@ class Contraction:
     @property
     def has_pieces(self) -> bool:
         """Whether a tile's results may be worked out a few columns at a time."""
-        return not (self.has_blocks or self.tallies or any(map(self.may_hide_nan, self.dots)))
+        return not (self.has_blocks or self.starts or self.tallies or any(map(self.may_hide_nan, self.dots)))
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""

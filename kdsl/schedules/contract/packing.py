@@ -66,6 +66,14 @@ class Fields(Spread):
     bits: int
 
 
+def is_look_up(load: Load) -> bool:
+    """Whether it reads a table that has an entry for every value of a field."""
+    match load.subscripts, load.tensor.shape:
+        case (Fields() as code,), (Const(int(size)),):
+            return size >= 2**code.bits and not load.tensor.optional and not load.tensor.folded
+    return False
+
+
 class Packing:
     """Rewrites values along one tiled index, and collects the grains that they then need."""
 

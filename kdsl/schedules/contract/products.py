@@ -13,7 +13,7 @@ from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Rewriter, as_indices
 from kdsl.schedules.simplify import inside_range
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import TYPE_CLASSES
+from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
 from kdsl.semantics.expr import (
     F32,
     FALSE,
@@ -31,6 +31,7 @@ from kdsl.semantics.expr import (
     conjuncts,
     walk,
 )
+from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 
 _MOST_FACTORS = 16
@@ -64,6 +65,16 @@ def to_product(node: Expr, rewriter: Rewriter) -> Expr:
     for product in products_in(result) if result else ():
         rewriter.moved(node, product)
     return result or replace(node, kind="sum")
+
+
+def with_sum_inside(equation: Equation) -> Equation:
+    """A `+=` adds up over the indices that its target does not depend on, and that part needs no atomics."""
+    kept = frozenset().union(*(each.reach for each in (*equation.subscripts, equation.predicate)))
+    summed = tuple(index for index in equation.indices if index not in kept)
+    if not equation.accumulates or not summed or equation.value.types != F32:
+        return equation
+    indices = tuple(index for index in equation.indices if index in kept)
+    return replace(equation, value=Reduce("sum", summed, TRUE, equation.value), indices=indices)
 
 
 def _choice_of_precision(node: Select) -> Expr:
@@ -183,7 +194,7 @@ def _factors(body: Expr) -> list[Expr]:
         match node := pending.pop():
             case Op("*", (a, b)):
                 pending += [b, a]
-            case Op("float", (Op("*", (a, b)),)) if stored(a) and stored(b):
+            case Op("float", (Op("*", (a, b)),)) if _is_byte(a) and _is_byte(b):
                 pending += [build.as_float(b), build.as_float(a)]
             case Op("/", (a, b)) if not (isinstance(a, Const) or a.axes <= b.axes):
                 pending += [build.op("/", ONE, b), a]
@@ -192,6 +203,10 @@ def _factors(body: Expr) -> list[Expr]:
             case _:
                 found.append(node)
     return found + pending
+
+
+def _is_byte(factor: Expr) -> bool:
+    return all(DTYPES[choice].size == 1 for choice in element_in_dot(factor).choices)
 
 
 def _is_i8_or_float(factor: Expr) -> bool:

@@ -9,7 +9,7 @@ from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
 from kdsl.schedules.contract.tails import HAS_TAIL, can_have_tail
-from kdsl.schedules.formulas import formula, knob_name, operand, times
+from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
 from kdsl.semantics.expr import Load, walk
@@ -65,17 +65,17 @@ class Space:
     def terms(self) -> dict[str, Formula]:
         body, s, p = self.body, self.body.settings, self.prefix
         first = body.loops[0]
-        length = times(footprint.likely_length(index, body) for index in body.sweeps[0].axis.members)
-        steps = (
-            footprint.likely_length(first.index, body) if isinstance(first, Blocks) else f"cdiv({length}, {s.depth})"
-        )
+        lengths = (times(footprint.likely_length(i, body) for i in each.axis.members) for each in body.sweeps)
+        steps = f"cdiv({p}.length, {s.depth})"
+        steps = footprint.likely_length(first.index, body) if isinstance(first, Blocks) else steps
         pipeline = f"{s.stages} * {p}.stage_bytes + {p}.other_bytes"
         return {
             f"{p}.height": times(footprint.likely_length(index, body) for index in body.rows.members),
             f"{p}.width": formula(body.columns.length),
-            f"{p}.length": length,
+            f"{p}.length": largest(lengths),
             f"{p}.batches": times(operand(points(index)) for index in body.batch),
             f"{p}.bytes": footprint.widest_operand(body),
+            f"{p}.needs_work": footprint.needs_work(body),
             f"{p}.accumulators": footprint.accumulators(body),
             f"{p}.registers": f"{p}.accumulators * {s.rows} * {s.columns} // ({s.warps} * gpu.warp_size)",
             f"{p}.tiles": footprint.tile_count(body, s.rows, s.columns),
@@ -98,15 +98,26 @@ class Space:
         is_crowded = f"{s.split} * {p}.tiles > gpu.sms"
         # Two programs on a multiprocessor hide each other's waits, where registers allow two.
         is_paired = f"{is_crowded} and {s.warps} < 8 and {s.rows} > 32"
-        room = f"gpu.shared_bytes // (2 if {is_paired} else 1) - {p}.other_bytes - {_HEADROOM} * {s.resident}"
-        most_stages = "3" if self._is_packed else f"(8 if {s.rows} > 32 else 4)"
-        is_light = body.is_flat and len(body.copies) == 1 and all(body.copies) and not footprint.loads_whole_tiles(body)
+        headroom = f"({_HEADROOM} if {s.resident} and ({footprint.loads_for_results(body)}) else 0)"
+        room = f"gpu.shared_bytes // (2 if {is_paired} else 1) - {p}.other_bytes - {headroom}"
+        most_stages = f"(8 if {s.rows} > 32 and not ({is_crowded}) else 4)"
+        if self._is_packed:
+            most_stages = "6" if body.has_blocks else "3"
+        is_heavy = f"{held} * max({p}.bytes // 2, 1) > 16384"
+        is_alone = f"{p}.accumulators * {s.rows} * {s.columns} > 16384 and not ({is_crowded})"
+        is_light = (
+            body.is_flat
+            and is_as_loaded(body.dots[0].left.value)
+            and len(body.copies) == 1
+            and all(body.copies)
+            and not footprint.loads_whole_tiles(body)
+        )
         return {
             "rows": f"max(fit({p}.height, {64 if body.has_blocks else 128}), 16)",
             "columns": f"max(fit({p}.width, {self._default_width(stacked)}), 16)",
             "depth": f"max(fit({p}.length, {self._default_depth(elements)}), {self._least_depth})",
             "split": self._default_split if body.partials else "1",
-            "warps": f"8 if {held} * max({p}.bytes // 2, 1) > 16384 else 4",
+            "warps": f"8 if {is_heavy} or {is_alone} else 4",
             "tma": f"gpu.tma and {s.rows} > 32" if self._has_copies else "False",
             "swap": f"gpu.capability == 90 and {times([s.columns, str(stacked)])} >= 64 and {self._is_swap_quicker}",
             "resident": f"1 if {is_crowded} and {s.tma} and {s.warps} == 8 else 0" if is_light else "0",
@@ -118,7 +129,8 @@ class Space:
     def _default_width(self, stacked: int) -> Formula:
         """As wide as registers allow, while there is still about a tile for each multiprocessor."""
         s, p = self.body.settings, self.prefix
-        room = f"(32768 if gpu.shared_bytes > 160000 else 16384) // ({p}.accumulators * {s.rows})"
+        elements = f"(32768 if gpu.shared_bytes > 160000 and not {p}.needs_work else 16384)"
+        room = f"max({elements} // ({p}.accumulators * {s.rows}), 32)"
         filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
             for_few_rows = 128 if self._is_plainly_packed else 64
@@ -234,6 +246,9 @@ class Space:
         """Hopper's dot needs 64 rows on its first side, which alone may come from registers."""
         dot, rows = self.body.dots[0], self.body.settings.rows
         if not is_as_loaded(dot.right.value):
-            return f"{rows} >= 64"
+            return f"{rows} >= 64" if self._is_packed and self._is_plainly_packed else "True"
         left, right = (type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
-        return f"{rows} < 64" if left == right else f"({rows} >= 64 if {right} < {left} else {rows} < 64)"
+        if left != right:
+            return f"({rows} >= 64 if {right} < {left} else {rows} < 64)"
+        flipped = (" or ".join(copy.flipped for _, copy in each.copies) or "False" for each in (dot.right, dot.left))
+        return "({} < 64 or {} == 4 and ({}) and not ({}))".format(rows, left, *flipped)
