@@ -45,8 +45,8 @@ class TileValues(Values):
         """In its own type, with a lane for each point of the indices too, and 0 where it is masked."""
         if isinstance(node, Load) and is_look_up(node) and live is TRUE and not indices:
             pointer = self._parameters.pointer(node.tensor)
-            address = f"{pointer.name} + {self.variable(node.subscripts[0])} * {pointer.strides[0]}"
-            return call("kp.look_up", address, self.native)
+            entries = f"{pointer.name} + {self.variable(node.subscripts[0])} * {pointer.strides[0]}"
+            return call("kp.look_up", entries, self.native)
         indices = {*indices, *node.reach, *live.reach}
         if isinstance(node, Load):
             address, mask = self.memory.access(node.tensor, node.subscripts, indices, live)

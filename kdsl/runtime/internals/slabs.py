@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 _copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 ROWS, WIDTH = gl.constexpr(64), gl.constexpr(128)
 LAYOUT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
@@ -133,4 +134,4 @@ def _coordinates(at: gl.tuple) -> Any:
 
 @gluon.jit
 def _as_block(tile: gl.base_value, descriptor: tma.tensor_descriptor) -> Any:
-    return tile._reinterpret(descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+    return _reinterpret(tile, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)

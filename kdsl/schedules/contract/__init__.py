@@ -17,7 +17,6 @@ from kdsl.schedules.formulas import formula
 from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant
-from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Reduce, walk

@@ -74,7 +74,7 @@ def _loads_for_results(body: Contraction) -> list[Load]:
 
 
 def needs_work(body: Contraction) -> Formula:
-    """Whether the right factor passes through registers, so that the tensor cores wait unless another program feeds them."""
+    """Whether the right factor passes through registers, so that one program cannot keep the tensor cores busy."""
     left, right = body.dots[-1].left, body.dots[-1].right
     if not is_as_loaded(right.value) or right.kept is not TRUE:
         return "True"

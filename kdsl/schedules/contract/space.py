@@ -19,6 +19,7 @@ _DEPTHS = (16, 32, 64, 128, 256, 512)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _GRIDS = ("tiles", "persistent", "paired")
 _SPARE_BYTES = 2048  # of shared memory, for barriers and small loads
+_IS_ROOMY = "gpu.shared_bytes > 160000"
 _HEADROOM = 16384  # that a default leaves for a tile's results to change layout in, while the next tile loads
 
 
@@ -97,13 +98,13 @@ class Space:
         held = times([str(footprint.held_tiles(body)), s.rows, s.columns])
         is_crowded = f"{s.split} * {p}.tiles > gpu.sms"
         # Two programs on a multiprocessor hide each other's waits, where registers allow two.
-        is_paired = f"{is_crowded} and {s.warps} < 8 and {s.rows} > 32"
+        is_paired = f"{_IS_ROOMY} and {is_crowded} and {s.warps} < 8 and {s.rows} > 32"
         headroom = f"({_HEADROOM} if {s.resident} and ({footprint.loads_for_results(body)}) else 0)"
         room = f"gpu.shared_bytes // (2 if {is_paired} else 1) - {p}.other_bytes - {headroom}"
         most_stages = f"(8 if {s.rows} > 32 and not ({is_crowded}) else 4)"
         if self._is_packed:
             most_stages = "6" if body.has_blocks else "3"
-        is_heavy = f"{held} * max({p}.bytes // 2, 1) > 16384"
+        is_heavy = f"{held} * max({p}.bytes // 2, 1) > (16384 if {_IS_ROOMY} else 8192)"
         is_alone = f"{p}.accumulators * {s.rows} * {s.columns} > 16384 and not ({is_crowded})"
         is_light = (
             body.is_flat
@@ -129,7 +130,7 @@ class Space:
     def _default_width(self, stacked: int) -> Formula:
         """As wide as registers allow, while there is still about a tile for each multiprocessor."""
         s, p = self.body.settings, self.prefix
-        elements = f"(32768 if gpu.shared_bytes > 160000 and not {p}.needs_work else 16384)"
+        elements = f"(32768 if {_IS_ROOMY} and not {p}.needs_work else 16384)"
         room = f"max({elements} // ({p}.accumulators * {s.rows}), 32)"
         filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
@@ -141,7 +142,8 @@ class Space:
     def _default_depth(self, elements: Formula) -> Formula:
         s, p = self.body.settings, self.prefix
         if self._is_packed:
-            return f"{256 if self._is_plainly_packed else 128} if {s.rows} <= 32 else 64"
+            deepest = 256 if self._is_plainly_packed else 128
+            return f"({deepest} if {_IS_ROOMY} else 128) if {s.rows} <= 32 else 64"
         deep = f"(256 if {s.columns} > 32 or {s.rows} > 32 or {elements} > {s.rows} * {s.columns} else 512)"
         return f"(128 if {elements} >= 8192 or {p}.bytes > 2 else {deep}) // {p}.bytes"
 
