@@ -105,6 +105,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",

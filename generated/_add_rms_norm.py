@@ -262,6 +262,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -322,6 +323,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -364,6 +366,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",

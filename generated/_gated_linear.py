@@ -32,12 +32,12 @@ def gated_linear(
     return KERNEL((x, w, y), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
 def gated_linear_product(
     x_ptr, w_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1,
     partial_stride_2, partial_stride_3,
-    n_tiles, m_tiles, M, N, K,
+    n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
@@ -52,7 +52,7 @@ def gated_linear_product(
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
         m_start = m_tile * BLOCK_M
-        n_start = n_tile * BLOCK_N
+        n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
@@ -101,7 +101,7 @@ def gated_linear_product(
                 value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
 
                 # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-                y = (total * tl.sigmoid(total) if act == "silu" else value_2) * total_2
+                y = (total * kp.sigmoid(total) if act == "silu" else value_2) * total_2
                 y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
                 if y_desc is None:
                     tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
@@ -141,7 +141,7 @@ def gated_linear_product_merge(
     value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-    y = (total * tl.sigmoid(total) if act == "silu" else value_2) * total_2
+    y = (total * kp.sigmoid(total) if act == "silu" else value_2) * total_2
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
     tl.store(y_ptrs, y.to(T), m_mask & n_mask)
 
@@ -149,7 +149,7 @@ def gated_linear_product_merge(
 KERNEL = runtime.Kernel(
     format=1,
     name="gated_linear",
-    code="17a5bfa8ab56",
+    code="77d4888d22a9",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -173,16 +173,17 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
-                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.m), (128 if tile.m > 64 else 64 if tile.m > 32 else 32), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (128 if tile.m > 64 else 64 if tile.m > 32 else 32), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n * 2 >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n * 2 > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
-                runtime.Knob("warps", (2, 4, 8), "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("warps", (2, 4, 8), "8 if 2 * tile.m * tile.n * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.m * tile.n > 16384 and not (split.k * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n * 2 >= 64 and tile.m < 64 else 'no'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n * 2 >= 64 and (tile.m < 64 or 2 == 4 and (False) and not (launch.tma and (folded2.x == 1))) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.m > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -194,15 +195,23 @@ KERNEL = runtime.Kernel(
                 ("launch.length", "K"),
                 ("launch.batches", "1"),
                 ("launch.bytes", "2"),
+                ("launch.needs_work", "False"),
                 ("launch.accumulators", "2"),
                 ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.first_tile", "0"),
+                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
                 ("launch.stage_bytes", "max((tile.m * 8 * 2 + 2 * tile.n * 8 * 2) * tile.k // 8, 1)"),
                 ("launch.staging_bytes", "0"),
                 ("launch.result_bytes", "(2) * tile.m * tile.n // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
+                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
+                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
+                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
+                ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 2 + 2 * (tile.n // 2) * 8 * 2) * tile.k // 8, 1), 8)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -210,6 +219,7 @@ KERNEL = runtime.Kernel(
                 "tile.k >= max(16, 32 // launch.bytes)",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
+                "not config.tail == 'halved' or (split.k == 1 and tile.n >= 64)",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -226,6 +236,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.k == 1 and tile.m * tile.n >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
+                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64",
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
             ),
             scratch=(
@@ -234,13 +245,14 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     gated_linear_product,
-                    programs="min(split.k * launch.tiles, launch.resident * gpu.sms if launch.resident else split.k * launch.tiles)",
+                    programs="min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
+                        "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "N", "K",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
                         "divides(tile.n, N)", "tile.k", "divides(tile.k, K)",
@@ -258,8 +270,33 @@ KERNEL = runtime.Kernel(
                     ),
                 ),
                 runtime.Launch(
+                    gated_linear_product,
+                    programs="(launch.row_tiles * launch.tail_tiles) if config.tail == 'halved' else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "w", "y", "partial"),
+                    scalars=(),
+                    values=(
+                        "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "N", "K",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "tile.m", "(tile.n // 2)", "split.k", "config.group", "launch.swap",
+                        "divides((tile.n // 2), N)", "tile.k", "divides(tile.k, K)",
+                        "launch.tma and (folded2.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "launch.tail_stages", "0 > 0 and split.k == 1", "1", "act", "dtype(T)", "0 > 0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("x", "launch.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(tile.k if (folded2.x == 1) else tile.m)", "(tile.m if (folded2.x == 1) else tile.k)"), "0"),
+                        runtime.Descriptor("w", "launch.tma and aligned.w and stride1.w == 1 and K > 0 and describable(2, N * stride2.w, bytes.w) and describable(N, stride2.w, bytes.w)", ("2", "N", "K"), ("N * stride2.w", "stride2.w", "stride1.w"), ("2", "(tile.n // 2)", "tile.k"), "0"),
+                        runtime.Descriptor("y", "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0 and describable(M, folded2.y, bytes.y)", ("M", "N"), ("folded2.y", "stride1.y"), ("tile.m", "(tile.n // 2) // 1"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages"),
+                    ),
+                ),
+                runtime.Launch(
                     gated_linear_product_merge,
-                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0)",
+                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(N, fit(launch.width, 128))) if split.k > 1 else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("y", "partial"),

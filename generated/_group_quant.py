@@ -288,6 +288,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.i)) <= 65536",
@@ -371,6 +372,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -415,6 +417,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",

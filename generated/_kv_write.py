@@ -277,6 +277,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
+                ("invariance.batch", "N + G + P + S"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -335,6 +336,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
+                ("invariance.batch", "N + G + P + S"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -382,6 +384,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
+                ("invariance.batch", "N + G + P + S"),
             ),
             legal=(
                 "launch.elements <= 65536",

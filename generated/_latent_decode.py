@@ -502,6 +502,7 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2 - (max(next_power_of_2(E), 16) * 2 if max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16)) else 0)"),
+                ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "tile.h * max(stream.width, tile.j) <= 65536",
@@ -577,8 +578,8 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("static", "dynamic"), "'static'"),
-                runtime.Knob("group", (1, 8, 64, 512), "1 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob("grid", ("static", "dynamic"), "'static' if tiles(H, 128) * tiles(B, 1) <= 2 * gpu.sms else 'dynamic'", is_fragile=True),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -588,6 +589,7 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -639,6 +641,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.h * tile.d, tile.j * tile.h * tile.e)"),
+                ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -36,12 +36,12 @@ def linear_input_gradient(
     return KERNEL((dy, x, w, bias, dx), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
 def linear_input_gradient_product_early(
     dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_0_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, partial1_stride_0,
     partial1_stride_1, partial1_stride_2, partial1_stride_3, early_0_stride_0, early_0_stride_1,
-    n_tiles, m_tiles, M, N, K,
+    n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_C: tl.constexpr, EVEN_C: tl.constexpr,
     X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
@@ -57,7 +57,7 @@ def linear_input_gradient_product_early(
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
         m_start = m_tile * BLOCK_M
-        n_start = n_tile * BLOCK_N
+        n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
@@ -103,7 +103,7 @@ def linear_input_gradient_product_early(
                 z = total + bias if HAS_BIAS else total
 
                 # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-                value = tl.sigmoid(z)
+                value = kp.sigmoid(z)
 
                 # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
                 value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
@@ -160,7 +160,7 @@ def linear_input_gradient_product_merge(
     z = total + bias if HAS_BIAS else total
 
     # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-    value = tl.sigmoid(z)
+    value = kp.sigmoid(z)
 
     # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
     value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
@@ -182,12 +182,12 @@ def linear_input_gradient_product_merge(
         tl.store(early_0_ptr + m * early_0_stride_0 + n * early_0_stride_1, early_0.to(T), m_mask & n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "k_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["M", "k_tiles", "first_k_tile", "m_tiles"])
 def linear_input_gradient_product(
     dy_ptr, w_ptr, dx_ptr, early_0_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, early_0_stride_0, early_0_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    k_tiles, m_tiles, M, K, N,
+    k_tiles, first_k_tile, m_tiles, M, K, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr, EARLY_0_FLIPPED: tl.constexpr,
@@ -203,7 +203,7 @@ def linear_input_gradient_product(
         matrix, m_tile, k_tile = kp.place(tile, m_tiles, k_tiles, GROUP)
         part = matrix % SPLIT
         m_start = m_tile * BLOCK_M
-        k_start = k_tile * BLOCK_K
+        k_start = (first_k_tile + k_tile) * BLOCK_K
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
@@ -277,7 +277,7 @@ def linear_input_gradient_product_merge_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear_input_gradient",
-    code="2ad9fe445eb3",
+    code="04698c709e2f",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -304,16 +304,17 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
-                runtime.Knob("tile.k", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.m), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
+                runtime.Knob("tile.k", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.k >= 8192 or launch.bytes > 2 else (256 if tile.k > 32 or tile.m > 32 or tile.m * tile.k > tile.m * tile.k else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.n", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.k * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.m * tile.k > 16384 and not (split.n * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.m < 64 else 'no'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.m < 64 or bytes_of(T) == 4 and (launch.tma and (stride1.w == 1)) and not (launch.tma and (act == 'identity') and (folded2.dy == 1) or launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.n * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.m > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.n * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.n * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64 and tile.k >= 64 and tile.m * tile.k * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -329,40 +330,52 @@ KERNEL = runtime.Kernel(
                 ("launch1.length", "K"),
                 ("launch1.batches", "1"),
                 ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
                 ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 ("launch1.registers", "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)"),
                 ("launch1.tiles", "tiles(M, launch1.rows) * tiles(N, launch1.columns)"),
-                ("launch1.steps", "cdiv(K, launch1.depth)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
                 ("launch1.stage_bytes", "max((launch1.rows * 8 * bytes_of(T) + launch1.columns * 8 * bytes_of(T)) * launch1.depth // 8, 1)"),
                 ("launch1.staging_bytes", "(launch1.rows * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T)) + launch1.columns * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T))) * launch1.depth // 8"),
                 ("launch1.result_bytes", "(bytes_of(T)) * launch1.rows * launch1.columns // launch1.pieces"),
                 ("launch1.other_bytes", "launch1.staging_bytes + 2048 + (launch1.result_bytes if launch1.resident else 0)"),
                 ("launch1.shared_bytes", "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)"),
                 ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
-                ("launch1.columns", "max(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch1.accumulators * launch1.rows), (256 if launch1.rows > 64 else 128 if launch1.rows > 32 else 64), max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"),
+                ("launch1.columns", "max(fit(launch1.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch1.needs_work else 16384) // (launch1.accumulators * launch1.rows), 32), (256 if launch1.rows > 64 else 128 if launch1.rows > 32 else 64), max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"),
                 ("launch1.depth", "max(fit(launch1.length, (128 if launch1.rows * launch1.columns >= 8192 or launch1.bytes > 2 else (256 if launch1.columns > 32 or launch1.rows > 32 or launch1.rows * launch1.columns > launch1.rows * launch1.columns else 512)) // launch1.bytes), max(16, 32 // launch1.bytes))"),
                 ("launch1.split", "fit(launch1.steps // 4, min(gpu.sms // max(launch1.tiles, 1), 64))"),
-                ("launch1.warps", "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) > 16384 else 4"),
+                ("launch1.warps", "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch1.accumulators * launch1.rows * launch1.columns > 16384 and not (launch1.split * launch1.tiles > gpu.sms) else 4"),
                 ("launch1.tma", "gpu.tma and launch1.rows > 32"),
-                ("launch1.swap", "gpu.capability == 90 and launch1.columns >= 64 and launch1.rows < 64"),
+                ("launch1.swap", "gpu.capability == 90 and launch1.columns >= 64 and (launch1.rows < 64 or bytes_of(T) == 4 and (launch1.tma and (stride2.w == 1)) and not (launch1.tma and (folded2.x == 1)))"),
                 ("launch1.resident", "0"),
                 ("launch1.pieces", "2 if launch1.resident and launch1.columns > 128 else 1"),
-                ("launch1.stages", "max(min((gpu.shared_bytes // (2 if launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and launch1.rows > 32 else 1) - launch1.other_bytes - 16384 * launch1.resident) // launch1.stage_bytes, (8 if launch1.rows > 32 else 4), launch1.steps + 1), 1)"),
+                ("launch1.stages", "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident and (True) else 0)) // launch1.stage_bytes, (8 if launch1.rows > 32 and not (launch1.split * launch1.tiles > gpu.sms) else 4), launch1.steps + 1), 1)"),
                 ("launch1.group", "8"),
                 ("launch.height", "M"),
                 ("launch.width", "K"),
                 ("launch.length", "N"),
                 ("launch.batches", "1"),
                 ("launch.bytes", "bytes_of(T)"),
+                ("launch.needs_work", "False"),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 ("launch.registers", "launch.accumulators * tile.m * tile.k // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(N, tile.n)"),
+                ("launch.steps", "cdiv(launch.length, tile.n)"),
+                ("launch.first_tile", "0"),
+                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
                 ("launch.stage_bytes", "max((tile.m * 8 * bytes_of(T) + tile.k * 8 * bytes_of(T)) * tile.n // 8, 1)"),
                 ("launch.staging_bytes", "(tile.m * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T)) + tile.k * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T))) * tile.n // 8"),
                 ("launch.result_bytes", "(bytes_of(T)) * tile.m * tile.k // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
+                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
+                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
+                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
+                ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * bytes_of(T) + (tile.k // 2) * 8 * bytes_of(T)) * tile.n // 8, 1), 8)"),
+                ("invariance.follows_sizes", "act != 'identity'"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -370,6 +383,7 @@ KERNEL = runtime.Kernel(
                 "tile.n >= max(16, 32 // launch.bytes)",
                 "gpu.tma or not launch.tma",
                 "tile.k >= 16 * config.pieces",
+                "not config.tail == 'halved' or (split.n == 1 and tile.k >= 64)",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -386,6 +400,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.n == 1 and tile.m * tile.k >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
+                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64 and tile.k >= 64",
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
             ),
             scratch=(
@@ -396,14 +411,14 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     linear_input_gradient_product_early,
-                    programs="(min(launch1.split * launch1.tiles, launch1.resident * gpu.sms if launch1.resident else launch1.split * launch1.tiles)) if (act != 'identity') else 0",
+                    programs="(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident * gpu.sms if launch1.resident else launch1.split * tiles(M, launch1.rows) * launch1.column_tiles)) if (act != 'identity') else 0",
                     warps="launch1.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "bias", "partial1", "early_0"),
                     scalars=(),
                     values=(
-                        "tiles(N, launch1.columns)", "tiles(M, launch1.rows)", "M", "N", "K",
-                        "dtype(call.int)",
+                        "launch1.column_tiles", "launch1.first_tile", "tiles(M, launch1.rows)", "M",
+                        "N", "K", "dtype(call.int)",
                         "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
                         "launch1.rows", "launch1.columns", "launch1.split", "launch1.group",
                         "launch1.swap", "divides(launch1.columns, N)", "launch1.depth",
@@ -424,7 +439,7 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     linear_input_gradient_product_merge,
-                    programs="((tiles(M, fit(launch1.height, 4 if launch1.height <= 64 else 16)) * tiles(N, fit(launch1.width, 128)) if launch1.split > 1 else 0)) if (act != 'identity') else 0",
+                    programs="(tiles(M, fit(launch1.height, 4 if launch1.height <= 64 else 16)) * tiles(N, fit(launch1.width, 128))) if launch1.split > 1 and (act != 'identity') else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "bias", "partial1", "early_0"),
@@ -440,13 +455,14 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     linear_input_gradient_product,
-                    programs="min(split.n * launch.tiles, launch.resident * gpu.sms if launch.resident else split.n * launch.tiles)",
+                    programs="min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "w", "dx", "early_0", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(K, tile.k)", "tiles(M, tile.m)", "M", "K", "N", "dtype(call.int)",
+                        "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "K", "N",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "tile.m", "tile.k", "split.n", "config.group", "launch.swap",
                         "divides(tile.k, K)", "tile.n", "divides(tile.n, N)", "act",
@@ -467,8 +483,36 @@ KERNEL = runtime.Kernel(
                     ),
                 ),
                 runtime.Launch(
+                    linear_input_gradient_product,
+                    programs="(launch.row_tiles * launch.tail_tiles) if config.tail == 'halved' else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "w", "dx", "early_0", "partial"),
+                    scalars=(),
+                    values=(
+                        "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "K", "N",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
+                        "tile.m", "(tile.k // 2)", "split.n", "config.group", "launch.swap",
+                        "divides((tile.k // 2), K)", "tile.n", "divides(tile.n, N)", "act",
+                        "launch.tma and (act == 'identity') and (folded2.dy == 1)", "act != 'identity'",
+                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
+                        "launch.tma and (stride1.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "launch.tail_stages", "0 > 0 and split.n == 1", "1", "dtype(T)", "0 > 0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("dy", "launch.tma and (act == 'identity') and aligned.dy and (folded2.dy if (folded2.dy == 1) else stride1.dy) == 1 and (M if (folded2.dy == 1) else N) > 0 and describable((N if (folded2.dy == 1) else M), (stride1.dy if (folded2.dy == 1) else folded2.dy), bytes.dy)", ("(N if (folded2.dy == 1) else M)", "(M if (folded2.dy == 1) else N)"), ("(stride1.dy if (folded2.dy == 1) else folded2.dy)", "(folded2.dy if (folded2.dy == 1) else stride1.dy)"), ("(tile.n if (folded2.dy == 1) else tile.m)", "(tile.m if (folded2.dy == 1) else tile.n)"), "0"),
+                        runtime.Descriptor("early_0", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early_0 and (stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0) == 1 and (M if (stride2.early_0 == 1) else N) > 0 and describable((N if (stride2.early_0 == 1) else M), (stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0), bytes.early_0)", ("(N if (stride2.early_0 == 1) else M)", "(M if (stride2.early_0 == 1) else N)"), ("(stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0)", "(stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0)"), ("(tile.n if (stride2.early_0 == 1) else tile.m)", "(tile.m if (stride2.early_0 == 1) else tile.n)"), "0"),
+                        runtime.Descriptor("w", "launch.tma and aligned.w and (stride1.w if (stride1.w == 1) else stride2.w) == 1 and (K if (stride1.w == 1) else N) > 0 and describable((N if (stride1.w == 1) else K), (stride2.w if (stride1.w == 1) else stride1.w), bytes.w)", ("(N if (stride1.w == 1) else K)", "(K if (stride1.w == 1) else N)"), ("(stride2.w if (stride1.w == 1) else stride1.w)", "(stride1.w if (stride1.w == 1) else stride2.w)"), ("(tile.n if (stride1.w == 1) else (tile.k // 2))", "((tile.k // 2) if (stride1.w == 1) else tile.n)"), "0"),
+                        runtime.Descriptor("dx", "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)", ("M", "K"), ("folded2.dx", "stride1.dx"), ("tile.m", "(tile.k // 2) // 1"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages"),
+                    ),
+                ),
+                runtime.Launch(
                     linear_input_gradient_product_merge_2,
-                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(K, fit(launch.width, 128)) if split.n > 1 else 0)",
+                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(K, fit(launch.width, 128))) if split.n > 1 else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dx", "partial"),

@@ -38,12 +38,12 @@ def linear_weight_gradient(
     return KERNEL((dy, x, w, bias, dw, dbias), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "m_tiles", "n_tiles"])
+@triton.jit(do_not_specialize=["M", "m_tiles", "first_m_tile", "n_tiles"])
 def linear_weight_gradient_product_early(
     dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_0_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, partial1_stride_0,
     partial1_stride_1, partial1_stride_2, partial1_stride_3, early_0_stride_0, early_0_stride_1,
-    m_tiles, n_tiles, N, M, K,
+    m_tiles, first_m_tile, n_tiles, N, M, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_C: tl.constexpr, EVEN_C: tl.constexpr,
     W_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
@@ -59,7 +59,7 @@ def linear_weight_gradient_product_early(
         matrix, n_tile, m_tile = kp.place(tile, n_tiles, m_tiles, GROUP)
         part = matrix % SPLIT
         n_start = n_tile * BLOCK_N
-        m_start = m_tile * BLOCK_M
+        m_start = (first_m_tile + m_tile) * BLOCK_M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = n < N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -105,7 +105,7 @@ def linear_weight_gradient_product_early(
                 z = total + bias if HAS_BIAS else total
 
                 # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-                value = tl.sigmoid(z)
+                value = kp.sigmoid(z)
 
                 # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
                 value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
@@ -162,7 +162,7 @@ def linear_weight_gradient_product_merge(
     z = total + bias if HAS_BIAS else total
 
     # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-    value = tl.sigmoid(z)
+    value = kp.sigmoid(z)
 
     # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
     value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
@@ -184,12 +184,12 @@ def linear_weight_gradient_product_merge(
         tl.store(early_0_ptr + n * early_0_stride_0 + m * early_0_stride_1, early_0.to(T), n_mask & m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "k_tiles", "n_tiles"])
+@triton.jit(do_not_specialize=["M", "k_tiles", "first_k_tile", "n_tiles"])
 def linear_weight_gradient_product(
     dy_ptr, x_ptr, dw_ptr, early_0_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1, early_0_stride_0, early_0_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    k_tiles, n_tiles, N, K, M,
+    k_tiles, first_k_tile, n_tiles, N, K, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_M: tl.constexpr,
     EVEN_M: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr,
@@ -205,7 +205,7 @@ def linear_weight_gradient_product(
         matrix, n_tile, k_tile = kp.place(tile, n_tiles, k_tiles, GROUP)
         part = matrix % SPLIT
         n_start = n_tile * BLOCK_N
-        k_start = k_tile * BLOCK_K
+        k_start = (first_k_tile + k_tile) * BLOCK_K
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = (n < N) | EVEN_N
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[:, None]
@@ -316,7 +316,7 @@ def linear_weight_gradient_product_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear_weight_gradient",
-    code="8860e2af19c6",
+    code="5b45148f4bad",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -344,16 +344,17 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
-                runtime.Knob("tile.k", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.n), (256 if tile.n > 64 else 128 if tile.n > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.n > 64 else 32))), 16)"),
+                runtime.Knob("tile.k", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch.needs_work else 16384) // (launch.accumulators * tile.n), 32), (256 if tile.n > 64 else 128 if tile.n > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.n > 64 else 32))), 16)"),
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.n * tile.k >= 8192 or launch.bytes > 2 else (256 if tile.k > 32 or tile.n > 32 or tile.n * tile.k > tile.n * tile.k else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.m", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.n * tile.k * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("warps", (2, 4, 8), "8 if tile.n * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.n * tile.k > 16384 and not (split.m * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.n > 32 else 'pointers'"),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and tile.n < 64 else 'no'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.n < 64 or bytes_of(T) == 4 and (launch.tma and (stride1.x == 1)) and not (launch.tma and (act == 'identity') and (stride1.dy == 1) or launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.m * launch.tiles > gpu.sms and config.warps < 8 and tile.n > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.n > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.m * launch.tiles > gpu.sms and config.warps < 8 and tile.n > 32 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.n > 32 and not (split.m * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= 64 and tile.n * tile.k * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -369,40 +370,52 @@ KERNEL = runtime.Kernel(
                 ("launch1.length", "K"),
                 ("launch1.batches", "1"),
                 ("launch1.bytes", "bytes_of(T)"),
+                ("launch1.needs_work", "False"),
                 ("launch1.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 ("launch1.registers", "launch1.accumulators * launch1.rows * launch1.columns // (launch1.warps * gpu.warp_size)"),
                 ("launch1.tiles", "tiles(N, launch1.rows) * tiles(M, launch1.columns)"),
-                ("launch1.steps", "cdiv(K, launch1.depth)"),
+                ("launch1.steps", "cdiv(launch1.length, launch1.depth)"),
+                ("launch1.first_tile", "0"),
+                ("launch1.column_tiles", "tiles(launch1.width, launch1.columns)"),
                 ("launch1.stage_bytes", "max((launch1.rows * 8 * bytes_of(T) + launch1.columns * 8 * bytes_of(T)) * launch1.depth // 8, 1)"),
                 ("launch1.staging_bytes", "(launch1.rows * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T)) + launch1.columns * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T))) * launch1.depth // 8"),
                 ("launch1.result_bytes", "(bytes_of(T)) * launch1.rows * launch1.columns // launch1.pieces"),
                 ("launch1.other_bytes", "launch1.staging_bytes + 2048 + (launch1.result_bytes if launch1.resident else 0)"),
                 ("launch1.shared_bytes", "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)"),
                 ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
-                ("launch1.columns", "max(fit(launch1.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch1.accumulators * launch1.rows), (256 if launch1.rows > 64 else 128 if launch1.rows > 32 else 64), max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"),
+                ("launch1.columns", "max(fit(launch1.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch1.needs_work else 16384) // (launch1.accumulators * launch1.rows), 32), (256 if launch1.rows > 64 else 128 if launch1.rows > 32 else 64), max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"),
                 ("launch1.depth", "max(fit(launch1.length, (128 if launch1.rows * launch1.columns >= 8192 or launch1.bytes > 2 else (256 if launch1.columns > 32 or launch1.rows > 32 or launch1.rows * launch1.columns > launch1.rows * launch1.columns else 512)) // launch1.bytes), max(16, 32 // launch1.bytes))"),
                 ("launch1.split", "fit(launch1.steps // 4, min(gpu.sms // max(launch1.tiles, 1), 64))"),
-                ("launch1.warps", "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) > 16384 else 4"),
+                ("launch1.warps", "8 if launch1.rows * launch1.columns * max(launch1.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch1.accumulators * launch1.rows * launch1.columns > 16384 and not (launch1.split * launch1.tiles > gpu.sms) else 4"),
                 ("launch1.tma", "gpu.tma and launch1.rows > 32"),
-                ("launch1.swap", "gpu.capability == 90 and launch1.columns >= 64 and launch1.rows < 64"),
+                ("launch1.swap", "gpu.capability == 90 and launch1.columns >= 64 and (launch1.rows < 64 or bytes_of(T) == 4 and (launch1.tma and (folded2.x == 1)) and not (launch1.tma and (stride2.w == 1)))"),
                 ("launch1.resident", "0"),
                 ("launch1.pieces", "2 if launch1.resident and launch1.columns > 128 else 1"),
-                ("launch1.stages", "max(min((gpu.shared_bytes // (2 if launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and launch1.rows > 32 else 1) - launch1.other_bytes - 16384 * launch1.resident) // launch1.stage_bytes, (8 if launch1.rows > 32 else 4), launch1.steps + 1), 1)"),
+                ("launch1.stages", "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and launch1.rows > 32 else 1) - launch1.other_bytes - (16384 if launch1.resident and (True) else 0)) // launch1.stage_bytes, (8 if launch1.rows > 32 and not (launch1.split * launch1.tiles > gpu.sms) else 4), launch1.steps + 1), 1)"),
                 ("launch1.group", "8"),
                 ("launch.height", "N"),
                 ("launch.width", "K"),
                 ("launch.length", "M"),
                 ("launch.batches", "1"),
                 ("launch.bytes", "bytes_of(T)"),
+                ("launch.needs_work", "False"),
                 ("launch.accumulators", "1 if bytes_of(T) == 2 else 2"),
                 ("launch.registers", "launch.accumulators * tile.n * tile.k // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "tiles(N, tile.n) * tiles(K, tile.k)"),
-                ("launch.steps", "cdiv(M, tile.m)"),
+                ("launch.steps", "cdiv(launch.length, tile.m)"),
+                ("launch.first_tile", "0"),
+                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(K, tile.k)"),
                 ("launch.stage_bytes", "max((tile.n * 8 * bytes_of(T) + tile.k * 8 * bytes_of(T)) * tile.m // 8, 1)"),
                 ("launch.staging_bytes", "(tile.n * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T)) + tile.k * (64 if bytes_of(T) > 2 else 0 if bytes_of(T) == bytes_of(T) else 8 * bytes_of(T))) * tile.m // 8"),
                 ("launch.result_bytes", "(bytes_of(T)) * tile.n * tile.k // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
+                ("launch.row_tiles", "max(tiles(N, tile.n), 1)"),
+                ("launch.full_waves", "launch.row_tiles * tiles(K, tile.k) // gpu.sms * gpu.sms // launch.row_tiles"),
+                ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
+                ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.n * 8 * bytes_of(T) + (tile.k // 2) * 8 * bytes_of(T)) * tile.m // 8, 1), 8)"),
+                ("invariance.follows_sizes", "act != 'identity' or given.bias"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -410,6 +423,7 @@ KERNEL = runtime.Kernel(
                 "tile.m >= max(16, 32 // launch.bytes)",
                 "gpu.tma or not launch.tma",
                 "tile.k >= 16 * config.pieces",
+                "not config.tail == 'halved' or (split.m == 1 and tile.k >= 64)",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -426,6 +440,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.m == 1 and tile.n * tile.k >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
+                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= 64",
                 "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
             ),
             scratch=(
@@ -436,14 +451,14 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     linear_weight_gradient_product_early,
-                    programs="(min(launch1.split * launch1.tiles, launch1.resident * gpu.sms if launch1.resident else launch1.split * launch1.tiles)) if (act != 'identity') else 0",
+                    programs="(min(launch1.split * tiles(N, launch1.rows) * launch1.column_tiles, launch1.resident * gpu.sms if launch1.resident else launch1.split * tiles(N, launch1.rows) * launch1.column_tiles)) if (act != 'identity') else 0",
                     warps="launch1.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "w", "bias", "partial1", "early_0"),
                     scalars=(),
                     values=(
-                        "tiles(M, launch1.columns)", "tiles(N, launch1.rows)", "N", "M", "K",
-                        "dtype(call.int)",
+                        "launch1.column_tiles", "launch1.first_tile", "tiles(N, launch1.rows)", "N",
+                        "M", "K", "dtype(call.int)",
                         "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
                         "launch1.rows", "launch1.columns", "launch1.split", "launch1.group",
                         "launch1.swap", "divides(launch1.columns, M)", "launch1.depth",
@@ -464,7 +479,7 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     linear_weight_gradient_product_merge,
-                    programs="((tiles(N, fit(launch1.height, 4 if launch1.height <= 64 else 16)) * tiles(M, fit(launch1.width, 128)) if launch1.split > 1 else 0)) if (act != 'identity') else 0",
+                    programs="(tiles(N, fit(launch1.height, 4 if launch1.height <= 64 else 16)) * tiles(M, fit(launch1.width, 128))) if launch1.split > 1 and (act != 'identity') else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "bias", "partial1", "early_0"),
@@ -480,13 +495,14 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     linear_weight_gradient_product,
-                    programs="min(split.m * launch.tiles, launch.resident * gpu.sms if launch.resident else split.m * launch.tiles)",
+                    programs="min(split.m * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.m * tiles(N, tile.n) * launch.column_tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dy", "x", "dw", "early_0", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(K, tile.k)", "tiles(N, tile.n)", "N", "K", "M", "dtype(call.int)",
+                        "launch.column_tiles", "launch.first_tile", "tiles(N, tile.n)", "N", "K", "M",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
                         "tile.n", "tile.k", "split.m", "config.group", "launch.swap",
                         "divides(tile.n, N)", "divides(tile.k, K)", "tile.m", "divides(tile.m, M)",
@@ -508,8 +524,37 @@ KERNEL = runtime.Kernel(
                     ),
                 ),
                 runtime.Launch(
+                    linear_weight_gradient_product,
+                    programs="(launch.row_tiles * launch.tail_tiles) if config.tail == 'halved' else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("dy", "x", "dw", "early_0", "partial"),
+                    scalars=(),
+                    values=(
+                        "launch.tail_tiles", "2 * launch.full_waves", "tiles(N, tile.n)", "N", "K", "M",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
+                        "tile.n", "(tile.k // 2)", "split.m", "config.group", "launch.swap",
+                        "divides(tile.n, N)", "divides((tile.k // 2), K)", "tile.m",
+                        "divides(tile.m, M)", "act",
+                        "launch.tma and (act == 'identity') and (stride1.dy == 1)", "act != 'identity'",
+                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
+                        "launch.tma and (stride1.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "launch.tail_stages", "0 > 0 and split.m == 1", "1", "dtype(T)", "0 > 0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("dy", "launch.tma and (act == 'identity') and aligned.dy and (stride1.dy if (stride1.dy == 1) else folded2.dy) == 1 and (N if (stride1.dy == 1) else M) > 0 and describable((M if (stride1.dy == 1) else N), (folded2.dy if (stride1.dy == 1) else stride1.dy), bytes.dy)", ("(M if (stride1.dy == 1) else N)", "(N if (stride1.dy == 1) else M)"), ("(folded2.dy if (stride1.dy == 1) else stride1.dy)", "(stride1.dy if (stride1.dy == 1) else folded2.dy)"), ("(tile.m if (stride1.dy == 1) else tile.n)", "(tile.n if (stride1.dy == 1) else tile.m)"), "0"),
+                        runtime.Descriptor("early_0", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early_0 and (stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0) == 1 and (N if (stride2.early_0 == 1) else M) > 0 and describable((M if (stride2.early_0 == 1) else N), (stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0), bytes.early_0)", ("(M if (stride2.early_0 == 1) else N)", "(N if (stride2.early_0 == 1) else M)"), ("(stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0)", "(stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0)"), ("(tile.m if (stride2.early_0 == 1) else tile.n)", "(tile.n if (stride2.early_0 == 1) else tile.m)"), "0"),
+                        runtime.Descriptor("x", "launch.tma and aligned.x and (stride1.x if (stride1.x == 1) else folded2.x) == 1 and (K if (stride1.x == 1) else M) > 0 and describable((M if (stride1.x == 1) else K), (folded2.x if (stride1.x == 1) else stride1.x), bytes.x)", ("(M if (stride1.x == 1) else K)", "(K if (stride1.x == 1) else M)"), ("(folded2.x if (stride1.x == 1) else stride1.x)", "(stride1.x if (stride1.x == 1) else folded2.x)"), ("(tile.m if (stride1.x == 1) else (tile.k // 2))", "((tile.k // 2) if (stride1.x == 1) else tile.m)"), "0"),
+                        runtime.Descriptor("dw", "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0 and describable(N, stride2.dw, bytes.dw)", ("N", "K"), ("stride2.dw", "stride1.dw"), ("tile.n", "(tile.k // 2) // 1"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages"),
+                    ),
+                ),
+                runtime.Launch(
                     linear_weight_gradient_product_merge_2,
-                    programs="(tiles(N, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(K, fit(launch.width, 128)) if split.m > 1 else 0)",
+                    programs="(tiles(N, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(K, fit(launch.width, 128))) if split.m > 1 else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("dw", "partial"),

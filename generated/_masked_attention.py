@@ -313,6 +313,7 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"),
                 ("stream.key_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -398,6 +399,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "launch.elements <= 65536",

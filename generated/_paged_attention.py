@@ -771,6 +771,7 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
+                ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
                 "tile.t * max(stream.width, tile.j) <= 65536",
@@ -846,8 +847,8 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("static", "dynamic"), "'static'"),
-                runtime.Knob("group", (1, 8, 64, 512), "1 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob("grid", ("static", "dynamic"), "'static' if ((N * R) // 128 + B + 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'", is_fragile=True),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -857,6 +858,7 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -866,6 +868,7 @@ KERNEL = runtime.Kernel(
                 "stream.rows >= 32",
                 "tile.j >= 64 or stream.width > 128",
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
+                "config.grid == 'dynamic' or ((N * R) // 128 + B + 1) * tiles(G, 1) <= 2 * gpu.sms",
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
@@ -911,6 +914,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
+                ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -238,6 +238,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -298,6 +299,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -341,6 +343,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -138,6 +138,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
+                ("invariance.batch", "N + H + P"),
             ),
             legal=(
                 "launch.elements <= 65536",

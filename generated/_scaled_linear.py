@@ -2,10 +2,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
 from kdsl.runtime import products as kp
+from kdsl.runtime.internals import slabs
 
 
 def scaled_linear(
@@ -37,12 +40,12 @@ def scaled_linear(
     return KERNEL((x, w, x_scale, w_scale, y), (), (T, fast))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
 def scaled_linear_product(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, m_tiles, M, N, K,
+    n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr,
     EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, FAST: tl.constexpr,
@@ -58,7 +61,7 @@ def scaled_linear_product(
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
         m_start = m_tile * BLOCK_M
-        n_start = n_tile * BLOCK_N
+        n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
@@ -135,10 +138,104 @@ def scaled_linear_product_merge(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
+@gluon.jit
+def scaled_linear_hopper_load(
+    ring,
+    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
+    n_tiles, m_tiles, M, N, K,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
+    GROUP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    x_desc, w_desc, y_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
+        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
+        m_start = m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        for counter in range(0, K, 128):
+            slabs.fill(ring, step, x_desc, (m_start, counter), w_desc, (n_start, counter))
+            step += 1
+
+
+@gluon.jit
+def scaled_linear_hopper_compute(
+    ring, outbox, HALF: tl.constexpr,
+    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
+    n_tiles, m_tiles, M, N, K,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
+    GROUP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    x_desc, w_desc, y_desc,
+):
+    """Works out half of each tile's rows."""
+    step = 0
+    for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
+        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
+        m_start = m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        totals = slabs.zeros()
+        for counter in range(0, K, 128):
+            for slab in gl.static_range(SLABS):
+                block = slabs.multiply(ring, step, HALF, slab, SLABS)
+                totals = slabs.add(totals, slab, block)
+            step += 1
+        for slab in gl.static_range(SLABS):
+            slab_out_start = m_start + (HALF * SLABS + slab) * 64
+            m_out = slab_out_start + slabs.lanes(64, 0, INT)
+            m_out_mask = m_out < M
+            n_out = n_start + slabs.lanes(BLOCK_N, 1, INT)
+            n_out_mask = (n_out < N) | EVEN_N
+            total = totals[slab]
+
+            # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
+            x_scale = tl.load(x_scale_ptr + m_out * x_scale_stride_0, m_out_mask)
+            w_scale = tl.load(w_scale_ptr + n_out * w_scale_stride_0, n_out_mask)
+            slabs.put(outbox, HALF, y_desc, (slab_out_start, n_start), (total.to(tl.float32) * x_scale * w_scale).to(T))
+    slabs.drain()
+
+
+@gluon.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+def scaled_linear_hopper(
+    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
+    n_tiles, m_tiles, M, N, K,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
+    GROUP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    x_desc, w_desc, y_desc,
+):
+    """One warp group loads, and two multiply and add up in turn. Writes y."""
+    ring = slabs.make_ring(x_desc, w_desc, STAGES, BLOCK_M)
+    outbox = slabs.make_outbox(y_desc)
+    kl.follow_previous_launch(OVERLAP)
+    gl.warp_specialize(
+        [
+            (scaled_linear_hopper_load, (
+                ring, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
+                x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP,
+                BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
+            )),
+            (scaled_linear_hopper_compute, (
+                ring, outbox, 0, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
+                w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT,
+                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
+            )),
+            (scaled_linear_hopper_compute, (
+                ring, outbox, 1, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
+                w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT,
+                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
+            )),
+        ],
+        [4, 4],
+        [232, 232],
+    )
+
+
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="53e2d451fccf",
+    code="1dda6231e892",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -165,16 +262,17 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
-                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min((32768 if gpu.shared_bytes > 160000 else 16384) // (launch.accumulators * tile.m), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
-                runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.n * max(launch.bytes // 2, 1) > 16384 else 4"),
+                runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.n * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.m * tile.n > 16384 and not (split.k * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m < 64 else 'no'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and (tile.m < 64 or 1 == 4 and (launch.tma and (stride2.w == 1)) and not (launch.tma and (stride2.x == 1))) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 8), "max(min((gpu.shared_bytes // (2 if split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - 16384 * launch.resident) // launch.stage_bytes, (8 if tile.m > 32 else 4), launch.steps + 1), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - (16384 if launch.resident and (True) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -186,15 +284,23 @@ KERNEL = runtime.Kernel(
                 ("launch.length", "K"),
                 ("launch.batches", "1"),
                 ("launch.bytes", "1"),
+                ("launch.needs_work", "False"),
                 ("launch.accumulators", "1 if 1 == 2 or Q == 'i8' or 1 == 1 and (True if fast else False) else 2"),
                 ("launch.registers", "launch.accumulators * tile.m * tile.n // (config.warps * gpu.warp_size)"),
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, tile.n)"),
-                ("launch.steps", "cdiv(K, tile.k)"),
+                ("launch.steps", "cdiv(launch.length, tile.k)"),
+                ("launch.first_tile", "0"),
+                ("launch.column_tiles", "launch.full_waves if config.tail == 'halved' else tiles(N, tile.n)"),
                 ("launch.stage_bytes", "max((tile.m * 8 * 1 + tile.n * 8 * 1) * tile.k // 8, 1)"),
                 ("launch.staging_bytes", "0"),
                 ("launch.result_bytes", "(2) * tile.m * tile.n // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
+                ("launch.row_tiles", "max(tiles(M, tile.m), 1)"),
+                ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
+                ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
+                ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 1 + (tile.n // 2) * 8 * 1) * tile.k // 8, 1), 8)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -202,6 +308,7 @@ KERNEL = runtime.Kernel(
                 "tile.k >= max(16, 32 // launch.bytes)",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
+                "not config.tail == 'halved' or (split.k == 1 and tile.n >= 64)",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -218,6 +325,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.k == 1 and tile.m * tile.n >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
+                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64",
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
             ),
             scratch=(
@@ -226,13 +334,14 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     scaled_linear_product,
-                    programs="min(split.k * launch.tiles, launch.resident * gpu.sms if launch.resident else split.k * launch.tiles)",
+                    programs="min(split.k * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.k * tiles(M, tile.m) * launch.column_tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
+                        "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "N", "K",
+                        "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
                         "divides(tile.n, N)", "tile.k", "dtype('i32' if Q == 'i8' else 'f32')",
@@ -252,8 +361,35 @@ KERNEL = runtime.Kernel(
                     ),
                 ),
                 runtime.Launch(
+                    scaled_linear_product,
+                    programs="(launch.row_tiles * launch.tail_tiles) if config.tail == 'halved' else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "w", "x_scale", "w_scale", "y", "partial"),
+                    scalars=(),
+                    values=(
+                        "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "N", "K",
+                        "dtype(call.int)",
+                        "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
+                        "tile.m", "(tile.n // 2)", "split.k", "config.group", "launch.swap",
+                        "divides((tile.n // 2), N)", "tile.k", "dtype('i32' if Q == 'i8' else 'f32')",
+                        "divides(tile.k, K)", "launch.tma and (stride2.x == 1)",
+                        "launch.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "True if fast else False", "launch.tail_stages", "0 > 0 and split.k == 1", "1",
+                        "dtype(Q)", "dtype(T)", "0 > 0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("x", "launch.tma and aligned.x and (stride2.x if (stride2.x == 1) else stride1.x) == 1 and (M if (stride2.x == 1) else K) > 0 and describable((K if (stride2.x == 1) else M), (stride1.x if (stride2.x == 1) else stride2.x), bytes.x)", ("(K if (stride2.x == 1) else M)", "(M if (stride2.x == 1) else K)"), ("(stride1.x if (stride2.x == 1) else stride2.x)", "(stride2.x if (stride2.x == 1) else stride1.x)"), ("(tile.k if (stride2.x == 1) else tile.m)", "(tile.m if (stride2.x == 1) else tile.k)"), "0"),
+                        runtime.Descriptor("w", "launch.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("(tile.k if (stride2.w == 1) else (tile.n // 2))", "((tile.n // 2) if (stride2.w == 1) else tile.k)"), "0"),
+                        runtime.Descriptor("y", "launch.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y)", ("M", "N"), ("stride2.y", "stride1.y"), ("tile.m", "(tile.n // 2) // 1"), "0"),
+                    ),
+                    options=(
+                        ("num_stages", "launch.tail_stages"),
+                    ),
+                ),
+                runtime.Launch(
                     scaled_linear_product_merge,
-                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(N, fit(launch.width, 128)) if split.k > 1 else 0)",
+                    programs="(tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16)) * tiles(N, fit(launch.width, 128))) if split.k > 1 else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x_scale", "w_scale", "y", "partial"),
@@ -265,6 +401,51 @@ KERNEL = runtime.Kernel(
                         "fit(launch.height, 4 if launch.height <= 64 else 16)",
                         "fit(launch.width, 128)", "split.k", "dtype('i32' if Q == 'i8' else 'f32')",
                         "dtype(Q)", "dtype(T)",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="hopper",
+            applies="gpu.capability == 90 and gpu.tma and aligned.x and (stride2.x if (stride2.x == 1) else stride1.x) == 1 and (M if (stride2.x == 1) else K) > 0 and describable((K if (stride2.x == 1) else M), (stride1.x if (stride2.x == 1) else stride2.x), bytes.x) and gpu.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w) and gpu.tma and N * bytes.y % 16 == 0 and aligned.y and stride1.y == 1 and N > 0 and describable(M, stride2.y, bytes.y) and not (gpu.tma and (stride2.x == 1) or gpu.tma and (stride2.w == 1)) and Q != 'i8'",
+            preferred="False",
+            needs_table=True,
+            knobs=(
+                runtime.Knob("tile.m", (128, 256), "256 if tiles(M, 256) * tiles(N, 128) > gpu.sms // 2 else 128"),
+                runtime.Knob("stages", (2, 3, 4, 5, 6), "(gpu.shared_bytes - 1024 - 16384 * 2) // ((tile.m + 128) * 128)"),
+                runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+            ),
+            terms=(
+                ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
+                ("invariance.batch", "M"),
+            ),
+            legal=(
+                "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 16384 * 2",
+            ),
+            sensible=(
+                "tile.m < 2 * M",
+            ),
+            launches=(
+                runtime.Launch(
+                    scaled_linear_hopper,
+                    programs="min(launch.tiles, gpu.sms)",
+                    warps="4",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "w", "x_scale", "w_scale", "y"),
+                    scalars=(),
+                    values=(
+                        "tiles(N, 128)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
+                        "config.overlap", "tile.m", "128", "tile.m // 128", "config.group",
+                        "divides(128, N)", "dtype(T)", "config.stages",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("x", "True", ("(K if (stride2.x == 1) else M)", "(M if (stride2.x == 1) else K)"), ("(stride1.x if (stride2.x == 1) else stride2.x)", "(stride2.x if (stride2.x == 1) else stride1.x)"), ("(128 if (stride2.x == 1) else tile.m)", "(tile.m if (stride2.x == 1) else 128)"), "0"),
+                        runtime.Descriptor("w", "True", ("(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("(128 if (stride2.w == 1) else 128)", "(128 if (stride2.w == 1) else 128)"), "0"),
+                        runtime.Descriptor("y", "True", ("M", "N"), ("stride2.y", "stride1.y"), ("64", "128"), "0"),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
                     ),
                 ),
             ),

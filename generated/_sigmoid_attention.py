@@ -484,6 +484,7 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "tile.i * max(stream.width, tile.j) <= 65536",
@@ -562,8 +563,8 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.j", (32, 64, 128, 256), "128 if stream.key_bytes <= 512 else 64"),
                 runtime.Knob("stages", (2, 3, 4), "2"),
                 runtime.Knob("weights", ("under", "after"), "'under'"),
-                runtime.Knob("grid", ("static", "dynamic"), "'static'"),
-                runtime.Knob("group", (1, 8, 64, 512), "1 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("grid", ("static", "dynamic"), "'static' if tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1) <= 2 * gpu.sms else 'dynamic'", is_fragile=True),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
@@ -575,6 +576,7 @@ KERNEL = runtime.Kernel(
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "stream.query_slots >= 1",
@@ -632,6 +634,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
+                ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
                 "launch.elements <= 65536",

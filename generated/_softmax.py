@@ -221,6 +221,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -281,6 +282,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -323,6 +325,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",

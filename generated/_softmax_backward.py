@@ -209,6 +209,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -268,6 +269,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -310,6 +312,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
+                ("invariance.batch", "M"),
             ),
             legal=(
                 "launch.elements <= 65536",

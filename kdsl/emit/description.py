@@ -46,7 +46,9 @@ def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[s
         "applies": variant.applies,
         "preferred": variant.preferred,
         "needs_table": variant.needs_table,
-        "knobs": [_call("Knob", knob.name, knob.values, knob.default) for knob in variant.knobs],
+        "knobs": [
+            _call("Knob", knob.name, knob.values, knob.default, is_fragile=knob.is_fragile) for knob in variant.knobs
+        ],
         "terms": list(map(python_literal, variant.terms.items())),
         "legal": list(map(python_literal, variant.legal)),
         "sensible": list(map(python_literal, variant.sensible)),

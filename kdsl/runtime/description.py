@@ -59,6 +59,7 @@ class Knob:
     name: str
     values: tuple[Value, ...]
     default: Formula  # may use the knobs before it
+    is_fragile: bool = False  # a table's value holds only for the very shape that it was measured on
 
     @property
     def variable(self) -> str:

@@ -112,6 +112,7 @@ class KnobRange:
     name: str
     values: tuple[Value, ...]
     default: Formula
+    is_fragile: bool = False  # its best value on one shape says nothing about the next
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,11 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     works = times((geometry.tile_count(stream, str(_ROWS)), geometry.batch_count(stream)))
     launch = geometry.launch_of(Hopper(stream, copies, claimed), tiles, "4", f"min({works}, gpu.sms)")
     launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
-    group, distinct_groups = geometry.group_knob(stream, 1)
+    group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
+    # Dealing tiles out saves clearing a counter, but how evenly it loads the programs is luck, and changes with lengths.
+    is_one_wave = f"{works} <= 2 * gpu.sms"
+    can_be_dealt = [] if stream.segments is None else [f"config.grid == 'dynamic' or {is_one_wave}"]
     # Beside the queries: the keys and values, and what each group's results pass through.
     taken = f"config.stages * {columns} * {KEY_BYTES} + {_ROWS} * min({WIDTH}, 128) + {_SPARE_BYTES}"
     slots = f"min(2, (gpu.shared_bytes - ({taken})) // ({_ROWS} * {QUERY_BYTES}))"
@@ -47,14 +50,14 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             KnobRange(columns, (32, 64, 128, 256), f"128 if {KEY_BYTES} <= 512 else 64"),
             KnobRange("stages", (2, 3, 4), "2"),
             KnobRange("weights", ("under", "after"), "'under'"),  # a group's own product with the values
-            KnobRange("grid", ("static", "dynamic"), "'static'"),
+            KnobRange("grid", ("static", "dynamic"), f"'static' if {is_one_wave} else 'dynamic'", is_fragile=True),
             group,
             *loads,
             *overlap,
         ),
         geometry.terms(stream, tiles, copies, with_rest=False) | {"stream.query_slots": slots},
         ("stream.query_slots >= 1", f"2 * {WIDTH} + 3 * {columns} <= 896", *loads_are_legal),
-        (f"{ROWS} >= 32", f"{columns} >= 64 or {WIDTH} > 128", distinct_groups),
+        (f"{ROWS} >= 32", f"{columns} >= 64 or {WIDTH} > 128", distinct_groups, *can_be_dealt),
         "False",
         f"{suits_the_call} and {geometry.fits_in_a_tile(stream)}",
         needs_table=True,
