@@ -79,6 +79,7 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
         # That variant splits only the batch itself, for its sums down the columns.
         splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and variant.name != "columns")
         fixed: dict[str, Value] = {knob.name: 1 for knob in splits}
+        fixed |= {knob.name: "whole" for knob in variant.knobs if knob.name == "tail"}
         config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)
         if not obstacles and config is not None and configs.is_legal(variant, config, binding.known):
             return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
