@@ -55,13 +55,22 @@ def tuned_choices(
         # A user's own table and the package's may both have the shape.
         for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(code)))):
             distance, variant = shape.distance(entry.shape), configs.variant_of(entry.config, variants)
-            suits = configs.is_sensible if distance else configs.is_legal
-            if distance <= tables.FARTHEST and variant is not None and suits(variant, entry.config, binding.known):
-                stale = entry.staleness(code)
-                if stale and variant.needs_table:
-                    continue
+            if (
+                distance > tables.FARTHEST
+                or variant is None
+                or not configs.is_legal(variant, entry.config, binding.known)
+            ):
+                continue
+            stale, config = entry.staleness(code), entry.config
+            if distance:
+                fragile = {knob.name for knob in variant.knobs if knob.is_fragile}
+                kept = {name: value for name, value in config.items() if name not in fragile}
+                config = {**config, **configs.with_defaults(variant, kept, binding.known)}
+            if not (stale and variant.needs_table) and (
+                not distance or configs.is_sensible(variant, config, binding.known)
+            ):
                 reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
-                yield Choice(entry.config, "tuned" if is_own else "sibling", reason)
+                yield Choice(config, "tuned" if is_own else "sibling", reason)
 
 
 def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:

@@ -80,11 +80,11 @@ def tuned_bindings(kernel: Kernel, device: torch.device, described: gpu.Device) 
         ]
         for change in [{}, *changes]:
             sizes = entry.other_sizes | entry.shape.sizes | change
-            if (binding := _contiguous_call(kernel, entry.shape.options, sizes, device, described)) is not None:
+            if (binding := contiguous_call(kernel, entry.shape.options, sizes, device, described)) is not None:
                 yield binding
 
 
-def _contiguous_call(
+def contiguous_call(
     kernel: Kernel, options: Mapping[str, Value], sizes: Mapping[str, int], device: torch.device, described: gpu.Device
 ) -> Binding | None:
     """None if there can be no such call, as when a size does not divide, or the entry is for another signature."""

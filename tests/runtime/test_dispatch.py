@@ -11,8 +11,11 @@ import triton
 
 import kdsl
 from kdsl.runtime import configs, controls, tables
+from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.compiler import nvidia_target
+from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.launches import plan_launches
+from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.packages import built_kernel
 from tests.building import H100, ROOT, build_text, stock
 
@@ -90,8 +93,10 @@ def test_committed_tables_are_legal():
         for name, entries in tables.read_table(path).kernels.items():
             built = built_kernel(ROOT / "generated", name)
             for entry in entries:
-                values = entry.shape.sizes | entry.shape.options | H100
-                assert configs.is_legal(configs.variant_of(entry.config, built.variants), entry.config, values)
+                sizes = entry.other_sizes | entry.shape.sizes
+                call = contiguous_call(built, entry.shape.options, sizes, torch.device("cpu"), typical(TARGETS["sm90"]))
+                assert configs.is_legal(configs.variant_of(entry.config, built.variants), entry.config, call.known)
+                assert entry.code == built.code or not configs.variant_of(entry.config, built.variants).needs_table
 
 
 def test_a_sibling_serves_until_this_gpu_has_its_own(package):

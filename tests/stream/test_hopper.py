@@ -105,3 +105,15 @@ def test_keys_that_no_row_sees_may_be_nan(loads):
     for variant in ("hopper", "stream"):
         o = trial.run(configuration(trial, variant, {"loads": loads}))["o"]
         assert (o[:100].unique().tolist(), o[100:].unique().tolist()) == ([1], [0])
+
+
+def test_tiles_are_dealt_out_only_on_the_shape_where_that_was_measured(tmp_path):
+    measured, nearby = (as_on_hopper(trial_of(stock(), "attention", "cpu", B=size, D=64, E=64)) for size in (20, 24))
+    built, config = measured.built, dict(configuration(measured, "hopper", {"grid": "static"}))
+    entry = tables.Entry(built.shape(measured.binding), config, 1.0, built.code, triton.__version__)
+    tables.add_entry(tmp_path, HOPPER, built.name, entry)
+    choices = (
+        next(tuned_choices(built.name, built.code, tmp_path, built.variants, each.binding, built.shape(each.binding)))
+        for each in (measured, nearby)
+    )
+    assert [each.config["grid"] for each in choices] == ["static", "dynamic"]

@@ -1,4 +1,4 @@
-"""Queues and products for warp-specialised kernels, in Triton's Gluon dialect, whose names change between versions.
+"""Queues and products for warp-specialised kernels, in Triton's Gluon dialect.
 
 A queue is (tiles, full, free): slots in shared memory, and two barriers for each. Its tiles are numbered from 0.
 """
@@ -17,9 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-_copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_copy_lanes = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from kdsl.runtime.internals.gluon_names import barrier, copy_in, copy_lanes, reinterpret
 
 # Eight threads move a line of 128 bytes.
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -65,7 +63,7 @@ def post(board: gl.tuple, number: gl.tensor, fields: gl.tuple) -> None:
     for field in gl.static_range(len(fields)):
         note = gl.where(place == field, fields[field], note)
     board[0].index(slot).store(note.to(board[0].dtype))
-    _barrier()
+    barrier()
     mbarrier.arrive(board[1].index(slot))
 
 
@@ -150,8 +148,8 @@ def copy(queue: gl.tuple, number: gl.tensor, descriptor: tma.tensor_descriptor, 
     slot, phase = _slot_and_phase(queue, number)
     mbarrier.wait(free.index(slot), phase ^ 1)
     mbarrier.expect(full.index(slot), descriptor.block_type.nbytes)
-    tile = tiles.index(slot)._reinterpret(tiles.dtype, descriptor.block_type.shape, descriptor.layout)
-    _copy_tile(descriptor, coordinates, full.index(slot), tile)
+    tile = reinterpret(tiles.index(slot), tiles.dtype, descriptor.block_type.shape, descriptor.layout)
+    copy_in(descriptor, coordinates, full.index(slot), tile)
 
 
 @gluon.jit
@@ -160,7 +158,7 @@ def gather(queue: gl.tuple, number: gl.tensor, pointers: gl.tensor, mask: gl.ten
     tiles, full, free = queue
     slot, phase = _slot_and_phase(queue, number)
     mbarrier.wait(free.index(slot), phase ^ 1)
-    _copy_lanes(tiles.index(slot), pointers, mask)
+    copy_lanes(tiles.index(slot), pointers, mask)
     async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
 
 

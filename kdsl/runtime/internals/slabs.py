@@ -1,4 +1,4 @@
-"""Warp-specialised fp8 products, in Triton's Gluon dialect, whose names change between versions.
+"""Warp-specialised fp8 products, in Triton's Gluon dialect.
 
 A ring is (left, right, full, free): slots for both factors' tiles, and two barriers for each. Steps count from 0.
 A slab is 64 rows of a tile, which one warp group multiplies at once.
@@ -16,10 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-_copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+from kdsl.runtime.internals.gluon_names import barrier, copy_in, copy_out, reinterpret
 
 ROWS, WIDTH = gl.constexpr(64), gl.constexpr(128)
 LAYOUT = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 32]))
@@ -72,8 +69,8 @@ def fill(
     slot, phase = _slot_and_phase(ring, step)
     mbarrier.wait(free.index(slot), phase ^ 1)
     mbarrier.expect(full.index(slot), left.block_type.nbytes + right.block_type.nbytes)
-    _copy_in(left, _coordinates(left_at), full.index(slot), _as_block(lefts.index(slot), left))
-    _copy_in(right, _coordinates(right_at), full.index(slot), _as_block(rights.index(slot), right))
+    copy_in(left, _coordinates(left_at), full.index(slot), _as_block(lefts.index(slot), left))
+    copy_in(right, _coordinates(right_at), full.index(slot), _as_block(rights.index(slot), right))
 
 
 @gluon.jit
@@ -108,11 +105,11 @@ def put(
     outbox: gl.base_value, GROUP: gl.constexpr, result: tma.tensor_descriptor, at: gl.tuple, slab: gl.tensor
 ) -> None:
     drain()
-    _barrier()  # one thread has waited for the slab before to leave
+    barrier()  # one thread has waited for the slab before to leave
     outbox.index(GROUP).store(gl.broadcast(slab, zeros()[0].to(slab.dtype))[0])
     fence_async_shared()
-    _barrier()
-    _copy_out(result, _coordinates(at), _as_block(outbox.index(GROUP), result))
+    barrier()
+    copy_out(result, _coordinates(at), _as_block(outbox.index(GROUP), result))
 
 
 @gluon.jit
@@ -134,4 +131,4 @@ def _coordinates(at: gl.tuple) -> Any:
 
 @gluon.jit
 def _as_block(tile: gl.base_value, descriptor: tma.tensor_descriptor) -> Any:
-    return _reinterpret(tile, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+    return reinterpret(tile, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)

@@ -35,7 +35,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
-    # Dealing tiles out saves clearing a counter, but how evenly it loads the programs is luck, and changes with lengths.
+    # Dealing tiles out saves clearing a counter, but how evenly that loads the programs changes with every length.
     is_one_wave = f"{works} <= 2 * gpu.sms"
     can_be_dealt = [] if stream.segments is None else [f"config.grid == 'dynamic' or {is_one_wave}"]
     # Beside the queries: the keys and values, and what each group's results pass through.
