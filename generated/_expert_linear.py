@@ -228,7 +228,7 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.p", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
-                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and not launch.needs_work else 16384) // (launch.accumulators * tile.p), 32), (256 if tile.p > 64 else 128 if tile.p > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.p > 64 else 32))), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.p), 32), (256 if tile.p > 64 else 128 if tile.p > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.p > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.p * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.p > 32 or tile.p * tile.n > tile.p * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
                 runtime.Knob("warps", (2, 4, 8), "8 if tile.p * tile.n * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.p * tile.n > 16384 and not (split.k * launch.tiles > gpu.sms) else 4"),

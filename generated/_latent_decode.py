@@ -516,7 +516,7 @@ KERNEL = runtime.Kernel(
                 "tile.h >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.h * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "tile.h * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
                 "config.registers == 255 or tile.h * (stream.width + tile.j) <= (config.registers - 64) * config.warps * gpu.warp_size",
                 "config.warps * gpu.warp_size <= max(tile.h * 2, 128, tile.h * stream.width // 32)",
                 "tile.h < 64 or config.warps >= 4",

@@ -499,7 +499,7 @@ KERNEL = runtime.Kernel(
                 "tile.i >= min(64, stream.rows // 4, 8192 // stream.width)",
                 "tile.j <= max(32, next_power_of_2(stream.columns))",
                 "tile.j >= min(32, 32768 // stream.key_bytes)",
-                "tile.i * (stream.width + tile.j) <= 208 * config.warps * gpu.warp_size",
+                "tile.i * (stream.width + tile.j) <= min(208 * config.warps * gpu.warp_size, 53248)",
                 "config.registers == 255 or tile.i * (stream.width + tile.j) <= (config.registers - 64) * config.warps * gpu.warp_size",
                 "config.warps * gpu.warp_size <= max(tile.i * 2, 128, tile.i * stream.width // 32)",
                 "tile.i < 64 or config.warps >= 4",

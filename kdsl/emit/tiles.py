@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kdsl.emit.parameters import Parameters
-from kdsl.schedules.plan import Launch
+from kdsl.schedules.plan import Launch, is_part
 from kdsl.semantics.expr import Index, Reduce
 
 
@@ -33,6 +33,14 @@ class Tiles:
 
     def reduced_dimensions(self, reducer: Reduce) -> tuple[int, ...]:
         return tuple(sorted((self._dimensions[index] for index in reducer.indices), reverse=True))
+
+    def shares_a_dimension(self, reducer: Reduce) -> bool:
+        """Whether its row lies along the same dimension as the elements of a group, which are laid out otherwise."""
+        stage, own = self._launch.stage, self.reduced_dimensions(reducer)
+        if self._launch.body is not None or any(map(is_part, reducer.indices)):
+            return False
+        groups = (each for each in stage.reducers if reducer.reach < each.reach and each.indices != reducer.indices)
+        return any(self.reduced_dimensions(each) == own for each in groups)
 
     def in_order(self, indices: Iterable[Index]) -> list[Index]:
         """Scalars first, then from the outermost dimension in."""

@@ -98,6 +98,23 @@ def nearest_legal(variant: Variant, fixed: Config, values: Values) -> Config | N
     return next((each for each in nearby if is_legal(variant, each, values)), None)
 
 
+def smaller(variant: Variant, config: Config, values: Values) -> Iterator[Config]:
+    """Ever smaller legal configurations: fewer stages down to two, then the largest tile halved, then one stage."""
+    knobs = {knob.name: knob for knob in variant.knobs}
+
+    def lowered(name: str) -> Config | None:
+        at = knobs[name].values.index(config[name]) if name in knobs else 0
+        changed = {**config, name: knobs[name].values[at - 1]} if at else None
+        return changed if changed is not None and is_legal(variant, changed, values) else None
+
+    while True:
+        tiles = sorted((name for name in knobs if name.startswith("tile.")), key=lambda name: -int(config[name]))
+        order = ["stages", *tiles] if int(config.get("stages", 1)) > 2 else [*tiles, "stages"]
+        if (found := next(filter(None, map(lowered, order)), None)) is None:
+            return
+        yield (config := found)
+
+
 def neighbours(variant: Variant, config: Config) -> Iterator[Config]:
     """The configurations that are one step away in one knob."""
     for knob in variant.knobs:

@@ -154,7 +154,15 @@ class Kernel:
         while (choice := next(choices)).source in ("tuned", "sibling"):
             with contextlib.suppress(triton.OutOfResources):  # tuned on a smaller shape, or with narrower types
                 return self.prepare(binding, choice.config)
-        return self.prepare(binding, choice.config)
+        try:
+            return self.prepare(binding, choice.config)
+        except triton.OutOfResources:  # a default goes by an estimate of the shared memory
+            variant = configs.variant_of(choice.config, self.variants)
+            assert variant is not None
+            for config in configs.smaller(variant, choice.config, binding.known) if choice.source == "default" else ():
+                with contextlib.suppress(triton.OutOfResources):
+                    return self.prepare(binding, config)
+            raise
 
     @classmethod
     def choose_afresh(cls) -> None:

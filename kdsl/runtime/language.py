@@ -194,6 +194,15 @@ def sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def as_scalar_if_one(x: tl.tensor) -> tl.tensor:
+    """A tile of one element still has a layout, which Triton would force on every tile that it meets."""
+    if x.numel == 1:
+        return tl.broadcast_to(tl.sum(x), x.shape)
+    else:
+        return x
+
+
+@triton.jit
 def add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import os
 import queue
 import sys
@@ -101,7 +102,8 @@ class _Compiler:
         device = order.device
         try:
             function = getattr(_module(order.path, order.version), order.request.function)
-            compiled = compile_request(replace(order.request, function=function), device.target)
+            with contextlib.redirect_stdout(io.StringIO()):  # Triton prints all the assembly that ptxas refuses
+                compiled = compile_request(replace(order.request, function=function), device.target)
         except Exception as failure:
             return Result(Verdict.NO_COMPILE, detail=describe_failure(failure))
         used = resources(compiled)

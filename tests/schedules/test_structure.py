@@ -1,8 +1,12 @@
 """Row kernels that the stock library lacks get the structure that an expert would give them."""
 
 import pytest
+import torch
 
-from tests.building import ROOT
+from kdsl.runtime import configs
+from kdsl.runtime.internals.compiler import compile_request, nvidia_target, resources
+from kdsl.runtime.launches import plan_launches
+from tests.building import H100, ROOT
 from tests.schedules.structure import access_widths, default_launches
 
 ROWS = (ROOT / "tests/schedules/rows.kspec").read_text(encoding="utf-8")
@@ -61,3 +65,13 @@ def test_few_results_are_spread_over_the_gpu(build, name):
     partials, _ = program.steps
     assert partials.programs >= 132
     assert program.cleared == ()
+
+
+def test_a_rows_statistic_does_not_force_its_layout_on_the_groups(build):
+    built = build((ROOT / "tests/schedules/rows.kspec").read_text(encoding="utf-8"))
+    trial = built.trial("norm_and_group_quantise", {"x": torch.ones(2, 4096, dtype=torch.bfloat16), "Z": 128})
+    values = trial.binding.known | H100
+    row = configs.variant_of({"variant": "row"}, trial.built.variants)
+    config = configs.with_defaults(row, {"tile.m": 1, "warps": 8}, values)
+    (step,) = plan_launches(trial.built.signature, trial.binding, row, config, values).steps
+    assert resources(compile_request(step.request, nvidia_target(90))).registers < 64

@@ -25,7 +25,7 @@ def with_tiles(built, name, inputs, **tiles):
     trial = built.trial(name, inputs)
     values = trial.binding.known
     results = []
-    for variant in trial.built.variants:
+    for variant in (each for each in trial.built.variants if configs.applies(each, values)):
         config = dict(configs.variant_default(variant, values))
         config |= {f"tile.{index}": size for index, size in tiles.items() if f"tile.{index}" in config}
         config |= {knob: 2 for knob in config if knob.startswith("split.")}

@@ -1,10 +1,14 @@
 """Attention that nobody wrote a template for lands on the stream schedule, and is right there."""
 
+import math
 import re
+from unittest import mock
 
 import pytest
 import torch
+import triton
 
+from kdsl.runtime import Kernel
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.tuning.packages import built_kernel
@@ -118,3 +122,19 @@ def test_a_maximum_is_one_of_the_scores(build):
             count[i] = sum(j: 1 if s == max(j: s) else 0)
     """)
     assert built.module.hard(**made_up(built.program.kernel("hard"), "cpu"))[1].unique().tolist() == [1]
+
+
+def test_a_default_that_turns_out_too_large_shrinks_until_it_fits(build):
+    built = build(TEXT)
+    inputs = made_up(built.program.kernel("two_products"), "cpu", I=64, J=70)
+    trial, plain, tried = built.trial("two_products", inputs), Kernel.prepare, []
+
+    def prepare(kernel, binding, config):
+        tried.append((config["stages"], config["tile.i"], config["tile.j"]))
+        if math.prod(tried[-1]) > 2 * 32 * 64:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return plain(kernel, binding, config)
+
+    with mock.patch.object(Kernel, "prepare", prepare):
+        assert trial.expected.mismatch({"o": built.module.two_products(**inputs)}) is None
+    assert tried == [(3, 64, 64), (2, 64, 64), (2, 32, 64)]

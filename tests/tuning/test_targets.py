@@ -21,7 +21,6 @@ from kdsl.tuning.work import operations_of
 from tests.building import stock
 
 PATIENCE = 600  # seconds for a compile, on a machine that is busy with other tests
-SPILLING = {("linear_weight_gradient", "sm80")}
 KERNELS = [kernel.name for kernel in stock().program.kernels]
 
 
@@ -52,8 +51,6 @@ def test_the_default_compiles_and_fits(name, target, pool):
         assert target == "sm80"
         return
     (compiled,) = compile_configs(built, binding, [(space.default, PATIENCE)], pool)
-    if (name, target) in SPILLING and compiled.fault and "spills" in compiled.fault.detail:
-        pytest.xfail(str(compiled.fault))
     assert compiled.fault is None
     assert compiled.footprint.matrix_units == is_product(name)
 

@@ -130,7 +130,7 @@ class Space:
     def _default_width(self, stacked: int) -> Formula:
         """As wide as registers allow, while there is still about a tile for each multiprocessor."""
         s, p = self.body.settings, self.prefix
-        elements = f"(32768 if {_IS_ROOMY} and not {p}.needs_work else 16384)"
+        elements = f"(32768 if {_IS_ROOMY} and gpu.tma and not {p}.needs_work else 16384)"
         room = f"max({elements} // ({p}.accumulators * {s.rows}), 32)"
         filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words

@@ -99,7 +99,7 @@ def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:
         f"{rows} >= min(64, {ROWS} // 4, 8192 // {WIDTH})",
         f"{columns} <= max(32, next_power_of_2({COLUMNS}))",
         f"{columns} >= min(32, 32768 // {KEY_BYTES})",
-        f"{rows} * ({WIDTH} + {columns}) <= 208 * {THREADS}",  # registers
+        f"{rows} * ({WIDTH} + {columns}) <= min(208 * {THREADS}, 53248)",  # registers
         f"config.registers == {_NO_LIMIT} or {rows} * ({WIDTH} + {columns}) <= (config.registers - 64) * {THREADS}",
         f"{THREADS} <= max({rows} * 2, 128, {rows} * {WIDTH} // 32)",
         f"{rows} < 64 or config.warps >= 4",
