@@ -114,9 +114,13 @@ class Loops:
         return totals
 
     def _redo(self, product: Reduce, total: Text, axis: Axis, first: Text, end: Text) -> steps.Step:
-        """A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term."""
+        """A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term.
+
+        Only its NaNs are replaced, or a row's bits would depend on the other rows of its tile.
+        """
         context, values = self._context, self._values
         self._bind_columns_across()
+        again = Text(context.scopes.name("again"))
         with context.scopes.loop(is_last_pass=False) as scope:
             counter = Text(context.scopes.name(f"{axis.name}_term"))
             point = (
@@ -125,10 +129,12 @@ class Loops:
             for index, digit in point.items():
                 context.bind(index, digit)
             term = values.text(build.select(product.predicate, product.body, ZERO))
-            scope.add(steps.Assign(total.text, f"({printing.apply('+', total, term)}).to({total}.dtype)"))
+            scope.add(steps.Assign(again.text, f"({printing.apply('+', again, term)}).to({total}.dtype)"))
         loop = steps.Loop(counter.text, first.text, end.text, "1", None, scope.body)
         inside = values.mask(self._body.rows.members + self._body.columns.members)
-        return steps.When(f"kp.has_nan({total}, {inside})", [steps.Assign(total.text, f"tl.zeros_like({total})"), loop])
+        start = steps.Assign(again.text, f"tl.zeros_like({total})")
+        mend = steps.Assign(total.text, f"tl.where({total} != {total}, {again}, {total})")
+        return steps.When(f"kp.has_nan({total}, {inside})", [start, loop, mend])
 
     def _bind_columns_across(self) -> None:
         """As a result has them."""

@@ -61,7 +61,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
             tuned_space = space
         else:
             terms |= {getattr(settings, name): default for name, default in space.defaults().items()}
-    untuned = [job.stage for job in jobs if job is not tuned and job.stage.reducers]
+    untuned = [job.stage for job in jobs if job is not tuned and _order_matters(job)]
     if (is_run := build.any_of(each.target.condition for stage in untuned for each in stage.equations)) is not FALSE:
         terms[FOLLOWS_SIZES] = formula(is_run)
     hopper = hopper_variant(tuned, tuned_space.body, _OVERLAP, rewriter) if len(jobs) == 1 else None
@@ -80,6 +80,11 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         ),
         *filter(None, [hopper]),
     ]
+
+
+def _order_matters(job: Job) -> bool:
+    """Integers, such as a count of terms, add up to the same bits in any order."""
+    return any(isinstance(node, Reduce) and not node.is_integer for node in walk(*job.stage.expressions))
 
 
 def _knob_settings(job: Job) -> Settings:

@@ -21,7 +21,7 @@ from kdsl.schedules.operands import type_name
 from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Reduce, Select, conjuncts
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Reduce, Select, conjuncts, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _FIRST_TAG = 1000  # clear of those that the checker gives out
@@ -128,6 +128,7 @@ class _Arranger:
         along = frozenset().union(*(load.subscripts[-1].axes for _, load in stored_choices(value) if load.subscripts))
         mixed = (each for each in conjuncts(live) if all(each.axes & set(axis.members) for axis in (own[0], summed[0])))
         kept = [each for each in mixed if each.axes & along]
+        kept = [] if _mixes_tiles_and_lanes(kept, own[0], summed[0]) else kept
         live = build.all_of(each for each in conjuncts(live) if each not in kept)
         copies = {}
         for condition, load in stored_choices(value) if live is TRUE else ():
@@ -147,6 +148,13 @@ class _Arranger:
         sides = self._roles.sides(product)
         assert sides is not None, "a product of other roles has a launch of its own"
         return sides
+
+
+def _mixes_tiles_and_lanes(conditions: list[Expr], *axes: Axis) -> bool:
+    """Whether they use a loaded tile and a value for each lane. Triton 3.6 fails to bring such a mask to a dot."""
+    loads = [node for node in walk(*conditions) if isinstance(node, Load)]
+    tiles = [load for load in loads if all(load.axes & set(axis.members) for axis in axes)]
+    return bool(tiles) and any(isinstance(node, Index) for node in walk(*conditions, skipping=tiles))
 
 
 def _taking_turns(right: Expr, columns: Axis, half: Index) -> tuple[Expr, Axis] | None:

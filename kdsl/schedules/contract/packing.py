@@ -17,6 +17,7 @@ from kdsl.semantics.prover import Prover
 _UNBOUNDED = Const(2**31 - 1)
 _FIELD_COUNTS = (2, 4, 8, 16, 32)
 _WIDEST_FIELD = 16
+_LONGEST_RUN = 256  # a tile holds whole runs
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Packing:
         if coarse is None or grain is None or not isinstance(grain.run, Const):
             return None
         run, stand_in = int(grain.run.value), Load(loads[0].tensor, ())
+        if run > _LONGEST_RUN or any(isinstance(step, Const) and int(step.value) % run for step in grain.steps):
+            return None
         shape = rewrite(node, lambda old, new: stand_in if old is word else new)
         cycles = [each for each in walk(shape) if self._repeats_within(each, grain)]
         if run // grain.inner not in _FIELD_COUNTS or replaced(shape, dict.fromkeys(cycles, ZERO)).axes:

@@ -13,6 +13,7 @@ from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Rewriter, as_indices
 from kdsl.schedules.simplify import inside_range
 from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
 from kdsl.semantics.expr import (
     F32,
@@ -112,6 +113,8 @@ class _Normaliser:
             total = _multiplied((total, *scales))
             # A scale that no term uses may be NaN.
             outside += [build.op("<", index.lo, index.hi) for index in self._reducer.indices]
+            if inside is not TRUE and not all(isinstance(each, Const) for each in scales):
+                outside.append(_has_terms(self._reducer.indices, self._reducer.predicate))
         total = build.select(build.all_of(outside), total, ZERO)
         return build.as_float(total) if body.types == F32 else total
 
@@ -141,7 +144,7 @@ class _Normaliser:
             run = next(iter(polynomial(quotient).atoms)).children[1]
             count = Op("exact_div", (index.hi, run))
             is_whole = any(count in load.tensor.shape for load in _loads(self._reducer))
-            block = Index(f"{index.name}_block", ZERO, count if is_whole else build.op("cdiv", index.hi, run))
+            block = Index(f"{index.name}_block", ZERO, count if is_whole else self._runs_in(index.hi, run))
             blocked = [[replaced(factor, {quotient: block}) for factor in side] for side in sides]
             left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
             if (len(left), len(right)) != (1, 1) or self._sides(left + right) is None:
@@ -151,10 +154,20 @@ class _Normaliser:
             live = build.op("and", predicate, TRUE if is_whole else build.op("<", index, index.hi))
             live, first, second = (self._rewriter.substitute(each, {index: position}) for each in (live, *left, *right))
             scale = _multiplied(factor for side in blocked for factor in side if index not in factor.axes)
-            return Reduce(
-                "sum", (block,), TRUE, build.op("*", scale, self._product((within,), live, [first], [second]))
-            )
+            # The scale of a block that has no terms may be NaN.
+            conditions = [replaced(each, {quotient: block}) for each in conjuncts(predicate)]
+            is_used = build.all_of(each for each in conditions if index not in each.reach)
+            if any(index in each.reach for each in conditions):
+                is_used = _has_terms((within,), live)
+            product = self._product((within,), live, [first], [second])
+            return Reduce("sum", (block,), is_used, build.op("*", scale, product))
         return None
+
+    def _runs_in(self, length: Expr, run: Expr) -> Expr:
+        """The host works it out even under options that skip the sum, where the run may be 0."""
+        count = build.op("cdiv", length, run)
+        is_defined = TRUE if self._rewriter.prover.less(ZERO, run) else build.op("!=", run, ZERO)
+        return build.select(is_defined, count, ZERO)
 
     def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Product:
         first, second = _multiplied(left), _multiplied(right)
@@ -180,12 +193,25 @@ def _multiplied(factors: Iterable[Expr]) -> Expr:
     return functools.reduce(lambda a, b: build.op("*", a, b), others, first)
 
 
+def _has_terms(indices: tuple[Index, ...], predicate: Expr) -> Expr:
+    return build.op(">", Reduce("sum", indices, predicate, ONE), ZERO)
+
+
 def _own_axes(part: Expr, summed: tuple[Index, ...]) -> frozenset[Index]:
     return frozenset().union(*(index.reach for index in part.axes.difference(summed)))
 
 
 def _loads(root: Expr) -> list[Load]:
     return [node for node in walk(root) if isinstance(node, Load)]
+
+
+def _certain_loads(root: Expr) -> list[Load]:
+    """Those that are made wherever it is evaluated, so that their subscripts are in range there."""
+    reached = {root}
+    for node in reversed(list(walk(root))):
+        if node in reached and not isinstance(node, Reduce):
+            reached.update(child for child, guards in guarded_children(node) if not guards)
+    return [load for load in _loads(root) if load in reached]
 
 
 def _factors(body: Expr) -> list[Expr]:
@@ -219,6 +245,8 @@ def _flattened(product: Product, rewriter: Rewriter) -> Product:
     for outer, inner in itertools.permutations(product.indices, 2):
         if not all(each.is_rectangular and each.lo is ZERO for each in (outer, inner)):
             continue
+        if not any(rewriter.prover.nonnegative(each.hi) for each in (outer, inner)):
+            continue  # two empty ranges could make one that is not
         whole = Index(f"{outer.name}{inner.name}", ZERO, build.op("*", outer.hi, inner.hi))
         if (body := flattened(product.body, outer, inner, whole)) is not product.body:
             parts: dict[Index, Expr] = {outer: Op("//", (whole, inner.hi)), inner: Op("%", (whole, inner.hi))}
@@ -235,7 +263,7 @@ def _over_fixed_ranges(product: Product, rewriter: Rewriter) -> Product:
         left, right = (product.axes_of(factor) - bounded_by for factor in product.factors)
         if index.is_rectangular or (len(product.indices) == 1 and left - right and right - left):
             continue
-        load = next((each for each in _loads(product.body) if index in each.subscripts), None)
+        load = next((each for each in _certain_loads(product.body) if index in each.subscripts), None)
         if load is None:
             raise Missed(product, f"the range of '{index.name}' differs within a tile, and no dimension bounds it")
         whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)], index.tag)
