@@ -6,6 +6,7 @@ from dataclasses import replace
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
 from kdsl.schedules.contract import contract_variants, has_product_as_result
+from kdsl.schedules.formulas import operand
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.magnitudes import magnitudes
@@ -15,7 +16,7 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.variants import arrangements, fallback_arrangement
-from kdsl.semantics.expr import Expr, Reduce, walk
+from kdsl.semantics.expr import ZERO, Expr, Op, Reduce, walk
 from kdsl.semantics.kernel import Kernel, expressions_of
 
 
@@ -83,12 +84,28 @@ def _fast_variants(equations: Equations, rewriter: Rewriter) -> tuple[list[tuple
     missed = None
     for name, schedule in reversed(schedules.items()) if has_product_as_result(equations) else schedules.items():
         try:
-            found += [(name, variant) for variant in schedule()]
+            found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
         except Missed as reason:
             missed = missed or reason
         if _unserved([variant for _, variant in found]) is None:
             break
     return found, None if found else missed
+
+
+def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    """Blocks, groups and pages are taken to start at multiples of their size, and a negative divisor's do not."""
+    conditions = []
+    for node in walk(*expressions_of(equations)) if variants else ():
+        if isinstance(node, Op) and node.op in ("//", "%") and node.is_integer and node.axes:
+            divisor = node.args[1]
+            if divisor.is_static and not rewriter.prover.nonnegative(divisor):
+                if rewriter.prover.less(divisor, ZERO):
+                    raise Missed(node, "it divides an index by a negative number")
+                conditions.append(f"{operand(divisor)} >= 0")
+    if not conditions:
+        return variants
+    positive = " and ".join(dict.fromkeys(conditions))
+    return [replace(each, applies=f"{positive} and ({each.applies})") for each in variants]
 
 
 def _unserved(variants: list[Variant]) -> Formula | None:
