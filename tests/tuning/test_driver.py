@@ -129,7 +129,10 @@ def test_an_interrupted_run_resumes(package):
     assert (tuned.recalled, tuned.measured) == (3, 2)
 
 
-def test_an_interrupt_is_not_blamed_on_the_candidate_in_hand(package):
+def test_an_interrupt_is_not_blamed_on_the_candidate_in_hand(package, request):
+    # A job in the background starts with interrupts ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with pytest.raises(KeyboardInterrupt):
         tune(package.folder, pretend(faults={"split": signal.SIGINT}))
     (tuned,) = tune(package.folder, pretend())
