@@ -11,7 +11,7 @@ from kdsl.emit.tiles import Tiles
 from kdsl.schedules.pairs import Pair, find_pairs
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import printing
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, walk
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
 from kdsl.semantics.prover import Prover
@@ -31,7 +31,7 @@ class PairedMemory:
         self._values = values
         self._memory = memory
         self._tiles = Tiles(launch, parameters)
-        loads = (node for node in walk(*launch.stage.expressions) if isinstance(node, Load))
+        loads = loads_in(*launch.stage.expressions)
         self._pairs = {
             half: pair for pair in find_pairs(loads, launch.tiling, prover) for half in (pair.even, pair.odd)
         }

@@ -11,7 +11,7 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stages import holding
 from kdsl.schedules.tiling import tile_stage
 from kdsl.schedules.variants import Arrangement
-from kdsl.semantics.expr import Index, Load, walk
+from kdsl.semantics.expr import Index, Load, loads_in
 from kdsl.semantics.kernel import Equation
 
 _TILES = tuple(2**power for power in range(15))
@@ -237,7 +237,7 @@ def _footprints(tiling: Tiling, tiles: Mapping[Index, Formula]) -> list[Formula]
 
 
 def _matrices_loaded(stage: Stage) -> int:
-    loads = [node for node in walk(*stage.expressions) if isinstance(node, Load)]
+    loads = loads_in(*stage.expressions)
     return max(1, sum(not any(load.reach < other.reach for other in loads) for load in loads))
 
 
@@ -250,7 +250,7 @@ def _likely_extent(index: Index, stage: Stage) -> Formula:
     """For a range that is not known on the host, the size of a dimension that the index addresses."""
     if index.lo.is_static and index.hi.is_static:
         return extent(index)
-    accesses = [node for node in walk(*stage.expressions) if isinstance(node, Load)]
+    accesses = loads_in(*stage.expressions)
     for access in accesses + [Load(equation.target, equation.subscripts) for equation in stage.equations]:
         if index in access.subscripts:
             return formula(access.tensor.shape[access.subscripts.index(index)])

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from kdsl.schedules.plan import Stage, Tiling, is_part
-from kdsl.semantics.expr import Expr, Index, Load, Select, walk
+from kdsl.semantics.expr import Expr, Index, Load, Select, loads_in, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _MOST_TILED_GRID_INDICES = 3
@@ -33,7 +33,7 @@ def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
 
 def _depths(stage: Stage) -> dict[Index, float]:
     """How far each index is from the last dimension of the largest accesses. 0 is unit stride."""
-    accesses = [node for node in walk(*stage.expressions) if isinstance(node, Load)]
+    accesses = loads_in(*stage.expressions)
     accesses += [Load(equation.target, equation.subscripts) for equation in stage.equations]
     own = [access for access in accesses if access.tensor.role != "scratch"]
     return _depths_in(accesses) | _depths_in(own)

@@ -293,6 +293,10 @@ def walk(*roots: Expr, skipping: Iterable[Expr] = ()) -> Iterator[Expr]:
                 yield parents.pop()
 
 
+def loads_in(*roots: Expr, skipping: Iterable[Expr] = ()) -> list[Load]:
+    return [node for node in walk(*roots, skipping=skipping) if isinstance(node, Load)]
+
+
 def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
     """The reach of the roots by first mention, each index after those that its bounds use."""
     reach = frozenset().union(*(root.reach for root in roots))

@@ -7,7 +7,7 @@ from kdsl.schedules.contract.factors import element_in_dot, unwidened
 from kdsl.schedules.contract.model import Axis, Factor
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.semantics import printing
-from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, walk
+from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, loads_in
 from kdsl.semantics.printing import Text, call
 
 
@@ -20,7 +20,7 @@ class FactorWriter:
 
     @property
     def name(self) -> str:
-        loads = [node for node in walk(self._factor.value) if isinstance(node, Load)]
+        loads = loads_in(self._factor.value)
         return max(loads, key=lambda load: len(load.axes)).tensor.name if loads else "factor"
 
     def text(self) -> Text:

@@ -1,7 +1,7 @@
 """Integer arithmetic on subscripts."""
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, rewrite, walk
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Op, loads_in, rewrite
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 
@@ -49,7 +49,7 @@ def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
 
 def flattened(root: Expr, outer: Index, inner: Index, whole: Index) -> Expr:
     """With `whole` in place of `inner.hi * outer + inner`, in the subscripts that have those two in no other way."""
-    loads = (node for node in walk(root) if isinstance(node, Load))
+    loads = loads_in(root)
     subscripts = {each for load in loads for each in load.subscripts if {outer, inner} <= each.axes}
     changes = {each: flat for each in subscripts if (flat := _in_terms_of(each, outer, inner, whole))}
     return rewrite(root, changes.get)

@@ -10,7 +10,7 @@ from kdsl.schedules.formulas import formula, largest, operand, times
 from kdsl.schedules.operands import type_bytes, type_name
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.segments import segments_of
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, walk
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in, walk
 from kdsl.semantics.kernel import expressions_of
 
 _UNKNOWN_LENGTH = "1024"
@@ -70,7 +70,7 @@ def loads_for_results(body: Contraction) -> Formula:
 
 
 def _loads_for_results(body: Contraction) -> list[Load]:
-    return [node for node in walk(*expressions_of(body.equations), skipping=body.totals) if isinstance(node, Load)]
+    return loads_in(*expressions_of(body.equations), skipping=body.totals)
 
 
 def needs_work(body: Contraction) -> Formula:

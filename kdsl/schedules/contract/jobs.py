@@ -22,7 +22,22 @@ from kdsl.schedules.segments import over_all_rows, segments_of
 from kdsl.schedules.stages import group_into_stages, holding
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, I64, INT, TRUE, ZERO, Cast, Expr, Index, Load, Reduce, Tensor, axes_in_order, walk
+from kdsl.semantics.expr import (
+    F32,
+    I64,
+    INT,
+    TRUE,
+    ZERO,
+    Cast,
+    Expr,
+    Index,
+    Load,
+    Reduce,
+    Tensor,
+    axes_in_order,
+    loads_in,
+    walk,
+)
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _SCRATCH_TYPES = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i64")}
@@ -242,7 +257,7 @@ def _in_order(node: Expr, user: Equation) -> list[Index]:
 
 def _waits_for(job: Job, others: list[Job]) -> bool:
     written = {equation.target for other in others for equation in other.stage.equations}
-    loads = (node for node in walk(*job.stage.expressions) if isinstance(node, Load))
+    loads = loads_in(*job.stage.expressions)
     return any(load.tensor.role == "scratch" and load.tensor in written for load in loads)
 
 

@@ -21,7 +21,7 @@ from kdsl.schedules.operands import type_name
 from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Reduce, Select, conjuncts, walk
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Reduce, Select, conjuncts, loads_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _FIRST_TAG = 1000  # clear of those that the checker gives out
@@ -152,7 +152,7 @@ class _Arranger:
 
 def _mixes_tiles_and_lanes(conditions: list[Expr], *axes: Axis) -> bool:
     """Whether they use a loaded tile and a value for each lane. Triton 3.6 fails to bring such a mask to a dot."""
-    loads = [node for node in walk(*conditions) if isinstance(node, Load)]
+    loads = loads_in(*conditions)
     tiles = [load for load in loads if all(load.axes & set(axis.members) for axis in axes)]
     return bool(tiles) and any(isinstance(node, Index) for node in walk(*conditions, skipping=tiles))
 

@@ -10,7 +10,7 @@ from kdsl.schedules.contract.arithmetic import as_division, expression_of, linea
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, rewrite, walk
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, loads_in, rewrite, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover
 
@@ -88,7 +88,7 @@ class Packing:
         self._done: dict[Expr, Expr] = {}
 
     def spread(self, node: Expr) -> Expr:
-        if self._index not in node.axes or isinstance(node, Index | Reduce) or not _loads(node):
+        if self._index not in node.axes or isinstance(node, Index | Reduce) or not loads_in(node):
             return node
         if node not in self._done:
             self._done[node] = self._fields(node) or self._shared(node) or node.map_children(self.spread)
@@ -101,7 +101,7 @@ class Packing:
         return found and Spread(found[0], self._keep(found[1]), self._index)
 
     def _fields(self, node: Expr) -> Expr | None:
-        loads = [load for load in _loads(node) if self._index in load.axes]
+        loads = [load for load in loads_in(node) if self._index in load.axes]
         choices = [part for part in walk(node) if isinstance(part, EitherLoad)]
         word = next(iter(choices or loads), None)
         if word is None or not node.is_integer or not word.is_integer or node is word:
@@ -146,10 +146,10 @@ class Packing:
             return None
         count = build.op("cdiv", self._index.hi, run)
         limit = build.op("*", count, inner) if base is ZERO and not isinstance(run, Select) else _UNBOUNDED
-        for load in _loads(node):
+        for load in loads_in(node):
             for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
                 limit = size if subscript in divisions and not turns and self._prover.less(subscript, size) else limit
-        narrowest = min(DTYPES[choice].size for load in _loads(node) for choice in load.tensor.element.choices)
+        narrowest = min(DTYPES[choice].size for load in loads_in(node) for choice in load.tensor.element.choices)
         coarse = Index(f"{self._index.name}_{'word' if whole else 'run'}", ZERO, limit, next(self._tags))
         changes: dict[Expr, Expr] = {
             each: build.op(operator, coarse, inner) for each, (operator, *_) in divisions.items()
@@ -170,10 +170,6 @@ class Packing:
     def _keep(self, grain: Grain) -> Index:
         self.grains[grain.coarse] = grain
         return grain.coarse
-
-
-def _loads(node: Expr) -> list[Load]:
-    return [part for part in walk(node) if isinstance(part, Load)]
 
 
 def _splits(run: Expr, inner: Const) -> bool:

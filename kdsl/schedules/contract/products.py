@@ -30,6 +30,7 @@ from kdsl.semantics.expr import (
     Reduce,
     Select,
     conjuncts,
+    loads_in,
     walk,
 )
 from kdsl.semantics.kernel import Equation
@@ -143,7 +144,7 @@ class _Normaliser:
         for quotient in quotients if index.is_rectangular and index.lo is ZERO else ():
             run = next(iter(polynomial(quotient).atoms)).children[1]
             count = Op("exact_div", (index.hi, run))
-            is_whole = any(count in load.tensor.shape for load in _loads(self._reducer))
+            is_whole = any(count in load.tensor.shape for load in loads_in(self._reducer))
             block = Index(f"{index.name}_block", ZERO, count if is_whole else self._runs_in(index.hi, run))
             blocked = [[replaced(factor, {quotient: block}) for factor in side] for side in sides]
             left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
@@ -201,17 +202,13 @@ def _own_axes(part: Expr, summed: tuple[Index, ...]) -> frozenset[Index]:
     return frozenset().union(*(index.reach for index in part.axes.difference(summed)))
 
 
-def _loads(root: Expr) -> list[Load]:
-    return [node for node in walk(root) if isinstance(node, Load)]
-
-
 def _certain_loads(root: Expr) -> list[Load]:
     """Those that are made wherever it is evaluated, so that their subscripts are in range there."""
     reached = {root}
     for node in reversed(list(walk(root))):
         if node in reached and not isinstance(node, Reduce):
             reached.update(child for child, guards in guarded_children(node) if not guards)
-    return [load for load in _loads(root) if load in reached]
+    return [load for load in loads_in(root) if load in reached]
 
 
 def _factors(body: Expr) -> list[Expr]:
@@ -279,6 +276,6 @@ def _over_fixed_ranges(product: Product, rewriter: Rewriter) -> Product:
 def _in_memory_order(product: Product) -> Product:
     if len(product.indices) == 1:
         return product
-    load = max(_loads(product.body), key=lambda each: len(each.axes), default=None)
+    load = max(loads_in(product.body), key=lambda each: len(each.axes), default=None)
     places = {index: at for at, each in enumerate(load.subscripts if load else ()) for index in each.axes}
     return replace(product, indices=tuple(sorted(product.indices, key=lambda index: places.get(index, -1))))

@@ -12,7 +12,7 @@ from kdsl.schedules.contract.tails import HAS_TAIL, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
-from kdsl.semantics.expr import Load, walk
+from kdsl.semantics.expr import loads_in, walk
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)
@@ -232,7 +232,7 @@ class Space:
     def _is_plainly_packed(self) -> bool:
         """Triton unpacks bytes along the summed axis where the dot needs them. The rest goes through shared memory."""
         dot = self.body.dots[0]
-        loads = (node for node in walk(dot.right.value) if isinstance(node, Load))
+        loads = loads_in(dot.right.value)
         looks_up = any(isinstance(part, Fields) for load in loads for part in walk(*load.subscripts))
         words = [grain for grain in dot.grains if grain.whole]
         return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)
