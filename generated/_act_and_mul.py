@@ -106,6 +106,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -311,6 +311,7 @@ KERNEL = runtime.Kernel(
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 1 + (tile.n // 2) * 8 * 1) * tile.i // 8, 1), 8)"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -428,6 +429,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "config.stages * (tile.m + 128) * 128 <= gpu.shared_bytes - 1024 - 16384 * 2",

@@ -755,6 +755,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.j * tile.e)"),
                 ("invariance.batch", "B + G + R + N"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -262,6 +262,7 @@ KERNEL = runtime.Kernel(
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
                 ("invariance.batch", "M + E + P"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
@@ -345,6 +346,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
                 ("invariance.batch", "M + E + P"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -289,6 +289,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "max(launch.elements, next_power_of_2(split.i)) <= 65536",
@@ -373,6 +374,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -418,6 +420,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -204,6 +204,7 @@ KERNEL = runtime.Kernel(
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 2 + (tile.n // 2) * (1 + 1 + 4)) * tile.k // 8, 1), 8)"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

@@ -278,6 +278,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
                 ("invariance.batch", "N + G + P + S"),
+                ("invariance.columns", "D + E"),
             ),
             legal=(
                 "launch.elements <= 65536",
@@ -385,6 +386,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
                 ("invariance.batch", "N + G + P + S"),
+                ("invariance.columns", "D + E"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -416,6 +416,7 @@ KERNEL = runtime.Kernel(
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.n * 8 * bytes_of(T) + (tile.k // 2) * 8 * bytes_of(T)) * tile.m // 8, 1), 8)"),
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
                 ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
             ),
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",

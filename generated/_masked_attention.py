@@ -400,6 +400,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.h * tile.i * tile.j * tile.d, tile.h * tile.i * tile.e * tile.j)"),
                 ("invariance.batch", "B + G + R + I + J"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -915,6 +915,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.j * tile.t * tile.h * tile.d, tile.j * tile.t * tile.h * tile.e)"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "launch.elements <= 65536",

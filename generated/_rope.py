@@ -139,6 +139,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
                 ("invariance.batch", "N + H + P"),
+                ("invariance.columns", "D + R"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -838,6 +838,7 @@ KERNEL = runtime.Kernel(
             terms=(
                 ("launch.elements", "max(tile.t * tile.j * tile.h * tile.d, tile.t * tile.j * tile.h * tile.e)"),
                 ("invariance.batch", "N + G + R + L + B"),
+                ("invariance.columns", "E"),
             ),
             legal=(
                 "launch.elements <= 65536",

@@ -12,7 +12,7 @@ from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Signature, Value, Variant
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
-_USUAL_BATCH = 1024
+_USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
     "invariance.follows_sizes": "it has sums beside its main product, whose tiles follow the size of the batch",
@@ -78,7 +78,9 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
     terms = dict(variants[0].terms)
     if "invariance.batch" not in terms:
         raise ValueError(f"{name} was built before there was a batch-invariant mode; build it again")
-    usual = binding.known | dict.fromkeys(formula.variables(terms["invariance.batch"]), _USUAL_BATCH)
+    usual = binding.known | {
+        size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))
+    }
     offered = [each for each in variants if not each.needs_table and configs.applies(each, binding.known)]
     reason = "no configuration suits every batch"
     for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):

@@ -8,6 +8,8 @@ import torch
 import kdsl
 from kdsl import reference
 from kdsl.runtime.invariance import batch_invariant
+from kdsl.runtime.kernel import kernel_of
+from kdsl.tuning.offline import case_binding
 from tests.building import stock
 from tests.contract.support import HOPPER, TEXT, made_up
 
@@ -48,6 +50,36 @@ def test_a_row_has_the_same_bits_in_any_batch(name):
     with batch_invariant():
         whole, *parts = (getattr(stock().module, name)(**inputs) for inputs in batches(name, "cuda"))
     assert all(torch.equal(part, whole[: len(part)]) for part in parts)
+
+
+BATCH_LAST = """
+kernel product(x: bf16[K, M], w: bf16[N, K]) -> (y: bf16[N, M]):
+    y[n, m] = sum(k: x[k, m] * w[n, k])
+kernel norm(x: bf16[K, M], w: bf16[N, K]) -> (y: bf16[K, M]):
+    y[k, m] = x[k, m] * rsqrt(mean(k: x[k, m] ** 2))
+kernel mix(x: bf16[K, M], w: bf16[N, K]) -> (y: bf16[K, M]):
+    y[e, m] = attend(n: sum(k: x[k, m] * w[n, k]), w[n, e])
+"""
+
+
+@pytest.mark.parametrize("name", ["product", "norm", "mix"])
+def test_the_batch_may_be_a_last_dimension(build, name):
+    x, w = torch.ones(128, 5000, dtype=torch.bfloat16), torch.ones(2048, 128, dtype=torch.bfloat16)
+    trials = [build(BATCH_LAST).trial(name, {"x": x[:, :count], "w": w}) for count in (8, 64, 5000)]
+
+    def choices():
+        return [trial.built.choose(replace(trial.binding, gpu=HOPPER)).config for trial in trials]
+
+    assert choices()[0] != choices()[2]
+    with batch_invariant():
+        assert choices() == [choices()[0]] * 3
+
+
+@pytest.mark.parametrize("name", ["rope", "kv_write", "group_quant", "paged_attention", "latent_decode"])
+def test_kernels_with_other_widths_offer_it(name):
+    kernel, built = stock().program.kernel(name), kernel_of(getattr(stock().module, name))
+    with batch_invariant():
+        assert built.choose(case_binding(kernel, built, kernel.cases[0], HOPPER)).source == "invariant"
 
 
 def test_the_mode_ends_with_its_block():
