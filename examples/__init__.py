@@ -1,1 +1,1 @@
-"""Programs that use the stock kernels."""
+"""Kernels from real models, and a program that uses the stock ones."""

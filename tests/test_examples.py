@@ -1,0 +1,64 @@
+"""The kernels in examples/ agree with plain PyTorch, and get the schedules that they should."""
+
+import pytest
+import torch
+
+from benchmarks.examples import SPECS, difference, results
+from examples import formulas
+from kdsl.reference import make_inputs
+from kdsl.schedules import plan_kernel
+from kdsl.semantics import Case, load_files
+from kdsl.tuning.packages import import_package, temporary_package
+from tests.building import on
+
+PROGRAM = load_files(SPECS)
+EXAMPLES = {
+    "clamped_swiglu": ("map", {"T": "f32", "M": 3, "N": 37, "limit": 1.0}),
+    "multimodal_rope": ("map", {"T": "f32", "N": 5, "H": 7, "G": 3, "R": 11, "P": 13, "temporal": 2, "height": 5}),
+    "conv_update": ("reduce", {"T": "f32", "B": 3, "C": 37, "S": 7, "W": 4}),
+    "adaptive_layer_norm": ("reduce", {"T": "f32", "B": 2, "L": 3, "D": 37}),
+    "nvfp4_quantize": ("reduce", {"T": "bf16", "M": 3, "G": 7}),
+    "sample_min_p": ("reduce", {"T": "f32", "B": 9, "V": 301}),
+    "awq_linear": ("contract", {"T": "f16", "M": 5, "N": 40, "K": 96, "group": 32}),
+    "mxfp4_experts": ("contract", {"P": 19, "E": 3, "N": 24, "K": 96}),
+    "lightning_indexer": ("contract", {"I": 3, "J": 37, "H": 5, "D": 32}),
+    "image_text_attention": ("stream", {"T": "f16", "B": 2, "G": 1, "R": 2, "L": 75, "D": 16, "window": 9}),
+    "tree_attention": ("stream", {"T": "f16", "B": 2, "N": 5, "G": 2, "R": 3, "D": 16, "P": 37, "Z": 6, "C": 15}),
+    "window_attention": ("stream", {"T": "f16", "B": 2, "W": 2, "H": 3, "D": 24, "S": 3}),
+}
+CONTENTS = {
+    "sample_min_p": {"min_p": torch.linspace(0.1, 0.9, 9)},
+    "tree_attention": {"length": torch.tensor([83, 7], dtype=torch.int32)},
+}
+MISSED = {
+    "conv_update": "it copies the whole pool of states",
+    "multimodal_rope": "it warns of a copy that no real call makes",
+    "lightning_indexer": "it streams over the heads, and reads the keys again for each query",
+}
+
+
+def test_every_example_is_listed_and_has_a_workload():
+    assert {kernel.name for kernel in PROGRAM.kernels if kernel.cases} == set(EXAMPLES)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_agrees_with_pytorch(name, device):
+    kernel = PROGRAM.kernel(name)
+    inputs = on(device, make_inputs(kernel, Case("small", EXAMPLES[name][1])) | CONTENTS.get(name, {}))
+    with temporary_package(PROGRAM, (kernel,)) as folder:
+        ours = results(kernel, getattr(import_package(folder), name), inputs)
+    tolerance = 1e-5 if EXAMPLES[name][1].get("T") == "f32" else 5e-3
+    assert difference(ours, results(kernel, getattr(formulas, name), inputs)) < tolerance
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.xfail(name in MISSED, reason=MISSED.get(name, ""), strict=True))
+        for name in EXAMPLES
+    ],
+)
+def test_schedule(name):
+    plan = plan_kernel(PROGRAM.kernel(name))
+    assert (plan.schedule, plan.warnings) == (EXAMPLES[name][0], ())
