@@ -110,6 +110,7 @@ def main() -> None:
         write_package(render_package(program, kernels), packages["untuned"])
         if arguments.tune is not None:
             packages["tuned"] = Path(folder, "tuned")
+            write_package(render_package(program, kernels), packages["tuned"])
             tune(kernels, packages["tuned"], arguments.tune)
         print(f"| Kernel | Workload | Untuned, µs | Tuned, µs | {_PEER}, µs | × {_PEER} |\n|" + "---|" * 6)
         for kernel, case in ((each, case) for each in kernels for case in each.cases):
