@@ -1,4 +1,4 @@
-"""Whole files of kernels, and random ones: every variant against the reference, interpreted and compiled."""
+"""Whole files of kernels: every variant against the reference, interpreted and compiled."""
 
 import functools
 import re
@@ -8,7 +8,6 @@ import pytest
 from kdsl import reference
 from tests.building import ROOT, on
 from tests.schedules.exercising import exercise, watched, with_sizes
-from tests.schedules.random_specs import random_spec
 
 FILES = {
     "awkward": "tests/schedules/awkward.kspec",
@@ -39,11 +38,6 @@ def test_everyday_kernel(build, device, name):
 @pytest.mark.parametrize("name", names_in("rows"))
 def test_row_kernel(build, device, name):
     exercise(build(text_of("rows")), name, device, cases=1, compiled=0)
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_random_kernel(build, device, seed):
-    exercise(build(random_spec(seed)), "random", device, compiled=seed % 4 == 0)
 
 
 @pytest.mark.parametrize("size", [0, 1])

@@ -1,7 +1,8 @@
-"""Random map and reduce specs, well formed by construction. A seed always gives the same one."""
+"""Random map and reduce specs, from a grammar of all the operators, domains and forms of write."""
 
-import random
 import re
+
+from tests.random_programs.writer import Writer
 
 # Each tensor with its kind of value and its dimensions. `mixed` may be a float or an integer.
 _TENSORS = {
@@ -16,73 +17,60 @@ _TENSORS = {
     "byte": ("u8", "int", "K"),
     "keep": ("bool", "bool", "MN"),
 }
-_OTHERS = {
-    "lens": "lens: i32[M] in 0..N + 1",
-    "ids": "ids: i64[M] in 0..N",
-    "gain": "gain: f32[]",
-    "bias": "bias: f32[N]?",
-    "ends": "ends: i64[M]? in 0..N + 1",
-    "cap": "cap: f32?",
-    "eps": "eps: f32 = 0.5",
-    "shift": "shift: i32 = -2",
-    "live": "live: bool = true",
-    "flag": "const flag = true",
-    "step": "const step in {1, 3} = 3",
-    "gamma": "const gamma = 1.5",
-}
 _INDICES = {"M": "mp", "N": "nj", "K": "kl"}
 _STORED = {"float": ("f32", "f32", "T", "f16", "Q"), "int": ("i32", "i64", "i8", "f32"), "bool": ("bool", "u8", "f32")}
 
 
-def random_spec(seed):
-    return _Writer(seed).kernel()
-
-
-class _Writer:
+class Expressions(Writer):
     """`bound` maps each index in scope to the size that it stays below."""
 
-    def __init__(self, seed):
-        self.rng = random.Random(seed)
-        self.made = []
+    def __init__(self, draw, large, reduces):
+        super().__init__(draw, large)
+        self.reduces, self.made = reduces, []
 
-    def pick(self, *choices):
-        choice = self.rng.choice(choices)
-        return choice() if callable(choice) else choice
-
-    def kernel(self):
-        written = [self.equation(f"y{number}") for number in range(self.pick(1, 1, 2, 2, 3))]
-        body = "\n".join(lines for _, lines in written)
-        used = set(re.findall(r"\w+", " ".join([body, *(declared for declared, _ in written)]))) | {"x", "z"}
-        used |= {"q"} if "Q" in used else set()
-        inouts = [declared for declared, _ in written if declared.startswith("inout")]
-        outputs = [declared for declared, _ in written if declared not in inouts]
-        tensors = [f"{name}: {type}[{', '.join(sizes)}]" for name, (type, _, sizes) in _TENSORS.items() if name in used]
-        parameters = tensors + inouts + [text for name, text in _OTHERS.items() if name in used]
-        types = "T: float" + ", Q: fp8 | i8" * ("q" in used)
-        results = f" -> ({', '.join(outputs)})" if outputs else ""
-        return f"kernel random<{types}>({', '.join(parameters)}){results}:\n{body}\n"
+    def body(self):
+        self.size("M", 3, 1, 2, 5, 8, *(33, 130) * self.large), self.size("K", 3, 1, 2, 4, 7)
+        self.size("N", 7, 1, 2, 13, 16, 33, *(128, 257) * self.large)
+        self.type("T", "float"), self.type("Q", "fp8 | i8")
+        for name, (element, _, sizes) in _TENSORS.items():
+            self.tensor(name, element, *((size, "") for size in sizes))
+        self.tensor("lens", "i32", ("M", ""), promise="in 0..N + 1")
+        self.tensor("ids", "i64", ("M", ""), promise="in 0..N")
+        self.tensor("ends", "i64", ("M", ""), promise="? in 0..N + 1")
+        self.tensor("bias", "f32", ("N", ""), promise="?"), self.tensor("gain", "f32")
+        self.scalar("cap", "f32?"), self.scalar("eps", "f32 = 0.5"), self.scalar("shift", "i32 = -2", -2, 0, 1, 16)
+        self.scalar("live", "bool = true", True, False)
+        self.option("flag", True, False), self.option("step", 3, 1), self.option("gamma", 1.5, 0.25)
+        return [line for number in range(self.pick(1, 1, 2, 2, 3)) for line in self.equation(f"y{number}")]
 
     def equation(self, name):
         sizes = self.pick("MN", "MN", "MN", "M", "N", "NM", "MK", "MKN", "")
         form = self.pick("=", "=", "=", "=", "+=", "inout", "inout +=")
         kind = self.pick("float", "float", "float", "int", "bool")
         element = self.pick(*(each for each in _STORED[kind] if "+=" not in form or each not in ("bool", "Q")))
-        extra = self.pick("", "M", "K") if "+=" in form else ""
+        extra = self.pick("", "M", "K") if "+=" in form and self.reduces else ""
         domain, bound = self.domain(dict.fromkeys(sizes + extra), {}, 1, outermost=True)
         subscripts = [_INDICES[size][0] for size in sizes]
-        if sizes and self.rng.random() < 0.3:
+        if sizes and self.chance(30):
             last, size = subscripts[-1], sizes[-1]
             subscripts[-1] = self.pick(f"{size} - 1 - {last}", f"{last} // 2" if "+=" in form else last)
         target = f"{name}[{', '.join(subscripts)}]" if sizes else name
         value = self.value(kind, bound, 3)
+        if name == "y0":  # so that there is always a tensor to give the device, and a reducer if one is wanted
+            value = f"{value} {'^' if kind == 'bool' else '+'} ({self.anchor(kind, bound)})"
         if form == "inout" and len(sizes) > 1:
             row, size = ", ".join(subscripts[:-1]), sizes[-1]
-            own = self.pick(target, f"{name}[{row}, 0]", f"max({_INDICES[size][0]} < {size}: {target})")
-            value = f"({value}) + {own}"
-        line = f"{target} {'+=' if '+=' in form else '='} {value}"
-        declared = f"{'inout ' * ('inout' in form)}{name}: {element}[{', '.join(sizes)}]"
-        declared += " if flag" * ("inout" not in form and self.rng.random() < 0.1)
-        return declared, f"    for {domain}:\n        {line}" if domain else f"    {line}"
+            reduced = [f"max({_INDICES[size][0]} < {size}: {target})"] * self.reduces
+            value = f"({value}) + {self.pick(target, f'{name}[{row}, 0]', *reduced)}"
+        role = "inout" if "inout" in form else "output"
+        condition = "if flag" * (role == "output" and name != "y0" and self.chance(20))
+        self.tensor(name, element, *((size, "") for size in sizes), role=role, promise=condition)
+        return self.under(domain, [f"{target} {'+=' if '+=' in form else '='} {value}"])
+
+    def anchor(self, kind, bound):
+        x = f"x[{self.subscript('M', bound, 0)}, {self.subscript('N', bound, 0)}]"
+        x = x if kind == "float" else f"({x} > 0)"
+        return f"{x} {'!=' if kind == 'bool' else '+'} ({self.reducer(kind, bound, 2)})" if self.reduces else x
 
     def domain(self, sizes, bound, depth, outermost=False):
         parts, bound = [], dict(bound)
@@ -94,18 +82,19 @@ class _Writer:
             ends += [f"{other} + 1" for other in bound if bound[other] == size] * 2
             if size == "N":
                 row = self.subscript("M", bound, 0)
-                ends += [f"lens[{row}]", f"ids[{row}]", f"(ends[{row}] ?? N)", f"sum(s < N: keep[{row}, s])"]
+                ends += [f"lens[{row}]", f"ids[{row}]", f"(ends[{row}] ?? N)"]
+                ends += [f"sum(s < N: keep[{row}, s])"] * self.reduces
             start = self.pick(*["0"] * 7, "1", lambda ends=ends: self.pick(*ends[7:]))
             parts.append(f"{name} in {start}..{self.pick(*ends)}")
             bound[name] = size
-        predicate = f" if {self.value('bool', bound, depth)}" if parts and self.rng.random() < 0.25 else ""
+        predicate = f" if {self.value('bool', bound, depth)}" if parts and self.chance(25) else ""
         return ", ".join(parts) + predicate, bound
 
     def subscript(self, size, bound, depth):
         own = [name for name in bound if bound[name] == size]
-        if own and self.rng.random() < 0.85:
+        if own and not self.chance(15):
             return self.pick(*own, own[-1])
-        if size == "N" and self.rng.random() < 0.3:
+        if size == "N" and self.chance(30):
             return f"ids[{self.subscript('M', bound, 0)}]"
         return self.pick("0", f"{size} - 1", lambda: f"({self.value('int', bound, depth - 1)}) % {size}")
 
@@ -118,16 +107,16 @@ class _Writer:
     def value(self, kind, bound, depth):
         """Values are often used again, as through a `let`."""
         again = [text for was, scope, text in self.made if was == kind and scope.items() <= bound.items()]
-        if again and self.rng.random() < 0.15:
+        if again and self.chance(15):
             return self.pick(*again)
-        if depth <= 0 or self.rng.random() < 0.1:
+        if depth <= 0 or not self.chance(90):
             return self.leaf(kind, bound, depth)
-        text = self.reducer(kind, bound, depth) if self.rng.random() < 0.35 else self.operation(kind, bound, depth)
+        text = (self.reducer if self.reduces and self.chance(30) else self.operation)(kind, bound, depth)
         self.made.append((kind, bound, f"({text})"))
         return f"({text})"
 
     def leaf(self, kind, bound, depth):
-        if self.rng.random() < 0.6:
+        if self.chance(60):
             return self.load(("float", "mixed") if kind == "float" else (kind,), bound, depth)
         if kind == "bool":
             return self.pick("flag", "live", "(T == f16)", "(N > 8)", "(step > 1)", "(gamma < 1)")

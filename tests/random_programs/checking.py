@@ -1,0 +1,87 @@
+"""Builds one program, and checks it in the interpreter, on a GPU, or just through the compiler."""
+
+import random
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+
+from kdsl.runtime import configs
+from kdsl.runtime.internals import gpu
+from kdsl.runtime.internals.compiler import compile_request
+from kdsl.runtime.targets import TARGETS
+from kdsl.schedules import plan_kernel
+from kdsl.tuning.results import describe_failure
+from tests.building import build_text
+from tests.random_programs import configurations
+from tests.random_programs.inputs import arguments_of
+from tests.schedules.exercising import watched, wide
+
+_FAST = ("contract", "stream")
+
+
+@dataclass
+class Outcome:
+    schedule: str = "none"  # that the kernel landed on
+    configs: list = field(default_factory=list)  # that were tried; a fault is the last one's
+    fault: str | None = None  # one line, and then the details
+
+
+def check(program, device):
+    """`device` is "cpu", "cuda", or a target such as "sm90" to compile for."""
+    outcome, modules = Outcome(), set(sys.modules)
+    with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
+        try:
+            outcome.fault = _fault(program, device, Path(folder), outcome)
+        except Exception as failure:
+            outcome.fault = f"{describe_failure(failure)}\n{traceback.format_exc()}"
+    for name in set(sys.modules) - modules:
+        if name.startswith("kdsl_package_"):
+            del sys.modules[name]
+    return outcome
+
+
+def _fault(program, device, folder, outcome):
+    built, rng = build_text(program.text, folder), random.Random(program.seed)
+    kernel = built.program.kernel("random")
+    outcome.schedule = plan_kernel(kernel).schedule
+    arguments = arguments_of(program, kernel, "cuda" if device == "cuda" else "cpu")
+    described = _described(device, rng)
+    with mock.patch.object(gpu, "describe", lambda _: described), wide(program.wide), watched(device):
+        trial = built.trial("random", arguments)
+        if device != "cpu":
+            chosen = [configurations.to_compile(trial, rng)]
+        elif program.meant_for in _FAST and outcome.schedule not in _FAST:  # small tiles would take minutes
+            chosen = [configs.default_config(trial.built.variants, trial.binding.known)]
+        else:
+            chosen = configurations.to_interpret(trial, rng)
+        for config in chosen:
+            outcome.configs.append(dict(config))
+            if device in TARGETS:
+                for step in trial.built.launches(trial.binding, config).steps:
+                    compile_request(step.request, described.target)
+            elif (mismatch := _mismatch(trial, config, outcome)) is not None:
+                return mismatch
+    return None if outcome.configs else "no variant serves the call"
+
+
+def _described(device, rng):
+    """With few multiprocessors, a small shape takes several waves, as a large one does on the real number."""
+    real = gpu.typical(TARGETS[device]) if device in TARGETS else gpu.describe(torch.empty(0, device=device).device)
+    return replace(real, multiprocessors=rng.choice((real.multiprocessors, 2, 3, 5)))
+
+
+def _mismatch(trial, config, outcome):
+    """Legality goes by an estimate of the shared memory, so a configuration may have to shrink, as in a call."""
+    variant = configs.variant_of(config, trial.built.variants)
+    for smaller in configs.smaller(variant, config, trial.binding.known):
+        try:
+            return trial.mismatch(config)
+        except triton.OutOfResources:
+            config = outcome.configs[-1] = dict(smaller)
+    return trial.mismatch(config)
