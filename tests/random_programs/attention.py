@@ -126,6 +126,7 @@ class Attention(Writer):
         self.requirements += ["require E <= D"] * (self.sharing == "latent" and self.width == "E")
         is_quantised = not self.is_plain and self.chance(25)
         self.stored = self.pick(lambda: self.type("C", "fp8"), "i8", "e4m3") if is_quantised else self.element
+        self.scaled_by = self.pick([], self.key_heads, self.keys, [*self.keys, *self.key_heads])
 
     def _axes(self, tokens, heads, width, feature):
         if self.is_flat and heads:
@@ -147,9 +148,8 @@ class Attention(Writer):
         load = self.tensor(name if self.sharing == "apart" else "kv", self.stored, *axes, shuffle=self.shuffle)
         if self.stored == self.element:
             return load
-        per = self.pick([], self.key_heads, self.keys, [*self.keys, *self.key_heads])
         scale = self.tensor(
-            f"{name}_scale", "f32", *per, promise="in 0.01..0.03" if self.stored == "i8" else "in 0.3..1"
+            f"{name}_scale", "f32", *self.scaled_by, promise="in 0.01..0.03" if self.stored == "i8" else "in 0.3..1"
         )
         cast = f"{self.element}({load})"
         return self.pick(f"{self.element}({load} * {scale})", f"{cast} * {scale}", f"{load} * {scale}", cast)

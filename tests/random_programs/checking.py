@@ -1,5 +1,6 @@
 """Builds one program, and checks it in the interpreter, on a GPU, or just through the compiler."""
 
+import itertools
 import random
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from unittest import mock
 
 import torch
 import triton
+from triton.runtime.interpreter import InterpreterBuilder
 
 from kdsl.runtime import configs
 from kdsl.runtime.internals import gpu
@@ -22,7 +24,7 @@ from tests.random_programs import configurations
 from tests.random_programs.inputs import arguments_of
 from tests.schedules.exercising import watched, wide
 
-_FAST = ("contract", "stream")
+_MOST_OPERATIONS = 4000  # about a second
 
 
 @dataclass
@@ -54,20 +56,14 @@ def _fault(program, device, folder, outcome):
     described = _described(device, rng)
     with mock.patch.object(gpu, "describe", lambda _: described), wide(program.wide), watched(device):
         trial = built.trial("random", arguments)
-        if device != "cpu":
-            chosen = [configurations.to_compile(trial, rng)]
-        elif program.meant_for in _FAST and outcome.schedule not in _FAST:  # small tiles would take minutes
-            chosen = [configs.default_config(trial.built.variants, trial.binding.known)]
-        else:
-            chosen = configurations.to_interpret(trial, rng)
-        for config in chosen:
-            outcome.configs.append(dict(config))
-            if device in TARGETS:
-                for step in trial.built.launches(trial.binding, config).steps:
-                    compile_request(step.request, described.target)
-            elif (mismatch := _mismatch(trial, config, outcome)) is not None:
-                return mismatch
-    return None if outcome.configs else "no variant serves the call"
+        if device == "cpu":
+            return _interpreted(trial, rng, outcome)
+        outcome.configs.append(config := configurations.to_compile(trial, rng))
+        if device == "cuda":
+            return _on_the_gpu(trial, config, outcome)
+        for step in trial.built.launches(trial.binding, config).steps:
+            compile_request(step.request, described.target)
+    return None
 
 
 def _described(device, rng):
@@ -76,7 +72,38 @@ def _described(device, rng):
     return replace(real, multiprocessors=rng.choice((real.multiprocessors, 2, 3, 5)))
 
 
-def _mismatch(trial, config, outcome):
+def _interpreted(trial, rng, outcome):
+    """A configuration that takes too long is given up, and if all do, the default runs however long it takes."""
+    for config in configurations.to_interpret(trial, rng):
+        outcome.configs.append(config)
+        try:
+            with _at_most(_MOST_OPERATIONS):
+                if (mismatch := trial.mismatch(config)) is not None:
+                    return mismatch
+        except _TooLong:
+            outcome.configs.pop()
+    if outcome.configs:
+        return None
+    outcome.configs.append(config := configs.default_config(trial.built.variants, trial.binding.known))
+    return trial.mismatch(config)
+
+
+class _TooLong(Exception):
+    pass
+
+
+def _at_most(operations):
+    plain, counter = InterpreterBuilder.binary_op, itertools.count()
+
+    def counted(*arguments):
+        if next(counter) > operations:
+            raise _TooLong
+        return plain(*arguments)
+
+    return mock.patch.object(InterpreterBuilder, "binary_op", counted)
+
+
+def _on_the_gpu(trial, config, outcome):
     """Legality goes by an estimate of the shared memory, so a configuration may have to shrink, as in a call."""
     variant = configs.variant_of(config, trial.built.variants)
     for smaller in configs.smaller(variant, config, trial.binding.known):

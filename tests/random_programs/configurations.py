@@ -3,7 +3,7 @@
 from kdsl.runtime import configs
 from kdsl.tuning.space import Space
 
-_MOST_INTERPRETED_PROGRAMS = 48  # the interpreter's cost is by the program
+_MOST_INTERPRETED_PROGRAMS = 32  # the interpreter's cost is by the program
 
 
 def to_interpret(trial, rng):

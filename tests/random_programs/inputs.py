@@ -1,32 +1,73 @@
-"""A program's arguments, laid out as it says, with junk between their elements."""
+"""A program's arguments, laid out as it says, with junk wherever the spec does not read."""
 
 import math
 
 import torch
 
 from kdsl import reference
+from kdsl.reference import promises
+from kdsl.reference.binding import bind
 from kdsl.semantics import Case
+from kdsl.semantics.accesses import _SOME_GUARD, reads_of
+from kdsl.semantics.expr import ZERO, Index
 
 _JUNK = 0xFF  # in every byte, a NaN of each float type, and -1
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_POINTS = 2**24
+_LONGEST_RANGE = 128  # a guess, for one that is loaded
 
 
 def arguments_of(program, kernel, device):
     case = Case("random", program.values, frozenset(program.given))
     arguments = reference.make_inputs(kernel, case, seed=program.seed)
-    for tensor in kernel.inputs:
-        if (value := arguments[tensor.name]) is not None:
-            layout = program.layouts.get(tensor.name, "contiguous")
-            if layout == "broadcast" and (tensor.role == "inout" or not value.is_floating_point()):
-                layout = "contiguous"  # its elements would overlap, or its promise be broken
-            arguments[tensor.name] = laid_out(value.to(device), layout)
+    present = [tensor for tensor in kernel.inputs if arguments[tensor.name] is not None]
+    layouts = {tensor.name: program.layouts.get(tensor.name, "contiguous") for tensor in present}
+    for tensor in present:
+        # Otherwise its elements would overlap, or its promise be broken.
+        if layouts[tensor.name] == "broadcast" and tensor.role == "input" and tensor.splits is None:
+            arguments[tensor.name] = arguments[tensor.name] if tensor.unique else _repeated(arguments[tensor.name])
+    binding = bind(kernel, arguments)
+    read = {tensor: _elements_read(binding, tensor) for tensor in present if tensor.splits is None}
+    for tensor in present:
+        value, layout = arguments[tensor.name], layouts[tensor.name]
+        if 0 in value.stride():
+            arguments[tensor.name] = _repeated(value.to(device))
+            continue
+        if tensor in read and tensor.role == "input" and value.dtype != torch.bool:
+            junk = torch.nan if value.is_floating_point() else torch.iinfo(value.dtype).max // 3
+            bits = torch.tensor([junk]).to(value.dtype).view(_BITS[value.element_size()])
+            value = value.view(bits.dtype).where(read[tensor].view(value.shape), bits[0]).view(value.dtype)
+        arguments[tensor.name] = _laid_out(value.to(device), layout)
     return arguments
 
 
-def laid_out(tensor, layout):
-    if layout == "contiguous" or not tensor.dim() or not tensor.numel():
+def _repeated(tensor):
+    return tensor[:1].expand(tensor.shape) if tensor.dim() and tensor.numel() else tensor
+
+
+def _elements_read(binding, tensor):
+    """All of them, if it would take long to tell."""
+    read = torch.zeros(binding.shape(tensor), dtype=torch.bool)
+    for access in (each for equation in binding.kernel.equations for each in reads_of(equation)):
+        if access.tensor == tensor and _SOME_GUARD in access.guards:
+            return torch.ones_like(read)
+        if access.tensor != tensor or (guards := promises._guards(binding, access)) is None:
+            continue
+        varying = list(access.subscripts)
+        if varying and isinstance(last := varying[-1], Index) and (last.lo, last.hi) == (ZERO, tensor.shape[-1]):
+            varying = varying if last in promises._indices(access, *varying[:-1], *guards) else varying[:-1]
+        indices = promises._indices(access, *varying, *guards)
+        points = math.prod(binding.static(each.hi) if each.hi.is_static else _LONGEST_RANGE for each in indices)
+        if not varying or points > _MOST_POINTS:
+            return torch.ones_like(read)
+        for frame, live in promises._blocks(binding, indices, guards):
+            read[tuple(frame.value(each, live).value.expand(live.shape)[live] for each in varying)] = True
+    return read
+
+
+def _laid_out(tensor, layout):
+    if layout in ("contiguous", "broadcast") or not tensor.dim() or not tensor.numel():
         return tensor
-    if layout == "broadcast":
-        return tensor[:1].expand(tensor.shape)
     order = list(range(tensor.dim()))  # in memory, slowest first
     if layout == "reversed":
         order.reverse()

@@ -9,6 +9,7 @@ from hypothesis.database import InMemoryExampleDatabase
 
 from tests.random_programs.attention import Attention
 from tests.random_programs.expressions import Expressions
+from tests.random_programs.idioms import Idiom
 from tests.random_programs.products import Product
 
 SCHEDULES = ("map", "reduce", "contract", "stream")
@@ -19,7 +20,8 @@ _ENTROPY_BYTES = 8192
 def programs(draw, schedule, large=False):
     """Large sizes fill a GPU's tiles, and would be slow to interpret."""
     if schedule in ("map", "reduce"):
-        return Expressions(draw, large, reduces=schedule == "reduce").program(schedule)
+        writer = draw(st.sampled_from((Expressions, Idiom)))
+        return writer(draw, large, reduces=schedule == "reduce").program(schedule)
     return (Attention if schedule == "stream" else Product)(draw, large).program(schedule)
 
 

@@ -20,48 +20,54 @@ class MemoryFault(AssertionError):
 
 
 class _Watcher:
+    """Its arrays have an entry for each element of the call's tensors, in order of address."""
+
     def __init__(self):
-        self.elements = set()
-        self.program = 0
-        self.start_launch()
+        self.program = self.fence = 0
+        self.start_call()
+
+    def start_call(self):
+        self.addresses = np.array([np.iinfo(np.int64).max])  # so that every search ends at an entry
 
     def admit(self, tensor):
         offsets = np.zeros((), np.int64)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
             offsets = offsets[..., None] + np.arange(size) * stride * tensor.element_size()
-        self.elements.update((tensor.data_ptr() + offsets).ravel().tolist())
-
-    def start_launch(self):
-        self.readers, self.written, self.unfenced = {}, set(), set()
+        self.addresses = np.sort(np.append(self.addresses, tensor.data_ptr() + offsets), kind="stable")
 
     def start_program(self, program):
         if program == 0:
-            self.start_launch()
-        self.program, self.unfenced = program, set()
+            self.first_reader, self.last_fence = np.full((2, len(self.addresses)), -1)
+            self.written = np.zeros(len(self.addresses), bool)
+        self.program = program
+        self.barrier()
+
+    def barrier(self):
+        self.fence += 1
 
     def touched(self, what, pointers, mask):
-        addresses = set(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].tolist())
-        if not addresses <= self.elements:
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)].astype(np.int64)
+        elements = np.searchsorted(self.addresses, addresses)
+        if (self.addresses[elements] != addresses).any():
             raise MemoryFault(f"a {what} is outside every tensor")
-        return addresses
+        return elements
 
     def load(self, pointers, mask):
-        addresses = self.touched("load", pointers, mask)
-        if not addresses.isdisjoint(self.written):
+        elements = self.touched("load", pointers, mask)
+        if self.written[elements].any():
             raise MemoryFault("a load reads what this launch has stored")
-        self.unfenced |= addresses
-        for address in addresses:
-            self.readers.setdefault(address, self.program)
+        self.last_fence[elements] = self.fence
+        self.first_reader[elements[self.first_reader[elements] < 0]] = self.program
 
     def store(self, what, pointers, mask):
-        addresses = self.touched(what, pointers, mask)
-        if what == "store" and not addresses.isdisjoint(self.written):
+        elements = self.touched(what, pointers, mask)
+        if what == "store" and self.written[elements].any():
             raise MemoryFault("an element is stored twice")
-        if any(self.readers.get(address, self.program) != self.program for address in addresses):
+        if not np.isin(self.first_reader[elements], (-1, self.program)).all():
             raise MemoryFault(f"a {what} overwrites what another program reads")
-        if not addresses.isdisjoint(self.unfenced):
+        if (self.last_fence[elements] == self.fence).any():
             raise MemoryFault(f"a {what} overwrites what was loaded, with no barrier between")
-        self.written |= addresses
+        self.written[elements] = True
 
 
 @contextlib.contextmanager
@@ -101,7 +107,7 @@ def watching():
         return allocate_dirty
 
     def call(self, tensors, scalars):
-        watcher.elements.clear()
+        watcher.start_call()
         for tensor in tensors:
             if isinstance(tensor, torch.Tensor):
                 watcher.admit(tensor)
@@ -112,7 +118,7 @@ def watching():
         "create_masked_load": load,
         "create_masked_store": store,
         "create_atomic_rmw": add,
-        "create_barrier": lambda _: watcher.unfenced.clear(),
+        "create_barrier": lambda _: watcher.barrier(),
         "set_grid_idx": set_program,
     }
     with mock.patch.multiple(InterpreterBuilder, **hooks), mock.patch.object(Call, "__call__", call):
