@@ -108,14 +108,17 @@ class _Meeting:
         for a, b in pairs:
             self._learn(a, b)
         progress = -1
-        while progress != (progress := len(self._equal) + len(self._zeros)):
+        while progress != (progress := self._facts()):
             for zero in list(self._zeros):
                 self._separate_digits(zero.map_atoms(self._merge))
             for a, b in list(self._equal):
                 self._invert(a, b)
                 self._locate_in_splits(a, b)
-            if progress == len(self._equal) + len(self._zeros):
+            if progress == self._facts():
                 self._separate_ranges()
+
+    def _facts(self) -> int:
+        return len(self._equal) + len(self._zeros) + len(self.matched)
 
     def is_impossible(self) -> bool:
         zeros = [merged for zero in self._zeros if (merged := zero.map_atoms(self._merge)).terms]
