@@ -60,7 +60,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
     triton_code = "".join(re.sub(r"\n\s*#.*", "", source) for source in sources)
     code = hashlib.sha256(triton_code.encode()).hexdigest()[:12]
     text = template("module.py.jinja").render(
-        spec="".join(filter(str.isprintable, spec)),
+        spec=_as_first_comment(spec),
         uses_libdevice="libdevice." in triton_code,
         uses_gluon="@gluon." in triton_code,
         uses_language="kl." in triton_code,
@@ -73,6 +73,11 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         description=description,
     )
     return Module(text, function_name, code)
+
+
+def _as_first_comment(path: str) -> str:
+    """There, Python would take `coding=NAME` for the encoding of the whole module."""
+    return re.sub(r"coding[:=]", "coding ", "".join(filter(str.isprintable, path)))
 
 
 def _summary(variant: Variant, launch: Launch) -> str:

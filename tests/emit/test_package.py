@@ -1,14 +1,18 @@
 """Rendering a package, and putting it on disk."""
 
+import itertools
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from kdsl.diagnostics import SpecError
 from kdsl.emit import MANIFEST, render_package, write_package
 from kdsl.semantics import load_text
+from kdsl.tuning.packages import import_package
 from tests.building import ROOT
 
 DIGEST = """
@@ -49,6 +53,74 @@ def test_a_foreign_file_stops_the_build_before_any_change(tmp_path, name):
     assert contents(tmp_path) == before
 
 
+def test_a_spec_that_lies_where_its_copy_would_go_is_not_taken_over(tmp_path):
+    package = package_of("a")
+    (tmp_path / "specs").mkdir()
+    (tmp_path / "specs/spec.kspec").write_text(package.files["specs/spec.kspec"])
+    with pytest.raises(SpecError, match=r"will not overwrite .*spec\.kspec"):
+        write_package(package, tmp_path)
+
+
+def test_a_link_to_nowhere_is_a_foreign_file(tmp_path):
+    (tmp_path / "_a.py").symlink_to("unmounted")
+    with pytest.raises(SpecError, match="will not overwrite"):
+        write_package(package_of("a"), tmp_path)
+
+
+def before_step(monkeypatch, step, act):
+    """Acts once, before that many files have been written, renamed or removed."""
+    steps = itertools.count()
+    for method in ("write_bytes", "replace", "unlink"):
+
+        def counted(*args, real=getattr(Path, method), **kwargs):  # noqa: B008
+            if next(steps) == step:
+                act()
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(Path, method, counted)
+
+
+@pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])
+def test_a_build_that_stops_at_any_step_leaves_the_previous_package(tmp_path, monkeypatch, failure):
+    def fail():
+        raise failure
+
+    write_package(package_of("a", "b"), tmp_path)
+    before, package = contents(tmp_path), package_of("a", "c", factor=3)
+    for step in itertools.count():
+        with monkeypatch.context() as patch:
+            before_step(patch, step, fail)
+            try:
+                write_package(package, tmp_path)
+                break
+            except (SpecError, KeyboardInterrupt):
+                assert contents(tmp_path) == before
+    assert step > 10
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_build_that_is_killed_at_any_step_leaves_what_the_next_can_mend(tmp_path, monkeypatch, ending):
+    old, new = package_of("a", "b"), package_of("a", "c", factor=3)
+    wholes = [{name: text.encode() for name, text in each.files.items()} for each in (old, new)]
+    for step in itertools.count():
+        write_package(old, tmp_path)
+        assert contents(tmp_path) == wholes[0]
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                before_step(monkeypatch, step, lambda: signal.raise_signal(ending))
+                write_package(new, tmp_path)
+            finally:
+                os._exit(0)
+        if os.waitpid(child, 0)[1] == 0:
+            break
+        left = {name: data for name, data in contents(tmp_path).items() if not name.startswith(".")}
+        assert left in wholes or ending == signal.SIGKILL
+        assert all(f"_{name}.py" in left for name in "abc" if f"from ._{name} ".encode() in left["__init__.py"])
+    assert step > 10
+
+
 def test_a_rebuild_removes_only_its_own_stale_files(tmp_path):
     write_package(package_of("a", "b"), tmp_path)
     (tmp_path / "tuned").mkdir()
@@ -86,6 +158,14 @@ def test_a_docstring_arrives_as_written(build):
     built = build('kernel k(x: f32[N]) -> (y: f32[N]):\n    "{{ a }} {% b %} \\"\\"\\" \\\\N"\n    y[n] = x[n]\n')
     assert built.module.k.__doc__.split("\n")[0] == built.program.kernel("k").doc
     assert built.module.k.__doc__.startswith("{{ a }} {% b %}")
+
+
+@pytest.mark.parametrize("name", ["coding=utf-7", "encoding: x", "a\nimport b", 'modèle {{ "1" }} \\', "\udce9"])
+def test_a_files_name_stays_a_comment(tmp_path, name):
+    text = 'kernel k(x: f32[N]) -> (y: f32[N]):\n    "+ACIAIgAi- é"\n    y[n] = x[n]\n'  # three quotes, in UTF-7
+    write_package(render_package(load_text(text, Path(f"{name}.kspec"))), tmp_path)
+    assert import_package(tmp_path).k.__doc__.startswith("+ACIAIgAi- é")
+    assert (tmp_path / f"specs/{name}.kspec").read_text(encoding="utf-8") == text
 
 
 FORKED = """
