@@ -1,11 +1,16 @@
 """Small inputs of the kinds that break hand-written kernels, in every variant."""
 
+import itertools
 import math
+from contextlib import contextmanager
 
 import pytest
 import torch
 
+from kdsl.runtime import Kernel, configs
+from kdsl.runtime.internals import gpu
 from tests.building import on, stock
+from tests.contract.support import COPIED, configuration, on_hopper
 
 
 def outputs(name, output, device, **inputs):
@@ -33,8 +38,14 @@ def test_the_grid_reaches_the_last_element(device, width):
 def test_a_first_tile_of_minus_infinity(device):
     logits = torch.full((1, 256), -math.inf)
     logits[0, 200] = 10
-    for loss in outputs("cross_entropy", "loss", device, logits=logits, label=torch.tensor([200])):
-        assert loss.tolist() == [0]
+    trial = stock().trial("cross_entropy", on(device, {"logits": logits, "label": torch.tensor([200])}))
+    tried = set()
+    for variant, tile in itertools.product(trial.built.variants, (16, 32, 64, 128, 256, 512)):
+        settings = {knob.name: tile for knob in variant.knobs if knob.name == "tile.v"}
+        if config := configs.nearest_legal(variant, settings, trial.binding.known):
+            tried.add(config.get("tile.v"))
+            assert trial.run(config)["loss"].tolist() == [0]
+    assert tried >= {16, 128, 512}
 
 
 def test_an_ignored_row_may_hold_anything(device):
@@ -101,6 +112,56 @@ def test_a_backward_overwrites_nothing(device):
     y = h.requires_grad_() + stock().module.rms_norm(h, w.requires_grad_())
     first, second = (torch.autograd.grad(y, (h, w), upstream, retain_graph=True) for _ in range(2))
     assert all(a.equal(b) for a, b in zip((*first, *before), (*second, h, w, upstream), strict=True))
+
+
+def test_rows_that_the_copy_engine_cannot_step_over(device):
+    ones = torch.ones(40, 33, dtype=torch.float16, device=device)
+    trial = stock().trial("linear", {"x": ones, "w": ones})
+    assert trial.run(configuration(trial, COPIED))["y"].unique().tolist() == [33]
+    _, compiled = on_hopper(trial, COPIED)
+    assert "descriptor_load" not in compiled.asm["ttir"]
+
+
+def test_a_scalar_from_a_compiled_graph_does_not_widen_the_kernel(monkeypatch):
+    seen = []
+    monkeypatch.setattr(Kernel, "observers", [lambda kernel, binding, arguments: seen.append(arguments)])
+    Kernel.choose_afresh()
+    x, w, rms_norm = torch.ones(2, 8), torch.ones(8), stock().module.rms_norm
+    y = torch.compile(lambda eps: rms_norm(x, w, eps), backend="eager", fullgraph=True, dynamic=True)(3.0)
+    assert y.dtype == torch.float32 and y.unique().tolist() == [0.5]
+    (eps,) = seen[0][1]
+    compiled = stock().compile("rms_norm", {"x": x, "w": w, "eps": eps})
+    assert compiled and not any("f64" in each.asm["ttir"] for each in compiled)
+
+
+def test_a_call_moves_to_its_tensors_gpu_and_back(monkeypatch):
+    """With pretended GPUs, so that it runs where there are fewer than two."""
+    current, launched = [0], []
+
+    @contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(gpu, "current_index", lambda: current[-1])
+    monkeypatch.setattr(gpu, "current_stream", lambda index: launched.append((index, current[-1])))
+    inputs = {"x": torch.zeros(1, 2)}
+    trial = stock().trial("softmax", inputs)
+    call = trial.built.prepare(trial.binding, trial.built.choose(trial.binding).config)
+    call._index = 1
+    assert call(*trial.arrange(inputs)[:2]).tolist() == [[0.5, 0.5]]
+    assert (launched, current) == ([(1, 1)], [0])
+
+
+def test_tensors_on_two_gpus_are_both_named():
+    def pretended(index, *shape):
+        kind = type("Elsewhere", (torch.Tensor,), {"device": torch.device("cuda", index)})
+        return torch.ones(shape).as_subclass(kind)
+
+    with pytest.raises(ValueError, match="'w' is on cuda:0, expected cuda:1, like 'x'"):
+        stock().module.rms_norm(pretended(1, 2, 8), pretended(0, 8))
 
 
 @pytest.mark.gpu
