@@ -5,8 +5,12 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+
+MOST_ERRORS = 50
+_WIDEST_QUOTE = 160
 
 
 @dataclass(frozen=True)
@@ -14,9 +18,12 @@ class Source:
     path: Path
     text: str = field(repr=False)
 
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
     def line(self, number: int) -> str:
-        lines = self.text.split("\n")
-        return lines[number - 1] if number <= len(lines) else ""
+        return self.lines[number - 1] if number <= len(self.lines) else ""
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,24 @@ class Diagnostic:
     def __str__(self) -> str:
         lines = [f"{self.severity}: {self.message}"]
         if self.span is not None:
-            text = self.span.source.line(self.span.line)
+            text, indent = _quote(self.span)
             number = str(self.span.line)
-            indent = len(text[: self.span.column - 1].expandtabs(4))
             lines.append(f"  {self.span}")
-            lines.append(f"{number} | {text.expandtabs(4)}".rstrip())
+            lines.append(f"{number} | {text}".rstrip())
             lines.append(f"{' ' * len(number)} | {' ' * indent}^")
         if self.hint is not None:
             lines.append(f"help: {self.hint}")
         return "\n".join(lines)
+
+
+def _quote(span: Span) -> tuple[str, int]:
+    """The span's line, cut short around it and safe for a terminal, and the span's place in that."""
+    line = span.source.line(span.line)
+    text, at = line.expandtabs(4), len(line[: span.column - 1].expandtabs(4))
+    start = max(min(at - _WIDEST_QUOTE // 2, len(text) - _WIDEST_QUOTE), 0)
+    shown = "".join(each if each.isprintable() else " " for each in text[start : start + _WIDEST_QUOTE])
+    before, after = "..." * (start > 0), "..." * (start + _WIDEST_QUOTE < len(text))
+    return before + shown + after, len(before) + at - start
 
 
 class SpecError(Exception):
@@ -76,7 +92,8 @@ class SpecError(Exception):
         self.diagnostics = diagnostics
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, self.diagnostics))
+        note = [f"stopped after {MOST_ERRORS} errors"] if len(self.diagnostics) >= MOST_ERRORS else []
+        return "\n\n".join([*map(str, self.diagnostics[:MOST_ERRORS]), *note])
 
 
 def error(message: str, span: Span | None, hint: str) -> SpecError:
@@ -106,12 +123,15 @@ class ErrorList:
 
     @contextmanager
     def attempt(self, span: Span | None = None) -> Iterator[None]:
+        """An error that has no place of its own is put at `span`."""
         try:
             yield
         except SpecError as failure:
-            self._found.update(dict.fromkeys(failure.diagnostics))
+            self._found.update(dict.fromkeys(replace(each, span=each.span or span) for each in failure.diagnostics))
         except RecursionError:
             self._found[Diagnostic("this is nested too deeply", span, "shorten the longest expression")] = None
+        if len(self._found) >= MOST_ERRORS:
+            self.raise_if_any()
 
     def raise_if_any(self) -> None:
         if self._found:

@@ -19,13 +19,15 @@ class Namer:
         self._live = {*reserved, *keyword.kwlist, "__debug__"}
         self._ever = set(self._live)
         self._borrowed: list[str] = []
+        self._searched: dict[tuple[str, bool], int] = {}  # every lower suffix is taken
 
     def claim(self, wanted: str, reusing: bool = False) -> str:
         """With `reusing`, a name that was released may be given out again."""
         wanted = ascii_name(wanted)
         taken = self._live if reusing else self._ever
-        candidates = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
-        name = next(candidate for candidate in candidates if candidate not in taken)
+        first = self._searched.get((wanted, reusing), 1)
+        candidates = ((n, f"{wanted}_{n}" if n > 1 else wanted) for n in itertools.count(first))
+        self._searched[wanted, reusing], name = next(each for each in candidates if each[1] not in taken)
         self._live.add(name)
         self._ever.add(name)
         self._borrowed += [name] * reusing
@@ -41,3 +43,4 @@ class Namer:
 
     def release(self, names: Iterable[str]) -> None:
         self._live.difference_update(names)
+        self._searched.clear()

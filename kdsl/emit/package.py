@@ -61,11 +61,13 @@ def render_package(
 
 
 def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kernel]:
-    found = list(kernels)
-    for kernel in found:
-        backwards = dict.fromkeys(program.kernel(gradient.backward) for gradient in kernel.gradients)
-        found += [backward for backward in backwards if backward not in found]
-    return sorted(found, key=lambda kernel: kernel.name)
+    found: dict[str, Kernel] = {}
+    pending = list(kernels)
+    while pending:
+        if (kernel := pending.pop()).name not in found:
+            found[kernel.name] = kernel
+            pending += [program.kernel(gradient.backward) for gradient in kernel.gradients]
+    return [found[name] for name in sorted(found)]
 
 
 def _spec_paths(program: Program) -> dict[Path, str]:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kdsl.diagnostics import Span
+from kdsl.diagnostics import Span, error
 from kdsl.emit import steps
 from kdsl.emit.names import Namer
 from kdsl.semantics.expr import Expr, Index
+from kdsl.semantics.limits import MOST_LOOPS
 from kdsl.semantics.printing import Text
 
 
@@ -68,6 +69,9 @@ class Scopes:
 
     @contextmanager
     def loop(self, is_last_pass: bool) -> Iterator[Scope]:
+        if len(self._open) > MOST_LOOPS:
+            hint = "each index of a reducer is a loop; write an inner result to a tensor, and go on in another kernel"
+            raise error(f"this kernel's loops nest more than {MOST_LOOPS} deep", None, hint)
         self._open.append(Scope(is_last_pass and self.current.is_last_pass))
         yield self.current
         self._open.pop()

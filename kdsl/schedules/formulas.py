@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import Const, Expr, Given, Index, Knob, Op, Select, Variable
+from kdsl.semantics.limits import check_written_out
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import Text
 
@@ -45,6 +46,7 @@ def largest(values: Iterable[str]) -> str:
 
 
 def _text(node: Expr) -> Text:
+    check_written_out(node)
     match node:
         case Const(float(value)) if not math.isfinite(value):
             return Text(f"float('{value}')")

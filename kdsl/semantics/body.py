@@ -17,7 +17,6 @@ from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import static_value
 from kdsl.syntax import tree
 
-MOST_EQUATIONS = 128  # every pair of them is checked for overlap
 _NOT_YET_KNOWN = Size("?")
 
 
@@ -36,16 +35,11 @@ class Body:
 
 def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) -> Body:
     """Reads the statements twice: to see which dimensions each index addresses, then with the ranges that gives."""
-    parts = tree.descendants(*statements)
-    equations = [part for part in parts if isinstance(part, tree.Equation)]
-    if len(equations) > MOST_EQUATIONS:
-        message = f"a kernel may have at most {MOST_EQUATIONS} equations"
-        raise error(message, equations[MOST_EQUATIONS].span, "join similar ones with an index")
     survey = _BodyReader(lambda _name: _NOT_YET_KNOWN, prover)
     survey.read(statements, scope)
     ranges = _infer_ranges(survey.elaborator)
     survey.check_unused_lets()
-    lets = {part.name.text: part for part in parts if isinstance(part, tree.Let)}
+    lets = {part.name.text: part for part in tree.descendants(*statements) if isinstance(part, tree.Let)}
 
     def range_of(name: tree.Name) -> Expr:
         if name.text in ranges:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kdsl.diagnostics import count, error, suggest
+from kdsl.semantics import limits
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import Const, Index, Knob, Tensor, walk
@@ -25,6 +26,7 @@ _NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weight
 
 
 def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
+    limits.check_tune(node)
     settings = [line for line in node.lines if isinstance(line, tree.Setting)]
     knobs = {}
     for setting in settings:

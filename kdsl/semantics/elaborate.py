@@ -6,19 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from kdsl.diagnostics import Span, SpecError, count, error, suggest
+from kdsl.diagnostics import Span, count, error, suggest
 from kdsl.semantics import build, choices, operators
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Reduce, Tensor
 from kdsl.semantics.kernel import Origin
+from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
 from kdsl.semantics.lookup import FOREIGN_VALUES, Place
 from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
 from kdsl.semantics.prover import Prover
 from kdsl.syntax import tree
-
-# Both count what `let` and `def` inline. Later stages recurse over the graph, and rely on the first.
-MOST_DEPTH = 128
-MOST_OPERATIONS = 20_000
 
 
 class Elaborator:
@@ -47,6 +44,8 @@ class Elaborator:
             result = self._value(node, place)
             if result.height > MOST_DEPTH:
                 raise too_deep(self._path[0].span)
+            if result.is_static:
+                check_written_out(result, node.span)
         finally:
             self._path.pop()
         self.origins.setdefault(result, Origin(node.span))
@@ -236,11 +235,6 @@ class Elaborator:
             yield
         finally:
             self._shelter -= amount
-
-
-def too_deep(span: Span) -> SpecError:
-    message = f"with every let and def inlined, this is nested more than {MOST_DEPTH} deep"
-    return error(message, span, "write a long sum as a reducer, or bracket it into shorter ones")
 
 
 def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: Place) -> None:

@@ -88,6 +88,11 @@ class Expr(metaclass=_Interned):
     def height(self) -> int:
         return 1 + max((child.height for child in self.children), default=0)
 
+    @cached_property
+    def length(self) -> int:
+        """How many nodes it would have if none were shared."""
+        return 1 + sum(child.length for child in self.children)
+
     @property
     def is_integer(self) -> bool:
         return self.types <= INT | I64

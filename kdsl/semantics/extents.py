@@ -14,6 +14,7 @@ from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.body import Body
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Op, Select, conjuncts, rewrite, substitute, walk
 from kdsl.semantics.kernel import Requirement
+from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
@@ -67,7 +68,7 @@ def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Require
                 if condition is FALSE or _always_fails(access, reached, build.op("-", low, high), outer):
                     hint = "narrow the index's range, or guard the access: a if condition else b"
                     raise error(f"{where} {fault}", span, hint)
-                if condition is not TRUE:
+                if condition is not TRUE and condition.length <= MOST_WRITTEN_OUT:
                     yield Requirement(condition, f"{where} {fault}", span)
 
 

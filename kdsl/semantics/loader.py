@@ -36,15 +36,21 @@ class Loader:
 
     def _used_defs(self, file: tree.File) -> Scope:
         used: Scope = ChainMap()
+        seen: set[str] = set()
         for use in (item for item in file.items if isinstance(item, tree.Use)):
             if Path(use.path).is_absolute():
                 raise error("a used file's path must be relative", use.span, "give it from this file's folder")
             if len(self._loading) > MOST_USE_DEPTH:
                 raise error(f"files use one another more than {MOST_USE_DEPTH} deep", use.span, "merge some of them")
-            source = read_source(file.source.path.parent / use.path, use.span)
-            if os.path.realpath(source.path) in self._loading:
+            path = file.source.path.parent / use.path
+            key = "" if "\0" in use.path else os.path.realpath(path)
+            if key in self._loading:
                 raise error(f"'{use.path}' uses this file in turn", use.span, "move the shared defs to a third file")
-            for name, definition in self.load(source)[1].maps[0].items():
+            if key in seen:
+                continue
+            seen.add(key)
+            _, scope = self._loaded.get(key) or self.load(read_source(path, use.span))
+            for name, definition in scope.maps[0].items():
                 first = used.setdefault(name, definition)
                 if isinstance(first, Def) and isinstance(definition, Def) and first is not definition:
                     used[name] = Ambiguous(first, definition)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from kdsl.diagnostics import ErrorList, Source, error, suggest
+from kdsl.semantics import limits
 from kdsl.semantics.body import check_body
 from kdsl.semantics.directives import check_grad, check_tune
 from kdsl.semantics.extents import range_requirements
@@ -26,10 +28,14 @@ class Program:
     sources: tuple[Source, ...]  # every file that was read, used ones included
 
     def kernel(self, name: str) -> Kernel:
-        names = [kernel.name for kernel in self.kernels]
+        names = self._by_name
         if name not in names:
             raise error(f"no kernel is named '{name}'", None, suggest(name, names, f"there are: {', '.join(names)}"))
-        return self.kernels[names.index(name)]
+        return names[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Kernel]:
+        return {kernel.name: kernel for kernel in self.kernels}
 
 
 def load_files(paths: Iterable[Path]) -> Program:
@@ -52,10 +58,12 @@ def load_text(text: str, path: Path = Path("spec.kspec")) -> Program:
 
 
 def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
+    limits.check_kernel(node)
     signature = check_signature(node, file_scope)
     prover = signature.prover()
     body = check_body(node.body, signature.scope, prover)
     _check_all_written(node, {equation.target.name for equation in body.equations})
+    limits.check_indices(body.equations, node.span)
     prover = prover.assuming(requirement.condition for requirement in body.requirements)
     apart = check_writes(body, prover)
     in_range = range_requirements(body, prover.assuming(requirement.condition for requirement in apart))
@@ -85,16 +93,17 @@ def _check_all_written(node: tree.Kernel, written: set[str]) -> None:
 def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
     nodes = [item for item in file.items if isinstance(item, tree.Kernel)]
     check_distinct([node.name for node in nodes], "kernels")
+    limits.check_workloads([item for item in file.items if isinstance(item, tree.Workload)])
     errors = ErrorList()
     kernels: dict[str, Kernel] = {}
     scopes: dict[str, Scope] = {}
     for node in nodes:
         with errors.attempt(node.span):
             kernels[node.name.text], scopes[node.name.text] = check_kernel(node, file_scope)
-    errors.raise_if_any()
+    faulty = {node.name.text for node in nodes} - kernels.keys()
     seen: set[tuple[str, str | None]] = set()
     for item in file.items:
-        if not isinstance(item, tree.Tune | tree.Workload | tree.Grad):
+        if not isinstance(item, tree.Tune | tree.Workload | tree.Grad) or not faulty.isdisjoint(_kernels_named(item)):
             continue
         with errors.attempt(item.span):
             name = item.kernel.text
@@ -117,3 +126,9 @@ def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
                 kernels[name] = replace(kernel, cases=(*kernel.cases, *expand_workload(item, kernel, scope)))
     errors.raise_if_any()
     return list(kernels.values())
+
+
+def _kernels_named(item: tree.Tune | tree.Workload | tree.Grad) -> list[str]:
+    if isinstance(item, tree.Grad) and isinstance(item.backward, tree.Call):
+        return [item.kernel.text, item.backward.function.text]
+    return [item.kernel.text]

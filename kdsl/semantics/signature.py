@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kdsl.diagnostics import SpecError, error, suggest
 from kdsl.semantics import build, operators
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
-from kdsl.semantics.elaborate import MOST_DEPTH, Elaborator, too_deep
+from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import (
     BOOL,
     F32,
@@ -27,6 +27,7 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.kernel import OptionParameter, Parameter, Requirement, ScalarParameter, Value
+from kdsl.semantics.limits import MOST_DEPTH, check_written_out, too_deep
 from kdsl.semantics.lookup import CONSTANTS, Place
 from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_distinct
 from kdsl.semantics.polynomial import polynomial
@@ -256,6 +257,7 @@ class _SignatureChecker:
         size = self._size_part(node)
         if size.height > MOST_DEPTH:
             raise too_deep(node.span)
+        check_written_out(size, node.span)
         if isinstance(size, Const) and int(size.value) < 0:
             raise error("a size cannot be negative", node.span, "use 0 or more")
         return size

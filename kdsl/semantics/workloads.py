@@ -36,7 +36,6 @@ from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import literal_value
 from kdsl.syntax import tree
 
-MOST_CASES = 4096
 _Point = dict[str, Value]
 
 
@@ -45,7 +44,7 @@ def expand_workload(node: tree.Workload, kernel: Kernel, scope: Scope) -> list[C
     _check_settings(settings, node, scope)
     names = [setting.name.text for setting in settings]
     scope = scope.new_child({each.name.text: _helper(each) for each in settings if each.name.text not in scope.maps[0]})
-    fills = _fills(node, scope)
+    fills = _fills(node, kernel, scope)
     optional = {each.name for each in kernel.inputs if each.optional} | {s.name for s in kernel.scalars if s.optional}
     given = frozenset({*names, *_listed(node, optional), *(fill.target.name for fill in fills)} & optional)
     orders = {line.tensor.text: _order(line, scope) for line in node.lines if isinstance(line, tree.Order)}
@@ -87,7 +86,6 @@ def size_fault(kernel: Kernel, case: Case) -> str | None:
 def _check_settings(settings: list[tree.Setting], node: tree.Workload, scope: Scope) -> None:
     uses = Counter(part.text for part in tree.descendants(*node.lines) if isinstance(part, tree.Name))
     seen: set[str] = set()
-    shapes = 1
     for setting in settings:
         name = setting.name.text
         if name in seen:
@@ -97,8 +95,6 @@ def _check_settings(settings: list[tree.Setting], node: tree.Workload, scope: Sc
         if name not in scope.maps[0] and uses[name] == 1:
             hint = suggest(name, scope.maps[0], "a workload sets the kernel's types, options, scalars and sizes")
             raise error(f"the kernel has no '{name}'", setting.name.span, hint)
-        if (shapes := shapes * len(setting.values)) > MOST_CASES:
-            raise error(f"this workload has more than {MOST_CASES} shapes", setting.span, "list fewer values")
 
 
 def _helper(setting: tree.Setting) -> Variable:
@@ -169,11 +165,11 @@ def _number(node: tree.Node, expression: Expr, wanted: Expr, point: _Point) -> V
     return value if isinstance(value, bool) else int(value)
 
 
-def _fills(node: tree.Workload, scope: Scope) -> tuple[Equation, ...]:
+def _fills(node: tree.Workload, kernel: Kernel, scope: Scope) -> tuple[Equation, ...]:
     # A workload says which arguments are present, so its equations need no '??'.
     present: dict[str, Meaning] = {}
-    for name, meaning in scope.items():
-        if isinstance(meaning, Tensor):
+    for name in (each.name for each in (*kernel.parameters, *kernel.outputs)):
+        if isinstance(meaning := scope[name], Tensor):
             present[name] = replace(meaning, optional=False)
         elif isinstance(meaning, OptionalScalar):
             present[name] = Scalar(meaning.name, meaning.type)
@@ -211,8 +207,9 @@ def _order(line: tree.Order, scope: Scope) -> tuple[int, ...]:
 
 
 def _input(name: tree.Name, scope: Scope) -> Tensor:
-    inputs = {each: what for each, what in scope.items() if isinstance(what, Tensor) and what.role != "output"}
-    if name.text not in inputs:
-        hint = suggest(name.text, inputs, f"the kernel takes {', '.join(inputs)}")
-        raise error(f"'{name.text}' is not a tensor parameter", name.span, hint)
-    return inputs[name.text]
+    found = scope.get(name.text)
+    if isinstance(found, Tensor) and found.role != "output":
+        return found
+    inputs = [each for each, what in scope.items() if isinstance(what, Tensor) and what.role != "output"]
+    hint = suggest(name.text, inputs, f"the kernel takes {', '.join(inputs)}")
+    raise error(f"'{name.text}' is not a tensor parameter", name.span, hint)

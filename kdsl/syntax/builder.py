@@ -13,6 +13,7 @@ from kdsl.diagnostics import Source, Span, error
 from kdsl.syntax import tree
 
 LANGUAGE_VERSION = 1
+LONGEST_NAME = 128  # a kernel's name goes into the names of files
 _INFIX_LEVELS = (("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"))
 _PRECEDENCE = {operator: level for level, operators in enumerate(_INFIX_LEVELS) for operator in operators}
 
@@ -171,6 +172,8 @@ class _Rules:
         return tree.Number(span, value)
 
     def name(self, span: Span, text: str) -> tree.Name:
+        if len(text) > LONGEST_NAME:
+            raise error(f"this name has more than {LONGEST_NAME} characters", span, "shorten it")
         return tree.Name(span, str(text))
 
     def attribute(self, span: Span, owner: tree.Name, member: tree.Name) -> tree.Attribute:

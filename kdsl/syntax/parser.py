@@ -12,13 +12,14 @@ from pathlib import Path
 import lark
 from lark.indenter import DedentError, Indenter
 
-from kdsl.diagnostics import Source, Span, SpecError, error, suggest
+from kdsl.diagnostics import MOST_ERRORS, Diagnostic, Source, Span, SpecError, error, suggest
 from kdsl.syntax import tree
 from kdsl.syntax.builder import TreeBuilder
 
 _LAYOUT_IN_USE = threading.Lock()
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _ITEM_KEYWORDS = ("kernel", "def", "use", "tune", "workload", "grad")
+_ITEM_START = re.compile(rf"\n(?:{'|'.join(_ITEM_KEYWORDS)})[ \t]+[\w\"']")
 _TOKEN_NAMES = {
     "_NL": "the end of the line",
     "_INDENT": "an indented block",
@@ -30,9 +31,9 @@ _TOKEN_NAMES = {
     "STRING": "a string",
 }
 _LOOKALIKES = {
-    "\u201c\u201d\u201e\u2018\u2019": 'a straight quote, "',
-    "\u2212\u2013\u2014": "a plain minus, -",
-    "\u00d7\u00b7": "*",
+    "\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb": 'a straight quote, "',
+    "\u2212\u2010\u2011\u2013\u2014": "a plain minus, -",
+    "\u00d7\u00b7\u2217\u22c5": "*",
     "\u00a0\u2009\u202f\u3000": "a plain space",
     "\u2264": "<=",
     "\u2265": ">=",
@@ -44,6 +45,11 @@ _LOOKALIKES = {
     ";": "a new line",
     "\u00b2\u00b3": "** for a power",
     "\u00f7": "/",
+    "\u221e": "inf",
+    "\u2208": "'in'",
+    "\u2211": "sum(k: ...)",
+    "\u221a": "sqrt(...)",
+    "`": "the spec alone, without Markdown's fences",
     "\u2260": "!=",
     "\uff08\uff09\uff0c\uff1a": "the ASCII form of it",
 }
@@ -55,6 +61,7 @@ _HABITS = {
     r"(?<=\])\[": "put all the subscripts in one pair of brackets: x[m, n]",
     r"(?<=\[):|(?<=, ):": "there are no slices; name an index for each dimension",
     r"[-*/]=": "an equation has = or +=",
+    r"// ?[^\W\d]|/\*": "a comment starts with #",
 }
 _SOFT_KEYWORDS = {"INOUT", "CONST", "LET", "FOR", "REQUIRE", "WITH", "ORDER"}
 
@@ -99,13 +106,32 @@ def _parser() -> tuple[lark.Lark, _Layout]:
 
 
 def parse(source: Source) -> tree.File:
-    with _LAYOUT_IN_USE:
-        return _parse(source, *_parser())
+    """After an error, starts again at the next item, so as to report the first error of each."""
+    text, faults = source.text, list[Diagnostic]()
+    while len(faults) < MOST_ERRORS:
+        try:
+            with _LAYOUT_IN_USE:
+                file = _parse(source, text, *_parser())
+        except SpecError as failure:
+            faults += failure.diagnostics
+            span = faults[-1].span
+            if span is not None and (item := _ITEM_START.search(text, span.start)):
+                text = _blank(text[: item.start()]) + text[item.start() :]
+                continue
+        if not faults:
+            return file
+        break
+    raise SpecError(*faults)
 
 
-def _parse(source: Source, parser: lark.Lark, layout: _Layout) -> tree.File:
+def _blank(text: str) -> str:
+    """As many lines and characters, so that what follows keeps its place."""
+    return ("\n" * text.count("\n")).rjust(len(text))
+
+
+def _parse(source: Source, text: str, parser: lark.Lark, layout: _Layout) -> tree.File:
     try:
-        return TreeBuilder(source).transform(parser.parse(source.text))
+        return TreeBuilder(source).transform(parser.parse(text))
     except lark.exceptions.VisitError as failure:
         raise failure.orig_exc from None
     except DedentError:
@@ -126,6 +152,8 @@ def _bad_character(span: Span) -> SpecError:
     if character in "\"'":
         return error("this string is never closed", span, f"end it with {character} on the same line")
     wanted = next((f"use {plain}" for marks, plain in _LOOKALIKES.items() if character in marks), "remove it")
+    if character == "\x1b":
+        wanted = "this is a terminal's colour code; copy the text without colours"
     name = unicodedata.name(character, "a control character").lower()
     return error(f"unexpected character {character!r} ({name})", span, wanted)
 
@@ -148,11 +176,11 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
         if token.type in ("$END", "_DEDENT") or (starts_line and not _follows_open_signature(source, bracket)):
             hint = f"add '{closer}', or the comma or operator that is missing before line {span.line}"
             return error(f"this '{bracket}' is never closed", Span.at(source, bracket.start_pos or 0), hint)
-    found = _TOKEN_NAMES[token.type] if is_layout else f"'{source.text[span.start :][: len(token)]}'"
-    if "KERNEL" in expected:
-        hint = suggest(str(token), _ITEM_KEYWORDS, f"a file holds these items: {', '.join(_ITEM_KEYWORDS)}")
-    elif habit := next((hint for text, hint in _HABITS.items() if _is_at(span, text)), None):
+    found = _TOKEN_NAMES[token.type] if is_layout else f"'{source.text[span.start :][: min(len(token), 40)]}'"
+    if habit := next((hint for text, hint in _HABITS.items() if _is_at(span, text)), None):
         hint = habit
+    elif "KERNEL" in expected:
+        hint = suggest(str(token), _ITEM_KEYWORDS, f"a file holds these items: {', '.join(_ITEM_KEYWORDS)}")
     elif {"NAME", "NUMBER"} <= expected:
         hint = "expected an expression"
     elif "in range(" in source.line(span.line):

@@ -11,6 +11,8 @@ MOST_BYTES = 1 << 20
 
 def read_source(path: Path, wanted_at: Span | None = None) -> Source:
     try:
+        if wanted_at is not None and path.exists() and not path.is_file():
+            raise ValueError("it is not an ordinary file")  # a pipe or a device might never end
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
     except (OSError, ValueError) as failure:

@@ -1,5 +1,6 @@
 """`use`, and several files at once."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from kdsl.diagnostics import SpecError
 from kdsl.semantics import Program, load_files
 from kdsl.semantics.printing import show
+from tests.syntax.faults import KERNEL
 
 CALLER = "kernel f(x: f32[N]) -> (y: f32[N]):\n    y[i] = g(x[i])\n"
 
@@ -37,12 +39,31 @@ def test_use_is_relative_to_the_file_and_brings_only_its_defs(tmp_path: Path) ->
         ({"main": 'use "a"\nuse "b"\n' + CALLER, "a": "def g(v) = 1", "b": "def g(v) = 2"}, "in two used files"),
         ({"main": 'use "a"', "a": "def g(v) = w"}, "a:1:12"),
         ({"main": 'use "."'}, "cannot read"),
+        ({"main": 'use "a\0"'}, "cannot read"),
         ({f"{n}": f'use "{n + 1}"' for n in range(40)}, "more than 32 deep"),
     ],
 )
 def test_fault_in_use(files: dict[str, str], message: str, tmp_path: Path) -> None:
     with pytest.raises(SpecError, match=message):
         load(tmp_path, files)
+
+
+def test_a_pipe_is_not_waited_for(tmp_path: Path) -> None:
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(SpecError, match="not an ordinary file"):
+        load(tmp_path, {"main": 'use "pipe"'})
+
+
+def test_one_run_reports_the_faults_of_every_file_and_item(tmp_path: Path) -> None:
+    files = {
+        "a": "def g(v) = (v\ndef h(v) = v\nkernel f(x f32[N]):\n    x[i] = 1\n\ntune f:\n  warps = 1 2",
+        "b": CALLER + "workload f w:\n    N = 1\n" + KERNEL.replace(" f(", " k(") + "workload k w:\n    n = 1",
+    }
+    with pytest.raises(SpecError) as caught:
+        load(tmp_path, files, roots=2)
+    places = [str(fault.span).rpartition("/")[2] for fault in caught.value.diagnostics]
+    assert places == ["a:1:12", "a:3:12", "a:7:13", "b:2:12", "b:8:5"]
+    assert caught.value.diagnostics[-1].hint == "did you mean 'N'?"
 
 
 def test_two_files_cannot_name_one_kernel(tmp_path: Path) -> None:
