@@ -49,7 +49,7 @@ def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Vari
         {_ELEMENTS: largest(each for launch in tuned for each in _footprints(launch.tiling, launch.tiles))},
         (_fits(launches), f"{_THREADS} <= 1024", OVERLAP_IS_LEGAL),
         space.sensible(),
-        _preferred(arrangement.name, tuned),
+        _preferred(arrangement, tuned),
     )
 
 
@@ -206,16 +206,20 @@ def _column_length(stage: Stage, tiling: Tiling) -> Formula | None:
     return times(f"({_likely_extent(index, stage)})" for index in reduced)
 
 
-def _preferred(name: str, launches: list[Launch]) -> Formula:
+def _preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     """When an untuned call should take the variant, if it has taken none of those before it."""
-    if name == "row" and all(_column_length(launch.stage, launch.tiling) for launch in launches):
-        return "False"
-    if name in ("row", "columns"):
-        return f"{largest(each for launch in launches for each in _held(launch))} <= {_LONGEST_HELD_ROW}"
-    if name != "split":
+    name, has_rival = arrangement.name, arrangement.has_looped_rival
+    if name not in ("row", "columns", "split") or (name == "split" and not has_rival):
         return "True"
+    if name == "row" and has_rival and all(_column_length(launch.stage, launch.tiling) for launch in launches):
+        return "False"
     stage, contiguous = launches[0].stage, launches[0].tiling.contiguous
     long: list[Index] = [index for index in stage.indices if isinstance(index, Strided)]
+    if name != "split":
+        fits = f"{largest(each for launch in launches for each in _held(launch))} <= {_LONGEST_HELD_ROW}"
+        # Where programs can divide up the columns, a short one is not worth a merge.
+        has_choice = name == "columns" and has_rival and _rows(stage)
+        return f"{fits} and {times(f'({extent(i)})' for i in long)} > {_SHORT_COLUMN}" if has_choice else fits
     rows = _rows(stage)
     if not long:  # equations that would otherwise share a launch over their common indices
         rows = [index for index in rows if all(index in launch.stage.grid for launch in launches)]

@@ -121,6 +121,7 @@ def _missed_fast_paths(
         origin = rewriter.origins.get(missed.node)
         message = f"'{kernel.name}' runs on the general schedule, which is slow for a matrix product"
         yield warning(message, origin.span if origin else kernel.span, missed.reason)
-    if variants[-1].name == "snapshot":
-        message = f"'{kernel.name}' copies its inout when a slice is too long to hold in registers"
-        yield warning(message, kernel.equations[0].span, "write to an output instead, if the slices are long")
+    if variants[0].name == "snapshot":
+        message = f"'{kernel.name}' copies its inout on every call, since its slices cannot be held in registers"
+        written = next(each for each in kernel.equations if each.target.role == "inout")
+        yield warning(message, written.span, "write to an output instead")

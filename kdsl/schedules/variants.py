@@ -25,14 +25,16 @@ class Arrangement:
     summary: str
     stages: tuple[Stage, ...]
     scratch: tuple[Scratch, ...] = ()
+    has_looped_rival: bool = True  # not so if a loop would read what it has overwritten
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
     offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.stages, rewriter.prover)]
-    if not any(each.name in ("tiled", "looped") for each in offered):
-        offered.append(_snapshot(equations, rewriter))
-    return offered
+    if any(each.name in ("tiled", "looped") for each in offered):
+        return offered
+    last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
+    return [replace(each, has_looped_rival=False) for each in (*(e for e in offered if e is not last), last)]
 
 
 def fallback_arrangement(equations: Equations, rewriter: Rewriter) -> Arrangement:
@@ -46,7 +48,9 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
     if all(set(stage.indices) <= set(stage.grid) and not stage.reducers for stage in plain):
         yield Arrangement("tiled", "each program computes one tile", tuple(plain))
         return
-    if (columns := _columns(equations, rewriter)) is not None:
+    columns = _columns(equations, rewriter)
+    columns = columns if columns is not None and is_race_free(columns.stages, rewriter.prover) else None
+    if columns is not None:
         yield columns
     if (split := _split(equations, plain, rewriter)) is not None:
         yield split
