@@ -48,9 +48,10 @@ def masked_attention_stream(
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_CAP: tl.constexpr, F32: tl.constexpr,
-    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, SKIP_EMPTY: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr,
+    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
+    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
@@ -92,23 +93,22 @@ def masked_attention_stream(
     peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
     total = tl.full((BLOCK_I,), 0.0, tl.float32)
     acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
-        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-        j_mask = j < end
+    if not SKIP_EMPTY and steps > first_step:
+        for step in tl.range(first_step, steps, num_stages=STAGES):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_mask = j < end
 
-        # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
-        mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
-        mask = tl.load(mask_ptrs, row_mask & j_mask)
-        seen = row_mask & ((j < tl.minimum(tl.maximum(J, 0), end)) & mask)
-        live = kl.any_row(seen)
-        if not SKIP_EMPTY or kl.greatest(seen.to(tl.int32)):
+            # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+            mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
+            mask = tl.load(mask_ptrs, row_mask & j_mask)
+            seen = (j < tl.minimum(tl.maximum(J, 0), end)) & mask
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             j_key_mask = j_key < end
             k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k = tl.load(k_ptrs, j_key_mask & d_mask & live, other=0.0)
+            k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
             product = kl.dot(q, k.T, None, F32)
             if BLOCK_D_REST:
                 d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
@@ -116,17 +116,60 @@ def masked_attention_stream(
                 k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k_rest = tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2 & live, other=0.0)
+                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
                 product = kl.dot(q_rest, k_rest.T, product, F32)
             score = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
+            if True:
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen, score, float("-inf"))
+            score = kl.following(score, product, start)
             v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-            v = tl.load(v_ptrs, j_key_mask & e_mask & live, other=0.0)
+            v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
             acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+    # A value that no row sees may be NaN, and so is 0 times that. This loop loads only those that are seen.
+    if SKIP_EMPTY or kl.any_nan(acc):
+        peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+        total = tl.full((BLOCK_I,), 0.0, tl.float32)
+        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+        for step in tl.range(first_step, steps, num_stages=STAGES if SKIP_EMPTY else 1, disable_licm=not SKIP_EMPTY):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_mask_2 = j_2 < end
+
+            # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+            mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_2 * mask_stride_2)
+            mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_2)
+            seen_2 = row_mask & ((j_2 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
+            if not SKIP_EMPTY or kl.greatest(seen_2.to(tl.int32)):
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_2 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                value = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                score = value
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen_2, score, float("-inf"))
+                live = kl.any_row(score != float("-inf"))
+                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask & live, other=0.0)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, v_2, acc * rescale[:, None], F32)
 
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(cap if HAS_CAP else scale)
@@ -265,7 +308,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="b695dfd91929",
+    code="dfc7d1b238a5",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -299,10 +342,11 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3 if 2 * (tile.i * stream.query_bytes + tile.j * (3 * stream.key_bytes + 2 * tile.i * (1)) + 1024) <= gpu.shared_bytes else 2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
                 runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("empty", ("skip", "compute"), "'skip'"),
+                runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
+                runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob("split.j", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128), "fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1), stream.columns // (2 * tile.j))) if max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) < gpu.sms else 1"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
                 runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.overlaps else 'none'"),
@@ -313,6 +357,7 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"),
                 ("stream.key_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"),
+                ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -321,6 +366,7 @@ KERNEL = runtime.Kernel(
                 "config.warps * gpu.warp_size <= 1024",
                 "config.registers == 255 or gpu.capability > 0",
                 "gpu.overlaps or config.overlap == 'none'",
+                "config.loads == 'pointers' or stream.allows_tma",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -333,6 +379,7 @@ KERNEL = runtime.Kernel(
                 "tile.i < 64 or config.warps >= 4",
                 "tile.i * stream.query_bytes + max(config.stages - 2, 1) * tile.j * stream.key_bytes <= gpu.shared_bytes",
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "config.empty == 'compute' or config.loads == 'pointers'",
                 "split.j == 1 or (split.j * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) <= 16 * gpu.sms and split.j * tile.j <= stream.columns)",
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
@@ -355,11 +402,16 @@ KERNEL = runtime.Kernel(
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.cap",
+                        "max(next_power_of_2(E), 16)", "given.cap", "config.loads == 'tma'",
                         "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
                         "max(next_power_of_2(E), 16) <= E", "dtype(T)", "split.j > 1",
                         "config.empty == 'skip'", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, max(32 // bytes_of(T), 16)) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "main_tile(D, max(32 // bytes_of(T), 16))"), "0"),
+                        runtime.Descriptor("k", "config.loads == 'tma' and rest_tile(D, max(32 // bytes_of(T), 16)) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "rest_tile(D, max(32 // bytes_of(T), 16))"), "0"),
+                        runtime.Descriptor("v", "config.loads == 'tma' and max(next_power_of_2(E), 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "E"), ("(2 ** 34 - 16) // bytes.v", "16 // bytes.v", "stride2.v", "stride1.v"), ("1", "1", "tile.j", "max(next_power_of_2(E), 16)"), "0"),
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),

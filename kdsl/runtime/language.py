@@ -352,6 +352,11 @@ def any_row(seen: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def any_nan(tile: tl.tensor) -> tl.tensor:
+    return greatest((tile != tile).to(tl.int32)) != 0
+
+
+@triton.jit
 def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_seen: tl.tensor) -> tl.tuple:
     """Takes more columns into (the first that may be seen, one past the last, how many every row surely sees)."""
     first, end, count = found

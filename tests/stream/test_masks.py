@@ -81,6 +81,20 @@ def test_random_mask(build, device, seed):
     check_mask(build, device, random_condition(random.Random(seed), 1 + seed % 2))
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "j < 37 or (i - j) % 3 == 0 and j < 50",
+        "10 < j <= i + 25 and (j > 20 or (i + j) % 5 == 0 and j > 14)",
+        "i - w < j <= i + 40 or a[i] // 16 == c[j]",
+        "j <= i + 20 and (j > 3 and on or c[j] == 0)",
+        "j < 37 or c[j] == 3",
+    ],
+)
+def test_a_mask_that_is_solved_in_part(build, device, condition):
+    check_mask(build, device, condition)
+
+
 @pytest.mark.parametrize("window", [0, -5, 2**31 - 1])
 def test_a_window_that_is_empty_or_endless(build, device, window):
     check_mask(build, device, "j < 4 or (j <= i + 20 and j - i < w and i - j < w)", window)
@@ -92,6 +106,7 @@ def test_a_window_that_is_empty_or_endless(build, device, window):
         ("j <= i", ["loop over j in 0..maximum(minimum(J, i_last + 1), 0)", "no mask in 0..minimum(J, i_first + 1)"]),
         ("j // 8 == i // 8", ["no mask in maximum(0, 8 * (i_last // 8))..minimum(J, 8 * (i_first // 8) + 8)"]),
         ("(i - j) % 3 == 0", ["every tile is masked"]),
+        ("j < w or (i - j) % 3 == 0", ["no mask in 0..maximum(minimum(J, i64(w)), 0)", "every other tile is masked"]),
     ],
 )
 def test_bounds_are_explained(condition, expected):

@@ -116,7 +116,7 @@ class _HopperWriter:
             values = tile.values
             start, count = tile.locate(f"{self._names['work']}.to({self._parameters.int_type})", None)
             locating, spans = values.take(), tile.spans()
-            unmasked = set(walk(*(bound for span in stream.spans.unmasked for bound in (span.lo, span.hi))))
+            unmasked = set(walk(*(bound for span in stream.spans.inner for bound in (span.lo, span.hi))))
             known: dict[Expr, str] = {
                 node: name.text
                 for node, name in tile.scopes.current.values.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 
 from kdsl.emit import steps
@@ -27,14 +28,21 @@ from kdsl.semantics.printing import Text, call
 
 
 @dataclass(frozen=True)
-class _PassText:
-    setup: list[steps.Step]
-    sighting: list[steps.Step]  # the mask, where it has to come before the loads
+class _StepText:
+    sighting: list[steps.Step]  # the mask, where it decides whether there are loads
+    early_masking: list[steps.Step]  # the mask, where it has to come before the dots
     scoring: list[steps.Step]
     masking: list[steps.Step]
     seen: str
     weights: list[WeightsText]
     product: str
+
+
+@dataclass(frozen=True)
+class _PassText:
+    setup: list[steps.Step]
+    step: _StepText
+    careful: _StepText | None  # loads only the keys that some row sees
 
 
 def write_portable(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
@@ -53,7 +61,7 @@ class _PortableWriter:
         self._shared = shared_keys(self._stream, dict(launch.tiles))
         self._queries: dict[Piece, str] = {}
         self._keys: dict[Expr, str] = {}
-        self._live = self._stream.live
+        self._live, self._may_copy = self._stream.live, False
 
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
@@ -66,7 +74,7 @@ class _PortableWriter:
         tile.bind_features()
         for dot in () if self._is_deep else stream.dots:
             self._load_queries(dot)
-        spans = tile.spans() if stream.has_holes else tile.with_unmasked(tile.spans())
+        spans = tile.with_unmasked(tile.spans())
         text = {
             "locating": locating,
             "spans": spans,
@@ -80,6 +88,7 @@ class _PortableWriter:
             "row_count": row_count,
             "rows": values.tiles.block(stream.row),
             "skips": stream.has_holes and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
+            "loads_for_scores": any(stream.column in load.axes for load in stream.loads_beside(*stream.scores)),
             "stages": parameters.constant("STAGES", "config.stages"),
             "overlap": parameters.constant("OVERLAP", self._launch.overlap),
         }
@@ -110,35 +119,50 @@ class _PortableWriter:
         return (load.tensor.name if load else otherwise) + "_rest" * is_rest
 
     def _pass(self, each: Pass) -> _PassText:
+        weights = list(map(self._tile.start_weights, each.weights))
+        step = self._step(each, weights, is_careful=False)
+        careful = self._step(each, copy.deepcopy(weights), is_careful=True) if self._stream.has_holes else None
+        for source, text in zip(each.weights, weights, strict=True):
+            self._tile.offer_results(source, text)
+        return _PassText(self._values.take(), step, careful)
+
+    def _step(self, each: Pass, weights: list[WeightsText], is_careful: bool) -> _StepText:
         tile, values = self._tile, self._values
-        weights = list(map(tile.start_weights, each.weights))
-        sighting, masking, seen = [], [], ""
+        sighting, early, masking, seen = [], [], [], ""
         with values.nested():
             tile.bind_columns()
             tile.bind_keys()
-            if self._stream.has_holes:
+            self._live, self._may_copy = self._stream.live, bool(self._copies) and not is_careful
+            if is_careful:
                 seen = tile.seen(with_rows=True)
-                self._live = Local("live", ValueType.BOOL, self._stream.key)
-                values.define(self._live, values.assign("live", f"kl.any_row({seen})"))
                 sighting = values.take()
+            # Loads of whole tiles go before the dots, or Triton gives the softmax their layout.
+            elif self._stream.whole_tiles(self._stream.seen):
+                with values.nested():
+                    tile.bind_columns()
+                    seen, early = tile.seen(), values.take()
+            for load in self._stream.whole_tiles(*(source.rest for source in each.weights)):
+                values.text(load)
             for dot in each.dots:
                 (self._multiply_in_a_loop if self._is_deep else self._multiply)(dot)
             product = values.text(each.dots[0].node).text if each.dots else ""
             for source, text in zip(each.weights, weights, strict=True):
                 tile.render_weights(source, text)
-            if not self._stream.has_holes:
+            if not seen:
                 with values.nested():
                     tile.bind_columns()
                     seen = tile.seen()
                     masking = values.take()
             scoring = values.take()
             for source, text in zip(each.weights, weights, strict=True):
+                if is_careful and any(total.feature for total in source.sums):
+                    self._live = Local(f"{text.name}_live", ValueType.BOOL, self._stream.key)
+                    unseen = 'float("-inf")' if text.peak else "0"
+                    values.define(self._live, values.assign("live", f"kl.any_row({text.name} != {unseen})"))
                 for total, state in zip(source.sums, text.sums, strict=True):
                     state.value, state.precision = self._value(source, total)
                 text.loads = values.take()
-        for source, text in zip(each.weights, weights, strict=True):
-            tile.offer_results(source, text)
-        return _PassText(values.take(), sighting, scoring, masking, seen, weights, product)
+        return _StepText(sighting, early, scoring, masking, seen, weights, product)
 
     def _multiply(self, dot: Dot) -> None:
         values = self._values
@@ -193,7 +217,7 @@ class _PortableWriter:
             uses_copies = Text(self._parameters.constant("TMA", "config.loads == 'tma'"))
             return printing.conditional(uses_copies, copied, operands.load(load, indices, self._live))
 
-        return operands.tile(operand, indices, self._live, either_way if self._copies else None)
+        return operands.tile(operand, indices, self._live, either_way if self._may_copy else None)
 
     def _value(self, weights: Weights, total: Sum) -> tuple[str, str]:
         """What the weights multiply, and the precision of their dot."""
@@ -202,7 +226,7 @@ class _PortableWriter:
         if total.feature is None:
             return self._values.variable(total.value).text, ""
         tile = self._fetch(total.value, total.feature)
-        if total.value in self._shared:
+        if total.value in self._shared and self._live is self._stream.live:
             key, is_same = self._shared[total.value]
             tile = printing.conditional(
                 Text(self._parameters.constant("KEY_IS_VALUE", is_same)), Text(self._keys[key]), tile

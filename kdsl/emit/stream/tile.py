@@ -51,6 +51,7 @@ class SpansText:
     has_left_overs: bool
     block: str
     is_unsigned: bool  # the columns are divided, which is quicker once the compiler knows that none is negative
+    certain: tuple[str, str] | None = None
 
 
 @dataclass
@@ -184,12 +185,8 @@ class TileWriter:
     def spans(self) -> SpansText:
         """Without the parts that need no mask, which `with_unmasked` adds."""
         values, spans = self.values, self.stream.spans
-
-        def bound(node: Expr, end: str) -> str:
-            return values.assign(f"{self.stream.column.name}_{end}", call("tl.cast", values.text(node), self._int))
-
         with values.naming("bound"):
-            looped = [(bound(span.lo, "lo"), bound(span.hi, "hi")) for span in spans.looped]
+            looped = [(self._bound(span.lo, "lo"), self._bound(span.hi, "hi")) for span in spans.looped]
         scan = None
         if spans.scan is not None:
             index, conditions = spans.scan.index, (spans.scan.some_row_may_see, spans.scan.every_row_sees)
@@ -217,7 +214,13 @@ class TileWriter:
                 )
                 for span in self.stream.spans.unmasked
             ]
-        return replace(text, unmasked=unmasked)
+            span = self.stream.spans.certain
+            certain = span and (self._bound(span.lo, "seen_lo"), self._bound(span.hi, "seen_hi"))
+        return replace(text, unmasked=unmasked, certain=certain)
+
+    def _bound(self, node: Expr, end: str) -> str:
+        value = call("tl.cast", self.values.text(node), self._int)
+        return self.values.assign(f"{self.stream.column.name}_{end}", value)
 
     def _offer_reduced(self, node: Reduce) -> None:
         function, name = ("kl.greatest", "greatest") if node.kind == "max" else ("kl.least", "least")

@@ -15,7 +15,7 @@ from kdsl.schedules.segments import Segments
 from kdsl.schedules.stream.parts import Parts
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.views import View
-from kdsl.semantics.expr import ONE, Expr, Index, Reduce, Tensor
+from kdsl.semantics.expr import ONE, Expr, Index, Load, Reduce, Tensor, loads_in, walk
 from kdsl.semantics.printing import show, show_domain
 
 
@@ -96,6 +96,7 @@ class Stream:
     far: Local
     live: Expr  # the keys that may be loaded
     has_holes: bool
+    is_sparse_in_blocks: bool  # a condition that is left over holds or fails for whole runs of columns
     spans: Spans
     passes: tuple[Pass, ...]
     features: tuple[Index, ...]
@@ -111,6 +112,19 @@ class Stream:
     def products(self) -> list[Sum]:
         return [product for each in self.passes for product in each.products]
 
+    @property
+    def scores(self) -> list[Expr]:
+        return [weights.rest for each in self.passes for weights in each.weights]
+
+    def loads_beside(self, *roots: Expr) -> list[Load]:
+        """Those that neither feed a reducer nor wait for one."""
+        reducers = {node for node in walk(*roots) if isinstance(node, Reduce)}
+        inside = set(walk(*reducers))
+        return [load for load in loads_in(*roots) if load not in inside and reducers.isdisjoint(walk(load))]
+
+    def whole_tiles(self, *roots: Expr) -> list[Load]:
+        return [load for load in self.loads_beside(*roots) if load.axes >= {self.row, self.column}]
+
     def describe(self) -> Iterator[str]:
         yield f"batch: {show_domain(self.batch) or 'none'}"
         packed = ", packed in one tile" if len(self.rows.indices) > 1 else ""
@@ -122,12 +136,15 @@ class Stream:
             yield f"loop over {self.column.name} in {show(span.lo, 24)}..{show(span.hi, 24)}"
         if self.spans.scan is not None:
             yield f"  from the first to the last column where {show(self.spans.scan.some_row_may_see)}"
-        if self.has_holes:
-            yield "  every tile is masked, and one that no row sees can be skipped"
-            return
-        for span in self.spans.unmasked:
+        if (certain := self.spans.certain) is not None:
+            yield f"  no mask in {show(certain.lo, 24)}..{show(certain.hi, 24)}"
+        if self.spans.has_left_overs and self.spans.scan is None:
+            yield f"  every {'other ' * (certain is not None)}tile is masked"
+        else:
             proviso = ", if the rest of the predicate holds throughout" * self.spans.has_left_overs
-            yield f"  no mask in {show(span.lo, 24)}..{show(span.hi, 24)}{proviso}"
+            yield from (f"  no mask in {show(s.lo, 24)}..{show(s.hi, 24)}{proviso}" for s in self.spans.unmasked)
+        if self.has_holes:
+            yield "  a tile that no row sees can be skipped"
 
 
 @dataclass(frozen=True)

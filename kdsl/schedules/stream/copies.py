@@ -32,7 +32,7 @@ def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
 
 def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, Copy]:
     """For all of the operands, or else for none."""
-    if stream.has_holes or stream.live is not TRUE:
+    if stream.live is not TRUE:
         return {}
     found = {}
     for node, feature in operands.items():

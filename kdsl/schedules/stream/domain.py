@@ -67,6 +67,7 @@ class Domain:
     left_over: tuple[Expr, ...]
     # Whether, among the columns that a tile of rows loops over, one that nothing reads can pass for one that is read.
     has_holes: bool
+    certain: Interval | None  # in which the conditions that are left over hold too, as `a or b` does where `a` does
 
 
 def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Prover) -> Domain:
@@ -82,7 +83,9 @@ def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Pro
     closed = [solver.without_gaps(each) for each in union]
     is_covered = None not in closed and all(each.axes.isdisjoint(rows) for each in left_over)
     has_holes = not is_covered and not (rows and solver.sees_itself(seen))
-    return Domain(tuple(new or old for new, old in zip(closed, union, strict=True)), tuple(left_over), has_holes)
+    intervals = tuple(new or old for new, old in zip(closed, union, strict=True))
+    certain = solver.part_of(build.all_of(left_over)) if left_over else None
+    return Domain(intervals, tuple(left_over), has_holes, certain and intervals[0] & certain)
 
 
 def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, ...]:
@@ -93,6 +96,12 @@ def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, 
             others = node.args[1:] if node.op == "//" else node.args if column in node.axes else ()
             found += [each for each in others if isinstance(each, Option | Size) and not prover.less(ZERO, each)]
     return tuple(dict.fromkeys(found))
+
+
+def is_by_blocks(condition: Expr, column: Index) -> bool:
+    """Whether it sees the column only through quotients, as `kept[i // 64, j // 64]` does."""
+    users = [node for node in walk(condition) if column in node.children]
+    return bool(users) and all(isinstance(node, Op) and node.op in ("//", ">>") for node in users)
 
 
 def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None:
@@ -173,6 +182,19 @@ class _Solver:
                 for fact in facts_of(condition):
                     union = _both(union, self._at_least_zero(fact))
                 return union
+        return None
+
+    def part_of(self, condition: Expr, depth: int = 8) -> Interval | None:
+        """An interval in which the condition holds, though it may hold elsewhere too."""
+        if (union := self.solve(condition)) is not None:
+            return union[0]
+        match condition:
+            case Op("and", args) if depth:
+                a, b = (self.part_of(each, depth - 1) for each in args)
+                return a and b and a & b
+            case Op("or", args) if depth:
+                by_column_first = sorted(args, key=lambda each: self._column not in each.axes)
+                return next(filter(None, (self.part_of(each, depth - 1) for each in by_column_first)), None)
         return None
 
     def _is_uniform(self, node: Expr) -> bool:

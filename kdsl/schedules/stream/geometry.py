@@ -141,7 +141,7 @@ def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: F
     stream = body.stream
     spans, scan = stream.spans, stream.spans.scan
     derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.seen, stream.live]
-    derived += [bound for span in (*spans.looped, *spans.unmasked) for bound in (span.lo, span.hi)]
+    derived += [bound for span in (*spans.looped, *spans.inner) for bound in (span.lo, span.hi)]
     derived += [scan.some_row_may_see, scan.every_row_sees, scan.index] if scan else []
     derived += [part for dot in stream.dots for piece in (dot.main, dot.rest) for part in (piece.query, piece.key)]
     for weights in (weights for each in stream.passes for weights in each.weights):

@@ -11,7 +11,7 @@ from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Rewriter, map_equation
 from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
-from kdsl.schedules.stream.domain import sizes_that_divide, solve_domain
+from kdsl.schedules.stream.domain import is_by_blocks, sizes_that_divide, solve_domain
 from kdsl.schedules.stream.factors import UNSCALED, by_reciprocal, split_scale, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.parts import split_keys
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
@@ -82,6 +82,7 @@ class _Lowering:
             self._far,
             self._rewriter.substitute(by_column, {column: self._key}),
             domain.has_holes,
+            any(is_by_blocks(each, column) for each in domain.left_over),
             tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile),
             tuple(self._passes()),
             roles.features,

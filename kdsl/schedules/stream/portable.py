@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.operands import element_of
+from kdsl.schedules.operands import element_of, type_bytes
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
@@ -29,9 +29,13 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
+    if stream.has_holes and stream.is_sparse_in_blocks:  # a loop that skips does not use the copy engine
+        loads = [replace(each, default="'pointers'") for each in loads]
     knobs = [*_tile_knobs(stream, rows), group, *loads]
-    knobs += [KnobRange("empty", ("skip", "compute"), "'skip'")] if stream.has_holes else []
     sensible = [*_sensible_tiles(stream, rows), distinct_groups]
+    if stream.has_holes:
+        knobs.append(KnobRange("empty", ("skip", "compute"), "'skip'" if stream.is_sparse_in_blocks else "'compute'"))
+        sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads else []
     scratch = []
     if parts is not None:
         busy = geometry.busy_programs(stream, rows)
@@ -80,7 +84,9 @@ def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
         KnobRange(rows, TILES, f"fit({ROWS}, {most_rows})"),
         KnobRange(columns, TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
         KnobRange("warps", (1, 2, 4, 8, 16), f"8 if {rows} * {WIDTH} > 16384 else 4"),
-        KnobRange("stages", (1, 2, 3, 4, 5), f"max(min(3, {room} // ({columns} * {KEY_BYTES})), 1)"),
+        KnobRange(
+            "stages", (1, 2, 3, 4, 5), f"max(min({_most_stages(stream, rows)}, {room} // ({columns} * {KEY_BYTES})), 1)"
+        ),
         # A few rows wait on memory, which a fourth program on each multiprocessor hides.
         KnobRange(
             "registers",
@@ -88,6 +94,16 @@ def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
             f"128 if gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512 else {_NO_LIMIT}",
         ),
     ]
+
+
+def _most_stages(stream: Stream, rows: str) -> Formula:
+    """Tiles of a bias or a mask are loaded ahead too, which must not crowd out the second program."""
+    columns, is_always_masked = geometry.column_knob(stream), stream.spans.certain is None
+    if not (loads := stream.whole_tiles(*stream.scores, *[stream.seen] * is_always_masked)):
+        return "3"
+    tiles = f"{rows} * ({' + '.join(type_bytes(load.tensor.element) for load in loads)})"
+    taken = f"{rows} * {QUERY_BYTES} + {columns} * (3 * {KEY_BYTES} + 2 * {tiles})"
+    return f"3 if 2 * ({taken} + 1024) <= gpu.shared_bytes else 2"
 
 
 def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:

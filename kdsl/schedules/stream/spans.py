@@ -43,6 +43,11 @@ class Spans:
     unmasked: tuple[Span, ...]  # every row sees these, but for the conditions that are left over
     scan: Scan | None
     has_left_overs: bool
+    certain: Span | None  # every row sees it, whatever is left over
+
+    @property
+    def inner(self) -> tuple[Span, ...]:
+        return (*self.unmasked, *filter(None, [self.certain]))
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> 
         unmasked.append(Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)))
     may, surely = _judged(build.all_of(domain.left_over), column, tile)
     scan = None if may is TRUE else Scan(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
-    return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over))
+    certain = domain.certain and _clamped(domain.certain, greatest, least)
+    return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over), certain)
 
 
 def row_mask(domain: Domain, column: Index, rows: tuple[Index, ...], end: Local) -> Expr:
