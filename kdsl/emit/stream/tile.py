@@ -215,7 +215,7 @@ class TileWriter:
                 for span in self.stream.spans.unmasked
             ]
             span = self.stream.spans.certain
-            certain = span and (self._bound(span.lo, "seen_lo"), self._bound(span.hi, "seen_hi"))
+            certain = None if span is None else (self._bound(span.lo, "seen_lo"), self._bound(span.hi, "seen_hi"))
         return replace(text, unmasked=unmasked, certain=certain)
 
     def _bound(self, node: Expr, end: str) -> str:

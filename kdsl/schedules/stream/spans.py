@@ -78,7 +78,7 @@ def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> 
         unmasked.append(Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)))
     may, surely = _judged(build.all_of(domain.left_over), column, tile)
     scan = None if may is TRUE else Scan(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
-    certain = domain.certain and _clamped(domain.certain, greatest, least)
+    certain = None if domain.certain is None else _clamped(domain.certain, greatest, least)
     return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over), certain)
 
 
