@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports its own module, so that `build` loads neither torch nor triton."""
 
 import gc
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -187,6 +188,8 @@ def prune_store(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a name may be beyond the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kdsl")
     except SpecError as failure:

@@ -33,7 +33,7 @@ def render_package(
     wanted = _with_backwards(program, kernels or program.kernels)
     specs = _spec_paths(program)
     files = {specs[source.path]: source.text for source in sorted(program.sources, key=lambda each: specs[each.path])}
-    namer = Namer((*_PACKAGE_NAMES, RUNTIME, *(kernel.name.lower() for kernel in wanted)))
+    namer = Namer((*_PACKAGE_NAMES, RUNTIME, *(python_name(kernel.name).lower() for kernel in wanted)))
     exports, entries, errors = [], {}, ErrorList()
     warnings: list[Diagnostic] = []
 
@@ -44,8 +44,7 @@ def render_package(
     rendered = attempt_in_parallel(render, wanted) if may_fork else {}
     for kernel in wanted:
         with errors.attempt(kernel.span):
-            if kernel.name.startswith("__"):
-                raise error("a kernel's name cannot start with two underscores", kernel.span, "Python reserves those")
+            _check_exportable(kernel)
             module, own_warnings = rendered.get(kernel) or render(kernel)
             name, spec = namer.claim(f"_{kernel.name.lower()}"), specs[kernel.span.source.path]
             files[f"{name}.py"] = module.text
@@ -58,6 +57,14 @@ def render_package(
     manifest = {"format": PACKAGE_FORMAT, "kernels": entries, "files": list(files)}
     files[MANIFEST] = json.dumps(manifest, indent=2) + "\n"
     return Package(files, {name: entry["code"] for name, entry in entries.items()}, tuple(warnings))
+
+
+def _check_exportable(kernel: Kernel) -> None:
+    name = python_name(kernel.name)
+    if name.startswith("__"):
+        raise error("a kernel's name cannot start with two underscores", kernel.span, "Python reserves those")
+    if name == RUNTIME:
+        raise error(f"a kernel cannot be named {RUNTIME}", kernel.span, "a standalone package keeps its runtime there")
 
 
 def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kernel]:

@@ -15,11 +15,13 @@ def with_own_runtime(files: dict[str, str]) -> dict[str, str]:
         for path in sorted(source.rglob("*.py"))
     }
     return {
-        name: _with_relative_imports(text, "." * (1 + name.count("/"))) if name.endswith(".py") else text
+        name: _with_relative_imports(name, text) if name.endswith(".py") else text
         for name, text in (files | copied).items()
     }
 
 
-def _with_relative_imports(text: str, package: str) -> str:
+def _with_relative_imports(name: str, text: str) -> str:
+    package = "." * (1 + name.count("/"))
+    indent = " *" if name.startswith(f"{RUNTIME}/") else ""  # in a kernel's module, that would be its docstring
     text = re.sub(r"^from kdsl import runtime$", f"from {package} import {RUNTIME} as runtime", text, flags=re.M)
-    return re.sub(r"^( *)from kdsl\.runtime\b", rf"\1from {package}{RUNTIME}", text, flags=re.M)
+    return re.sub(rf"^({indent})from kdsl\.runtime\b", rf"\1from {package}{RUNTIME}", text, flags=re.M)

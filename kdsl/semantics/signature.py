@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kdsl.diagnostics import SpecError, error, suggest
+from kdsl.diagnostics import ErrorList, SpecError, error, suggest
 from kdsl.semantics import build, operators
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
 from kdsl.semantics.elaborate import Elaborator
@@ -98,10 +98,12 @@ class _SignatureChecker:
             each.name.text: self._option(each) for each in self.node.parameters if isinstance(each, tree.Option)
         }
         self._declare_sizes()
+        errors = ErrorList()
         for argument in self.arguments:
-            parameters[argument.name.text] = (
-                self._scalar(argument) if argument.shape is None else self._tensor(argument)
-            )
+            with errors.attempt(argument.span):
+                check = self._scalar if argument.shape is None else self._tensor
+                parameters[argument.name.text] = check(argument)
+        errors.raise_if_any()
         inputs = [each for each in parameters.values() if isinstance(each, Tensor)]
         outputs = tuple(self._output(output, inputs) for output in self.node.outputs)
         self._check_solvable(inputs)

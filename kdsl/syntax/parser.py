@@ -165,7 +165,9 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
     if not is_layout and any(span.text in marks for marks in _LOOKALIKES if not marks.isascii()):
         return _bad_character(span)
     if token.type == "_INDENT":
-        return error("unexpected indent", Span.at(source, layout.offset), "only a line that ends in ':' opens a block")
+        is_mixed = "\n\t" in source.text and "\n " in source.text
+        hint = "only a line that ends in ':' opens a block" + "; do not mix tabs with spaces" * is_mixed
+        return error("unexpected indent", Span.at(source, layout.offset), hint)
     if "_INDENT" in expected:
         span = Span.at(source, len(source.text[: layout.offset].rstrip())) if is_layout else span
         return error("expected an indented block", span, "indent the lines under a ':'")

@@ -31,6 +31,10 @@ def test_build_writes_a_package_that_follows_its_used_files(kdsl, tmp_path):
         assert import_package(tmp_path / "out").double(torch.ones(1)).item() == factor
 
 
+def test_a_path_that_the_terminal_cannot_show_is_escaped(kdsl):
+    assert kdsl("build mine.kspec -o caf\udce9") == (0, "built 2 kernels in caf\\udce9\n")
+
+
 def test_build_loads_neither_torch_nor_triton(kdsl):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "kdsl", "build", "mine.kspec"], capture_output=True, text=True

@@ -12,6 +12,7 @@ import pytest
 from kdsl.diagnostics import SpecError
 from kdsl.emit import MANIFEST, render_package, write_package
 from kdsl.semantics import load_text
+from kdsl.semantics.names import python_name
 from kdsl.tuning.packages import import_package
 from tests.building import ROOT
 
@@ -152,6 +153,24 @@ def test_a_kernel_is_exported_under_its_own_name(build, name):
     (exported,) = module.__all__
     assert exported == name + "_" * (name == "lambda")
     assert callable(getattr(module, exported))
+
+
+def test_no_export_is_hidden_by_a_module(tmp_path):
+    names = ["a", "A", "_a", "_a_2", "b", "_\uff42", "specs"]  # Python reads the full-width b as b
+    write_package(package_of(*names), tmp_path)
+    package = import_package(tmp_path)
+    assert sorted(getattr(package, name).__name__ for name in package.__all__) == sorted(map(python_name, names))
+
+
+@pytest.mark.parametrize("name", ["__path__", "_kdsl_runtime"])
+def test_a_kernel_cannot_take_a_name_of_the_packages_own(name):
+    with pytest.raises(SpecError, match="a kernel"):
+        package_of(name)
+
+
+def test_a_standalone_build_leaves_a_docstring_alone():
+    program = load_text('kernel k() -> (y: f32[]):\n    """A.\n    from kdsl.runtime import b"""\n    y = 1')
+    assert "from kdsl.runtime import b" in render_package(program, standalone=True).files["_k.py"]
 
 
 def test_a_docstring_arrives_as_written(build):

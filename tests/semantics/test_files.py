@@ -58,12 +58,13 @@ def test_one_run_reports_the_faults_of_every_file_and_item(tmp_path: Path) -> No
     files = {
         "a": "def g(v) = (v\ndef h(v) = v\nkernel f(x f32[N]):\n    x[i] = 1\n\ntune f:\n  warps = 1 2",
         "b": CALLER + "workload f w:\n    N = 1\n" + KERNEL.replace(" f(", " k(") + "workload k w:\n    n = 1",
+        "c": KERNEL.replace("x: f32[N]", "x: f23[N], s: f33"),
     }
     with pytest.raises(SpecError) as caught:
-        load(tmp_path, files, roots=2)
+        load(tmp_path, files, roots=3)
     places = [str(fault.span).rpartition("/")[2] for fault in caught.value.diagnostics]
-    assert places == ["a:1:12", "a:3:12", "a:7:13", "b:2:12", "b:8:5"]
-    assert caught.value.diagnostics[-1].hint == "did you mean 'N'?"
+    assert places == ["a:1:12", "a:3:12", "a:7:13", "b:2:12", "b:8:5", "c:1:13", "c:1:24"]
+    assert caught.value.diagnostics[4].hint == "did you mean 'N'?"
 
 
 def test_two_files_cannot_name_one_kernel(tmp_path: Path) -> None:

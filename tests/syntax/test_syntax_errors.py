@@ -13,6 +13,7 @@ FAULTS = [
     (HEAD + "$y[i] = 1", "expected an indented block", "indent"),
     (HEAD.rstrip() + "$", "expected an indented block", "indent"),
     (KERNEL + "      $y[i] = 1", "unexpected indent", "':'"),
+    (KERNEL + "\t$y[i] = 1", "unexpected indent", "tabs"),
     (KERNEL + "  $y[i] = 1", "matches no enclosing block", "line it up"),
     (HEAD + "    y[i] = exp$(x[i]\n", "'(' is never closed", "add ')'"),
     (HEAD + "    let a = exp$(x[i]\n    y[i] = a", "'(' is never closed", "line 3"),
