@@ -24,7 +24,7 @@ from tests.random_programs import configurations
 from tests.random_programs.inputs import arguments_of
 from tests.schedules.exercising import watched, wide
 
-_MOST_OPERATIONS = 4000  # about a second
+_MOST_OPERATIONS = 3000  # about a second
 
 
 @dataclass

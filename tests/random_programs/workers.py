@@ -1,5 +1,6 @@
 """Checks programs in other processes, so that one which crashes or hangs costs only itself."""
 
+import gc
 import multiprocessing
 import time
 from multiprocessing.connection import wait
@@ -70,5 +71,6 @@ class _Worker:
 
 def _serve(pipe, device):
     torch.set_num_threads(1)
+    gc.freeze()  # or every full collection walks all of PyTorch
     while True:
         pipe.send(check(pipe.recv(), device))
