@@ -109,6 +109,8 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
             if isinstance(new, Reduce) and not all(index.is_rectangular for index in new.indices):
                 own = (each for each in guards if each.reach <= node.reach and not each.is_static)
                 new = replace(new, predicate=build.all_of((*own, *conjuncts(new.predicate))))
+                if any(not each.reach <= node.reach for each in guards):  # those cannot be repeated in it
+                    new = _within_its_tensors(new, rewriter)
             rewriter.moved(node, new)
             done[node, guards] = new
         return done[node, guards]
@@ -120,6 +122,20 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         return replace(equation, subscripts=subscripts, value=value, predicate=predicate)
 
     return tuple(map(guard, equations))
+
+
+def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
+    """Ends a loaded range with a dimension that it runs along, which changes no result that is used."""
+    for place in range(len(node.indices)):
+        index = node.indices[place]
+        load = _load_along(node.body, index)
+        if load is not None and any(isinstance(part, Load) for part in walk(index)):
+            size = load.tensor.shape[load.subscripts.index(index)]
+            lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
+            changes = {index: replace(index, lo=lo, hi=build.op("minimum", index.hi, size))}
+            parts = [rewriter.substitute(part, changes) for part in node.children]
+            node = Reduce(node.kind, as_indices(*parts[: len(node.indices)]), *parts[len(node.indices) :])
+    return node
 
 
 def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import signal
 import sys
 import time
 from collections import Counter
@@ -61,6 +62,7 @@ def main():
             yield label, numbered(options.seed, number, options.schedules[number % len(options.schedules)], large)
 
     results, failed = [], []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that there is still a tally
     try:
         for label, program, outcome in check_all(
             jobs(), device, options.jobs, start + options.seconds, options.patience

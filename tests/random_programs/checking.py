@@ -24,6 +24,7 @@ from tests.random_programs import configurations
 from tests.random_programs.inputs import arguments_of
 from tests.schedules.exercising import watched, wide
 
+_MOST_CONFIGURATIONS = 2
 _MOST_OPERATIONS = 3000  # about a second
 
 
@@ -82,6 +83,8 @@ def _interpreted(trial, rng, outcome):
                     return mismatch
         except _TooLong:
             outcome.configs.pop()
+        if len(outcome.configs) == _MOST_CONFIGURATIONS:
+            break
     if outcome.configs:
         return None
     outcome.configs.append(config := configs.default_config(trial.built.variants, trial.binding.known))

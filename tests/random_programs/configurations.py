@@ -7,9 +7,9 @@ _MOST_INTERPRETED_PROGRAMS = 32  # the interpreter's cost is by the program
 
 
 def to_interpret(trial, rng):
-    """One for each variant that serves the call, from all that are legal, however senseless."""
+    """One for each variant that serves the call, in any order, from all that are legal, however senseless."""
     known = trial.binding.known
-    for variant in trial.built.variants:
+    for variant in rng.sample(trial.built.variants, len(trial.built.variants)):
         if (config := configs.variant_default(variant, known)) is None:
             continue
         most = max(_programs(trial, config), _MOST_INTERPRETED_PROGRAMS)

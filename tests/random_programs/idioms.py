@@ -77,9 +77,8 @@ class Idiom(Writer):
             [[("M", "m"), ("H", "h"), ("2 * N + 3", at)] for at in ("n + 1", "N + 2 + n")],
             [[("2 * M", at), ("H", "h"), ("N", "n")] for at in ("m", "M + m")],
         )
-        return [
-            f"{self._out('y', *at)} = {self._activated(each)}" for at, each in zip(places, (x, other), strict=False)
-        ]
+        pairs = zip(places, (x, other), strict=False)
+        return self.under("m < M", [f"{self._out('y', *at)} = {self._activated(each)}" for at, each in pairs])
 
     def _packing(self):
         bits = self.pick(4, 2)

@@ -41,6 +41,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
                 "stages", (1, 2, 3, 4, 5), f"max(min(4, gpu.shared_bytes * 7 // 8 // ({step_bytes} * {size} // 2)), 1)"
             ),
             group,
+            *([KnobRange("empty", ("skip", "compute"), "'skip'")] if stream.has_holes else []),
             # Programs that run together then share their rows, which each step reads again.
             KnobRange(split, SPLITS, f"min(max(8, 8 * gpu.sms // {busy}), cdiv({COLUMNS}, {columns}))"),
             *last_knobs,
