@@ -31,8 +31,6 @@ CONTENTS = {
     "tree_attention": {"length": torch.tensor([83, 7], dtype=torch.int32)},
 }
 MISSED = {
-    "conv_update": "it copies the whole pool of states",
-    "multimodal_rope": "it warns of a copy that no real call makes",
     "lightning_indexer": "it streams over the heads, and reads the keys again for each query",
 }
 
