@@ -8,6 +8,33 @@ import triton.language as tl
 
 from kdsl.runtime import language as kl
 
+# Both look up the eight 4-bit codes of $4, and leave two 16-bit entries in each of $0 to $3. `prmt` picks four bytes
+# from eight, so the entries' low and high bytes are picked apart and then woven. Each input after $4 comes four times.
+PICK_SIGNED = tl.constexpr("""{
+.reg .b32 at, even, sign, low, high;
+and.b32 at, $4, 0x77777777; shl.b32 even, $4, 4;
+prmt.b32 low, $5, $9, at; prmt.b32 high, $13, $17, at;
+prmt.b32 sign, even, $4, 0x5140; lop3.b32 high, high, sign, 0x80808080, 0x78;
+prmt.b32 $0, low, high, 0x5140; prmt.b32 $1, low, high, 0x7362;
+shr.b32 at, at, 16;
+prmt.b32 low, $5, $9, at; prmt.b32 high, $13, $17, at;
+prmt.b32 sign, even, $4, 0x7362; lop3.b32 high, high, sign, 0x80808080, 0x78;
+prmt.b32 $2, low, high, 0x5140; prmt.b32 $3, low, high, 0x7362;
+}""")
+PICK = tl.constexpr("""{
+.reg .b32 at, side, other, low, high;
+and.b32 at, $4, 0x77777777; shr.b32 side, $4, 1; lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;
+prmt.b32 low, $5, $9, at; prmt.b32 other, $21, $25, at; prmt.b32 low, low, other, side;
+prmt.b32 high, $13, $17, at; prmt.b32 other, $29, $33, at; prmt.b32 high, high, other, side;
+prmt.b32 $0, low, high, 0x5140; prmt.b32 $1, low, high, 0x7362;
+shr.b32 at, at, 16; shr.b32 side, side, 16;
+prmt.b32 low, $5, $9, at; prmt.b32 other, $21, $25, at; prmt.b32 low, low, other, side;
+prmt.b32 high, $13, $17, at; prmt.b32 other, $29, $33, at; prmt.b32 high, high, other, side;
+prmt.b32 $2, low, high, 0x5140; prmt.b32 $3, low, high, 0x7362;
+}""")
+_FOR_8_ENTRIES = tl.constexpr("=r,=r,=r,=r,r" + ",r" * 16)
+_FOR_16_ENTRIES = tl.constexpr("=r,=r,=r,=r,r" + ",r" * 32)
+
 
 @triton.jit
 def turns(tiles: tl.tensor) -> tl.tensor:
@@ -214,6 +241,49 @@ def look_up(pointers: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def table(ENTRIES: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    entries = ()
+    for at in tl.static_range(len(ENTRIES)):
+        entries += (tl.full((), ENTRIES[at], tl.float32).to(dtype),)  # type: ignore[assignment]
+    return entries
+
+
+@triton.jit
+def load_table(pointer: tl.tensor, stride: tl.tensor, COUNT: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    entries = ()
+    for at in tl.static_range(COUNT):
+        entries += (kl.convert(tl.load(pointer + at * stride), dtype),)  # type: ignore[assignment]
+    return entries
+
+
+@triton.jit
+def decode(
+    words: tl.tensor,
+    SHIFTS: tl.constexpr,
+    BITS: tl.constexpr,
+    INNER: tl.constexpr,
+    entries: tl.tuple,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """`entries[unpack(...)]`, for up to 4 bits. With 8 entries, a fourth bit is the sign."""
+    dtype: tl.constexpr = entries[0].dtype
+    if NATIVE:
+        codes = _bytes(words, SHIFTS, BITS, 0, 2)
+        if dtype == tl.float32:
+            low = _picked(codes & 0x77 if len(entries) == 8 else codes, entries, 0)
+            bits = low.to(tl.uint32) | _picked(codes, entries, 16).to(tl.uint32) << 16
+        else:
+            bits = _picked(codes, entries, 0)
+        return _in_order(bits, words, INNER).to(dtype, bitcast=True)
+    else:
+        codes = unpack(words, SHIFTS, BITS, INNER)
+        bits = _chosen(codes, entries, 0, 1)
+        if len(entries) < 1 << BITS:
+            bits ^= (codes >> 3).to(tl.uint32) << dtype.primitive_bitwidth - 1
+        return bits.to(tl.uint32 if dtype == tl.float32 else tl.uint16).to(dtype, bitcast=True)
+
+
+@triton.jit
 def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     return a - b if NATIVE else (a.to(tl.float32) - b.to(tl.float32)).to(a.dtype)
 
@@ -222,6 +292,16 @@ def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 def times(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """f32 holds the product of two 16-bit floats exactly, so either way it is rounded once."""
     return a * b if NATIVE else (a.to(tl.float32) * b.to(tl.float32)).to(a.dtype)
+
+
+@triton.jit
+def residue(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """What `times` rounds away."""
+    rounded = times(a, b, NATIVE)
+    if NATIVE:
+        return tl.fma(a, b, rounded * tl.full((), -1, tl.float32).to(a.dtype))
+    else:
+        return (a.to(tl.float32) * b.to(tl.float32) - rounded.to(tl.float32)).to(a.dtype)
 
 
 @triton.jit
@@ -251,6 +331,59 @@ def _pairs(
         return (words >> SHIFTS[FIRST]).to(tl.int32)
     else:
         return (words >> SHIFTS[FIRST]).to(tl.int32) & 0xFFFF | (words >> SHIFTS[FIRST + 1]).to(tl.int32) << 16
+
+
+@triton.jit
+def _bytes(
+    words: tl.tensor, SHIFTS: tl.constexpr, BITS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """As `_pairs`, with the second field at bit 4 and no other bits."""
+    if len(SHIFTS) > STEP:
+        even = _bytes(words, SHIFTS, BITS, FIRST, 2 * STEP)
+        return tl.join(even, _bytes(words, SHIFTS, BITS, FIRST + STEP, 2 * STEP))
+    elif SHIFTS[FIRST + 1] == SHIFTS[FIRST] + 4 and BITS == 4:
+        return (words >> SHIFTS[FIRST]).to(tl.uint8)
+    else:
+        mask: tl.constexpr = (1 << BITS) - 1
+        return (words >> SHIFTS[FIRST] & mask | (words >> SHIFTS[FIRST + 1] & mask) << 4).to(tl.uint8)
+
+
+@triton.jit
+def _picked(codes: tl.tensor, entries: tl.tuple, SHIFT: tl.constexpr) -> tl.tensor:
+    """16 bits of the entry for each half of each byte, in a new last dimension."""
+    operands = (codes,)
+    for first in tl.static_range(0, len(entries), 8):
+        for shift in tl.static_range(SHIFT, SHIFT + 16, 8):
+            operands += (_plane(entries, first, shift), _plane(entries, first + 4, shift))  # type: ignore[assignment]
+    if len(entries) > 8:
+        pairs = tl.inline_asm_elementwise(PICK, _FOR_16_ENTRIES, operands, tl.uint32, True, 4)
+    else:
+        pairs = tl.inline_asm_elementwise(PICK_SIGNED, _FOR_8_ENTRIES, operands, tl.uint32, True, 4)
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+
+
+@triton.jit
+def _plane(entries: tl.tuple, FIRST: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+    """One byte from each of four entries."""
+    word = tl.zeros((), tl.uint32)
+    for at in tl.static_range(4):
+        word |= (_bits_of(entries[(FIRST + at) % len(entries)]) >> SHIFT & 0xFF) << 8 * at
+    return word
+
+
+@triton.jit
+def _chosen(codes: tl.tensor, entries: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """The bits of the entry that each code picks, among every `STEP`th from `FIRST`."""
+    if len(entries) > STEP:
+        even = _chosen(codes, entries, FIRST, 2 * STEP)
+        return tl.where(codes & STEP == 0, even, _chosen(codes, entries, FIRST + STEP, 2 * STEP))
+    else:
+        return _bits_of(entries[FIRST])
+
+
+@triton.jit
+def _bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint32 if x.dtype == tl.float32 else tl.uint16, bitcast=True).to(tl.uint32)
 
 
 @triton.jit

@@ -48,6 +48,11 @@ def test_only_the_spec_makes_fp8_sums_imprecise(build, fast, terms):
     assert re.findall(r"maxNumImpreciseAcc = (\d+)", kernel.asm["ttir"]) == [str(terms)]
 
 
+def test_a_gathered_factor_does_not_spill(build):
+    _, kernel = compiled(build, "causal_convolution", B=8, C=128, L=3000, O=1280, R=3)
+    assert resources(kernel).spilled_bytes == 0
+
+
 def test_ragged_groups_take_one_launch_and_no_scratch(build):
     program, _ = compiled(build, "expert_linear", {"split": 1})
     assert (len(program.steps), program.cleared) == (1, ())

@@ -6,6 +6,7 @@ from kdsl.emit.contract.halves import in_half_arithmetic
 from kdsl.schedules.contract.factors import element_in_dot, unwidened
 from kdsl.schedules.contract.model import Axis, Factor
 from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.contract.tables import Table
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, loads_in
 from kdsl.semantics.printing import Text, call
@@ -34,6 +35,8 @@ class FactorWriter:
                 return self._fetched(bare)
             case Cast(element, value) if isinstance(source := unwidened(value), Load | EitherLoad):
                 return call("kl.convert", self._fetched(source), parameters.element(element))
+            case Table(_, (Load(tensor), *_)):
+                return self._tile(Cast(tensor.element, bare))
             case Cast() if not bare.optionals and (tile := in_half_arithmetic(bare, self._context)):
                 return self._zeroed(tile, bare, call("tl.zeros", "()", parameters.element(bare.element)).text)
             case Cast(element, value):

@@ -132,7 +132,8 @@ class Loops:
             scope.add(steps.Assign(again.text, f"({printing.apply('+', again, term)}).to({total}.dtype)"))
         loop = steps.Loop(counter.text, first.text, end.text, "1", None, scope.body)
         inside = values.mask(self._body.rows.members + self._body.columns.members)
-        start = steps.Assign(again.text, f"tl.zeros_like({total})")
+        # Plain zeros would get a layout in which each thread has an address for every row.
+        start = steps.Assign(again.text, f"tl.where({total} != {total}, 0.0, {total})")
         mend = steps.Assign(total.text, f"tl.where({total} != {total}, {again}, {total})")
         return steps.When(f"kp.has_nan({total}, {inside})", [start, loop, mend])
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from kdsl.diagnostics import Span
-from kdsl.emit import operators
+from kdsl.emit import operators, steps
 from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.values import Values
+from kdsl.schedules.contract.factors import element_in_dot
 from kdsl.schedules.contract.packing import Fields, Grain, Spread, is_look_up
 from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.contract.tables import Table
 from kdsl.schedules.pairs import Pair
 from kdsl.schedules.plan import Launch, Plan
+from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, Expr, Index, Load, Op
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
@@ -35,6 +38,7 @@ class TileValues(Values):
         self.pairs = _Unpaired(launch, plan.prover, parameters, scopes, self, self.memory)
         self._dimensions = launch.tiling.dimensions
         self._grains = {grain.coarse: grain for grain in grains}
+        self._tables: dict[Text, str] = {}
 
     @property
     def native(self) -> str:
@@ -72,6 +76,21 @@ class TileValues(Values):
         layout = (repr(node.shifts), str(node.bits), str(self._grains[node.coarse].inner))
         return self._along(node, self.variable(node.value), lambda words: call(function, words, *layout, *further))
 
+    def decoded(self, node: Table, element: Element) -> Text:
+        """With the entries rounded to a floating type."""
+        assert isinstance(node.code, Fields)
+        dtype, first = self._parameters.element(element), node.entries[0]
+        if isinstance(first, Load):
+            pointer = self._parameters.pointer(first.tensor)
+            table = call("kp.load_table", pointer.name, pointer.strides[0], str(len(node.entries)), dtype)
+        else:
+            table = call("kp.table", repr(node.constants[:8] if node.is_mirrored else node.constants), dtype)
+        if table not in self._tables:
+            home = self._scopes.home(frozenset())
+            self._tables[table] = self._scopes.name("table", home)
+            home.add(steps.Assign(self._tables[table], table.text))
+        return self.unpacked(node.code, "kp.decode", self._tables[table], self.native)
+
     def name_for(self, node: Expr, wanted: str | None = None) -> str:
         return super().name_for(node.value if isinstance(node, Spread) else node, wanted)
 
@@ -79,6 +98,9 @@ class TileValues(Values):
         match node:
             case Fields():
                 return self.unpacked(node, "kp.unpack")
+            case Table():
+                element = element_in_dot(node)
+                return operators.widened(self.decoded(node, element), element, self._parameters.int_type)
             case Spread(value):
                 return self.repeated(node, self.memory.spanning(self.tensor(value), [value], value.reach))
             case EitherLoad(_, Load(tensor)):
@@ -90,7 +112,7 @@ class TileValues(Values):
         return super()._render(node)
 
     def _is_tensor(self, node: Expr) -> bool:
-        return isinstance(node, Spread) or super()._is_tensor(node)
+        return isinstance(node, Spread | Table) or super()._is_tensor(node)
 
     def _along(self, node: Spread, value: Text, widen: Callable[[Text], Text]) -> Text:
         """The helpers widen a tile's second dimension."""

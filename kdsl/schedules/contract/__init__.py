@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from kdsl.schedules.contract.copies import scratch_facts
+from kdsl.schedules.contract.groups import with_grouped_rows
 from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, topmost
 from kdsl.schedules.contract.launches import launches_of, with_partials
@@ -16,7 +17,8 @@ from kdsl.schedules.contract.tallies import tile_size
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Variant
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Missed, Scratch, Variant
+from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Reduce, walk
@@ -32,8 +34,10 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     equations = tuple(map(with_sum_inside, equations))
     if not any(isinstance(node, Reduce) and len(node.reach) > 1 for node in walk(*expressions_of(equations))):
         return []
-    equations = rewriter.apply(equations, lambda node: to_product(node, rewriter))
+    equations = _with_products(equations, rewriter)
     if not products_in(*expressions_of(equations)):
+        if missed := missed_products(equations):
+            raise Missed(missed[0], "a range or a subscript ties its rows to its columns")
         return []
     jobs, scratch = plan_jobs(equations, rewriter)
     tuned = [job for job in jobs if job.roles][-1]
@@ -80,6 +84,20 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         ),
         *filter(None, [hopper]),
     ]
+
+
+def _with_products(equations: Equations, rewriter: Rewriter) -> Equations:
+    equations = rewriter.apply(equations, lambda node: to_product(node, rewriter))
+    if not products_in(*expressions_of(equations)):
+        return with_grouped_rows(equations, rewriter)
+    # A product widens a range such as `j <= i`, and only then has a sum in its factor rows and columns of its own.
+    return rewriter.apply(equations, lambda node: to_product(node, rewriter), only=set(missed_products(equations)))
+
+
+def missed_products(equations: Equations) -> list[Reduce]:
+    """The sums that look like matrix products, and are not taken as such."""
+    sums = (node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce) and not products_in(node))
+    return list(filter(is_matrix_product, sums))
 
 
 def _order_matters(job: Job) -> bool:

@@ -1,6 +1,7 @@
 """What a factor is made of."""
 
 from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.contract.tables import Table
 from kdsl.schedules.operands import without_tf32
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, Element
@@ -45,7 +46,7 @@ def element_in_dot(node: Expr) -> Element:
     match node := unwidened(node):
         case Cast(element):
             return element
-        case Load(tensor):
+        case Load(tensor) | Table(_, (Load(tensor), *_)):
             return tensor.element
         case Select(_, then, otherwise) if is_zero(otherwise) or element_in_dot(then) == element_in_dot(otherwise):
             return element_in_dot(then)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored_choices
+from kdsl.schedules.contract.arithmetic import linear_in
+from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored, stored_choices
 from kdsl.schedules.contract.model import Blocks, Contraction, Dot, Factor, Sweep, points
 from kdsl.schedules.contract.packing import Fields, Spread, is_look_up
 from kdsl.schedules.contract.stacking import EitherLoad
@@ -12,8 +13,10 @@ from kdsl.schedules.plan import Formula
 from kdsl.schedules.segments import segments_of
 from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in, walk
 from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.polynomial import Polynomial
 
 _UNKNOWN_LENGTH = "1024"
+_VECTOR = 8  # elements of 16 bits
 
 
 def likely_length(index: Index, body: Contraction) -> Formula:
@@ -80,6 +83,29 @@ def needs_work(body: Contraction) -> Formula:
         return "True"
     sizes = dict.fromkeys(type_bytes(element_in_dot(each.value)) for each in (left, right))
     return " != ".join(sizes) if len(sizes) > 1 else "False"
+
+
+def gathers(body: Contraction) -> Formula:
+    """Whether some factor's elements are loaded one by one, each from an address that takes registers."""
+    found = []
+    for sweep in body.sweeps:
+        last = sweep.axis.members[-1]
+        for own, factor in ((axis, f) for d in sweep.dots for axis, f in ((body.rows, d.left), (d.columns, d.right))):
+            for load in loads_in(factor.value) if not factor.copies else ():
+                if load.axes.isdisjoint(own.members) or load.axes.isdisjoint(sweep.axis.members):
+                    continue
+                if _steps_by_one(load, last):
+                    found += [f"{operand(points(last))} % {_VECTOR} != 0"] if len(sweep.axis.members) > 1 else []
+                elif load is stored(factor.value) and not _steps_by_one(load, own.members[-1]):
+                    return "True"
+    return " or ".join(dict.fromkeys(found)) or "False"
+
+
+def _steps_by_one(load: Load, index: Index) -> bool:
+    """Along its last dimension, or along one that the strides of a call may make contiguous."""
+    linear = linear_in(load.subscripts[-1], index)
+    is_plain = index in load.subscripts and all(isinstance(each, Index) for each in load.subscripts)
+    return is_plain or (linear is not None and linear[0] == Polynomial.constant(1))
 
 
 def accumulators(body: Contraction) -> Formula:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kdsl.schedules.contract.arithmetic import flattened
 from kdsl.schedules.contract.chains import chained
 from kdsl.schedules.contract.copies import load_copy, store_copy
+from kdsl.schedules.contract.exactness import Residue
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.schedules.contract.guards import guards_in
 from kdsl.schedules.contract.jobs import topmost
@@ -16,6 +17,7 @@ from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.products import Product
 from kdsl.schedules.contract.roles import Roles, blocks_of
 from kdsl.schedules.contract.stacking import stacked
+from kdsl.schedules.contract.tables import as_table
 from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.operands import type_name
 from kdsl.schedules.plan import Formula, Missed
@@ -77,7 +79,8 @@ class _Arranger:
         alike: dict[object, list[Product]] = {}
         for product in products:
             left, right = self._sides(product)
-            alike.setdefault((left, element_in_dot(right), product.predicate, product.fast), []).append(product)
+            kind = (element_in_dot(right), isinstance(right, Residue))
+            alike.setdefault((left, kind, product.predicate, product.fast), []).append(product)
         pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
         return Sweep(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
 
@@ -135,8 +138,10 @@ class _Arranger:
             wanted = self._settings.tma + ("" if condition is TRUE else f" and {operand(condition)}")
             if (copy := load_copy(load, own, summed, half, wanted, self._rewriter.prover)) is not None:
                 copies[load] = copy
-        for packing in packings if stored(value) is None else ():
-            value = packing.spread(value)
+        if (source := stored(value)) is None:
+            value = _spread(value, packings)
+        elif as_table(source) and stored(looked_up := _spread(value, packings)) is None:
+            value = looked_up
         return Factor(value, live, build.all_of(kept), tuple(copies.items()))
 
     def _packing(self, axis: Axis, counters: frozenset[Index], fields_only: bool = False) -> Packing | None:
@@ -148,6 +153,12 @@ class _Arranger:
         sides = self._roles.sides(product)
         assert sides is not None, "a product of other roles has a launch of its own"
         return sides
+
+
+def _spread(value: Expr, packings: list[Packing]) -> Expr:
+    for packing in packings:
+        value = packing.spread(value)
+    return value
 
 
 def _mixes_tiles_and_lanes(conditions: list[Expr], *axes: Axis) -> bool:

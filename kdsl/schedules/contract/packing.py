@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kdsl.schedules.contract.arithmetic import as_division, expression_of, linear_in, replaced
+from kdsl.schedules.contract.ranges import Limits, limits
 from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.contract.tables import Table, as_table
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, loads_in, rewrite, walk
@@ -58,6 +60,10 @@ class Spread(Expr):
     def axes(self) -> frozenset[Index]:
         return self.value.axes - {self.coarse} | {self.fine}
 
+    @property
+    def limits(self) -> Limits:
+        return limits(self.value)
+
 
 @dataclass(frozen=True, eq=False)
 class Fields(Spread):
@@ -65,6 +71,10 @@ class Fields(Spread):
 
     shifts: tuple[int, ...]
     bits: int
+
+    @property
+    def limits(self) -> Limits:
+        return 0, 2**self.bits - 1
 
 
 def is_look_up(load: Load) -> bool:
@@ -91,8 +101,14 @@ class Packing:
         if self._index not in node.axes or isinstance(node, Index | Reduce) or not loads_in(node):
             return node
         if node not in self._done:
-            self._done[node] = self._fields(node) or self._shared(node) or node.map_children(self.spread)
+            found = self._fields(node) or self._shared(node) or self._table(node)
+            self._done[node] = found or node.map_children(self.spread)
         return self._done[node]
+
+    def _table(self, node: Expr) -> Expr | None:
+        if (table := as_table(node)) is None or not isinstance(code := self._fields(table.code), Fields):
+            return None
+        return Table(code, table.entries) if len(table.entries) == 2**code.bits else None
 
     def _shared(self, node: Expr) -> Expr | None:
         if self._fields_only or any(isinstance(part, Select) and part.condition.is_static for part in walk(node)):

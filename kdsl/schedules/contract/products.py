@@ -8,13 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.contract.arithmetic import as_division, flattened, replaced
-from kdsl.schedules.contract.factors import element_in_dot, fits_half, stored
+from kdsl.schedules.contract.exactness import exact_pieces, is_exact
+from kdsl.schedules.contract.factors import element_in_dot, fits_half, unwidened
+from kdsl.schedules.contract.ranges import is_within
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Rewriter, as_indices
 from kdsl.schedules.simplify import inside_range
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES
+from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import (
     F32,
     FALSE,
@@ -37,6 +39,9 @@ from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 
 _MOST_FACTORS = 16
+_MOST_OPTIONS = 2
+_SHORT_RUN = 32  # terms, which are too few for a dot and a rescale of their own
+_BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +66,7 @@ def to_product(node: Expr, rewriter: Rewriter) -> Expr:
     """A rule for rewriting from the leaves up."""
     if isinstance(node, Select) and node.condition.is_static:
         return _choice_of_precision(node)
-    if not isinstance(node, Reduce) or node.kind not in ("sum", "fast_sum"):
+    if not isinstance(node, Reduce) or isinstance(node, Product) or node.kind not in ("sum", "fast_sum"):
         return node
     result = _Normaliser(node, rewriter).sum_of(node.body)
     for product in products_in(result) if result else ():
@@ -102,13 +107,15 @@ class _Normaliser:
             first, second = map(self.sum_of, body.args)
             return build.op(body.op, first, second) if first and second else None
         factors = _factors(body)
+        if (parts := self._in_parts(factors)) is not None:
+            return parts
         varying = [each for each in factors if not self._summed.isdisjoint(each.axes)]
         sides = self._sides(varying)
         if sides is None:
             return None
         conditions = conjuncts(self._reducer.predicate)
         inside = build.all_of(each for each in conditions if not self._summed.isdisjoint(each.axes))
-        total = self._in_blocks(sides, inside) or self._product(self._reducer.indices, inside, *sides)
+        total = self._in_blocks(sides, inside) or self._whole(sides, inside)
         outside = [each for each in conditions if self._summed.isdisjoint(each.axes)]
         if scales := [each for each in factors if self._summed.isdisjoint(each.axes)]:
             total = _multiplied((total, *scales))
@@ -118,6 +125,28 @@ class _Normaliser:
                 outside.append(_has_terms(self._reducer.indices, self._reducer.predicate))
         total = build.select(build.all_of(outside), total, ZERO)
         return build.as_float(total) if body.types == F32 else total
+
+    def _in_parts(self, factors: list[Expr]) -> Expr | None:
+        """As two sums, where that leaves each with narrower factors."""
+        varying = [each for each in factors if not self._summed.isdisjoint(each.axes)]
+        for factor in varying:
+            others = factors.copy()
+            others.remove(factor)
+            match factor:
+                case Select(condition, then, otherwise) if _has_optional_scale(factor) and _are_few_options(varying):
+                    scaled, plain = (self.sum_of(_multiplied([*others, side])) for side in (then, otherwise))
+                    return build.select(condition, scaled, plain) if scaled and plain else None
+                case Op("+" | "-" as op, (codes, zero)) if len(others) == 1 and self._has_zero_point(factor, *others):
+                    main = self.sum_of(_multiplied([codes, *others]))
+                    total = replace(self._reducer, kind="sum", body=others[0])
+                    return main and build.op(op, main, build.op("*", zero, total))
+        return None
+
+    def _has_zero_point(self, factor: Expr, other: Expr) -> bool:
+        """Whether only that keeps a product of integers from being one of i8."""
+        codes, zero = factor.children
+        is_outside = factor.is_integer and self._summed.isdisjoint(zero.axes) and zero.axes <= codes.axes
+        return is_outside and _fits_i8(codes) and _fits_i8(other) and not _fits_i8(factor)
 
     def _sides(self, factors: list[Expr]) -> tuple[list[Expr], list[Expr]] | None:
         axes = {factor: _own_axes(factor, self._reducer.indices) for factor in factors}
@@ -144,12 +173,14 @@ class _Normaliser:
         for quotient in quotients if index.is_rectangular and index.lo is ZERO else ():
             run = next(iter(polynomial(quotient).atoms)).children[1]
             count = Op("exact_div", (index.hi, run))
-            is_whole = any(count in load.tensor.shape for load in loads_in(self._reducer))
+            is_whole = any(count in load.tensor.shape for load in loads_in(self._reducer) if not load.tensor.optional)
             block = Index(f"{index.name}_block", ZERO, count if is_whole else self._runs_in(index.hi, run))
             blocked = [[replaced(factor, {quotient: block}) for factor in side] for side in sides]
             left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
             if (len(left), len(right)) != (1, 1) or self._sides(left + right) is None:
                 continue
+            if isinstance(run, Const) and int(run.value) <= _SHORT_RUN and self._in_halves(sides):
+                return None
             within = Index(index.name, ZERO, run)
             position = build.op("+", build.op("*", run, block), within)
             live = build.op("and", predicate, TRUE if is_whole else build.op("<", index, index.hi))
@@ -164,6 +195,24 @@ class _Normaliser:
             return Reduce("sum", (block,), is_used, build.op("*", scale, product))
         return None
 
+    def _whole(self, sides: tuple[list[Expr], list[Expr]], predicate: Expr) -> Expr:
+        pairs = self._in_halves(sides) or [sides]
+        main, *rest = (self._product(self._reducer.indices, predicate, *pair) for pair in pairs)
+        # Where the first sum is not finite the second may be NaN, and has nothing to add.
+        return build.op("+", main, Op("finite_or_zero", tuple(rest))) if rest else main
+
+    def _in_halves(self, sides: tuple[list[Expr], list[Expr]]) -> list[tuple[list[Expr], list[Expr]]]:
+        """One or two products of 16-bit floats that add up to this one exactly, if a side has a scale."""
+        if all(len(side) == 1 for side in sides) or any(len(side) > 2 for side in sides):
+            return []
+        if any(factor.types != F32 for side in sides for factor in side):
+            return []
+        elements = (element_in_dot(side[0]) for side in sides if len(side) == 1)
+        element = next((each for each in elements if set(each.choices) <= set(TYPE_CLASSES["half"])), _BF16)
+        left, right = (exact_pieces(side, element) for side in sides)
+        pairs = [([a], [b]) for a in left for b in right]
+        return pairs if len(pairs) <= 2 else []
+
     def _runs_in(self, length: Expr, run: Expr) -> Expr:
         """The host works it out even under options that skip the sum, where the run may be 0."""
         count = build.op("cdiv", length, run)
@@ -173,19 +222,22 @@ class _Normaliser:
     def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Product:
         first, second = _multiplied(left), _multiplied(right)
         first, second = self._narrowed(first, second), self._narrowed(second, first)
+        if all(map(_fits_i8, (first, second))):
+            first, second = (each if element_in_dot(each) == _I8 else Cast(_I8, each) for each in (first, second))
         if first.types != F32 and second.types != F32 and not all(map(_is_i8_or_float, (first, second))):
-            raise Missed(self._reducer, "tensor cores multiply integers only if both are loaded as, or cast to, i8")
+            raise Missed(self._reducer, "tensor cores multiply integers only if both are sure to fit i8")
         fast = Const(self._reducer.kind == "fast_sum")
         product = Product("sum", indices, predicate, Op("*", (first, second)), None, fast)
         return _in_memory_order(_over_fixed_ranges(_flattened(product, self._rewriter), self._rewriter))
 
     def _narrowed(self, factor: Expr, other: Expr) -> Expr:
-        """A small integer is exact in the type of the factor beside it."""
+        """A small integer, or a 4-bit float, is exact in the type of the factor beside it."""
         element = element_in_dot(other)
         is_float = set(element.choices) <= set(TYPE_CLASSES["float"]) and element.choices != ("f32",)
-        if is_float and isinstance(factor, Op) and factor.op == "float" and stored(factor) is None:
-            return Cast(element, factor) if fits_half(factor.args[0], self._rewriter.prover) else factor
-        return factor
+        if not is_float or factor.types != F32 or element_in_dot(factor).choices != ("f32",):
+            return factor
+        is_small = fits_half(unwidened(factor), self._rewriter.prover)
+        return Cast(element, factor) if is_small or is_exact(factor, element) else factor
 
 
 def _multiplied(factors: Iterable[Expr]) -> Expr:
@@ -226,6 +278,22 @@ def _factors(body: Expr) -> list[Expr]:
             case _:
                 found.append(node)
     return found + pending
+
+
+def _has_optional_scale(factor: Expr) -> bool:
+    """Whether the options choose between products, whose factors a select would hide."""
+    if not isinstance(factor, Select) or not factor.condition.is_static:
+        return False
+    return any(isinstance(side, Op) and side.op == "*" for side in factor.children[1:])
+
+
+def _are_few_options(factors: list[Expr]) -> bool:
+    """Each may double the number of loops."""
+    return sum(map(_has_optional_scale, walk(*factors))) <= _MOST_OPTIONS
+
+
+def _fits_i8(factor: Expr) -> bool:
+    return factor.is_integer and is_within(factor, DTYPES["i8"].min, DTYPES["i8"].max)
 
 
 def _is_byte(factor: Expr) -> bool:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 
 from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
+from kdsl.schedules.contract.tables import Table
 from kdsl.schedules.contract.tails import HAS_TAIL, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
-from kdsl.semantics.expr import loads_in, walk
+from kdsl.semantics.expr import Cast, Expr, loads_in, walk
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)
@@ -54,6 +56,11 @@ def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings
 
 def untuned_settings(prefix: str) -> Settings:
     return Settings(*(f"{prefix}.{field.name}" for field in fields(Settings)))
+
+
+def _is_unpacked_in_f32(node: Expr) -> bool:
+    is_rounded = isinstance(node, Cast) and not node.is_integer and half_factors(node) is None
+    return is_rounded and any(isinstance(part, Fields) for part in walk(node))
 
 
 @dataclass(frozen=True)
@@ -113,12 +120,20 @@ class Space:
             and all(body.copies)
             and not footprint.loads_whole_tiles(body)
         )
+        width, depth, warps = self._default_width(stacked), self._default_depth(elements), f"{is_heavy} or {is_alone}"
+        if (gathers := footprint.gathers(body)) != "False":
+            is_large = f"({gathers}) and {elements} >= 8192"
+            width = f"min({width}, {128 // stacked} if {gathers} else 256)"
+            depth = f"min({depth}, 32 if {is_large} else 64 if {gathers} else 512)"
+            warps += f" or {is_large}"
+        if self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices:
+            warps += f" or {held} >= 16384"
         return {
-            "rows": f"max(fit({p}.height, {64 if body.has_blocks else 128}), 16)",
-            "columns": f"max(fit({p}.width, {self._default_width(stacked)}), 16)",
-            "depth": f"max(fit({p}.length, {self._default_depth(elements)}), {self._least_depth})",
+            "rows": f"max(fit({p}.height, {self._most_rows}), 16)",
+            "columns": f"max(fit({p}.width, {width}), 16)",
+            "depth": f"max(fit({p}.length, {depth}), {self._least_depth})",
             "split": self._default_split if body.partials else "1",
-            "warps": f"8 if {is_heavy} or {is_alone} else 4",
+            "warps": f"8 if {warps} else 4",
             "tma": f"gpu.tma and {s.rows} > 32" if self._has_copies else "False",
             "swap": f"gpu.capability == 90 and {times([s.columns, str(stacked)])} >= 64 and {self._is_swap_quicker}",
             "resident": f"1 if {is_crowded} and {s.tma} and {s.warps} == 8 else 0" if is_light else "0",
@@ -126,6 +141,17 @@ class Space:
             "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
             "group": "8",
         }
+
+    @property
+    def _most_rows(self) -> Formula:
+        """Each tile of rows unpacks the weights again."""
+        p = self.prefix
+        if self.body.has_blocks:
+            return "64"
+        if not self._is_packed or self._is_plainly_packed:
+            return "128"
+        is_full = f"-{p}.height % 256 < 128"
+        return f"256 if gpu.capability == 90 and {p}.accumulators == 1 and {p}.bytes == 2 and {is_full} else 128"
 
     def _default_width(self, stacked: int) -> Formula:
         """As wide as registers allow, while there is still about a tile for each multiprocessor."""
@@ -135,14 +161,16 @@ class Space:
         filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
             for_few_rows = 128 if self._is_plainly_packed else 64
-            return f"min({room}, {256 // stacked} if {s.rows} > 64 else {for_few_rows // stacked})"
+            width = f"min({room}, {256 // stacked} if {s.rows} > 64 else {for_few_rows // stacked})"
+            return width if self._is_plainly_packed else f"(128 if {s.rows} > 128 else {width})"
         widest = f"({256 // stacked} if {s.rows} > 64 else {128 // stacked} if {s.rows} > 32 else {64 // stacked})"
         return f"min({room}, {widest}, max({filling}, 64 if {p}.bytes == 1 or {s.rows} > 64 else 32))"
 
     def _default_depth(self, elements: Formula) -> Formula:
         s, p = self.body.settings, self.prefix
         if self._is_packed:
-            deepest = 256 if self._is_plainly_packed else 128
+            # Lanes past the end of the sum are cleared one by one, unless tiles divide it.
+            deepest = "256" if self._is_plainly_packed else f"(64 if {p}.length % 128 == 64 else 128)"
             return f"({deepest} if {_IS_ROOMY} else 128) if {s.rows} <= 32 else 64"
         deep = f"(256 if {s.columns} > 32 or {s.rows} > 32 or {elements} > {s.rows} * {s.columns} else 512)"
         return f"(128 if {elements} >= 8192 or {p}.bytes > 2 else {deep}) // {p}.bytes"
@@ -234,6 +262,7 @@ class Space:
         dot = self.body.dots[0]
         loads = loads_in(dot.right.value)
         looks_up = any(isinstance(part, Fields) for load in loads for part in walk(*load.subscripts))
+        looks_up |= any(isinstance(node, Table) or _is_unpacked_in_f32(node) for node in walk(dot.right.value))
         words = [grain for grain in dot.grains if grain.whole]
         return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)
 

@@ -1,0 +1,140 @@
+"""Which values a 16-bit float holds exactly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kdsl.schedules.contract.factors import unwidened
+from kdsl.schedules.contract.packing import Fields, Spread
+from kdsl.schedules.contract.ranges import limits
+from kdsl.schedules.contract.stacking import EitherLoad
+from kdsl.schedules.contract.tables import Table, as_table
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
+from kdsl.semantics.expr import Cast, Const, Expr, Load, Op
+
+# Significant bits, and the exponent of the least subnormal number.
+_FORMATS = {
+    "f32": (24, -149),
+    "f16": (11, -24),
+    "bf16": (8, -133),
+    "e4m3": (4, -9),
+    "e5m2": (3, -16),
+    "e4m3fnuz": (4, -10),
+    "e5m2fnuz": (3, -17),
+}
+_BEYOND_F32 = 128  # 2 to this is infinite
+
+
+@dataclass(frozen=True)
+class Digits:
+    """Every finite value is an integer up to `most` times a power of two, which is at least 2 ** `finest`."""
+
+    most: float
+    finest: float
+    largest: float
+
+    def __mul__(self, other: Digits) -> Digits:
+        return Digits(self.most * other.most, self.finest + other.finest, self.largest * other.largest)
+
+    def fit(self, name: str) -> bool:
+        bits, finest = _FORMATS[name]
+        return self.most <= 2**bits and self.finest >= finest and self.largest <= DTYPES[name].max
+
+
+_ANY = Digits(math.inf, -math.inf, math.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class Residue(Cast):
+    """What a product of two 16-bit floats loses when it is rounded. The value is `a * b - rounded`."""
+
+
+def exact_pieces(factors: list[Expr], element: Element) -> list[Expr]:
+    """At most two values of a 16-bit type that add up to the product of one or two factors, or else none.
+
+    bf16 has the range of f32, so only its digits are counted.
+    """
+    if not all(is_exact(each, element) for each in factors):
+        return []
+    if len(factors) == 1:
+        return factors if _own_element(factors[0]) else [Cast(element, build.as_float(factors[0]))]
+    product = build.op("*", *map(build.as_float, factors))
+    rounded, needed = Cast(element, product), digits(factors[0]) * digits(factors[1])
+    if all(needed.fit(name) or (name == "bf16" and needed.most <= 256) for name in element.choices):
+        return [rounded]
+    return [rounded, Residue(element, build.op("-", product, rounded))] if element.choices == ("bf16",) else []
+
+
+def half_factors(node: Cast) -> tuple[Expr, ...] | None:
+    """The one or two values that it rounds the product of, if 16-bit arithmetic on them gives the same bits."""
+    element, value = node.element, unwidened(node.value.children[0] if isinstance(node, Residue) else node.value)
+    if element.choices == ("f32",) or not set(element.choices) <= set(TYPE_CLASSES["float"]):
+        return None
+    factors = tuple(map(unwidened, value.args)) if isinstance(value, Op) and value.op == "*" else (value,)
+    is_narrow = isinstance(value, Table) or all(each.axes and is_exact(each, element) for each in factors)
+    return factors if is_narrow else None
+
+
+def is_exact(node: Expr, element: Element) -> bool:
+    """Whether rounding to a floating type never changes it."""
+    return _own_element(node) == element or all(map(digits(node).fit, element.choices))
+
+
+def digits(node: Expr) -> Digits:
+    node = unwidened(node)
+    if isinstance(node, Spread) and not isinstance(node, Fields):
+        return digits(node.value)
+    if (element := _own_element(node)) is not None and not node.is_integer:
+        return _widest(map(_of_type, element.choices))
+    if isinstance(node, Const):
+        return _of_number(float(node.value))
+    if node.is_integer:
+        most = max(map(abs, limits(node)))
+        return Digits(most, 0, most)
+    if (table := node if isinstance(node, Table) else as_table(node)) is not None:
+        return _widest(map(digits, table.entries))
+    if (exponent := _exponent_of_two(node)) is not None:
+        least, greatest = limits(exponent)
+        return Digits(1, least, 2.0 ** max(min(greatest, _BEYOND_F32 - 1), 0))
+    return _ANY
+
+
+def _own_element(node: Expr) -> Element | None:
+    match node := unwidened(node):
+        case Cast(element):
+            return element
+        case Load(tensor) | EitherLoad(_, Load(tensor)) | Table(_, (Load(tensor), *_)):
+            return tensor.element
+        case Spread(value) if not isinstance(node, Fields):
+            return _own_element(value)
+    return None
+
+
+def _exponent_of_two(node: Expr) -> Expr | None:
+    match node:
+        case Op("exp2", (Op("float", (exponent,)),)) if exponent.is_integer:
+            return exponent
+    return None
+
+
+def _of_type(name: str) -> Digits:
+    if name not in _FORMATS:
+        most = max(-DTYPES[name].min, DTYPES[name].max)
+        return Digits(most, 0, most)
+    bits, finest = _FORMATS[name]
+    return Digits(2**bits - 1, finest, DTYPES[name].max)
+
+
+def _of_number(value: float) -> Digits:
+    if not math.isfinite(value):
+        return _ANY
+    numerator, denominator = abs(value).as_integer_ratio()
+    return Digits(numerator // (numerator & -numerator or 1), 1 - denominator.bit_length(), abs(value))
+
+
+def _widest(kinds: Iterable[Digits]) -> Digits:
+    most, finest, largest = zip(*((each.most, each.finest, each.largest) for each in kinds), strict=True)
+    return Digits(max(most), min(finest), max(largest))
