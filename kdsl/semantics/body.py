@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kdsl.diagnostics import ErrorList, Span, error, suggest
 from kdsl.semantics import build, operators
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Load, Size, Tensor, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Given, Load, Size, Tensor, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
 from kdsl.semantics.lookup import Place
 from kdsl.semantics.names import Let, Scope
@@ -56,10 +56,12 @@ def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) 
 
 def _infer_ranges(survey: Elaborator) -> dict[str, Expr]:
     first_uses: dict[str, tuple[Expr, tree.Node]] = {}
-    for index, size, node in survey.whole_subscripts:
+    for index, size, node, is_offsets in sorted(survey.whole_subscripts, key=lambda use: use[-1]):
         if index.hi is not _NOT_YET_KNOWN:
             continue
         first_size, first_node = first_uses.setdefault(index.name, (size, node))
+        if is_offsets and survey.prover.equal(size, build.op("+", first_size, ONE)):
+            continue  # the index runs over the segments, and there is one more offset than those
         if size is not first_size and not survey.prover.equal(size, first_size):
             message = f"index '{index.name}' runs over {show(size)} here, but over {show(first_size)}"
             hint = f"give both dimensions one size, or bound the index: for {index.name} < {show(first_size)}"

@@ -23,8 +23,8 @@ class Elaborator:
         self.prover = prover or Prover()
         self.origins: dict[Expr, Origin] = {}
         self.used_lets: set[tree.Let] = set()
-        # Each subscript that is a bare index, with the dimension that it addresses.
-        self.whole_subscripts: list[tuple[Index, Expr, tree.Node]] = []
+        # Each subscript that is a bare index, with the dimension that it addresses, and whether that holds offsets.
+        self.whole_subscripts: list[tuple[Index, Expr, tree.Node, bool]] = []
         self._expanded: dict[object, Expr] = {}
         self._expanding: list[Let | Def] = []
         self._mentions: dict[Expr, tuple[int, Span]] = {}
@@ -82,7 +82,8 @@ class Elaborator:
         subscripts = tuple(self.integer(node, place, "a subscript") for node in nodes)
         for subscript, size, node in zip(subscripts, tensor.shape, nodes, strict=True):
             if isinstance(subscript, Index):
-                self.whole_subscripts.append((subscript, size, node))
+                is_offsets = tensor.splits is not None and tensor.role == "input"
+                self.whole_subscripts.append((subscript, size, node, is_offsets))
         return subscripts
 
     def domain(self, node: tree.Domain, place: Place) -> tuple[tuple[Index, ...], Expr, Place]:

@@ -58,7 +58,8 @@ HANG_SECONDS = 20
 def originals() -> list[str]:
     """Each kernel with its backward kernels and other items, under the defs that it may need."""
     found = []
-    for files in [sorted(ROOT.glob("specs/*.kspec")), *([path] for path in sorted(ROOT.glob("tests/*/*.kspec")))]:
+    alone = sorted([*ROOT.glob("tests/*/*.kspec"), *ROOT.glob("examples/*.kspec")])
+    for files in [sorted(ROOT.glob("specs/*.kspec")), *([path] for path in alone)]:
         text = re.sub(r"#.*|^use .*", "", "".join(path.read_text(encoding="utf-8") for path in files), flags=re.M)
         items = re.findall(r"^((\w+) (\w+).*\n(?:[\s)].*\n|\n)*)", re.sub(r"\n\s*\n", "\n", text), re.M)
         for name in (name for _, kind, name in items if kind == "kernel"):

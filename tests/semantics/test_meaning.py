@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from kdsl.diagnostics import SpecError
 from kdsl.semantics import Case, Kernel, Program, load_files, load_text
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import Tensor
@@ -104,6 +105,26 @@ def test_uses_on_the_left_of_an_inner_fallback_do_not_count() -> None:
     assert result("y[i] = (w[i] ?? 5) + c ?? -1", c=10) == [15] * 3
     assert result("y[i] = (w[i] ?? c) ?? -1", w=[1, 2, 3]) == [-1] * 3
     assert result("y[i] = w[i] ?? c ?? -1", w=[1, 2, 3]) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("size", "equation"), [("B", "sum(t in cu[b]..cu[b + 1]: x[t])"), ("B + 1", "cu[b]")])
+def test_offsets_give_way_to_the_segments_that_they_bound(size: str, equation: str) -> None:
+    text = f"kernel f(x: f32[N], cu: i32[B + 1] splits N) -> (y: f32[{size}]):\n    y[b] = {equation}\n"
+    (kernel,) = load_text(text).kernels
+    assert [index.hi for index in kernel.equations[0].indices] == list(kernel.outputs[0].shape)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "kernel f(cu: i32[B + 1]) -> (y: f32[B]):\n    y[b] = cu[b]",
+        "kernel f(cu: i32[B + 1] splits 9) -> (y: f32[B + 2]):\n    y[b] = cu[b]",
+        "kernel f(n: i32[B], cu: i32[B + 1] splits 9) -> (y: f32[]):\n    y = 1\nworkload f w:\n B = 1\n cu[b] = n[b]",
+    ],
+)
+def test_nothing_else_gives_way(text: str) -> None:
+    with pytest.raises(SpecError, match="index 'b' runs over"):
+        load_text(text)
 
 
 def test_an_optional_bound() -> None:
