@@ -219,11 +219,27 @@ def unpack_as(
         return (unpack(words, SHIFTS, BITS, INNER) - ZERO).to(dtype)
     else:
         power: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
+        raised = unpack_raised(words, SHIFTS, BITS, INNER, dtype, NATIVE)
+        return subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+
+
+@triton.jit
+def unpack_raised(
+    words: tl.tensor,
+    SHIFTS: tl.constexpr,
+    BITS: tl.constexpr,
+    INNER: tl.constexpr,
+    dtype: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """`unpack(...)` plus a constant of the type's, which drops out of the difference of two."""
+    if dtype == tl.float32:
+        return unpack(words, SHIFTS, BITS, INNER).to(dtype)
+    else:
         mark: tl.constexpr = 0x43004300 if dtype == tl.bfloat16 else 0x64006400
         pairs = _marked(_pairs(words, SHIFTS, BITS, 0, 2), ((1 << BITS) - 1) * 0x10001, mark, NATIVE)
         bits = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-        raised = _in_order(bits, words, INNER).to(dtype, bitcast=True)
-        return subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+        return _in_order(bits, words, INNER).to(dtype, bitcast=True)
 
 
 @triton.jit

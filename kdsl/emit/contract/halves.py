@@ -27,6 +27,13 @@ def in_half_arithmetic(node: Cast, context: Context) -> Text | None:
     return call("kp.times", *texts, writer.native) if len(texts) == 2 else texts[0]
 
 
+def _is_field(node: Expr) -> bool:
+    """Whether it is a field that fits a mantissa, or repeats one."""
+    if isinstance(node, Fields):
+        return node.bits <= _MANTISSA_BITS
+    return isinstance(node, Spread) and _is_field(node.value)
+
+
 class _Writer:
     def __init__(self, element: Element, context: Context) -> None:
         self._element, self._values = element, context.values
@@ -45,6 +52,8 @@ class _Writer:
             case Op("-", (codes, Select(condition, then, otherwise))) if values.is_compile_time(condition):
                 sides = (self.text(Op("-", (codes, each))) for each in (then, otherwise))
                 return printing.conditional(values.text(condition), *sides)
+            case Op("-", (codes, zero)) if _is_field(codes) and _is_field(zero):
+                return call("kp.subtract", self._raised(codes), self._raised(zero), self.native)
             case Op("-", (Fields() as codes, zero)) if zero.axes and self._are_exact(codes, zero):
                 return call("kp.subtract", self.text(codes), self.text(zero), self.native)
             case Spread(value) if not isinstance(node, Fields):
@@ -53,6 +62,12 @@ class _Writer:
                 tile = values.as_loaded(node)
                 return tile if element_in_dot(node) == self._element else call("kl.convert", tile, self._dtype)
         return call("kl.convert", values.tensor(node), self._dtype)
+
+    def _raised(self, node: Expr) -> Text:
+        assert isinstance(node, Spread)
+        if isinstance(node, Fields):
+            return self._values.unpacked(node, "kp.unpack_raised", self._dtype, self.native)
+        return self._values.repeated(node, self._raised(node.value))
 
     def _are_exact(self, *nodes: Expr) -> bool:
         return all(is_exact(each, self._element) for each in nodes)
