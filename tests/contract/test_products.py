@@ -100,6 +100,13 @@ def test_a_halved_tail_covers_the_last_columns(built, name, device):
     assert trial.expected.mismatch(outputs) is None
 
 
+def test_ragged_rows_that_are_contiguous_are_not_copied(build, device):
+    inputs = made_up(build(TEXT), "normed_experts", device, P=48)
+    trial = build(TEXT).trial("normed_experts", inputs | {"x": inputs["x"].T.contiguous().T})
+    with watched(device):
+        assert trial.mismatch(configuration(trial, COPIED)) is None
+
+
 def test_a_store_leaves_the_rest_of_a_wider_buffer_alone(device):
     x, w = torch.ones(2, 40, 40, dtype=torch.float16, device=device)
     buffer = torch.full((40, 32), 7.0, dtype=torch.float16, device=device)
@@ -116,6 +123,8 @@ MISSES = {
     "    y[m, n] = sum(k: a[m, k] * b[n, k])",
     "its condition depends": "kernel f(a: f16[M, K], b: f16[N, K]) -> (y: f32[M, N]):\n"
     "    y[m, n] = sum(k if k < m + n: a[m, k] * b[n, k])",
+    "ties its rows": "kernel f(a: f16[M, K], b: f16[M, K], s: f32[K]) -> (y: f32[M, M]):"
+    "\n    let z = sum(k: a[m, k] * b[n, k] * s[k])\n    for m < M, n <= m:\n        y[m, n] = z",
     "updates in place": "kernel f(inout a: f16[M, K], b: f16[K, K]):\n    a[m, n] = sum(k: a[m, k] * b[n, k])",
 }
 

@@ -35,7 +35,7 @@ def test_it_compiles_to_narrow_dots(build, name):
     _, kernel = on_hopper(trial_of(build, name, "cpu", M=16, N=32, K=32), {"stages": 1})
     dots = re.findall(r"tt\.dot .*: tensor<\d+x(\d+)x(\w+)>", kernel.asm["ttir"])
     assert {element for _, element in dots} <= {"f16", "bf16", "i8"}
-    assert {depth for depth, _ in dots} == {"32"}
+    assert {depth for depth, _ in dots} == {"32"}, "a block of 16 has no dot of its own"
     assert ("prmt.b32 low" in kernel.asm["ptx"]) == ("table" in name or "exact" in name)
 
 
@@ -73,8 +73,9 @@ def test_an_optional_scale_counts_only_when_given(build, device):
     assert (run(x[:, :41], x[:, :41].char()).item(), run(x, x.char(), s).item()) == (41, 128)
 
 
-def test_a_product_in_a_factor_is_on_the_tensor_cores(build):
-    trial = trial_of(build, "decayed", "cpu")
+@pytest.mark.parametrize("name", ["decayed", "adapter_for_blocks"])
+def test_a_product_in_a_factor_is_on_the_tensor_cores(build, name):
+    trial = trial_of(build, name, "cpu")
     steps = trial.built.launches(trial.binding, configuration(trial, {"split": 1})).steps
     assert sum("kp.multiply" in step.launch.function.src for step in steps) == 2
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from kdsl.schedules.contract.copies import scratch_facts
-from kdsl.schedules.contract.groups import with_grouped_rows
+from kdsl.schedules.contract.groups import missed_products, with_products
 from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, topmost
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
-from kdsl.schedules.contract.products import products_in, to_product, with_sum_inside
+from kdsl.schedules.contract.products import products_in, with_sum_inside
 from kdsl.schedules.contract.roles import main_product
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
 from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
@@ -18,7 +18,6 @@ from kdsl.schedules.formulas import formula
 from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Missed, Scratch, Variant
-from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Reduce, walk
@@ -34,7 +33,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     equations = tuple(map(with_sum_inside, equations))
     if not any(isinstance(node, Reduce) and len(node.reach) > 1 for node in walk(*expressions_of(equations))):
         return []
-    equations = _with_products(equations, rewriter)
+    equations = with_products(equations, rewriter)
     if not products_in(*expressions_of(equations)):
         if missed := missed_products(equations):
             raise Missed(missed[0], "a range or a subscript ties its rows to its columns")
@@ -84,20 +83,6 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         ),
         *filter(None, [hopper]),
     ]
-
-
-def _with_products(equations: Equations, rewriter: Rewriter) -> Equations:
-    equations = rewriter.apply(equations, lambda node: to_product(node, rewriter))
-    if not products_in(*expressions_of(equations)):
-        return with_grouped_rows(equations, rewriter)
-    # A product widens a range such as `j <= i`, and only then has a sum in its factor rows and columns of its own.
-    return rewriter.apply(equations, lambda node: to_product(node, rewriter), only=set(missed_products(equations)))
-
-
-def missed_products(equations: Equations) -> list[Reduce]:
-    """The sums that look like matrix products, and are not taken as such."""
-    sums = (node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce) and not products_in(node))
-    return list(filter(is_matrix_product, sums))
 
 
 def _order_matters(job: Job) -> bool:

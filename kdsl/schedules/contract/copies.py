@@ -40,7 +40,9 @@ def load_copy(load: Load, own: Tile, summed: Tile, half: Index | None, wanted: F
 
     # The two halves of a wide tile cannot be side by side in one row of it.
     tiled = [*layout.half, first, second] if half else [either(first, second), either(second, first)]
-    return layout.copy(tiled, wanted, "False" if half else flipped)
+    # A tile must start on a multiple of 16 bytes, which ragged rows do not if they are the contiguous axis.
+    conditions = [f"not {flipped}"] if own[0].is_ragged else []
+    return layout.copy(tiled, wanted, "False" if half else flipped, *conditions)
 
 
 def store_copy(target: Load, rows: Tile, columns: Tile, wanted: Formula, prover: Prover) -> Copy | None:

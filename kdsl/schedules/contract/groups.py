@@ -1,10 +1,15 @@
-"""Rows that share a matrix in blocks, as in `w[expert[p // 64], n, k]`: the quotient is a batch index."""
+"""Turns as many of a kernel's sums into products as it can.
 
+Where rows share a matrix in blocks, as in `w[expert[p // 64], n, k]`, that takes making the quotient a batch index.
+"""
+
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from kdsl.schedules.contract.arithmetic import as_division, replaced
-from kdsl.schedules.contract.products import products_in, to_product
+from kdsl.schedules.contract.products import has_two_sides, products_in, to_product
+from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, walk
@@ -13,18 +18,36 @@ from kdsl.semantics.kernel import Equation, expressions_of
 _FEWEST_ROWS = 4  # of a block that is worth a tile of 16
 
 
-def with_grouped_rows(equations: Equations, rewriter: Rewriter) -> Equations:
-    """With an index parted into block and member, if that makes a sum a product. Otherwise as they were."""
-    sums = (node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce))
-    divisions = (as_division(node) for node in walk(*sums))
+def with_products(equations: Equations, rewriter: Rewriter) -> Equations:
+    """With an index parted into block and member, if that makes one more sum a product."""
+    plain = _as_products(equations, rewriter)
+    others = _other_sums(plain)
+    divisions = (as_division(node) for node in walk(*others))
     for _, index, run in dict.fromkeys(each for each in divisions if each and each[0] == "//"):
         is_short = isinstance(run, Const) and int(run.value) < _FEWEST_ROWS
         if isinstance(index, Index) and index.is_rectangular and index.lo is ZERO and not is_short:
-            grouped = tuple(_parted(each, index, run, rewriter) for each in equations)
-            grouped = rewriter.apply(grouped, partial(to_product, rewriter=rewriter))
-            if products_in(*expressions_of(grouped)):
-                return grouped
-    return equations
+            with suppress(Missed):
+                grouped = _as_products(tuple(_parted(each, index, run, rewriter) for each in equations), rewriter)
+                if len(_other_sums(grouped)) < len(others):
+                    return grouped
+    return plain
+
+
+def missed_products(equations: Equations) -> list[Reduce]:
+    """The sums that look like matrix products, and are not taken as such."""
+    return list(filter(has_two_sides, _other_sums(equations)))
+
+
+def _as_products(equations: Equations, rewriter: Rewriter) -> Equations:
+    rule = partial(to_product, rewriter=rewriter)
+    equations = rewriter.apply(equations, rule)
+    # A product widens a range such as `j <= i`, and only then has a sum in its factor rows and columns of its own.
+    return rewriter.apply(equations, rule, only=set(missed_products(equations)))
+
+
+def _other_sums(equations: Equations) -> list[Reduce]:
+    sums = (node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce) and node.kind == "sum")
+    return [each for each in sums if not products_in(each)]
 
 
 def _parted(equation: Equation, index: Index, run: Expr, rewriter: Rewriter) -> Equation:

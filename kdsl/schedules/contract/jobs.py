@@ -87,7 +87,7 @@ class _Planner:
         tops = topmost(*equation.expressions)
         if roles is None and not any(map(main_product, tops)):
             return self._tally(equation, next(each for each in tops if products_in(each)))
-        fixed = roles or roles_of(equation, max(filter(main_product, tops), key=lambda each: len(each.reach)))
+        fixed = roles or roles_of(equation, max(filter(main_product, tops), key=_breadth))
         early = _needed_early(equation, fixed)
         return [(fixed, equation)] if early is None else self._lower(self._store(early, equation), roles)
 
@@ -170,6 +170,14 @@ def has_product_as_result(equations: Equations) -> bool:
     return any(
         reducers.is_matrix_product(each) and not topmost(*each.children) for each in topmost(*expressions_of(equations))
     )
+
+
+def _breadth(total: Reduce) -> tuple[int, int]:
+    """Among equals, the product with the most batch indices has roles that suit the others too."""
+    product = main_product(total)
+    assert product is not None
+    left, right = map(product.axes_of, product.factors)
+    return len(total.reach), len(left & right & total.reach)
 
 
 def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Equation) -> Roles:

@@ -62,11 +62,19 @@ def products_in(*roots: Expr) -> list[Product]:
     return [node for node in walk(*roots) if isinstance(node, Product)]
 
 
+def has_two_sides(total: Reduce) -> bool:
+    """Whether two of its factors each mention an index that the other does not, whatever the ranges are."""
+    summed = frozenset(total.indices)
+    axes = [each.axes - summed for each in _factors(total.body) if not summed.isdisjoint(each.axes)]
+    widest = {each for each in axes if not any(each < other for other in axes)}
+    return len(widest) > 1
+
+
 def to_product(node: Expr, rewriter: Rewriter) -> Expr:
     """A rule for rewriting from the leaves up."""
     if isinstance(node, Select) and node.condition.is_static:
         return _choice_of_precision(node)
-    if not isinstance(node, Reduce) or isinstance(node, Product) or node.kind not in ("sum", "fast_sum"):
+    if not isinstance(node, Reduce) or node.kind not in ("sum", "fast_sum"):
         return node
     result = _Normaliser(node, rewriter).sum_of(node.body)
     for product in products_in(result) if result else ():
