@@ -47,3 +47,16 @@ def test_a_batch_may_be_shared_or_transposed(device):
     torch.testing.assert_close(
         stock().module.batched_product(a, b), (a.double() @ b.double()).float(), atol=1e-4, rtol=0
     )
+
+
+def test_a_stored_factor_that_holds_another_serves_a_second_equation(build, device):
+    built = build("""
+        kernel f(dy: f16[M, N], x: f16[M, K], w: f16[N, K]) -> (dw: f32[N, K], db: f32[N]):
+            let z = sum(c: x[m, c] * w[n, c])
+            let dz = f16(dy[m, n] * z * f16(z))
+            dw[n, k] = sum(m: dz * x[m, k])
+            db[n] = sum(m: dz)
+    """)
+    ones = torch.ones(3, 2, dtype=torch.float16, device=device)
+    dw, db = built.module.f(ones, ones, ones[:2])
+    assert (dw.tolist(), db.tolist()) == ([[12, 12]] * 2, [12, 12])

@@ -78,7 +78,8 @@ class _Planner:
 
     def _lower(self, equation: Equation, roles: Roles | None = None) -> list[tuple[Roles | None, Equation]]:
         """Leaves equations with no products, or with no reducers but products of the same roles."""
-        if known := self.stored.keys() & set(walk(*equation.expressions)):
+        # A value that was stored after one inside it is known only once that one is read from scratch.
+        while known := self.stored.keys() & set(walk(*equation.expressions)):
             equation = self._rewriter.apply((equation,), self.stored.__getitem__, only=self._outermost(known))[0]
         if not products_in(*equation.expressions) and roles is None:
             return [(None, equation)]
