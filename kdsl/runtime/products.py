@@ -32,6 +32,7 @@ prmt.b32 low, $5, $9, at; prmt.b32 other, $21, $25, at; prmt.b32 low, low, other
 prmt.b32 high, $13, $17, at; prmt.b32 other, $29, $33, at; prmt.b32 high, high, other, side;
 prmt.b32 $2, low, high, 0x5140; prmt.b32 $3, low, high, 0x7362;
 }""")
+WEAVE = tl.constexpr("prmt.b32 $0, $2, $3, 0x5410; prmt.b32 $1, $2, $3, 0x7632;")  # the low halves, and the high
 _FOR_8_ENTRIES = tl.constexpr("=r,=r,=r,=r,r" + ",r" * 16)
 _FOR_16_ENTRIES = tl.constexpr("=r,=r,=r,=r,r" + ",r" * 32)
 
@@ -284,12 +285,16 @@ def decode(
     """`entries[unpack(...)]`, for up to 4 bits. With 8 entries, a fourth bit is the sign."""
     dtype: tl.constexpr = entries[0].dtype
     if NATIVE:
-        codes = _bytes(words, SHIFTS, BITS, 0, 2)
+        is_reversed: tl.constexpr = len(SHIFTS) == 2 and SHIFTS[0] == SHIFTS[1] + 4
+        codes = _bytes(words, (SHIFTS[1], SHIFTS[0]) if is_reversed else SHIFTS, BITS, 0, 2)
         if dtype == tl.float32:
             low = _picked(codes & 0x77 if len(entries) == 8 else codes, entries, 0)
-            bits = low.to(tl.uint32) | _picked(codes, entries, 16).to(tl.uint32) << 16
+            halves = [low, _picked(codes, entries, 16)]
+            first, second = tl.inline_asm_elementwise(WEAVE, "=r,=r,r,r", halves, (tl.uint32, tl.uint32), True, 1)
         else:
-            bits = _picked(codes, entries, 0)
+            pairs = _picked(codes, entries, 0)
+            first, second = pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)
+        bits = tl.join(second, first) if is_reversed else tl.join(first, second)
         return _in_order(bits, words, INNER).to(dtype, bitcast=True)
     else:
         codes = unpack(words, SHIFTS, BITS, INNER)
@@ -366,16 +371,15 @@ def _bytes(
 
 @triton.jit
 def _picked(codes: tl.tensor, entries: tl.tuple, SHIFT: tl.constexpr) -> tl.tensor:
-    """16 bits of the entry for each half of each byte, in a new last dimension."""
+    """16 bits of the entry for each half of each byte, side by side."""
     operands = (codes,)
     for first in tl.static_range(0, len(entries), 8):
         for shift in tl.static_range(SHIFT, SHIFT + 16, 8):
             operands += (_plane(entries, first, shift), _plane(entries, first + 4, shift))  # type: ignore[assignment]
     if len(entries) > 8:
-        pairs = tl.inline_asm_elementwise(PICK, _FOR_16_ENTRIES, operands, tl.uint32, True, 4)
+        return tl.inline_asm_elementwise(PICK, _FOR_16_ENTRIES, operands, tl.uint32, True, 4)
     else:
-        pairs = tl.inline_asm_elementwise(PICK_SIGNED, _FOR_8_ENTRIES, operands, tl.uint32, True, 4)
-    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+        return tl.inline_asm_elementwise(PICK_SIGNED, _FOR_8_ENTRIES, operands, tl.uint32, True, 4)
 
 
 @triton.jit

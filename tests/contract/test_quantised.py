@@ -54,7 +54,8 @@ def test_every_weight_has_the_bits_of_the_spec(build, name, device):
         "exact_scale": (E2M1, bytes_.float().repeat_interleave(16, 1), {"s": bytes_}),
         "inexact_scale": (lut, bytes_.float().repeat_interleave(16, 1), {"s": bytes_, "lut": lut}),
     }[name]
-    wanted = entries.float()[torch.stack([w & 15, w >> 4], -1).flatten(1).long()] * scale
+    fields = [w >> 4, w & 15] if name == "wide_table" else [w & 15, w >> 4]
+    wanted = entries.float()[torch.stack(fields, -1).flatten(1).long()] * scale
     inputs |= {"x": torch.eye(32).bfloat16(), "w": w}
     y = getattr(build(TEXT).module, name)(**{key: each.to(device) for key, each in inputs.items()})
     assert torch.equal(y.T.cpu(), wanted.bfloat16().float() if name == "wide_table" else wanted)
@@ -91,11 +92,20 @@ def emulated(assembly, registers):
         return sum((truth >> ((a >> i & 1) * 4 + (b >> i & 1) * 2 + (c >> i & 1)) & 1) << i for i in range(32))
 
     operations = {"prmt": prmt, "lop3": lop3, "and": int.__and__, "shl": int.__lshift__, "shr": int.__rshift__}
-    for line in assembly.strip("{}\n;").split(";")[1:]:
+    for line in re.findall(r"\w+\.b32 [^;]*", assembly):
         name, target, *sources = line.replace(",", " ").split()
         values = (registers[each] if each in registers else int(each, 0) for each in sources)
         registers[target] = operations[name.removesuffix(".b32")](*values) & 0xFFFFFFFF
-    return [registers[f"${at // 2}"] >> 16 * (at % 2) & 0xFFFF for at in range(8)]
+    return [registers.get(f"${at // 2}", 0) >> 16 * (at % 2) & 0xFFFF for at in range(8)]
+
+
+def test_the_assembly_weaves_halves():
+    assert emulated(products.WEAVE.value, {"$2": 0x1122_3344, "$3": 0x5566_7788})[:4] == [
+        0x3344,
+        0x7788,
+        0x1122,
+        0x5566,
+    ]
 
 
 @pytest.mark.parametrize("count", [8, 16])

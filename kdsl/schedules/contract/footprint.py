@@ -144,11 +144,14 @@ def stored_bytes(body: Contraction) -> Formula:
 
 
 def _for_each_factor(sweep: Sweep, body: Contraction, size: Callable[[Factor, Dot, Sweep], Formula]) -> Formula:
-    terms = []
+    terms, seen = [], set[Factor]()
     for dot in sweep.dots:
         columns = times([str(len(dot.products)), body.settings.columns])
         lengths = {dot.left: body.settings.rows, dot.right: columns}
-        terms += [times([length, bits]) for each, length in lengths.items() if (bits := size(each, dot, sweep)) != "0"]
+        for factor, length in lengths.items():
+            if factor not in seen and (bits := size(factor, dot, sweep)) != "0":
+                terms.append(times([length, bits]))
+        seen.update(lengths)
     return f"({' + '.join(terms)}) * {sweep.tile} // 8" if terms else "0"
 
 

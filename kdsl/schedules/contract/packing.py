@@ -140,13 +140,13 @@ class Packing:
         return Fields(coarse, self._keep(grain), self._index, tuple(shift for shift, _ in fields), fields[0][1])
 
     def _repeats_within(self, node: Expr, grain: Grain) -> bool:
-        """Whether it is `position % a` or `position // b % a`, with a period that divides the run."""
+        """Whether it is `position % a` or `position // b % a`, with a period that divides the run, at any phase."""
         operator, dividend, period = as_division(node) or ("", node, ONE)
         if (inner := as_division(dividend)) is not None and inner[0] == "//":
             dividend, period = inner[1], build.op("*", period, inner[2])
         if operator != "%" or not isinstance(period, Const) or int(period.value) < 1:
             return False
-        is_position = polynomial(dividend) == polynomial(grain.base) + Polynomial.atom(grain.fine)
+        is_position = not (polynomial(dividend) - polynomial(grain.base) - Polynomial.atom(grain.fine)).atoms
         return is_position and polynomial(grain.run).is_multiple_of(polynomial(period))
 
     def _coarsened(self, node: Expr, whole: bool) -> tuple[Expr, Grain] | None:

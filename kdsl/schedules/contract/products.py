@@ -40,7 +40,7 @@ from kdsl.semantics.polynomial import polynomial
 
 _MOST_FACTORS = 16
 _MOST_OPTIONS = 2
-_SHORT_RUN = 32  # terms, which are too few for a dot and a rescale of their own
+SHORT_RUN = 32  # terms, which are too few for a dot and a rescale of their own
 _BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
 
 
@@ -187,7 +187,7 @@ class _Normaliser:
             left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
             if (len(left), len(right)) != (1, 1) or self._sides(left + right) is None:
                 continue
-            if isinstance(run, Const) and int(run.value) <= _SHORT_RUN and self._in_halves(sides):
+            if isinstance(run, Const) and int(run.value) <= SHORT_RUN and self._in_halves(sides):
                 return None
             within = Index(index.name, ZERO, run)
             position = build.op("+", build.op("*", run, block), within)

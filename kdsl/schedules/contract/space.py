@@ -9,12 +9,13 @@ from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
+from kdsl.schedules.contract.products import SHORT_RUN
 from kdsl.schedules.contract.tables import Table
 from kdsl.schedules.contract.tails import HAS_TAIL, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
-from kdsl.semantics.expr import Cast, Expr, loads_in, walk
+from kdsl.semantics.expr import Cast, Const, Expr, loads_in, walk
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)
@@ -182,6 +183,8 @@ class Space:
         """Programs that do more than multiply need company to keep a multiprocessor busy."""
         s, p = self.body.settings, self.prefix
         wanted = f"(2 if {s.rows} <= 32 else 1) * gpu.sms" if self._is_packed or self.body.has_blocks else "gpu.sms"
+        if self._has_short_blocks:  # each step loads so little that only many programs keep memory busy
+            wanted = f"(8 if {s.rows} <= 32 else 2) * gpu.sms"
         return f"fit({p}.steps // 4, min({wanted} // max({p}.tiles, 1), {_SPLITS[-1]}))"
 
     def knobs(self) -> tuple[KnobRange, ...]:
@@ -253,6 +256,11 @@ class Space:
     @property
     def _has_copies(self) -> bool:
         return any(self.body.copies) or any(dot.left.copies or dot.right.copies for dot in self.body.dots)
+
+    @property
+    def _has_short_blocks(self) -> bool:
+        lengths = (sweep.axis.length for loop in self.body.loops if isinstance(loop, Blocks) for sweep in loop.sweeps)
+        return any(isinstance(each, Const) and int(each.value) <= SHORT_RUN for each in lengths)
 
     @property
     def _is_packed(self) -> bool:

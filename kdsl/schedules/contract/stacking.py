@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kdsl.schedules.contract.arithmetic import expression_of
+from kdsl.schedules.contract.arithmetic import expression_of, replaced
+from kdsl.schedules.contract.tables import as_table
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, Cast, Expr, Index, Load, Op, Select
 from kdsl.semantics.polynomial import polynomial
@@ -24,6 +25,8 @@ def stacked(first: Expr, second: Expr, half: Index) -> Expr:
         return a if a is b else done[a, b]
 
     def merge_differing(a: Expr, b: Expr) -> Expr:
+        if (one := as_table(a)) and (other := as_table(b)) and one.entries == other.entries:
+            return replaced(a, {one.code: merge(one.code, other.code)})
         match a, b:
             case Load(), Load() if a.tensor == b.tensor:
                 return Load(a.tensor, tuple(map(merge_subscripts, a.subscripts, b.subscripts)))
