@@ -1,6 +1,7 @@
 """Tables, scales, zero points and blocks of rows."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from kdsl.runtime import products
 from kdsl.schedules import plan_kernel
 from tests.building import ROOT
-from tests.contract.support import configuration, made_up, on_hopper
+from tests.contract.support import HOPPER, configuration, made_up, on_hopper
 from tests.schedules.exercising import watched
 
 TEXT = (ROOT / "tests/contract/quantised.kspec").read_text(encoding="utf-8")
@@ -59,6 +60,14 @@ def test_every_weight_has_the_bits_of_the_spec(build, name, device):
     inputs |= {"x": torch.eye(32).bfloat16(), "w": w}
     y = getattr(build(TEXT).module, name)(**{key: each.to(device) for key, each in inputs.items()})
     assert torch.equal(y.T.cpu(), wanted.bfloat16().float() if name == "wide_table" else wanted)
+
+
+@pytest.mark.parametrize("name", ["signed_table", "wide_table"])
+def test_few_rows_of_a_table_get_a_small_swapped_tile(build, name):
+    trial = trial_of(build, name, "cpu", M=8, N=256, K=1024)
+    trial.binding = replace(trial.binding, gpu=HOPPER)
+    config = configuration(trial, {})
+    assert (config["swap"], config["tile.n"] * config["tile.k"]) == ("yes", 8192)
 
 
 def test_an_infinite_term_stays_infinite_in_two_pieces(build, device):

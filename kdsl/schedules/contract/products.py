@@ -231,7 +231,7 @@ class _Normaliser:
         first, second = _multiplied(left), _multiplied(right)
         first, second = self._narrowed(first, second), self._narrowed(second, first)
         if all(map(_fits_i8, (first, second))):
-            first, second = (each if element_in_dot(each) == _I8 else Cast(_I8, each) for each in (first, second))
+            first, second = (each if _is_i8(each) else Cast(_I8, each) for each in (first, second))
         if first.types != F32 and second.types != F32 and not all(map(_is_i8_or_float, (first, second))):
             raise Missed(self._reducer, "tensor cores multiply integers only if both are sure to fit i8")
         fast = Const(self._reducer.kind == "fast_sum")
@@ -298,6 +298,10 @@ def _has_optional_scale(factor: Expr) -> bool:
 def _are_few_options(factors: list[Expr]) -> bool:
     """Each may double the number of loops."""
     return sum(map(_has_optional_scale, walk(*factors))) <= _MOST_OPTIONS
+
+
+def _is_i8(factor: Expr) -> bool:
+    return element_in_dot(factor).choices == _I8.choices
 
 
 def _fits_i8(factor: Expr) -> bool:

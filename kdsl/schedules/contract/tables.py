@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from kdsl.semantics.expr import F32, TRUE, Const, Expr, Load, Op, Select, walk
 from kdsl.semantics.static import OPERATIONS
 
 _MOST_ENTRIES = 16
+_MOST_NODES = 256  # the search for a code takes their square
 _SAME_OPERATION = {"div_rn": "/", "sqrt_rn": "sqrt"}
 
 
@@ -69,7 +71,8 @@ def _stored_table(load: Load) -> Table | None:
 
 def _code_of(node: Expr) -> Expr | None:
     """The innermost small integer through which alone the node sees anything but constants."""
-    for code in walk(node):
+    nodes = list(itertools.islice(walk(node), _MOST_NODES))
+    for code in nodes if nodes[-1] is node else ():
         may_be_one = code.is_integer and code.axes == node.axes and code.axes and is_within(code, 0, _MOST_ENTRIES - 1)
         if may_be_one and all(map(_is_arithmetic, walk(node, skipping=[code]))):
             return code
