@@ -61,16 +61,26 @@ def tuned_choices(
                 or not configs.is_legal(variant, entry.config, binding.known)
             ):
                 continue
-            stale, config = entry.staleness(code), entry.config
-            if distance:
-                fragile = {knob.name for knob in variant.knobs if knob.is_fragile}
-                kept = {name: value for name, value in config.items() if name not in fragile}
-                config = {**config, **configs.with_defaults(variant, kept, binding.known)}
+            stale = entry.staleness(code)
+            config = _extended(entry, variant, binding.known) if distance else entry.config
             if not (stale and variant.needs_table) and (
                 not distance or configs.is_sensible(variant, config, binding.known)
             ):
                 reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(config, "tuned" if is_own else "sibling", reason)
+
+
+def _extended(entry: tables.Entry, variant: Variant, known: formula.Values) -> Config:
+    """For another shape. A knob that the tuner left at its default follows the default there, if that makes sense."""
+    kept = {knob.name: entry.config[knob.name] for knob in variant.knobs if not knob.is_fragile}
+    unchanged = {**entry.config, **configs.with_defaults(variant, kept, known)}
+    try:
+        usual = configs.at_their_defaults(variant, entry.config, {**known, **entry.other_sizes, **entry.shape.sizes})
+    except ArithmeticError:
+        return unchanged
+    chosen = {name: value for name, value in kept.items() if name not in usual}
+    following = {**entry.config, **configs.with_defaults(variant, chosen, known)}
+    return following if configs.is_sensible(variant, following, known) else unchanged
 
 
 def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:

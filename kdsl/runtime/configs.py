@@ -67,6 +67,12 @@ def with_defaults(variant: Variant, partial: Config, values: Values) -> Config:
     return config
 
 
+def at_their_defaults(variant: Variant, config: Config, values: Values) -> set[str]:
+    """The knobs whose value is the one that they would take anyway, given the others."""
+    known = with_knobs(variant, config, values)
+    return {knob.name for knob in variant.knobs if config[knob.name] == _nearest(knob, evaluate(knob.default, known))}
+
+
 def is_preferred(variant: Variant, values: Values) -> bool:
     return _all_hold((variant.preferred,), _Known(variant, values))
 

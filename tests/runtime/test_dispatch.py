@@ -53,6 +53,15 @@ def test_the_nearest_entry_serves_nearby_shapes(package):
     torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
 
 
+def test_a_knob_that_was_left_at_its_default_follows_the_shape(package):
+    narrow, wide = torch.ones(8, 256), torch.ones(8, 512)
+    trial = package.trial("centre", {"x": narrow})
+    tuned = configs.with_defaults(configs.variant_of(LOOPED, trial.built.variants), {"stages": 2}, trial.binding.known)
+    tune(package, narrow, dict(tuned))
+    chosen = [choice(package, x).config for x in (narrow, wide)]
+    assert [(each["tile.n"], each["stages"]) for each in chosen] == [(256, 2), (512, 2)]
+
+
 def test_a_fresh_entry_beats_a_stale_one_that_the_user_tuned(package):
     path = tune(package, torch.ones(8, 256), LOOPED | {"tile.m": 4}, code="older")
     tables.stand_in(package.folder).mkdir(parents=True)
