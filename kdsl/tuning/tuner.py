@@ -84,7 +84,7 @@ class Tuner:
         self._waiting: list[_Candidate] = []
 
     def tune(self, budget: float) -> Tuned:
-        """The budget is for the search. It is overrun only until the defaults are tried and something has worked."""
+        """The final race comes after the budget. The search overruns it until the defaults are tried and one works."""
         for code, config, result in self._workshop.store.measured(self._problem):
             if config in self._space and code == self._codes[config["variant"]]:
                 self._note(config, result)
@@ -92,7 +92,8 @@ class Tuner:
         try:
             self._top_up()  # these compile while the reference is worked out
             self._workshop.executor.settle()
-            self._explore(time.monotonic() + budget)
+            # Making inputs and a reference comes out of the budget, but no more than half of it.
+            self._explore(max(self._started + budget, time.monotonic() + budget / 2))
         finally:
             for future in (future for candidate in self._waiting for future in candidate.compiles):
                 future.cancel()
