@@ -4,10 +4,11 @@ from pathlib import Path
 
 import torch
 import typer
+from rich.progress import track
 
 from kdsl import reference
 from kdsl.cli import specs
-from kdsl.cli.display import console, show_config
+from kdsl.cli.display import console, error_console, show_config
 from kdsl.semantics.names import python_name
 from kdsl.tuning.checking import check_variants
 from kdsl.tuning.gradients import gradient_faults
@@ -30,7 +31,8 @@ def run(paths: list[Path], names: list[str] | None) -> None:
             cases = [*reference.small_cases(kernel), *(kernel.cases if on_gpu else ())]
             variants: dict[object, None] = {}
             faults = []
-            for case in cases:
+            is_quiet = not error_console.is_terminal
+            for case in track(cases, kernel.name, console=error_console, transient=True, disable=is_quiet):
                 trial = Trial(kernel, built, reference.make_inputs(kernel, case, device))
                 for outcome in check_variants(trial):
                     variants[outcome.config["variant"]] = None

@@ -4,28 +4,39 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
+from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
-from kdsl.emit import render_package
 from kdsl.emit.entry import describe
-from kdsl.runtime import tables
+from kdsl.runtime import configs, tables
+from kdsl.runtime.internals import gpu
+from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import nest, plan_kernel
 from kdsl.schedules.plan import KnobRange, Launch, Plan, Strided, Variant
+from kdsl.semantics import Kernel
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
+from kdsl.tuning.offline import case_binding
+from kdsl.tuning.packages import built_kernel, temporary_package
+
+_MOST_SHAPES = 32
 
 
 def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
-    codes, tuned = render_package(program, kernels).codes, list(_read_tables(output))
-    plans = list(map(plan_kernel, kernels))
+    tuned, plans = list(_read_tables(output)), list(map(plan_kernel, kernels))
+    with temporary_package(program, kernels) as folder:
+        built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
+    codes = {name: each.code for name, each in built.items()}
     if as_json:
         print_json(kernels=[_record(plan, codes[plan.kernel.name], tuned) for plan in plans])
         return
     for plan in plans:
         name = plan.kernel.name
         console.print(f"{name}: the {plan.schedule} schedule", style="bold")
-        lines = [*_kernel(plan), *_tuned(python_name(name), codes[name], tuned)]
+        lines = [*_kernel(plan), *_defaults(plan.kernel, built[name]), *_tuned(python_name(name), codes[name], tuned)]
         console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
         for warning in plan.warnings:
             console.print(str(warning), end="\n\n", style="yellow", soft_wrap=True)
@@ -77,7 +88,7 @@ def _kernel(plan: Plan) -> Iterator[str]:
 
 
 def _variant(variant: Variant) -> Iterator[str]:
-    fixed = {"True": "the default otherwise", "False": "used only where tuning picks it"}
+    fixed = {"True": "the default, unless an earlier variant is", "False": "used only where tuning picks it"}
     if variant.applies != "True":
         yield f"applies if {variant.applies}"
     if variant.needs_table:
@@ -114,6 +125,15 @@ def _block(block: nest.Block) -> Iterator[str]:
 def _knob(knob: KnobRange) -> str:
     values = [*knob.values[:3], "...", knob.values[-1]] if len(knob.values) > 8 else knob.values
     return f"{knob.name} in {{{', '.join(map(str, values))}}}"
+
+
+def _defaults(kernel: Kernel, built: runtime.Kernel) -> Iterator[str]:
+    device = gpu.describe(torch.device("cuda")) if torch.cuda.is_available() else gpu.typical(TARGETS["sm90"])
+    yield from ("", f"with no table, on {device.name}") if kernel.cases else ()
+    for case in kernel.cases[:_MOST_SHAPES]:
+        config = configs.default_config(built.variants, case_binding(kernel, built, case, device).known)
+        yield f"  {case.label}: {'nothing is legal' if config is None else show_config(config)}"
+    yield from [f"  and {len(kernel.cases) - _MOST_SHAPES} more"] if len(kernel.cases) > _MOST_SHAPES else ()
 
 
 def _read_tables(package: Path) -> Iterator[tables.Table]:
