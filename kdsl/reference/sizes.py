@@ -9,7 +9,7 @@ from dataclasses import replace
 from kdsl.semantics import Case, Kernel, build, static
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Option, Size, conjuncts, walk
-from kdsl.semantics.kernel import Value
+from kdsl.semantics.kernel import Value, expressions_of
 from kdsl.semantics.workloads import size_fault
 
 # A kernel with many sizes needs the even ones too, or their product would not be small.
@@ -87,6 +87,9 @@ def _conditions(kernel: Kernel, case: Case, wide: bool) -> tuple[list[Expr], lis
         elif tensor.unique:  # it scatters, so whatever it addresses had better have room
             targets = (each for each in kernel.tensors if each.role != "input" and each.shape)
             wishes += [build.op("<=", build.product(tensor.shape), each.shape[0]) for each in targets]
+    for node in walk(*expressions_of(kernel.equations)):  # as in h // (H // G), which means nothing otherwise
+        if isinstance(node, Op) and node.op == "//" and all(isinstance(each, Size) for each in node.args):
+            wishes.append(build.op("==", build.op("%", *node.args), ZERO))
     return exact + needs, wishes
 
 

@@ -27,3 +27,10 @@ def test_exact_divisions_are_met(given, made):
     cases = small_cases(kernel)
     assert len(cases) == 2
     assert [size_fault(kernel, case) for case in cases] == [None, None]
+
+
+def test_one_size_divides_another_where_the_spec_divides_them():
+    kernel = load_text("""kernel grouped(x: f32[H], s: f32[G]) -> (y: f32[H]):
+    y[h] = x[h] * s[h // (H // G)]
+""").kernel("grouped")
+    assert [case.values["H"] % case.values["G"] for case in small_cases(kernel, 3)] == [0, 0, 0]
