@@ -67,7 +67,7 @@ def mxfp4_experts(x: Tensor, starts: Tensor, blocks: Tensor, scales: Tensor, bia
     values = torch.cat([magnitudes, -magnitudes])[codes.int()]
     w = (values * torch.exp2(scales.float() - 127)[..., None]).flatten(-2).to(x.dtype)
     rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
-    y = F.grouped_mm(x, w.mT, offs=starts[1:]) + bias[torch.bucketize(rows, starts[1:-1], right=True)]
+    y = F.grouped_mm(x, w.mT, offs=starts[1:]) + bias[(rows[:, None] >= starts[1:-1]).sum(1)]
     return torch.where(rows[:, None] < starts[-1], y, 0)
 
 
