@@ -1,11 +1,12 @@
 """A plan as the calls to `kdsl.runtime` that describe it."""
 
+from dataclasses import replace
 from typing import Any
 
 from kdsl.emit.function import program_count
 from kdsl.emit.templates import python_literal
 from kdsl.emit.written import Written
-from kdsl.schedules.formulas import formula
+from kdsl.schedules.formulas import formula, renamed
 from kdsl.schedules.plan import INT_ELEMENT, Launch, Plan, Variant
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Tensor
@@ -52,22 +53,28 @@ def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[s
         "terms": list(map(python_literal, variant.terms.items())),
         "legal": list(map(python_literal, variant.legal)),
         "sensible": list(map(python_literal, variant.sensible)),
-        "scratch": [_tensor(each.tensor, "True" if each.zeroed else None) for each in variant.scratch],
+        "scratch": [
+            renamed(_tensor(each.tensor, "True" if each.zeroed else None), each.renames) for each in variant.scratch
+        ],
         "launches": launches,
     }
 
 
 def describe_launch(launch: Launch, function: Written) -> dict[str, Any]:
+    def own(text: str) -> str:
+        return renamed(text, launch.renames)
+
+    descriptors = (
+        _call("Descriptor", python_name(view.tensor.name), when, view.shape, view.strides, view.block, view.offset)
+        for view, when in function.descriptors
+    )
     return {
-        "function": function,
-        "programs": program_count(launch),
-        "warps": launch.warps,
+        "function": replace(function, formulas=list(map(own, function.formulas))),
+        "programs": own(program_count(launch)),
+        "warps": own(launch.warps),
         "overlaps": launch.starts_early,
-        "options": list(map(python_literal, launch.options)),
-        "descriptors": [
-            _call("Descriptor", python_name(view.tensor.name), when, view.shape, view.strides, view.block, view.offset)
-            for view, when in function.descriptors
-        ],
+        "options": [own(python_literal(each)) for each in launch.options],
+        "descriptors": list(map(own, descriptors)),
     }
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import Const, Expr, Given, Index, Knob, Op, Select, Variable
@@ -33,6 +33,11 @@ def knob_name(name: str) -> str:
 def knob_variable(name: str) -> str:
     """A dot keeps a knob apart from any name in a spec."""
     return knob_name(name) if "." in name else f"config.{knob_name(name)}"
+
+
+def renamed(text: str, changes: Mapping[str, str]) -> str:
+    """With other formulas in place of some variables."""
+    return re.sub(r"[\w.]+", lambda name: changes.get(name[0], name[0]), text) if changes else text
 
 
 def times(factors: Iterable[str]) -> str:

@@ -47,5 +47,7 @@ def _whole_rows(variant: Variant, kernel: Kernel) -> set[Expr]:
     """The sizes that a reducer runs along, or that a tile must cover."""
     reducers = (node for node in walk(*expressions_of(kernel.equations)) if isinstance(node, Reduce))
     bounds = (index.hi for reducer in reducers for index in reducer.indices if index.hi.is_static)
-    held = {name for tile in variant.launches[0].tiles.values() for name in re.findall(r"[\w.]+", tile)}
+    main = (variant.launches[0], *(launch for launch in variant.launches if launch.body is not None))
+    tiles = (tile for launch in main for tile in launch.tiles.values())
+    held = {name for tile in tiles for name in re.findall(r"[\w.]+", tile)}
     return {*walk(*bounds), *(size for size in map(Size, kernel.sizes) if formula(size) in held)}

@@ -26,7 +26,8 @@ _LONGEST_UNSPLIT_COLUMN = 128
 _SMALLEST_USEFUL_TILE = 64
 _TRANSPOSE_EDGE = 64
 _MERGE_TILE, _MERGE_WIDTH, _MERGE_WIDTHS = 4096, 32, (8, 16, 32, 64, 128, 256)
-_SHORT_COLUMN = 16
+_SHORT_COLUMN, _LONGEST_HELD_COLUMN = 16, 512
+_THREADS_COLUMN = 8  # the longest that one thread holds whole
 _UNKNOWN_EXTENT = "128"
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
@@ -128,7 +129,7 @@ class _Space:
         )
         return (
             *self.counts.values(),
-            KnobRange("warps", _WARPS, f"fit(16, max({_ELEMENTS} // 512, min({_ELEMENTS} // 128, 4)))"),
+            KnobRange("warps", _WARPS, _default_warps(launches[0])),
             *(knob for knob in optional if any(knob.name in launch.knobs for launch in launches)),
         )
 
@@ -141,6 +142,12 @@ class _Space:
             f"config.warps == 1 or 2 * {_THREADS} <= {_ELEMENTS}",
             f"{_ELEMENTS} <= 64 * {_THREADS}",
         )
+
+
+def _default_warps(launch: Launch) -> Formula:
+    usual = f"fit(16, max({_ELEMENTS} // 512, min({_ELEMENTS} // 128, 4)))"
+    column = None if launch.stage.has_loops else _column_length(launch.stage, launch.tiling)
+    return usual if column is None else f"min({usual}, 4 if {column} <= {_THREADS_COLUMN} else 16)"
 
 
 def _overlapped(launch: Launch, following: Launch | None) -> Launch:
@@ -190,6 +197,8 @@ def _room(index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula
     if stage.has_loops and index in stage.grid and index not in tiling.contiguous:
         others = (_tile_count(each, stage, tiles) for each in _rows(stage) if each is not index)
         return f"min({room}, {times([f'({extent(index)})', *others])} // (2 * gpu.sms))"
+    if not stage.has_loops and index in tiling.contiguous and (column := _column_length(stage, tiling)) is not None:
+        return f"max({room}, gpu.tile // 2 if {column} <= {_THREADS_COLUMN} else {_MERGE_WIDTH})"
     if stage.has_loops and (column := _column_length(stage, tiling)) is not None:
         # Each thread adds up a short column alone. A long one is cut among the warps, in narrower tiles.
         if index not in stage.grid:
@@ -211,8 +220,11 @@ def _preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     name, has_rival = arrangement.name, arrangement.has_looped_rival
     if name not in ("row", "columns", "split") or (name == "split" and not has_rival):
         return "True"
-    if name == "row" and has_rival and all(_column_length(launch.stage, launch.tiling) for launch in launches):
-        return "False"
+    columns = [_column_length(launch.stage, launch.tiling) for launch in launches]
+    if name == "row" and has_rival and all(columns):
+        # A loop down the columns is as quick, unless it would have to read them again to write them.
+        is_rewritten = any(not each.stage.held.isdisjoint(e.indices) for each in launches for e in each.stage.equations)
+        return f"{largest(filter(None, columns))} <= {_LONGEST_HELD_COLUMN}" if is_rewritten else "False"
     stage, contiguous = launches[0].stage, launches[0].tiling.contiguous
     long: list[Index] = [index for index in stage.indices if isinstance(index, Strided)]
     if name != "split":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
@@ -105,6 +105,7 @@ class Launch:
     programs: Formula | None = None  # if not one for each tile of the grid
     when: Formula | None = None  # if it runs only under some settings of the knobs
     options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
+    renames: Mapping[str, str] = field(default_factory=dict)  # of the variables in all its formulas
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class KnobRange:
 class Scratch:
     tensor: Tensor
     zeroed: bool = False
+    renames: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,27 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
+from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import contract_variants, has_product_as_result
-from kdsl.schedules.formulas import operand
+from kdsl.schedules.contract.copies import scratch_facts
+from kdsl.schedules.formulas import operand, times
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Formula, Missed, Plan, Variant
+from kdsl.schedules.plan import Formula, Missed, Plan, Scratch, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.stream import stream_variants
+from kdsl.schedules.stream.peeling import peel
+from kdsl.schedules.unrolling import unrolled
 from kdsl.schedules.variants import arrangements, fallback_arrangement
 from kdsl.semantics.expr import ZERO, Expr, Op, Reduce, walk
 from kdsl.semantics.kernel import Kernel, expressions_of
+from kdsl.semantics.names import python_name
+
+_MOST_PEELS = 3
+_Found = tuple[list[tuple[str, Variant]], Missed | None]
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
@@ -29,15 +37,15 @@ def plan_kernel(kernel: Kernel) -> Plan:
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)
     equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
     equations = simplify.divide_exactly_before_rounding(equations, rewriter)
-    covered, whole = cover_tails(equations, rewriter)
-    fast, missed = _fast_variants(covered, rewriter)
+    equations, whole = cover_tails(equations, rewriter)
+    fast, missed = _fast_variants(equations, rewriter)
+    equations = _without_fast_sums(equations, rewriter)
     if fast:
-        equations = _without_fast_sums(covered, rewriter)
         variants = [replace(each, scratch=totals + each.scratch) for _, each in fast]
         if (unserved := _unserved(variants)) is not None:
             variants.append(replace(make_variant(fallback_arrangement(equations, rewriter), totals), applies=unserved))
     else:
-        equations, whole = _without_fast_sums(equations, rewriter), set()
+        equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
         variants = [make_variant(each, totals) for each in arrangements(equations, rewriter)]
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)
@@ -73,7 +81,7 @@ def _without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
     return rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover), only=found)
 
 
-def _fast_variants(equations: Equations, rewriter: Rewriter) -> tuple[list[tuple[str, Variant]], Missed | None]:
+def _fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
     """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
     # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
     schedules = {
@@ -89,7 +97,37 @@ def _fast_variants(equations: Equations, rewriter: Rewriter) -> tuple[list[tuple
             missed = missed or reason
         if _unserved([variant for _, variant in found]) is None:
             break
+    if peels and (not found or _has_slow_product(found[0][1])) and (staged := _in_stages(equations, rewriter, peels)):
+        return [*(("stream", variant) for variant in staged), *found], None
     return found, None if found else missed
+
+
+def _has_slow_product(variant: Variant) -> bool:
+    general = (launch.stage for launch in variant.launches if launch.body is None)
+    return any(reducers.is_matrix_product(reducer) for stage in general for reducer in stage.reducers)
+
+
+def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:
+    """A launch leaves one stream's results in scratch, and the rest is planned as a kernel of its own."""
+    if (peeled := peel(_without_fast_sums(equations, rewriter), rewriter)) is None:
+        return []
+    try:
+        streams = _for_positive_divisors(stream_variants(peeled.stream, rewriter), peeled.stream, rewriter)
+    except Missed:
+        return []
+    if not streams:
+        return []
+    for each in streams[0].scratch:
+        rewriter.reserve(each.tensor.name)
+    fast, missed = _fast_variants(peeled.rest, rewriter, peels - 1)
+    if missed is not None:
+        return []
+    later = [variant for _, variant in fast] or [make_variant(each, ()) for each in arrangements(peeled.rest, rewriter)]
+    results = tuple(Scratch(each.target) for each in peeled.stream)
+    facts = {name: fact for each in results for name, fact in scratch_facts(each.tensor).items()}
+    facts |= {f"span.{python_name(e.tensor.name)}": times(map(operand, e.tensor.shape)) for e in results}
+    later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
+    return [chained(streams[0], each, _MOST_PEELS - peels + 1) for each in later]
 
 
 def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:

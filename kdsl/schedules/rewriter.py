@@ -23,6 +23,12 @@ class Rewriter:
             wanted += "_"
         return wanted
 
+    def reserve(self, wanted: str) -> str:
+        """A fresh name that is not given again."""
+        name = self.fresh_name(wanted)
+        self._taken.add(name)
+        return name
+
     def moved(self, old: Expr, new: Expr) -> None:
         if old in self.origins and (new not in self.origins or self.origins[new].let_name is None):
             self.origins[new] = self.origins[old]

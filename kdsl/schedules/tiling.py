@@ -46,15 +46,15 @@ def _depths_in(accesses: list[Load]) -> dict[Index, float]:
             continue
         for distance, subscript in enumerate(reversed(access.subscripts)):
             for index in subscript.axes:
-                depth = distance + (0 if _steps_by_one(subscript, index) else 0.5)
+                depth = distance + (0 if steps_by_one(subscript, index) else 0.5)
                 depths[index] = min(depth, depths.get(index, depth))
     return depths
 
 
-def _steps_by_one(subscript: Expr, index: Index) -> bool:
+def steps_by_one(subscript: Expr, index: Index) -> bool:
     """Under some setting of the options, at least."""
     if isinstance(subscript, Select) and subscript.condition.is_static:
-        return _steps_by_one(subscript.then, index) or _steps_by_one(subscript.otherwise, index)
+        return steps_by_one(subscript.then, index) or steps_by_one(subscript.otherwise, index)
     expanded = polynomial(subscript)
     return expanded.powers_of(index) == {1} and expanded.split(index)[0] == Polynomial.constant(1)
 

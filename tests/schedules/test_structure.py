@@ -6,6 +6,7 @@ import torch
 from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target, resources
 from kdsl.runtime.launches import plan_launches
+from kdsl.schedules import plan_kernel
 from tests.building import H100, ROOT
 from tests.schedules.structure import access_widths, default_launches
 
@@ -65,6 +66,19 @@ def test_few_results_are_spread_over_the_gpu(build, name):
     partials, _ = program.steps
     assert partials.programs >= 132
     assert program.cleared == ()
+
+
+def test_a_few_taps_are_written_out_and_a_packed_batch_is_not_cleared(build, device):
+    built = build("""
+        kernel taps(x: f32[N, C], w: f32[C, 3], cu: i32[B + 1] splits N) -> (y: f32[N, C]):
+            for b < B, t in cu[b]..cu[b + 1]:
+                y[t, c] = sum(j if t - j >= cu[b]: x[t - j, c] * w[c, j])
+    """)
+    x, w = torch.arange(1.0, 7, device=device)[:, None], torch.tensor([[1.0, 10, 100]], device=device)
+    cu = torch.tensor([0, 2, 5], dtype=torch.int32, device=device)
+    assert built.module.taps(x, w, cu, y=torch.full_like(x, torch.nan)).flatten().tolist() == [1, 12, 3, 34, 345, 0]
+    plan = plan_kernel(built.program.kernel("taps"))
+    assert (plan.schedule, plan.zeroed) == ("map", {})
 
 
 def test_a_rows_statistic_does_not_force_its_layout_on_the_groups(build):

@@ -58,6 +58,11 @@ def test_a_value_that_is_part_of_its_key(device, keys, values):
     assert [trial.mismatch(config) for config in portable_configurations(trial)] == [None] * 3
 
 
+def test_sequences_that_share_no_keys_share_no_tile():
+    launch = plan_kernel(load_text(TEXT).kernel("keys_by_offsets")).variants[0].launches[0]
+    assert next(launch.body.describe()) == "batch: h_group < G, b < B"
+
+
 def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
     trial = stock().trial("attention", made_up(stock().program.kernel("attention"), device, B=1, I=2, J=3, D=1100))
     config = trial.built.choose(trial.binding).config
@@ -68,8 +73,8 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
     ("outputs", "lines", "reason"),
     [
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
-        ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e])", "the same domain"),
-        ("o: f32[I, E]", "o[i, e] = attend(j: s, v[j, e]) * max(f: sum(n: q[f, n]))", "inside another"),
+        ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if i else 0", "same domain"),
+        ("o: f32[I, E]", "o[i, e] = attend(j: s, v[j, e]) * max(f: sum(n: q[f, n])) if i else 0", "inside another"),
         ("o: f32[I, E]", "o[i, e] = attend(j: s, q[i, 0] * k[j, 0] * v[j, e])", "depends on the row"),
         ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],

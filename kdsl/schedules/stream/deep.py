@@ -26,6 +26,8 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     group, distinct_groups = geometry.group_knob(stream, 1)
     busy = geometry.busy_programs(stream, rows)
     size = f"max({', '.join(dict.fromkeys(('2', *map(type_bytes, elements))))}, 2)"
+    keeps_scores = any(total.value for each in stream.passes for w in each.weights for total in w.sums)
+    widest = "128" if keeps_scores else f"256 if gpu.shared_bytes > 200000 and {rows} == 128 else 128"
     step_bytes = f"({rows} + {columns}) * {depth} * {size}"
     return Variant(
         "deep",
@@ -34,14 +36,14 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         tuple(Scratch(each.target) for each in stream.parts.stores),
         (
             KnobRange(rows, TILES, f"fit({ROWS}, 128)"),
-            KnobRange(columns, TILES, f"fit({COLUMNS}, 256 if gpu.shared_bytes > 200000 and {rows} == 128 else 128)"),
+            KnobRange(columns, TILES, f"fit({COLUMNS}, {widest})"),
             KnobRange(depth, (32, 64, 128, 256), f"128 // {size}"),
             KnobRange("warps", (2, 4, 8), f"8 if {rows} * {columns} > 16384 else 4"),
             KnobRange(
                 "stages", (1, 2, 3, 4, 5), f"max(min(4, gpu.shared_bytes * 7 // 8 // ({step_bytes} * {size} // 2)), 1)"
             ),
             group,
-            *([KnobRange("empty", ("skip", "compute"), "'skip'")] if stream.has_holes else []),
+            *geometry.empty_knob(stream),
             # Programs that run together then share their rows, which each step reads again.
             KnobRange(split, SPLITS, f"min(max(8, 8 * gpu.sms // {busy}), cdiv({COLUMNS}, {columns}))"),
             *last_knobs,

@@ -73,7 +73,7 @@ class Domain:
 def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Prover) -> Domain:
     """`rows` are the indices that vary within a tile. The first runs slowest."""
     solver = _Solver(column, rows, prover)
-    union: Union = [Interval((Bound(column.lo),), (Bound(column.hi),))]
+    union: Union = [Interval(_bounds_in(column.lo, "maximum", rows), _bounds_in(column.hi, "minimum", rows))]
     left_over = []
     for condition in conjuncts(seen):
         if (narrower := _both(union, solver.solve(condition))) is None:
@@ -86,6 +86,14 @@ def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Pro
     intervals = tuple(new or old for new, old in zip(closed, union, strict=True))
     certain = solver.part_of(build.all_of(left_over)) if left_over else None
     return Domain(intervals, tuple(left_over), has_holes, certain and intervals[0] & certain)
+
+
+def _bounds_in(limit: Expr, operator: str, rows: tuple[Index, ...]) -> tuple[Bound, ...]:
+    """A row's `maximum(i - w, 0)` is two bounds. Those that hold for every row come first."""
+    if not isinstance(limit, Op) or limit.op != operator or limit.axes.isdisjoint(rows):
+        return (Bound(limit),)
+    found = (bound for part in limit.args for bound in _bounds_in(part, operator, rows))
+    return tuple(sorted(found, key=lambda bound: not bound.value.axes.isdisjoint(rows)))
 
 
 def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, ...]:

@@ -68,6 +68,11 @@ def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
     return knob, f"config.group == 1 or config.group < 8 * {batch_count(stream)}"
 
 
+def empty_knob(stream: Stream) -> list[KnobRange]:
+    default = "'skip'" if stream.is_sparse_in_blocks else "'compute'"
+    return [KnobRange("empty", ("skip", "compute"), default)] if stream.has_holes else []
+
+
 def loads_knob(copies: dict[Expr, Copy]) -> tuple[list[KnobRange], list[Formula]]:
     """With what makes a setting legal."""
     if not copies:

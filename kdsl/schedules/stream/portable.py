@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.operands import element_of, type_bytes
+from kdsl.schedules.operands import element_of, stored_operand, type_bytes
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Portable, Stream
 from kdsl.schedules.stream.copies import find_copies, streamed_operands
 from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, SPLITS, THREADS, TILES, WIDTH
+from kdsl.schedules.tiling import steps_by_one
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE
 
@@ -31,11 +32,9 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     loads, loads_are_legal = geometry.loads_knob(copies)
     if stream.has_holes and stream.is_sparse_in_blocks:  # a loop that skips does not use the copy engine
         loads = [replace(each, default="'pointers'") for each in loads]
-    knobs = [*_tile_knobs(stream, rows), group, *loads]
+    knobs = [*_tile_knobs(stream, rows), group, *loads, *geometry.empty_knob(stream)]
     sensible = [*_sensible_tiles(stream, rows), distinct_groups]
-    if stream.has_holes:
-        knobs.append(KnobRange("empty", ("skip", "compute"), "'skip'" if stream.is_sparse_in_blocks else "'compute'"))
-        sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads else []
+    sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads and stream.has_holes else []
     scratch = []
     if parts is not None:
         busy = geometry.busy_programs(stream, rows)
@@ -80,6 +79,7 @@ def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
     room = f"(gpu.shared_bytes * 7 // 8 - {rows} * {QUERY_BYTES})"
     most_rows = f"min(128 if {WIDTH} == 256 else 64, 32768 // {WIDTH}, gpu.shared_bytes // (3 * {QUERY_BYTES}))"
     most_columns = f"min(64 if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
+    is_light = f"gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512"
     return [
         KnobRange(rows, TILES, f"fit({ROWS}, {most_rows})"),
         KnobRange(columns, TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
@@ -91,9 +91,15 @@ def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
         KnobRange(
             "registers",
             (128, 168, _NO_LIMIT),
-            f"128 if gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512 else {_NO_LIMIT}",
+            f"128 if {is_light} else {_NO_LIMIT}" if _loads_plain_rows(stream) else str(_NO_LIMIT),
         ),
     ]
+
+
+def _loads_plain_rows(stream: Stream) -> bool:
+    """Keys and values that are worked out, or gathered feature by feature, need registers of their own."""
+    loads = {stored_operand(node): feature for node, feature in streamed_operands(stream, with_rest=False).items()}
+    return all(load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items())
 
 
 def _most_stages(stream: Stream, rows: str) -> Formula:

@@ -11,7 +11,7 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of
 from kdsl.schedules.stream.uses import reduces, wanted_when
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, walk
+from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, loads_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
 
@@ -45,9 +45,12 @@ class Roles:
     features: tuple[Index, ...]  # of the values, and of the outputs
 
 
+def streams_in(equations: Equations) -> list[Reduce]:
+    return [node for node in _reducers(equations) if _is_stream(node)]
+
+
 def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
-    first = next((node for node in _reducers(equations) if _is_stream(node)), None)
-    if first is None:
+    if (first := next(iter(streams_in(equations)), None)) is None:
         return None
     equations = _with_masks_as_predicates(equations, first.indices, rewriter)
     rounded = {node.body for node in _reducers(equations) if node.kind == "sum_of_exp"}
@@ -73,6 +76,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
 
     streamed = [*values, *(sides[1] for sides in map(sides_of, dots) if sides)]
     bounding = frozenset().union(*(bound.reach for index in outer for bound in index.children))
+    bounding |= _owners_of_keys(column)
     used = [index for index in outer if index in bounding or any(index in each.axes for each in streamed)]
     groups = tuple(filter(None, (_group(index, streamed) for index in used if index not in bounding)))
     shared = {group.index: group.batch for group in groups}
@@ -87,6 +91,12 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
         raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
     exact = frozenset(each.body for each in loops if is_exact)
     return Roles(equations, column, seen, loops, dots, exact, batch, rows, groups, features)
+
+
+def _owners_of_keys(column: Index) -> frozenset[Index]:
+    """In `j in cu[b]..cu[b + 1]`, two values of `b` share no keys, so a tile gains nothing by holding both."""
+    starts = (each for each in loads_in(column.lo) if each.tensor.splits is not None)
+    return frozenset(part for each in starts for part in each.subscripts if isinstance(part, Index))
 
 
 def value_of(loop: Reduce) -> Expr | None:
@@ -213,7 +223,9 @@ def _check_writes(equations: Equations, loops: tuple[Reduce, ...]) -> None:
                 isinstance(each, Reduce) and node in walk(each) for each in walk(equation.value)
             )
             if isinstance(node, Load) and node.tensor in written and not is_own:
-                raise Missed(loops[0], f"it both reads and writes '{node.tensor.name}'; write to an output instead")
+                raise Missed(
+                    loops[0], f"it both reads and writes '{node.tensor.name}'; write it in a kernel of its own"
+                )
 
 
 def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, ...]:
@@ -221,7 +233,7 @@ def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, .
     scored = frozenset().union(
         *(weight_of(each).reach | each.predicate.reach | each.indices[0].reach for each in loops)
     )
-    found = [index for each in equations for index in _in_memory_order(each) if index not in scored]
+    found = [index for each in equations for index in in_memory_order(each) if index not in scored]
     features = []
     for loop in loops:
         if (value := value_of(loop)) is not None:
@@ -230,7 +242,7 @@ def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, .
                 raise Missed(loop, "the features of its value also change another score")
             features.append(own[-1])
     for equation in equations:
-        own = [index for index in _in_memory_order(equation) if index not in scored]
+        own = [index for index in in_memory_order(equation) if index not in scored]
         features += own[-1:] if not set(own) & set(features) else []
     return tuple(dict.fromkeys(features))
 
@@ -239,7 +251,7 @@ def _name(index: Index) -> str:
     return index.name
 
 
-def _in_memory_order(equation: Equation) -> list[Index]:
+def in_memory_order(equation: Equation) -> list[Index]:
     mentioned = [node for node in walk(*equation.subscripts) if isinstance(node, Index) and node in equation.indices]
     return [*(index for index in equation.indices if index not in mentioned), *mentioned]
 

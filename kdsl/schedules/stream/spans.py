@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kdsl.schedules.stream.domain import Bound, Domain, Interval, direction
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, INT, TRUE, ZERO, Expr, Index, Op, Reduce, Scalar, substitute
+from kdsl.semantics.expr import FALSE, INT, TRUE, ZERO, Expr, Index, Op, Reduce, Scalar, conjuncts, substitute
 from kdsl.semantics.prover import Prover
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
@@ -61,10 +61,11 @@ class RowTile:
     at_each: Callable[[Expr], Expr]
     prover: Prover
 
-    def extreme(self, node: Expr, greatest: bool) -> Expr:
+    def extreme(self, node: Expr, greatest: bool, among: Expr = TRUE) -> Expr:
+        """Over at least the rows that meet a condition."""
         rise = direction(node, self.indices, self.prover)
         if rise is None:
-            return Reduce("max" if greatest else "min", (self.each,), TRUE, self.at_each(node))
+            return Reduce("max" if greatest else "min", (self.each,), self.at_each(among), self.at_each(node))
         return (
             substitute(node, {self.indices[0]: self.last if (rise > 0) == greatest else self.first}) if rise else node
         )
@@ -120,20 +121,26 @@ def _apart(spans: list[Span]) -> tuple[Span, ...]:
     return tuple(map(Span, starts, ends))
 
 
-def _judged(condition: Expr, column: Index, tile: RowTile, depth: int = 8) -> tuple[Expr, Expr]:
-    """Whether some row may meet the condition at a column, and whether all surely do, from the rows' extremes."""
+def _judged(condition: Expr, column: Index, tile: RowTile, among: Expr = TRUE, depth: int = 8) -> tuple[Expr, Expr]:
+    """Whether some row may meet the condition at a column, and whether all surely do, from the rows' extremes.
+
+    Rows that fail `among` do not count, since a condition around this one rules them out.
+    """
     match condition:
         case _ if condition.axes.isdisjoint(tile.indices):
             return condition, condition
         case Op("and" | "or" as op, (a, b)) if depth:
-            parts = zip(_judged(a, column, tile, depth - 1), _judged(b, column, tile, depth - 1), strict=True)
+            on_rows = (each for each in conjuncts(condition) if op == "and" and column not in each.axes)
+            narrower = build.all_of((among, *on_rows))
+            judged = (_judged(e, column, tile, narrower if column in e.axes else among, depth - 1) for e in (a, b))
+            parts = zip(*judged, strict=True)
             may, surely = (build.op(op, *pair) for pair in parts)
             return may, surely
         case Op(op, (a, b)) if op in _MIRRORED and a.is_integer and b.is_integer:
             if a.axes.isdisjoint(tile.indices):
                 op, a, b = _MIRRORED[op], b, a
             if column not in a.axes and b.axes.isdisjoint(tile.indices):
-                return _compared(op, tile.extreme(a, False), tile.extreme(a, True), b)
+                return _compared(op, tile.extreme(a, False, among), tile.extreme(a, True, among), b)
     return TRUE, FALSE
 
 

@@ -1,0 +1,99 @@
+"""Takes one stream out of a kernel that has more to it, such as a second attention or a projection of the first."""
+
+from dataclasses import dataclass, replace
+
+from kdsl.schedules import reducers
+from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.segments import segments_of
+from kdsl.schedules.stream.roles import in_memory_order, streams_in
+from kdsl.schedules.stream.uses import reduces
+from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Reduce, Tensor, rewrite, walk
+from kdsl.semantics.kernel import Equation, expressions_of
+
+
+@dataclass(frozen=True)
+class Peeled:
+    stream: Equations  # into scratch
+    rest: Equations
+
+
+def peel(equations: Equations, rewriter: Rewriter) -> Peeled | None:
+    streams, alike = set(streams_in(equations)), dict[object, set[Reduce]]()
+    for node in walk(*expressions_of(equations)):
+        if isinstance(node, Reduce):
+            alike.setdefault((node.indices, node.predicate), set()).add(node)
+    innermost = (loops for loops in alike.values() if loops & streams and streams.intersection(walk(*loops)) <= loops)
+    if (loops := next(innermost, None)) is None:
+        return None
+    cutter = _Cutter(loops)
+    for equation in equations:
+        is_always = equation.predicate is TRUE and equation.target.condition is TRUE
+        cutter.visit(equation.value, tuple(in_memory_order(equation)), is_always)
+    if not cutter.cuts or not cutter.are_always_wanted or set(cutter.cuts) == {each.value for each in equations}:
+        return None
+    stores = {}
+    for node, indices in cutter.cuts.items():
+        if (places := _places(indices, rewriter)) is None:
+            return None
+        origin, is_rounded = rewriter.origins.get(node), isinstance(node, Cast)
+        name = rewriter.reserve((origin and origin.let_name) or "attended")
+        element = node.element if isinstance(node, Cast) else Element.fixed("f32")
+        tensor, value = (
+            Tensor(name, element, tuple(places.values()), "scratch"),
+            node.children[0] if is_rounded else node,
+        )
+        domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
+        stores[node] = Equation(tensor, tuple(places), value, domain, TRUE, False, (origin or equations[0]).span)
+    loads = {node: Load(store.target, store.subscripts) for node, store in stores.items()}
+
+    def redirect(old: Expr, new: Expr) -> Expr:
+        rewriter.moved(old, loads.get(old, new))
+        return loads.get(old, new)
+
+    rest = (replace(each, value=rewrite(each.value, redirect)) for each in equations)
+    return Peeled(tuple(stores.values()), tuple(rest))
+
+
+class _Cutter:
+    """Finds the largest values that need no reducers but the stream's own, each with its indices."""
+
+    def __init__(self, loops: set[Reduce]) -> None:
+        self._loops, self._own = loops, set(walk(*loops))
+        self._reach = frozenset[Index]().union(*(each.reach for each in loops))
+        self._seen: set[tuple[Expr, bool]] = set()
+        self.cuts: dict[Expr, tuple[Index, ...]] = {}
+        self.are_always_wanted = True  # or else they could read what the spec never does
+
+    def visit(self, node: Expr, indices: tuple[Index, ...], is_always: bool) -> None:
+        if (node, is_always) in self._seen or isinstance(node, Index):
+            return
+        self._seen.add((node, is_always))
+        inside = {part for part in walk(node) if isinstance(part, Reduce)}
+        if self._loops.isdisjoint(inside):
+            return
+        if inside <= self._own and node.reach <= self._reach and node.types == F32:
+            self.cuts.setdefault(node, tuple(dict.fromkeys(index for index in indices if index in node.reach)))
+            self.are_always_wanted &= is_always
+            return
+        indices += node.indices if isinstance(node, Reduce) else ()
+        batches = {each.batch for each in map(segments_of, indices) if each is not None}
+        for child, guards in guarded_children(node):
+            limits = (guard for guard in guards if not reduces(guard))
+            self.visit(child, indices, is_always and all(each.axes and each.axes <= batches for each in limits))
+
+
+def _places(indices: tuple[Index, ...], rewriter: Rewriter) -> dict[Expr, Expr] | None:
+    """A buffer's subscripts, each with its dimension. None if no buffer has a place for each point."""
+    ragged = {index: segments_of(index) for index in indices if not index.is_rectangular}
+    if None in ragged.values():
+        return None
+    places: dict[Expr, Expr] = {}
+    for index in indices:
+        if (segments := ragged.get(index)) is not None:
+            places[index] = segments.total
+        elif not any(each is not None and each.batch is index for each in ragged.values()):
+            places[build.op("-", index, index.lo)] = reducers.points_in(index, rewriter.prover)
+    return places
