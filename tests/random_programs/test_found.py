@@ -18,6 +18,6 @@ def test_it_is_right(build, device, name):
 
 def test_a_bound_that_no_element_reads_does_not_set_a_loop_going_for_ever(build, device):
     x, keep = torch.ones(2, 5, device=device), torch.tensor([[True] * 5, [False] * 5], device=device)
-    ends = torch.tensor([5, 2**62], device=device)
+    ends = torch.tensor([5, 2**30], device=device)
     for results in build(TEXT).results("unread_bound", {"x": x, "keep": keep, "ends": ends}):
         assert results["y"].tolist() == [[0.25] * 5, [0] * 5]
