@@ -43,7 +43,7 @@ class Attention(Writer):
         if self.form == "decode":
             self.rows, self.place, self.count = self.batch, "0", "1"
         elif self.form == "ragged":
-            self.first, end = (self._offset("cu", self._length("N"), at) for at in ("b", "b + 1"))
+            self.first, end = (self._offset("cu", self._length(self.maybe_empty("N")), at) for at in ("b", "b + 1"))
             self.count = f"({end} - {self.first})"
             if self.chance(35):
                 self.domain.append(f"i < {self.count}")
@@ -52,7 +52,7 @@ class Attention(Writer):
                 self.domain.append(f"t in {self.first}..{end}")
                 self.rows, self.place = [("N", "t")], f"(t - {self.first})"
         else:
-            self.rows, self.place, self.count = [*self.batch, (self._length("I"), "i")], "i", "I"
+            self.rows, self.place, self.count = [*self.batch, (self._length(self.maybe_empty("I")), "i")], "i", "I"
             if self.form == "padded":
                 self.count = self.tensor("rows", "i32", *self.batch, promise="in 0..I + 1")
             self.domain.append(self.index("i", "I") if self.count == "I" else f"i < {self.count}")
@@ -85,7 +85,7 @@ class Attention(Writer):
         if form == "own" and self.form == "ragged":
             self._packed_keys("cu", "N")
         elif form == "ragged":
-            self._packed_keys("cu_k", self._length("L"))
+            self._packed_keys("cu_k", self._length(self.maybe_empty("L")))
         elif form in ("paged", "pages"):
             self.size("S", 16, 1, 4, 7, 32, *(64, 128) * self.large), self.size("P", 5, 1, 9)
             self.size("W", *(max(1, keys // self.values["S"]) for keys in (40, 20, 70, *(300, 400) * self.large)))
@@ -98,6 +98,8 @@ class Attention(Writer):
             if form == "pages":
                 self.column, self.streamed = "(w * S + u)", f"{self.index('w', 'W')}, {self.index('u', 'S')}"
         else:
+            if form != "ring":
+                self.maybe_empty("J")
             self.most = self.last = "I" if form == "own" else self._length("J")
             self.keys = [*self.batch, (self.most, "j")]
             if form == "lengths":

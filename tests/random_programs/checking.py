@@ -21,7 +21,7 @@ from kdsl.schedules import plan_kernel
 from kdsl.tuning.results import describe_failure
 from tests.building import build_text
 from tests.random_programs import configurations
-from tests.random_programs.inputs import arguments_of
+from tests.random_programs.inputs import StridedTrial
 from tests.schedules.exercising import watched, wide
 
 _MOST_CONFIGURATIONS = 2
@@ -51,12 +51,10 @@ def check(program, device):
 
 def _fault(program, device, folder, outcome):
     built, rng = build_text(program.text, folder), random.Random(program.seed)
-    kernel = built.program.kernel("random")
-    outcome.schedule = plan_kernel(kernel).schedule
-    arguments = arguments_of(program, kernel, "cuda" if device == "cuda" else "cpu")
+    outcome.schedule = plan_kernel(built.program.kernel("random")).schedule
     described = _described(device, rng)
     with mock.patch.object(gpu, "describe", lambda _: described), wide(program.wide), watched(device):
-        trial = built.trial("random", arguments)
+        trial = StridedTrial(program, built, "cuda" if device == "cuda" else "cpu")
         if device == "cpu":
             return _interpreted(trial, rng, outcome)
         outcome.configs.append(config := configurations.to_compile(trial, rng))

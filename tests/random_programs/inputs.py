@@ -10,6 +10,8 @@ from kdsl.reference.binding import bind
 from kdsl.semantics import Case
 from kdsl.semantics.accesses import _SOME_GUARD, reads_of
 from kdsl.semantics.expr import ZERO, Index
+from kdsl.tuning.packages import built_kernel
+from kdsl.tuning.trial import Trial
 
 _JUNK = 0xFF  # in every byte, a NaN of each float type, and -1
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -17,11 +19,23 @@ _MOST_POINTS = 2**24
 _LONGEST_RANGE = 128  # a guess, for one that is loaded
 
 
-def arguments_of(program, kernel, device):
+class StridedTrial(Trial):
+    """Its outputs are laid out as the program says, too."""
+
+    def __init__(self, program, built, device):
+        kernel, self._layouts = built.program.kernel("random"), program.layouts
+        super().__init__(kernel, built_kernel(built.folder, "random"), _arguments(program, kernel, device))
+        self.binding = self._binding_with_outputs
+
+    def poisoned_outputs(self):
+        return {name: _laid_out(each, self._layouts.get(name)) for name, each in super().poisoned_outputs().items()}
+
+
+def _arguments(program, kernel, device):
     case = Case("random", program.values, frozenset(program.given))
     arguments = reference.make_inputs(kernel, case, seed=program.seed)
     present = [tensor for tensor in kernel.inputs if arguments[tensor.name] is not None]
-    layouts = {tensor.name: program.layouts.get(tensor.name, "contiguous") for tensor in present}
+    layouts = {tensor.name: program.layouts.get(tensor.name) for tensor in present}
     for tensor in present:
         # Otherwise its elements would overlap, or its promise be broken.
         if layouts[tensor.name] == "broadcast" and tensor.role == "input" and tensor.splits is None:
@@ -31,14 +45,20 @@ def arguments_of(program, kernel, device):
     for tensor in present:
         value, layout = arguments[tensor.name], layouts[tensor.name]
         if 0 in value.stride():
-            arguments[tensor.name] = _repeated(value.to(device))
+            arguments[tensor.name] = _unfolded(_repeated(value.to(device)), tensor)
             continue
         if tensor in read and tensor.role == "input" and value.dtype != torch.bool:
-            junk = torch.nan if value.is_floating_point() else torch.iinfo(value.dtype).max // 3
+            junk = torch.nan if value.is_floating_point() else min(torch.iinfo(value.dtype).max, 2**30)
             bits = torch.tensor([junk]).to(value.dtype).view(_BITS[value.element_size()])
             value = value.view(bits.dtype).where(read[tensor].view(value.shape), bits[0]).view(value.dtype)
-        arguments[tensor.name] = _laid_out(value.to(device), layout)
+        arguments[tensor.name] = _laid_out(_unfolded(value.to(device), tensor), layout)
     return arguments
+
+
+def _unfolded(value, tensor):
+    """With two leading dimensions where the spec takes any number."""
+    factor = next((each for each in (2, 3) if tensor.folded and len(value) % each == 0), None)
+    return value if factor is None else value.unflatten(0, (factor, len(value) // factor))
 
 
 def _repeated(tensor):
@@ -66,7 +86,7 @@ def _elements_read(binding, tensor):
 
 
 def _laid_out(tensor, layout):
-    if layout in ("contiguous", "broadcast") or not tensor.dim() or not tensor.numel():
+    if layout in (None, "broadcast") or not tensor.dim() or not tensor.numel():
         return tensor
     order = list(range(tensor.dim()))  # in memory, slowest first
     if layout == "reversed":

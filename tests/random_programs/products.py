@@ -16,6 +16,7 @@ class Product(Writer):
         self.element = self.pick(lambda: self.type("T", "half"), "f16", "bf16", *floats)
         self.shuffle = 0 if self.is_plain else 40
         self.domain, self.condition, self.count = [], "", 0
+        self.maybe_empty("M"), self.maybe_empty("N"), self.maybe_empty("K")
         self._rows()
         self._columns()
         self._sum()

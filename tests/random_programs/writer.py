@@ -53,6 +53,12 @@ class Writer:
             self.values[name] = self.pick(*choices)
         return name
 
+    def maybe_empty(self, name):
+        """Call it before the size has its value."""
+        if name not in self.values and self.chance(3):
+            self.values[name] = 0
+        return name
+
     def type(self, name, choices):
         self.types.setdefault(name, choices)
         members = [each for part in self.types[name].split(" | ") for each in _CLASSES.get(part, (part,))]
