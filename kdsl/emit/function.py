@@ -173,7 +173,7 @@ class _FunctionWriter:
             start, end, step = self._share_of(index, start, end)
         self._accumulators.append(Accumulators(loop.reducers, self.values, self.scopes))
         with self.scopes.loop(is_last_pass) as scope:
-            variable = self.scopes.name(f"{index.name}_start")
+            variable = self.scopes.loop_variable(index)
             self._bind_tile(index, Text(variable), bounds)
             self._block(loop.body)
         pipelined = "stages" in self.launch.knobs and not loop.body.loops

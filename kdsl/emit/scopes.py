@@ -40,6 +40,7 @@ class Scopes:
         self._namer = namer
         self._open = [Scope()]
         self._loop_names: list[str] = []
+        self._outer_variables: dict[str, Index] = {}
 
     @property
     def current(self) -> Scope:
@@ -57,6 +58,15 @@ class Scopes:
         name = self._namer.claim(wanted, reusing=True)
         if (scope or self.current) is not self._open[0]:
             self._loop_names.append(name)
+        return name
+
+    def loop_variable(self, index: Index) -> str:
+        """An outer loop's outlives it in Triton, so a later inner loop would carry it, perhaps with another type."""
+        name = self.name(wanted := f"{index.name}_start")
+        if len(self._open) == 2:
+            self._outer_variables[name] = index
+        while self._outer_variables.get(name, index) is not index:
+            name = self.name(wanted)
         return name
 
     @contextmanager

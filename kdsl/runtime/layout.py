@@ -46,7 +46,8 @@ class Layout:
         for place in range(1, len(pairs) + 2):
             stride = _fold(pairs[: len(pairs) + 1 - place])
             facts[f"folded{place}"] = stride if isinstance(stride, int) else -1
-        return facts | {f"stride{place}": step if n > 1 else 0 for place, (n, step) in enumerate(pairs[::-1], 1)}
+        passed = (step if n > 1 and self.count else 0 for n, step in reversed(pairs))  # as a kernel gets them
+        return facts | {f"stride{place}": step for place, step in enumerate(passed, 1)}
 
     def filled(self, values: torch.Tensor) -> torch.Tensor:
         """A new tensor that is laid out this way. Along a dimension of stride 0 it holds the first value."""

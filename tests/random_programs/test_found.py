@@ -5,8 +5,9 @@ import re
 import pytest
 import torch
 
-from tests.building import ROOT
-from tests.schedules.exercising import exercise
+from kdsl.runtime import configs
+from tests.building import H100, ROOT, stock
+from tests.schedules.exercising import exercise, wide
 
 TEXT = (ROOT / "tests/random_programs/found.kspec").read_text(encoding="utf-8")
 
@@ -21,3 +22,16 @@ def test_a_bound_that_no_element_reads_does_not_set_a_loop_going_for_ever(build,
     ends = torch.tensor([5, 2**30], device=device)
     for results in build(TEXT).results("unread_bound", {"x": x, "keep": keep, "ends": ends}):
         assert results["y"].tolist() == [[0.25] * 5, [0] * 5]
+
+
+def test_an_inner_loop_of_64_bits_compiles_after_an_outer_one_of_32(build):
+    with wide():
+        assert build(TEXT).compile("wide_start", {"x": torch.ones(3, 1), "first": torch.zeros(3, dtype=torch.int64)})
+
+
+@pytest.mark.parametrize("keys", [0, 16])
+def test_the_hopper_variant_is_not_offered_empty_keys_whose_strides_it_would_not_get(keys):
+    q, k = (torch.ones(1, 1, length, 64, dtype=torch.float16) for length in (16, keys))
+    trial = stock().trial("attention", {"q": q, "k": k, "v": k})
+    hopper = configs.variant_of({"variant": "hopper"}, trial.built.variants)
+    assert configs.applies(hopper, trial.binding.known | H100) == (keys > 0)
