@@ -175,8 +175,9 @@ def _fits(launches: tuple[Launch, ...]) -> Formula:
     return f"{largest([_ELEMENTS, *(each for launch in merges for each in _held(launch))])} <= {_LARGEST_TILE}"
 
 
-def _held(launch: Launch) -> list[Formula]:
-    spans = ([index for index in footprint if index in launch.stage.held] for footprint in launch.tiling.footprints)
+def _held(launch: Launch, with_parts: bool = True) -> list[Formula]:
+    held = {index for index in launch.stage.held if with_parts or not is_part(index)}
+    spans = ([index for index in footprint if index in held] for footprint in launch.tiling.footprints)
     return [times(launch.tiles[index] for index in span) for span in spans]
 
 
@@ -228,7 +229,9 @@ def _preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     stage, contiguous = launches[0].stage, launches[0].tiling.contiguous
     long: list[Index] = [index for index in stage.indices if isinstance(index, Strided)]
     if name != "split":
-        fits = f"{largest(each for launch in launches for each in _held(launch))} <= {_LONGEST_HELD_ROW}"
+        # No knob is set yet, so the parts of a split sum cannot count.
+        rows_held = (each for launch in launches for each in _held(launch, with_parts=False))
+        fits = f"{largest(rows_held)} <= {_LONGEST_HELD_ROW}"
         # Where programs can divide up the columns, a short one is not worth a merge.
         has_choice = name == "columns" and has_rival and _rows(stage)
         return f"{fits} and {times(f'({extent(i)})' for i in long)} > {_SHORT_COLUMN}" if has_choice else fits

@@ -5,27 +5,18 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
-from kdsl.schedules.chaining import chained
-from kdsl.schedules.contract import contract_variants, has_product_as_result
-from kdsl.schedules.contract.copies import scratch_facts
-from kdsl.schedules.formulas import operand, times
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Formula, Missed, Plan, Scratch, Variant
-from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.plan import Missed, Plan, Variant
+from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.segments import cover_tails
-from kdsl.schedules.stream import stream_variants
-from kdsl.schedules.stream.peeling import peel
+from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, unserved, without_fast_sums
 from kdsl.schedules.unrolling import unrolled
 from kdsl.schedules.variants import arrangements, fallback_arrangement
-from kdsl.semantics.expr import ZERO, Expr, Op, Reduce, walk
-from kdsl.semantics.kernel import Kernel, expressions_of
-from kdsl.semantics.names import python_name
-
-_MOST_PEELS = 3
-_Found = tuple[list[tuple[str, Variant]], Missed | None]
+from kdsl.semantics.expr import Expr
+from kdsl.semantics.kernel import Kernel
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
@@ -38,12 +29,12 @@ def plan_kernel(kernel: Kernel) -> Plan:
     equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
     equations = simplify.divide_exactly_before_rounding(equations, rewriter)
     equations, whole = cover_tails(equations, rewriter)
-    fast, missed = _fast_variants(equations, rewriter)
-    equations = _without_fast_sums(equations, rewriter)
+    fast, missed = fast_variants(equations, rewriter)
+    equations = without_fast_sums(equations, rewriter)
     if fast:
         variants = [replace(each, scratch=totals + each.scratch) for _, each in fast]
-        if (unserved := _unserved(variants)) is not None:
-            variants.append(replace(make_variant(fallback_arrangement(equations, rewriter), totals), applies=unserved))
+        if (left := unserved(variants)) is not None:
+            variants.append(replace(make_variant(fallback_arrangement(equations, rewriter), totals), applies=left))
     else:
         equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
         variants = [make_variant(each, totals) for each in arrangements(equations, rewriter)]
@@ -66,90 +57,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
 
 
 def _to_primitives(node: Expr, rewriter: Rewriter) -> Expr:
-    return node if _is_fast_sum(node) else reducers.to_primitives(node, rewriter.prover)
-
-
-def _is_fast_sum(node: Expr) -> bool:
-    return isinstance(node, Reduce) and node.kind == "fast_sum"
-
-
-def _without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
-    """Only the contract schedule has a use for them."""
-    found = set(filter(_is_fast_sum, walk(*expressions_of(equations))))
-    if not found:
-        return equations
-    return rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover), only=found)
-
-
-def _fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
-    """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
-    # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
-    schedules = {
-        "stream": lambda: stream_variants(_without_fast_sums(equations, rewriter), rewriter),
-        "contract": lambda: contract_variants(equations, rewriter),
-    }
-    found: list[tuple[str, Variant]] = []
-    missed = None
-    for name, schedule in reversed(schedules.items()) if has_product_as_result(equations) else schedules.items():
-        try:
-            found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
-        except Missed as reason:
-            missed = missed or reason
-        if _unserved([variant for _, variant in found]) is None:
-            break
-    if peels and (not found or _has_slow_product(found[0][1])) and (staged := _in_stages(equations, rewriter, peels)):
-        return [*(("stream", variant) for variant in staged), *found], None
-    return found, None if found else missed
-
-
-def _has_slow_product(variant: Variant) -> bool:
-    general = (launch.stage for launch in variant.launches if launch.body is None)
-    return any(reducers.is_matrix_product(reducer) for stage in general for reducer in stage.reducers)
-
-
-def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:
-    """A launch leaves one stream's results in scratch, and the rest is planned as a kernel of its own."""
-    if (peeled := peel(_without_fast_sums(equations, rewriter), rewriter)) is None:
-        return []
-    try:
-        streams = _for_positive_divisors(stream_variants(peeled.stream, rewriter), peeled.stream, rewriter)
-    except Missed:
-        return []
-    if not streams:
-        return []
-    for each in streams[0].scratch:
-        rewriter.reserve(each.tensor.name)
-    fast, missed = _fast_variants(peeled.rest, rewriter, peels - 1)
-    if missed is not None:
-        return []
-    later = [variant for _, variant in fast] or [make_variant(each, ()) for each in arrangements(peeled.rest, rewriter)]
-    results = tuple(Scratch(each.target) for each in peeled.stream)
-    facts = {name: fact for each in results for name, fact in scratch_facts(each.tensor).items()}
-    facts |= {f"span.{python_name(e.tensor.name)}": times(map(operand, e.tensor.shape)) for e in results}
-    later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
-    return [chained(streams[0], each, _MOST_PEELS - peels + 1) for each in later]
-
-
-def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:
-    """Blocks, groups and pages are taken to start at multiples of their size, and a negative divisor's do not."""
-    conditions = []
-    for node in walk(*expressions_of(equations)) if variants else ():
-        if isinstance(node, Op) and node.op in ("//", "%") and node.is_integer and node.axes:
-            divisor = node.args[1]
-            if divisor.is_static and not rewriter.prover.nonnegative(divisor):
-                if rewriter.prover.less(divisor, ZERO):
-                    raise Missed(node, "it divides an index by a negative number")
-                conditions.append(f"{operand(divisor)} >= 0")
-    if not conditions:
-        return variants
-    positive = " and ".join(dict.fromkeys(conditions))
-    return [replace(each, applies=f"{positive} and ({each.applies})") for each in variants]
-
-
-def _unserved(variants: list[Variant]) -> Formula | None:
-    """When a call is left to the general schedule, if ever."""
-    conditions = dict.fromkeys(variant.applies for variant in variants if not variant.needs_table)
-    return None if "True" in conditions else " and ".join(f"not ({each})" for each in conditions)
+    return node if is_fast_sum(node) else reducers.to_primitives(node, rewriter.prover)
 
 
 def _missed_fast_paths(
@@ -159,6 +67,9 @@ def _missed_fast_paths(
         origin = rewriter.origins.get(missed.node)
         message = f"'{kernel.name}' runs on the general schedule, which is slow for a matrix product"
         yield warning(message, origin.span if origin else kernel.span, missed.reason)
+    elif (slow := slow_product(variants[0])) is not None and any(each.body for each in variants[0].launches):
+        origin, hint = rewriter.origins.get(slow), "work it out in a kernel of its own"
+        yield warning(f"a product in '{kernel.name}' misses the tensor cores", (origin or kernel).span, hint)
     if variants[0].name == "snapshot":
         message = f"'{kernel.name}' copies its inout on every call, since its slices cannot be held in registers"
         written = next(each for each in kernel.equations if each.target.role == "inout")

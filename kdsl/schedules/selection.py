@@ -1,0 +1,112 @@
+"""Which fast schedule takes a kernel, whole or in stages."""
+
+from dataclasses import replace
+
+from kdsl.schedules import reducers
+from kdsl.schedules.chaining import chained
+from kdsl.schedules.contract import contract_variants, has_product_as_result
+from kdsl.schedules.contract.copies import scratch_facts
+from kdsl.schedules.formulas import operand, times
+from kdsl.schedules.knobs import make_variant
+from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
+from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.stream import stream_variants
+from kdsl.schedules.stream.peeling import peel
+from kdsl.schedules.stream.roles import streams_in
+from kdsl.schedules.variants import arrangements
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, walk
+from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.names import python_name
+
+_MOST_PEELS = 3
+_Found = tuple[list[tuple[str, Variant]], Missed | None]
+
+
+def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
+    """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
+    # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
+    schedules = {
+        "stream": lambda: stream_variants(without_fast_sums(equations, rewriter), rewriter),
+        "contract": lambda: contract_variants(equations, rewriter),
+    }
+    found: list[tuple[str, Variant]] = []
+    missed = None
+    for name, schedule in reversed(schedules.items()) if has_product_as_result(equations) else schedules.items():
+        try:
+            found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
+        except Missed as reason:
+            missed = missed or reason
+        if unserved([variant for _, variant in found]) is None:
+            break
+    # Under a mask, the contract schedule would keep every score in scratch.
+    keeps_scores = found and found[0][0] == "contract" and any(map(_is_masked, streams_in(equations)))
+    is_poor = not found or keeps_scores or slow_product(found[0][1])
+    if peels and is_poor and (staged := _in_stages(equations, rewriter, peels)):
+        return [*(("stream", variant) for variant in staged), *found], None
+    return found, None if found else missed
+
+
+def _is_masked(reducer: Reduce) -> bool:
+    return reducer.predicate is not TRUE or not all(index.is_rectangular for index in reducer.indices)
+
+
+def slow_product(variant: Variant) -> Reduce | None:
+    general = (reducer for launch in variant.launches if launch.body is None for reducer in launch.stage.reducers)
+    return next(filter(reducers.is_matrix_product, general), None)
+
+
+def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:
+    """A launch leaves one stream's results in scratch, and the rest is planned as a kernel of its own."""
+    if (peeled := peel(without_fast_sums(equations, rewriter), rewriter)) is None:
+        return []
+    try:
+        streams = _for_positive_divisors(stream_variants(peeled.stream, rewriter), peeled.stream, rewriter)
+    except Missed:
+        return []
+    if not streams:
+        return []
+    for each in streams[0].scratch:
+        rewriter.reserve(each.tensor.name)
+    fast, missed = fast_variants(peeled.rest, rewriter, peels - 1)
+    if missed is not None:
+        return []
+    later = [variant for _, variant in fast] or [make_variant(each, ()) for each in arrangements(peeled.rest, rewriter)]
+    results = tuple(Scratch(each.target) for each in peeled.stream)
+    facts = {name: fact for each in results for name, fact in scratch_facts(each.tensor).items()}
+    facts |= {f"span.{python_name(e.tensor.name)}": times(map(operand, e.tensor.shape)) for e in results}
+    later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
+    return [chained(streams[0], each, _MOST_PEELS - peels + 1) for each in later]
+
+
+def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    """Blocks, groups and pages are taken to start at multiples of their size, and a negative divisor's do not."""
+    conditions = []
+    for node in walk(*expressions_of(equations)) if variants else ():
+        if isinstance(node, Op) and node.op in ("//", "%") and node.is_integer and node.axes:
+            divisor = node.args[1]
+            if divisor.is_static and not rewriter.prover.nonnegative(divisor):
+                if rewriter.prover.less(divisor, ZERO):
+                    raise Missed(node, "it divides an index by a negative number")
+                conditions.append(f"{operand(divisor)} >= 0")
+    if not conditions:
+        return variants
+    positive = " and ".join(dict.fromkeys(conditions))
+    return [replace(each, applies=f"{positive} and ({each.applies})") for each in variants]
+
+
+def unserved(variants: list[Variant]) -> Formula | None:
+    """When a call is left to the general schedule, if ever."""
+    conditions = dict.fromkeys(variant.applies for variant in variants if not variant.needs_table)
+    return None if "True" in conditions else " and ".join(f"not ({each})" for each in conditions)
+
+
+def is_fast_sum(node: Expr) -> bool:
+    return isinstance(node, Reduce) and node.kind == "fast_sum"
+
+
+def without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Only the contract schedule has a use for them."""
+    found = set(filter(is_fast_sum, walk(*expressions_of(equations))))
+    if not found:
+        return equations
+    return rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover), only=found)
