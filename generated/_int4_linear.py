@@ -43,7 +43,8 @@ def int4_linear_product(
     GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     BLOCK_K_WORD: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
     BLOCK_K_RUN_2: tl.constexpr, X_FLIPPED: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, HAS_ZERO: tl.constexpr,
-    F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr, PERSISTENT: tl.constexpr,
+    F32: tl.constexpr, WAIT: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     x_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -82,7 +83,7 @@ def int4_linear_product(
                 scale_ptrs = scale_ptr + k_run_2 * scale_stride_0 + n * scale_stride_1
                 scales = kp.spread(tl.load(scale_ptrs, n_mask & k_run_2_mask, other=0.0), BLOCK_K)
                 w_2 = tl.where(k_mask, kp.times(codes, scales, NATIVE), tl.zeros((), T))
-                acc = kp.multiply(x, w_2, acc, SWAP, F32, False)
+                acc = kp.multiply(x, w_2, acc, SWAP, F32, False, WAIT)
         total_tile = kp.upright(acc, SWAP)
 
         if SPLIT > 1:
@@ -139,7 +140,7 @@ def int4_linear_product_merge(
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="2539e6adcf00",
+    code="db37374e6c13",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -253,8 +254,10 @@ KERNEL = runtime.Kernel(
                         "Z", "Z",
                         "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(2 * config.warps * gpu.warp_size // (tile.n), tile.k // 16))",
                         "launch.tma and (folded2.x == 1)", "dtype(T)", "gpu.capability >= 80",
-                        "given.zero", "'tf32x3' if gpu.capability else 'ieee'", "config.stages",
-                        "launch.resident > 0 and split.k == 1", "config.pieces", "launch.resident > 0",
+                        "given.zero", "'tf32x3' if gpu.capability else 'ieee'",
+                        "gpu.reuses_registers and ((True) if launch.swap else (False))",
+                        "config.stages", "launch.resident > 0 and split.k == 1", "config.pieces",
+                        "launch.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("x", "launch.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(tile.k if (folded2.x == 1) else tile.m)", "(tile.m if (folded2.x == 1) else tile.k)"), "0"),
@@ -281,8 +284,9 @@ KERNEL = runtime.Kernel(
                         "Z", "Z",
                         "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(2 * config.warps * gpu.warp_size // ((tile.n // 2)), tile.k // 16))",
                         "launch.tma and (folded2.x == 1)", "dtype(T)", "gpu.capability >= 80",
-                        "given.zero", "'tf32x3' if gpu.capability else 'ieee'", "launch.tail_stages",
-                        "0 > 0 and split.k == 1", "1", "0 > 0",
+                        "given.zero", "'tf32x3' if gpu.capability else 'ieee'",
+                        "gpu.reuses_registers and ((True) if launch.swap else (False))",
+                        "launch.tail_stages", "0 > 0 and split.k == 1", "1", "0 > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("x", "launch.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(tile.k if (folded2.x == 1) else tile.m)", "(tile.m if (folded2.x == 1) else tile.k)"), "0"),

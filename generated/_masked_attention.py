@@ -364,7 +364,7 @@ KERNEL = runtime.Kernel(
                 "tile.i * max(stream.width, tile.j) <= 65536",
                 "tile.j >= 16",
                 "config.warps * gpu.warp_size <= 1024",
-                "config.registers == 255 or gpu.capability > 0",
+                "config.registers == 255 or (gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536)",
                 "gpu.overlaps or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
             ),

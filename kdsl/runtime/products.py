@@ -116,18 +116,28 @@ def starting_at(start: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SWA
 
 @triton.jit
 def multiply(
-    a: tl.tensor, b: tl.tensor, total: tl.tensor, SWAP: tl.constexpr, PRECISION: tl.constexpr, FAST: tl.constexpr
+    a: tl.tensor,
+    b: tl.tensor,
+    total: tl.tensor,
+    SWAP: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FAST: tl.constexpr,
+    WAIT: tl.constexpr = False,
 ) -> tl.tensor:
+    """With `WAIT`, it does not run on into the loop's next step."""
     if SWAP:
         a, b = b, a
     if a.dtype == tl.int8 and b.dtype == tl.int8 and total.dtype == tl.float32:  # only under some options
-        return total + kl.dot(a, b.T, None, PRECISION).to(tl.float32)
+        total += kl.dot(a, b.T, None, PRECISION).to(tl.float32)
     elif a.dtype.is_fp8() and b.dtype.is_fp8() and not FAST:
-        return tl.dot(a, b.T, total, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
+        total = tl.dot(a, b.T, total, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
     elif a.dtype.is_fp8() and b.dtype.is_fp8():
-        return tl.dot(a, b.T, total)
+        total = tl.dot(a, b.T, total)
     else:
-        return kl.dot(a, b.T, total, PRECISION)
+        total = kl.dot(a, b.T, total, PRECISION)
+    if WAIT and a.shape[0] >= 64:  # it changes nothing, but any use of the sum makes the dot finish first
+        total = tl.inline_asm_elementwise("// $0", "=r,0", [total], total.dtype, is_pure=True, pack=1)
+    return total
 
 
 @triton.jit

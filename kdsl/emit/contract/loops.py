@@ -5,6 +5,7 @@ from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.factors import FactorWriter
 from kdsl.emit.operands import Operands
 from kdsl.emit.operators import both
+from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.model import Axis, Blocks, Dot, Sweep
 from kdsl.schedules.formulas import formula
 from kdsl.semantics import build, printing
@@ -166,7 +167,9 @@ class Loops:
             if self._values.is_compile_time(dot.fast)
             else context.constant("FAST", formula(dot.fast))
         )
-        update = call("kp.multiply", left, right, total, self._swap, precision, fast)
+        first = footprint.is_first_in_registers(dot, self._body)
+        waits = [] if first == "False" else [context.constant("WAIT", f"gpu.reuses_registers and ({first})")]
+        update = call("kp.multiply", left, right, total, self._swap, precision, fast, *waits)
         context.scopes.current.add(steps.Assign(total.text, update.text))
 
     def _finish(self, dot: Dot, total: Text) -> dict[Reduce, Text]:

@@ -21,6 +21,7 @@ current_index: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cu
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _index: 0)
 
 _TILE = 2048
+_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _loaded: dict[tuple[Any, ...], Any] = {}
 
 
@@ -48,6 +49,8 @@ class Device:
             "gpu.sms": self.multiprocessors,
             "gpu.warp_size": self.warp_size,
             "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
+            # There a loop may overwrite a factor's registers while a dot still reads them (Triton issue 9433).
+            "gpu.reuses_registers": capability == 90 and _TRITON < (3, 9),
             "gpu.overlaps": self.architecture.overlaps,
             "gpu.tma": self.architecture.tma,
             "gpu.shared_bytes": self.shared_bytes,

@@ -183,3 +183,16 @@ def _staged_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
     if size.isdigit() and int(size) <= 2 and direct == f"{size} == {size}":
         return "0"
     return f"(64 if {size} > 2 else 0 if {direct} else 8 * {size})"
+
+
+def is_first_in_registers(dot: Dot, body: Contraction) -> Formula:
+    """Whether the factor that goes first reaches the dot from registers, having been worked out or widened."""
+
+    def in_registers(own: Factor, other: Factor) -> Formula:
+        if not is_as_loaded(own.value) or own.kept is not TRUE:
+            return "True"
+        size, other_size = (type_bytes(element_in_dot(each.value)) for each in (own, other))
+        return "False" if size == other_size else f"{size} < {other_size}"
+
+    left, right = in_registers(dot.left, dot.right), in_registers(dot.right, dot.left)
+    return left if left == right else f"({right}) if {body.settings.swap} else ({left})"

@@ -57,7 +57,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
             f"{rows} * max({WIDTH}, {columns}) <= 65536",
             f"{columns} >= {_fewest_columns(stream)}",
             f"{THREADS} <= 1024",
-            f"config.registers == {_NO_LIMIT} or gpu.capability > 0",
+            f"config.registers == {_NO_LIMIT} or (gpu.capability > 0 and config.registers * {THREADS} <= 65536)",
             OVERLAP_IS_LEGAL,
             *loads_are_legal,
         ),

@@ -1,0 +1,50 @@
+"""A factor that reaches Hopper's dot from registers keeps them until the dot has read them."""
+
+import pytest
+import torch
+
+from kdsl.runtime import configs
+from kdsl.runtime.internals.compiler import compile_request, nvidia_target
+from kdsl.runtime.launches import plan_launches
+from tests.building import H100
+from tests.contract.registers import early_writes
+
+TEXT = """
+kernel unpacked(x: bf16[M, K], w: u8[N, K / 2], s: bf16[K / 128, N]) -> (y: f32[M, N]):
+    y[m, n] = sum(k: x[m, k] * bf16(((w[n, k // 2] >> 4 * (k % 2) & 15) - 8) * s[k // 128, n]))
+kernel widened(x: bf16[M, K], w: u8[N, K], s: bf16[K / 128, N]) -> (y: f32[M, N]):
+    y[m, n] = sum(k: x[m, k] * w[n, k])
+"""
+
+
+def trial_of(build, name, device):
+    generator, depth = torch.Generator().manual_seed(0), 2048
+    x = torch.randint(-3, 4, (512, depth), generator=generator).bfloat16()
+    w = torch.randint(256, (1024, depth // 2 if name == "unpacked" else depth), generator=generator, dtype=torch.uint8)
+    inputs = {"x": x, "w": w, "s": torch.ones(depth // 128, 1024, dtype=torch.bfloat16)}
+    return build(TEXT).trial(name, {key: each.to(device) for key, each in inputs.items()})
+
+
+def swapped(trial, values, rows):
+    knobs = {"tile.m": rows, "tile.n": 128, "tile.k": 64, "split.k": 1, "swap": "yes", "warps": rows // 32}
+    return configs.with_defaults(trial.built.variants[0], knobs | {"tail": "whole"}, values)
+
+
+@pytest.mark.parametrize("name", ["unpacked", "widened"])
+def test_no_register_is_written_early(build, name):
+    trial = trial_of(build, name, "cpu")
+    values = trial.binding.known | H100
+    program = plan_launches(
+        trial.built.signature, trial.binding, trial.built.variants[0], swapped(trial, values, 128), values
+    )
+    assert early_writes(compile_request(program.steps[0].request, nvidia_target(90))) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [128, 256])
+@pytest.mark.parametrize("name", ["unpacked", "widened"])
+def test_wide_tiles_are_exact(build, name, rows):
+    trial = trial_of(build, name, "cuda")
+    x, w = trial.inputs["x"], trial.inputs["w"]
+    w = torch.stack([w & 15, w >> 4], -1).flatten(1).double() - 8 if name == "unpacked" else w.double()
+    assert torch.equal(trial.run(swapped(trial, trial.binding.known, rows))["y"].double(), x.double() @ w.T)
