@@ -139,6 +139,8 @@ class Expressions(Writer):
             text = f"{name}({domain}: {body})"
         if kind == "int" and name in ("max", "min"):
             return f"minimum(maximum({text}, -50), 50)"  # an empty domain gives a limit, which would overflow
+        if kind == "float" and name in ("max", "min"):
+            return f"f32({text})"  # likewise, if its terms are truth values
         return f"{text} > 1" if kind == "bool" else text
 
     def operation(self, kind, bound, depth):
