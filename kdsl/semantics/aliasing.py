@@ -118,7 +118,7 @@ class _Meeting:
                 self._separate_ranges()
 
     def _facts(self) -> int:
-        return len(self._equal) + len(self._zeros) + len(self.matched)
+        return len(self._equal) + len(self._zeros) + len(self._merged)
 
     def is_impossible(self) -> bool:
         zeros = [merged for zero in self._zeros if (merged := zero.map_atoms(self._merge)).terms]

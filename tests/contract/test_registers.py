@@ -14,6 +14,8 @@ kernel unpacked(x: bf16[M, K], w: u8[N, K / 2], s: bf16[K / 128, N]) -> (y: f32[
     y[m, n] = sum(k: x[m, k] * bf16(((w[n, k // 2] >> 4 * (k % 2) & 15) - 8) * s[k // 128, n]))
 kernel widened(x: bf16[M, K], w: u8[N, K], s: bf16[K / 128, N]) -> (y: f32[M, N]):
     y[m, n] = sum(k: x[m, k] * w[n, k])
+kernel turned(x: f32[M, K], w: f32[K, N]) -> (y: f32[M, N]):
+    y[m, n] = sum(k: tf32(x[m, k]) * tf32(w[k, n]))
 """
 
 
@@ -22,6 +24,7 @@ def trial_of(build, name, device):
     x = torch.randint(-3, 4, (512, depth), generator=generator).bfloat16()
     w = torch.randint(256, (1024, depth // 2 if name == "unpacked" else depth), generator=generator, dtype=torch.uint8)
     inputs = {"x": x, "w": w, "s": torch.ones(depth // 128, 1024, dtype=torch.bfloat16)}
+    inputs = {"x": x.float(), "w": w.T.float().contiguous()} if name == "turned" else inputs
     return build(TEXT).trial(name, {key: each.to(device) for key, each in inputs.items()})
 
 
@@ -30,7 +33,7 @@ def swapped(trial, values, rows):
     return configs.with_defaults(trial.built.variants[0], knobs | {"tail": "whole"}, values)
 
 
-@pytest.mark.parametrize("name", ["unpacked", "widened"])
+@pytest.mark.parametrize("name", ["unpacked", "widened", "turned"])
 def test_no_register_is_written_early(build, name):
     trial = trial_of(build, name, "cpu")
     values = trial.binding.known | H100

@@ -20,6 +20,7 @@ from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
 from kdsl.tuning.results import describe_failure
 from tests.building import build_text
+from tests.contract.registers import early_writes
 from tests.random_programs import configurations
 from tests.random_programs.inputs import StridedTrial
 from tests.schedules.exercising import watched, wide
@@ -61,7 +62,9 @@ def _fault(program, device, folder, outcome):
         if device == "cuda":
             return _on_the_gpu(trial, config, outcome)
         for step in trial.built.launches(trial.binding, config).steps:
-            compile_request(step.request, described.target)
+            compiled = compile_request(step.request, described.target)
+            if device == "sm90" and (writes := early_writes(compiled)):
+                return f"a running dot's registers are overwritten by {writes[0]}"
     return None
 
 

@@ -193,7 +193,7 @@ class Product(Writer):
             f"(({code} ^ {middle}) - {middle})",
             f"({code} - {self.tensor(f'{name}_zero', 'u8', *zeros, promise=f'in 0..{top + 1}')})",
             f"({code} - {self.tensor(f'{name}_low', self.element, *zeros)})",
-            self.tensor("book", self.element, (str(top + 1), code)),
+            self.tensor(f"book{top + 1}", self.element, (str(top + 1), code)),
             code,
         )
 

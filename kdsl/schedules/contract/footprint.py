@@ -8,7 +8,7 @@ from kdsl.schedules.contract.model import Blocks, Contraction, Dot, Factor, Swee
 from kdsl.schedules.contract.packing import Fields, Spread, is_look_up
 from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.schedules.formulas import formula, largest, operand, times
-from kdsl.schedules.operands import type_bytes, type_name
+from kdsl.schedules.operands import type_bytes, type_name, without_tf32
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.segments import segments_of
 from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in, walk
@@ -186,11 +186,13 @@ def _staged_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
 
 
 def is_first_in_registers(dot: Dot, body: Contraction) -> Formula:
-    """Whether the factor that goes first reaches the dot from registers, having been worked out or widened."""
+    """Whether the factor that goes first reaches the dot from registers, having been worked out, widened or turned."""
 
     def in_registers(own: Factor, other: Factor) -> Formula:
         if not is_as_loaded(own.value) or own.kept is not TRUE:
             return "True"
+        if without_tf32(own.value) is not own.value:  # the dot cannot turn 32-bit elements round itself
+            return " or ".join(copy.flipped for _, copy in own.copies) or "True"
         size, other_size = (type_bytes(element_in_dot(each.value)) for each in (own, other))
         return "False" if size == other_size else f"{size} < {other_size}"
 
