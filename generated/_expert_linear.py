@@ -236,7 +236,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and (tile.p < 64 or 2 == 4 and (launch.tma and (stride2.w == 1)) and not (False)) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.p > 32 else 1) - launch.other_bytes - (16384 if launch.resident and (True) else 0)) // launch.stage_bytes, (8 if tile.p > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.p and tile.p <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (True) else 0)) // launch.stage_bytes, (8 if tile.p > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),

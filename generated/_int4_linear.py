@@ -174,7 +174,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.n >= 64 and tile.m >= 64 else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.k * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and tile.m > 32 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, 3, launch.steps + 1), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, 3, launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
                 runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),

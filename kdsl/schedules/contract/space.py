@@ -106,13 +106,12 @@ class Space:
         held = times([str(footprint.held_tiles(body)), s.rows, s.columns])
         is_crowded = f"{s.split} * {p}.tiles > gpu.sms"
         # Two programs on a multiprocessor hide each other's waits, where registers allow two.
-        is_paired = f"{_IS_ROOMY} and {is_crowded} and {s.warps} < 8 and {s.rows} > 32"
+        is_paired = f"{_IS_ROOMY} and {is_crowded} and {s.warps} < 8 and 32 < {s.rows} and {s.rows} <= 128"
         headroom = f"({_HEADROOM} if {s.resident} and ({footprint.loads_for_results(body)}) else 0)"
         room = f"gpu.shared_bytes // (2 if {is_paired} else 1) - {p}.other_bytes - {headroom}"
         most_stages = f"(8 if {s.rows} > 32 and not ({is_crowded}) else 4)"
         if self._is_packed:
-            deeper = "3" if self._is_plainly_packed else f"(5 if {s.rows} <= 32 and {self._is_shallow} else 3)"
-            most_stages = "6" if body.has_blocks else deeper
+            most_stages = "6" if body.has_blocks else "3"
         is_heavy = f"{held} * max({p}.bytes // 2, 1) > (16384 if {_IS_ROOMY} else 8192)"
         is_alone = f"{p}.accumulators * {s.rows} * {s.columns} > 16384 and not ({is_crowded})"
         is_light = (
@@ -162,18 +161,17 @@ class Space:
         room = f"max({elements} // ({p}.accumulators * {s.rows}), 32)"
         filling = f"3 * {p}.batches * cdiv({p}.height, {s.rows}) * {p}.width // (2 * gpu.sms)"
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
-            for_few_rows = str(128 // stacked)
-            if not self._is_plainly_packed:
-                for_few_rows = f"({for_few_rows} if {self._is_shallow} else {64 // stacked})"
+            for_few_rows = (128 if self._is_plainly_packed else 64) // stacked
             width = f"min({room}, {256 // stacked} if {s.rows} > 64 else {for_few_rows})"
-            return width if self._is_plainly_packed else f"(128 if {s.rows} > 128 else {width})"
+            return width if self._is_plainly_packed else f"(64 if {s.rows} > 128 else {width})"
         widest = f"({256 // stacked} if {s.rows} > 64 else {128 // stacked} if {s.rows} > 32 else {64 // stacked})"
         return f"min({room}, {widest}, max({filling}, 64 if {p}.bytes == 1 or {s.rows} > 64 else 32))"
 
     def _default_depth(self, elements: Formula) -> Formula:
         s, p = self.body.settings, self.prefix
         if self._is_packed:
-            deepest = "256" if self._is_plainly_packed else f"(64 if {self._is_shallow} else 128)"
+            # Lanes past the end of the sum are cleared one by one, so tiles had better divide it.
+            deepest = "256" if self._is_plainly_packed else f"(64 if {p}.length % 128 == 64 else 128)"
             return f"({deepest} if {_IS_ROOMY} else 128) if {s.rows} <= 32 else 64"
         deep = f"(256 if {s.columns} > 32 or {s.rows} > 32 or {elements} > {s.rows} * {s.columns} else 512)"
         return f"(128 if {elements} >= 8192 or {p}.bytes > 2 else {deep}) // {p}.bytes"
@@ -275,17 +273,6 @@ class Space:
         looks_up |= any(isinstance(node, Table) or _is_unpacked_in_f32(node) for node in walk(dot.right.value))
         words = [grain for grain in dot.grains if grain.whole]
         return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)
-
-    @property
-    def _is_shallow(self) -> Formula:
-        """Whether a packed tile for few rows should be twice as wide and half as deep.
-
-        Lanes past the end of the sum are cleared one by one, so tiles had better divide it. Words that lie along the
-        columns come in longer runs, and share their zero points among more rows, while there are tiles enough.
-        """
-        dot, p = self.body.dots[0], self.prefix
-        is_across = any(grain.whole and grain.fine in dot.columns.members for grain in dot.grains)
-        return f"({p}.length % 128 == 64{f' or {p}.batches * {p}.width >= 256 * gpu.sms' * is_across})"
 
     @property
     def _least_depth(self) -> Formula:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.model import Contraction
-from kdsl.schedules.formulas import formula
+from kdsl.schedules.formulas import formula, renamed
 from kdsl.schedules.plan import Formula, Launch
 
 HAS_TAIL = "config.tail == 'halved'"
@@ -21,7 +20,7 @@ class Again:
     changes: Mapping[str, Formula]
 
     def changed(self, text: Formula) -> Formula:
-        return re.sub(r"[\w.]+", lambda name: self.changes.get(name[0], name[0]), text)
+        return renamed(text, self.changes)
 
     def describe(self) -> Iterator[str]:
         yield "launch again for the last columns, if the tail is halved"
