@@ -6,6 +6,7 @@ from typing import Any
 
 from kdsl.semantics.expr import Expr, Index, rewrite, substitute
 from kdsl.semantics.kernel import Equation, Kernel
+from kdsl.semantics.names import python_name
 from kdsl.semantics.prover import Prover
 
 Equations = tuple[Equation, ...]
@@ -15,18 +16,18 @@ class Rewriter:
     def __init__(self, kernel: Kernel) -> None:
         self.origins = dict(kernel.origins)
         self.prover = Prover().assuming(requirement.condition for requirement in kernel.requirements)
-        self._taken = {each.name for each in (*kernel.parameters, *kernel.outputs)} | set(kernel.sizes)
+        self._taken = set(map(python_name, (*(e.name for e in (*kernel.parameters, *kernel.outputs)), *kernel.sizes)))
 
     def fresh_name(self, wanted: str) -> str:
         """A name for a scratch tensor."""
-        while wanted in self._taken:
+        while python_name(wanted) in self._taken:
             wanted += "_"
         return wanted
 
     def reserve(self, wanted: str) -> str:
         """A fresh name that is not given again."""
         name = self.fresh_name(wanted)
-        self._taken.add(name)
+        self._taken.add(python_name(name))
         return name
 
     def moved(self, old: Expr, new: Expr) -> None:

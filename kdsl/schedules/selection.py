@@ -63,10 +63,10 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
         streams = _for_positive_divisors(stream_variants(peeled.stream, rewriter), peeled.stream, rewriter)
     except Missed:
         return []
-    if not streams:
+    if not (streams := [each for each in streams if not each.needs_table]):
         return []
-    for each in streams[0].scratch:
-        rewriter.reserve(each.tensor.name)
+    for name in dict.fromkeys(each.tensor.name for stream in streams for each in stream.scratch):
+        rewriter.reserve(name)
     fast, missed = fast_variants(peeled.rest, rewriter, peels - 1)
     if missed is not None:
         return []
@@ -75,7 +75,11 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
     facts = {name: fact for each in results for name, fact in scratch_facts(each.tensor).items()}
     facts |= {f"span.{python_name(e.tensor.name)}": times(map(operand, e.tensor.shape)) for e in results}
     later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
-    return [chained(streams[0], each, _MOST_PEELS - peels + 1) for each in later]
+    return [
+        chained(first, rest, f"staged_{rest.name}" + f"_after_{first.name}" * bool(at), _MOST_PEELS - peels + 1)
+        for at, first in enumerate(streams)
+        for rest in later
+    ]
 
 
 def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:

@@ -36,7 +36,7 @@ def lower_accumulation(equations: Equations, rewriter: Rewriter) -> tuple[Equati
             if target.element.choices == element.choices and target not in read:
                 result += own
                 continue
-            name = rewriter.fresh_name(f"{target.name}_total")
+            name = rewriter.reserve(f"{target.name}_total")
             total = Tensor(name, element, target.shape, "scratch", condition=target.condition)
             scratch.append(Scratch(total, zeroed=True))
             result += [replace(equation, target=total) for equation in adding]

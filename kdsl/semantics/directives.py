@@ -1,5 +1,6 @@
 """`tune` and `grad` items."""
 
+import re
 from collections.abc import Mapping
 
 from kdsl.diagnostics import count, error, suggest
@@ -23,6 +24,8 @@ from kdsl.semantics.signature import literal_value, static_value
 from kdsl.syntax import tree
 
 _NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weights", "empty")
+_COUNTED_KNOBS = ("merge", "warps", "stages", "group", "registers")
+_STAGES = ("", "_1", "_2", "_3")  # what the knobs of a staged kernel's launches end in
 
 
 def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
@@ -35,15 +38,8 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
         values = tuple(dict.fromkeys(_knob_value(setting.name.text, value, scope) for value in setting.values))
         knobs[setting.name.text] = KnobSetting(setting.name.text, values, setting.span)
     indices = {n.name for equation in kernel.equations for n in walk(*equation.expressions) if isinstance(n, Index)}
-    numeric = [
-        "merge",
-        "warps",
-        "stages",
-        "group",
-        "registers",
-        *(f"{kind}.{index}" for kind in ("tile", "split") for index in sorted(indices)),
-    ]
-    known: dict[str, Meaning] = {name: Knob(name) for name in numeric}
+    numeric = [*_COUNTED_KNOBS, *(f"{kind}.{index}" for kind in ("tile", "split") for index in sorted(indices))]
+    known: dict[str, Meaning] = {name + stage: Knob(name + stage) for name in numeric for stage in _STAGES}
     requirements = []
     for line in node.lines:
         if isinstance(line, tree.Require):
@@ -54,13 +50,14 @@ def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
 
 
 def _knob_value(knob: str, node: tree.Node, scope: Scope) -> Value:
-    counted = knob in ("merge", "warps", "stages", "group", "registers") or knob.startswith(("tile.", "split."))
+    kind = re.sub(r"_\d+$", "", knob)
+    counted = kind in _COUNTED_KNOBS or knob.startswith(("tile.", "split."))
     if not counted and isinstance(node, tree.Name) and node.text not in ("true", "false"):
         return node.text
     value = literal_value(node, scope, "a knob's value")
     if counted and (type(value) is not int or value < 1):
         raise error(f"{knob} must be a whole number, 1 or more", node.span, "for example: 4")
-    if (knob in ("merge", "warps") or knob.startswith("tile.")) and int(value) & (int(value) - 1):
+    if (kind in ("merge", "warps") or knob.startswith("tile.")) and int(value) & (int(value) - 1):
         raise error(
             f"{knob} must be a power of two", node.span, f"use {1 << int(value).bit_length() - 1} or twice that"
         )

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from kdsl.diagnostics import SpecError
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.tuning.checking import check_variants
@@ -42,3 +43,52 @@ def test_a_stream_that_only_some_rows_want_stays_where_it_is():
     o[i, e] = attend(j <= i: s, v[j, e]) + attend(j < 3: s, v[j, e]) if i < n else 0
 """
     assert not any(each.name.startswith("staged") for each in plan_kernel(load_text(text).kernel("some")).variants)
+
+
+PARAMETERS = "q: f32[I, D], k: f32[I, D], v: f32[I, E], w: f32[N, E]"
+SCORE = "sum(d: q[i, d] * k[j, d])"
+CAUSAL = f"attend(j if j <= i: {SCORE}, v[j, e])"
+AWKWARD = {
+    "total": f"""({PARAMETERS}, ids: i32[I] in 0..I) -> (y: f16[I, N]):
+    let y_total = {CAUSAL}
+    y[ids[i], n] += sum(e: y_total * w[n, e])""",
+    "keyword": f"""({PARAMETERS}, lambda_: f32[N]) -> (y: f32[I, N]):
+    let lambda = {CAUSAL}
+    y[i, n] = sum(e: lambda * w[n, e]) + lambda_[n]""",
+    "twice": f"""({PARAMETERS}) -> (y: f32[I, N]):
+    let b = sum(p if p < i: sum(d: q[i, d] * q[p, d]) * v[p, e])
+    y[i, n] = sum(e: ({CAUSAL} + b) * w[n, e])""",
+    "suffix": f"""({PARAMETERS}) -> (y: f32[I, E]):
+    y[i, e] = {CAUSAL} + attend(j_1: sum(d: q[i, d] * q[j_1, d]), v[j_1, e])""",
+    "mask": f"""({PARAMETERS}, mask: bool[I, I]?) -> (y: f32[I, N]):
+    y[i, n] = sum(e: attend(j if j <= i and (mask[i, j] ?? true): {SCORE}, v[j, e]) * w[n, e])""",
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_stages_keep_their_names_apart(build, name):
+    built = build(f"kernel awkward{AWKWARD[name]}\n")
+    kernel = built.program.kernel("awkward")
+    inputs = made_up(kernel, "cpu", I=9, N=5, D=8, E=8) | ({"mask": torch.rand(9, 9) < 2} if name == "mask" else {})
+    trial = built.trial("awkward", inputs)
+    for named in (trial.built.variants, *(each.knobs for each in trial.built.variants)):
+        assert len({each.name for each in named}) == len(named)
+    config = trial.built.choose(trial.binding).config
+    assert (config["variant"][:6], trial.mismatch(config)) == ("staged", None)
+
+
+def test_a_row_whose_range_is_empty_reads_nothing(build):
+    built = build(f"""kernel some({PARAMETERS}, count: i32[I]) -> (y: f32[I]):
+    y[i] = max(n < count[i]: sum(e: {CAUSAL} * w[n, e]))
+""")
+    q, k, v = torch.ones(3, 4, 8)
+    v[3] = torch.nan
+    count = torch.tensor([2, 2, 2, 0], dtype=torch.int32)
+    assert built.module.some(q, k, v, torch.ones(2, 8), count).tolist() == [8, 8, 8, -torch.inf]
+
+
+def test_a_tune_block_knows_the_knobs_of_an_earlier_stage():
+    text = f"kernel staged{AWKWARD['keyword']}\ntune staged:\n    require warps_1 <= 2\n"
+    assert "config.warps_1 <= 2" in plan_kernel(load_text(text).kernel("staged")).variants[0].legal
+    with pytest.raises(SpecError, match="warps_1 must be a power of two"):
+        load_text(text + "    warps_1 in {3}\n")

@@ -63,20 +63,21 @@ class _Cutter:
     def __init__(self, loops: set[Reduce]) -> None:
         self._loops, self._own = loops, set(walk(*loops))
         self._reach = frozenset[Index]().union(*(each.reach for each in loops))
-        self._seen: set[tuple[Expr, bool]] = set()
+        self._seen: set[tuple[Expr, tuple[Index, ...], bool]] = set()
         self.cuts: dict[Expr, tuple[Index, ...]] = {}
         self.are_always_wanted = True  # or else they could read what the spec never does
 
     def visit(self, node: Expr, indices: tuple[Index, ...], is_always: bool) -> None:
-        if (node, is_always) in self._seen or isinstance(node, Index):
+        if (node, indices, is_always) in self._seen or isinstance(node, Index):
             return
-        self._seen.add((node, is_always))
+        self._seen.add((node, indices, is_always))
         inside = {part for part in walk(node) if isinstance(part, Reduce)}
         if self._loops.isdisjoint(inside):
             return
         if inside <= self._own and node.reach <= self._reach and node.types == F32:
             self.cuts.setdefault(node, tuple(dict.fromkeys(index for index in indices if index in node.reach)))
-            self.are_always_wanted &= is_always
+            may_be_empty = (index for index in indices if not index.is_rectangular)
+            self.are_always_wanted &= is_always and node.reach.issuperset(may_be_empty)
             return
         indices += node.indices if isinstance(node, Reduce) else ()
         batches = {each.batch for each in map(segments_of, indices) if each is not None}
