@@ -167,7 +167,7 @@ KERNEL = runtime.Kernel(
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), 256 if tile.m > 64 else 128)), 16)"),
-                runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (256 if gpu.shared_bytes > 160000 else 128) if tile.m <= 32 else 64), max(16, 32 // launch.bytes, 2))"),
+                runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (256 if gpu.shared_bytes > 160000 else 128) if tile.m <= 32 else 64), max(32, 32 // launch.bytes, 2))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min((2 if tile.m <= 32 else 1) * gpu.sms // max(launch.tiles, 1), 64))"),
                 runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.n * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.m * tile.n > 16384 and not (split.k * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
@@ -210,7 +210,7 @@ KERNEL = runtime.Kernel(
             legal=(
                 "launch.shared_bytes <= gpu.shared_bytes",
                 "launch.registers <= 512",
-                "tile.k >= max(16, 32 // launch.bytes, 2)",
+                "tile.k >= max(32, 32 // launch.bytes, 2)",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "not config.tail == 'halved' or (split.k == 1 and tile.n >= 64)",
@@ -221,7 +221,7 @@ KERNEL = runtime.Kernel(
                 "tile.m >= min(next_power_of_2(launch.height) // 2, 64)",
                 "tile.n <= max(next_power_of_2(launch.width), 16)",
                 "tile.n >= min(next_power_of_2(launch.width), 64) or launch.tiles <= 8 * gpu.sms",
-                "tile.k <= max(next_power_of_2(launch.length), max(16, 32 // launch.bytes, 2))",
+                "tile.k <= max(next_power_of_2(launch.length), max(32, 32 // launch.bytes, 2))",
                 "tile.k * launch.bytes >= min(64, launch.length)",
                 "split.k == 1 or (split.k <= launch.steps // 2 and split.k * launch.tiles <= 8 * gpu.sms)",
                 "config.warps == 4 or 4 <= launch.registers",

@@ -1,4 +1,4 @@
-"""A factor that reaches Hopper's dot from registers keeps them until the dot has read them."""
+"""Two ways in which Triton goes wrong on a computed factor, neither of which its interpreter shows."""
 
 import pytest
 import torch
@@ -51,3 +51,12 @@ def test_wide_tiles_are_exact(build, name, rows):
     x, w = trial.inputs["x"], trial.inputs["w"]
     w = torch.stack([w & 15, w >> 4], -1).flatten(1).double() - 8 if name == "unpacked" else w.double()
     assert torch.equal(trial.run(swapped(trial, trial.binding.known, rows))["y"].double(), x.double() @ w.T)
+
+
+def test_unpacked_factors_are_never_too_shallow_for_their_layout(build):
+    """With 16 terms, Triton would have two threads read the same ones."""
+    x, w = torch.ones(3, 128, dtype=torch.bfloat16), torch.ones(11, 64, dtype=torch.uint8)
+    trial = build(TEXT).trial("unpacked", {"x": x, "w": w, "s": torch.ones(1, 11, dtype=torch.bfloat16)})
+    variant, values = trial.built.variants[0], trial.binding.known | H100
+    tiles = (configs.with_defaults(variant, {"tile.k": depth}, values) for depth in (16, 32))
+    assert [configs.is_legal(variant, config, values) for config in tiles] == [False, True]

@@ -278,7 +278,10 @@ class Space:
     def _least_depth(self) -> Formula:
         summed = {index for sweep in self.body.sweeps for index in sweep.axis.members}
         runs = (formula(grain.run) for grain in self.body.grains if grain.whole and grain.fine in summed)
-        return f"max({', '.join(dict.fromkeys(['16', f'32 // {self.prefix}.bytes', *runs]))})"
+        # Triton gives each of four threads 8 neighbours from unpacked bytes, and is wrong if a tile has fewer than 32.
+        factors = (each.value for dot in self.body.dots for each in (dot.left, dot.right))
+        least = "32" if any(isinstance(node, Fields | Table) for node in walk(*factors)) else "16"
+        return f"max({', '.join(dict.fromkeys([least, f'32 // {self.prefix}.bytes', *runs]))})"
 
     @property
     def _is_swap_quicker(self) -> Formula:
