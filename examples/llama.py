@@ -5,14 +5,18 @@ python -m examples.llama
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import kdsl
 from kdsl import kernels
 
 
@@ -137,12 +141,17 @@ def forward(model: Model, batch: Batch, cache: Tensor) -> Tensor:
     return logits
 
 
+@functools.cache
+def _own_kernels() -> ModuleType:
+    """One launch where the stock `rope` and `kv_write` would take two."""
+    return kdsl.load(Path(__file__).parent / "llama_specs/rotate_and_store.kspec")
+
+
 def _attention(model: Model, layer: Layer, x: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> Tensor:
     heads, kv_heads = model.config.heads, model.config.kv_heads
     qkv = kernels.linear(x, layer.qkv).view(len(x), heads + 2 * kv_heads, -1)
-    kernels.rope(qkv[:, : heads + kv_heads], batch.positions, model.rotations)
     q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
-    kernels.kv_write(k, v, keys, values, batch.slots)
+    _own_kernels().rotate_and_store(q, k, v, batch.positions, model.rotations, keys, values, batch.slots)
     mixed = kernels.paged_attention(q, keys, values, batch.starts, batch.lengths, batch.table)
     out: Tensor = kernels.linear(mixed.flatten(1), layer.out)
     return out
