@@ -1,5 +1,6 @@
 """Ragged batches: `for b < B, t in cu[b]..cu[b + 1]`, where `cu` splits a dimension."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
@@ -43,6 +44,21 @@ def _is_same_load(node: Expr, wanted: Load) -> bool:
         and node.tensor == wanted.tensor
         and polynomial(node.subscripts[0]) == polynomial(wanted.subscripts[0])
     )
+
+
+def scratch_places(indices: tuple[Index, ...], length: Callable[[Index], Expr]) -> dict[Expr, Expr] | None:
+    """A buffer's subscripts, each with its dimension. None if no buffer has a place for each point."""
+    ragged = {index: segments_of(index) for index in indices if not index.is_rectangular}
+    if None in ragged.values():
+        return None
+    batches = {each.batch for each in ragged.values() if each}  # a row says which segment it is in
+    places: dict[Expr, Expr] = {}
+    for index in indices:
+        if (segments := ragged.get(index)) is not None:
+            places[index] = segments.total
+        elif index not in batches:
+            places[build.op("-", index, index.lo)] = length(index)
+    return places
 
 
 def cover_tails(equations: Equations, rewriter: Rewriter) -> tuple[Equations, set[str]]:

@@ -18,7 +18,7 @@ from kdsl.schedules.contract.tallies import Tally
 from kdsl.schedules.hazards import is_race_free
 from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
-from kdsl.schedules.segments import over_all_rows, segments_of
+from kdsl.schedules.segments import over_all_rows, scratch_places, segments_of
 from kdsl.schedules.stages import group_into_stages, holding
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
@@ -131,7 +131,7 @@ class _Planner:
             origin = self._rewriter.origins.get(node)
             name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.scratch)}")
             domain = tuple(index for index in _in_order(node, user) if index in node.reach)
-            places = _places(node, domain)
+            places = _places_or_miss(node, domain)
             self.scratch.append(Tensor(name, element, tuple(places.values()), "scratch", condition=self._when(node)))
             value = node.value if isinstance(node, Cast) else node
             equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
@@ -244,18 +244,10 @@ def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
     return any(not index.reach.isdisjoint(roles.rows + roles.columns) for index in total.indices)
 
 
-def _places(node: Expr, domain: tuple[Index, ...]) -> dict[Expr, Expr]:
-    """The subscripts of its scratch, each with its dimension's size. A segment's row says which segment it is in."""
+def _places_or_miss(node: Expr, domain: tuple[Index, ...]) -> dict[Expr, Expr]:
     ragged = [index for index in domain if not index.is_rectangular]
-    segments = segments_of(ragged[0]) if len(ragged) == 1 else None
-    if ragged and segments is None:
+    if len(ragged) > 1 or (places := scratch_places(domain, points)) is None:
         raise Missed(node, f"it needs a value for each '{ragged[0].name}' first, whose range the host does not know")
-    places: dict[Expr, Expr] = {}
-    for index in domain:
-        if segments is not None and index is segments.rows:
-            places[index] = segments.total
-        elif segments is None or index is not segments.batch:
-            places[build.op("-", index, index.lo)] = points(index)
     return places
 
 

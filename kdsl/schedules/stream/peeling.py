@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 from kdsl.schedules import reducers
 from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.schedules.segments import segments_of
+from kdsl.schedules.segments import scratch_places, segments_of
 from kdsl.schedules.stream.roles import in_memory_order, streams_in
 from kdsl.schedules.stream.uses import reduces
-from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Reduce, Tensor, rewrite, walk
@@ -36,7 +35,7 @@ def peel(equations: Equations, rewriter: Rewriter) -> Peeled | None:
         return None
     stores = {}
     for node, indices in cutter.cuts.items():
-        if (places := _places(indices, rewriter)) is None:
+        if (places := scratch_places(indices, lambda index: reducers.points_in(index, rewriter.prover))) is None:
             return None
         origin, is_rounded = rewriter.origins.get(node), isinstance(node, Cast)
         name = rewriter.reserve((origin and origin.let_name) or "attended")
@@ -84,17 +83,3 @@ class _Cutter:
         for child, guards in guarded_children(node):
             limits = (guard for guard in guards if not reduces(guard))
             self.visit(child, indices, is_always and all(each.axes and each.axes <= batches for each in limits))
-
-
-def _places(indices: tuple[Index, ...], rewriter: Rewriter) -> dict[Expr, Expr] | None:
-    """A buffer's subscripts, each with its dimension. None if no buffer has a place for each point."""
-    ragged = {index: segments_of(index) for index in indices if not index.is_rectangular}
-    if None in ragged.values():
-        return None
-    places: dict[Expr, Expr] = {}
-    for index in indices:
-        if (segments := ragged.get(index)) is not None:
-            places[index] = segments.total
-        elif not any(each is not None and each.batch is index for each in ragged.values()):
-            places[build.op("-", index, index.lo)] = reducers.points_in(index, rewriter.prover)
-    return places
