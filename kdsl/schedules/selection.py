@@ -5,8 +5,7 @@ from dataclasses import replace
 from kdsl.schedules import reducers
 from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import contract_variants, has_product_as_result
-from kdsl.schedules.contract.copies import scratch_facts
-from kdsl.schedules.formulas import operand, times
+from kdsl.schedules.formulas import operand
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
@@ -14,9 +13,9 @@ from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.stream.roles import streams_in
 from kdsl.schedules.variants import arrangements
+from kdsl.schedules.views import scratch_facts
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
-from kdsl.semantics.names import python_name
 
 _MOST_PEELS = 3
 _Found = tuple[list[tuple[str, Variant]], Missed | None]
@@ -72,8 +71,7 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
         return []
     later = [variant for _, variant in fast] or [make_variant(each, ()) for each in arrangements(peeled.rest, rewriter)]
     results = tuple(Scratch(each.target) for each in peeled.stream)
-    facts = {name: fact for each in results for name, fact in scratch_facts(each.tensor).items()}
-    facts |= {f"span.{python_name(e.tensor.name)}": times(map(operand, e.tensor.shape)) for e in results}
+    facts = scratch_facts([each.tensor for each in results], with_spans=True)
     later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
     return [
         chained(first, rest, f"staged_{rest.name}" + f"_after_{first.name}" * bool(at), _MOST_PEELS - peels + 1)

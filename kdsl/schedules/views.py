@@ -1,7 +1,10 @@
 """Views of a tensor that the copy engine (TMA) can move tiles of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kdsl.schedules.formulas import operand, times
+from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula
 from kdsl.semantics.expr import Tensor
 from kdsl.semantics.names import python_name
@@ -22,8 +25,8 @@ class View:
     @property
     def legal(self) -> Formula:
         """Whether a call's layout allows it. A tile must also start at a multiple of 16 bytes in its row."""
-        name, size = python_name(self.tensor.name), bytes_of(self.tensor)
-        conditions = [f"aligned.{name}", f"{self.strides[-1]} == 1", f"{self.shape[-1]} > 0"]
+        size = bytes_of(self.tensor)
+        conditions = [is_aligned(self.tensor), f"{self.strides[-1]} == 1", f"{self.shape[-1]} > 0"]
         conditions += [f"({self.offset}) * {size} % 16 == 0"] if self.offset != "0" else []
         conditions += [
             f"describable({length}, {stride}, {size})"
@@ -40,3 +43,21 @@ def stride_of(tensor: Tensor, dimension: int) -> Formula:
 
 def bytes_of(tensor: Tensor) -> Formula:
     return f"bytes.{python_name(tensor.name)}"
+
+
+def is_aligned(tensor: Tensor) -> Formula:
+    return f"aligned.{python_name(tensor.name)}"
+
+
+def span_of(tensor: Tensor) -> Formula:
+    return f"span.{python_name(tensor.name)}"
+
+
+def scratch_facts(tensors: Sequence[Tensor], with_spans: bool = False) -> dict[str, Formula]:
+    """What a call says of its arguments' layouts, as terms for tensors that it allocates."""
+    facts: dict[str, Formula] = {}
+    for tensor in tensors:
+        sizes = [operand(size) for size in tensor.shape]
+        facts |= {is_aligned(tensor): "True", bytes_of(tensor): type_bytes(tensor.element)}
+        facts |= {stride_of(tensor, at): times(sizes[at + 1 :]) for at in range(len(sizes))}
+    return facts | {span_of(tensor): times(map(operand, tensor.shape)) for tensor in tensors if with_spans}

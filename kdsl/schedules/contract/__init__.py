@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from kdsl.schedules.contract.copies import scratch_facts
 from kdsl.schedules.contract.groups import missed_products, with_products
 from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, topmost
@@ -19,6 +18,7 @@ from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Missed, Scratch, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.views import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
@@ -41,7 +41,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     jobs, scratch = plan_jobs(equations, rewriter)
     tuned = [job for job in jobs if job.roles][-1]
     launches: list[Launch] = []
-    terms = CHOICES | {name: fact for each in scratch for name, fact in scratch_facts(each.tensor).items()}
+    terms = CHOICES | scratch_facts([each.tensor for each in scratch])
     applies: list[Formula] = []
     for number, job in enumerate(jobs, 1):
         if job.roles is None:

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from kdsl.schedules.contract.arithmetic import expression_of, linear_in
 from kdsl.schedules.contract.model import Axis, Copy, points
 from kdsl.schedules.formulas import operand, times
-from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import INT_ELEMENT, Formula
 from kdsl.schedules.views import MOST_DIMENSIONS, View, bytes_of, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Given, Index, Load, Tensor, axes_in_order
-from kdsl.semantics.names import python_name
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Given, Index, Load, axes_in_order
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover
 
@@ -50,13 +48,6 @@ def store_copy(target: Load, rows: Tile, columns: Tile, wanted: Formula, prover:
         return None
     # The engine writes a row's last 16 bytes whole.
     return layout.copy(layout.tiled, wanted, "False", f"{layout.tiled[1].length} * {bytes_of(target.tensor)} % 16 == 0")
-
-
-def scratch_facts(tensor: Tensor) -> dict[str, Formula]:
-    """What a call says of its arguments' layouts, as terms for a tensor that it allocates."""
-    sizes = [operand(size) for size in tensor.shape]
-    strides = {stride_of(tensor, at): times(sizes[at + 1 :]) for at in range(len(sizes))}
-    return {f"aligned.{python_name(tensor.name)}": "True", bytes_of(tensor): type_bytes(tensor.element), **strides}
 
 
 class _Layout:

@@ -14,7 +14,7 @@ from kdsl.schedules.formulas import extent, formula, operand
 from kdsl.schedules.operands import stored_operand
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.stream.body import Copy, Stream
-from kdsl.schedules.views import View, bytes_of, stride_of
+from kdsl.schedules.views import View, bytes_of, is_aligned, span_of, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op
 from kdsl.semantics.prover import Prover
@@ -63,13 +63,12 @@ def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula]
         ("1", "1", tiles[key], tiles[feature]),
         formula(build.op("+", start, feature.lo)),
     )
-    name = size.partition(".")[2]
     legal = [
-        f"aligned.{name} and {strides[-1]} == 1 and {strides[place]} > 0 and {extent(feature)} > 0",
+        f"{is_aligned(tensor)} and {strides[-1]} == 1 and {strides[place]} > 0 and {extent(feature)} > 0",
         *(f"{stride} * {size} % 16 == 0" for stride in strides[:-1]),
         *([] if view.offset == "0" else [f"{operand(build.op('+', start, feature.lo))} * {size} % 16 == 0"]),
-        f"(span.{name} + 256 * {strides[place]}) * {size} < {_REACH}",
-        f"(span.{name} * {size} >= 2 * {_STAND_INS} or gpu.capability <= 90)",
+        f"({span_of(tensor)} + 256 * {strides[place]}) * {size} < {_REACH}",
+        f"({span_of(tensor)} * {size} >= 2 * {_STAND_INS} or gpu.capability <= 90)",
     ]
     others = {at: each for at, each in enumerate(outer) if at != place}
     checks = (
