@@ -67,13 +67,21 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(node: Expr, values: Mapping[str, Any], given: Collection[str] = ()) -> Any:
-    """Raises ArithmeticError or ValueError where Python would, and for a shape's `/` that is not exact."""
+def evaluate(
+    node: Expr,
+    values: Mapping[str, Any],
+    given: Collection[str] = (),
+    rounded: Callable[[Expr, Any], Any] = lambda _, value: value,
+) -> Any:
+    """Raises ArithmeticError or ValueError where Python would, and for a shape's `/` that is not exact.
+
+    `rounded` gets each step with its result, and gives the value to go on with.
+    """
     done: dict[Expr, Any] = {}
 
     def visit(part: Expr) -> Any:
         if part not in done:
-            done[part] = compute(part)
+            done[part] = rounded(part, compute(part))
         return done[part]
 
     def compute(part: Expr) -> Any:

@@ -10,8 +10,8 @@ from functools import cached_property
 
 from kdsl.schedules.contract.ranges import is_within, limits
 from kdsl.semantics.dtypes import TYPE_CLASSES
-from kdsl.semantics.expr import F32, TRUE, Const, Expr, Load, Op, Select, walk
-from kdsl.semantics.static import OPERATIONS
+from kdsl.semantics.expr import CHOICE, F32, TRUE, Const, Expr, Load, Op, Select, Variable, rewrite, walk
+from kdsl.semantics.static import OPERATIONS, evaluate
 
 _MOST_ENTRIES = 16
 _MOST_NODES = 256  # the search for a code takes their square
@@ -47,7 +47,7 @@ def as_table(node: Expr) -> Table | None:
     if code is None or _is_conversion(node, code):
         return None
     try:
-        table = Table(code, tuple(Const(_value_at(node, code, at)) for at in range(_entry_count(code))))
+        table = Table(code, _entries(node, code))
     except (ArithmeticError, ValueError):
         return None
     # Triton has no literal for a negative zero.
@@ -92,37 +92,21 @@ def _is_conversion(node: Expr, code: Expr) -> bool:
     return False
 
 
-def _value_at(root: Expr, code: Expr, at: int) -> float:
-    """With every step rounded to f32, as a kernel would. It raises for a result that is not finite."""
-    done: dict[Expr, float] = {code: at}
+def _entries(root: Expr, code: Expr) -> tuple[Expr, ...]:
+    """Its value for each code. It raises for a step that is not a finite number."""
+    plain = rewrite(root, _as_plain_operation, {code: Variable("code")})
+    return tuple(Const(evaluate(plain, {"code": at}, rounded=_as_in_a_kernel)) for at in range(_entry_count(code)))
 
-    def visit(node: Expr) -> float:
-        if node not in done:
-            value = compute(node)
-            done[node] = _in_f32(value) if node.types == F32 else value
-            if not math.isfinite(done[node]) or (node.is_integer and abs(value) >= 2**31):
-                raise OverflowError
-        return done[node]
 
-    def compute(node: Expr) -> float:
-        match node:
-            case Const(int(value) | float(value)):
-                return value
-            case Select(condition, then, otherwise):
-                return visit(then if visit(condition) else otherwise)
-            case Op("and", (left, right)):
-                return visit(left) and visit(right)
-            case Op("or", (left, right)):
-                return visit(left) or visit(right)
-            case Op("~", (value,)) if not node.is_integer:
-                return not visit(value)
-            case Op(op, args):
-                result: float = OPERATIONS[_SAME_OPERATION.get(op, op)](*map(visit, args))
-                return result
+def _as_plain_operation(_old: Expr, node: Expr) -> Expr:
+    return Op(_SAME_OPERATION.get(node.op, node.op), node.args) if isinstance(node, Op) else node
+
+
+def _as_in_a_kernel(node: Expr, value: float) -> float:
+    if node.types == CHOICE:
         raise ValueError
-
-    return visit(root)
-
-
-def _in_f32(value: float) -> float:
-    return float(struct.unpack("f", struct.pack("f", value))[0])
+    if node.types == F32:
+        (value,) = struct.unpack("f", struct.pack("f", value))
+    if not math.isfinite(value) or (node.is_integer and abs(value) >= 2**31):
+        raise OverflowError
+    return value
