@@ -113,7 +113,7 @@ class _Space:
         programs = [_tile_count(index, stage, tiles) for index in _rows(stage)]
         # A program that holds whole rows leaves a large partial result, so there should be few of them.
         wanted = "2 * gpu.sms" if any(not is_part(index) for index in stage.held) else "4 * gpu.sms"
-        for index in (index for index in stage.indices if isinstance(index, Strided)):
+        for index in _shared_out(stage):
             knob, count = knob_name(f"split.{index.name}"), _tile_count(index, stage, tiles)
             share = f"{wanted} // max({times(programs)}, 1)" if programs else wanted
             self.split_limits.setdefault(knob, count)
@@ -218,24 +218,38 @@ def _column_length(stage: Stage, tiling: Tiling) -> Formula | None:
 
 def _preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     """When an untuned call should take the variant, if it has taken none of those before it."""
-    name, has_rival = arrangement.name, arrangement.has_looped_rival
-    if name not in ("row", "columns", "split") or (name == "split" and not has_rival):
-        return "True"
+    match arrangement.name, arrangement.has_looped_rival:
+        case "row", True:
+            return _when_to_hold_columns(launches) or _rows_fit(launches)
+        case "columns", True if _rows(launches[0].stage):
+            # Where programs can divide up the columns, a short one is not worth a merge.
+            length = times(f"({extent(index)})" for index in _shared_out(launches[0].stage))
+            return f"{_rows_fit(launches)} and {length} > {_SHORT_COLUMN}"
+        case "row" | "columns", _:
+            return _rows_fit(launches)
+        case "split", True:
+            return _when_to_split(launches)
+    return "True"
+
+
+def _rows_fit(launches: list[Launch]) -> Formula:
+    """No knob is set yet, so the parts of a split sum cannot count."""
+    return f"{largest(each for launch in launches for each in _held(launch, with_parts=False))} <= {_LONGEST_HELD_ROW}"
+
+
+def _when_to_hold_columns(launches: list[Launch]) -> Formula | None:
+    """None unless every launch reduces down columns."""
     columns = [_column_length(launch.stage, launch.tiling) for launch in launches]
-    if name == "row" and has_rival and all(columns):
-        # A loop down the columns is as quick, unless it would have to read them again to write them.
-        is_rewritten = any(not each.stage.held.isdisjoint(e.indices) for each in launches for e in each.stage.equations)
-        return f"{largest(filter(None, columns))} <= {_LONGEST_HELD_COLUMN}" if is_rewritten else "False"
+    if not all(columns):
+        return None
+    # A loop down the columns is as quick, unless it would have to read them again to write them.
+    is_rewritten = any(not each.stage.held.isdisjoint(e.indices) for each in launches for e in each.stage.equations)
+    return f"{largest(filter(None, columns))} <= {_LONGEST_HELD_COLUMN}" if is_rewritten else "False"
+
+
+def _when_to_split(launches: list[Launch]) -> Formula:
     stage, contiguous = launches[0].stage, launches[0].tiling.contiguous
-    long: list[Index] = [index for index in stage.indices if isinstance(index, Strided)]
-    if name != "split":
-        # No knob is set yet, so the parts of a split sum cannot count.
-        rows_held = (each for launch in launches for each in _held(launch, with_parts=False))
-        fits = f"{largest(rows_held)} <= {_LONGEST_HELD_ROW}"
-        # Where programs can divide up the columns, a short one is not worth a merge.
-        has_choice = name == "columns" and has_rival and _rows(stage)
-        return f"{fits} and {times(f'({extent(i)})' for i in long)} > {_SHORT_COLUMN}" if has_choice else fits
-    rows = _rows(stage)
+    rows, long = _rows(stage), _shared_out(stage)
     if not long:  # equations that would otherwise share a launch over their common indices
         rows = [index for index in rows if all(index in launch.stage.grid for launch in launches)]
         long = [index for index in _rows(stage) if index not in rows]
@@ -244,6 +258,10 @@ def _preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     length = times(f"({_likely_extent(index, stage)})" for index in long)
     limit = _LONGEST_HELD_ROW if contiguous.intersection(long) else _LONGEST_UNSPLIT_COLUMN
     return f"{programs} < 4 * gpu.sms and {length} > {limit}"
+
+
+def _shared_out(stage: Stage) -> list[Index]:
+    return [index for index in stage.indices if isinstance(index, Strided)]
 
 
 def _rows(stage: Stage) -> list[Index]:
