@@ -53,7 +53,7 @@ class _PortableWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         assert isinstance(launch.body, Portable)
         namer = Namer(RESERVED + BINDER_NAMES)
-        self._launch, self._stream, self._copies = launch, launch.body.stream, launch.body.copies
+        self._launch, self._body, self._stream = launch, launch.body, launch.body.stream
         self._is_deep = launch.body.is_deep
         self._parameters = Parameters(plan.kernel, launch.stage, namer)
         self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
@@ -61,7 +61,7 @@ class _PortableWriter:
         self._shared = shared_keys(self._stream, dict(launch.tiles))
         self._queries: dict[Piece, str] = {}
         self._keys: dict[Expr, str] = {}
-        self._live, self._may_copy = self._stream.live, False
+        self._live, self._copies = self._stream.live, self._body.copies  # in the step that is being written
 
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
@@ -132,7 +132,7 @@ class _PortableWriter:
         with values.nested():
             tile.bind_columns()
             tile.bind_keys()
-            self._live, self._may_copy = self._stream.live, bool(self._copies) and not is_careful
+            self._live, self._copies = self._stream.live, {} if is_careful else self._body.copies
             if is_careful:
                 seen = tile.seen(with_rows=True)
                 sighting = values.take()
@@ -217,7 +217,7 @@ class _PortableWriter:
             uses_copies = Text(self._parameters.constant("TMA", "config.loads == 'tma'"))
             return printing.conditional(uses_copies, copied, operands.load(load, indices, self._live))
 
-        return operands.tile(operand, indices, self._live, either_way if self._may_copy else None)
+        return operands.tile(operand, indices, self._live, either_way if self._copies else None)
 
     def _value(self, weights: Weights, total: Sum) -> tuple[str, str]:
         """What the weights multiply, and the precision of their dot."""
