@@ -1,5 +1,7 @@
 """`kdsl explain`."""
 
+import functools
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +11,7 @@ import torch
 from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
+from kdsl.emit import render_package, write_package
 from kdsl.emit.entry import describe
 from kdsl.runtime import configs, tables
 from kdsl.runtime.internals import gpu
@@ -19,20 +22,23 @@ from kdsl.semantics import Kernel
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
 from kdsl.tuning.offline import case_binding
-from kdsl.tuning.packages import built_kernel, temporary_package
+from kdsl.tuning.packages import built_kernel
 
 _MOST_SHAPES = 32
 
 
 def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
-    tuned, plans = list(_read_tables(output)), list(map(plan_kernel, kernels))
-    with temporary_package(program, kernels) as folder:
-        built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
-    codes = {name: each.code for name, each in built.items()}
+    tuned, planner = list(_read_tables(output)), functools.cache(plan_kernel)
+    plans = list(map(planner, kernels))
+    package = render_package(program, kernels, planner=planner)
+    codes = package.codes
     if as_json:
         print_json(kernels=[_record(plan, codes[plan.kernel.name], tuned) for plan in plans])
         return
+    with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
+        write_package(package, Path(folder))
+        built = {kernel.name: built_kernel(Path(folder), kernel.name) for kernel in kernels}
     for plan in plans:
         name = plan.kernel.name
         console.print(f"{name}: the {plan.schedule} schedule", style="bold")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from kdsl.emit.module import PACKAGE_FORMAT, Module, render_module
 from kdsl.emit.names import Namer
 from kdsl.emit.standalone import RUNTIME, with_own_runtime
 from kdsl.emit.templates import template
-from kdsl.schedules import plan_kernel
+from kdsl.schedules import Plan, plan_kernel
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name
 
@@ -27,7 +28,11 @@ class Package:
 
 
 def render_package(
-    program: Program, kernels: tuple[Kernel, ...] | None = None, standalone: bool = False, may_fork: bool = False
+    program: Program,
+    kernels: tuple[Kernel, ...] | None = None,
+    standalone: bool = False,
+    may_fork: bool = False,
+    planner: Callable[[Kernel], Plan] = plan_kernel,
 ) -> Package:
     """Of these kernels and the backward kernels that they need, or else of all."""
     wanted = _with_backwards(program, kernels or program.kernels)
@@ -38,7 +43,7 @@ def render_package(
     warnings: list[Diagnostic] = []
 
     def render(kernel: Kernel) -> tuple[Module, tuple[Diagnostic, ...]]:
-        plan = plan_kernel(kernel)
+        plan = planner(kernel)
         return render_module(plan, program, specs[kernel.span.source.path]), plan.warnings
 
     rendered = attempt_in_parallel(render, wanted) if may_fork else {}
