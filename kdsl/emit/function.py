@@ -16,7 +16,7 @@ from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
-from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, Reduce, walk
+from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, reduces
 from kdsl.semantics.printing import Text, call
 
 # Globals that generated kernels use, and one that Triton's interpreter adds.
@@ -212,8 +212,7 @@ class _FunctionWriter:
         return start, end, bounds
 
     def _is_tile(self, node: Expr) -> bool:
-        reduces = any(isinstance(part, Reduce) for part in walk(node))
-        return reduces or not node.reach.isdisjoint(self.launch.tiling.dimensions)
+        return reduces(node) or not node.reach.isdisjoint(self.launch.tiling.dimensions)
 
     def _assign(self, wanted: str, value: Text) -> Text:
         name = self.scopes.name(wanted)

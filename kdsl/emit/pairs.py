@@ -50,7 +50,7 @@ class PairedMemory:
         for each in equations:
             if not each.accumulates:
                 domain = domains.setdefault((frozenset(each.indices), each.predicate), {})
-                domain[Load(each.target, each.subscripts)] = each
+                domain[each.destination] = each
         for stores in domains.values():
             for pair in find_pairs(stores, self._tiling, self._prover):
                 even = stores[pair.even]

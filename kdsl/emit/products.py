@@ -1,14 +1,14 @@
 """Which of a kernel's types torch.autocast lowers: those of the factors of a matrix product."""
 
 from kdsl.semantics import Kernel
-from kdsl.semantics.expr import Expr, Load, Op, Reduce, walk
+from kdsl.semantics.expr import Expr, Op, Reduce, loads_in, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
 
 
 def multiplied_types(kernel: Kernel) -> tuple[str, ...]:
     products = filter(_is_matrix_product, walk(*expressions_of(kernel.equations)))
-    elements = {node.tensor.element for node in walk(*products) if isinstance(node, Load)}
+    elements = {load.tensor.element for load in loads_in(*products)}
     return tuple(python_name(each.name) for each in kernel.type_variables if each in elements and "f32" in each.choices)
 
 

@@ -6,7 +6,7 @@ from kdsl.emit.parameters import Parameters
 from kdsl.emit.values import Values
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Load, walk
+from kdsl.semantics.expr import FALSE, TRUE, Expr, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
 
@@ -18,7 +18,7 @@ class Stores:
         self._launch = launch
         self._parameters = parameters
         self._values = values
-        self._loaded = {node.tensor for node in walk(*launch.stage.expressions) if isinstance(node, Load)}
+        self._loaded = {load.tensor for load in loads_in(*launch.stage.expressions)}
 
     def prepare(self, equations: tuple[Equation, ...]) -> list[tuple[steps.Step, Span | None]]:
         """Computes the values and addresses here, and returns the steps that store them, each with its spec line."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Formula, Variant
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import Expr, Op, Reduce, Size, walk
+from kdsl.semantics.expr import Expr, Op, Size, reducers_in, walk
 from kdsl.semantics.kernel import Kernel, expressions_of
 
 FOLLOWS_SIZES = "invariance.follows_sizes"  # when some sum's order is no knob's to decide
@@ -45,7 +45,7 @@ def _group_lengths(kernel: Kernel) -> set[Expr]:
 
 def _whole_rows(variant: Variant, kernel: Kernel) -> set[Expr]:
     """The sizes that a reducer runs along, or that a tile must cover."""
-    reducers = (node for node in walk(*expressions_of(kernel.equations)) if isinstance(node, Reduce))
+    reducers = reducers_in(*expressions_of(kernel.equations))
     bounds = (index.hi for reducer in reducers for index in reducer.indices if index.hi.is_static)
     main = (variant.launches[0], *(launch for launch in variant.launches if launch.body is not None))
     tiles = (tile for launch in main for tile in launch.tiles.values())

@@ -11,7 +11,7 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stages import holding
 from kdsl.schedules.tiling import tile_stage
 from kdsl.schedules.variants import Arrangement
-from kdsl.semantics.expr import Index, Load, loads_in
+from kdsl.semantics.expr import Index, loads_in
 from kdsl.semantics.kernel import Equation
 
 _TILES = tuple(2**power for power in range(15))
@@ -31,6 +31,7 @@ _THREADS_COLUMN = 8  # the longest that one thread holds whole
 _UNKNOWN_EXTENT = "128"
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
+BODY_OVERLAP = KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
 OVERLAP_IS_LEGAL = "gpu.overlaps or config.overlap == 'none'"
 _ELEMENTS = "launch.elements"
 _THREADS = "config.warps * gpu.warp_size"
@@ -66,8 +67,7 @@ def with_merges(
         groups.setdefault(frozenset(equation.indices), []).append(equation)
     stages = (holding(Stage("merge", tuple(each), each[0].indices), is_part, rewriter) for each in groups.values())
     launches = (launch, *(space.add_launch(*tile_stage(stage)) for stage in stages))
-    modes = ("none", "within", "late", "early") if merging else ("none", "late", "early")
-    overlap = KnobRange("overlap", modes, "'late' if gpu.overlaps else 'none'")
+    overlap = replace(BODY_OVERLAP, values=("none", "within", "late", "early")) if merging else BODY_OVERLAP
     knobs = (*(replace(knob, default=str(width)) for knob in space.counts.values()), overlap)
     return tuple(map(_overlapped, launches, (*launches[1:], None))), knobs
 
@@ -287,8 +287,7 @@ def _likely_extent(index: Index, stage: Stage) -> Formula:
     """For a range that is not known on the host, the size of a dimension that the index addresses."""
     if index.lo.is_static and index.hi.is_static:
         return extent(index)
-    accesses = loads_in(*stage.expressions)
-    for access in accesses + [Load(equation.target, equation.subscripts) for equation in stage.equations]:
+    for access in stage.accesses:
         if index in access.subscripts:
             return formula(access.tensor.shape[access.subscripts.index(index)])
     return _UNKNOWN_EXTENT

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, walk
+from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
@@ -51,7 +51,12 @@ class Stage:
 
     @cached_property
     def reducers(self) -> tuple[Reduce, ...]:
-        return tuple(node for node in walk(*self.expressions) if isinstance(node, Reduce))
+        return tuple(reducers_in(*self.expressions))
+
+    @cached_property
+    def accesses(self) -> tuple[Load, ...]:
+        """What it reads, then what it writes."""
+        return (*loads_in(*self.expressions), *(equation.destination for equation in self.equations))
 
     @property
     def has_loops(self) -> bool:

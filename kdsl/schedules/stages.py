@@ -8,7 +8,7 @@ from kdsl.schedules import reducers
 from kdsl.schedules.hazards import conflicts
 from kdsl.schedules.plan import Stage, Strided, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
-from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Load, Reduce, Tensor, walk
+from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, loads_in
 from kdsl.semantics.kernel import Equation
 
 
@@ -48,9 +48,7 @@ def natural_grid(equation: Equation) -> set[Index]:
 
 def _covers_groups(row: Reduce, group: Reduce) -> bool:
     """Whether one reads a whole row of a tensor that the other reads in groups, so a program had best take them all."""
-    tensors = (
-        {n.tensor for n in walk(each.body) if isinstance(n, Load) and n.reach > each.reach} for each in (row, group)
-    )
+    tensors = ({load.tensor for load in loads_in(each.body) if load.reach > each.reach} for each in (row, group))
     return (
         bool(row.reach)
         and row.reach < group.reach
@@ -96,7 +94,7 @@ def _targets(equations: Equations) -> set[Tensor]:
 
 
 def _scratch_read(equation: Equation) -> set[Tensor]:
-    return {n.tensor for n in walk(*equation.expressions) if isinstance(n, Load) and n.tensor.role == "scratch"}
+    return {load.tensor for load in loads_in(*equation.expressions) if load.tensor.role == "scratch"}
 
 
 def part_of(index: Index) -> Index:

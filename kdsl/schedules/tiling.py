@@ -1,10 +1,11 @@
 """Gives a stage's indices their tile dimensions, in the order that memory has them."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kdsl.schedules.plan import Stage, Tiling, is_part
-from kdsl.semantics.expr import Expr, Index, Load, Select, loads_in, walk
+from kdsl.semantics.expr import Expr, Index, Load, Select, loads_in
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _MOST_TILED_GRID_INDICES = 3
@@ -33,13 +34,11 @@ def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
 
 def _depths(stage: Stage) -> dict[Index, float]:
     """How far each index is from the last dimension of the largest accesses. 0 is unit stride."""
-    accesses = loads_in(*stage.expressions)
-    accesses += [Load(equation.target, equation.subscripts) for equation in stage.equations]
-    own = [access for access in accesses if access.tensor.role != "scratch"]
-    return _depths_in(accesses) | _depths_in(own)
+    own = [access for access in stage.accesses if access.tensor.role != "scratch"]
+    return _depths_in(stage.accesses) | _depths_in(own)
 
 
-def _depths_in(accesses: list[Load]) -> dict[Index, float]:
+def _depths_in(accesses: Sequence[Load]) -> dict[Index, float]:
     depths: dict[Index, float] = {}
     for access in accesses:
         if any(access.axes < other.axes for other in accesses):
@@ -63,6 +62,6 @@ def _scalars(stage: Stage) -> frozenset[Index]:
     """Grid indices that a program takes one value of: parts, those that pick a ragged range, and the outermost."""
     reduced = {index for reducer in stage.reducers for index in reducer.indices}
     bounds = [bound for index in stage.indices for bound in (index.lo, index.hi)]
-    ragged = {index for node in walk(*bounds) if isinstance(node, Load) for index in node.reach}
+    ragged = {index for load in loads_in(*bounds) for index in load.reach}
     tiled = [index for index in stage.grid if index not in ragged and not is_part(index)]
     return frozenset(stage.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], reduced)

@@ -13,7 +13,7 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.simplify import to_whole_rows
 from kdsl.schedules.stages import deal_out, group_into_stages, holding, natural_grid, outermost_reducers
 from kdsl.schedules.writes import every_element
-from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, walk
+from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _MOST_SPLIT_ROUNDS = 4
@@ -134,7 +134,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     rest = rewriter.apply(rest, splitter.merged, only=set(alike))
     dealt = deal_out(Stage("", along, ()), rows, rewriter)
     members = dealt.equations + tuple(partial.equation for partial in splitter.partials.values())
-    nested = [n for n in walk(*expressions_of(members)) if isinstance(n, Reduce)]
+    nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
     grid = tuple(
@@ -154,7 +154,7 @@ def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:
     """Whether other work is done for each of the rows that this reducer runs over."""
     if not can_split(reducer) or not all(index.is_rectangular for index in reducer.indices):
         return False
-    nested = [n for n in walk(reducer.body) if isinstance(n, Reduce) and n.reach.issuperset(reducer.indices)]
+    nested = [inner for inner in reducers_in(reducer.body) if inner.reach.issuperset(reducer.indices)]
     along_rows = any(not reducer.reach.isdisjoint(inner.indices) for inner in nested)
     others = [equation for equation in equations if reducer not in walk(*equation.expressions)]
     beside = any(_runs_along(each, reducer) and reducer.reach <= set(each.indices) for each in others)
@@ -162,7 +162,7 @@ def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:
 
 
 def _runs_down_columns(reducer: Reduce) -> bool:
-    loads = [n for n in walk(reducer.body) if isinstance(n, Load) and n.reach.issuperset(reducer.indices)]
+    loads = [load for load in loads_in(reducer.body) if load.reach.issuperset(reducer.indices)]
     return any(load.subscripts[-1].reach & reducer.reach for load in loads if len(load.subscripts) > 1)
 
 

@@ -61,7 +61,7 @@ def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
     if summed:
         value = Reduce("sum", summed, build.all_of(inner), value)
     if equation.target.role == "inout":
-        value = build.op("+", Load(equation.target, equation.subscripts), value)
+        value = build.op("+", equation.destination, value)
     indices = tuple(index for index in equation.indices if index in kept)
     predicate = build.all_of(condition for condition in conditions if condition not in inner)
     return replace(equation, value=value, indices=indices, predicate=predicate, accumulates=False)

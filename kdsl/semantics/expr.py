@@ -302,6 +302,14 @@ def loads_in(*roots: Expr, skipping: Iterable[Expr] = ()) -> list[Load]:
     return [node for node in walk(*roots, skipping=skipping) if isinstance(node, Load)]
 
 
+def reducers_in(*roots: Expr) -> list[Reduce]:
+    return [node for node in walk(*roots) if isinstance(node, Reduce)]
+
+
+def reduces(root: Expr) -> bool:
+    return any(isinstance(node, Reduce) for node in walk(root))
+
+
 def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
     """The reach of the roots by first mention, each index after those that its bounds use."""
     reach = frozenset().union(*(root.reach for root in roots))

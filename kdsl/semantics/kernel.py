@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kdsl.diagnostics import Span
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import Expr, Index, Tensor
+from kdsl.semantics.expr import Expr, Index, Load, Tensor
 
 Value = bool | int | float | str
 
@@ -51,6 +51,11 @@ class Equation:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.indices, self.predicate, *self.subscripts, self.value)
+
+    @property
+    def destination(self) -> Load:
+        """The element that it writes, as a load would read it."""
+        return Load(self.target, self.subscripts)
 
 
 def expressions_of(equations: Iterable[Equation]) -> tuple[Expr, ...]:

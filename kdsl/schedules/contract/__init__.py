@@ -15,8 +15,8 @@ from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
 from kdsl.schedules.contract.tallies import tile_size
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.invariance import FOLLOWS_SIZES
-from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, untuned_launch
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Missed, Scratch, Variant
+from kdsl.schedules.knobs import BODY_OVERLAP, OVERLAP_IS_LEGAL, untuned_launch
+from kdsl.schedules.plan import Formula, Launch, Missed, Scratch, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.views import scratch_facts
 from kdsl.semantics import build
@@ -26,7 +26,6 @@ from kdsl.semantics.kernel import expressions_of
 __all__ = ["contract_variants", "has_product_as_result"]
 
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
-_OVERLAP = KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
 
 
 def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
@@ -67,14 +66,14 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     untuned = [job.stage for job in jobs if job is not tuned and _order_matters(job)]
     if (is_run := build.any_of(each.target.condition for stage in untuned for each in stage.equations)) is not FALSE:
         terms[FOLLOWS_SIZES] = formula(is_run)
-    hopper = hopper_variant(tuned, tuned_space.body, _OVERLAP, rewriter) if len(jobs) == 1 else None
+    hopper = hopper_variant(tuned, tuned_space.body, BODY_OVERLAP, rewriter) if len(jobs) == 1 else None
     return [
         Variant(
             "product",
             "each program multiplies tiles on the tensor cores",
             tuple(map(_overlapped, launches)),
             scratch,
-            (*tuned_space.knobs(), _OVERLAP),
+            (*tuned_space.knobs(), BODY_OVERLAP),
             terms,
             tuple(dict.fromkeys((*tuned_space.legal(), OVERLAP_IS_LEGAL))),
             tuple(tuned_space.sensible()),

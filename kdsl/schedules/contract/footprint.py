@@ -11,7 +11,7 @@ from kdsl.schedules.formulas import formula, largest, operand, times
 from kdsl.schedules.operands import type_bytes, type_name, without_tf32
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.segments import segments_of
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in, walk
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial
 
@@ -25,10 +25,8 @@ def likely_length(index: Index, body: Contraction) -> Formula:
         return operand(points(index))
     if (segments := segments_of(index)) is not None:
         return f"cdiv({formula(segments.total)}, max({formula(segments.count)}, 1))"
-    accesses = [Load(equation.target, equation.subscripts) for equation in body.equations]
-    accesses += [
-        node for node in walk(*(total for loop in body.loops for total in loop.totals)) if isinstance(node, Load)
-    ]
+    accesses = [equation.destination for equation in body.equations]
+    accesses += loads_in(*(total for loop in body.loops for total in loop.totals))
     sizes = (each.tensor.shape[each.subscripts.index(index)] for each in accesses if index in each.subscripts)
     return next(map(operand, sizes), _UNKNOWN_LENGTH)
 

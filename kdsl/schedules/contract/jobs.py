@@ -137,7 +137,7 @@ class _Planner:
             equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
             jobs = self.jobs_for((equation if products_in(node) else self._over_all_rows(equation),))
             self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
-            self.stored[node] = Load(equation.target, equation.subscripts)
+            self.stored[node] = equation.destination
         return self._rewriter.apply((user,), lambda _: self.stored[node], only={node})[0]
 
     def _over_all_rows(self, equation: Equation) -> Equation:

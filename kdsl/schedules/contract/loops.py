@@ -23,7 +23,7 @@ from kdsl.schedules.operands import type_name
 from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Reduce, Select, conjuncts, loads_in, walk
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, Select, conjuncts, loads_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _FIRST_TAG = 1000  # clear of those that the checker gives out
@@ -70,7 +70,7 @@ class _Arranger:
             return None
         settings = self._settings
         tiles = (self.rows, settings.rows), (self.columns, f"{settings.columns} // {settings.pieces}")
-        return store_copy(Load(equation.target, equation.subscripts), *tiles, settings.tma, self._rewriter.prover)
+        return store_copy(equation.destination, *tiles, settings.tma, self._rewriter.prover)
 
     def _sweep(self, products: list[Product], needed: Expr, counters: frozenset[Index]) -> Sweep:
         axis, tile = Axis(products[0].indices), self._settings.depth

@@ -15,7 +15,7 @@ from kdsl.schedules.segments import Segments
 from kdsl.schedules.stream.parts import Parts
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.views import View
-from kdsl.semantics.expr import ONE, Expr, Index, Load, Reduce, Tensor, loads_in, walk
+from kdsl.semantics.expr import ONE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.printing import show, show_domain
 
 
@@ -118,7 +118,7 @@ class Stream:
 
     def loads_beside(self, *roots: Expr) -> list[Load]:
         """Those that neither feed a reducer nor wait for one."""
-        reducers = {node for node in walk(*roots) if isinstance(node, Reduce)}
+        reducers = set(reducers_in(*roots))
         inside = set(walk(*reducers))
         return [load for load in loads_in(*roots) if load not in inside and reducers.isdisjoint(walk(load))]
 

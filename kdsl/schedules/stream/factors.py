@@ -8,7 +8,6 @@ from dataclasses import replace
 from kdsl.schedules import reducers
 from kdsl.schedules.operands import element_of
 from kdsl.schedules.rewriter import Rewriter
-from kdsl.schedules.stream.uses import reduces
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     F32,
@@ -22,9 +21,10 @@ from kdsl.semantics.expr import (
     Op,
     Reduce,
     Select,
+    reducers_in,
+    reduces,
     rewrite,
     substitute,
-    walk,
 )
 from kdsl.semantics.polynomial import polynomial
 
@@ -70,7 +70,7 @@ def masks_as_predicate(node: Reduce) -> Reduce:
     """`attend(j: s if c else -inf, ...)` as `attend(j if c: s, ...)`, and likewise a term that is 0 unless `c`."""
     conditions: list[Expr] = []
     nothing = Const(0.0) if node.kind == "sum" else Const(-math.inf)
-    scored = frozenset().union(*(each.reach for each in walk(node.body) if isinstance(each, Reduce)))
+    scored = frozenset().union(*(each.reach for each in reducers_in(node.body)))
 
     def is_mask(condition: Expr) -> bool:
         return not reduces(condition) and not condition.axes.isdisjoint(node.indices) and condition.axes <= scored

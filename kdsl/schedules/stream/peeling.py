@@ -6,10 +6,9 @@ from kdsl.schedules import reducers
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.segments import scratch_places, segments_of
 from kdsl.schedules.stream.roles import in_memory_order, streams_in
-from kdsl.schedules.stream.uses import reduces
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Reduce, Tensor, rewrite, walk
+from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Reduce, Tensor, reducers_in, reduces, rewrite, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 
@@ -21,9 +20,8 @@ class Peeled:
 
 def peel(equations: Equations, rewriter: Rewriter) -> Peeled | None:
     streams, alike = set(streams_in(equations)), dict[object, set[Reduce]]()
-    for node in walk(*expressions_of(equations)):
-        if isinstance(node, Reduce):
-            alike.setdefault((node.indices, node.predicate), set()).add(node)
+    for reducer in reducers_in(*expressions_of(equations)):
+        alike.setdefault((reducer.indices, reducer.predicate), set()).add(reducer)
     innermost = (loops for loops in alike.values() if loops & streams and streams.intersection(walk(*loops)) <= loops)
     if (loops := next(innermost, None)) is None:
         return None
@@ -46,7 +44,7 @@ def peel(equations: Equations, rewriter: Rewriter) -> Peeled | None:
         )
         domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
         stores[node] = Equation(tensor, tuple(places), value, domain, TRUE, False, (origin or equations[0]).span)
-    loads = {node: Load(store.target, store.subscripts) for node, store in stores.items()}
+    loads = {node: store.destination for node, store in stores.items()}
 
     def redirect(old: Expr, new: Expr) -> Expr:
         rewriter.moved(old, loads.get(old, new))
@@ -70,7 +68,7 @@ class _Cutter:
         if (node, indices, is_always) in self._seen or isinstance(node, Index):
             return
         self._seen.add((node, indices, is_always))
-        inside = {part for part in walk(node) if isinstance(part, Reduce)}
+        inside = set(reducers_in(node))
         if self._loops.isdisjoint(inside):
             return
         if inside <= self._own and node.reach <= self._reach and node.types == F32:

@@ -9,9 +9,23 @@ from kdsl.schedules import reducers
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of
-from kdsl.schedules.stream.uses import reduces, wanted_when
+from kdsl.schedules.stream.uses import wanted_when
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, loads_in, walk
+from kdsl.semantics.expr import (
+    F32,
+    TRUE,
+    ZERO,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    conjuncts,
+    loads_in,
+    reducers_in,
+    reduces,
+    walk,
+)
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
 
@@ -113,7 +127,7 @@ def weight_of(loop: Reduce) -> Expr:
 
 
 def _reducers(equations: Equations) -> list[Reduce]:
-    return [node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce)]
+    return reducers_in(*expressions_of(equations))
 
 
 def _is_stream(node: Reduce) -> bool:
@@ -218,7 +232,7 @@ def _check_writes(equations: Equations, loops: tuple[Reduce, ...]) -> None:
     inside = set(walk(*loops))
     for equation in equations:
         for node in walk(*equation.expressions):
-            is_own = node is Load(equation.target, equation.subscripts) and node not in inside
+            is_own = node is equation.destination and node not in inside
             is_own = is_own and not any(
                 isinstance(each, Reduce) and node in walk(each) for each in walk(equation.value)
             )

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from kdsl.schedules.rewriter import Equations
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
+from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, reduces
 
 _Ways = list[tuple[Expr, ...]]  # wanted if all the conditions of any one hold
 _MOST_WAYS = 8
@@ -35,10 +35,6 @@ def wanted_when(equations: Equations, reducers: Collection[Reduce], outer: Colle
             for way in under(exists + conjuncts(each.predicate), ways_in(part))
         ]
     return build.any_of(map(build.all_of, _fewest(ways)))
-
-
-def reduces(node: Expr) -> bool:
-    return any(isinstance(part, Reduce) for part in walk(node))
 
 
 def _fewest(ways: _Ways) -> _Ways:
