@@ -1,7 +1,6 @@
 """`kdsl explain`."""
 
 import functools
-import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
-from kdsl.emit import render_package, write_package
+from kdsl.emit import render_package
 from kdsl.emit.entry import describe
 from kdsl.runtime import configs, tables
 from kdsl.runtime.internals import gpu
@@ -22,7 +21,7 @@ from kdsl.semantics import Kernel
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
 from kdsl.tuning.offline import case_binding
-from kdsl.tuning.packages import built_kernel
+from kdsl.tuning.packages import built_kernel, temporary_folder
 
 _MOST_SHAPES = 32
 
@@ -36,9 +35,8 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
     if as_json:
         print_json(kernels=[_record(plan, codes[plan.kernel.name], tuned) for plan in plans])
         return
-    with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
-        write_package(package, Path(folder))
-        built = {kernel.name: built_kernel(Path(folder), kernel.name) for kernel in kernels}
+    with temporary_folder(package) as folder:
+        built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
     for plan in plans:
         name = plan.kernel.name
         console.print(f"{name}: the {plan.schedule} schedule", style="bold")

@@ -7,12 +7,12 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
 
 from kdsl import runtime
-from kdsl.emit import render_package, write_package
+from kdsl.emit import Package, render_package, write_package
 from kdsl.runtime.kernel import kernel_of
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name
@@ -38,8 +38,12 @@ def built_kernel(folder: Path, name: str) -> runtime.Kernel:
     return kernel_of(getattr(import_package(folder), python_name(name)))
 
 
+def temporary_package(program: Program, kernels: tuple[Kernel, ...]) -> AbstractContextManager[Path]:
+    return temporary_folder(render_package(program, kernels))
+
+
 @contextmanager
-def temporary_package(program: Program, kernels: tuple[Kernel, ...]) -> Iterator[Path]:
+def temporary_folder(package: Package) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
-        write_package(render_package(program, kernels), Path(folder))
+        write_package(package, Path(folder))
         yield Path(folder)
