@@ -1,6 +1,5 @@
 """The part that needs no GPU: the size of each space, the diversity of its code, and lines of source."""
 
-import random
 import re
 from contextlib import closing
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from kdsl.emit import render_package, templates
 from kdsl.report.lines import count_lines, lines_of
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS
-from kdsl.tuning.binaries import compile_configs
+from kdsl.tuning.binaries import compile_configs, sample_of, whole_space
 from kdsl.tuning.pool import COMPILE_DEADLINE, CompilePool
 
 _TARGETS = ("sm80", "sm90", "gfx90a")
@@ -28,12 +27,11 @@ def survey(subject: Subject, sample: int) -> dict[str, Any]:
     with closing(CompilePool()) as pool:
         for target in _TARGETS:
             binding = subject.binding(case, gpu.typical(TARGETS[target]))
-            space = subject.space(binding)
-            others = [config for config in space if config != space.default]
-            chosen = space.defaults[:1] + random.Random(0).sample(others, min(sample - 1, len(others)))
+            space = whole_space(subject.space(binding))
+            chosen = sample_of(space, sample)
             compiled = compile_configs(subject.built, binding, [(each, COMPILE_DEADLINE) for each in chosen], pool)
             fitting = [asdict(each.footprint) for each in compiled if each.footprint and not each.fault]
-            targets[target] = {"space": 1 + len(others), "compiled": len(chosen), "footprints": fitting}
+            targets[target] = {"space": len(space), "compiled": len(chosen), "footprints": fitting}
             print(subject.kernel.name, target, f"{len(fitting)} of {len(chosen)} fit", flush=True)
     lines = asdict(lines_of(subject.kernel, subject.package / f"_{subject.kernel.name}.py"))
     return {"shape": caption(shape), "targets": targets, "lines": lines | {"templates": _template_lines(subject)}}

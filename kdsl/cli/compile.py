@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from kdsl.diagnostics import error, suggest
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.launches import missing_type
-from kdsl.runtime.targets import TARGETS, Target
+from kdsl.runtime.targets import TARGETS, Target, nearest_target
 from kdsl.semantics import Case, Kernel
-from kdsl.tuning.binaries import Compiled, compile_configs, keep_footprints
+from kdsl.tuning.binaries import Compiled, compile_configs, keep_footprints, sample_of, whole_space
 from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel, temporary_package
 from kdsl.tuning.pool import COMPILE_DEADLINE, DEFAULT_DEADLINE, CompilePool
@@ -33,6 +33,11 @@ class Request:
     whole_space: bool
     assembly: Path | None
     store: Path | None
+    sample: int | None = None  # how many configurations of each space
+
+    @property
+    def explores(self) -> bool:
+        return self.whole_space or self.sample is not None
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class _Call:
 def run(paths: list[Path], names: list[str] | None, request: Request, as_json: bool) -> None:
     program, kernels = specs.load(paths, names)
     targets, cases = list(map(_target, dict.fromkeys(request.targets or TARGETS))), _cases(kernels, request.workload)
-    with temporary_package(program, kernels) as folder, closing(CompilePool()) as pool:
+    with temporary_package(program, kernels) as folder, closing(CompilePool()) as pool, ExitStack() as ending:
         calls = []
         for kernel, case in cases:
             built = built_kernel(folder, kernel.name)
@@ -62,18 +67,17 @@ def run(paths: list[Path], names: list[str] | None, request: Request, as_json: b
             call, reason = refusals[0]
             hint = "pick another target, or give the workload other types"
             raise error(f"cannot compile {call.kernel.name} {call.case.label}: {reason}", call.kernel.span, hint)
-        started = [(call, *_start(call, request.whole_space, pool)) for call in calls if not _refusal(call)]
+        store = ending.enter_context(closing(Store(request.store or default_store()))) if request.explores else None
+        started = [(call, *_start(call, request, pool)) for call in calls if not _refusal(call)]
         steps = ((call, number, each) for call, _, results in started for number, each in enumerate(results))
         total, is_quiet = sum(count for _, count, _ in started), not error_console.is_terminal
         done = []
         for call, number, each in track(steps, "compiling", total, console=error_console, disable=is_quiet):
+            if store is not None:
+                keep_footprints(store, call.built, call.binding, [each])
             if request.assembly is not None:
                 _write_assembly(request.assembly, call, number, each)
             done.append((call, number, replace(each, assembly={})))  # a whole space's runs to gigabytes
-    if request.whole_space:
-        with closing(Store(request.store or default_store())) as store:
-            for call, _, _ in started:
-                keep_footprints(store, call.built, call.binding, [each for own, _, each in done if own is call])
     (_print_records if as_json else _print_table)(done, refusals)
     if any(number == 0 and compiled.fault is not None for _, number, compiled in done):
         raise typer.Exit(1)
@@ -82,7 +86,10 @@ def run(paths: list[Path], names: list[str] | None, request: Request, as_json: b
 def _target(name: str) -> Target:
     if name not in TARGETS:
         known = f"the targets are {', '.join(TARGETS)}"
-        raise error(f"there is no target '{name}'", None, suggest(name, TARGETS, known))
+        hint = suggest(name, TARGETS, known)
+        if capability := re.fullmatch(r"sm_?([0-9]{2,3})a?", name):
+            hint = f"that GPU counts as '{nearest_target('cuda', capability[1]).name}'"
+        raise error(f"there is no target '{name}'", None, hint)
     return TARGETS[name]
 
 
@@ -102,10 +109,12 @@ def _refusal(call: _Call) -> str | None:
     return missing_type(call.binding) or (None if _space(call).default else "its tune block leaves no configuration")
 
 
-def _start(call: _Call, whole_space: bool, pool: CompilePool) -> tuple[int, Iterator[Compiled]]:
+def _start(call: _Call, request: Request, pool: CompilePool) -> tuple[int, Iterator[Compiled]]:
     """How many configurations there are, and what becomes of them, the default first."""
     space = _space(call)
-    configs = space.defaults[:1] + [each for each in (space if whole_space else ()) if each != space.default]
+    configs = whole_space(space) if request.explores else space.defaults[:1]
+    if request.sample is not None:
+        configs = sample_of(configs, request.sample)
     deadlines = [DEFAULT_DEADLINE] + [COMPILE_DEADLINE] * (len(configs) - 1)
     return len(configs), compile_configs(call.built, call.binding, zip(configs, deadlines, strict=True), pool)
 

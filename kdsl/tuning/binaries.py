@@ -1,6 +1,8 @@
 """Compiles configurations for a target, with no GPU, and says what each takes."""
 
 import itertools
+import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -8,11 +10,15 @@ from kdsl import runtime
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import compiler
-from kdsl.tuning.assembly import instructions_in, is_matrix_instruction
+from kdsl.tuning.assembly import code_bytes, instructions_in, is_matrix_instruction
 from kdsl.tuning.keys import code_of, problem_of
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.results import Footprint, Result, Verdict
+from kdsl.tuning.space import Space
 from kdsl.tuning.store import Store
+
+_AHEAD = 256  # configurations in the pool's queue; planning a whole space first would take minutes
+_Order = tuple[Config, list[compiler.Request], float]
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,26 @@ class Compiled:
     assembly: dict[str, str]  # by a file name for each launch
 
 
+def whole_space(space: Space) -> list[Config]:
+    """The default first."""
+    return space.defaults[:1] + [config for config in space if config != space.default]
+
+
+def sample_of(configs: list[Config], count: int) -> list[Config]:
+    """The first, and others at random to make up the count. They are the same each time."""
+    return configs[:1] + random.Random(0).sample(configs[1:], min(count, len(configs)) - 1)
+
+
 def compile_configs(
     built: runtime.Kernel, binding: Binding, configs: Iterable[tuple[Config, float]], pool: CompilePool
 ) -> Iterator[Compiled]:
     """Each comes with its deadline. They start compiling at once, and come back in order."""
-    orders = [(c, [step.request for step in built.launches(binding, c).steps], deadline) for c, deadline in configs]
-    for _, own, deadline in orders:
+
+    def submit(config: Config, deadline: float) -> _Order:
+        own = [step.request for step in built.launches(binding, config).steps]
         for request in own:
             pool.submit(request, binding.gpu, deadline)
+        return config, own, deadline
 
     def collect(config: Config, own: list[compiler.Request], deadline: float) -> Compiled:
         faults = [fault for request in own if (fault := pool.outcome(request, binding.gpu, deadline))]
@@ -47,12 +65,18 @@ def compile_configs(
             any(map(is_matrix_instruction, instructions)),
             len(instructions),
             len(set(instructions)),
-            sum(listing.binary_bytes for listing in listings),
+            sum(code_bytes(listing.binary) for listing in listings),
         )
         assembly = {f"{r.function.__name__}.{each.language}": each.text for r, each in zip(own, listings, strict=True)}
         return Compiled(config, next(iter(faults), None), footprint, assembly)
 
-    return itertools.starmap(collect, orders)
+    def in_order(queued: deque[_Order]) -> Iterator[Compiled]:
+        while queued:
+            yield collect(*queued.popleft())
+            queued.extend(itertools.islice(orders, 1))
+
+    orders = itertools.starmap(submit, configs)
+    return in_order(deque(itertools.islice(orders, _AHEAD)))
 
 
 def keep_footprints(store: Store, built: runtime.Kernel, binding: Binding, compiled: Iterable[Compiled]) -> None:

@@ -1,6 +1,12 @@
+import struct
 from contextlib import closing
+from pathlib import Path
 
-from kdsl.tuning.assembly import instructions_in
+import pytest
+
+from kdsl.cli import compile as command
+from kdsl.tuning import binaries
+from kdsl.tuning.assembly import code_bytes, instructions_in
 from kdsl.tuning.store import Store
 
 NARROW = """
@@ -50,6 +56,50 @@ def test_a_whole_space_is_compiled_and_kept(kdsl_json, tmp_path):
         assert [(problem.gpu, vars(kept)) for problem, _, _, kept in store.footprints_of("narrow")] == [
             ("gfx950", each["footprint"]) for each in compiled
         ]
+
+
+def test_a_sample_is_the_default_and_the_same_others_each_time():
+    configs = [{"warps": number} for number in range(100)]
+    sample = binaries.sample_of(configs, 5)
+    assert (sample[0], len({each["warps"] for each in sample})) == (configs[0], 5)
+    assert sample == binaries.sample_of(configs, 5) != configs[:5]
+    assert (binaries.sample_of(configs, 1), len(binaries.sample_of(configs, 500))) == (configs[:1], 100)
+
+
+def test_a_sample_is_kept_as_it_comes(kdsl, tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        results = binaries.compile_configs(*arguments)
+        yield next(results)
+        raise KeyboardInterrupt
+
+    def kept():
+        with closing(Store(tmp_path / "kept")) as store:
+            return len(store.footprints_of("peak"))
+
+    monkeypatch.setattr(binaries, "_AHEAD", 2)
+    request = command.Request(["sm80"], "M=4", False, None, tmp_path / "kept", sample=3)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(command, "compile_configs", interrupted)
+        command.run([Path("mine.kspec")], ["peak"], request, as_json=True)
+    assert kept() == 1
+    command.run([Path("mine.kspec")], ["peak"], request, as_json=True)
+    assert kept() == 3
+
+
+def test_an_unlisted_gpu_is_told_what_it_counts_as(kdsl):
+    status, printed = kdsl("compile mine.kspec --target sm86")
+    assert status == 1
+    assert "counts as 'sm80'" in printed
+
+
+def test_a_binarys_size_is_that_of_its_code(kdsl_json):
+    sizes = {b".text.first": 128, b".debug_line": 5000, b".text": 32, b".rela.text.first": 24, b".shstrtab": 0}
+    names = b"\0".join([*sizes, b""])
+    header = b"\x7fELF".ljust(40, b"\0") + struct.pack("<Q10xHHH", 64 + len(names), 64, len(sizes), len(sizes) - 1)
+    sections = (struct.pack("<I20xQQ24x", names.index(name + b"\0"), 64, size) for name, size in sizes.items())
+    assert code_bytes(b"".join([header, names, *sections])) == 160
+    for each in kdsl_json("compile mine.kspec --kernel double --target sm90 --target gfx942")[1]["compiled"]:
+        assert 4 <= each["footprint"]["binary_bytes"] / each["footprint"]["instructions"] <= 64
 
 
 def test_a_default_that_does_not_fit_fails(kdsl, tmp_path):

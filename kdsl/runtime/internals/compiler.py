@@ -64,7 +64,7 @@ class Resources:
 class Listing:
     language: str  # ptx or amdgcn
     text: str
-    binary_bytes: int
+    binary: bytes  # an ELF file, for either vendor
 
 
 def nvidia_target(capability: int) -> GPUTarget:
@@ -111,7 +111,7 @@ def resources(compiled: Any) -> Resources:
 
 def listing(compiled: Any) -> Listing:
     language = "ptx" if "ptx" in compiled.asm else "amdgcn"
-    return Listing(language, compiled.asm[language], len(compiled.kernel))
+    return Listing(language, compiled.asm[language], compiled.kernel)
 
 
 @functools.cache
