@@ -9,7 +9,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from kdsl.report.evidence import Run
 
 NEAR = 0.97  # of the best speed
-_FEWEST_FOR_A_MODEL = 12
+FEWEST_FOR_A_MODEL = 12
 
 
 def transfer(runs: list[Run]) -> list[list[float | None]]:
@@ -29,7 +29,7 @@ def tried_until_near(run: Run) -> int:
 
 def knob_importance(runs: list[Run]) -> dict[str, float]:
     """Each knob's share of the variance in speed that a forest explains, averaged over the shapes. Largest first."""
-    shares = [_importance(run) for run in runs if sum(map(math.isfinite, run.times.values())) >= _FEWEST_FOR_A_MODEL]
+    shares = [_importance(run) for run in runs if sum(map(math.isfinite, run.times.values())) >= FEWEST_FOR_A_MODEL]
     names = {name for each in shares for name in each}
     means = {name: sum(each.get(name, 0) for each in shares) / len(shares) for name in sorted(names)}
     return dict(sorted(means.items(), key=lambda pair: -pair[1]))

@@ -124,7 +124,7 @@ def convergence(runs: list[Run]) -> Figure:
         axes.step(range(1, len(speeds) + 1), speeds, where="post", color=_ACCENT, alpha=0.6, linewidth=1.2)
     axes.axhline(analysis.NEAR, color=_FAINT, linestyle="--", linewidth=1)
     _count_along(axes)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     axes.set(xlabel="configurations tried", ylabel="best so far, for each shape", ylim=(None, 1.01))
     axes.grid()
     return figure
@@ -162,7 +162,7 @@ def diversity(builds: list[Build]) -> Figure:
         look = {"color": colour, "alpha": 0.5, "markersize": 4, "markeredgewidth": 0}
         left.plot(counts, [each.distinct_instructions for each in found], "o", **look)
         right.plot(counts, [each.binary_bytes / 1024 for each in found], "o", **look)
-    for axes, label in ((left, "distinct instructions"), (right, "binary size, KiB")):
+    for axes, label in ((left, "distinct instructions"), (right, "machine code, KiB")):
         _count_along(axes)
         axes.set(xlabel="instructions", ylabel=label)
         axes.set_ylim(bottom=0)

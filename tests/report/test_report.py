@@ -117,6 +117,7 @@ def test_the_page_stands_alone_and_names_stay_text(tuned, tmp_path):
     assert not re.search(r"url\((?!#)|@import", text)
     assert {MARKUP, f"Speed on {MARKUP}", "1,234 to 1,234", "untuned"} <= set(page.texts)
     assert any(each.startswith(f"{MARKUP} 5 lines of spec became") for each in page.texts)
+    assert "which knobs matter takes 12 timed configurations" in text
 
 
 def test_mistakes_get_a_message(tuned, tmp_path):
