@@ -17,6 +17,7 @@ import triton
 import kdsl.kernels as kernels
 from benchmarks import attention_peers as peers
 from benchmarks.attention_peers import Inputs, Peer
+from benchmarks.comparisons import keep_comparisons
 from kdsl import reference
 from kdsl.runtime import configs
 from kdsl.semantics import Case, Kernel, load_files
@@ -88,6 +89,7 @@ def measure(group: str, kernel: Kernel, case: Case, names: list[str]) -> Result:
         cached = sum(each.nbytes for name, each in tensors.items() if name in ("kc", "vc", "cache"))
         replays |= timing.copy_replays(recorder, cached, len(sets))
     times = timing.race(replays, _ROUNDS, _SECONDS)
+    keep_comparisons(trial, times["kdsl"], {name: times.get(name) for name in _PEERS})
     copies = [times.pop(name) for name in list(times) if name.startswith("copy")]
     return Result(
         group, f"{kernel.name} {case.label}", str(config["variant"]), times | ({"copy": min(copies)} if copies else {})

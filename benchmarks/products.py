@@ -14,6 +14,7 @@ import torch
 import triton
 
 import kdsl.kernels as kernels
+from benchmarks.comparisons import keep_comparisons
 from benchmarks.product_peers import PEERS, Inputs
 from kdsl import reference
 from kdsl.runtime import configs
@@ -74,7 +75,9 @@ def measure(kernel: Kernel, case: Case, untuned: bool) -> Result:
         replays[name] = recorder.record(peer, sets)
     sizes = (f"{name}={value}" for name, value in case.values.items() if name in kernel.sizes)
     shape = " ".join([*sizes, *(name for name, value in case.values.items() if value is True)])
-    return Result(kernel.name, shape, timing.race(replays, _ROUNDS), skipped)
+    times = timing.race(replays, _ROUNDS)
+    keep_comparisons(trial, times["kdsl"], {name: times.get(name) for name in peers.calls})
+    return Result(kernel.name, shape, times, skipped)
 
 
 def row(result: Result) -> str:

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 import triton
 
 import kdsl.kernels as kernels
+from benchmarks.comparisons import keep_comparisons
 from benchmarks.peers import PEERS, Inputs, Peer, Peers
 from kdsl import reference
 from kdsl.semantics import Case, Kernel, load_files
@@ -35,6 +36,7 @@ COMPILE_MODES = {
     "overlapped": _OVERLAPPED,
     "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, **_OVERLAPPED},
 }
+_PEER_PREFIXES = {"PyTorch": "pytorch", "torch.compile": "compile", "Liger": "liger"}
 _FEWEST_ROWS = 16
 _LARGE_INPUT = 64 * 2**20
 _ROUNDS = 15
@@ -54,7 +56,7 @@ class Result:
 
     @property
     def against_peers(self) -> float:
-        return min(filter(None, map(self.best, ("pytorch", "compile", "liger")))) / self.microseconds["kdsl"]
+        return min(filter(None, map(self.best, _PEER_PREFIXES.values()))) / self.microseconds["kdsl"]
 
     @property
     def against_copy(self) -> float:
@@ -115,7 +117,10 @@ def measure(kernel: Kernel, case: Case, modes: tuple[str, ...]) -> Result:
     allowed = sum(each.count * each.dtype.itemsize for each in owned)
     extra = _bytes_requested(lambda: ours(sets[0])) - allowed
     shape = " × ".join(map(str, trial.inputs[kernel.inputs[0].name].shape))
-    return Result(kernel.name, shape, work.read, timing.race(replays, _ROUNDS), skipped, extra)
+    result = Result(kernel.name, shape, work.read, timing.race(replays, _ROUNDS), skipped, extra)
+    fastest = {name: result.best(prefix) for name, prefix in _PEER_PREFIXES.items()}
+    keep_comparisons(trial, result.microseconds["kdsl"], fastest)
+    return result
 
 
 def _first_rows(result: Any) -> torch.Tensor:
