@@ -26,6 +26,7 @@ from kdsl.tuning.store import default_store
 
 _HERE = Path(__file__).parent
 _STAGES = ("tune", "race", "code", "page")
+_FURTHER_BUDGET = 6.0  # seconds; its shapes are further apart than a workload's
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -36,30 +37,36 @@ def _read(folder: Path) -> dict[str, Any]:
 
 def _write(path: Path, data: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(data) + "\n", encoding="utf-8")
+    unfinished = path.with_suffix(".part")  # so that being killed now spoils nothing
+    unfinished.write_text(json.dumps(data) + "\n", encoding="utf-8")
+    unfinished.replace(path)
 
 
 def _time(subjects: list[Subject], tunes: bool, arguments: argparse.Namespace) -> None:
     name, timed = gpu.describe(torch.device(measure.DEVICE)).name, _read(arguments.results)
-    if tunes:
-        measure.tune(subjects, driver.Settings("model", arguments.budget, arguments.first_budget, arguments.store))
-    elif name not in timed:
-        raise SystemExit(f"there are no winners to race for {name}; run the tune stage first")
     own = timed.pop(name, {})
-    for study, subject in zip(STUDIES, subjects, strict=True):
-        earlier = {shape: found["winner"] for shape, found in own.get(study.kernel, {}).get("shapes", {}).items()}
-        theirs = (results[study.kernel]["shapes"] for results in timed.values() if study.kernel in results)
-        others = [found["winner"] for shapes in theirs for found in shapes.values()]
-        winners = measure.own_winners(subject) if tunes else earlier
-        own[study.kernel] = measure.race(study, subject, winners, others, arguments.store)
+
+    def keep(kernel: str, results: measure.Results) -> None:
+        own[kernel] = results
         _write(arguments.results / f"timed-{tables.table_path(Path(), name).name}", {"gpu": name, "kernels": own})
+
+    if tunes:
+        settings = driver.Settings("model", arguments.budget, arguments.first_budget, arguments.store)
+        measure.tune(subjects, settings, keep)
+    if not own:
+        raise SystemExit(f"there are no winners to race for {name}; run the tune stage first")
+    for study, subject in zip(STUDIES, subjects, strict=True):
+        theirs = (results[study.kernel]["winners"] for results in timed.values() if study.kernel in results)
+        others = [config for winners in theirs for config in winners.values()]
+        if study.kernel in own:
+            measure.race(study, subject, own[study.kernel], others, arguments.store, keep)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(_STAGES))
-    parser.add_argument("--first-budget", type=float, help="as for kdsl tune")
-    parser.add_argument("--budget", type=float, help="for each further shape")
+    parser.add_argument("--first-budget", type=float, default=driver.FIRST_BUDGET, help="as for kdsl tune")
+    parser.add_argument("--budget", type=float, default=_FURTHER_BUDGET, help="for each further shape")
     parser.add_argument("--sample", type=int, default=64, help="configurations to compile for each target")
     parser.add_argument("--store", type=Path, default=default_store())
     parser.add_argument("--results", type=Path, default=_HERE / "results")
@@ -68,6 +75,8 @@ def main() -> None:
     stages = set(arguments.stages or _STAGES)
     if not stages <= set(_STAGES):
         parser.error(f"the stages are {', '.join(_STAGES)}")
+    if arguments.sample < 1:
+        parser.error("--sample must be 1 or more")
     if stages & {"tune", "race"} and not torch.cuda.is_available():
         parser.error("tune and race need a GPU; code and page do not")
     if stages != {"page"}:
