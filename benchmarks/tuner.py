@@ -10,11 +10,13 @@ A stock space has tens of thousands of configurations, so all but the last use n
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -33,13 +35,15 @@ from kdsl.runtime.internals import gpu
 from kdsl.tuning import driver, timing
 from kdsl.tuning.child import start_server
 from kdsl.tuning.jobs import Job
-from kdsl.tuning.results import Verdict
+from kdsl.tuning.results import Verdict, describe_failure
+from kdsl.tuning.space import key_of
 from kdsl.tuning.stations import Station, local_stations, visible_gpus
 from kdsl.tuning.store import Store
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
 from kdsl.tuning.work import operations_of
 
+_Contender = Callable[[Any], Any]
 _PARTS = ("sizes", "search", "unseen", "helion")
 _COMPARED = 2  # shapes that are also searched exhaustively: a first one, and a further one
 _CONTEST = 60  # seconds for each tuner
@@ -157,7 +161,8 @@ def challenge(searched: Searched, shape: str, workshop: Workshop, strategy: str,
 
 
 def space_size(subject: Subject, shape: str, device: gpu.Device | None = None) -> int:
-    return sum(1 for _ in subject.space(subject.binding(subject.cases[shape], device)))
+    space = subject.space(subject.binding(subject.cases[shape], device))
+    return len({*map(key_of, space), *map(key_of, space.defaults)})
 
 
 def follow_up(
@@ -168,40 +173,68 @@ def follow_up(
         # First, since exhaustive search would compile what their searches need.
         for family, searched in searches.items() if "unseen" in arguments.words else ():
             for shape in family.unseen:
-                record.add(part="unseen", **challenge(searched, shape, workshop, "model", arguments.budget))
+                found = challenge(searched, shape, workshop, "model", arguments.unseen_budget)
+                record.add(part="unseen", budget=arguments.unseen_budget, **found)
         for family, searched in searches.items() if "search" in arguments.words else ():
             for shape in family.tuned[:_COMPARED]:
                 found = challenge(searched, shape, workshop, "exhaustive", arguments.limit)
-                record.add(part="exhaustive", space=space_size(searched.subject, shape, searched.device), **found)
+                size = space_size(searched.subject, shape, searched.device)
+                record.add(part="exhaustive", space=size, complete=found["tried"] >= size, **found)
     if shares := [row["share_of_best_speed"] for row in record.rows if row["part"] == "unseen"]:
         record.add(part="unseen mean", shapes=len(shares), share_of_best_speed=statistics.mean(shares))
 
 
 def against_helion(folder: Path, record: Record) -> None:
-    from benchmarks.helion_attention import attention_kernel  # so that the other parts need no Helion
-
     common, shape = _UNMASKED
     subject = Subject(folder, "attention", common, [shape])
     settings = driver.Settings(budget=_CONTEST - 10, store=folder / "store")  # the rest is for starting and the final
     config = search(subject, (shape,), settings, record).choice(shape)[0]
     trial = Trial(subject.kernel, subject.built, reference.make_inputs(subject.kernel, subject.cases[shape], "cuda"))
     sets = timing.input_sets(trial.inputs, 3 * trial.inputs["q"].nbytes)
-    theirs, started = attention_kernel(_CONTEST), time.monotonic()
-    theirs.autotune([trial.inputs[name].flatten(0, 1) for name in "qkv"])
-    record.add(part="helion tuned", seconds=time.monotonic() - started)
     ours = subject.built.prepare(trial.binding, config)
-    contenders: dict[str, Callable[[Any], Any]] = {
-        "kdsl": lambda inputs: ours(*trial.arrange(inputs)[:2]),
-        "helion": lambda inputs: theirs(*(inputs[name].flatten(0, 1) for name in "qkv")),
-        "cudnn": _cudnn,
-    }
-    expected, recorder = _cudnn(trial.inputs).float(), timing.Recorder()
+    contenders: dict[str, _Contender] = {"kdsl": lambda inputs: ours(*trial.arrange(inputs)[:2]), "cudnn": _cudnn}
+    try:
+        contenders |= _helion_contenders(trial.inputs, record)
+    except Exception as failure:
+        _record_failure(record, "helion", failure)
+    expected, recorder, replays = contenders["kdsl"](trial.inputs).float(), timing.Recorder(), {}  # tuning checked it
     for name, function in contenders.items():
-        if (function(trial.inputs).view(expected.shape) - expected).norm() > 0.03 * expected.norm():
-            raise SystemExit(f"{name} and cuDNN disagree")
-    times = timing.race({name: recorder.record(function, sets) for name, function in contenders.items()}, 9)
+        try:
+            if not (function(trial.inputs).view(expected.shape) - expected).norm() <= 0.03 * expected.norm():
+                raise ValueError("its result differs from kdsl's")
+            replays[name] = recorder.record(function, sets)
+        except Exception as failure:
+            _record_failure(record, name, failure)
+    times = timing.race(replays, 9)
     operations = operations_of(subject.kernel, trial.inputs) or 0
     record.add(part="helion", **{f"{name}_tflops": operations / taken / 1e6 for name, taken in times.items()})
+
+
+def _helion_contenders(inputs: Any, record: Record) -> dict[str, _Contender]:
+    """Helion's default, and its winner if its search finds one."""
+    from benchmarks.helion_attention import attention_kernel, settings  # so that the other parts need no Helion
+
+    def arguments(inputs: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(inputs[name].flatten(0, 1) for name in "qkv")
+
+    def call(config: Any, inputs: Any) -> Any:
+        return bound.compile_config(config)(*arguments(inputs))  # Helion keeps what it has compiled
+
+    record.add(part="helion settings", **settings(_CONTEST))
+    bound = attention_kernel(_CONTEST).bind(arguments(inputs))
+    configs, started = {"helion_default": bound.config_spec.default_config()}, time.monotonic()
+    try:
+        configs["helion_tuned"] = bound.autotune(arguments(inputs))
+    except Exception as failure:
+        _record_failure(record, "helion_tuned", failure)
+    seconds, shown = time.monotonic() - started, {f"{name}_config": repr(each) for name, each in configs.items()}
+    record.add(part="helion search", seconds=seconds, succeeded="helion_tuned" in configs, **shown)
+    return {name: functools.partial(call, config) for name, config in configs.items()}
+
+
+def _record_failure(record: Record, contender: str, failure: Exception) -> None:
+    traceback.print_exception(failure)
+    record.add(part="failure", contender=contender, reason=describe_failure(failure))
 
 
 def _cudnn(inputs: Any) -> torch.Tensor:
@@ -214,6 +247,7 @@ def main() -> None:
     parser.add_argument("words", nargs="+", choices=[*_PARTS, *FAMILIES], help="parts, and kernels (all by default)")
     parser.add_argument("--first-budget", type=float, default=driver.FIRST_BUDGET, help="as for kdsl tune")
     parser.add_argument("--budget", type=float, default=driver.FURTHER_BUDGET, help="for each further shape")
+    parser.add_argument("--unseen-budget", type=float, default=8, help="for the search of each left-out shape")
     parser.add_argument("--limit", type=float, default=120, help="seconds after which exhaustive search is cut short")
     parser.add_argument("--whole", action="store_true", help="search the stock spaces, not the narrowed ones")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
@@ -225,7 +259,7 @@ def main() -> None:
         parser.error(f"{arguments.store} exists, and a search that resumes from it would not be cold")
     record = Record(arguments.json)
     with tempfile.TemporaryDirectory(prefix="kdsl-") as room:
-        os.environ |= {"TRITON_CACHE_DIR": f"{room}/triton", "KDSL_HOME": room}
+        os.environ |= {"TRITON_CACHE_DIR": f"{room}/triton", "HELION_CACHE_DIR": f"{room}/helion", "KDSL_HOME": room}
         start_server()
         store = arguments.store or Path(room, "store")
         settings, searches = driver.Settings("model", arguments.budget, arguments.first_budget, store), {}
