@@ -86,6 +86,7 @@ def compile_for_targets(
     ] = None,
     workload: Annotated[str | None, typer.Option(metavar="LABEL", help="Only the shapes with these words.")] = None,
     space: Annotated[bool, typer.Option("--space", help="Every configuration, and keep their figures.")] = False,
+    sample: Annotated[int | None, typer.Option(min=1, metavar="N", help="Like --space, but only N of each.")] = None,
     assembly: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the PTX or AMDGCN here.")] = None,
     store: StorePath = None,
     json: AsJson = False,
@@ -96,7 +97,7 @@ def compile_for_targets(
     start_server()
     from kdsl.cli.compile import Request, run
 
-    run(specs, kernel, Request(target, workload, space, assembly, store), json)
+    run(specs, kernel, Request(target, workload, space, assembly, store, sample), json)
 
 
 @app.command()
