@@ -77,14 +77,14 @@ class Tuner:
         self._problem = problem_of(self._built, opened.binding, opened.data_digest)
         self._codes: dict[object, str] = {variant.name: code_of(variant) for variant in self._built.variants}
         self._space = Space(self._built.variants, opened.binding.known, opened.binding.gpu)
-        nearest = (self._space.adapted(e.config) for e in sorted(known, key=lambda e: self._shape.distance(e.shape)))
-        self._seeds = list({key_of(config): config for config in nearest if config in self._space}.values())
+        self._seeds = self._usable(sorted(known, key=lambda each: self._shape.distance(each.shape)))
+        self._incumbents = self._usable([each for each in known if each.shape == self._shape])[:_FAMILIAR]
         self._search = SEARCHES[strategy](self._space, self._seeds[:_BATCH])
         self._rejected: list[tuple[Config, Result]] = []
         self._waiting: list[_Candidate] = []
 
     def tune(self, budget: float) -> Tuned:
-        """The final race comes after the budget. The search overruns it until the defaults are tried and one works."""
+        """The final race comes after the budget, which the search overruns until it has tried what calls get today."""
         for code, config, result in self._workshop.store.measured(self._problem):
             if config in self._space and code == self._codes[config["variant"]]:
                 self._note(config, result)
@@ -101,11 +101,15 @@ class Tuner:
         measured = len(self._search.times) - recalled
         return Tuned(tied[0], tied, default, measured, recalled, self._rejected, time.monotonic() - self._started)
 
+    def _usable(self, entries: Sequence[tables.Entry]) -> list[Config]:
+        adapted = (self._space.adapted(each.config) for each in entries)
+        return list({key_of(config): config for config in adapted if config in self._space}.values())
+
     def _explore(self, deadline: float) -> None:
         def goes_on() -> bool:
-            # The default may be the slowest to compile, and a table must never hold something worse.
-            knows_defaults = all(key_of(each) in self._search.times for each in self._space.defaults)
-            return time.monotonic() < deadline or not knows_defaults or self._search.best == math.inf
+            # These may be the slowest to compile, and a table must never hold something worse.
+            knows_enough = all(key_of(each) in self._search.times for each in self._space.defaults + self._incumbents)
+            return time.monotonic() < deadline or not knows_enough or self._search.best == math.inf
 
         while goes_on() and self._top_up():
             pending = [[future for future in each.compiles if not future.done()] for each in self._waiting]
@@ -154,7 +158,8 @@ class Tuner:
         ranked = [config for config, taken in timed if taken <= _CONTENDER * self._search.best]
         familiar = [config for config in ranked[: 4 * _FINALISTS] if config in self._seeds][:_FAMILIAR]
         default = [config for config, _ in timed if config == self._space.default]
-        finalists = {key_of(config): config for config in (*ranked[:_FINALISTS], *familiar, *default)}
+        incumbents = [config for config in ranked if config in self._incumbents]
+        finalists = {key_of(config): config for config in (*ranked[:_FINALISTS], *familiar, *incumbents, *default)}
         times = dict(zip(finalists, self._workshop.executor.race(list(finalists.values())), strict=True))
         best, default_time = min(times.values()), times[key_of(default[0])] if default else None
         if default_time is not None:

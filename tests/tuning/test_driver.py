@@ -8,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -163,6 +164,15 @@ def test_a_wider_space_measures_only_what_is_new_and_new_code_everything(package
 def test_no_budget_still_tries_every_default(package):
     (tuned,) = tune(package.folder, pretend(COSTS | {"split": 0.5}), budget=0)
     assert (tuned.entry.config["variant"], tuned.measured, tuned.default_microseconds) == ("split", 3, 2)
+
+
+def test_no_budget_still_tries_what_a_table_has_for_the_shape(package):
+    (first,) = tune(package.folder, pretend(), budget=0)
+    job = Job((package.folder / "specs/spec.kspec",), package.folder, "centre", "rows M=3")
+    other = replace(first.entry, config=first.entry.config | {"tile.n": 48 - first.entry.config["tile.n"]})
+    with closing(Store(package.folder / "new store")) as store:
+        tuned = Tuner(job, Workshop(Pretend(COSTS), None, store), "model", [other], lambda *_: None).tune(budget=0)
+    assert tuned.measured == first.measured + 1
 
 
 def test_a_default_that_is_slow_to_compile_is_waited_for(package):
