@@ -129,6 +129,7 @@ def masked_attention_stream(
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
             acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+
     # A value that no row sees may be NaN, and so is 0 times that. This loop loads only those that are seen.
     if SKIP_EMPTY or kl.any_nan(acc):
         peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
@@ -336,7 +337,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="stream",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            applies="D <= 1024 and E <= 512 and R > 0 and D > 0",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
@@ -436,7 +437,7 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="looped",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= 512 and R > 0 and D > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, min(2 * gpu.tile, 64))"),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from kdsl.emit import operators
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.values import Values
-from kdsl.schedules.operands import stored_operand, without_tf32
+from kdsl.schedules.operands import stored_alternatives, stored_operand, without_tf32
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Select
 from kdsl.semantics.printing import Text, call
@@ -27,6 +27,8 @@ class Operands:
         if (load := stored_operand(node)) is not None:
             tile = fetch(load) if fetch else self.load(load, indices, live)
             return call("kl.convert", tile, self._parameters.element(node.element)) if isinstance(node, Cast) else tile
+        if (alternatives := stored_alternatives(node)) is not None:
+            return self.load_either(*alternatives, indices, live)
         if isinstance(node, Select) and values.is_compile_time(node.condition):
             sides = (self.tile(side, indices, live) for side in (node.then, node.otherwise))
             return printing.conditional(values.text(node.condition), *sides)
@@ -41,6 +43,17 @@ class Operands:
         address, mask = self._values.memory.access(node.tensor, node.subscripts, indices, live)
         address = self._values.memory.named_address(node.tensor, address, indices, None)
         return call("tl.load", address, *([] if mask is None else [mask.text, "other=0.0"]))
+
+    def load_either(self, condition: Expr, first: Load, second: Load, indices: Iterable[Index], live: Expr) -> Text:
+        """The choice is made between the addresses, so the elements need not pass through registers."""
+        memory, indices = self._values.memory, list(indices)
+        sides = [(each.tensor, *memory.access(each.tensor, each.subscripts, indices, live)) for each in (first, second)]
+        addresses = [memory.named_address(tensor, address, indices, None) for tensor, address, _ in sides]
+        choice, (mask, other) = self._values.text(condition), (mask for *_, mask in sides)
+        mask = mask if mask == other else call("tl.where", choice, mask or "True", other or "True")
+        return call(
+            "tl.load", call("tl.where", choice, *addresses), *([] if mask is None else [mask.text, "other=0.0"])
+        )
 
     def precision(self, left: Expr, right: Expr) -> str:
         """`kl.dot`'s argument for factors that turn out not to share a narrow type."""

@@ -85,7 +85,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`narrow` for a value as it was loaded."""
     if x.dtype == dtype or (x.dtype.is_fp8() and dtype.is_standard_floating()):
-        return x.to(dtype)
+        return _exactly(x, dtype)
     else:
         return narrow(x.to(widest(x.dtype)), dtype)
 
@@ -94,9 +94,9 @@ def convert(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, FAST: tl.constexpr = False) -> tl.tensor:
     """`total + a @ b`, where `total` may be None. Factors that do not share a narrow type go through f32."""
     if a.dtype.primitive_bitwidth == 8 and (b.dtype.is_fp16() or b.dtype.is_bf16()):
-        return tl.dot(a.to(b.dtype), b, total)  # either half type holds every value of 8 bits
+        return tl.dot(_exactly(a, b.dtype), b, total)  # either half type holds every value of 8 bits
     elif b.dtype.primitive_bitwidth == 8 and (a.dtype.is_fp16() or a.dtype.is_bf16()):
-        return tl.dot(a, b.to(a.dtype), total)
+        return tl.dot(a, _exactly(b, a.dtype), total)
     elif a.dtype != b.dtype or a.dtype == tl.float32 or (a.dtype.is_int() and a.dtype != tl.int8):
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision=PRECISION)
     elif a.dtype == tl.int8:
@@ -108,13 +108,51 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, F
 
 
 @triton.jit
+def _exactly(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """In a type that holds it. Hopper takes fp8 to bf16 four times as fast by way of f32."""
+    return x.to(tl.float32).to(dtype) if x.dtype.is_fp8() and dtype.is_bf16() else x.to(dtype)
+
+
+@triton.jit
 def weigh(weights: tl.tensor, values: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """A dot that rounds its f32 weights to the values' type, though to no fewer than 16 bits."""
     if values.dtype.is_fp8():
-        weights = weights.to(tl.float16)
+        return dot(weights.to(tl.float16), values, total, PRECISION)
     elif values.dtype.is_floating():
-        weights = weights.to(values.dtype)
-    return dot(weights, values, total, PRECISION)
+        return dot(weights.to(values.dtype), values, total, PRECISION)
+    else:
+        return _weigh_exactly(weights, values, total, PRECISION)
+
+
+@triton.jit
+def weigh_scaled(
+    weights: tl.tensor,
+    scales: tl.tensor,
+    values: tl.tensor,
+    total: tl.tensor,
+    PRECISION: tl.constexpr,
+    MAY_ROUND: tl.constexpr,
+) -> tl.tensor:
+    """For values with a scale each. The scaled weights may be of any size, so f16 cannot hold them."""
+    weights = tl.where(weights == 0, 0.0, weights * scales)
+    if MAY_ROUND and (values.dtype.is_fp8() or values.dtype.is_bf16()):
+        return dot(weights.to(tl.bfloat16), values, total, PRECISION)
+    else:
+        return _weigh_exactly(weights, values, total, PRECISION)
+
+
+@triton.jit
+def _weigh_exactly(weights: tl.tensor, values: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """bf16 holds a byte, and three of them add up to an f32. That is much quicker than widening the bytes."""
+    if values.dtype.is_int() and values.dtype.primitive_bitwidth == 8:
+        values = values.to(tl.bfloat16)
+        for _ in tl.static_range(3):
+            leading = (weights.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            total = tl.dot(leading.to(tl.bfloat16), values, total)
+            weights = tl.where(leading == weights, 0.0, weights - leading)  # or an infinity would leave NaN
+        return total
+    else:
+        return dot(weights, values, total, PRECISION)
 
 
 @triton.jit
@@ -365,6 +403,26 @@ def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_
         tl.maximum(end, greatest(tl.where(may_be_seen, column + 1, end))),
         count + tl.sum(tl.sum(is_seen.to(count.dtype), 1), 0),
     )
+
+
+@triton.jit
+def some_and_every(some: tl.tensor, every: tl.tensor, holds: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes more rows into whether a condition has held in some row of each column, and in every one."""
+    count = tl.sum(holds.to(tl.int32), 0)[None, :]
+    return some | (count > 0), every & (count == holds.shape[0])
+
+
+@triton.jit
+def as_bits(flags: tl.tensor) -> tl.tensor:
+    """A row of up to 64, the first lowest."""
+    return tl.sum(flags.to(tl.uint64) << tl.arange(0, flags.shape[1]).to(tl.uint64)[None, :])
+
+
+@triton.jit
+def take_lowest(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the lowest bit is, and the others. As a float, it has its place for an exponent."""
+    others = bits & (bits - 1)
+    return ((bits ^ others).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, others
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 from kdsl.schedules.plan import Formula
 from kdsl.semantics.dtypes import DTYPES, Element
-from kdsl.semantics.expr import TRUE, Cast, Expr, Load, Op
+from kdsl.semantics.expr import TRUE, Cast, Expr, Load, Op, Select
 from kdsl.semantics.names import python_name
 
 
@@ -18,10 +18,26 @@ def stored_operand(node: Expr) -> Load | None:
     return node if isinstance(node, Load) and not node.tensor.optional and node.tensor.condition is TRUE else None
 
 
+def stored_alternatives(node: Expr) -> tuple[Expr, Load, Load] | None:
+    """The condition and the loads, if the factor is one of two tensors' elements, which have the same type."""
+    node = node.args[0] if isinstance(node, Op) and node.op == "float" else node
+    if not isinstance(node, Select) or node.condition.is_static or any(map(_is_cast, node.children[1:])):
+        return None
+    first, second = map(stored_operand, node.children[1:])
+    is_alike = first and second and first.tensor.element == second.tensor.element
+    return (node.condition, first, second) if first and second and is_alike else None
+
+
+def _is_cast(node: Expr) -> bool:
+    return isinstance(node, Cast) or without_tf32(node) is not node
+
+
 def element_of(node: Expr) -> Element:
     """The type in which a factor reaches the dot."""
     if isinstance(node := without_tf32(node), Cast):
         return node.element
+    if (alternatives := stored_alternatives(node)) is not None:
+        return alternatives[1].tensor.element
     return load.tensor.element if (load := stored_operand(node)) else Element.fixed("f32")
 
 

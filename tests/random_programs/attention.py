@@ -149,7 +149,9 @@ class Attention(Writer):
             axes = self._axes(self.keys, self.key_heads, "D", feature)
         load = self.tensor(name if self.sharing == "apart" else "kv", self.stored, *axes, shuffle=self.shuffle)
         if self.stored == self.element:
-            return load
+            if self.is_plain or self.sharing != "apart" or not self.chance(10):
+                return load
+            return f"({load} if {self.column} < 21 else {self.tensor(f'later_{name}', self.stored, *axes)})"
         scale = self.tensor(
             f"{name}_scale", "f32", *self.scaled_by, promise="in 0.01..0.03" if self.stored == "i8" else "in 0.3..1"
         )
@@ -244,6 +246,14 @@ class Attention(Writer):
             self.tensor("mask", "bool", *self.rows, keys[-1]),
             f"({self.tensor('allowed', 'bool', *self.rows, keys[-1], promise='?')} ?? true)",
             self.tensor("blocks", "bool", *self.heads, (f"cdiv({self.most}, 16)", f"{j} // 16")),
+            *[lambda: self._kept(*self.pick((16, 16), (64, 64), (32, 128), (5, 24)))] * 2,
+        )
+
+    def _kept(self, height, length):
+        (size, row), heads = self.rows[-1], self.pick([], self.heads, self.key_heads)
+        rows = f"cdiv({size}, {height})", f"({row}) // {height}"
+        return self._once(
+            "kept", "bool", (*heads, rows, (f"cdiv({self.most}, {length})", f"{self.column} // {length}"))
         )
 
     def _mask(self):

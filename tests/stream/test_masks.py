@@ -1,15 +1,17 @@
 """Masks against plain PyTorch, with NaN in every key and value that no row sees."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
+from kdsl.runtime.internals import interpreter
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
-from tests.building import stock
+from tests.building import on, stock
 from tests.schedules.exercising import watched
-from tests.stream.support import SPLIT, configuration, portable_configurations
+from tests.stream.support import SMALL_TILES, SPLIT, configuration, portable_configurations
 
 ROWS, COLUMNS, HEADS = 41, 70, 2
 SPEC = """
@@ -93,6 +95,43 @@ def test_random_mask(build, device, seed):
 )
 def test_a_mask_that_is_solved_in_part(build, device, condition):
     check_mask(build, device, condition)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "(i // 16 + j // 32) % 2 == 0 and j <= i + 20",
+        "(i // 12 + j // 5) % 4 == 0",
+        "(i // 32 + j // w) % 3 == 1 and abs(i - j) < 30",
+        "(h + a[i] + (j >> 4)) % 5 == 0",
+        "(i // 16 * (j // 16)) % 3 == 1 and (j < 20 or j > i + 25)",
+        "(i // 16 + j // 16) % 2 == 0 and (i + j) % 3 > 0",
+        "(i // 16 + j // 16) % 2 == 0 and (i // 8 + j // 24) % 3 > 0 and a[i] % 4 > 0",
+    ],
+)
+def test_a_mask_by_blocks(build, device, condition):
+    assert (
+        plan_kernel(load_text(SPEC.format(condition)).kernel("masked")).variants[0].launches[0].body.stream.spans.blocks
+    )
+    check_mask(build, device, condition)
+
+
+def test_only_the_blocks_that_are_kept_are_multiplied(build, device):
+    """There are more tiles than one list holds. A block that was loaded would send its rows through the keys again."""
+    built = build("""
+        kernel sparse(q: f16[I, D], k: f16[J, D], v: f16[J, D], kept: bool[I / 16, J / 16]) -> (o: f32[I, D]):
+            o[i, e] = attend(j if kept[i // 16, j // 16]: 0.25 * sum(d: q[i, d] * k[j, d]), v[j, e])
+    """)
+    q, k, v = torch.randn(3, 130 * 16, 16, generator=torch.Generator().manual_seed(3)).half()
+    kept = torch.zeros(3, 130, dtype=torch.bool)
+    kept[0, [0, 31, 32, 63, 129]] = kept[2, [63, 64]] = True
+    seen = kept.repeat_interleave(16, 0).repeat_interleave(16, 1)
+    k[~seen.any(0)] = v[~seen.any(0)] = torch.nan
+    trial = built.trial("sparse", on(device, {"q": q[:48], "k": k, "v": v, "kept": kept}))
+    with mock.patch.object(interpreter, "_dot", side_effect=interpreter._dot, autospec=True) as dots:
+        got = trial.run(configuration(trial, "stream", SMALL_TILES))["o"]
+    torch.testing.assert_close(got.cpu().double(), attention_of(q[:48], k, v, seen, 0.25), atol=3e-3, rtol=0)
+    assert dots.call_count == (2 * 7 if device == "cpu" else 0)
 
 
 @pytest.mark.parametrize("window", [0, -5, 2**31 - 1])

@@ -12,7 +12,7 @@ from kdsl.runtime import Kernel
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.tuning.packages import built_kernel
-from tests.building import ROOT, stock
+from tests.building import ROOT, on, stock
 from tests.schedules.exercising import scattered, watched, wide
 from tests.stream.support import SPLIT, configuration, made_up, portable_configurations
 
@@ -75,7 +75,7 @@ def test_a_head_too_wide_for_a_tile_runs_on_the_general_schedule(device):
         ("o: f32[I, E]", "o[i, e] = attend(j if s > 0: s, v[j, e])", "depends on a reducer"),
         ("o: f32[I, E]", "o[i, e] = attend(j if j < i: s, v[j, e]) + attend(j: s, v[j, e]) if i else 0", "same domain"),
         ("o: f32[I, E]", "o[i, e] = attend(j: s, v[j, e]) * max(f: sum(n: q[f, n])) if i else 0", "inside another"),
-        ("o: f32[I, E]", "o[i, e] = attend(j: s, q[i, 0] * k[j, 0] * v[j, e])", "depends on the row"),
+        ("o: f32[I, E]", "o[i, e] = attend(j: s, maximum(q[i, 0], k[j, 0]) * v[j, e])", "depends on the row"),
         ("o: i32[I, E]", "o[i, e] = sum(j: (s > 0) * i32(v[j, e]))", "weights are integers"),
     ],
 )
@@ -108,6 +108,27 @@ def test_statistics_of_a_product_of_any_length(build, device, depth):
 @pytest.mark.parametrize("name", ["chunked", "flat_heads", "into_a_residual", "gated_terms", "divided_inside"])
 def test_other_spellings_keep_the_fast_paths(build, name):
     assert "hopper" in [variant.name for variant in built_kernel(build(TEXT).folder, name).variants]
+
+
+@pytest.mark.parametrize("name", ["scaled_bytes", "scaled_both_ways", "after_a_cache"])
+def test_keys_and_values_reach_the_dots_in_16_bits(build, name):
+    built = build(TEXT)
+    (compiled,) = built.compile(name, made_up(built.program.kernel(name), "cpu"))
+    assert set(re.findall(r"mma\S*\.(tf32|bf16|f16)", compiled.asm["ptx"])) in ({"bf16"}, {"f16"})
+
+
+def test_a_scale_of_any_size_keeps_every_digit(build, device):
+    q, k = torch.ones(1, 16, dtype=torch.bfloat16), torch.ones(1, 16, dtype=torch.int8)
+    for scale in (1 + 2.0**-23, 3.4e38, 1e-30 / 3, math.inf):
+        inputs = {"q": q, "k": k, "v": -k, "k_scale": torch.ones(1), "v_scale": torch.tensor([scale])}
+        o = build(TEXT).module.scaled_bytes(**on(device, inputs))
+        torch.testing.assert_close(o.cpu(), torch.full((1, 16), -scale), rtol=2e-7, atol=0)
+
+
+def test_the_scale_of_an_empty_product_has_no_effect(build, device):
+    inputs = made_up(build(TEXT).program.kernel("scaled_cache"), device, D=0)
+    o = build(TEXT).module.scaled_cache(**inputs | {"k_scale": inputs["k_scale"] * math.nan})
+    torch.testing.assert_close(o, inputs["v"].float().mean(0).expand_as(o))
 
 
 def test_an_optional_mask_costs_only_the_calls_that_pass_it(build, device):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kdsl.diagnostics import Span
 from kdsl.emit import operators, steps
+from kdsl.emit.operands import Operands
 from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
@@ -52,21 +53,14 @@ class TileValues(Values):
             entries = f"{pointer.name} + {self.variable(node.subscripts[0])} * {pointer.strides[0]}"
             return call("kp.look_up", entries, self.native)
         indices = {*indices, *node.reach, *live.reach}
-        if isinstance(node, Load):
-            address, mask = self.memory.access(node.tensor, node.subscripts, indices, live)
-            if self._parameters.presence_of(node.tensor) is None:
-                address = self.memory.named_address(node.tensor, address, indices, None)
-        else:
-            sides = [each for each in node.children[1:] if isinstance(each, Load)]
-            addresses, masks = zip(
-                *(self.memory.access(e.tensor, e.subscripts, indices, live) for e in sides), strict=True
+        if not isinstance(node, Load):
+            assert isinstance(node.then, Load) and isinstance(node.otherwise, Load)
+            return Operands(self._parameters, self).load_either(
+                node.condition, node.then, node.otherwise, indices, live
             )
-            named = (
-                self.memory.named_address(e.tensor, at, indices, None) for e, at in zip(sides, addresses, strict=True)
-            )
-            condition = self.text(node.condition)
-            address = call("tl.where", condition, *named)
-            mask = masks[0] if masks[0] == masks[1] else call("tl.where", condition, *(m or "True" for m in masks))
+        address, mask = self.memory.access(node.tensor, node.subscripts, indices, live)
+        if self._parameters.presence_of(node.tensor) is None:
+            address = self.memory.named_address(node.tensor, address, indices, None)
         return call("tl.load", address, *([] if mask is None else [mask.text, "other=0.0"]))
 
     def repeated(self, node: Spread, value: Text) -> Text:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kdsl.emit import steps
 from kdsl.emit.function import BINDER_NAMES, RESERVED
@@ -19,7 +19,7 @@ from kdsl.schedules.operands import element_of, stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.rewriter import Equations
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
-from kdsl.schedules.stream.geometry import shared_keys
+from kdsl.schedules.stream.geometry import shared_keys, tiles_fit_blocks
 from kdsl.schedules.stream.spans import Local
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import ValueType
@@ -59,6 +59,8 @@ class _PortableWriter:
         self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
         self._values, self._scopes = self._tile.values, self._tile.scopes
         self._shared = shared_keys(self._stream, dict(launch.tiles))
+        fits = tiles_fit_blocks(self._stream, launch.tiles[self._stream.row])
+        self._fits_blocks = fits != "False" and self._parameters.constant("FITS_BLOCKS", fits)
         self._queries: dict[Piece, str] = {}
         self._keys: dict[Expr, str] = {}
         self._live, self._copies = self._stream.live, self._body.copies  # in the step that is being written
@@ -74,7 +76,8 @@ class _PortableWriter:
         tile.bind_features()
         for dot in () if self._is_deep else stream.dots:
             self._load_queries(dot)
-        spans = tile.with_unmasked(tile.spans())
+        spans = replace(tile.with_unmasked(tile.spans()), blocks=tile.blocks(row_start, row_count))
+        scales = (each.scale for each in stream.products if each.scale)
         text = {
             "locating": locating,
             "spans": spans,
@@ -87,8 +90,11 @@ class _PortableWriter:
             "row_start": row_start,
             "row_count": row_count,
             "rows": values.tiles.block(stream.row),
-            "skips": stream.has_holes and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
-            "loads_for_scores": any(stream.column in load.axes for load in stream.loads_beside(*stream.scores)),
+            "fits_blocks": self._fits_blocks,
+            "skips": stream.may_skip and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
+            "loads_for_scores": any(
+                stream.column in load.axes for load in stream.loads_beside(*stream.scores, *scales)
+            ),
             "stages": parameters.constant("STAGES", "config.stages"),
             "overlap": parameters.constant("OVERLAP", self._launch.overlap),
         }
@@ -153,6 +159,11 @@ class _PortableWriter:
                     tile.bind_columns()
                     seen = tile.seen()
                     masking = values.take()
+            elif early and self._fits_blocks:
+                with values.nested():
+                    tile.bind_columns()
+                    plain = steps.Assign(seen, tile.seen(by_bounds_alone=True))
+                    masking = [steps.When(self._fits_blocks, [*values.take(), plain])]
             scoring = values.take()
             for source, text in zip(each.weights, weights, strict=True):
                 if is_careful and any(total.feature for total in source.sums):
@@ -161,6 +172,7 @@ class _PortableWriter:
                     values.define(self._live, values.assign("live", f"kl.any_row({text.name} != {unseen})"))
                 for total, state in zip(source.sums, text.sums, strict=True):
                     state.value, state.precision = self._value(source, total)
+                    state.scale = values.tensor(total.scale).text if total.scale else ""
                 text.loads = values.take()
         return _StepText(sighting, early, scoring, masking, seen, weights, product)
 

@@ -15,7 +15,7 @@ from kdsl.schedules.operands import without_tf32
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.schedules.stream.body import Copy, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import UNSCALED
-from kdsl.schedules.stream.geometry import batch_count, tile_count, unsegmented_batch
+from kdsl.schedules.stream.geometry import batch_count, row_run, tile_count, unsegmented_batch
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Expr, Index, Op, Reduce, walk
 from kdsl.semantics.printing import Text, call
@@ -43,6 +43,15 @@ class ScanText:
 
 
 @dataclass(frozen=True)
+class BlocksText:
+    steps: list[steps.Step]
+    count: str  # of tiles that are looked at together
+    stride: str  # between the columns that are looked at
+    holds: str
+    is_all: bool
+
+
+@dataclass(frozen=True)
 class SpansText:
     setup: list[steps.Step]
     looped: list[tuple[str, str]]
@@ -52,6 +61,7 @@ class SpansText:
     block: str
     is_unsigned: bool  # the columns are divided, which is quicker once the compiler knows that none is negative
     certain: tuple[str, str] | None = None
+    blocks: BlocksText | None = None
 
 
 @dataclass
@@ -63,6 +73,7 @@ class SumText:
     width: str = ""  # of its features, if it has any
     value: str = ""
     precision: str = ""
+    scale: str = ""
 
 
 @dataclass
@@ -218,6 +229,23 @@ class TileWriter:
             certain = None if span is None else (self._bound(span.lo, "seen_lo"), self._bound(span.hi, "seen_hi"))
         return replace(text, unmasked=unmasked, certain=certain)
 
+    def blocks(self, row_start: str, row_count: str) -> BlocksText | None:
+        stream, values, sizes = self.stream, self.values, self._launch.tiles
+        if (blocks := stream.spans.blocks) is None:
+            return None
+        height = self.parameters.constant("ROW_RUN", row_run(stream, sizes[stream.row]))
+        clipped = call("tl.minimum", values.text(blocks.length), values.tiles.block(stream.column))
+        length = values.assign("run", f"tl.maximum({clipped}, 1).to({self._int})")
+        last = f"tl.minimum({row_start} + {values.tiles.block(stream.row)}, {row_count}) - 1"
+        rows = call("tl.minimum", f"{row_start} + {self.lanes(blocks.row, '')} * {height}", last)
+        with values.nested():
+            values.offer_lanes(blocks.row, lambda: rows, lambda name: printing.apply(">=", name, Text("0")))
+            values.offer_lanes(
+                blocks.column, lambda: Text(self.names["sample"]), lambda _: Text(self.names["is_ahead"])
+            )
+            holds = str(values.mask([blocks.row, blocks.column], [blocks.condition]))
+            return BlocksText(values.take(), values.tiles.block(blocks.column), length, holds, blocks.is_all)
+
     def _bound(self, node: Expr, end: str) -> str:
         value = call("tl.cast", self.values.text(node), self._int)
         return self.values.assign(f"{self.stream.column.name}_{end}", value)
@@ -241,11 +269,11 @@ class TileWriter:
     def bind_keys(self, layout: str = "") -> None:
         self.bind(self.stream.key, self.names["start"], self.names["end"], layout)
 
-    def seen(self, with_rows: bool = False) -> str:
+    def seen(self, with_rows: bool = False, by_bounds_alone: bool = False) -> str:
         stream, values = self.stream, self.values
         values.define(stream.end, self.names["end"])
         with values.naming("row_bound"):
-            mask = values.mask([stream.row] * with_rows, [stream.seen])
+            mask = values.mask([stream.row] * with_rows, [stream.within_bounds if by_bounds_alone else stream.seen])
         return mask.text if mask and mask.text.isidentifier() else values.assign("seen", str(mask), stream.seen)
 
     def descriptor(self, copy: Copy, when: Formula, feature_start: str = "0") -> tuple[str, Text]:

@@ -42,6 +42,7 @@ class Sum:
     node: Reduce
     value: Expr | None = None
     feature: Index | None = None
+    scale: Expr | None = None  # of each key's value, along the columns
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,13 @@ class Stream:
     column: Index
     key: Index
     seen: Expr
+    within_bounds: Expr  # the same, without the conditions that are left over
     end: Local  # of the columns that a step may take
     # A column is `near + far`: an integer that a thread's elements of a tile share, and a small float.
     near: Local
     far: Local
     live: Expr  # the keys that may be loaded
     has_holes: bool
-    is_sparse_in_blocks: bool  # a condition that is left over holds or fails for whole runs of columns
     spans: Spans
     passes: tuple[Pass, ...]
     features: tuple[Index, ...]
@@ -111,6 +112,11 @@ class Stream:
     @property
     def products(self) -> list[Sum]:
         return [product for each in self.passes for product in each.products]
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether only a tile's whole mask tells that no row sees it."""
+        return self.has_holes and self.spans.blocks is None
 
     @property
     def scores(self) -> list[Expr]:
@@ -143,7 +149,9 @@ class Stream:
         else:
             proviso = ", if the rest of the predicate holds throughout" * self.spans.has_left_overs
             yield from (f"  no mask in {show(s.lo, 24)}..{show(s.hi, 24)}{proviso}" for s in self.spans.unmasked)
-        if self.has_holes:
+        if (blocks := self.spans.blocks) is not None:
+            yield f"  only the tiles in which some row has {show(blocks.condition)}, and a mask unless all do"
+        elif self.has_holes:
             yield "  a tile that no row sees can be skipped"
 
 

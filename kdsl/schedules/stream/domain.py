@@ -106,10 +106,14 @@ def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, 
     return tuple(dict.fromkeys(found))
 
 
-def is_by_blocks(condition: Expr, column: Index) -> bool:
-    """Whether it sees the column only through quotients, as `kept[i // 64, j // 64]` does."""
-    users = [node for node in walk(condition) if column in node.children]
-    return bool(users) and all(isinstance(node, Op) and node.op in ("//", ">>") for node in users)
+def block_length(condition: Expr, index: Index) -> Expr | None:
+    """If it sees the index only through one quotient, as `kept[i // 64, j // 64]` does, what that divides by."""
+    match [node for node in walk(condition, skipping=condition.axes) if index in node.children]:
+        case [Op("//", (dividend, length))] if dividend is index and not length.axes:
+            return length
+        case [Op(">>", (dividend, Const(int(bits))))] if dividend is index and 0 < bits < 31:
+            return Const(1 << bits)
+    return None
 
 
 def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.schedules import reducers
-from kdsl.schedules.operands import element_of
+from kdsl.schedules.operands import element_of, stored_operand
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
@@ -64,6 +64,18 @@ def as_dot(node: Reduce, is_right: Callable[[Expr], bool], may_be_empty: bool) -
     scaled = _product([*(each for each in factors if each not in inside), dot])
     # An empty sum is 0 even if its scale, such as one over another empty sum, is infinite.
     return build.select(build.op("==", dot, ZERO), ZERO, scaled) if may_be_empty and scaled is not dot else scaled
+
+
+def with_scale_outside(node: Reduce) -> Expr:
+    """A value's factors that are the same for every key, such as a scale for each feature, multiply the result."""
+    assert node.value is not None
+    factors = factors_of(node.value)
+    inside = [each for each in factors if not each.reach.isdisjoint(node.indices)]
+    if len(inside) in (0, len(factors)) or _product(inside).axes <= node.body.reach:
+        return node
+    mixed = replace(node, value=_product(inside))
+    scaled = _product([mixed, *(each for each in factors if each not in inside)])
+    return build.select(build.op("==", mixed, ZERO), ZERO, scaled)
 
 
 def masks_as_predicate(node: Reduce) -> Reduce:
@@ -129,6 +141,15 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
         return UNSCALED, node
 
     return visit(score)
+
+
+def split_value(value: Expr, feature: Index) -> tuple[Expr, Expr | None]:
+    """A value that is stored with a scale for each key, as those two. The scale then goes on the weights."""
+    factors = factors_of(value)
+    wide = [each for each in factors if feature in each.axes]
+    if len(wide) != 1 or len(factors) == 1 or stored_operand(wide[0]) is None or reduces(value):
+        return value, None
+    return wide[0], _product([each for each in factors if each is not wide[0]])
 
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:

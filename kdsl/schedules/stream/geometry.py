@@ -9,7 +9,7 @@ from kdsl.schedules.operands import element_of, type_bytes
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling, is_part
 from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
 from kdsl.schedules.stream.copies import streamed_operands
-from kdsl.semantics.expr import Expr, Index, substitute
+from kdsl.semantics.expr import ZERO, Expr, Index, substitute
 
 Tiles = dict[Index, Formula]
 
@@ -23,6 +23,7 @@ THREADS = "config.warps * gpu.warp_size"
 
 _MOST_KEY_FEATURES, _MOST_VALUE_FEATURES = 1024, 512
 _SCANNED_AT_ONCE = 2048
+_LISTED_AT_ONCE = 64  # tiles, one for each bit of an integer
 
 
 def tile_count(stream: Stream, block: Formula) -> Formula:
@@ -69,8 +70,7 @@ def group_knob(stream: Stream, default: int) -> tuple[KnobRange, Formula]:
 
 
 def empty_knob(stream: Stream) -> list[KnobRange]:
-    default = "'skip'" if stream.is_sparse_in_blocks else "'compute'"
-    return [KnobRange("empty", ("skip", "compute"), default)] if stream.has_holes else []
+    return [KnobRange("empty", ("skip", "compute"), "'compute'")] if stream.may_skip else []
 
 
 def loads_knob(copies: dict[Expr, Copy]) -> tuple[list[KnobRange], list[Formula]]:
@@ -86,12 +86,32 @@ def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
     tiles |= {index: f"max(next_power_of_2({extent(index)}), 16)" for index in (*stream.features, *stream.held)}
     if stream.spans.scan is not None:
         tiles[stream.spans.scan.index] = str(_SCANNED_AT_ONCE)
+    if (blocks := stream.spans.blocks) is not None:
+        tiles[blocks.row] = f"min(next_power_of_2(cdiv({rows} - 1, {row_run(stream, rows)}) + 1), {rows})"
+        tiles[blocks.column] = str(_LISTED_AT_ONCE)
     for dot in stream.dots:
         length, size = extent(dot.main.feature), type_bytes(element_of(dot.main.query))
         least = "16" if size in ("2", "4") else f"max(32 // {size}, 16)"  # a dot takes 32 bytes at a time
         tiles[dot.main.feature] = f"main_tile({length}, {least})" if with_rest else f"next_power_of_2({length})"
         tiles[dot.rest.feature] = f"rest_tile({length}, {least})" if with_rest else "0"
     return tiles
+
+
+def row_run(stream: Stream, rows: Formula) -> Formula:
+    """How many of a tile's rows in a row a mask by blocks treats alike."""
+    assert stream.spans.blocks is not None
+    return f"max(min({operand(stream.spans.blocks.height)} * {operand(stream.rows_per_step)}, {rows}), 1)"
+
+
+def tiles_fit_blocks(stream: Stream, rows: Formula) -> Formula:
+    """When each tile lies in one block of a mask, so that a tile which is visited needs no mask for that."""
+    blocks, (first, *others) = stream.spans.blocks, stream.spans.looped
+    if blocks is None or not blocks.is_all or blocks.height is ZERO or others:
+        return "False"
+    if first.lo is not ZERO or stream.rows.indices[0].lo is not ZERO or not blocks.length.is_static:
+        return "False"
+    height = f"{operand(blocks.height)} * {operand(stream.rows_per_step)}"
+    return f"{height} % {rows} == 0 and {operand(blocks.length)} % {column_knob(stream)} == 0"
 
 
 def shared_keys(stream: Stream, tiles: Tiles) -> dict[Expr, tuple[Expr, Formula]]:
@@ -146,14 +166,21 @@ def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: F
     stream = body.stream
     spans, scan = stream.spans, stream.spans.scan
     derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.seen, stream.live]
+    derived += [stream.within_bounds] if spans.blocks else []
     derived += [bound for span in (*spans.looped, *spans.inner) for bound in (span.lo, span.hi)]
     derived += [scan.some_row_may_see, scan.every_row_sees, scan.index] if scan else []
+    derived += [spans.blocks.condition, spans.blocks.row, spans.blocks.column] if spans.blocks else []
     derived += [part for dot in stream.dots for piece in (dot.main, dot.rest) for part in (piece.query, piece.key)]
     for weights in (weights for each in stream.passes for weights in each.weights):
-        derived += [weights.rest, weights.scale, *(each.value for each in weights.sums if each.value)]
+        derived += [
+            weights.rest,
+            weights.scale,
+            *(part for each in weights.sums for part in (each.value, each.scale) if part),
+        ]
     equations = () if isinstance(body, Portable) and body.is_deep else stream.equations
     equations += stream.parts.stores if stream.parts and isinstance(body, Portable) else ()
     dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held
+    dimensions |= {spans.blocks.row: 0} if spans.blocks else {}
     stage = Stage("", equations, stream.batch, frozenset(dimensions), tuple(derived))
     return Launch(stage, Tiling(dimensions, (), frozenset()), tiles, warps, frozenset(), body=body, programs=programs)
 

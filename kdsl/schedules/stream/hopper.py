@@ -75,7 +75,7 @@ def _suits_the_kernel(stream: Stream) -> bool:
     ):
         return False
     others = (each for each in stream.passes[0].weights[0].sums if each.feature is None)
-    is_plain = all(each.value is None and each.node.types == F32 for each in others)
+    is_plain = all(each.value is None and each.node.types == F32 for each in others) and not stream.products[0].scale
     return is_plain and stream.features == (stream.products[0].feature,)
 
 

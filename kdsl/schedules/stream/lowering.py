@@ -11,11 +11,18 @@ from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Rewriter, map_equation
 from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
-from kdsl.schedules.stream.domain import is_by_blocks, sizes_that_divide, solve_domain
-from kdsl.schedules.stream.factors import UNSCALED, by_reciprocal, split_scale, with_fast_tanh, with_float_distances
+from kdsl.schedules.stream.domain import sizes_that_divide, solve_domain
+from kdsl.schedules.stream.factors import (
+    UNSCALED,
+    by_reciprocal,
+    split_scale,
+    split_value,
+    with_fast_tanh,
+    with_float_distances,
+)
 from kdsl.schedules.stream.parts import split_keys
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
-from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans
+from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, with_blocks
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Op, Reduce, rewrite, walk
@@ -24,7 +31,7 @@ from kdsl.semantics.prover import Prover
 
 _UNKNOWN_COLUMNS = "1024"
 # Tags of the copies of an index that lie along different dimensions of a tile, or cover different parts of its range.
-_COLUMN, _KEY, _SCANNED, _EACH_ROW, _MAIN, _REST, _HELD = range(-2, -16, -2)
+_COLUMN, _KEY, _SCANNED, _EACH_ROW, _MAIN, _REST, _HELD, _SAMPLED = range(-2, -18, -2)
 
 
 def lower(roles: Roles, rewriter: Rewriter) -> Stream:
@@ -65,6 +72,11 @@ class _Lowering:
         self._rewriter.moved(roles.seen, mask)
         by_column = build.all_of(each for each in domain.left_over if each.axes.isdisjoint(roles.rows))
         per_step = build.product(reducers.points_in(index, prover) for index in roles.rows[1:])
+        spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile)
+        sampled = replace(self._column, name=f"{column.name}_sample", tag=_SAMPLED)
+        tiled = {column: self._column, **self._flattening}
+        # A factor that was taken out of an empty product may be NaN.
+        depths = (build.length(dot.indices[0]) for dot in roles.dots)
         return Stream(
             tuple(map(self._equation, self._rewriter.apply(roles.equations, by_reciprocal))),
             parts and replace(parts, stores=tuple(map(self._equation, parts.stores))),
@@ -76,19 +88,19 @@ class _Lowering:
             build.op("*", segments.total if segments else self._longest(), per_step),
             self._column,
             self._key,
-            self._rewriter.substitute(mask, {column: self._column, **self._flattening}),
+            self._rewriter.substitute(mask, tiled),
+            self._rewriter.substitute(row_mask(replace(domain, left_over=()), column, roles.rows, end), tiled),
             replace(end, anchor=self._column),
             self._near,
             self._far,
             self._rewriter.substitute(by_column, {column: self._key}),
             domain.has_holes,
-            any(is_by_blocks(each, column) for each in domain.left_over),
-            tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile),
+            with_blocks(spans, domain, column, sampled, tile),
             tuple(self._passes()),
             roles.features,
             self._held,
             self._likely_columns(),
-            (*positive, *([] if per_step is ONE else [per_step])),
+            (*positive, *(each for each in (per_step, *depths) if not prover.less(ZERO, each))),
         )
 
     def _column_for_tiles(self, column: Index) -> Index:
@@ -237,7 +249,8 @@ class _Lowering:
         node, value = _reducer(self._tiled(loop)), value_of(loop)
         if value is not None:
             feature = next(index for index in self._roles.features if index in value.axes)
-            return Sum(node, self._inside(value, self._key), feature)
+            stored, scale = (value, None) if loop.kind == "sum" else split_value(value, feature)
+            return Sum(node, self._inside(stored, self._key), feature, scale and self._inside(scale, self._column))
         if not loop.axes.isdisjoint(self._roles.features):
             raise Missed(loop, "only a sum of weights times values can have a feature")
         is_weighted = loop.value is not None and loop.value is not reducers.UNWEIGHTED

@@ -30,11 +30,9 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
-    if stream.has_holes and stream.is_sparse_in_blocks:  # a loop that skips does not use the copy engine
-        loads = [replace(each, default="'pointers'") for each in loads]
     knobs = [*_tile_knobs(stream, rows), group, *loads, *geometry.empty_knob(stream)]
     sensible = [*_sensible_tiles(stream, rows), distinct_groups]
-    sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads and stream.has_holes else []
+    sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads and stream.may_skip else []
     scratch = []
     if parts is not None:
         busy = geometry.busy_programs(stream, rows)
@@ -99,17 +97,26 @@ def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
 def _loads_plain_rows(stream: Stream) -> bool:
     """Keys and values that are worked out, or gathered feature by feature, need registers of their own."""
     loads = {stored_operand(node): feature for node, feature in streamed_operands(stream, with_rest=False).items()}
-    return all(load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items())
+    is_unscaled = all(each.scale is None for each in stream.products)
+    return is_unscaled and all(
+        load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items()
+    )
 
 
 def _most_stages(stream: Stream, rows: str) -> Formula:
     """Tiles of a bias or a mask are loaded ahead too, which must not crowd out the second program."""
-    columns, is_always_masked = geometry.column_knob(stream), stream.spans.certain is None
+    columns, is_always_masked = (
+        geometry.column_knob(stream),
+        stream.spans.certain is None,
+    )
     if not (loads := stream.whole_tiles(*stream.scores, *[stream.seen] * is_always_masked)):
         return "3"
     tiles = f"{rows} * ({' + '.join(type_bytes(load.tensor.element) for load in loads)})"
     taken = f"{rows} * {QUERY_BYTES} + {columns} * (3 * {KEY_BYTES} + 2 * {tiles})"
-    return f"3 if 2 * ({taken} + 1024) <= gpu.shared_bytes else 2"
+    has_room = f"2 * ({taken} + 1024) <= gpu.shared_bytes"
+    if (fits := geometry.tiles_fit_blocks(stream, rows)) != "False" and not stream.whole_tiles(*stream.scores):
+        has_room = f"{fits} or {has_room}"
+    return f"3 if {has_room} else 2"
 
 
 def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:

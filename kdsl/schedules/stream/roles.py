@@ -8,7 +8,7 @@ from typing import TypeGuard
 from kdsl.schedules import reducers
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of
+from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of, with_scale_outside
 from kdsl.schedules.stream.uses import wanted_when
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
@@ -169,6 +169,8 @@ def _normalised(node: Expr, columns: tuple[Index, ...], column: Index, rewriter:
         return node
     if node.indices == columns:
         flat = _flattened(node, rewriter)
+        if flat.kind == "sum_of_exp" and value_of(flat) is not None:
+            return with_scale_outside(flat)
         weights = [each for each in factors_of(flat.body) if _contains_dot(each, column)]
         scored = frozenset().union(*(each.reach for each in weights))
         return as_dot(flat, lambda each: bool(each.axes - scored), True) if flat.kind == "sum" and weights else flat

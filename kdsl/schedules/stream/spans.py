@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kdsl.schedules.stream.domain import Bound, Domain, Interval, direction
+from kdsl.schedules.stream.domain import Bound, Domain, Interval, block_length, direction
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, INT, TRUE, ZERO, Expr, Index, Op, Reduce, Scalar, conjuncts, substitute
 from kdsl.semantics.prover import Prover
@@ -38,12 +38,25 @@ class Scan:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """Conditions that hold or fail for whole runs of columns. A look at each run tells which tiles to visit."""
+
+    row: Index  # a tile's rows, or one from each of their runs
+    column: Index  # one column of each of many tiles
+    height: Expr  # of a run of rows, in values of the first row index. It is 0 if each row is a run.
+    length: Expr  # of a run of columns
+    condition: Expr
+    is_all: bool  # no other condition is left over, so a tile in which it holds throughout needs no mask for them
+
+
+@dataclass(frozen=True)
 class Spans:
     looped: tuple[Span, ...]  # in order, apart, and never of negative length
     unmasked: tuple[Span, ...]  # every row sees these, but for the conditions that are left over
     scan: Scan | None
     has_left_overs: bool
     certain: Span | None  # every row sees it, whatever is left over
+    blocks: Blocks | None = None
 
     @property
     def inner(self) -> tuple[Span, ...]:
@@ -81,6 +94,23 @@ def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> 
     scan = None if may is TRUE else Scan(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
     certain = None if domain.certain is None else _clamped(domain.certain, greatest, least)
     return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over), certain)
+
+
+def with_blocks(spans: Spans, domain: Domain, column: Index, sampled: Index, tile: RowTile) -> Spans:
+    lengths = {each: block_length(each, column) for each in domain.left_over if domain.has_holes}
+    if (length := next(filter(None, lengths.values()), None)) is None:
+        return spans
+    conditions = [each for each in lengths if lengths[each] is length or column not in each.reach]
+    condition = build.all_of(conditions)
+    is_by_first = bool(tile.indices) and condition.axes.isdisjoint(tile.indices[1:])
+    height = block_length(condition, tile.indices[0]) if is_by_first else None
+    height = height if height is not None and height.is_static else ZERO
+    row = replace(tile.each, name="row_sample", tag=sampled.tag)
+    condition = substitute(tile.at_each(substitute(condition, {column: sampled})), {tile.each: row})
+    blocks = Blocks(row, sampled, height, length, condition, len(conditions) == len(lengths))
+    if blocks.is_all:
+        return Spans(spans.looped, spans.unmasked, None, False, None, blocks)
+    return replace(spans, blocks=blocks)
 
 
 def row_mask(domain: Domain, column: Index, rows: tuple[Index, ...], end: Local) -> Expr:
