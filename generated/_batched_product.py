@@ -180,6 +180,7 @@ KERNEL = runtime.Kernel(
                 ("launch.result_bytes", "(bytes_of(T)) * tile.m * tile.n // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
                 ("invariance.batch", "B + M"),
                 ("invariance.columns", "N"),
             ),

@@ -40,9 +40,9 @@ def expert_linear_product(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     n_tiles, E, P, N, K, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    E_LANES: tl.constexpr, GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr,
-    T: tl.constexpr,
+    E_LANES: tl.constexpr, GROUP: tl.constexpr, HALVES: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    PIECES: tl.constexpr, T: tl.constexpr,
     w_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -65,50 +65,56 @@ def expert_linear_product(
         starts_3 = tl.load(starts_ptr + e * starts_stride_0).to(INT)
         p_start = starts_3 + own_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
-        p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
         condition_2 = e < E
         starts_at_2 = e + 1
         starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
         starts_4 = tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT)
-        p_mask = p < tl.where(condition_2, starts_4, P)
-        n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-        n_mask = (n < N) | EVEN_N
+        p_left = tl.where(condition_2, starts_4, P) - p_start
 
-        # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-        acc = kp.zeros(BLOCK_P, BLOCK_N, tl.float32, SWAP)
-        k_first, k_end = kp.share(0, tl.where(condition_2, K, 0), part, SPLIT, BLOCK_K)
-        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
-        if k_first < k_end:
-            for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
-                k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-                k_mask = (k < K) | EVEN_K
-                x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
-                x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M), other=0.0)
-                w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
-                w = tl.load(w_ptrs, n_mask & k_mask & condition_2, other=0.0) if w_desc is None else kp.fetch(w_desc, (e, n_start, k_start), W_FLIPPED)
-                acc = kp.multiply(x, w, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
-        if SPLIT > 1:
-            p_part = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
-            p_part_mask = p_part < tl.where(condition_2, starts_4, P)
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + p_part * partial_stride_2 + n_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, p_part_mask & n_part_mask)
-        else:
-            for piece in tl.static_range(PIECES):
-                piece_start = n_start + piece * (BLOCK_N // PIECES)
-                p_out = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
-                p_out_mask = p_out < tl.where(condition_2, starts_4, P)
-                n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
-                n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES)
-                y = tl.where(condition_2, total, 0.0)
+        # A range's last tile is half as high, if that holds it.
+        for short in tl.static_range(2 if HALVES else 1):
+            if not HALVES or (p_left <= BLOCK_P // 2) == short:
+                HEIGHT: tl.constexpr = BLOCK_P >> short
+                p = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                p_mask = p < tl.where(condition_2, starts_4, P)
+                n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+                n_mask = (n < N) | EVEN_N
 
                 # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-                y_ptrs = y_ptr + p_out * y_stride_0 + n_out * y_stride_1
-                tl.store(y_ptrs, y.to(T), p_out_mask & n_out_mask)
+                acc = kp.zeros(HEIGHT, BLOCK_N, tl.float32, SWAP)
+                k_first, k_end = kp.share(0, tl.where(condition_2, K, 0), part, SPLIT, BLOCK_K)
+                token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+                if k_first < k_end:
+                    for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
+                        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+                        k_mask = (k < K) | EVEN_K
+                        x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
+                        x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M), other=0.0)
+                        w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
+                        w = tl.load(w_ptrs, n_mask & k_mask & condition_2, other=0.0) if w_desc is None else kp.fetch(w_desc, (e, n_start, k_start), W_FLIPPED)
+                        acc = kp.multiply(x, w, acc, SWAP, F32, False)
+                total_tile = kp.upright(acc, SWAP)
+
+                if SPLIT > 1:
+                    p_part = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    p_part_mask = p_part < tl.where(condition_2, starts_4, P)
+                    n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                    n_part_mask = (n_part < N) | EVEN_N
+                    partial_ptrs = partial_ptr + part * partial_stride_1 + p_part * partial_stride_2 + n_part * partial_stride_3
+                    tl.store(partial_ptrs, total_tile, p_part_mask & n_part_mask)
+                else:
+                    for piece in tl.static_range(PIECES):
+                        piece_start = n_start + piece * (BLOCK_N // PIECES)
+                        p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                        p_out_mask = p_out < tl.where(condition_2, starts_4, P)
+                        n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
+                        n_out_mask = (n_out < N) | EVEN_N
+                        total = kp.piece(total_tile, piece, PIECES)
+                        y = tl.where(condition_2, total, 0.0)
+
+                        # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
+                        y_ptrs = y_ptr + p_out * y_stride_0 + n_out * y_stride_1
+                        tl.store(y_ptrs, y.to(T), p_out_mask & n_out_mask)
 
 
 @triton.jit(do_not_specialize=["E", "P", "n_tiles"])
@@ -201,7 +207,7 @@ def expert_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="24342802bc72",
+    code="960d008a3fde",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -238,6 +244,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.p and tile.p <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (True) else 0)) // launch.stage_bytes, (8 if tile.p > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if tile.p >= 128 and not launch.needs_work else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -261,6 +268,7 @@ KERNEL = runtime.Kernel(
                 ("launch.result_bytes", "(2) * tile.p * tile.n // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.p * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
             ),
@@ -270,6 +278,7 @@ KERNEL = runtime.Kernel(
                 "tile.k >= max(16, 32 // launch.bytes)",
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
+                "not config.tail == 'halved' or tile.p >= 32",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
             sensible=(
@@ -286,6 +295,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.k == 1 and tile.p * tile.n >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
+                "not config.tail == 'halved' or tile.p >= (64 if launch.swap else 128)",
                 "config.group == 8 or min(P // tile.p + (E + 1), P) > max(config.group // 2, 4)",
             ),
             scratch=(
@@ -303,9 +313,10 @@ KERNEL = runtime.Kernel(
                         "tiles(N, tile.n)", "E", "P", "N", "K", "M", "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
                         "tile.p", "tile.n", "split.k", "next_power_of_2(E + 1)", "config.group",
-                        "launch.swap", "divides(tile.n, N)", "tile.k", "divides(tile.k, K)",
-                        "launch.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
-                        "config.stages", "config.pieces", "dtype(T)",
+                        "config.tail == 'halved'", "launch.swap", "divides(tile.n, N)", "tile.k",
+                        "divides(tile.k, K)", "launch.tma and (stride2.w == 1)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "config.stages", "config.pieces",
+                        "dtype(T)",
                     ),
                     descriptors=(
                         runtime.Descriptor("w", "launch.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable(E, stride3.w, bytes.w) and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("E", "(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("stride3.w", "(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("1", "(tile.k if (stride2.w == 1) else tile.n)", "(tile.n if (stride2.w == 1) else tile.k)"), "0"),

@@ -176,7 +176,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, 3, launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -204,6 +204,7 @@ KERNEL = runtime.Kernel(
                 ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 2 + (tile.n // 2) * (1 + 1 + 4)) * tile.k // 8, 1), 8)"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -230,7 +231,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.k == 1 and tile.m * tile.n >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
-                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= 64",
+                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64)",
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
             ),
             scratch=(

@@ -354,7 +354,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.m * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.n and tile.n <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.n > 32 and not (split.m * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= 64 and tile.n * tile.k * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= (128 if launch.swap else 64) and tile.n * tile.k * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -415,6 +415,7 @@ KERNEL = runtime.Kernel(
                 ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.n * 8 * bytes_of(T) + (tile.k // 2) * 8 * bytes_of(T)) * tile.m // 8, 1), 8)"),
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
+                ("estimate.cost", "cdiv(split.m * launch.tiles, gpu.sms) * max(256 * tile.n * tile.k * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.m * 52)) // split.m"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -441,7 +442,7 @@ KERNEL = runtime.Kernel(
                 "config.pieces == 1 or (split.m == 1 and tile.n * tile.k >= 8192 * config.pieces)",
                 "launch.resident * launch.shared_bytes <= gpu.shared_bytes",
                 "config.stages >= min(launch.steps, 2)",
-                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= 64",
+                "not config.tail == 'halved' or launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= (128 if launch.swap else 64)",
                 "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
             ),
             scratch=(

@@ -30,9 +30,6 @@ CONTENTS = {
     "sample_min_p": {"min_p": torch.linspace(0.1, 0.9, 9)},
     "tree_attention": {"length": torch.tensor([83, 7], dtype=torch.int32)},
 }
-MISSED = {
-    "lightning_indexer": "it streams over the heads, and reads the keys again for each query",
-}
 
 
 def test_every_example_is_listed_and_has_a_workload():
@@ -50,13 +47,7 @@ def test_agrees_with_pytorch(name, device):
     assert difference(ours, results(kernel, getattr(formulas, name), inputs)) < tolerance
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(name in MISSED, reason=MISSED.get(name, ""), strict=True))
-        for name in EXAMPLES
-    ],
-)
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_schedule(name):
     plan = plan_kernel(PROGRAM.kernel(name))
     assert (plan.schedule, plan.warnings) == (EXAMPLES[name][0], ())

@@ -12,8 +12,11 @@ class Tiles:
         self._launch = launch
         self._dimensions = launch.tiling.dimensions
         self._parameters = parameters
+        self.resized: dict[Index, str] = {}  # the names of sizes that the function itself works out
 
     def block(self, index: Index) -> str:
+        if index in self.resized:
+            return self.resized[index]
         size = self._launch.tiles[index]
         knob = size.removeprefix("tile.")
         name = knob if knob != size and knob.isidentifier() else index.name

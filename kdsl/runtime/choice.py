@@ -12,6 +12,7 @@ from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Signature, Value, Variant
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
+_COST, _COSTLIER = "estimate.cost", 1.1
 _USUAL_SIZES = {"invariance.batch": 1024, "invariance.columns": 4096}
 _OBSTACLES = {
     "invariance.has_atomics": "it adds to colliding targets atomically, in no fixed order",
@@ -63,24 +64,35 @@ def tuned_choices(
                 continue
             stale = entry.staleness(code)
             config = _extended(entry, variant, binding.known) if distance else entry.config
-            if not (stale and variant.needs_table) and (
-                not distance or configs.is_sensible(variant, config, binding.known)
-            ):
+            if config is not None and not (stale and variant.needs_table):
                 reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(config, "tuned" if is_own else "sibling", reason)
 
 
-def _extended(entry: tables.Entry, variant: Variant, known: formula.Values) -> Config:
-    """For another shape. A knob that the tuner left at its default follows the default there, if that makes sense."""
+def _extended(entry: tables.Entry, variant: Variant, known: formula.Values) -> Config | None:
+    """For another shape, if it suits that. A knob that the tuner left at its default follows the default there."""
+    tuned_on = {**known, **entry.other_sizes, **entry.shape.sizes}
     kept = {knob.name: entry.config[knob.name] for knob in variant.knobs if not knob.is_fragile}
-    unchanged = {**entry.config, **configs.with_defaults(variant, kept, known)}
     try:
-        usual = configs.at_their_defaults(variant, entry.config, {**known, **entry.other_sizes, **entry.shape.sizes})
+        usual = configs.at_their_defaults(variant, entry.config, tuned_on)
+        # Where the entry was timed, it was no slower than the default, whatever the estimate says.
+        allowed = _COSTLIER * max(_cost_against_default(variant, entry.config, tuned_on), 1)
     except ArithmeticError:
-        return unchanged
-    chosen = {name: value for name, value in kept.items() if name not in usual}
-    following = {**entry.config, **configs.with_defaults(variant, chosen, known)}
-    return following if configs.is_sensible(variant, following, known) else unchanged
+        usual, allowed = set(), _COSTLIER
+    for fixed in ({name: value for name, value in kept.items() if name not in usual}, kept):
+        config = {**entry.config, **configs.with_defaults(variant, fixed, known)}
+        if configs.is_sensible(variant, config, known) and _cost_against_default(variant, config, known) <= allowed:
+            return config
+    return None
+
+
+def _cost_against_default(variant: Variant, config: Config, values: formula.Values) -> float:
+    """By the variant's estimate, if it has one. It sees when tiles that filled the GPU once need a second wave."""
+    if _COST not in dict(variant.terms):
+        return 1
+    default = configs.with_defaults(variant, {}, values)
+    own, usual = (configs.with_knobs(variant, each, values)[_COST] for each in (config, default))
+    return float(own / usual) if usual else 1
 
 
 def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:

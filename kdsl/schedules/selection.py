@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kdsl.schedules import reducers
 from kdsl.schedules.chaining import chained
-from kdsl.schedules.contract import contract_variants, has_product_as_result
+from kdsl.schedules.contract import contract_variants, suits_contract_best
 from kdsl.schedules.formulas import operand
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
@@ -30,7 +30,7 @@ def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_P
     }
     found: list[tuple[str, Variant]] = []
     missed = None
-    for name, schedule in reversed(schedules.items()) if has_product_as_result(equations) else schedules.items():
+    for name, schedule in reversed(schedules.items()) if suits_contract_best(equations) else schedules.items():
         try:
             found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
         except Missed as reason:

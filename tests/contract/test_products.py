@@ -100,6 +100,16 @@ def test_a_halved_tail_covers_the_last_columns(built, name, device):
     assert trial.expected.mismatch(outputs) is None
 
 
+@pytest.mark.parametrize("name", ["expert_linear", "expert_combine", "normed_experts"])
+@pytest.mark.parametrize("settings", [COPIED, SPLIT], ids=["copied", "split"])
+def test_the_last_tile_of_a_range_may_be_half_as_high(built, name, settings, device):
+    starts = torch.tensor([0, 1, 17, 17, 34, 66, 114, 163], dtype=torch.int32, device=device)
+    trial = built.trial(name, made_up(built, name, device, E=7, P=165, K=64) | {"starts": starts})
+    config = configuration(trial, settings | {"tail": "halved"})
+    with watched(device):
+        assert (config["tail"], trial.mismatch(config)) == ("halved", None)
+
+
 def test_ragged_rows_that_are_contiguous_are_not_copied(build, device):
     inputs = made_up(build(TEXT), "normed_experts", device, P=48)
     trial = build(TEXT).trial("normed_experts", inputs | {"x": inputs["x"].T.contiguous().T})

@@ -11,6 +11,7 @@ import triton
 
 import kdsl
 from kdsl.runtime import configs, controls, tables
+from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.compiler import nvidia_target
 from kdsl.runtime.internals.gpu import typical
@@ -60,6 +61,16 @@ def test_a_knob_that_was_left_at_its_default_follows_the_shape(package):
     tune(package, narrow, dict(tuned))
     chosen = [choice(package, x).config for x in (narrow, wide)]
     assert [(each["tile.n"], each["stages"]) for each in chosen] == [(256, 2), (512, 2)]
+
+
+@pytest.mark.parametrize(("rows", "serves"), [(200, True), (256, True), (300, False), (400, False)])
+def test_tiles_that_filled_the_gpu_once_are_not_kept_for_a_second_wave(tmp_path, rows, serves):
+    built, gpu = built_kernel(ROOT / "generated", "linear"), typical(TARGETS["sm90"])
+    options = {"T": "bf16", "act": "none", "bias": False}
+    tuned, call = (contiguous_call(built, options, {"M": m, "N": 4096, "K": 4096}, "cpu", gpu) for m in (256, rows))
+    config = configs.with_defaults(built.variants[0], {"tile.m": 64, "tile.n": 128}, tuned.known)
+    tables.add_entry(tmp_path, gpu, "linear", tables.Entry(built.shape(tuned), config, 1.0, built.code, "any"))
+    assert any(tuned_choices("linear", built.code, tmp_path, built.variants, call, built.shape(call))) == serves
 
 
 def test_a_fresh_entry_beats_a_stale_one_that_the_user_tuned(package):

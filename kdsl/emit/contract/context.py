@@ -31,6 +31,7 @@ class Context:
         self.scopes = Scopes(namer)
         self.values = self.VALUES(plan, launch, self.parameters, self.scopes, body.grains)
         self.counts: list[str] = []  # parameters that are not worth a compile of their own
+        self.is_short: Text | None = None  # whether the tile has half the usual rows, if it can
 
     def constant(self, wanted: str, value: Formula) -> Text:
         return Text(self.parameters.constant(wanted, value))

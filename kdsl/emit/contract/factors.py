@@ -57,7 +57,10 @@ class FactorWriter:
         if copy.flipped != "False":
             flipped = context.constant(f"{copy.view.tensor.name.upper()}_FLIPPED", copy.flipped).text
         copied = call("kp.fetch", descriptor, context.coordinates(copy, *self._at), flipped)
-        return printing.conditional(Text(f"{descriptor} is None"), loaded, copied)
+        by_pointers = Text(f"{descriptor} is None")
+        if context.is_short is not None and self._own == context.body.rows:  # a descriptor has one size of tile
+            by_pointers = printing.apply("or", by_pointers, context.is_short)
+        return printing.conditional(by_pointers, loaded, copied)
 
     def _zeroed(self, tile: Text, source: Expr, zero: str) -> Text:
         values = self._context.values

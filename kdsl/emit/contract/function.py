@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.loops import Loops
 from kdsl.emit.contract.results import ResultWriter
+from kdsl.emit.scopes import Scope
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.contract.model import Contraction, Merge, points
-from kdsl.schedules.contract.tails import Again, can_have_tail
+from kdsl.schedules.contract.tails import Again, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.semantics import printing
@@ -26,11 +28,14 @@ def write_contraction(plan: Plan, launch: Launch, name: str, summary: str) -> Wr
     turn = context.scopes.name("turn")
     with context.scopes.loop(is_last_pass=False) as scope:
         tile = walk.find_tile(context.constant("GROUP", settings.group))
-        totals = Loops(context, tile.row, tile.column, tile.part).write()
-        results = ResultWriter(context, tile.row, walk.height)
-        piece, pieces = Text(context.scopes.name("piece")), context.constant("PIECES", settings.pieces)
-        parts = results.parts(totals, tile.column, walk.width) if body.partials else None
-        whole = results.piece(totals, tile.column, walk.width, piece, pieces)
+        heights = _heights(context, tile) if can_halve_rows(body) else None
+        height = heights.height if heights else walk.height
+        with context.scopes.loop(is_last_pass=False) if heights else nullcontext(Scope()) as sized:
+            totals = Loops(context, tile.row, height, tile.column, tile.part).write()
+            results = ResultWriter(context, tile.row, height)
+            piece, pieces = Text(context.scopes.name("piece")), context.constant("PIECES", settings.pieces)
+            parts = results.parts(totals, tile.column, walk.width) if body.partials else None
+            whole = results.piece(totals, tile.column, walk.width, piece, pieces)
     fields = {
         "turn": turn,
         "persistent": None if body.rows.is_ragged else context.constant("PERSISTENT", f"{settings.resident} > 0"),
@@ -45,6 +50,8 @@ def write_contraction(plan: Plan, launch: Launch, name: str, summary: str) -> Wr
         summary,
         walk=walk,
         body=scope.body,
+        heights=heights,
+        sized=sized.body,
         parts=parts,
         whole=whole,
         piece=piece,
@@ -103,6 +110,24 @@ class Tile:
     row: Text
     column: Text
     part: Text
+
+
+@dataclass(frozen=True)
+class Heights:
+    """The names with which a tile's work is compiled once for each height."""
+
+    halves: Text
+    rows_left: Text
+    is_short: Text
+    height: Text
+
+
+def _heights(context: Context, tile: Tile) -> Heights:
+    rows = context.body.rows.members[0]
+    left = context.assign(f"{rows.name}_left", printing.apply("-", context.values.text(rows.hi), tile.row))
+    context.is_short, height = Text(context.scopes.name("short")), context.scopes.name("HEIGHT")
+    context.values.tiles.resized[rows] = height
+    return Heights(context.constant("HALVES", context.body.settings.halves), left, context.is_short, Text(height))
 
 
 class Walk:

@@ -29,11 +29,10 @@ def as_value(total: Reduce, tile: Text, context: Context) -> Text:
 
 
 class Loops:
-    def __init__(self, context: Context, row: Text, column: Text, part: Text) -> None:
+    def __init__(self, context: Context, row: Text, height: Text, column: Text, part: Text) -> None:
         self._context, self._body, self._values = context, context.body, context.values
-        self._row, self._column, self._part = row, column, part
+        self._row, self._height, self._column, self._part = row, height, column, part
         settings = context.body.settings
-        self._height = context.block(self._body.rows, settings.rows)
         self._width = context.block(self._body.columns, settings.columns)
         self._swap = context.constant("SWAP", settings.swap)
 

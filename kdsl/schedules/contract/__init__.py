@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kdsl.schedules.contract.groups import missed_products, with_products
 from kdsl.schedules.contract.hopper import hopper_variant
-from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, topmost
+from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, sums_whole_products, topmost
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
@@ -23,9 +23,13 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
 
-__all__ = ["contract_variants", "has_product_as_result"]
+__all__ = ["contract_variants", "suits_contract_best"]
 
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
+
+
+def suits_contract_best(equations: Equations) -> bool:
+    return has_product_as_result(equations) or sums_whole_products(equations)
 
 
 def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
@@ -66,6 +70,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     untuned = [job.stage for job in jobs if job is not tuned and _order_matters(job)]
     if (is_run := build.any_of(each.target.condition for stage in untuned for each in stage.equations)) is not FALSE:
         terms[FOLLOWS_SIZES] = formula(is_run)
+    terms["estimate.cost"] = tuned_space.cost()
     hopper = hopper_variant(tuned, tuned_space.body, BODY_OVERLAP, rewriter) if len(jobs) == 1 else None
     return [
         Variant(

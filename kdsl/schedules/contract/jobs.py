@@ -173,6 +173,16 @@ def has_product_as_result(equations: Equations) -> bool:
     )
 
 
+def sums_whole_products(equations: Equations) -> bool:
+    """Whether each term of a sum has a product with rows and columns of its own, where a stream has only rows."""
+    for total in (each for each in topmost(*expressions_of(equations)) if each.kind == "sum"):
+        for product in filter(reducers.is_matrix_product, topmost(total.body)):
+            left, right = (each.axes - {*total.indices, *product.indices} for each in product.body.children)
+            if left - right and right - left and not product.axes.isdisjoint(total.indices):
+                return True
+    return False
+
+
 def _breadth(total: Reduce) -> tuple[int, int]:
     """Among equals, the product with the most batch indices has roles that suit the others too."""
     product = main_product(total)

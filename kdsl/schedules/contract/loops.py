@@ -104,10 +104,11 @@ class _Arranger:
         across = None if half else self._packing(columns, counters, fields_only=True)
         packings = [each for each in (across, self._packing(summed[0], counters)) if each]
         is_short = isinstance(length := summed[0].length, Const) and int(length.value) <= _UNPROMOTED_TERMS
+        blocks = counters.difference(self._roles.batch)
         return Dot(
             tuple(products),
-            self._factor(left, left_live, (self.rows, settings.rows), summed, None, packings),
-            self._factor(right, right_live, (columns, width), summed, half, packings),
+            self._factor(left, left_live, (self.rows, settings.rows), summed, None, packings, blocks <= left.reach),
+            self._factor(right, right_live, (columns, width), summed, half, packings, blocks <= right.reach),
             columns,
             half,
             tuple(grain for packing in packings for grain in packing.grains.values()),
@@ -123,7 +124,9 @@ class _Arranger:
         summed: tuple[Axis, Formula],
         half: Index | None,
         packings: list[Packing],
+        changes_with_block: bool,
     ) -> Factor:
+        """What is the same for every block is loaded by pointers, which Triton can move out of the loop."""
         while isinstance(choice := unwidened(value), Select) and any(map(is_zero, choice.children[1:])):
             padded = is_zero(choice.otherwise)
             live = build.op("and", live, choice.condition if padded else build.negate(choice.condition))
@@ -134,7 +137,7 @@ class _Arranger:
         kept = [] if _mixes_tiles_and_lanes(kept, own[0], summed[0]) else kept
         live = build.all_of(each for each in conjuncts(live) if each not in kept)
         copies = {}
-        for condition, load in stored_choices(value) if live is TRUE else ():
+        for condition, load in stored_choices(value) if live is TRUE and changes_with_block else ():
             wanted = self._settings.tma + ("" if condition is TRUE else f" and {operand(condition)}")
             if (copy := load_copy(load, own, summed, half, wanted, self._rewriter.prover)) is not None:
                 copies[load] = copy

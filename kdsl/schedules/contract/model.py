@@ -133,6 +133,7 @@ class Settings:
     group: Formula
     first_tile: Formula  # along the columns
     column_tiles: Formula
+    halves: Formula = "False"  # whether the last tile of a ragged range may be half as high
 
 
 @dataclass(frozen=True)

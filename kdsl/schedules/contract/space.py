@@ -11,7 +11,7 @@ from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
 from kdsl.schedules.contract.products import SHORT_RUN
 from kdsl.schedules.contract.tables import Table
-from kdsl.schedules.contract.tails import HAS_TAIL, can_have_tail
+from kdsl.schedules.contract.tails import HAS_TAIL, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
@@ -22,6 +22,7 @@ _DEPTHS = (16, 32, 64, 128, 256, 512)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _GRIDS = ("tiles", "persistent", "paired")
 _SPARE_BYTES = 2048  # of shared memory, for barriers and small loads
+_MULTIPLIED_BYTES, _LOADED_BYTES = 4096, 52  # by one of an H100's multiprocessors, in a cycle
 _IS_ROOMY = "gpu.shared_bytes > 160000"
 _HEADROOM = 16384  # that a default leaves for a tile's results to change layout in, while the next tile loads
 
@@ -52,6 +53,7 @@ def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings
         group="config.group",
         first_tile="launch.first_tile",
         column_tiles="launch.column_tiles",
+        halves=HAS_TAIL,
     )
 
 
@@ -98,6 +100,13 @@ class Space:
             f"{p}.shared_bytes": f"max({pipeline}, {p}.result_bytes)",
         }
 
+    def cost(self) -> Formula:
+        """Roughly the busiest multiprocessor's cycles for 256 terms. Each step multiplies, or waits for L2."""
+        s, p = self.body.settings, self.prefix
+        multiplying = f"256 * {s.rows} * {s.columns} * {p}.bytes // {_MULTIPLIED_BYTES}"
+        loading = f"256 * {p}.stage_bytes // ({s.depth} * {_LOADED_BYTES})"
+        return f"cdiv({s.split} * {p}.tiles, gpu.sms) * max({multiplying}, {loading}) // {s.split}"
+
     def defaults(self) -> dict[str, Formula]:
         """By the fields of `Settings`. Each may use those before it. The numbers are what an H100 liked best."""
         body, s, p = self.body, self.body.settings, self.prefix
@@ -141,6 +150,7 @@ class Space:
             "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if body.has_pieces else "1",
             "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
             "group": "8",
+            **({"halves": f"{s.rows} >= 128 and not {p}.needs_work"} if can_halve_rows(body) else {}),
         }
 
     @property
@@ -187,8 +197,9 @@ class Space:
 
     def knobs(self) -> tuple[KnobRange, ...]:
         s, default = self.body.settings, self.defaults()
-        # The second launch costs a few microseconds, so the half wave that it saves must take longer.
-        tail = f"'halved' if {self._tail_fits} and {s.rows} * {s.columns} * launch.length >= 2**25 else 'whole'"
+        # A second launch costs a few microseconds, so the half wave that it saves must take longer.
+        halves = default.get("halves", f"{self._tail_fits} and {s.rows} * {s.columns} * launch.length >= 2**25")
+        tail = KnobRange("tail", ("whole", "halved"), f"'halved' if {halves} else 'whole'")
         return (
             KnobRange(s.rows, _TILES, default["rows"]),
             KnobRange(s.columns, _TILES, default["columns"]),
@@ -203,7 +214,7 @@ class Space:
             KnobRange("pieces", (1, 2, 4) if self.body.has_pieces else (1,), default["pieces"]),
             KnobRange("stages", tuple(range(1, 9)), default["stages"]),
             KnobRange("group", (1, 4, 8, 16), default["group"]),
-            *([KnobRange("tail", ("whole", "halved"), tail)] if can_have_tail(self.body) else []),
+            *([tail] if can_have_tail(self.body) or can_halve_rows(self.body) else []),
         )
 
     def applies(self) -> list[Formula]:
@@ -223,6 +234,7 @@ class Space:
             f"gpu.tma or not {s.tma}",
             f"{s.columns} >= 16 * {s.pieces}",
             *([f"not {HAS_TAIL} or ({s.split} == 1 and {s.columns} >= 64)"] if can_have_tail(self.body) else []),
+            *([f"not {HAS_TAIL} or {s.rows} >= 32"] if can_halve_rows(self.body) else []),
         ]
 
     def sensible(self) -> list[Formula]:
@@ -242,14 +254,16 @@ class Space:
             f"{s.resident} * {p}.shared_bytes <= gpu.shared_bytes",
             f"{s.stages} >= min({p}.steps, 2)",
             *([f"not {HAS_TAIL} or {self._tail_fits}"] if can_have_tail(self.body) else []),
+            *([f"not {HAS_TAIL} or {s.rows} >= (64 if {s.swap} else 128)"] if can_halve_rows(self.body) else []),
             f"{s.group} == 8 or {footprint.row_tiles(self.body, s.rows)} > max({s.group} // 2, 4)",
         ]
 
     @property
     def _tail_fits(self) -> Formula:
         s = self.body.settings
+        is_wide = f"{s.columns} >= (128 if {s.swap} else 64)"  # Hopper's dot needs 64 on its first side
         is_one_wave = "0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms"
-        return f"launch.full_waves > 0 and {is_one_wave} and {s.split} == 1 and {s.rows} > 64 and {s.columns} >= 64"
+        return f"launch.full_waves > 0 and {is_one_wave} and {s.split} == 1 and {s.rows} > 64 and {is_wide}"
 
     @property
     def _has_copies(self) -> bool:

@@ -1,4 +1,8 @@
-"""A last wave of tiles that would leave most of the GPU idle is cut into tiles half as wide, in a launch of its own."""
+"""Halved tiles for what is left over.
+
+A last wave that would leave most of the GPU idle is cut into tiles half as wide, in a launch of its own. Ragged rows
+have a last tile in each range instead, which is half as high if that holds it.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,10 @@ class Again:
 
 def can_have_tail(body: Contraction) -> bool:
     return not body.batch and not body.rows.is_ragged and not body.tallies
+
+
+def can_halve_rows(body: Contraction) -> bool:
+    return body.owner is not None
 
 
 def tail_terms(body: Contraction) -> dict[str, Formula]:
