@@ -337,7 +337,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="stream",
-            applies="D <= 1024 and E <= 512 and R > 0 and D > 0",
+            applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
@@ -437,7 +437,7 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="looped",
-            applies="not (D <= 1024 and E <= 512 and R > 0 and D > 0)",
+            applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, min(2 * gpu.tile, 64))"),

@@ -752,7 +752,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="stream",
-            applies="D <= 1024 and E <= 512 and R > 0 and D > 0",
+            applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
@@ -840,7 +840,7 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and D <= 1024 and E <= 512 and R > 0 and D > 0",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.kc and stride1.kc == 1 and stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and aligned.vc and stride1.vc == 1 and stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
             preferred="False",
             needs_table=True,
             knobs=(
@@ -898,7 +898,7 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="looped",
-            applies="not (D <= 1024 and E <= 512 and R > 0 and D > 0)",
+            applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),

@@ -660,7 +660,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="stream",
-            applies="D <= 1024 and E <= 512 and R > 0 and D > 0",
+            applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.t", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
@@ -756,7 +756,7 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="hopper",
-            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0 and D > 0",
+            applies="gpu.capability == 90 and (T == 'f16' or T == 'bf16') and 32 < D and D <= 256 and (D) % 16 == 0 and 32 < E and E <= 256 and (E) % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and aligned.k and stride1.k == 1 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and aligned.v and stride1.v == 1 and stride3.v % 16 == 0 and stride2.v % 16 == 0 and D <= 1024 and E <= 512 and R > 0",
             preferred="False",
             needs_table=True,
             knobs=(
@@ -821,7 +821,7 @@ KERNEL = runtime.Kernel(
         ),
         runtime.Variant(
             name="looped",
-            applies="not (D <= 1024 and E <= 512 and R > 0 and D > 0)",
+            applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),

@@ -169,7 +169,7 @@ def test_no_budget_still_tries_every_default(package):
 def test_no_budget_still_tries_what_a_table_has_for_the_shape(package):
     (first,) = tune(package.folder, pretend(), budget=0)
     job = Job((package.folder / "specs/spec.kspec",), package.folder, "centre", "rows M=3")
-    other = replace(first.entry, config=first.entry.config | {"tile.n": 48 - first.entry.config["tile.n"]})
+    other = replace(first.entry, config=first.entry.config | {"variant": "looped", "tile.n": 16, "stages": 1})
     with closing(Store(package.folder / "new store")) as store:
         tuned = Tuner(job, Workshop(Pretend(COSTS), None, store), "model", [other], lambda *_: None).tune(budget=0)
     assert tuned.measured == first.measured + 1

@@ -75,8 +75,6 @@ class _Lowering:
         spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile)
         sampled = replace(self._column, name=f"{column.name}_sample", tag=_SAMPLED)
         tiled = {column: self._column, **self._flattening}
-        # A factor that was taken out of an empty product may be NaN.
-        depths = (build.length(dot.indices[0]) for dot in roles.dots)
         return Stream(
             tuple(map(self._equation, self._rewriter.apply(roles.equations, by_reciprocal))),
             parts and replace(parts, stores=tuple(map(self._equation, parts.stores))),
@@ -100,7 +98,7 @@ class _Lowering:
             roles.features,
             self._held,
             self._likely_columns(),
-            (*positive, *(each for each in (per_step, *depths) if not prover.less(ZERO, each))),
+            (*positive, *(each for each in (per_step, *roles.scaled_depths) if not prover.less(ZERO, each))),
         )
 
     def _column_for_tiles(self, column: Index) -> Index:

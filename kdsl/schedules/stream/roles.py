@@ -57,6 +57,7 @@ class Roles:
     rows: tuple[Index, ...]  # outermost first
     groups: tuple[Group, ...]
     features: tuple[Index, ...]  # of the values, and of the outputs
+    scaled_depths: tuple[Expr, ...]  # of products that a factor was taken out of, which may be NaN if they are empty
 
 
 def streams_in(equations: Equations) -> list[Reduce]:
@@ -73,6 +74,8 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     is_exact = any(each.kind == "sum_of_exp" and each not in marked for each in _reducers(equations))
     flat = _flattened(first, rewriter)
     (column,) = flat.indices
+    scaled = (each for each in _reducers(equations) if _has_two_sides(each, first.indices) and _has_scale(each))
+    scaled_depths = tuple(build.length(index) for each in scaled for index in each.indices if index.is_rectangular)
     equations = rewriter.apply(equations, lambda node: _normalised(node, first.indices, column, rewriter))
 
     loops = tuple(node for node in _reducers(equations) if node.indices == (column,))
@@ -104,7 +107,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if not all(index.is_rectangular for index in (*batch, *rows[1:], *features)):
         raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
     exact = frozenset(each.body for each in loops if is_exact)
-    return Roles(equations, column, seen, loops, dots, exact, batch, rows, groups, features)
+    return Roles(equations, column, seen, loops, dots, exact, batch, rows, groups, features, scaled_depths)
 
 
 def _owners_of_keys(column: Index) -> frozenset[Index]:
@@ -146,6 +149,10 @@ def _is_stream(node: Reduce) -> bool:
 def _has_two_sides(product: Reduce, columns: tuple[Index, ...]) -> bool:
     along = [each for each in factors_of(product.body) if not each.axes.isdisjoint(product.indices)]
     return len({each.axes.isdisjoint(columns) for each in along}) == 2
+
+
+def _has_scale(product: Reduce) -> bool:
+    return product.kind == "sum" and any(each.reach.isdisjoint(product.indices) for each in factors_of(product.body))
 
 
 def _has_rows(product: Reduce, columns: tuple[Index, ...]) -> bool:
