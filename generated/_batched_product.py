@@ -36,9 +36,9 @@ def batched_product_product(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
     n_tiles, m_tiles, batches, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
-    PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
     a_desc, b_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -49,7 +49,7 @@ def batched_product_product(
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
         i = matrix // SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = n_tile * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -125,7 +125,7 @@ def batched_product_product_merge(
 KERNEL = runtime.Kernel(
     format=1,
     name="batched_product",
-    code="04c4461d936d",
+    code="346512115c76",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -146,7 +146,7 @@ KERNEL = runtime.Kernel(
             name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
@@ -180,7 +180,7 @@ KERNEL = runtime.Kernel(
                 ("launch.result_bytes", "(bytes_of(T)) * tile.m * tile.n // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
-                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"),
                 ("invariance.batch", "B + M"),
                 ("invariance.columns", "N"),
             ),
@@ -222,7 +222,8 @@ KERNEL = runtime.Kernel(
                     values=(
                         "tiles(N, tile.n)", "tiles(M, tile.m)", "B", "M", "N", "K", "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
+                        "tile.m", "tile.n", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (stride2.a == 1))", "launch.swap",
                         "divides(tile.n, N)", "tile.k", "divides(tile.k, K)",
                         "launch.tma and (stride2.a == 1)", "launch.tma and (stride1.b == 1)",
                         "'tf32x3' if gpu.capability else 'ieee'", "config.stages",

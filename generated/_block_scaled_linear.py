@@ -40,9 +40,10 @@ def block_scaled_linear_product(
     w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_RUN: tl.constexpr, BLOCK_I: tl.constexpr,
-    I_LENGTH: tl.constexpr, EVEN_I: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr,
-    BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr, PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_RUN: tl.constexpr,
+    BLOCK_I: tl.constexpr, I_LENGTH: tl.constexpr, EVEN_I: tl.constexpr, X_FLIPPED: tl.constexpr,
+    W_FLIPPED: tl.constexpr, F32: tl.constexpr, BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -52,7 +53,7 @@ def block_scaled_linear_product(
         tile = pid + turn * tl.num_programs(0)
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -147,14 +148,14 @@ def block_scaled_linear_hopper_load(
     w_scale_stride_1, y_stride_0, y_stride_1,
     n_tiles, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Keeps the ring full."""
     step = 0
     for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = n_tile * BLOCK_N
         for counter in range(0, K // 128, 1):
             slabs.fill(ring, step, x_desc, (counter, m_start, 0), w_desc, (counter, n_start, 0))
@@ -169,14 +170,14 @@ def block_scaled_linear_hopper_compute(
     w_scale_stride_1, y_stride_0, y_stride_1,
     n_tiles, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Works out half of each tile's rows."""
     step = 0
     for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = n_tile * BLOCK_N
         totals = slabs.zeros()
         for counter in range(0, K // 128, 1):
@@ -214,7 +215,7 @@ def block_scaled_linear_hopper(
     w_scale_stride_1, y_stride_0, y_stride_1,
     n_tiles, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """One warp group loads, and two multiply and add up in turn. Writes y."""
@@ -226,19 +227,20 @@ def block_scaled_linear_hopper(
             (block_scaled_linear_hopper_load, (
                 ring, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
                 x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, n_tiles,
-                m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, STAGES, x_desc, w_desc, y_desc,
+                m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, STAGES, x_desc,
+                w_desc, y_desc,
             )),
             (block_scaled_linear_hopper_compute, (
                 ring, outbox, 0, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
                 w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0,
-                y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, STAGES,
-                x_desc, w_desc, y_desc,
+                y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N,
+                STAGES, x_desc, w_desc, y_desc,
             )),
             (block_scaled_linear_hopper_compute, (
                 ring, outbox, 1, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
                 w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0,
-                y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, STAGES,
-                x_desc, w_desc, y_desc,
+                y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N,
+                STAGES, x_desc, w_desc, y_desc,
             )),
         ],
         [4, 4],
@@ -249,7 +251,7 @@ def block_scaled_linear_hopper(
 KERNEL = runtime.Kernel(
     format=1,
     name="block_scaled_linear",
-    code="9842a34e3abb",
+    code="4ad3d45ed16e",
     module=__name__,
     signature=runtime.Signature(
         sizes=(
@@ -282,7 +284,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1,), "1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.g * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.g * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.g == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.g == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and config.warps == 8 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -310,7 +312,7 @@ KERNEL = runtime.Kernel(
                 ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 1 + (tile.n // 2) * 8 * 1) * tile.i // 8, 1), 8)"),
-                ("estimate.cost", "cdiv(split.g * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.i * 52)) // split.g"),
+                ("estimate.cost", "cdiv(split.g * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.i * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.g)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -355,7 +357,8 @@ KERNEL = runtime.Kernel(
                         "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
-                        "tile.m", "tile.n", "split.g", "config.group", "launch.swap",
+                        "tile.m", "tile.n", "split.g", "config.group",
+                        "launch.tma and not (launch.tma and (stride2.x == 1))", "launch.swap",
                         "divides(tile.n, N)",
                         "max(tile.n // ((tile.n | 128) & -(tile.n | 128)), min(0, tile.n // 16))",
                         "tile.i", "128", "divides(tile.i, 128)", "launch.tma and (stride2.x == 1)",
@@ -383,7 +386,8 @@ KERNEL = runtime.Kernel(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.g > 1 else config.overlap",
-                        "tile.m", "(tile.n // 2)", "split.g", "config.group", "launch.swap",
+                        "tile.m", "(tile.n // 2)", "split.g", "config.group",
+                        "launch.tma and not (launch.tma and (stride2.x == 1))", "launch.swap",
                         "divides((tile.n // 2), N)",
                         "max((tile.n // 2) // (((tile.n // 2) | 128) & -((tile.n // 2) | 128)), min(0, (tile.n // 2) // 16))",
                         "tile.i", "128", "divides(tile.i, 128)", "launch.tma and (stride2.x == 1)",
@@ -449,7 +453,8 @@ KERNEL = runtime.Kernel(
                     values=(
                         "tiles(N, 128)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
                         "config.overlap", "tile.m", "128", "tile.m // 128", "config.group",
-                        "divides(128, N)", "config.stages",
+                        "gpu.tma and not (gpu.tma and (stride2.x == 1))", "divides(128, N)",
+                        "config.stages",
                     ),
                     descriptors=(
                         runtime.Descriptor("x", "True", ("(K / 128)", "(128 if (stride2.x == 1) else M)", "(M if (stride2.x == 1) else 128)"), ("128 * stride1.x", "(stride1.x if (stride2.x == 1) else stride2.x)", "(stride2.x if (stride2.x == 1) else stride1.x)"), ("1", "(128 if (stride2.x == 1) else tile.m)", "(tile.m if (stride2.x == 1) else 128)"), "0"),

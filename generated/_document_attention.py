@@ -587,7 +587,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(2 if stream.allows_tma and tile.i == 64 and 2 * (tile.i * stream.query_bytes + 2 * tile.j * stream.key_bytes + 1024) <= gpu.shared_bytes and gpu.shared_bytes < 2 * (tile.i * stream.query_bytes + 3 * tile.j * stream.key_bytes + 1024) else 3, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
                 runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),

@@ -233,7 +233,7 @@ KERNEL = runtime.Kernel(
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.p", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.p", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.p), 32), (256 if tile.p > 64 else 128 if tile.p > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.p) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.p > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.p * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.p > 32 or tile.p * tile.n > tile.p * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
@@ -244,7 +244,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.p and tile.p <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (True) else 0)) // launch.stage_bytes, (8 if tile.p > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if tile.p >= 128 and not launch.needs_work else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -268,7 +268,7 @@ KERNEL = runtime.Kernel(
                 ("launch.result_bytes", "(2) * tile.p * tile.n // config.pieces"),
                 ("launch.other_bytes", "launch.staging_bytes + 2048 + (launch.result_bytes if launch.resident else 0)"),
                 ("launch.shared_bytes", "max(config.stages * launch.stage_bytes + launch.other_bytes, launch.result_bytes)"),
-                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.p * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.p * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"),
                 ("invariance.batch", "M + E + P"),
                 ("invariance.columns", "N"),
             ),

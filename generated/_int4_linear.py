@@ -40,8 +40,8 @@ def int4_linear_product(
     y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_K_WORD: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_K_WORD: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
     BLOCK_K_RUN_2: tl.constexpr, X_FLIPPED: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, HAS_ZERO: tl.constexpr,
     F32: tl.constexpr, WAIT: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
     PERSISTENT: tl.constexpr,
@@ -54,7 +54,7 @@ def int4_linear_product(
         tile = pid + turn * tl.num_programs(0)
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -140,7 +140,7 @@ def int4_linear_product_merge(
 KERNEL = runtime.Kernel(
     format=1,
     name="int4_linear",
-    code="db37374e6c13",
+    code="7fb8c35504cd",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -176,7 +176,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, 3, launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and config.warps == 8 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -204,7 +204,7 @@ KERNEL = runtime.Kernel(
                 ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 2 + (tile.n // 2) * (1 + 1 + 4)) * tile.k // 8, 1), 8)"),
-                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -249,7 +249,8 @@ KERNEL = runtime.Kernel(
                         "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
+                        "tile.m", "tile.n", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (folded2.x == 1))", "launch.swap",
                         "divides(tile.n, N)", "tile.k", "divides(tile.k, K)", "tile.k // 2",
                         "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(4 * config.warps * gpu.warp_size // (tile.n), tile.k // 16))",
                         "Z", "Z",
@@ -279,7 +280,8 @@ KERNEL = runtime.Kernel(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "(tile.n // 2)", "split.k", "config.group", "launch.swap",
+                        "tile.m", "(tile.n // 2)", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (folded2.x == 1))", "launch.swap",
                         "divides((tile.n // 2), N)", "tile.k", "divides(tile.k, K)", "tile.k // 2",
                         "max(tile.k // ((tile.k | Z) & -(tile.k | Z)), min(4 * config.warps * gpu.warp_size // ((tile.n // 2)), tile.k // 16))",
                         "Z", "Z",

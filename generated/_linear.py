@@ -41,9 +41,10 @@ def linear_product(
     partial_stride_1, partial_stride_2, partial_stride_3,
     n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
-    PIECES: tl.constexpr, act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    FLATTEN: tl.constexpr, PIECES: tl.constexpr, act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
+    PERSISTENT: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -53,7 +54,7 @@ def linear_product(
         tile = pid + turn * tl.num_programs(0)
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -154,7 +155,7 @@ def linear_product_merge(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear",
-    code="c22ae36947d0",
+    code="8585c4447275",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -183,7 +184,7 @@ KERNEL = runtime.Kernel(
             name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
@@ -194,7 +195,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (given.bias) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and config.warps == 8 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -222,7 +223,7 @@ KERNEL = runtime.Kernel(
                 ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * bytes_of(T) + (tile.n // 2) * 8 * bytes_of(T)) * tile.k // 8, 1), 8)"),
-                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -267,7 +268,8 @@ KERNEL = runtime.Kernel(
                         "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
+                        "tile.m", "tile.n", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (folded2.x == 1))", "launch.swap",
                         "divides(tile.n, N)", "tile.k", "divides(tile.k, K)",
                         "launch.tma and (folded2.x == 1)", "launch.tma and (stride2.w == 1)",
                         "'tf32x3' if gpu.capability else 'ieee'", "config.stages",
@@ -294,7 +296,8 @@ KERNEL = runtime.Kernel(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "(tile.n // 2)", "split.k", "config.group", "launch.swap",
+                        "tile.m", "(tile.n // 2)", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (folded2.x == 1))", "launch.swap",
                         "divides((tile.n // 2), N)", "tile.k", "divides(tile.k, K)",
                         "launch.tma and (folded2.x == 1)", "launch.tma and (stride2.w == 1)",
                         "'tf32x3' if gpu.capability else 'ieee'", "launch.tail_stages",

@@ -43,10 +43,10 @@ def linear_input_gradient_product_early(
     partial1_stride_1, partial1_stride_2, partial1_stride_3, early_0_stride_0, early_0_stride_1,
     n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_C: tl.constexpr, EVEN_C: tl.constexpr,
-    X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
-    act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY_0: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_C: tl.constexpr,
+    EVEN_C: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    FLATTEN: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
+    HAS_EARLY_0: tl.constexpr, PERSISTENT: tl.constexpr,
     x_desc, w_desc, early_0_desc,
 ):
     """Works out what a later launch needs whole. Writes early_0."""
@@ -56,7 +56,7 @@ def linear_input_gradient_product_early(
         tile = pid + turn * tl.num_programs(0)
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -189,10 +189,10 @@ def linear_input_gradient_product(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     k_tiles, first_k_tile, m_tiles, M, K, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr, EARLY_0_FLIPPED: tl.constexpr,
-    W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
-    T: tl.constexpr, PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr,
+    EARLY_0_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
     dy_desc, early_0_desc, w_desc, dx_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dx."""
@@ -202,7 +202,7 @@ def linear_input_gradient_product(
         tile = pid + turn * tl.num_programs(0)
         matrix, m_tile, k_tile = kp.place(tile, m_tiles, k_tiles, GROUP)
         part = matrix % SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         k_start = (first_k_tile + k_tile) * BLOCK_K
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -277,7 +277,7 @@ def linear_input_gradient_product_merge_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear_input_gradient",
-    code="04698c709e2f",
+    code="6ca7b6a1f9ae",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -303,7 +303,7 @@ KERNEL = runtime.Kernel(
             name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.k >= 8192 or launch.bytes > 2 else (256 if tile.k > 32 or tile.m > 32 or tile.m * tile.k > tile.m * tile.k else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.n", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
@@ -314,7 +314,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.n * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.n * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64 and tile.k >= (128 if launch.swap else 64) and tile.m * tile.k * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.n == 1 and tile.m > 64 and tile.k >= (128 if launch.swap else 64) and config.warps == 8 and tile.m * tile.k * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -342,7 +342,7 @@ KERNEL = runtime.Kernel(
                 ("launch1.result_bytes", "(bytes_of(T)) * launch1.rows * launch1.columns // launch1.pieces"),
                 ("launch1.other_bytes", "launch1.staging_bytes + 2048 + (launch1.result_bytes if launch1.resident else 0)"),
                 ("launch1.shared_bytes", "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)"),
-                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                ("launch1.rows", "max(fit(launch1.height, (64 if launch1.height <= 128 and launch1.batches * launch1.width <= 64 * gpu.sms and not launch1.needs_work else 128)), 16)"),
                 ("launch1.columns", "max(fit(launch1.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.needs_work else 16384) // (launch1.accumulators * launch1.rows), 32), (256 if launch1.rows > 64 else 128 if launch1.rows > 32 else 64), max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"),
                 ("launch1.depth", "max(fit(launch1.length, (128 if launch1.rows * launch1.columns >= 8192 or launch1.bytes > 2 else (256 if launch1.columns > 32 or launch1.rows > 32 or launch1.rows * launch1.columns > launch1.rows * launch1.columns else 512)) // launch1.bytes), max(16, 32 // launch1.bytes))"),
                 ("launch1.split", "fit(launch1.steps // 4, min(gpu.sms // max(launch1.tiles, 1), 64))"),
@@ -375,7 +375,7 @@ KERNEL = runtime.Kernel(
                 ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * bytes_of(T) + (tile.k // 2) * 8 * bytes_of(T)) * tile.n // 8, 1), 8)"),
                 ("invariance.follows_sizes", "act != 'identity'"),
-                ("estimate.cost", "cdiv(split.n * launch.tiles, gpu.sms) * max(256 * tile.m * tile.k * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.n * 52)) // split.n"),
+                ("estimate.cost", "cdiv(split.n * launch.tiles, gpu.sms) * max(256 * tile.m * tile.k * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.n * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.n)"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -422,12 +422,12 @@ KERNEL = runtime.Kernel(
                         "N", "K", "dtype(call.int)",
                         "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
                         "launch1.rows", "launch1.columns", "launch1.split", "launch1.group",
-                        "launch1.swap", "divides(launch1.columns, N)", "launch1.depth",
-                        "divides(launch1.depth, K)", "launch1.tma and (folded2.x == 1)",
-                        "launch1.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
-                        "launch1.stages", "launch1.resident > 0 and launch1.split == 1", "act",
-                        "launch1.pieces", "given.bias", "dtype(T)", "act != 'identity'",
-                        "launch1.resident > 0",
+                        "launch1.tma and not (launch1.tma and (folded2.x == 1))", "launch1.swap",
+                        "divides(launch1.columns, N)", "launch1.depth", "divides(launch1.depth, K)",
+                        "launch1.tma and (folded2.x == 1)", "launch1.tma and (stride2.w == 1)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "launch1.stages",
+                        "launch1.resident > 0 and launch1.split == 1", "act", "launch1.pieces",
+                        "given.bias", "dtype(T)", "act != 'identity'", "launch1.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("x", "launch1.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(launch1.depth if (folded2.x == 1) else launch1.rows)", "(launch1.rows if (folded2.x == 1) else launch1.depth)"), "0"),
@@ -465,8 +465,9 @@ KERNEL = runtime.Kernel(
                         "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "K", "N",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "tile.m", "tile.k", "split.n", "config.group", "launch.swap",
-                        "divides(tile.k, K)", "tile.n", "divides(tile.n, N)", "act",
+                        "tile.m", "tile.k", "split.n", "config.group",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (folded2.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.swap", "divides(tile.k, K)", "tile.n", "divides(tile.n, N)", "act",
                         "launch.tma and (act == 'identity') and (folded2.dy == 1)", "act != 'identity'",
                         "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
                         "launch.tma and (stride1.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
@@ -494,9 +495,11 @@ KERNEL = runtime.Kernel(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "K", "N",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
-                        "tile.m", "(tile.k // 2)", "split.n", "config.group", "launch.swap",
-                        "divides((tile.k // 2), K)", "tile.n", "divides(tile.n, N)", "act",
-                        "launch.tma and (act == 'identity') and (folded2.dy == 1)", "act != 'identity'",
+                        "tile.m", "(tile.k // 2)", "split.n", "config.group",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (folded2.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.swap", "divides((tile.k // 2), K)", "tile.n", "divides(tile.n, N)",
+                        "act", "launch.tma and (act == 'identity') and (folded2.dy == 1)",
+                        "act != 'identity'",
                         "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
                         "launch.tma and (stride1.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
                         "launch.tail_stages", "0 > 0 and split.n == 1", "1", "dtype(T)", "0 > 0",

@@ -45,10 +45,10 @@ def linear_weight_gradient_product_early(
     partial1_stride_1, partial1_stride_2, partial1_stride_3, early_0_stride_0, early_0_stride_1,
     m_tiles, first_m_tile, n_tiles, N, M, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_C: tl.constexpr, EVEN_C: tl.constexpr,
-    W_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
-    act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY_0: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_C: tl.constexpr,
+    EVEN_C: tl.constexpr, W_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    FLATTEN: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
+    HAS_EARLY_0: tl.constexpr, PERSISTENT: tl.constexpr,
     w_desc, x_desc, early_0_desc,
 ):
     """Works out what a later launch needs whole. Writes early_0."""
@@ -58,7 +58,7 @@ def linear_weight_gradient_product_early(
         tile = pid + turn * tl.num_programs(0)
         matrix, n_tile, m_tile = kp.place(tile, n_tiles, m_tiles, GROUP)
         part = matrix % SPLIT
-        n_start = n_tile * BLOCK_N
+        n_start = kp.tile_start(n_tile, BLOCK_N, N, BACKS_UP)
         m_start = (first_m_tile + m_tile) * BLOCK_M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = n < N
@@ -191,8 +191,8 @@ def linear_weight_gradient_product(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     k_tiles, first_k_tile, n_tiles, N, K, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_M: tl.constexpr,
-    EVEN_M: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr,
     EARLY_0_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
     FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
     dy_desc, early_0_desc, x_desc, dw_desc,
@@ -204,7 +204,7 @@ def linear_weight_gradient_product(
         tile = pid + turn * tl.num_programs(0)
         matrix, n_tile, k_tile = kp.place(tile, n_tiles, k_tiles, GROUP)
         part = matrix % SPLIT
-        n_start = n_tile * BLOCK_N
+        n_start = kp.tile_start(n_tile, BLOCK_N, N, BACKS_UP)
         k_start = (first_k_tile + k_tile) * BLOCK_K
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = (n < N) | EVEN_N
@@ -316,7 +316,7 @@ def linear_weight_gradient_product_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear_weight_gradient",
-    code="5b45148f4bad",
+    code="58b8405caa49",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -343,7 +343,7 @@ KERNEL = runtime.Kernel(
             name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.n), 32), (256 if tile.n > 64 else 128 if tile.n > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.n) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.n > 64 else 32))), 16)"),
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.n * tile.k >= 8192 or launch.bytes > 2 else (256 if tile.k > 32 or tile.n > 32 or tile.n * tile.k > tile.n * tile.k else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.m", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
@@ -354,7 +354,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.m * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.n and tile.n <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.n > 32 and not (split.m * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= (128 if launch.swap else 64) and tile.n * tile.k * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.m == 1 and tile.n > 64 and tile.k >= (128 if launch.swap else 64) and config.warps == 8 and tile.n * tile.k * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -382,7 +382,7 @@ KERNEL = runtime.Kernel(
                 ("launch1.result_bytes", "(bytes_of(T)) * launch1.rows * launch1.columns // launch1.pieces"),
                 ("launch1.other_bytes", "launch1.staging_bytes + 2048 + (launch1.result_bytes if launch1.resident else 0)"),
                 ("launch1.shared_bytes", "max(launch1.stages * launch1.stage_bytes + launch1.other_bytes, launch1.result_bytes)"),
-                ("launch1.rows", "max(fit(launch1.height, 128), 16)"),
+                ("launch1.rows", "max(fit(launch1.height, (64 if launch1.height <= 128 and launch1.batches * launch1.width <= 64 * gpu.sms and not launch1.needs_work else 128)), 16)"),
                 ("launch1.columns", "max(fit(launch1.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch1.needs_work else 16384) // (launch1.accumulators * launch1.rows), 32), (256 if launch1.rows > 64 else 128 if launch1.rows > 32 else 64), max(3 * launch1.batches * cdiv(launch1.height, launch1.rows) * launch1.width // (2 * gpu.sms), 64 if launch1.bytes == 1 or launch1.rows > 64 else 32))), 16)"),
                 ("launch1.depth", "max(fit(launch1.length, (128 if launch1.rows * launch1.columns >= 8192 or launch1.bytes > 2 else (256 if launch1.columns > 32 or launch1.rows > 32 or launch1.rows * launch1.columns > launch1.rows * launch1.columns else 512)) // launch1.bytes), max(16, 32 // launch1.bytes))"),
                 ("launch1.split", "fit(launch1.steps // 4, min(gpu.sms // max(launch1.tiles, 1), 64))"),
@@ -415,7 +415,7 @@ KERNEL = runtime.Kernel(
                 ("launch.tail_tiles", "tiles(K - launch.full_waves * tile.k, tile.k // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.n * 8 * bytes_of(T) + (tile.k // 2) * 8 * bytes_of(T)) * tile.m // 8, 1), 8)"),
                 ("invariance.follows_sizes", "act != 'identity' or given.bias"),
-                ("estimate.cost", "cdiv(split.m * launch.tiles, gpu.sms) * max(256 * tile.n * tile.k * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.m * 52)) // split.m"),
+                ("estimate.cost", "cdiv(split.m * launch.tiles, gpu.sms) * max(256 * tile.n * tile.k * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.m * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.m)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -463,12 +463,12 @@ KERNEL = runtime.Kernel(
                         "M", "K", "dtype(call.int)",
                         "'early' if config.overlap == 'late' and launch1.split > 1 else config.overlap",
                         "launch1.rows", "launch1.columns", "launch1.split", "launch1.group",
-                        "launch1.swap", "divides(launch1.columns, M)", "launch1.depth",
-                        "divides(launch1.depth, K)", "launch1.tma and (stride2.w == 1)",
-                        "launch1.tma and (folded2.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
-                        "launch1.stages", "launch1.resident > 0 and launch1.split == 1", "act",
-                        "launch1.pieces", "given.bias", "dtype(T)", "act != 'identity'",
-                        "launch1.resident > 0",
+                        "launch1.tma and not (launch1.tma and (stride2.w == 1))", "launch1.swap",
+                        "divides(launch1.columns, M)", "launch1.depth", "divides(launch1.depth, K)",
+                        "launch1.tma and (stride2.w == 1)", "launch1.tma and (folded2.x == 1)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "launch1.stages",
+                        "launch1.resident > 0 and launch1.split == 1", "act", "launch1.pieces",
+                        "given.bias", "dtype(T)", "act != 'identity'", "launch1.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("w", "launch1.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("(launch1.depth if (stride2.w == 1) else launch1.rows)", "(launch1.rows if (stride2.w == 1) else launch1.depth)"), "0"),
@@ -506,10 +506,11 @@ KERNEL = runtime.Kernel(
                         "launch.column_tiles", "launch.first_tile", "tiles(N, tile.n)", "N", "K", "M",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
-                        "tile.n", "tile.k", "split.m", "config.group", "launch.swap",
-                        "divides(tile.n, N)", "divides(tile.k, K)", "tile.m", "divides(tile.m, M)",
-                        "act", "launch.tma and (act == 'identity') and (stride1.dy == 1)",
-                        "act != 'identity'",
+                        "tile.n", "tile.k", "split.m", "config.group",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (stride1.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.swap", "divides(tile.n, N)", "divides(tile.k, K)", "tile.m",
+                        "divides(tile.m, M)", "act",
+                        "launch.tma and (act == 'identity') and (stride1.dy == 1)", "act != 'identity'",
                         "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
                         "launch.tma and (stride1.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
                         "config.stages", "launch.resident > 0 and split.m == 1", "config.pieces",
@@ -536,8 +537,9 @@ KERNEL = runtime.Kernel(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(N, tile.n)", "N", "K", "M",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
-                        "tile.n", "(tile.k // 2)", "split.m", "config.group", "launch.swap",
-                        "divides(tile.n, N)", "divides((tile.k // 2), K)", "tile.m",
+                        "tile.n", "(tile.k // 2)", "split.m", "config.group",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (stride1.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.swap", "divides(tile.n, N)", "divides((tile.k // 2), K)", "tile.m",
                         "divides(tile.m, M)", "act",
                         "launch.tma and (act == 'identity') and (stride1.dy == 1)", "act != 'identity'",
                         "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",

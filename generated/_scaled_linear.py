@@ -47,10 +47,10 @@ def scaled_linear_product(
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, SUM: tl.constexpr,
-    EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, FAST: tl.constexpr,
-    STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SUM: tl.constexpr, EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr,
+    FAST: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr, Q: tl.constexpr,
+    T: tl.constexpr, PERSISTENT: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
@@ -60,7 +60,7 @@ def scaled_linear_product(
         tile = pid + turn * tl.num_programs(0)
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -145,14 +145,14 @@ def scaled_linear_hopper_load(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     n_tiles, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Keeps the ring full."""
     step = 0
     for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = n_tile * BLOCK_N
         for counter in range(0, K, 128):
             slabs.fill(ring, step, x_desc, (m_start, counter), w_desc, (n_start, counter))
@@ -166,14 +166,14 @@ def scaled_linear_hopper_compute(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     n_tiles, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Works out half of each tile's rows."""
     step = 0
     for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
         matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = m_tile * BLOCK_M
+        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
         n_start = n_tile * BLOCK_N
         totals = slabs.zeros()
         for counter in range(0, K, 128):
@@ -202,7 +202,7 @@ def scaled_linear_hopper(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     n_tiles, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """One warp group loads, and two multiply and add up in turn. Writes y."""
@@ -214,17 +214,17 @@ def scaled_linear_hopper(
             (scaled_linear_hopper_load, (
                 ring, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
                 x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP,
-                BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
+                BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
             )),
             (scaled_linear_hopper_compute, (
                 ring, outbox, 0, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
                 w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT,
-                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
+                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
             )),
             (scaled_linear_hopper_compute, (
                 ring, outbox, 1, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
                 w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT,
-                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
+                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
             )),
         ],
         [4, 4],
@@ -235,7 +235,7 @@ def scaled_linear_hopper(
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="1dda6231e892",
+    code="b9eed08a43a5",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -261,7 +261,7 @@ KERNEL = runtime.Kernel(
             name="product",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
+                runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
                 runtime.Knob("tile.k", (16, 32, 64, 128, 256, 512), "max(fit(launch.length, (128 if tile.m * tile.n >= 8192 or launch.bytes > 2 else (256 if tile.n > 32 or tile.m > 32 or tile.m * tile.n > tile.m * tile.n else 512)) // launch.bytes), max(16, 32 // launch.bytes))"),
                 runtime.Knob("split.k", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
@@ -272,7 +272,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.n > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.k * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (True) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.k * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
+                runtime.Knob("tail", ("whole", "halved"), "'halved' if launch.full_waves > 0 and 0 < launch.tail_tiles and launch.row_tiles * launch.tail_tiles <= gpu.sms and split.k == 1 and tile.m > 64 and tile.n >= (128 if launch.swap else 64) and config.warps == 8 and tile.m * tile.n * launch.length >= 2**25 else 'whole'"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
@@ -300,7 +300,7 @@ KERNEL = runtime.Kernel(
                 ("launch.full_waves", "launch.row_tiles * tiles(N, tile.n) // gpu.sms * gpu.sms // launch.row_tiles"),
                 ("launch.tail_tiles", "tiles(N - launch.full_waves * tile.n, tile.n // 2)"),
                 ("launch.tail_stages", "min(config.stages * launch.stage_bytes // max((tile.m * 8 * 1 + (tile.n // 2) * 8 * 1) * tile.k // 8, 1), 8)"),
-                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 52)) // split.k"),
+                ("estimate.cost", "cdiv(split.k * launch.tiles, gpu.sms) * max(256 * tile.m * tile.n * launch.bytes // 4096, 256 * launch.stage_bytes // (tile.k * 60)) * (3 if config.stages < min(launch.steps, 3) else 2) // (2 * split.k)"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -345,7 +345,8 @@ KERNEL = runtime.Kernel(
                         "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "tile.n", "split.k", "config.group", "launch.swap",
+                        "tile.m", "tile.n", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (stride2.x == 1))", "launch.swap",
                         "divides(tile.n, N)", "tile.k", "dtype('i32' if Q == 'i8' else 'f32')",
                         "divides(tile.k, K)", "launch.tma and (stride2.x == 1)",
                         "launch.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
@@ -373,7 +374,8 @@ KERNEL = runtime.Kernel(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "N", "K",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m", "(tile.n // 2)", "split.k", "config.group", "launch.swap",
+                        "tile.m", "(tile.n // 2)", "split.k", "config.group",
+                        "launch.tma and not (launch.tma and (stride2.x == 1))", "launch.swap",
                         "divides((tile.n // 2), N)", "tile.k", "dtype('i32' if Q == 'i8' else 'f32')",
                         "divides(tile.k, K)", "launch.tma and (stride2.x == 1)",
                         "launch.tma and (stride2.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
@@ -440,7 +442,8 @@ KERNEL = runtime.Kernel(
                     values=(
                         "tiles(N, 128)", "tiles(M, tile.m)", "M", "N", "K", "dtype(call.int)",
                         "config.overlap", "tile.m", "128", "tile.m // 128", "config.group",
-                        "divides(128, N)", "dtype(T)", "config.stages",
+                        "gpu.tma and not (gpu.tma and (stride2.x == 1))", "divides(128, N)", "dtype(T)",
+                        "config.stages",
                     ),
                     descriptors=(
                         runtime.Descriptor("x", "True", ("(K if (stride2.x == 1) else M)", "(M if (stride2.x == 1) else K)"), ("(stride1.x if (stride2.x == 1) else stride2.x)", "(stride2.x if (stride2.x == 1) else stride1.x)"), ("(128 if (stride2.x == 1) else tile.m)", "(tile.m if (stride2.x == 1) else 128)"), "0"),

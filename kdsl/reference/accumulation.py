@@ -50,7 +50,7 @@ def accumulation_of(node: Reduce, binding: Binding) -> Accumulation:
 
 
 def _for_attend(factors: list[Expr], binding: Binding) -> Accumulation:
-    roundoff = floor = 0.0
+    roundoff, floor = 0.0, torch.finfo(torch.float32).smallest_normal  # like any result, a weight may be flushed
     for factor in factors:
         if isinstance(factor, Op) and factor.op == "tf32":
             roundoff = max(roundoff, 2.0**-10)

@@ -56,6 +56,12 @@ def place(
 
 
 @triton.jit
+def tile_start(tile: tl.tensor, BLOCK: tl.constexpr, length: tl.tensor, BACKS_UP: tl.constexpr) -> tl.tensor:
+    """With `BACKS_UP`, the last tile overlaps the one before rather than the end, past which TMA is slow."""
+    return tl.maximum(tl.minimum(tile * BLOCK, length - BLOCK), 0) if BACKS_UP else tile * BLOCK
+
+
+@triton.jit
 def count_tiles(lo: tl.tensor, hi: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr, INT: tl.constexpr) -> tl.tensor:
     return tl.where(live, tl.cdiv(tl.maximum(hi - lo, 0), BLOCK), 0).to(INT)
 

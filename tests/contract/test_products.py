@@ -110,6 +110,21 @@ def test_the_last_tile_of_a_range_may_be_half_as_high(built, name, settings, dev
         assert (config["tail"], trial.mismatch(config)) == ("halved", None)
 
 
+@pytest.mark.parametrize(
+    ("equation", "backs_up"), [("y[m, n] = p", True), ("z[m, n] = z[m, n] + p", False), ("z[m // 2, n] += p", False)]
+)
+def test_rows_are_repeated_only_where_that_is_harmless(build, device, equation, backs_up):
+    ending = ") -> (y: f32[M, N]):" if backs_up else ", inout z: f32[M, N]):"
+    built = build(
+        f"kernel f(x: f16[M, K], w: f16[N, K]{ending}\n    let p = sum(k: x[m, k] * w[n, k])\n    {equation}\n"
+    )
+    trial = built.trial("f", made_up(built, "f", device, M=37))
+    config = configuration(trial, COPIED)
+    assert ("kp.tile_start" in trial.built.launches(trial.binding, config).steps[0].launch.function.src) == backs_up
+    with watched(device):
+        assert trial.mismatch(config) is None
+
+
 def test_ragged_rows_that_are_contiguous_are_not_copied(build, device):
     inputs = made_up(build(TEXT), "normed_experts", device, P=48)
     trial = build(TEXT).trial("normed_experts", inputs | {"x": inputs["x"].T.contiguous().T})

@@ -25,3 +25,11 @@ def test_a_broken_kernel_is_caught(tmp_path, right, wrong, message):
     write_package(Package(files, package.codes, ()), tmp_path)
     with watching(), pytest.raises(MemoryFault, match=message):
         import_package(tmp_path).bump(torch.zeros(100_002)[:-1])
+
+
+def test_two_programs_that_disagree_are_caught(tmp_path):
+    package = render_package(load_text("kernel copy(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n"))
+    text = package.files["_copy.py"].replace("y_ptr + n *", "y_ptr + n % BLOCK_N *")
+    write_package(Package(package.files | {"_copy.py": text}, package.codes, ()), tmp_path)
+    with watching(), pytest.raises(MemoryFault, match="stored twice"):
+        import_package(tmp_path).copy(torch.arange(100_000.0))

@@ -39,6 +39,7 @@ class _Watcher:
         if program == 0:
             self.first_reader, self.last_fence = np.full((2, len(self.addresses)), -1)
             self.written = np.zeros(len(self.addresses), bool)
+            self.bits = np.zeros(len(self.addresses), np.uint64)
         self.program = program
         self.barrier()
 
@@ -59,10 +60,15 @@ class _Watcher:
         self.last_fence[elements] = self.fence
         self.first_reader[elements[self.first_reader[elements] < 0]] = self.program
 
-    def store(self, what, pointers, mask):
+    def store(self, what, pointers, mask, value=None):
+        """Tiles that overlap may both store an element, if they store the same bits."""
         elements = self.touched(what, pointers, mask)
-        if what == "store" and self.written[elements].any():
-            raise MemoryFault("an element is stored twice")
+        if value is not None:
+            values, lanes = (np.broadcast_to(each.data, pointers.data.shape) for each in (value, mask))
+            bits = values[lanes.astype(bool)].view(f"u{values.itemsize}")
+            if (self.written[elements] & (self.bits[elements] != bits)).any():
+                raise MemoryFault("an element is stored twice, with different values")
+            self.bits[elements] = bits
         if not np.isin(self.first_reader[elements], (-1, self.program)).all():
             raise MemoryFault(f"a {what} overwrites what another program reads")
         if (self.last_fence[elements] == self.fence).any():
@@ -86,7 +92,7 @@ def watching():
         return TensorHandle(np.where(mask.data, result.data, junk), result.dtype)
 
     def store(self, pointers, value, mask, *rest):
-        watcher.store("store", pointers, mask)
+        watcher.store("store", pointers, mask, value)
         return plain["create_masked_store"](self, pointers, value, mask, *rest)
 
     def add(self, operation, pointers, value, mask, *rest):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kdsl.runtime.internals import interpreter
+from kdsl.runtime.internals.compiler import compile_request, nvidia_target
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from tests.building import on, stock
@@ -131,7 +132,10 @@ def test_only_the_blocks_that_are_kept_are_multiplied(build, device):
     with mock.patch.object(interpreter, "_dot", side_effect=interpreter._dot, autospec=True) as dots:
         got = trial.run(configuration(trial, "stream", SMALL_TILES))["o"]
     torch.testing.assert_close(got.cpu().double(), attention_of(q[:48], k, v, seen, 0.25), atol=3e-3, rtol=0)
-    assert dots.call_count == (2 * 7 if device == "cpu" else 0)
+    if device == "cpu":
+        assert dots.call_count == 2 * 7
+        steps = trial.built.launches(trial.binding, configuration(trial, "stream", SMALL_TILES)).steps
+        assert compile_request(steps[0].request, nvidia_target(90))
 
 
 @pytest.mark.parametrize("window", [0, -5, 2**31 - 1])

@@ -13,7 +13,7 @@ from kdsl.emit.scopes import Scope
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.contract.model import Contraction, Merge, points
-from kdsl.schedules.contract.tails import Again, can_halve_rows, can_have_tail
+from kdsl.schedules.contract.tails import Again, backs_up, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.semantics import printing
@@ -135,6 +135,7 @@ class Walk:
 
     def __init__(self, context: Context, rows: Formula, columns: Formula, is_split: bool, has_tail: bool) -> None:
         self._context, body = context, context.body
+        self._multiplies = not isinstance(context.launch.body, Merge)
         self.program, self.number = context.scopes.name("pid"), context.scopes.name("tile")
         self.overlap = context.constant("OVERLAP", context.launch.overlap)
         self.height, self.width = context.block(body.rows, rows), context.block(body.columns, columns)
@@ -170,7 +171,11 @@ class Walk:
             owner, row = context.assign_several((body.owner.name, "own_tile"), call("kp.find_owner", row, self._ends))
             context.bind(body.owner, context.from_start(body.owner, owner))
         start = printing.apply("*", row, self.height)
-        start = context.from_start(body.rows.members[0], start) if body.rows.is_ragged else start
+        if body.rows.is_ragged:
+            start = context.from_start(body.rows.members[0], start)
+        elif self._multiplies and (when := backs_up(body)) != "False":
+            length = context.values.text(body.rows.length)
+            start = call("kp.tile_start", row, self.height, length, context.constant("BACKS_UP", when))
         column = column if self._first is None else printing.apply("+", self._first, column)
         return Tile(
             context.assign(f"{body.rows.name}_start", start),

@@ -162,7 +162,7 @@ class _PortableWriter:
             elif early and self._fits_blocks:
                 with values.nested():
                     tile.bind_columns()
-                    plain = steps.Assign(seen, tile.seen(by_bounds_alone=True))
+                    plain = steps.Assign(seen, f"{seen} & {tile.seen(by_bounds_alone=True)}")
                     masking = [steps.When(self._fits_blocks, [*values.take(), plain])]
             scoring = values.take()
             for source, text in zip(each.weights, weights, strict=True):

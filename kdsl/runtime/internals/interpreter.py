@@ -116,7 +116,8 @@ def _fused_multiply_add(_builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _dot(_builder: Any, a: Any, b: Any, total: Any, *_precision: Any) -> Any:
-    product = np.matmul(_numbers(a).data, _numbers(b).data, dtype=total.data.dtype)
+    """In f64, since in f32 BLAS rounds a row by where it lies in the tile, which tensor cores do not."""
+    product = np.matmul(_numbers(a).data, _numbers(b).data, dtype=np.float64).astype(total.data.dtype)
     return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 

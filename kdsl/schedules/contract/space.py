@@ -22,7 +22,7 @@ _DEPTHS = (16, 32, 64, 128, 256, 512)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _GRIDS = ("tiles", "persistent", "paired")
 _SPARE_BYTES = 2048  # of shared memory, for barriers and small loads
-_MULTIPLIED_BYTES, _LOADED_BYTES = 4096, 52  # by one of an H100's multiprocessors, in a cycle
+_MULTIPLIED_BYTES, _LOADED_BYTES = 4096, 60  # by one of an H100's multiprocessors, in a cycle
 _IS_ROOMY = "gpu.shared_bytes > 160000"
 _HEADROOM = 16384  # that a default leaves for a tile's results to change layout in, while the next tile loads
 
@@ -105,7 +105,8 @@ class Space:
         s, p = self.body.settings, self.prefix
         multiplying = f"256 * {s.rows} * {s.columns} * {p}.bytes // {_MULTIPLIED_BYTES}"
         loading = f"256 * {p}.stage_bytes // ({s.depth} * {_LOADED_BYTES})"
-        return f"cdiv({s.split} * {p}.tiles, gpu.sms) * max({multiplying}, {loading}) // {s.split}"
+        stalls = f"(3 if {s.stages} < min({p}.steps, 3) else 2)"
+        return f"cdiv({s.split} * {p}.tiles, gpu.sms) * max({multiplying}, {loading}) * {stalls} // (2 * {s.split})"
 
     def defaults(self) -> dict[str, Formula]:
         """By the fields of `Settings`. Each may use those before it. The numbers are what an H100 liked best."""
@@ -150,7 +151,11 @@ class Space:
             "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if body.has_pieces else "1",
             "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
             "group": "8",
-            **({"halves": f"{s.rows} >= 128 and not {p}.needs_work"} if can_halve_rows(body) else {}),
+            **(
+                {"halves": f"{s.rows} >= 128 and {p}.height <= 256 and not {p}.needs_work"}
+                if can_halve_rows(body)
+                else {}
+            ),
         }
 
     @property
@@ -159,7 +164,10 @@ class Space:
         p = self.prefix
         if self.body.has_blocks:
             return "64"
-        if not self._is_packed or self._is_plainly_packed:
+        if not self._is_packed:  # one row of tiles would have to be narrow to fill the GPU
+            is_narrow = f"{p}.height <= 128 and {p}.batches * {p}.width <= 64 * gpu.sms and not {p}.needs_work"
+            return f"(64 if {is_narrow} else 128)"
+        if self._is_plainly_packed:
             return "128"
         is_full = f"-{p}.height % 256 < 128"
         return f"256 if gpu.capability == 90 and {p}.accumulators == 1 and {p}.bytes == 2 and {is_full} else 128"
@@ -198,7 +206,9 @@ class Space:
     def knobs(self) -> tuple[KnobRange, ...]:
         s, default = self.body.settings, self.defaults()
         # A second launch costs a few microseconds, so the half wave that it saves must take longer.
-        halves = default.get("halves", f"{self._tail_fits} and {s.rows} * {s.columns} * launch.length >= 2**25")
+        # Programs of fewer warps come in pairs, and one alone on a multiprocessor is as quick as a halved one.
+        is_long = f"{s.warps} == 8 and {s.rows} * {s.columns} * launch.length >= 2**25"
+        halves = default.get("halves", f"{self._tail_fits} and {is_long}")
         tail = KnobRange("tail", ("whole", "halved"), f"'halved' if {halves} else 'whole'")
         return (
             KnobRange(s.rows, _TILES, default["rows"]),

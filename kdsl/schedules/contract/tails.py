@@ -1,7 +1,7 @@
-"""Halved tiles for what is left over.
+"""What becomes of the tiles at the edges.
 
 A last wave that would leave most of the GPU idle is cut into tiles half as wide, in a launch of its own. Ragged rows
-have a last tile in each range instead, which is half as high if that holds it.
+have a last tile in each range instead, which is half as high if that holds it. Other rows' last tile may move back.
 """
 
 from __future__ import annotations
@@ -36,6 +36,20 @@ def can_have_tail(body: Contraction) -> bool:
 
 def can_halve_rows(body: Contraction) -> bool:
     return body.owner is not None
+
+
+def backs_up(body: Contraction) -> Formula:
+    """When the last tile of rows ends with the last row, and so repeats some of the tile before.
+
+    The copy engine takes about 9 cycles to zero each row past a tensor's end, which can double a tile's time.
+    """
+    copies = [copy for dot in body.dots for _, copy in dot.left.copies]
+    can_repeat = not any(each.accumulates or each.target.role == "inout" for each in body.equations)
+    if not copies or body.rows.is_ragged or body.tallies or not can_repeat:
+        return "False"
+    # Contiguous rows must start on a multiple of 16 bytes.
+    flipped = dict.fromkeys(copy.flipped for copy in copies if copy.flipped != "False")
+    return " and ".join([body.settings.tma, *(f"not ({each})" for each in flipped)])
 
 
 def tail_terms(body: Contraction) -> dict[str, Formula]:

@@ -30,7 +30,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
-    knobs = [*_tile_knobs(stream, rows), group, *loads, *geometry.empty_knob(stream)]
+    knobs = [*_tile_knobs(stream, rows, bool(copies)), group, *loads, *geometry.empty_knob(stream)]
     sensible = [*_sensible_tiles(stream, rows), distinct_groups]
     sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads and stream.may_skip else []
     scratch = []
@@ -71,20 +71,21 @@ def _fewest_columns(stream: Stream) -> int:
     return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_of(each).choices) for each in plain) else 16
 
 
-def _tile_knobs(stream: Stream, rows: str) -> list[KnobRange]:
+def _tile_knobs(stream: Stream, rows: str, has_copies: bool) -> list[KnobRange]:
     """Two programs of 64 rows share a multiprocessor where they fit. Wider heads leave room for one, of 128."""
     columns = geometry.column_knob(stream)
     room = f"(gpu.shared_bytes * 7 // 8 - {rows} * {QUERY_BYTES})"
     most_rows = f"min(128 if {WIDTH} == 256 else 64, 32768 // {WIDTH}, gpu.shared_bytes // (3 * {QUERY_BYTES}))"
-    most_columns = f"min(64 if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
+    # Scales come by addresses of their own, which a few rows can afford only once in many columns.
+    usual = f"(128 if {rows} == 16 else 64)" if any(each.scale for each in stream.products) else "64"
+    most_columns = f"min({usual} if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
+    stages = _most_stages(stream, rows, has_copies)
     is_light = f"gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512"
     return [
         KnobRange(rows, TILES, f"fit({ROWS}, {most_rows})"),
         KnobRange(columns, TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
         KnobRange("warps", (1, 2, 4, 8, 16), f"8 if {rows} * {WIDTH} > 16384 else 4"),
-        KnobRange(
-            "stages", (1, 2, 3, 4, 5), f"max(min({_most_stages(stream, rows)}, {room} // ({columns} * {KEY_BYTES})), 1)"
-        ),
+        KnobRange("stages", (1, 2, 3, 4, 5), f"max(min({stages}, {room} // ({columns} * {KEY_BYTES})), 1)"),
         # A few rows wait on memory, which a fourth program on each multiprocessor hides.
         KnobRange(
             "registers",
@@ -103,14 +104,16 @@ def _loads_plain_rows(stream: Stream) -> bool:
     )
 
 
-def _most_stages(stream: Stream, rows: str) -> Formula:
-    """Tiles of a bias or a mask are loaded ahead too, which must not crowd out the second program."""
+def _most_stages(stream: Stream, rows: str, has_copies: bool) -> Formula:
+    """A third stage, or tiles of a bias or a mask that are loaded ahead too, must not crowd out a second program."""
     columns, is_always_masked = (
         geometry.column_knob(stream),
         stream.spans.certain is None,
     )
     if not (loads := stream.whole_tiles(*stream.scores, *[stream.seen] * is_always_masked)):
-        return "3"
+        two, three = (f"2 * ({rows} * {QUERY_BYTES} + {n} * {columns} * {KEY_BYTES} + 1024)" for n in (2, 3))
+        is_crowded = f"stream.allows_tma and {rows} == 64 and {two} <= gpu.shared_bytes and gpu.shared_bytes < {three}"
+        return f"2 if {is_crowded} else 3" if has_copies else "3"
     tiles = f"{rows} * ({' + '.join(type_bytes(load.tensor.element) for load in loads)})"
     taken = f"{rows} * {QUERY_BYTES} + {columns} * (3 * {KEY_BYTES} + 2 * {tiles})"
     has_room = f"2 * ({taken} + 1024) <= gpu.shared_bytes"
