@@ -108,6 +108,14 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, F
 
 
 @triton.jit
+def finished(total: tl.tensor, WAIT: tl.constexpr) -> tl.tensor:
+    """With `WAIT`, the dot that gives `total` does not run on into the loop's next step."""
+    if WAIT and total.shape[0] >= 64:  # it changes nothing, but any use of the sum makes the dot finish first
+        total = tl.inline_asm_elementwise("// $0", "=r,0", [total], total.dtype, is_pure=True, pack=1)
+    return total
+
+
+@triton.jit
 def _exactly(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """In a type that holds it. Hopper takes fp8 to bf16 four times as fast by way of f32."""
     return x.to(tl.float32).to(dtype) if x.dtype.is_fp8() and dtype.is_bf16() else x.to(dtype)

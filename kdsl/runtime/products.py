@@ -130,7 +130,6 @@ def multiply(
     FAST: tl.constexpr,
     WAIT: tl.constexpr = False,
 ) -> tl.tensor:
-    """With `WAIT`, it does not run on into the loop's next step."""
     if SWAP:
         a, b = b, a
     if a.dtype == tl.int8 and b.dtype == tl.int8 and total.dtype == tl.float32:  # only under some options
@@ -141,9 +140,7 @@ def multiply(
         total = tl.dot(a, b.T, total)
     else:
         total = kl.dot(a, b.T, total, PRECISION)
-    if WAIT and a.shape[0] >= 64:  # it changes nothing, but any use of the sum makes the dot finish first
-        total = tl.inline_asm_elementwise("// $0", "=r,0", [total], total.dtype, is_pure=True, pack=1)
-    return total
+    return kl.finished(total, WAIT)
 
 
 @triton.jit

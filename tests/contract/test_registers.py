@@ -43,6 +43,15 @@ def test_no_register_is_written_early(build, name):
     assert early_writes(compile_request(program.steps[0].request, nvidia_target(90))) == []
 
 
+def test_nor_is_one_of_a_query_that_a_deep_stream_works_out(build):
+    built = build("""
+        kernel deep(q: f16[I, D], k: f16[J, D]) -> (lse: f32[I]):
+            lse[i] = logsumexp(j: sum(d: f16(q[i, d] * 0.3) * k[j, d]))
+    """)
+    compiled = built.compile("deep", {"q": torch.ones(256, 2048).half(), "k": torch.ones(512, 2048).half()})
+    assert [write for each in compiled for write in early_writes(each)] == []
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [128, 256])
 @pytest.mark.parametrize("name", ["unpacked", "widened"])

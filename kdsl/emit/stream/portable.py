@@ -23,7 +23,7 @@ from kdsl.schedules.stream.geometry import shared_keys, tiles_fit_blocks
 from kdsl.schedules.stream.spans import Local
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import F32, Expr, Index, Load
+from kdsl.semantics.expr import F32, Expr, Index, Load, walk
 from kdsl.semantics.printing import Text, call
 
 
@@ -35,7 +35,6 @@ class _StepText:
     masking: list[steps.Step]
     seen: str
     weights: list[WeightsText]
-    product: str
 
 
 @dataclass(frozen=True)
@@ -151,9 +150,9 @@ class _PortableWriter:
                 values.text(load)
             for dot in each.dots:
                 (self._multiply_in_a_loop if self._is_deep else self._multiply)(dot)
-            product = values.text(each.dots[0].node).text if each.dots else ""
             for source, text in zip(each.weights, weights, strict=True):
                 tile.render_weights(source, text)
+                text.product = next((values.text(d.node).text for d in each.dots if d.node in walk(source.rest)), "")
             if not seen:
                 with values.nested():
                     tile.bind_columns()
@@ -174,7 +173,7 @@ class _PortableWriter:
                     state.value, state.precision = self._value(source, total)
                     state.scale = values.tensor(total.scale).text if total.scale else ""
                 text.loads = values.take()
-        return _StepText(sighting, early, scoring, masking, seen, weights, product)
+        return _StepText(sighting, early, scoring, masking, seen, weights)
 
     def _multiply(self, dot: Dot) -> None:
         values = self._values
@@ -211,6 +210,8 @@ class _PortableWriter:
             product = call(
                 "kl.dot", query_name, f"{key}.T", name, self._tile.operands.precision(piece.query, piece.key)
             )
+            if not isinstance(piece.query, Load) or element_of(piece.query) != element_of(piece.key):
+                product = call("kl.finished", product, self._parameters.constant("WAIT", "gpu.reuses_registers"))
             body = [*values.take(), steps.Assign(name, product.text)]
         stages = self._parameters.constant("STAGES", "config.stages")
         self._scopes.current.add(steps.Loop(start, lo, hi, values.tiles.block(piece.feature), stages, body))

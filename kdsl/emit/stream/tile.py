@@ -87,6 +87,7 @@ class WeightsText:
     may_round: bool = False
     value: str = ""
     loads: list[steps.Step] = field(default_factory=list)
+    product: str = ""  # the first that it is made from
 
 
 class TileWriter:

@@ -65,8 +65,8 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
 
 
 def _suits_the_kernel(stream: Stream) -> bool:
-    """It has one product each side of one tile of weights."""
-    if stream.held or stream.has_holes or any(equation.accumulates for equation in stream.equations):
+    """It has rows, and one product each side of one tile of weights."""
+    if not stream.rows.indices or stream.held or stream.has_holes or any(each.accumulates for each in stream.equations):
         return False
     if (len(stream.passes), len(stream.dots), len(stream.products), len(stream.passes[0].weights)) != (1, 1, 1, 1):
         return False
