@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kdsl.schedules import reducers
 from kdsl.schedules.chaining import chained
-from kdsl.schedules.contract import contract_variants, suits_contract_best
+from kdsl.schedules.contract import FILLS_TILES, contract_variants, has_product_as_result, sums_whole_products
 from kdsl.schedules.formulas import operand
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
@@ -30,19 +30,29 @@ def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_P
     }
     found: list[tuple[str, Variant]] = []
     missed = None
-    for name, schedule in reversed(schedules.items()) if suits_contract_best(equations) else schedules.items():
+    is_product = has_product_as_result(equations)
+    suits_both = not is_product and sums_whole_products(equations)
+    for name, schedule in reversed(schedules.items()) if is_product else schedules.items():
         try:
             found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
         except Missed as reason:
             missed = missed or reason
-        if unserved([variant for _, variant in found]) is None:
+        if unserved([variant for _, variant in found]) is None and not suits_both:
             break
     # Under a mask, the contract schedule would keep every score in scratch.
     keeps_scores = found and found[0][0] == "contract" and any(map(_is_masked, streams_in(equations)))
     is_poor = not found or keeps_scores or slow_product(found[0][1])
     if peels and is_poor and (staged := _in_stages(equations, rewriter, peels)):
         return [*(("stream", variant) for variant in staged), *found], None
+    if suits_both and found and found[0][0] == "stream":
+        found = _products_first(found)
     return found, None if found else missed
+
+
+def _products_first(found: list[tuple[str, Variant]]) -> list[tuple[str, Variant]]:
+    """A stream loads one side again for each point of the other, so it is only for calls that leave tiles empty."""
+    products = [(name, replace(each, preferred=FILLS_TILES)) for name, each in found if each.name == "product"]
+    return [*products, *(pair for pair in found if pair[1].name != "product")]
 
 
 def _is_masked(reducer: Reduce) -> bool:

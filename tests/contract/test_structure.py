@@ -5,6 +5,7 @@ import re
 import pytest
 
 from kdsl.runtime.internals.compiler import resources
+from kdsl.schedules import plan_kernel
 from tests.building import stock
 from tests.contract.support import HOPPER, TEXT, made_up, on_hopper
 
@@ -64,3 +65,22 @@ def test_other_forms_compile_to_tensor_cores(build, name):
     _, kernel = compiled(build, name, C=32)
     assert count(r"mma\.sync|wgmma", kernel, "ptx")
     assert resources(kernel).shared_bytes <= HOPPER.shared_bytes
+
+
+@pytest.mark.parametrize(("rows", "variant"), [(4, "stream"), (64, "product")])
+def test_a_sum_of_whole_products_is_a_stream_if_it_has_few_rows(build, rows, variant):
+    built = build("""
+        kernel f(q: f16[H, I, D], k: f16[J, D]) -> (c: f32[H, J]):
+            c[h, j] = sum(i: sigmoid(sum(d: q[h, i, d] * k[j, d])))
+    """)
+    trial = built.trial("f", made_up(built, "f", "cpu", H=rows, I=3, J=40))
+    config = trial.built.choose(trial.binding).config
+    assert (config["variant"], trial.mismatch(config)) == (variant, None)
+
+
+def test_a_sum_that_weighs_values_stays_a_stream(build):
+    built = build("""
+        kernel f(q: f16[I, D], k: f16[B, J, D], v: f16[B, J, E]) -> (o: f32[B, I, E]):
+            o[b, i, e] = sum(j: f16(sigmoid(sum(d: q[i, d] * k[b, j, d]))) * v[b, j, e])
+    """)
+    assert plan_kernel(built.program.kernel("f")).schedule == "stream"

@@ -23,13 +23,10 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
 
-__all__ = ["contract_variants", "suits_contract_best"]
+__all__ = ["FILLS_TILES", "contract_variants", "has_product_as_result", "sums_whole_products"]
 
+FILLS_TILES = "min(launch.height, launch.width) >= 32"
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
-
-
-def suits_contract_best(equations: Equations) -> bool:
-    return has_product_as_result(equations) or sums_whole_products(equations)
 
 
 def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:

@@ -174,11 +174,12 @@ def has_product_as_result(equations: Equations) -> bool:
 
 
 def sums_whole_products(equations: Equations) -> bool:
-    """Whether each term of a sum has a product with rows and columns of its own, where a stream has only rows."""
+    """Whether each term of a sum has a product with rows and columns of its own, and no values to weigh."""
     for total in (each for each in topmost(*expressions_of(equations)) if each.kind == "sum"):
         for product in filter(reducers.is_matrix_product, topmost(total.body)):
             left, right = (each.axes - {*total.indices, *product.indices} for each in product.body.children)
-            if left - right and right - left and not product.axes.isdisjoint(total.indices):
+            has_values = not total.axes <= product.axes
+            if left - right and right - left and not product.axes.isdisjoint(total.indices) and not has_values:
                 return True
     return False
 

@@ -151,11 +151,7 @@ class Space:
             "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if body.has_pieces else "1",
             "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
             "group": "8",
-            **(
-                {"halves": f"{s.rows} >= 128 and {p}.height <= 256 and not {p}.needs_work"}
-                if can_halve_rows(body)
-                else {}
-            ),
+            "halves": self._default_halves,
         }
 
     @property
@@ -195,6 +191,17 @@ class Space:
         return f"(128 if {elements} >= 8192 or {p}.bytes > 2 else {deep}) // {p}.bytes"
 
     @property
+    def _default_halves(self) -> Formula:
+        s, p = self.body.settings, self.prefix
+        if can_halve_rows(self.body):
+            return f"{s.rows} >= 128 and {p}.height <= 256 and not {p}.needs_work"
+        if not can_have_tail(self.body) or s.halves != HAS_TAIL:  # only a knob brings the second launch
+            return "False"
+        # That costs a few microseconds, so the half wave that it saves must take longer. Programs of fewer warps
+        # come in pairs, and one alone on a multiprocessor is as quick as a halved one.
+        return f"{self._tail_fits} and {s.warps} == 8 and {s.rows} * {s.columns} * {p}.length >= 2**25"
+
+    @property
     def _default_split(self) -> Formula:
         """Programs that do more than multiply need company to keep a multiprocessor busy."""
         s, p = self.body.settings, self.prefix
@@ -205,11 +212,7 @@ class Space:
 
     def knobs(self) -> tuple[KnobRange, ...]:
         s, default = self.body.settings, self.defaults()
-        # A second launch costs a few microseconds, so the half wave that it saves must take longer.
-        # Programs of fewer warps come in pairs, and one alone on a multiprocessor is as quick as a halved one.
-        is_long = f"{s.warps} == 8 and {s.rows} * {s.columns} * launch.length >= 2**25"
-        halves = default.get("halves", f"{self._tail_fits} and {is_long}")
-        tail = KnobRange("tail", ("whole", "halved"), f"'halved' if {halves} else 'whole'")
+        tail = KnobRange("tail", ("whole", "halved"), f"'halved' if {default['halves']} else 'whole'")
         return (
             KnobRange(s.rows, _TILES, default["rows"]),
             KnobRange(s.columns, _TILES, default["columns"]),

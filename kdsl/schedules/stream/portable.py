@@ -106,10 +106,7 @@ def _loads_plain_rows(stream: Stream) -> bool:
 
 def _most_stages(stream: Stream, rows: str, has_copies: bool) -> Formula:
     """A third stage, or tiles of a bias or a mask that are loaded ahead too, must not crowd out a second program."""
-    columns, is_always_masked = (
-        geometry.column_knob(stream),
-        stream.spans.certain is None,
-    )
+    columns, is_always_masked = geometry.column_knob(stream), stream.spans.certain is None
     if not (loads := stream.whole_tiles(*stream.scores, *[stream.seen] * is_always_masked)):
         two, three = (f"2 * ({rows} * {QUERY_BYTES} + {n} * {columns} * {KEY_BYTES} + 1024)" for n in (2, 3))
         is_crowded = f"stream.allows_tma and {rows} == 64 and {two} <= gpu.shared_bytes and gpu.shared_bytes < {three}"
