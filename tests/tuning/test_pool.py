@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -91,3 +93,21 @@ def test_closing_does_not_wait_for_a_compile(endless, tmp_path):
     with (tmp_path / "pipe").open() as pipe:
         pool.close()
         assert pipe.read() == ""
+
+
+def test_a_binary_has_one_key_whatever_was_compiled_before():
+    script = """
+import sys
+import kdsl.kernels
+from kdsl.runtime.internals.compiler import _hash_callees_first
+from kdsl.runtime.kernel import kernel_of
+
+for name in sys.argv[1:]:
+    functions = [each.function for v in kernel_of(getattr(kdsl.kernels, name)).variants for each in v.launches]
+    for function in functions:
+        _hash_callees_first(function)
+print([function.cache_key for function in functions])
+"""
+    orders = (["attention"], ["varlen_attention", "attention"])
+    alone, later = (subprocess.check_output([sys.executable, "-c", script, *names]) for names in orders)
+    assert alone == later

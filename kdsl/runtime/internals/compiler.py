@@ -7,6 +7,7 @@ import re
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ class Request:
 
     def key(self, target: GPUTarget) -> tuple[Any, ...]:
         """Equal for requests that one binary serves."""
+        _hash_callees_first(self.function)
         specialization = _binder(self.function, target)(*for_compiling(self.function, self.args))[1]
         return self.function, target, repr(specialization), self.warps, self.overlaps, self.wide, self.options
 
@@ -79,6 +81,7 @@ def warm_up() -> None:
 def compile_request(request: Request, target: GPUTarget) -> Any:
     """Goes through Triton's disk cache, which another process may have warmed."""
     function, backend = request.function, _backend(target)
+    _hash_callees_first(function)
     options = {
         "num_warps": request.warps,
         "enable_fp_fusion": True,
@@ -114,12 +117,27 @@ def listing(compiled: Any) -> Listing:
     return Listing(language, compiled.asm[language], compiled.kernel)
 
 
-@functools.cache
 def multiplies_matrices(function: Any) -> bool:
     """Whether it has a dot, or calls a function of its own module that does."""
     names = function.fn.__code__.co_names
     called = (function.fn.__globals__.get(name) for name in names)
     return "dot" in names or any(isinstance(each, JITFunction) and multiplies_matrices(each) for each in called)
+
+
+def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
+    """A function's cache key has a callee's constants only if the callee was hashed before it.
+
+    So it would depend on what else the process had compiled, and one process would miss another's binaries.
+    """
+    if function.hash is not None or id(function) in callers:
+        return
+    with TRITON_LOCK:
+        names = function.fn.__code__.co_names
+        used = [function.fn.__globals__.get(name) for name in names]
+        used += [vars(each).get(name) for each in used if isinstance(each, ModuleType) for name in names]
+        for callee in (each for each in used if isinstance(each, JITFunction)):
+            _hash_callees_first(callee, (*callers, id(function)))
+        hash(function)
 
 
 def _widened(kind: Any) -> Any:
