@@ -133,7 +133,8 @@ class Loops:
         loop = steps.Loop(counter.text, first.text, end.text, "1", None, scope.body)
         inside = values.mask(self._body.rows.members + self._body.columns.members)
         # Plain zeros would get a layout in which each thread has an address for every row.
-        start = steps.Assign(again.text, f"tl.where({total} != {total}, 0.0, {total})")
+        zero = "0.0" if sum_type(product, context) == "tl.float32" else "0"
+        start = steps.Assign(again.text, f"tl.where({total} != {total}, {zero}, {total})")
         mend = steps.Assign(total.text, f"tl.where({total} != {total}, {again}, {total})")
         return steps.When(f"kp.has_nan({total}, {inside})", [start, loop, mend])
 
