@@ -28,6 +28,8 @@ _LONGEST_ADDRESS_AND_MASK = 56
 class Renderer(Protocol):
     """Subscripts are values, and values may be loads."""
 
+    tiles: Tiles
+
     def text(self, node: Expr) -> Text: ...
     def variable(self, node: Expr, wanted: str | None = None) -> Text: ...
     def mask(self, indices: Iterable[Index], conditions: Iterable[Expr] = ()) -> Text | None: ...
@@ -44,7 +46,7 @@ class Memory:
         self._parameters = parameters
         self._scopes = scopes
         self._values = values
-        self._tiles = Tiles(launch, parameters)
+        self._tiles = values.tiles
         self._spans: dict[Expr, frozenset[Index]] = {}
 
     def load(self, node: Load, span: Span | None) -> Text:

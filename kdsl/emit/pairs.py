@@ -7,7 +7,6 @@ from kdsl.emit import steps
 from kdsl.emit.memory import Memory, Renderer
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
-from kdsl.emit.tiles import Tiles
 from kdsl.schedules.pairs import Pair, find_pairs
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import printing
@@ -30,7 +29,7 @@ class PairedMemory:
         self._scopes = scopes
         self._values = values
         self._memory = memory
-        self._tiles = Tiles(launch, parameters)
+        self._tiles = values.tiles
         loads = loads_in(*launch.stage.expressions)
         self._pairs = {
             half: pair for pair in find_pairs(loads, launch.tiling, prover) for half in (pair.even, pair.odd)

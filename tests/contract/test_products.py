@@ -100,7 +100,7 @@ def test_a_halved_tail_covers_the_last_columns(built, name, device):
     assert trial.expected.mismatch(outputs) is None
 
 
-@pytest.mark.parametrize("name", ["expert_linear", "expert_combine", "normed_experts"])
+@pytest.mark.parametrize("name", ["expert_linear", "expert_combine", "normed_experts", "maybe_sorted_experts"])
 @pytest.mark.parametrize("settings", [COPIED, SPLIT], ids=["copied", "split"])
 def test_the_last_tile_of_a_range_may_be_half_as_high(built, name, settings, device):
     starts = torch.tensor([0, 1, 17, 17, 34, 66, 114, 163], dtype=torch.int32, device=device)
