@@ -368,7 +368,6 @@ KERNEL = runtime.Kernel(
                 "config.registers == 255 or (gpu.capability > 0 and config.registers * config.warps * gpu.warp_size <= 65536)",
                 "gpu.overlaps or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "config.empty == 'compute' or (config.warps <= 4 and split.j == 1)",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",

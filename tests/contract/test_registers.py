@@ -6,8 +6,8 @@ import torch
 from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target
 from kdsl.runtime.launches import plan_launches
+from tests.assembly import assembly, early_writes
 from tests.building import H100
-from tests.contract.registers import early_writes
 
 TEXT = """
 kernel unpacked(x: bf16[M, K], w: u8[N, K / 2], s: bf16[K / 128, N]) -> (y: f32[M, N]):
@@ -40,7 +40,7 @@ def test_no_register_is_written_early(build, name):
     program = plan_launches(
         trial.built.signature, trial.binding, trial.built.variants[0], swapped(trial, values, 128), values
     )
-    assert early_writes(compile_request(program.steps[0].request, nvidia_target(90))) == []
+    assert early_writes(assembly(compile_request(program.steps[0].request, nvidia_target(90)))) == []
 
 
 def test_nor_is_one_of_a_query_that_a_deep_stream_works_out(build):
@@ -49,7 +49,7 @@ def test_nor_is_one_of_a_query_that_a_deep_stream_works_out(build):
             lse[i] = logsumexp(j: sum(d: f16(q[i, d] * 0.3) * k[j, d]))
     """)
     compiled = built.compile("deep", {"q": torch.ones(256, 2048).half(), "k": torch.ones(512, 2048).half()})
-    assert [write for each in compiled for write in early_writes(each)] == []
+    assert [write for each in compiled for write in early_writes(assembly(each))] == []
 
 
 @pytest.mark.gpu

@@ -19,8 +19,8 @@ from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
 from kdsl.tuning.results import describe_failure
+from tests.assembly import assembly, early_writes, stray_descriptors
 from tests.building import build_text
-from tests.contract.registers import early_writes
 from tests.random_programs import configurations
 from tests.random_programs.inputs import StridedTrial
 from tests.schedules.exercising import watched, wide
@@ -63,9 +63,15 @@ def _fault(program, device, folder, outcome):
             return _on_the_gpu(trial, config, outcome)
         for step in trial.built.launches(trial.binding, config).steps:
             compiled = compile_request(step.request, described.target)
-            if device == "sm90" and (writes := early_writes(compiled)):
-                return f"a running dot's registers are overwritten by {writes[0]}"
+            if device == "sm90" and (fault := _misassembly(assembly(compiled))):
+                return fault
     return None
+
+
+def _misassembly(lines):
+    faults = [f"a running dot's registers are overwritten by {each}" for each in early_writes(lines)]
+    faults += [f"a descriptor is made from other values in {each}" for each in stray_descriptors(lines)]
+    return next(iter(faults), None)
 
 
 def _described(device, rng):

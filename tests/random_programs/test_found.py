@@ -1,6 +1,5 @@
 """Every variant of the kernels that once failed."""
 
-import ast
 import re
 
 import pytest
@@ -8,8 +7,6 @@ import torch
 
 from kdsl.runtime import configs
 from tests.building import H100, ROOT, stock
-from tests.random_programs.inputs import StridedTrial
-from tests.random_programs.program import Program
 from tests.schedules.exercising import exercise, wide
 
 TEXT = (ROOT / "tests/random_programs/found.kspec").read_text(encoding="utf-8")
@@ -38,19 +35,6 @@ def test_the_hopper_variant_is_not_offered_empty_keys_whose_strides_it_would_not
     trial = stock().trial("attention", {"q": q, "k": k, "v": k})
     hopper = configs.variant_of({"variant": "hopper"}, trial.built.variants)
     assert configs.applies(hopper, trial.binding.known | H100) == (keys > 0)
-
-
-@pytest.mark.parametrize("name", ["two_scores", "unseen_values"])
-def test_a_configuration_that_was_wrong_on_an_h100_is_not_legal(build, name):
-    text = (ROOT / f"tests/random_programs/unexplained/{name}.kspec").read_text(encoding="utf-8")
-    (config,) = ast.literal_eval(next(line for line in text.splitlines() if line.startswith("# [{"))[2:])
-    program = Program.read(text)
-    trial = StridedTrial(program, build(program.text), "cpu")
-    variant, values = configs.variant_of(config, trial.built.variants), trial.binding.known | H100
-    assert [configs.is_legal(variant, config | {"empty": each}, values) for each in ("skip", "compute")] == [
-        False,
-        True,
-    ]
 
 
 def test_a_sum_of_bytes_with_a_range_for_each_row_compiles(build):

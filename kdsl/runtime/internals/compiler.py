@@ -19,6 +19,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
+from kdsl.runtime.internals.assembler import safer_ptx_file
 from kdsl.runtime.internals.descriptors import for_compiling
 
 # The function takes the stream, the tuple's items, then the kernel's arguments with addresses for tensors.
@@ -98,7 +99,16 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
             signature = {name: _widened(kind) for name, kind in signature.items()}
         attributes = {path: value for path, value in attributes.items() if path not in constants}
         source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
-        return triton.compile(source, target=target, options=vars(parsed))
+        return _compile_safely(source, target, vars(parsed))
+
+
+def _compile_safely(source: Any, target: GPUTarget, options: dict[str, Any]) -> Any:
+    with triton.knobs.compilation.scope():
+        if triton.knobs.compilation.store_binary_only:  # but the PTX has to be read
+            triton.knobs.compilation.store_binary_only = False
+        compiled = triton.compile(source, target=target, options=options)
+        safer = safer_ptx_file(compiled)
+        return triton.compile(source, target=target, options=options | {"ir_override": safer}) if safer else compiled
 
 
 def resources(compiled: Any) -> Resources:

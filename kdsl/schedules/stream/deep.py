@@ -49,12 +49,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             *last_knobs,
         ),
         {ROWS: geometry.typical_rows(stream), COLUMNS: stream.likely_columns},
-        (
-            f"{rows} * {columns} <= 65536",
-            f"{THREADS} <= 1024",
-            OVERLAP_IS_LEGAL,
-            *geometry.skipping_is_legal(stream, split),
-        ),
+        (f"{rows} * {columns} <= 65536", f"{THREADS} <= 1024", OVERLAP_IS_LEGAL),
         (
             f"{rows} <= max(16, next_power_of_2({ROWS}))",
             f"{rows} >= min(64, {ROWS})",

@@ -73,11 +73,6 @@ def empty_knob(stream: Stream) -> list[KnobRange]:
     return [KnobRange("empty", ("skip", "compute"), "'compute'")] if stream.may_skip else []
 
 
-def skipping_is_legal(stream: Stream, split: Formula) -> list[Formula]:
-    """Skipping has given wrong results on an H100 with more warps and split keys, and the cause is not known."""
-    return [f"config.empty == 'compute' or (config.warps <= 4 and {split} == 1)"] if stream.may_skip else []
-
-
 def loads_knob(copies: dict[Expr, Copy]) -> tuple[list[KnobRange], list[Formula]]:
     """With what makes a setting legal."""
     if not copies:

@@ -58,7 +58,6 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
             f"config.registers == {_NO_LIMIT} or (gpu.capability > 0 and config.registers * {THREADS} <= 65536)",
             OVERLAP_IS_LEGAL,
             *loads_are_legal,
-            *geometry.skipping_is_legal(stream, split),
         ),
         tuple(sensible),
         "True",
