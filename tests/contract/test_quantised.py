@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kdsl.runtime import products
+from kdsl.runtime.products import packed
 from kdsl.schedules import plan_kernel
 from tests.building import ROOT
 from tests.contract.support import HOPPER, configuration, made_up, on_hopper
@@ -109,7 +109,7 @@ def emulated(assembly, registers):
 
 
 def test_the_assembly_weaves_halves():
-    assert emulated(products.WEAVE.value, {"$2": 0x1122_3344, "$3": 0x5566_7788})[:4] == [
+    assert emulated(packed.WEAVE.value, {"$2": 0x1122_3344, "$3": 0x5566_7788})[:4] == [
         0x3344,
         0x7788,
         0x1122,
@@ -124,7 +124,7 @@ def test_the_assembly_picks_each_entry(count):
     planes = b"".join(bytes(each >> shift & 255 for each in row) for row in rows for shift in (0, 8))
     registers = {f"${5 + at}": int.from_bytes(planes[at : at + 4], "little") for at in range(0, 2 * count, 4)}
     entries += [each ^ 0x8000 for each in entries]
-    assembly = (products.PICK if count == 16 else products.PICK_SIGNED).value
+    assembly = (packed.PICK if count == 16 else packed.PICK_SIGNED).value
     for start in range(64):
         codes = [(start + (3 + start // 16 * 2) * at) % 16 for at in range(8)]
         word = sum(code << 4 * at for at, code in enumerate(codes))

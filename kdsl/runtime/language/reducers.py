@@ -1,0 +1,88 @@
+"""The loop nest's reducers, and the bounds of their loops."""
+
+import triton
+import triton.language as tl
+
+from kdsl.runtime.language.arithmetic import LOG2_E, highest, maximum, minimum
+
+
+@triton.jit
+def sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, axis, keep_dims=True)
+
+
+@triton.jit
+def as_scalar_if_one(x: tl.tensor) -> tl.tensor:
+    """A tile of one element still has a layout, which Triton would force on every tile that it meets."""
+    if x.numel == 1:
+        return tl.broadcast_to(tl.sum(x), x.shape)
+    else:
+        return x
+
+
+@triton.jit
+def add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return a + c, b + d
+
+
+@triton.jit
+def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two sums for the barriers of one."""
+    a, b = tl.broadcast(a, b)
+    a, b = tl.reduce((a, b), axis, add_both, keep_dims=True)
+    return a, b
+
+
+@triton.jit
+def max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Propagates NaN, which `tl.max` ignores."""
+    return tl.reduce(x, axis, maximum, keep_dims=True)
+
+
+@triton.jit
+def min(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.reduce(x, axis, minimum, keep_dims=True)
+
+
+@triton.jit
+def finite_or_zero(x: tl.tensor) -> tl.tensor:
+    """What to subtract before an exponential, so that an infinite maximum never gives inf - inf."""
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)
+
+
+@triton.jit
+def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The new running maximum, the factor that brings earlier sums in line with it, and this tile's weights."""
+    new_peak = maximum(peak, tile_peak)
+    shift = finite_or_zero(new_peak)
+    drop = tl.minimum(peak - shift, 0.0)  # or an infinite peak would turn a sum of 0 into NaN
+    return new_peak, tl.exp2(drop * LOG2_E), tl.exp2((score - shift) * LOG2_E)
+
+
+@triton.jit
+def keep_best(
+    best: tl.tensor, first: tl.tensor, x: tl.tensor, at: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's greatest value so far and where it first came. NaN counts as greatest."""
+    better = mask & ((first == highest(first.dtype)) | (x > best) | ((x != x) & (best == best)))
+    return tl.where(better, x, best), tl.where(better, at.to(first.dtype), first)
+
+
+@triton.jit
+def first_best(best: tl.tensor, first: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    greatest = (best == max(best, axis)) | (best != best)
+    return min(tl.where(greatest, first, highest(first.dtype)), axis)
+
+
+@triton.jit
+def loop_start(lo: tl.tensor, live: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """The least lower bound of the live lanes."""
+    candidates = tl.where(live, tl.cast(lo, INT), highest(INT) // 2)
+    return tl.min(candidates) if len(candidates.shape) else candidates
+
+
+@triton.jit
+def loop_end(start: tl.tensor, hi: tl.tensor, live: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """The greatest upper bound of the live lanes. With none, the loop is empty."""
+    candidates = tl.cast(tl.where(live, tl.maximum(hi, start), start), INT)
+    return tl.max(candidates) if len(candidates.shape) else candidates

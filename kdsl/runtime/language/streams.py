@@ -1,0 +1,144 @@
+"""How a stream finds its rows, narrows its columns and takes in a tile of scores."""
+
+import triton
+import triton.language as tl
+
+from kdsl.runtime.language.arithmetic import LOG2_E, maximum
+from kdsl.runtime.language.reducers import finite_or_zero
+
+
+@triton.jit
+def size_of_scale(scale: tl.tensor) -> tl.tensor:
+    return tl.where(scale == 0, 1.0, tl.abs(scale))
+
+
+@triton.jit
+def sign_and_rate(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`exp(scale * x)` is `exp2(sign * x * rate)`, with a rate above 0, which so leaves the maximum where it is."""
+    sign = tl.where(scale == 0, 0.0, tl.where(scale < 0, -1.0, 1.0))
+    return sign, size_of_scale(scale) * LOG2_E
+
+
+@triton.jit
+def softmax_tile(peak: tl.tensor, score: tl.tensor, rate: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`softmax_step` along the rows of `score * rate`, in base 2, with one multiply-add for each element."""
+    new_peak = maximum(peak, tl.reduce(score, 1, maximum))
+    shift = finite_or_zero(new_peak)
+    rescale = tl.exp2(tl.minimum(peak - shift, 0.0) * rate)
+    # Rounding a huge peak times the rate could alone overflow the exponential. Times a power of two, it is exact.
+    power_of_two = (tl.cast(rate, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    rates = tl.where(tl.abs(shift * rate) < 2.0**24, rate, power_of_two)
+    return new_peak, rescale, tl.exp2(score * rates[:, None] - (shift * rates)[:, None])
+
+
+@triton.jit
+def find_segment(
+    offsets: tl.tensor, stride: tl.tensor, count: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Which of `count` segments owns a tile, and the tile's number in it. Each step of the offsets is `ROWS` rows.
+
+    Segment `b` owns the tiles from `offsets[b] * ROWS // BLOCK + b` on, of which the last may be empty.
+    """
+    low, first = tile * 0, tile * 0
+    high = low + count
+    while high - low > 1:
+        middle = (low + high) // 2
+        start = tl.load(offsets + middle * stride).to(tile.dtype) * ROWS // BLOCK + middle
+        high = tl.where(start <= tile, high, middle)
+        low, first = tl.where(start <= tile, middle, low), tl.where(start <= tile, start, first)
+    return low, tile - first
+
+
+@triton.jit
+def deal(work: tl.tensor, tiles: tl.tensor, batch: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A piece of work's tile and batch element. Each `group` of elements runs side by side, from the last tile down."""
+    group = tl.minimum(group, batch)
+    first = work // (group * tiles) * group
+    within, width = work - first * tiles, tl.minimum(group, batch - first)
+    return tiles - 1 - within // width, first + within % width
+
+
+@triton.jit
+def clipped_rows(
+    view: tl.tensor_descriptor,
+    offset: tl.tensor,
+    stride: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    feature: tl.constexpr,
+) -> tl.tuple:
+    """Where a sliding view has the rows from `start`, with zeros from `end` on. Row 0 is `offset` elements in."""
+    ROWS: tl.constexpr = view.block_shape[2]
+    count = tl.minimum(tl.maximum(end - start, 0), ROWS)
+    top = offset + tl.cast(start + count - ROWS, tl.int64) * stride
+    steps = top >> (4 if view.dtype.primitive_bitwidth == 8 else 3 if view.dtype.primitive_bitwidth == 16 else 2)
+    return (
+        tl.cast(2**30, tl.int32),
+        (steps + 2**30).to(tl.int32),
+        (ROWS - count).to(tl.int32),
+        tl.cast(feature, tl.int32),
+    )
+
+
+@triton.jit
+def following(value: tl.tensor, source: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """`value`, for free. Triton gives two dots one layout only if it sees one feed the other, which an `if` hides."""
+    return tl.where(number | 1 != 0, value, source)
+
+
+@triton.jit
+def least(x: tl.tensor) -> tl.tensor:
+    return tl.min(tl.min(x, 1), 0)
+
+
+@triton.jit
+def greatest(x: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(x, 1), 0)
+
+
+@triton.jit
+def any_row(seen: tl.tensor) -> tl.tensor:
+    """Whether each column is seen, with the columns down."""
+    return (tl.max(seen.to(tl.int32), 0) != 0)[:, None]
+
+
+@triton.jit
+def any_nan(tile: tl.tensor) -> tl.tensor:
+    return greatest((tile != tile).to(tl.int32)) != 0
+
+
+@triton.jit
+def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_seen: tl.tensor) -> tl.tuple:
+    """Takes more columns into (the first that may be seen, one past the last, how many every row surely sees)."""
+    first, end, count = found
+    return (
+        tl.minimum(first, least(tl.where(may_be_seen, column, first))),
+        tl.maximum(end, greatest(tl.where(may_be_seen, column + 1, end))),
+        count + tl.sum(tl.sum(is_seen.to(count.dtype), 1), 0),
+    )
+
+
+@triton.jit
+def some_and_every(some: tl.tensor, every: tl.tensor, holds: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes more rows into whether a condition has held in some row of each column, and in every one."""
+    count = tl.sum(holds.to(tl.int32), 0)[None, :]
+    return some | (count > 0), every & (count == holds.shape[0])
+
+
+@triton.jit
+def as_bits(flags: tl.tensor) -> tl.tensor:
+    """A row of up to 64, the first lowest."""
+    return tl.sum(flags.to(tl.uint64) << tl.arange(0, flags.shape[1]).to(tl.uint64)[None, :])
+
+
+@triton.jit
+def take_lowest(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where the lowest bit is, and the others. As a float, it has its place for an exponent."""
+    others = bits & (bits - 1)
+    return ((bits ^ others).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, others
+
+
+@triton.jit
+def narrowed(lo: tl.tensor, hi: tl.tensor, found: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    lo = tl.maximum(lo, found[0])
+    return lo, tl.maximum(tl.minimum(hi, found[1]), lo)
