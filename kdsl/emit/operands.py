@@ -11,6 +11,10 @@ from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Select
 from kdsl.semantics.printing import Text, call
 
 
+def load_or_zero(address: Text, mask: Text | None) -> Text:
+    return call("tl.load", address) if mask is None else call("tl.load", address, mask, "other=0.0")
+
+
 class Operands:
     def __init__(self, parameters: Parameters, values: Values) -> None:
         self._parameters = parameters
@@ -42,7 +46,7 @@ class Operands:
     def load(self, node: Load, indices: Iterable[Index], live: Expr = TRUE) -> Text:
         address, mask = self._values.memory.access(node.tensor, node.subscripts, indices, live)
         address = self._values.memory.named_address(node.tensor, address, indices, None)
-        return call("tl.load", address, *([] if mask is None else [mask.text, "other=0.0"]))
+        return load_or_zero(address, mask)
 
     def load_either(self, condition: Expr, first: Load, second: Load, indices: Iterable[Index], live: Expr) -> Text:
         """The choice is made between the addresses, so the elements need not pass through registers."""
@@ -51,9 +55,7 @@ class Operands:
         addresses = [memory.named_address(tensor, address, indices, None) for tensor, address, _ in sides]
         choice, (mask, other) = self._values.text(condition), (mask for *_, mask in sides)
         mask = mask if mask == other else call("tl.where", choice, mask or "True", other or "True")
-        return call(
-            "tl.load", call("tl.where", choice, *addresses), *([] if mask is None else [mask.text, "other=0.0"])
-        )
+        return load_or_zero(call("tl.where", choice, *addresses), mask)
 
     def precision(self, left: Expr, right: Expr) -> str:
         """`kl.dot`'s argument for factors that turn out not to share a narrow type."""

@@ -24,8 +24,9 @@ def stored_alternatives(node: Expr) -> tuple[Expr, Load, Load] | None:
     if not isinstance(node, Select) or node.condition.is_static or any(map(_is_cast, node.children[1:])):
         return None
     first, second = map(stored_operand, node.children[1:])
-    is_alike = first and second and first.tensor.element == second.tensor.element
-    return (node.condition, first, second) if first and second and is_alike else None
+    if first is None or second is None or first.tensor.element != second.tensor.element:
+        return None
+    return node.condition, first, second
 
 
 def _is_cast(node: Expr) -> bool:

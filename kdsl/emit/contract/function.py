@@ -135,7 +135,6 @@ class Walk:
 
     def __init__(self, context: Context, rows: Formula, columns: Formula, is_split: bool, has_tail: bool) -> None:
         self._context, body = context, context.body
-        self._multiplies = not isinstance(context.launch.body, Merge)
         self.program, self.number = context.scopes.name("pid"), context.scopes.name("tile")
         self.overlap = context.constant("OVERLAP", context.launch.overlap)
         self.height, self.width = context.block(body.rows, rows), context.block(body.columns, columns)
@@ -173,7 +172,7 @@ class Walk:
         start = printing.apply("*", row, self.height)
         if body.rows.is_ragged:
             start = context.from_start(body.rows.members[0], start)
-        elif self._multiplies and (when := backs_up(body)) != "False":
+        elif not isinstance(context.launch.body, Merge) and (when := backs_up(body)) != "False":
             length = context.values.text(body.rows.length)
             start = call("kp.tile_start", row, self.height, length, context.constant("BACKS_UP", when))
         column = column if self._first is None else printing.apply("+", self._first, column)

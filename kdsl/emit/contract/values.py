@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kdsl.diagnostics import Span
 from kdsl.emit import operators, steps
-from kdsl.emit.operands import Operands
+from kdsl.emit.operands import Operands, load_or_zero
 from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
@@ -61,7 +61,7 @@ class TileValues(Values):
         address, mask = self.memory.access(node.tensor, node.subscripts, indices, live)
         if self._parameters.presence_of(node.tensor) is None:
             address = self.memory.named_address(node.tensor, address, indices, None)
-        return call("tl.load", address, *([] if mask is None else [mask.text, "other=0.0"]))
+        return load_or_zero(address, mask)
 
     def repeated(self, node: Spread, value: Text) -> Text:
         return self._along(node, value, lambda tile: call("kp.spread", tile, self.tiles.block(node.fine)))

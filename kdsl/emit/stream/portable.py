@@ -76,7 +76,6 @@ class _PortableWriter:
         for dot in () if self._is_deep else stream.dots:
             self._load_queries(dot)
         spans = replace(tile.with_unmasked(tile.spans()), blocks=tile.blocks(row_start, row_count))
-        scales = (each.scale for each in stream.products if each.scale)
         text = {
             "locating": locating,
             "spans": spans,
@@ -92,7 +91,7 @@ class _PortableWriter:
             "fits_blocks": self._fits_blocks,
             "skips": stream.may_skip and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
             "loads_for_scores": any(
-                stream.column in load.axes for load in stream.loads_beside(*stream.scores, *scales)
+                stream.column in load.axes for load in stream.loads_beside(*stream.scores, *stream.value_scales)
             ),
             "stages": parameters.constant("STAGES", "config.stages"),
             "overlap": parameters.constant("OVERLAP", self._launch.overlap),

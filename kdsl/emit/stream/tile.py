@@ -179,6 +179,10 @@ class TileWriter:
         per_step = self.stream.rows_per_step
         return "1" if per_step is ONE else self.values.text(per_step).at_least(operators.ATOM)
 
+    def _last_row(self, row: Index, start: str, count: str) -> Text:
+        end = call("tl.minimum", f"{start} + {self.values.tiles.block(row)}", count)
+        return printing.apply("-", end, Text("1"))
+
     def offer_extremes(self, start: str, count: str) -> None:
         rows, values, per_step = self.stream.rows, self.values, self._per_step()
 
@@ -186,7 +190,7 @@ class TileWriter:
             row = row if per_step == "1" else printing.apply("//", row, Text(per_step))
             return row if rows.indices[0].lo is ZERO else printing.apply("+", values.text(rows.indices[0].lo), row)
 
-        last = printing.apply("-", call("tl.minimum", f"{start} + {values.tiles.block(rows.each)}", count), Text("1"))
+        last = self._last_row(rows.each, start, count)
         values.offer(rows.first, rows.first.name, lambda: first_index_at(Text(start)))
         values.offer(rows.last, rows.last.name, lambda: first_index_at(last))
         self.bind(rows.each, start, count, "hopper.SCAN")
@@ -237,7 +241,7 @@ class TileWriter:
         height = self.parameters.constant("ROW_RUN", row_run(stream, sizes[stream.row]))
         clipped = call("tl.minimum", values.text(blocks.length), values.tiles.block(stream.column))
         length = values.assign("run", f"tl.maximum({clipped}, 1).to({self._int})")
-        last = f"tl.minimum({row_start} + {values.tiles.block(stream.row)}, {row_count}) - 1"
+        last = self._last_row(stream.row, row_start, row_count)
         rows = call("tl.minimum", f"{row_start} + {self.lanes(blocks.row, '')} * {height}", last)
         with values.nested():
             values.offer_lanes(blocks.row, lambda: rows, lambda name: printing.apply(">=", name, Text("0")))

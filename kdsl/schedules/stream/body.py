@@ -114,6 +114,10 @@ class Stream:
         return [product for each in self.passes for product in each.products]
 
     @property
+    def value_scales(self) -> list[Expr]:
+        return [product.scale for product in self.products if product.scale]
+
+    @property
     def may_skip(self) -> bool:
         """Whether only a tile's whole mask tells that no row sees it."""
         return self.has_holes and self.spans.blocks is None

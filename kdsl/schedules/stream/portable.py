@@ -77,7 +77,7 @@ def _tile_knobs(stream: Stream, rows: str, has_copies: bool) -> list[KnobRange]:
     room = f"(gpu.shared_bytes * 7 // 8 - {rows} * {QUERY_BYTES})"
     most_rows = f"min(128 if {WIDTH} == 256 else 64, 32768 // {WIDTH}, gpu.shared_bytes // (3 * {QUERY_BYTES}))"
     # Scales come by addresses of their own, which a few rows can afford only once in many columns.
-    usual = f"(128 if {rows} == 16 else 64)" if any(each.scale for each in stream.products) else "64"
+    usual = f"(128 if {rows} == 16 else 64)" if stream.value_scales else "64"
     most_columns = f"min({usual} if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
     stages = _most_stages(stream, rows, has_copies)
     is_light = f"gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512"
@@ -98,8 +98,7 @@ def _tile_knobs(stream: Stream, rows: str, has_copies: bool) -> list[KnobRange]:
 def _loads_plain_rows(stream: Stream) -> bool:
     """Keys and values that are worked out, or gathered feature by feature, need registers of their own."""
     loads = {stored_operand(node): feature for node, feature in streamed_operands(stream, with_rest=False).items()}
-    is_unscaled = all(each.scale is None for each in stream.products)
-    return is_unscaled and all(
+    return not stream.value_scales and all(
         load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items()
     )
 
@@ -108,15 +107,19 @@ def _most_stages(stream: Stream, rows: str, has_copies: bool) -> Formula:
     """A third stage, or tiles of a bias or a mask that are loaded ahead too, must not crowd out a second program."""
     columns, is_always_masked = geometry.column_knob(stream), stream.spans.certain is None
     if not (loads := stream.whole_tiles(*stream.scores, *[stream.seen] * is_always_masked)):
-        two, three = (f"2 * ({rows} * {QUERY_BYTES} + {n} * {columns} * {KEY_BYTES} + 1024)" for n in (2, 3))
+        two, three = (_for_two_programs(rows, f"{n} * {columns} * {KEY_BYTES}") for n in (2, 3))
         is_crowded = f"stream.allows_tma and {rows} == 64 and {two} <= gpu.shared_bytes and gpu.shared_bytes < {three}"
         return f"2 if {is_crowded} else 3" if has_copies else "3"
     tiles = f"{rows} * ({' + '.join(type_bytes(load.tensor.element) for load in loads)})"
-    taken = f"{rows} * {QUERY_BYTES} + {columns} * (3 * {KEY_BYTES} + 2 * {tiles})"
-    has_room = f"2 * ({taken} + 1024) <= gpu.shared_bytes"
+    has_room = _for_two_programs(rows, f"{columns} * (3 * {KEY_BYTES} + 2 * {tiles})") + " <= gpu.shared_bytes"
     if (fits := geometry.tiles_fit_blocks(stream, rows)) != "False" and not stream.whole_tiles(*stream.scores):
         has_room = f"{fits} or {has_room}"
     return f"3 if {has_room} else 2"
+
+
+def _for_two_programs(rows: str, staged: Formula) -> Formula:
+    """The shared memory that they take, with their queries and what the GPU keeps for each."""
+    return f"2 * ({rows} * {QUERY_BYTES} + {staged} + 1024)"
 
 
 def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:
