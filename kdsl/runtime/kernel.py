@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import triton
 from torch.compiler import is_dynamo_compiling
 
 from kdsl.runtime import autocast, configs, symbolic, tables
@@ -23,6 +21,7 @@ from kdsl.runtime.call import Call
 from kdsl.runtime.choice import Choice, pinned_choice, shape_of, tuned_choices
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Gradient, Signature, Variant
+from kdsl.runtime.internals.compiler import depends_on_configuration
 from kdsl.runtime.internals.tracing import dispatch_modes, is_any_autocast_enabled, is_shape_only
 from kdsl.runtime.launches import Program, plan_launches
 from kdsl.runtime.ops import Operator
@@ -150,19 +149,25 @@ class Kernel:
         return [results.pop(0) if each.name in present else None for each in outputs]
 
     def _prepare_best(self, binding: Binding) -> Call:
-        choices = self._choices(binding)
-        while (choice := next(choices)).source in ("tuned", "sibling"):
-            with contextlib.suppress(triton.OutOfResources):  # tuned on a smaller shape, or with narrower types
-                return self.prepare(binding, choice.config)
-        try:
-            return self.prepare(binding, choice.config)
-        except triton.OutOfResources:  # a default goes by an estimate of the shared memory
-            variant = configs.variant_of(choice.config, self.variants)
-            assert variant is not None
-            for config in configs.smaller(variant, choice.config, binding.known) if choice.source == "default" else ():
-                with contextlib.suppress(triton.OutOfResources):
-                    return self.prepare(binding, config)
-            raise
+        """An entry was tuned on another call, and a default goes by estimates, so either may fail to compile."""
+        failures = []
+        for config in self._configs_to_try(binding):
+            try:
+                return self.prepare(binding, config)
+            except Exception as failure:
+                if not depends_on_configuration(failure):
+                    raise
+                failures.append(failure)
+        raise failures[-1]
+
+    def _configs_to_try(self, binding: Binding) -> Iterator[Config]:
+        for choice in self._choices(binding):
+            yield choice.config
+            if choice.source in ("pinned", "invariant"):
+                return
+        variant = configs.variant_of(choice.config, self.variants)
+        assert variant is not None
+        yield from configs.smaller(variant, choice.config, binding.known)
 
     @classmethod
     def choose_afresh(cls) -> None:

@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import triton
+from triton.runtime.errors import PTXASError
 
 import kdsl
-from kdsl.runtime import configs, controls, tables
+from kdsl.runtime import Kernel, configs, controls, tables
 from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.compiler import nvidia_target
@@ -307,3 +308,38 @@ def test_a_call_runs_on_its_tensors_device(package):
     x = torch.randn(3, 50, device="cuda:1")
     with torch.cuda.device(0):
         torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
+
+
+def failing(monkeypatch, failure, when):
+    """The list of configurations that calls go on to try."""
+    plain, tried = Kernel.prepare, []
+
+    def prepare(kernel, binding, config):
+        tried.append(config)
+        if when(config):
+            raise failure
+        return plain(kernel, binding, config)
+
+    monkeypatch.setattr(Kernel, "prepare", prepare)
+    return tried
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("PassManager::run failed"), PTXASError("no registers")])
+def test_a_call_gets_past_configurations_that_triton_breaks_on(package, monkeypatch, failure):
+    x = torch.randn(8, 256)
+    default = choice(package, x).config
+    tune(package, x, LOOPED)
+    tried = failing(monkeypatch, failure, lambda config: config in (LOOPED, default))
+    torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
+    assert tried[:2] == [LOOPED, default] and len(tried) == 3
+
+
+@pytest.mark.parametrize(
+    ("is_pinned", "message"), [(True, "PassManager::run failed"), (False, "CUDA error: illegal memory access")]
+)
+def test_but_not_past_a_pin_or_another_error(package, monkeypatch, is_pinned, message):
+    kdsl.pin(package.module.centre, LOOPED if is_pinned else None)
+    tried = failing(monkeypatch, RuntimeError(message), lambda _: True)
+    with pytest.raises(RuntimeError, match=message):
+        package.module.centre(torch.ones(8, 256))
+    assert len(tried) == 1

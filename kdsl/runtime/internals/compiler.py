@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kdsl.runtime.internals import TRITON_LOCK
@@ -109,6 +110,12 @@ def _compile_safely(source: Any, target: GPUTarget, options: dict[str, Any]) -> 
         compiled = triton.compile(source, target=target, options=options)
         safer = safer_ptx_file(compiled)
         return triton.compile(source, target=target, options=options | {"ir_override": safer}) if safer else compiled
+
+
+def depends_on_configuration(failure: Exception) -> bool:
+    """Whether other tiles may do: these are too large, or one of Triton's passes or the assembler broke on them."""
+    is_broken_pass = isinstance(failure, RuntimeError) and "PassManager::run failed" in str(failure)
+    return is_broken_pass or isinstance(failure, OutOfResources | PTXASError)
 
 
 def resources(compiled: Any) -> Resources:
