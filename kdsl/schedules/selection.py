@@ -12,9 +12,10 @@ from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.stream.roles import streams_in
+from kdsl.schedules.unrolling import is_slight
 from kdsl.schedules.variants import arrangements
 from kdsl.schedules.views import scratch_facts
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, walk
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, reducers_in, walk
 from kdsl.semantics.kernel import expressions_of
 
 _MOST_PEELS = 3
@@ -23,6 +24,8 @@ _Found = tuple[list[tuple[str, Variant]], Missed | None]
 
 def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
     """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
+    if _would_leave_tiles_empty(equations):
+        return [], None
     # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
     schedules = {
         "stream": lambda: stream_variants(without_fast_sums(equations, rewriter), rewriter),
@@ -47,6 +50,12 @@ def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_P
     if suits_both and found and found[0][0] == "stream":
         found = _products_first(found)
     return found, None if found else missed
+
+
+def _would_leave_tiles_empty(equations: Equations) -> bool:
+    """A `+=` may be a product too, of any size."""
+    are_slight = all(map(is_slight, reducers_in(*expressions_of(equations))))
+    return are_slight and not any(each.accumulates for each in equations)
 
 
 def _products_first(found: list[tuple[str, Variant]]) -> list[tuple[str, Variant]]:
