@@ -1,14 +1,26 @@
+from collections import Counter
+
 import pytest
 import torch
 
 from tests.building import Built, build_text
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run every case of the sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available():
+        return
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif (sampled := item.get_closest_marker("sampled")) and not config.getoption("--thorough"):
+            if seen[item.function] % sampled.args[0]:
+                item.add_marker(pytest.mark.skip(reason="needs --thorough"))
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

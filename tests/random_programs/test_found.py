@@ -14,7 +14,7 @@ TEXT = (ROOT / "tests/random_programs/found.kspec").read_text(encoding="utf-8")
 
 @pytest.mark.parametrize("name", re.findall(r"^kernel (\w+)", TEXT, re.MULTILINE))
 def test_it_is_right(build, device, name):
-    exercise(build(TEXT), name, device, cases=1, compiled=0)
+    exercise(build(TEXT), name, device, cases=1)
 
 
 def test_a_bound_that_no_element_reads_does_not_set_a_loop_going_for_ever(build, device):

@@ -39,8 +39,8 @@ def with_sizes(case, kernel, size):
     return [each for each in changed if size_fault(kernel, each) is None]
 
 
-def exercise(built, name, device, cases=2, compiled=1):
-    """Checks every variant on small cases, of which the odd ones are wide and scattered. Compiles the first few."""
+def exercise(built, name, device, cases=2):
+    """Checks every variant on small cases, of which the odd ones are wide and scattered."""
     kernel = built.program.kernel(name)
     for number, case in enumerate(reference.small_cases(kernel, cases)):
         inputs = on(device, reference.make_inputs(kernel, case))
@@ -48,5 +48,8 @@ def exercise(built, name, device, cases=2, compiled=1):
             inputs = scattered(inputs)
         with wide(number % 2), watched(device):
             built.check(name, inputs)
-            if device == "cpu" and number < compiled:
-                built.compile(name, inputs)
+
+
+def compile_first_case(built, name):
+    kernel = built.program.kernel(name)
+    return built.compile(name, reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0]))

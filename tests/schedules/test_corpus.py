@@ -7,7 +7,7 @@ import pytest
 
 from kdsl import reference
 from tests.building import ROOT, on
-from tests.schedules.exercising import exercise, watched, with_sizes
+from tests.schedules.exercising import compile_first_case, exercise, watched, with_sizes
 
 FILES = {
     "awkward": "tests/schedules/awkward.kspec",
@@ -26,18 +26,28 @@ def names_in(file):
 
 
 @pytest.mark.parametrize("name", names_in("awkward"))
+@pytest.mark.sampled(2)
 def test_awkward_kernel(build, device, name):
     exercise(build(text_of("awkward")), name, device, cases=None)
 
 
 @pytest.mark.parametrize("name", names_in("everyday"))
+@pytest.mark.sampled(2)
 def test_everyday_kernel(build, device, name):
     exercise(build(text_of("everyday")), name, device, cases=1)
 
 
 @pytest.mark.parametrize("name", names_in("rows"))
 def test_row_kernel(build, device, name):
-    exercise(build(text_of("rows")), name, device, cases=1, compiled=0)
+    exercise(build(text_of("rows")), name, device, cases=1)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [(file, name) for file in ("awkward", "everyday") for name in names_in(file)]
+)
+@pytest.mark.sampled(6)
+def test_it_compiles(build, file, name):
+    assert compile_first_case(build(text_of(file)), name)
 
 
 @pytest.mark.parametrize("size", [0, 1])

@@ -22,6 +22,7 @@ COMPILED = ("sinks_and_window", "padded", "block_sparse", "normalised", "two_pas
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(2)
 def test_variant(build, device, name):
     built = build(TEXT)
     kernel = built.program.kernel(name)
@@ -34,6 +35,7 @@ def test_variant(build, device, name):
 
 
 @pytest.mark.parametrize("name", ["paged_attention", "varlen_attention", "document_attention"])
+@pytest.mark.sampled(3)
 def test_any_strides_and_64_bit_addresses(device, name):
     trial = stock().trial(name, scattered(made_up(stock().program.kernel(name), device, case=1)))
     with wide(), watched(device):
