@@ -4,8 +4,10 @@ import functools
 import hashlib
 import json
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -37,8 +39,20 @@ def stored_binding(call: str) -> Binding:
 
 def code_of(variant: runtime.Variant) -> str:
     """Changes with what runs, but not with comments or the ranges of knobs, so a wider space keeps its measurements."""
-    launches = [replace(each, function=re.sub(r"\n\s*#.*", "", each.function.src)) for each in variant.launches]
+    launches = [replace(each, function=_source(each.function)) for each in variant.launches]
     return hashlib.sha256(repr((launches, variant.scratch, _helpers())).encode()).hexdigest()[:12]
+
+
+def _source(function: Any) -> str:
+    """With that of the functions of its own module that it reaches, such as a Hopper variant's partitions."""
+    module, reached, sources = vars(sys.modules[function.__module__]), [function], []
+    for caller in reached:
+        sources.append(re.sub(r"\n\s*#.*", "", caller.src))
+        for named in map(module.get, re.findall(r"\w+", sources[-1])):
+            is_own = isinstance(named, triton.JITFunction) and named.__module__ == function.__module__
+            if is_own and not any(named is each for each in reached):
+                reached.append(named)
+    return "".join(sources)
 
 
 @functools.cache
