@@ -81,7 +81,8 @@ class CheckedExecutor:
 
     def open(self, job: Job) -> Opened:
         kernel, case = job.load()
-        self.trial = Trial(kernel, built_kernel(job.package, job.kernel), job.make_inputs(kernel, case, self._device))
+        inputs = job.make_inputs(kernel, case, self._device)
+        self.trial = Trial(kernel, built_kernel(job.package, job.kernel), inputs, job.buffers(kernel))
         self.work = work_of(kernel, case, self.trial.binding)
         return Opened(self.trial.binding, job.data_digest(case))
 

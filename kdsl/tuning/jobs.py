@@ -61,6 +61,11 @@ class Job:
             inputs[tensor.name] = _laid_out(values, self.observed.layouts[tensor.name], tensor.folded)
         return inputs
 
+    def buffers(self, kernel: Kernel) -> dict[str, Layout]:
+        """Of the outputs that the call was passed."""
+        seen = self.observed.layouts if self.observed else {}
+        return {each.name: seen[each.name] for each in kernel.outputs if each.name in seen}
+
     def data_digest(self, case: Case) -> str:
         """Lengths and scalars can change the work without changing a shape."""
         fills = [(fill.target.name, show(fill.value, depth=64)) for fill in case.fills]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,9 +23,17 @@ _FNUZ_NAN = 0x80
 
 
 class Trial:
-    def __init__(self, kernel: Kernel, built: runtime.Kernel, inputs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        built: runtime.Kernel,
+        inputs: Mapping[str, Any],
+        buffers: Mapping[str, Layout] | None = None,
+    ) -> None:
+        """`buffers` lays out the outputs that a caller passes. The others are contiguous."""
         self.kernel, self.built, self.inputs = kernel, built, inputs
-        self.binding = built.bind(self.arrange(inputs))
+        binding, laid_out = built.bind(self.arrange(inputs)), (buffers or {}).items()
+        self.binding = replace(binding, layouts=binding.layouts | {python_name(name): each for name, each in laid_out})
         self._prepared: tuple[Config, Call] | None = None
 
     def arrange(self, inputs: Mapping[str, Any]) -> Arguments:
@@ -51,7 +60,7 @@ class Trial:
 
     def poisoned_outputs(self) -> dict[str, torch.Tensor]:
         layouts = {each.name: self.binding.layouts.get(python_name(each.name)) for each in self.kernel.outputs}
-        return {name: _poisoned(each.shape, each.dtype, self.binding.device) for name, each in layouts.items() if each}
+        return {name: _poisoned(each, self.binding.device) for name, each in layouts.items() if each}
 
     def _written(self) -> dict[str, torch.Tensor]:
         inouts = (t.name for t in self.kernel.inputs if t.role == "inout" and self.inputs.get(t.name) is not None)
@@ -66,7 +75,12 @@ def same_layout_copy(tensor: torch.Tensor) -> torch.Tensor:
     return Layout.of(tensor).filled(tensor)
 
 
-def _poisoned(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _poisoned(layout: Layout, device: torch.device) -> torch.Tensor:
+    poison = _poison(layout.shape, layout.dtype, device)
+    return poison if Layout.of(poison) == layout else layout.filled(poison)
+
+
+def _poison(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if dtype.is_floating_point and dtype.itemsize > 1:
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
     if dtype.is_floating_point:

@@ -9,6 +9,7 @@ import torch
 
 import kdsl
 from kdsl.runtime.layout import Layout
+from kdsl.tuning.executor import CheckedExecutor
 from kdsl.tuning.traffic import recording
 from tests.building import build_text, stock
 
@@ -42,6 +43,18 @@ def test_made_up_inputs_have_the_strides_that_were_seen():
     assert [Layout.of(inputs[name]) for name in ("x", "w")] == [Layout.of(x), Layout.of(w)]
     assert (inputs["eps"], inputs["gemma"]) == (0.25, True)
     assert not inputs["x"].equal(x)
+
+
+def test_an_output_buffer_is_tuned_with_the_strides_that_were_seen():
+    x, w, y = torch.ones(4, 16), torch.ones(16), torch.empty(16, 5)[:, 1:].T
+    with recording() as recorder:
+        stock().module.rms_norm(x, w, y=y)
+    executor = CheckedExecutor(torch.device("cpu"))
+    binding, trial = executor.open(recorder.jobs[0][0]).binding, executor.trial
+    assert trial.built.shape(binding).strided == ["y"]
+    poisoned = trial.poisoned_outputs()["y"]
+    assert Layout.of(poisoned) == Layout.of(y) and poisoned.isnan().all()
+    assert trial.mismatch(trial.built.choose(binding).config) is None
 
 
 def test_ragged_lengths_are_kept_and_a_cache_shrinks_to_what_a_call_can_reach():
