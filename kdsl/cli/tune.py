@@ -1,13 +1,15 @@
 """`kdsl tune`."""
 
+import json
 from pathlib import Path
 
 from kdsl.cli import specs
 from kdsl.cli.progress import tune_with_progress
 from kdsl.cli.workloads import require_gpu, with_workloads
-from kdsl.diagnostics import error
-from kdsl.emit import read_manifest, render_package, write_package
-from kdsl.semantics import Kernel, Program
+from kdsl.diagnostics import SpecError, error
+from kdsl.emit import MANIFEST, Package, read_manifest, render_package, write_package
+from kdsl.emit.folder import Manifest
+from kdsl.semantics import Kernel, Program, load_files
 from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
 
@@ -15,11 +17,11 @@ from kdsl.tuning.jobs import Job
 def run(
     paths: list[Path], names: list[str] | None, output: Path, settings: Settings, ray_address: str | None, as_json: bool
 ) -> None:
-    program, kernels = specs.load(paths, names)
-    kernels = with_workloads(kernels, "tune")
+    program, asked = specs.load(paths, names)
+    kernels = with_workloads(asked, "tune")
     if ray_address is None:
         require_gpu("tune")
-    ensure_built(program, kernels, output)
+    ensure_built(program, asked, output)
     jobs = [
         Job((kernel.span.source.path.absolute(),), output.absolute(), kernel.name, case.label)
         for kernel in kernels
@@ -29,13 +31,32 @@ def run(
 
 
 def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) -> None:
-    """Builds the package if it is missing or out of date, unless that would drop kernels from it."""
-    manifest = read_manifest(output)
-    held = {name: entry["code"] for name, entry in manifest.kernels.items()} if manifest else {}
-    package = render_package(program)
-    others = sorted(held.keys() - package.codes.keys())
+    """Brings the package up to date, with these kernels beside its own, unless that would drop any from it."""
+    manifest = read_manifest(output) or Manifest({}, ())
+    held = tuple(kernel for kernel in program.kernels if kernel.name in manifest.kernels)
+    others = sorted(manifest.kernels.keys() - {kernel.name for kernel in held})
     if not others:
-        write_package(package, output)
-    elif stale := [kernel.name for kernel in kernels if held.get(kernel.name) != package.codes[kernel.name]]:
-        hint = f"it also holds {others[0]}, from other specs: run kdsl build on them all, or give -o another folder"
-        raise error(f"{output} does not hold the current '{stale[0]}'", None, hint)
+        write_package(render_package(program, kernels + held), output)
+        return
+    package = render_package(program, kernels)
+    for kernel in kernels:
+        if kernel.cases and not _is_current(kernel, package, manifest, output):
+            hint = f"it also holds {others[0]}, from other specs: run kdsl build on them all, or give -o another folder"
+            raise error(f"{output} does not hold the current '{kernel.name}'", None, hint)
+
+
+def _is_current(kernel: Kernel, package: Package, manifest: Manifest, output: Path) -> bool:
+    """Its module has the knobs, and its specs have the workloads that a cluster's nodes read."""
+    if (entry := manifest.kernels.get(kernel.name)) is None:
+        return False
+    module = json.loads(package.files[MANIFEST])["kernels"][kernel.name]["module"]
+    try:
+        held = (output / f"{entry['module']}.py").read_bytes()
+        copied = load_files([output / entry["spec"]])
+    except (OSError, SpecError):
+        return False
+    # The first line has the spec's path, which depends on what else was built.
+    if held.partition(b"\n")[2] != package.files[f"{module}.py"].encode().partition(b"\n")[2]:
+        return False
+    own = load_files([kernel.span.source.path])
+    return {source.text for source in copied.sources} == {source.text for source in own.sources}

@@ -22,6 +22,8 @@ from kdsl.tuning.store import Comparison, Problem, Store
 from tests.cli.conftest import SPEC
 from tests.tuning.executors import Pretend
 
+OTHER = "kernel same(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n"
+
 
 def test_build_writes_a_package_that_follows_its_used_files(kdsl, tmp_path):
     for factor in (2, 3):
@@ -155,13 +157,22 @@ def test_timing_needs_a_gpu(kdsl, monkeypatch, command):
 
 
 def test_tuning_one_file_never_drops_the_kernels_of_another(kdsl, tmp_path):
-    (tmp_path / "other.kspec").write_text("kernel same(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n")
-    kdsl("build .")
-    ensure_built(*load([tmp_path / "mine.kspec"], None), tmp_path / "generated")
-    (tmp_path / "mine.kspec").write_text(SPEC.replace("max(", "min("))
-    with pytest.raises(SpecError, match="does not hold the current 'peak'"):
-        ensure_built(*load([tmp_path / "mine.kspec"], None), tmp_path / "generated")
+    (tmp_path / "other.kspec").write_text(OTHER)
+    (mine := tmp_path / "lib/mine.kspec").write_text(text := SPEC.replace("lib/", ""))
+    kdsl("build lib other.kspec")
+    ensure_built(*load([mine], None), tmp_path / "generated")
+    for edited in (text.replace("max(", "min("), text.replace("3000", "2000"), text + "tune peak:\n    warps in {1}\n"):
+        mine.write_text(edited)
+        with pytest.raises(SpecError, match="does not hold the current 'peak'"):
+            ensure_built(*load([mine], None), tmp_path / "generated")
     assert "same" in import_package(tmp_path / "generated").__all__
+
+
+def test_tuning_adds_only_the_kernels_asked_for(kdsl, tmp_path):
+    (tmp_path / "other.kspec").write_text(OTHER)
+    kdsl("build . --kernel double")
+    ensure_built(*load([tmp_path], ["peak"]), tmp_path / "generated")
+    assert import_package(tmp_path / "generated").__all__ == ["double", "peak"]
 
 
 @pytest.mark.gpu
