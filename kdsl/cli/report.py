@@ -6,6 +6,7 @@ from pathlib import Path
 from kdsl.cli.extras import require_extra
 from kdsl.diagnostics import error, suggest
 from kdsl.emit import read_manifest
+from kdsl.emit.folder import refuse_standalone
 from kdsl.report.evidence import gather
 from kdsl.report.lines import lines_of
 from kdsl.semantics import load_files
@@ -19,6 +20,7 @@ def run(package: Path, names: list[str] | None, output: Path, store_path: Path |
 
     if (manifest := read_manifest(package)) is None:
         raise error(f"{package} is not a generated package", None, "give the folder that kdsl build wrote")
+    refuse_standalone(manifest, package)
     for name in (name for name in names or () if name not in manifest.kernels):
         hint = suggest(name, manifest.kernels, f"it has {', '.join(manifest.kernels)}")
         raise error(f"{package} has no kernel '{name}'", None, hint)

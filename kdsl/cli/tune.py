@@ -8,7 +8,7 @@ from kdsl.cli.progress import tune_with_progress
 from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import SpecError, error
 from kdsl.emit import MANIFEST, Package, read_manifest, render_package, write_package
-from kdsl.emit.folder import Manifest
+from kdsl.emit.folder import Manifest, refuse_standalone
 from kdsl.semantics import Kernel, Program, load_files
 from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
@@ -33,6 +33,7 @@ def run(
 def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) -> None:
     """Brings the package up to date, with these kernels beside its own, unless that would drop any from it."""
     manifest = read_manifest(output) or Manifest({}, ())
+    refuse_standalone(manifest, output)
     held = tuple(kernel for kernel in program.kernels if kernel.name in manifest.kernels)
     others = sorted(manifest.kernels.keys() - {kernel.name for kernel in held})
     if not others:

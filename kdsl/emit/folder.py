@@ -42,6 +42,12 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest
 
 
+def refuse_standalone(manifest: Manifest, folder: Path) -> None:
+    if f"{RUNTIME}/__init__.py" in manifest.files:
+        hint = "build it without --standalone, run this command, then build it with --standalone again"
+        raise error(f"{folder} is a standalone package, which kdsl's tools cannot drive", None, hint)
+
+
 def write_package(package: Package, folder: Path, may_drop_runtime: bool = False) -> None:
     """Changes every file or none. Tuned tables are left as they are."""
     try:
@@ -58,8 +64,7 @@ def _write(package: Package, folder: Path, may_drop_runtime: bool) -> None:
     previous = read_manifest(folder) or Manifest({}, ())
     stale = [name for name in previous.files if name not in package.files]
     if f"{RUNTIME}/__init__.py" in stale and not may_drop_runtime:
-        hint = "build it without --standalone, run this command, then build it with --standalone again"
-        raise error(f"{folder} is a standalone package, which kdsl's tools cannot drive", None, hint)
+        refuse_standalone(previous, folder)
     ours = {MANIFEST, *previous.files}
     added = [name for name in package.files if name not in ours]
     for name in added:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kdsl import runtime
+from kdsl.diagnostics import error
 from kdsl.emit import Package, render_package, write_package
 from kdsl.runtime.kernel import kernel_of
 from kdsl.semantics import Kernel, Program
@@ -30,12 +31,20 @@ def import_package(folder: Path) -> ModuleType:
             spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
             assert spec is not None and spec.loader is not None
             sys.modules[name] = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(sys.modules[name])
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except BaseException:
+                del sys.modules[name]
+                raise
         return sys.modules[name]
 
 
 def built_kernel(folder: Path, name: str) -> runtime.Kernel:
-    return kernel_of(getattr(import_package(folder), python_name(name)))
+    try:
+        function = getattr(import_package(folder), python_name(name))
+    except (ImportError, SyntaxError, AttributeError, OSError) as failure:
+        raise error(f"cannot import '{name}' from {folder}: {failure}", None, "build it again") from failure
+    return kernel_of(function)
 
 
 def temporary_package(program: Program, kernels: tuple[Kernel, ...]) -> AbstractContextManager[Path]:

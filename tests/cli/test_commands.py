@@ -168,6 +168,24 @@ def test_tuning_one_file_never_drops_the_kernels_of_another(kdsl, tmp_path):
     assert "same" in import_package(tmp_path / "generated").__all__
 
 
+def test_the_tools_refuse_a_standalone_package(kdsl, tmp_path):
+    (tmp_path / "other.kspec").write_text(OTHER)
+    kdsl("build . --standalone")
+    assert "generated is a standalone package" in kdsl("report")[1]
+    with pytest.raises(SpecError, match="is a standalone package"):
+        ensure_built(*load([tmp_path / "mine.kspec"], None), tmp_path / "generated")
+
+
+def test_a_report_of_a_damaged_package_says_to_build_it_again(kdsl, tmp_path):
+    kdsl("build mine.kspec --kernel double")
+    Store(tmp_path / "store").close()
+    for damage in (lambda path: path.write_text("def double("), lambda path: path.unlink()):
+        damage(tmp_path / "generated/_double.py")
+        status, printed = kdsl("report --store store")
+        assert status == 1
+        assert "cannot import 'double' from generated" in printed
+
+
 def test_tuning_adds_only_the_kernels_asked_for(kdsl, tmp_path):
     (tmp_path / "other.kspec").write_text(OTHER)
     kdsl("build . --kernel double")
