@@ -8,12 +8,7 @@ from kdsl.semantics.accesses import reads_of, write_of
 from kdsl.semantics.expr import Expr, Index, Load, Size, Tensor, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.workloads import size_fault
-
-
-def length_tensors(kernel: Kernel) -> set[Tensor]:
-    """The integer tensors that bound a range, and so decide how much work there is."""
-    indices = (node for node in _nodes(kernel) if isinstance(node, Index))
-    return {node.tensor for index in indices for node in walk(index) if isinstance(node, Load) and node.is_integer}
+from kdsl.tuning.lengths import length_tensors
 
 
 def shrunk(kernel: Kernel, case: Case) -> Case:
@@ -32,7 +27,7 @@ def shrunk(kernel: Kernel, case: Case) -> Case:
 
 def _pointers_into(kernel: Kernel, size: Size) -> set[Tensor]:
     """The tensors whose values subscript the dimensions of this size, if nothing else uses it."""
-    if size in _nodes(kernel) or any(size in walk(*output.shape) for output in kernel.outputs):
+    if size in walk(*expressions_of(kernel.equations)) or any(size in walk(*output.shape) for output in kernel.outputs):
         return set()
     accesses = [access for equation in kernel.equations for access in (write_of(equation), *reads_of(equation))]
     pointers: set[Tensor] = set()
@@ -52,7 +47,3 @@ def _loads_alone(subscript: Expr) -> list[Load] | None:
         return [subscript]
     parts = [None] if isinstance(subscript, Index) else [_loads_alone(child) for child in subscript.children]
     return None if None in parts else [load for part in parts for load in part or ()]
-
-
-def _nodes(kernel: Kernel) -> list[Expr]:
-    return list(walk(*expressions_of(kernel.equations)))

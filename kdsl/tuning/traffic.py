@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,8 +19,8 @@ from kdsl.runtime.binding import Binding
 from kdsl.runtime.kernel import Arguments
 from kdsl.semantics import Kernel as Spec
 from kdsl.semantics.names import python_name
-from kdsl.tuning.capacity import length_tensors
 from kdsl.tuning.jobs import Job, Observed, program_of
+from kdsl.tuning.lengths import length_tensors, total_length
 
 _NEAR = 0.5  # doublings; a shape this close to one that is tuned already is left to that entry
 
@@ -46,17 +47,22 @@ def autotune(budget: float | None = None) -> Iterator[None]:
 def recording() -> Iterator[Recorder]:
     recorder = Recorder()
     Kernel.observers.append(recorder.observe)
+    Kernel.checks.append(recorder.keep_longest)
     Kernel.choose_afresh()
     try:
         yield recorder
     finally:
         Kernel.observers.remove(recorder.observe)
+        Kernel.checks.remove(recorder.keep_longest)
+        Kernel.choose_afresh()  # or calls that were warmed in the block would still look for checks
 
 
 class Recorder:
     def __init__(self) -> None:
         self.jobs: list[tuple[Job, torch.device]] = []
         self._shapes: dict[tuple[Kernel, str], list[tables.Shape]] = {}
+        # For each kernel that has lengths, its spec, and by GPU and shape the places in `jobs`.
+        self._ragged: dict[Kernel, tuple[Spec, dict[tuple[str, str], int]]] = {}
 
     def observe(self, built: Kernel, binding: Binding, arguments: Arguments) -> None:
         shape, key = built.shape(binding), (built, binding.gpu.name)
@@ -72,8 +78,23 @@ class Recorder:
             raise RuntimeError(f"{built.folder} lacks the specs that it was built from; build it again")
         name = next(name for name in manifest.kernels if python_name(name) == built.name)
         specs = (built.folder / manifest.kernels[name]["spec"],)
-        observed = _observed(program_of(specs).kernel(name), binding, arguments)
-        self.jobs.append((Job(specs, built.folder, name, str(shape), observed), binding.device))
+        spec = program_of(specs).kernel(name)
+        job = Job(specs, built.folder, name, str(shape), _observed(spec, binding, arguments))
+        self.jobs.append((job, binding.device))
+        if length_tensors(spec):
+            self._ragged.setdefault(built, (spec, {}))[1][binding.gpu.name, repr(shape)] = len(self.jobs) - 1
+
+    def keep_longest(self, built: Kernel, arguments: Arguments) -> None:
+        """Sees every call, since new lengths alone do not bring one to `observe`."""
+        if built not in self._ragged:
+            return
+        (spec, places), binding = self._ragged[built], built.bind(arguments)
+        if (at := places.get((binding.gpu.name, repr(built.shape(binding))))) is None:
+            return
+        job, seen = self.jobs[at][0], _observed(spec, binding, arguments)
+        kept = job.observed.lengths if job.observed else {}
+        if seen.lengths and (not kept or total_length(spec, seen.lengths) > total_length(spec, kept)):
+            self.jobs[at] = replace(job, observed=seen), binding.device
 
 
 def _observed(spec: Spec, binding: Binding, arguments: Arguments) -> Observed:

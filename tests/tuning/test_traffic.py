@@ -9,7 +9,9 @@ import torch
 
 import kdsl
 from kdsl.runtime.layout import Layout
+from kdsl.semantics import load_text
 from kdsl.tuning.executor import CheckedExecutor
+from kdsl.tuning.lengths import length_tensors
 from kdsl.tuning.traffic import recording
 from tests.building import build_text, stock
 
@@ -69,6 +71,26 @@ def test_ragged_lengths_are_kept_and_a_cache_shrinks_to_what_a_call_can_reach():
     assert (inputs["cu_q"].tolist(), inputs["lens"].tolist()) == ([0, 1, 3], [7, 2])
     assert (inputs["kc"].shape, inputs["kc"].stride()) == ((4, 4, 1, 8), kc.stride())
     assert inputs["table"].max() < 4
+
+
+@pytest.mark.parametrize(
+    ("domain", "longest"),
+    [("n < at[b]", 9), ("n if n < at[b]", 9), ("n if at[b] - n > 0", 9), ("n if n >= at[b]", 1), ("n in at[b]..N", 1)],
+)
+def test_of_calls_that_differ_only_in_lengths_the_longest_is_kept(build, domain, longest):
+    text = f"kernel part(x: f32[B, N], at: i32[B]) -> (y: f32[B]):\n    y[b] = sum({domain}: x[b, n])\n"
+    part, x, at = build(text).module.part, torch.ones(2, 16), torch.zeros(2, dtype=torch.int32)
+    with recording() as recorder:
+        for length in (4, 1, 9, 5):
+            part(x, at.fill_(length))
+    part(x, at.fill_(16))
+    ((job, _),) = recorder.jobs
+    assert remade(job)["at"].tolist() == [longest] * 2
+
+
+def test_integers_that_limit_no_index_are_not_lengths():
+    program = load_text("kernel count(x: i32[N]) -> (y: i32[]):\n    y[] = sum(n if x[n] > n: 1)\n")
+    assert length_tensors(program.kernel("count")) == set()
 
 
 def test_cpu_calls_just_run(build, home):
