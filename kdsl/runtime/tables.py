@@ -11,7 +11,7 @@ import math
 import os
 import re
 import warnings
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -123,7 +123,7 @@ def read_table(path: Path) -> Table:
             raise ValueError(f"its format is {data['format']}, and this kdsl reads {TABLE_FORMAT}")
         kernels = {kernel: list(map(_entry, entries)) for kernel, entries in data["kernels"].items()}
         return Table(str(data["gpu"]), str(data["family"]), kernels)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as failure:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as failure:
         raise DamagedTable(f"cannot use the tuned table {path}: {type(failure).__name__}: {failure}") from None
 
 
@@ -159,12 +159,23 @@ def _text(table: Table) -> str:
 
 
 def _entry(data: dict[str, Any]) -> Entry:
-    entry = Entry(**{**data, "shape": Shape(**data["shape"])})
-    if not all(type(size) is int for size in (*entry.shape.sizes.values(), *entry.other_sizes.values())):
-        raise TypeError("a size is not an integer")
+    entry = Entry(**{**_known(Entry, data), "shape": Shape(**_known(Shape, data["shape"]))})
+    sizes = (*entry.shape.sizes.values(), *entry.other_sizes.values())
+    if not all(type(size) is int and 0 <= size < 2**63 for size in sizes):
+        raise ValueError("a size is not one that a tensor can have")
+    if not all(isinstance(each, str) for each in (entry.code, entry.triton, *entry.shape.strided)):
+        raise TypeError("a digest, a version or a tensor's name is not a string")
+    if not isinstance(entry.microseconds, int | float):
+        raise TypeError("a time is not a number")
     if not all(isinstance(each, Value) for each in (*entry.config.values(), *entry.shape.options.values())):
         raise TypeError("an option or knob is not a plain value")
     return entry
+
+
+def _known(kind: type, data: dict[str, Any]) -> dict[str, Any]:
+    """A later kdsl may add keys within the format."""
+    names = {each.name for each in fields(kind)}
+    return {key: value for key, value in data.items() if key in names}
 
 
 def _option_distance(a: Value, b: Value | None) -> float:

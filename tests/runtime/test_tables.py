@@ -1,0 +1,57 @@
+"""What calls make of a table's contents."""
+
+import json
+
+import pytest
+import torch
+import triton
+
+import kdsl
+from kdsl.runtime import tables
+from tests.building import build_text
+
+SPEC = """
+kernel scale<T: float>(x: T[M, N], by: f32?) -> (y: T[M, N]):
+    y[m, n] = x[m, n] * (by ?? 2)
+"""
+X = torch.ones(4, 8)
+
+
+@pytest.fixture
+def package(tmp_path):
+    return build_text(SPEC, tmp_path)
+
+
+def tune(package, **inputs):
+    trial = package.trial("scale", inputs)
+    built, binding = trial.built, trial.binding
+    entry = tables.Entry(built.shape(binding), dict(built.choose(binding).config), 1.0, built.code, triton.__version__)
+    return tables.add_entry(package.folder, binding.gpu, "scale", entry)
+
+
+def test_unknown_keys_are_ignored(package):
+    path = tune(package, x=X)
+    table = json.loads(path.read_text())
+    (entry,) = table["kernels"]["scale"]
+    for part in (table, entry, entry["shape"]):
+        part["later"] = [1]
+    path.write_text(json.dumps(table))
+    assert kdsl.which(package.module.scale, X).source == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("whole", "damaged"),
+    [
+        ('"M": 4', f'"M": {10**400}'),
+        ('"strided": []', '"strided": ' + "[" * 100_000),
+        ('"strided": []', '"strided": [[]]'),
+        ('"microseconds": 1.0', '"microseconds": null'),
+    ],
+    ids=["huge", "nested", "strided", "time"],
+)
+def test_any_damage_is_one_warning(package, whole, damaged):
+    path = tune(package, x=X)
+    path.write_text(path.read_text().replace(whole, damaged))
+    with pytest.warns(RuntimeWarning, match="cannot use the tuned table") as caught:
+        assert [kdsl.which(package.module.scale, x).source for x in (X, X[1:])] == ["default"] * 2
+    assert len(caught) == 1
