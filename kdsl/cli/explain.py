@@ -151,6 +151,8 @@ def _read_tables(package: Path) -> Iterator[tables.Table]:
 def _tuned(name: str, code: str, tuned: list[tables.Table]) -> Iterator[str]:
     for table in tuned:
         yield from ("", f"tuned on {table.gpu}") if name in table.kernels else ()
-        for entry in table.kernels.get(name, ()):
+        entries = table.kernels.get(name, [])
+        for entry in entries:
+            label = entry.shape.label([each.shape for each in entries])
             stale = f" (stale: {reason})" if (reason := entry.staleness(code)) else ""
-            yield f"  {entry.shape}: {show_config(entry.config)}, {entry.microseconds} µs{stale}"
+            yield f"  {label}: {show_config(entry.config)}, {entry.microseconds} µs{stale}"

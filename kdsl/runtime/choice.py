@@ -65,7 +65,8 @@ def tuned_choices(
             stale = entry.staleness(code)
             config = _extended(entry, variant, binding.known) if distance else entry.config
             if config is not None and not (stale and variant.needs_table):
-                reason = f"tuned on {gpu} for {entry.shape}" + (f" (stale: {stale})" if stale else "")
+                label = entry.shape.label([each.shape for where, each in entries if where == gpu])
+                reason = f"tuned on {gpu} for {label}" + (f" (stale: {stale})" if stale else "")
                 yield Choice(config, "tuned" if is_own else "sibling", reason)
 
 

@@ -11,6 +11,7 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,16 @@ class Shape:
         doublings = sum(abs(math.log2(max(size, 1) / max(other.sizes[name], 1))) for name, size in self.sizes.items())
         return doublings + sum(_option_distance(value, other.options.get(name)) for name, value in self.options.items())
 
+    def label(self, among: Sequence[Shape]) -> str:
+        """With those of its types and options that most of these shapes do not share."""
+        words = [f"{name}={size}" for name, size in self.sizes.items()]
+        for name, value in self.options.items():
+            if 2 * sum(each.options.get(name) == value for each in among) <= len(among):
+                words.append(f"{name}={str(value).lower() if isinstance(value, bool) else value}")
+        return " ".join([*words, f"strided={','.join(self.strided)}"] if self.strided else words)
+
     def __str__(self) -> str:
-        return " ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return self.label([self])
 
 
 @dataclass(frozen=True)

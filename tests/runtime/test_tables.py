@@ -55,3 +55,15 @@ def test_any_damage_is_one_warning(package, whole, damaged):
     with pytest.warns(RuntimeWarning, match="cannot use the tuned table") as caught:
         assert [kdsl.which(package.module.scale, x).source for x in (X, X[1:])] == ["default"] * 2
     assert len(caught) == 1
+
+
+def test_a_reason_says_what_tells_the_entries_apart(package):
+    calls = [{"x": X}, {"x": X.half()}, {"x": X, "by": 3.0}, {"x": torch.ones(8, 4).T}]
+    for inputs in calls:
+        tune(package, **inputs)
+    assert [kdsl.which(package.module.scale, **inputs).reason.partition(" for ")[2] for inputs in calls] == [
+        "M=4 N=8",
+        "M=4 N=8 T=f16",
+        "M=4 N=8 by=true",
+        "M=4 N=8 strided=x",
+    ]
