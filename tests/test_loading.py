@@ -3,9 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import triton
 
 import kdsl
 from kdsl.diagnostics import SpecError
+from kdsl.runtime import tables
+from kdsl.runtime.kernel import kernel_of
 
 
 @pytest.fixture
@@ -23,6 +26,18 @@ def test_an_edit_to_a_used_file_gives_a_new_module(spec):
     os.utime(used, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert [module.k(torch.ones(1)) for module in (kdsl.load(spec), first)] == [3, 2]
     assert sorted(path.name for path in spec.parent.iterdir()) == ["defs.kspec", "my.kspec"]
+
+
+def test_tuning_outlasts_edits_but_stays_with_its_paths(spec):
+    built, x = kernel_of(kdsl.load(spec).k), torch.ones(8)
+    binding = built.bind(built.arrange({"x": x}))
+    entry = tables.Entry(built.shape(binding), dict(built.choose(binding).config), 1.0, built.code, triton.__version__)
+    tables.add_entry(built.folder, binding.gpu, "k", entry)
+    spec.write_text(spec.read_text() + "# a note\n")
+    assert kdsl.which(kdsl.load(spec).k, x).reason == "tuned on interpreter for N=8"
+    spec.with_name("defs.kspec").write_text("def grow(x) = x * 3\n")
+    assert kdsl.which(kdsl.load(spec).k, x).reason.endswith("(stale: measured on other code)")
+    assert kdsl.which(kdsl.load(spec.rename(spec.with_name("other.kspec"))).k, x).source == "default"
 
 
 def test_threads_load_one_module(spec):
