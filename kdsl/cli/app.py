@@ -161,7 +161,7 @@ app.add_typer(store_app, name="store")
 
 @store_app.command("list")
 def list_store(store: StorePath = None) -> None:
-    """Count the measurements of each kernel and GPU."""
+    """Count the measurements, races and compiles of each kernel and GPU."""
     from kdsl.cli.store import show
 
     show(store)
@@ -177,7 +177,7 @@ def merge_stores(sources: Annotated[list[Path], typer.Argument(help="Other store
 
 @store_app.command("prune")
 def prune_store(
-    kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kernel's.")] = None,
+    kernel: Names = None,
     older_than: Annotated[float | None, typer.Option(min=0, metavar="DAYS", help="Only those this old.")] = None,
     failures: Annotated[bool, typer.Option("--failures", help="Only failures, so that they are tried again.")] = False,
     store: StorePath = None,

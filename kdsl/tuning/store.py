@@ -6,7 +6,7 @@ import json
 import math
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
@@ -64,7 +64,18 @@ class Summary:
     shapes: int
     timed: int
     failed: int
+    raced: int
+    compiled: int
     newest: float
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Rows of each table."""
+
+    measurements: int = 0
+    comparisons: int = 0
+    footprints: int = 0
 
 
 def default_store() -> Path:
@@ -72,14 +83,15 @@ def default_store() -> Path:
 
 
 class Store:
-    def __init__(self, path: Path, create: bool = True) -> None:
+    def __init__(self, path: Path, create: bool = True, read_only: bool = False) -> None:
         self.path = path
         if not create and not path.is_file():
             raise error(f"there is no store at {path}", None, "kdsl tune makes one")
         with self._explained():
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None)
-            self._check_format()
+            address = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+            self._db = sqlite3.connect(address, timeout=_PATIENCE, isolation_level=None, uri=True)
+            self._check_format(create)
             self._db.execute("PRAGMA synchronous = NORMAL")  # still safe against a killed process
 
     def close(self) -> None:
@@ -126,15 +138,21 @@ class Store:
     def summaries(self) -> list[Summary]:
         query = """
             SELECT kernel, gpu, triton, COUNT(DISTINCT call),
-                COUNT(microseconds), COUNT(*) - COUNT(microseconds), MAX(measured)
-            FROM measurements GROUP BY kernel, gpu, triton ORDER BY kernel, gpu, triton
+                SUM(kind = 'timed'), SUM(kind = 'failed'), SUM(kind = 'raced'), SUM(kind = 'compiled'), MAX(measured)
+            FROM (
+                SELECT kernel, gpu, triton, call, measured, IIF(microseconds IS NULL, 'failed', 'timed') AS kind
+                FROM measurements
+                UNION ALL SELECT kernel, gpu, triton, call, measured, 'raced' FROM comparisons
+                UNION ALL SELECT kernel, gpu, triton, call, measured, 'compiled' FROM footprints
+            )
+            GROUP BY kernel, gpu, triton ORDER BY kernel, gpu, triton
         """
         with self._explained():
             return [Summary(*row) for row in self._db.execute(query)]
 
-    def merge(self, other: Path) -> int:
+    def merge(self, other: Path) -> Counts:
         """Where both have a measurement, the newer stays. Returns how many were taken."""
-        with closing(Store(other, create=False)) as source, source._explained():
+        with closing(Store(other, create=False, read_only=True)) as source, source._explained():
             found = {table: source._db.execute(f"SELECT * FROM {table}").fetchall() for table in _TABLES}
         taken = {}
         with self._explained(), self._transaction():
@@ -143,19 +161,20 @@ class Store:
                 changes = ", ".join(f"{column} = excluded.{column}" for column in held)
                 upsert = f"{_insert(table)} ON CONFLICT DO UPDATE SET {changes} WHERE excluded.measured > measured"
                 taken[table] = self._db.executemany(upsert, rows).rowcount
-        return taken["measurements"]
+        return Counts(**taken)
 
-    def prune(self, kernel: str | None, before: float | None, failures_only: bool) -> int:
-        """Removes what meets every condition that is given. Returns how many measurements."""
-        chosen = "(:kernel IS NULL OR kernel = :kernel) AND (:before IS NULL OR measured < :before)"
-        given = {"kernel": kernel, "before": before}
+    def prune(self, kernels: Sequence[str] | None, before: float | None, failures_only: bool) -> Counts:
+        """Removes what meets every condition that is given. Returns how many."""
+        chosen = f"kernel IN ({', '.join('?' * len(kernels))}) AND " if kernels else ""
+        chosen += "measured < ?" + " AND microseconds IS NULL" * failures_only
+        given = (*(kernels or ()), math.inf if before is None else before)
         with self._explained():
-            failed = "AND microseconds IS NULL" if failures_only else ""
-            count = self._db.execute(f"DELETE FROM measurements WHERE {chosen} {failed}", given).rowcount
-            for table in () if failures_only else ("comparisons", "footprints"):
-                self._db.execute(f"DELETE FROM {table} WHERE {chosen}", given)
+            removed = {
+                table: self._db.execute(f"DELETE FROM {table} WHERE {chosen}", given).rowcount
+                for table in (["measurements"] if failures_only else _TABLES)
+            }
             self._db.execute("VACUUM")
-        return count
+        return Counts(**removed)
 
     def _put(self, table: str, problem: Problem, rows: list[tuple[Any, ...]]) -> None:
         statement = _insert(table).replace("INSERT", "INSERT OR REPLACE")
@@ -167,8 +186,8 @@ class Store:
             rows = self._db.execute(f"SELECT * FROM {table} WHERE kernel = ? ORDER BY measured", (kernel,)).fetchall()
         return [(Problem(*row[:4]), row[4:-1]) for row in rows]
 
-    def _check_format(self) -> None:
-        if self._header() == (0, 0, 0):
+    def _check_format(self, create: bool) -> None:
+        if create and self._header() == (0, 0, 0):
             with self._transaction():
                 if self._header() == (0, 0, 0):  # unless another process got here first
                     for table, (key, held) in _TABLES.items():
@@ -179,7 +198,7 @@ class Store:
                     self._db.execute(f"PRAGMA user_version = {STORE_FORMAT}")
         application, version, _ = self._header()
         if application != _APPLICATION:
-            raise error(f"{self.path} is a database, but not a kdsl store", None, "check the path")
+            raise error(f"{self.path} is not a kdsl store", None, "check the path")
         if version != STORE_FORMAT:
             raise error(f"{self.path} has store format {version}", None, "it needs a newer kdsl")
 

@@ -216,4 +216,19 @@ def test_store_lists_merges_and_prunes(kdsl, tmp_path):
     assert kdsl("store merge other") == (0, "Took 2 measurements from other.\n")
     assert kdsl("store list")[1].splitlines()[-1].split()[:6] == ["peak", "H100", "3.6.0", "1", "1", "1"]
     assert kdsl("store prune")[0] == 1
-    assert kdsl("store prune --failures") == (0, "Removed 1 measurements.\n")
+    assert kdsl("store prune --failures") == (0, "Removed 1 measurement.\n")
+
+
+def test_store_prunes_each_kernel_that_is_named(kdsl, tmp_path):
+    with closing(Store(tmp_path / "store?#")) as store:
+        for name in "abc":
+            store.add_comparison(Problem(name, "H100", "3.6.0", "{}"), Comparison("roofline", 1.0, 2.0))
+    assert kdsl("store prune --store store?# --kernel a --kernel b") == (0, "Removed 2 races.\n")
+    assert kdsl("store merge store?#") == (0, "Took 1 race from store?#.\n")
+
+
+@pytest.mark.parametrize("line", ["merge empty", "list --store empty", "prune --failures --store empty"])
+def test_an_empty_file_is_not_made_into_a_store(kdsl, tmp_path, line):
+    (tmp_path / "empty").touch()
+    assert "empty is not a kdsl store" in kdsl(f"store {line}")[1]
+    assert (tmp_path / "empty").read_bytes() == b""

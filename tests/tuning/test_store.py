@@ -9,7 +9,7 @@ import pytest
 from kdsl.diagnostics import SpecError
 from kdsl.tuning.child import process_context
 from kdsl.tuning.results import Footprint, Result, Verdict
-from kdsl.tuning.store import Comparison, Problem, Store
+from kdsl.tuning.store import Comparison, Counts, Problem, Store
 
 PROBLEM = Problem("norm", "H100", "3.6.0", "{}")
 
@@ -55,7 +55,7 @@ def test_merging_keeps_the_newer(tmp_path):
     with closing(Store(tmp_path / "a")) as a, closing(Store(tmp_path / "b")) as b:
         for store, warps, microseconds in ((a, 1, 10), (b, 1, 11), (b, 2, 20), (a, 2, 21), (b, 4, 40)):
             store.add(PROBLEM, "code", {"warps": warps}, timed(microseconds))
-        assert a.merge(tmp_path / "b") == 2
+        assert a.merge(tmp_path / "b") == Counts(measurements=2)
         assert {config["warps"]: result.microseconds for _, config, result in a.measured(PROBLEM)} == {
             1: 11,
             2: 21,
@@ -69,11 +69,12 @@ def test_comparisons_and_footprints_are_merged_and_pruned_too(tmp_path):
         a.add_comparison(PROBLEM, Comparison("cuDNN", 9.0, 9.0))
         b.add_comparison(PROBLEM, comparison)
         b.add_footprints(PROBLEM, [("code", {"warps": 4}, footprint)])
-        a.merge(tmp_path / "b")
+        assert a.merge(tmp_path / "b") == Counts(comparisons=1, footprints=1)
+        assert [(each.shapes, each.timed, each.raced, each.compiled) for each in a.summaries()] == [(1, 0, 1, 1)]
         a.prune(None, None, failures_only=True)
         assert a.comparisons_of("norm") == [(PROBLEM, comparison)]
         assert a.footprints_of("norm") == [(PROBLEM, "code", {"warps": 4}, footprint)]
-        a.prune("norm", None, failures_only=False)
+        assert a.prune(["norm"], None, failures_only=False) == Counts(comparisons=1, footprints=1)
         assert a.comparisons_of("norm") == a.footprints_of("norm") == []
 
 
@@ -81,8 +82,8 @@ def test_pruning_takes_only_what_meets_every_condition(tmp_path):
     with closing(Store(tmp_path / "store")) as store:
         for kernel, result in itertools.product(("norm", "rope"), (timed(1), Result(Verdict.HUNG))):
             store.add(replace(PROBLEM, kernel=kernel), "code", {"is": str(result.verdict)}, result)
-        assert store.prune(None, time.time() - 100, False) == 0
-        assert store.prune("rope", None, True) == 1
+        assert store.prune(None, time.time() - 100, False) == Counts()
+        assert store.prune(["rope"], None, True) == Counts(measurements=1)
         assert [(each.kernel, each.timed, each.failed) for each in store.summaries()] == [
             ("norm", 1, 1),
             ("rope", 1, 0),
