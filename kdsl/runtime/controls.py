@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kdsl.runtime import formula, tables
+from kdsl.runtime import autocast, formula, tables
 from kdsl.runtime.binding import Binding, element_type, exists
 from kdsl.runtime.choice import Choice
 from kdsl.runtime.description import Value
@@ -24,9 +24,11 @@ _NEARBY = [(2.0**power, offset) for power in range(-2, 3) for offset in (0, 1, 1
 
 
 def which(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Choice:
-    """The configuration that `function(*args, **kwargs)` would run with, and why. Nothing is run."""
+    """The configuration that `function(*args, **kwargs)` would run with, and why. The kernel is not run."""
     kernel = kernel_of(function)
-    return kernel.choose(kernel.bind(kernel.arrange(inspect.signature(function).bind(*args, **kwargs).arguments)))
+    tensors, scalars, options = kernel.arrange(inspect.signature(function).bind(*args, **kwargs).arguments)
+    tensors = autocast.converted(tensors, autocast.conversions(kernel.signature, kernel.multiplied, tensors))
+    return kernel.choose(kernel.bind((tensors, scalars, options)))
 
 
 def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> None:

@@ -22,11 +22,11 @@ def package(tmp_path):
     return build_text(SPEC, tmp_path)
 
 
-def tune(package, **inputs):
-    trial = package.trial("scale", inputs)
+def tune(package, name="scale", **inputs):
+    trial = package.trial(name, inputs)
     built, binding = trial.built, trial.binding
     entry = tables.Entry(built.shape(binding), dict(built.choose(binding).config), 1.0, built.code, triton.__version__)
-    return tables.add_entry(package.folder, binding.gpu, "scale", entry)
+    return tables.add_entry(package.folder, binding.gpu, name, entry)
 
 
 def test_unknown_keys_are_ignored(package):
@@ -67,3 +67,15 @@ def test_a_reason_says_what_tells_the_entries_apart(package):
         "M=4 N=8 by=true",
         "M=4 N=8 strided=x",
     ]
+
+
+def test_which_converts_as_autocast_makes_the_call_do(tmp_path):
+    text = """
+    kernel times<T: float>(x: T[M, K], w: T[N, K]) -> (y: T[M, N]):
+        y[m, n] = sum(k: x[m, k] * w[n, k])
+    """
+    package, x = build_text(text, tmp_path), torch.ones(32, 32)
+    tune(package, "times", x=x.bfloat16(), w=x.bfloat16())
+    tune(package, "times", x=x, w=x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert all(kdsl.which(package.module.times, x, w).reason.endswith("T=bf16") for w in (x, x.bfloat16()))
