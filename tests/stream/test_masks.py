@@ -168,6 +168,28 @@ def test_any_scale(device, scale):
         torch.testing.assert_close(trial.run(config)["o"].cpu().double(), expected, atol=3e-3, rtol=0)
 
 
+@pytest.mark.parametrize("junk", [float("nan"), float("inf")])
+def test_the_scale_of_a_row_that_sees_no_key_has_no_effect(build, device, junk):
+    built = build("""
+        kernel heated(
+            q: f16[B, I, D], k: f16[J, D], heat: f32[B], seen: bool[B, I, J]
+        ) -> (o: f32[B, I, D], lse: f32[B, I]):
+            let s = heat[b] * sum(d: q[b, i, d] * k[j, d])
+            o[b, i, e] = attend(j if seen[b, i, j]: s, k[j, e])
+            lse[b, i] = logsumexp(j if seen[b, i, j]: s)
+    """)
+    seen = torch.zeros(2, 3, 40, dtype=torch.bool)
+    seen[1, 0] = True
+    q, k = torch.ones(2, 3, 16, dtype=torch.float16), torch.ones(40, 16, dtype=torch.float16)
+    inputs = {"q": q, "k": k, "heat": torch.full((2,), junk), "seen": seen}
+    trial = built.trial("heated", {name: each.to(device) for name, each in inputs.items()})
+    is_blind = ~seen.any(-1)
+    for config in (configuration(trial, "stream", {}), configuration(trial, "stream", SPLIT)):
+        o, lse = (each.cpu() for each in trial.run(config).values())
+        assert o[is_blind].eq(0).all() and lse[is_blind].isneginf().all()
+        assert o[1, 0].isnan().all()
+
+
 @pytest.mark.parametrize("lowest", [-1e9, -1e30, torch.finfo(torch.float32).min])
 def test_a_huge_additive_mask(build, device, lowest):
     """As Transformers pads on the left. A row that is all padding averages its values."""

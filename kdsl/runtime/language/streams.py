@@ -9,14 +9,16 @@ from kdsl.runtime.language.reducers import finite_or_zero
 
 @triton.jit
 def size_of_scale(scale: tl.tensor) -> tl.tensor:
-    return tl.where(scale == 0, 1.0, tl.abs(scale))
+    """1 for a scale that is 0, infinite or NaN. That goes into the sign, which only the scores that are seen meet."""
+    size = tl.abs(scale)
+    return tl.where((size > 0) & (size < float("inf")), size, 1.0)
 
 
 @triton.jit
 def sign_and_rate(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`exp(scale * x)` is `exp2(sign * x * rate)`, with a rate above 0, which so leaves the maximum where it is."""
-    sign = tl.where(scale == 0, 0.0, tl.where(scale < 0, -1.0, 1.0))
-    return sign, size_of_scale(scale) * LOG2_E
+    size = size_of_scale(scale)
+    return tl.where(scale == size, 1.0, tl.where(scale == -size, -1.0, scale)), size * LOG2_E
 
 
 @triton.jit
