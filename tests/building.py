@@ -11,6 +11,7 @@ from kdsl.emit import render_package, write_package
 from kdsl.runtime import configs
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target
 from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.kernel import Kernel
 from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
 from kdsl.semantics import Program, load_files, load_text
@@ -72,3 +73,17 @@ def stock():
 
 def on(device, inputs):
     return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in inputs.items()}
+
+
+def failing(monkeypatch, failure, when):
+    """The list of configurations that calls go on to try."""
+    plain, tried = Kernel.prepare, []
+
+    def prepare(kernel, binding, config):
+        tried.append(config)
+        if when(config):
+            raise failure
+        return plain(kernel, binding, config)
+
+    monkeypatch.setattr(Kernel, "prepare", prepare)
+    return tried

@@ -150,15 +150,14 @@ class Kernel:
 
     def _prepare_best(self, binding: Binding) -> Call:
         """An entry was tuned on another call, and a default goes by estimates, so either may fail to compile."""
-        failures = []
         for config in self._configs_to_try(binding):
             try:
                 return self.prepare(binding, config)
             except Exception as failure:
                 if not depends_on_configuration(failure):
                     raise
-                failures.append(failure)
-        raise failures[-1]
+                last = failure
+        raise last
 
     def _configs_to_try(self, binding: Binding) -> Iterator[Config]:
         for choice in self._choices(binding):

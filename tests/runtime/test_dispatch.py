@@ -11,7 +11,7 @@ import triton
 from triton.runtime.errors import PTXASError
 
 import kdsl
-from kdsl.runtime import Kernel, configs, controls, tables
+from kdsl.runtime import configs, controls, tables
 from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.compiler import nvidia_target
@@ -19,7 +19,7 @@ from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.packages import built_kernel
-from tests.building import H100, ROOT, build_text, stock
+from tests.building import H100, ROOT, build_text, failing, stock
 
 SPEC = """
 kernel centre<T: float>(x: T[M, N]) -> (y: T[M, N]):
@@ -308,20 +308,6 @@ def test_a_call_runs_on_its_tensors_device(package):
     x = torch.randn(3, 50, device="cuda:1")
     with torch.cuda.device(0):
         torch.testing.assert_close(package.module.centre(x), x - x.mean(1, keepdim=True))
-
-
-def failing(monkeypatch, failure, when):
-    """The list of configurations that calls go on to try."""
-    plain, tried = Kernel.prepare, []
-
-    def prepare(kernel, binding, config):
-        tried.append(config)
-        if when(config):
-            raise failure
-        return plain(kernel, binding, config)
-
-    monkeypatch.setattr(Kernel, "prepare", prepare)
-    return tried
 
 
 @pytest.mark.parametrize("failure", [RuntimeError("PassManager::run failed"), PTXASError("no registers")])

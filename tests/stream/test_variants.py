@@ -1,18 +1,17 @@
 """Attention that nobody wrote a template for lands on the stream schedule, and is right there."""
 
 import math
+import operator
 import re
-from unittest import mock
 
 import pytest
 import torch
 import triton
 
-from kdsl.runtime import Kernel
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.tuning.packages import built_kernel
-from tests.building import ROOT, on, stock
+from tests.building import ROOT, failing, on, stock
 from tests.schedules.exercising import scattered, watched, wide
 from tests.stream.support import SPLIT, configuration, made_up, portable_configurations
 
@@ -152,17 +151,11 @@ def test_a_maximum_is_one_of_the_scores(build):
     assert built.module.hard(**made_up(built.program.kernel("hard"), "cpu"))[1].unique().tolist() == [1]
 
 
-def test_a_default_that_turns_out_too_large_shrinks_until_it_fits(build):
+def test_a_default_that_turns_out_too_large_shrinks_until_it_fits(build, monkeypatch):
     built = build(TEXT)
     inputs = made_up(built.program.kernel("two_products"), "cpu", I=64, J=70)
-    trial, plain, tried = built.trial("two_products", inputs), Kernel.prepare, []
-
-    def prepare(kernel, binding, config):
-        tried.append((config["stages"], config["tile.i"], config["tile.j"]))
-        if math.prod(tried[-1]) > 2 * 32 * 64:
-            raise triton.OutOfResources(2, 1, "shared memory")
-        return plain(kernel, binding, config)
-
-    with mock.patch.object(Kernel, "prepare", prepare):
-        assert trial.expected.mismatch({"o": built.module.two_products(**inputs)}) is None
-    assert tried == [(3, 64, 64), (2, 64, 64), (2, 32, 64)]
+    trial, sizes = built.trial("two_products", inputs), operator.itemgetter("stages", "tile.i", "tile.j")
+    too_large = triton.OutOfResources(2, 1, "shared memory")
+    tried = failing(monkeypatch, too_large, lambda config: math.prod(sizes(config)) > 2 * 32 * 64)
+    assert trial.expected.mismatch({"o": built.module.two_products(**inputs)}) is None
+    assert list(map(sizes, tried)) == [(3, 64, 64), (2, 64, 64), (2, 32, 64)]
