@@ -28,7 +28,8 @@ def _bounds(kernel: Kernel) -> Iterator[tuple[Tensor, bool]]:
     """Each with whether it is in an upper bound. `n if n < len[b]` counts as `n < len[b]` does."""
     nodes = list(walk(*expressions_of(kernel.equations)))
     bounds = [(each, each is node.hi) for node in nodes if isinstance(node, Index) for each in (node.lo, node.hi)]
-    predicates = [each.predicate for each in (*kernel.equations, *(node for node in nodes if isinstance(node, Reduce)))]
+    predicates = [each.predicate for each in kernel.equations]
+    predicates += [node.predicate for node in nodes if isinstance(node, Reduce)]
     for bound, is_end in bounds:
         yield from ((load.tensor, is_end) for load in loads_in(bound) if load.is_integer)
     for node in walk(*predicates):
