@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, times
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Scratch, Stage, Strided, Tiling, Variant, is_part
+from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Strided, Tiling, Variant, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.slightness import MOST_POINTS
 from kdsl.schedules.stages import holding
 from kdsl.schedules.tiling import tile_stage
 from kdsl.schedules.variants import Arrangement
-from kdsl.semantics.expr import Index, loads_in
+from kdsl.semantics.expr import Index, Load, loads_in
 from kdsl.semantics.kernel import Equation
 
 _TILES = tuple(2**power for power in range(15))
@@ -37,7 +38,7 @@ _ELEMENTS = "launch.elements"
 _THREADS = "config.warps * gpu.warp_size"
 
 
-def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Variant:
+def make_variant(arrangement: Arrangement) -> Variant:
     space = _Space()
     launches = tuple(space.add_launch(*tile_stage(stage)) for stage in arrangement.stages)
     launches = tuple(map(_overlapped, launches, (*launches[1:], None)))
@@ -46,7 +47,7 @@ def make_variant(arrangement: Arrangement, scratch: tuple[Scratch, ...]) -> Vari
         arrangement.name,
         arrangement.summary,
         launches,
-        scratch + arrangement.scratch,
+        arrangement.scratch,
         (*space.knobs(tuned), _overlap_knob(launches)),
         {_ELEMENTS: largest(each for launch in tuned for each in _footprints(launch.tiling, launch.tiles))},
         (_fits(launches), f"{_THREADS} <= 1024", OVERLAP_IS_LEGAL),
@@ -121,7 +122,7 @@ class _Space:
             programs += [] if knob in programs else [knob]
 
     def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:
-        loads = max(_matrices_loaded(launch.stage) for launch in launches)
+        loads = max(1, *(len(_largest_loads(launch.stage)) for launch in launches))
         optional = (
             KnobRange("stages", (1, 2, 3, 4), f"3 if {_ELEMENTS} <= {_PREFETCH_BYTES // (8 * loads)} else 1"),
             KnobRange("cache", ("default", "stream", "bypass"), "'default'"),
@@ -189,10 +190,19 @@ def _room(index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula
         work = times(f"({extent(each)})" for each in dict.fromkeys((*stage.grid, *tiling.footprints[0])))
         budget = f"min({_USUAL_TILE}, max({_SMALL_TILE}, {work} // (2 * gpu.sms)))"
     beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
-    used = largest(times(tiles.get(other, "1") for other in others) for others in beside)
+    taken = {each: _whole_if_short(each, stage) for each in _reusing(stage)} | tiles
+    used = largest(times(taken.get(other, "1") for other in others) for others in beside)
     room = budget if used == "1" else f"{budget} // ({used})"
     if stage.purpose == "merge":
         return f"min({room}, config.merge)" if index in tiling.contiguous else room
+    if index not in stage.grid and _reusing(stage):  # each thread adds up a short product alone
+        return f"1 if {_likely_extent(index, stage)} <= {MOST_POINTS} else {_share(room, index, stage, tiling, tiles)}"
+    return _share(room, index, stage, tiling, tiles)
+
+
+def _share(room: Formula, index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula]) -> Formula:
+    """How much of the room the index should take, given where it lies in memory."""
+    beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
     if any(other in tiling.contiguous and other not in tiles for others in beside for other in others):
         return f"min({room}, {_TRANSPOSE_EDGE})"
     if stage.has_loops and index in stage.grid and index not in tiling.contiguous:
@@ -206,6 +216,19 @@ def _room(index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula
             return f"{room} if {column} > {_SHORT_COLUMN} else 1"
         return f"min({room}, {4 * _TRANSPOSE_EDGE} if {column} > {_SHORT_COLUMN} else gpu.tile // 2)"
     return room
+
+
+def _reusing(stage: Stage) -> list[Index]:
+    """The rows that share one of the largest loads. A tile that leaves room for a few of them makes it only once."""
+    reduced = {index for reducer in stage.reducers for index in reducer.indices}
+    if len(reduced) > 1 or not all(index.is_rectangular for index in stage.indices):
+        return []
+    return [index for index in _rows(stage) if any(index not in load.reach for load in _largest_loads(stage))]
+
+
+def _whole_if_short(index: Index, stage: Stage) -> Formula:
+    length = _likely_extent(index, stage)
+    return f"(next_power_of_2({length}) if {length} <= {MOST_POINTS} else 1)"
 
 
 def _column_length(stage: Stage, tiling: Tiling) -> Formula | None:
@@ -273,9 +296,9 @@ def _footprints(tiling: Tiling, tiles: Mapping[Index, Formula]) -> list[Formula]
     return [times(tiles[index] for index in footprint) for footprint in tiling.footprints]
 
 
-def _matrices_loaded(stage: Stage) -> int:
+def _largest_loads(stage: Stage) -> list[Load]:
     loads = loads_in(*stage.expressions)
-    return max(1, sum(not any(load.reach < other.reach for other in loads) for load in loads))
+    return [load for load in loads if not any(load.reach < other.reach for other in loads)]
 
 
 def _tile_count(index: Index, stage: Stage, tiles: dict[Index, Formula]) -> Formula:

@@ -12,9 +12,9 @@ from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Missed, Plan, Variant
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.segments import cover_tails
-from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, unserved, without_fast_sums
+from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
 from kdsl.schedules.unrolling import unrolled
-from kdsl.schedules.variants import arrangements, fallback_arrangement
+from kdsl.schedules.variants import arrangements
 from kdsl.semantics.expr import Expr
 from kdsl.semantics.kernel import Kernel
 
@@ -32,12 +32,11 @@ def plan_kernel(kernel: Kernel) -> Plan:
     fast, missed = fast_variants(equations, rewriter)
     equations = without_fast_sums(equations, rewriter)
     if fast:
-        variants = [replace(each, scratch=totals + each.scratch) for _, each in fast]
-        if (left := unserved(variants)) is not None:
-            variants.append(replace(make_variant(fallback_arrangement(equations, rewriter), totals), applies=left))
+        variants = with_fallback(fast, equations, rewriter)
     else:
         equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
-        variants = [make_variant(each, totals) for each in arrangements(equations, rewriter)]
+        variants = [make_variant(each) for each in arrangements(equations, rewriter)]
+    variants = [replace(each, scratch=totals + each.scratch) for each in variants]
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)
     general = "reduce" if any(launch.stage.reducers for launch in variants[-1].launches) else "map"

@@ -5,17 +5,17 @@ from dataclasses import replace
 from kdsl.schedules import reducers
 from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import FILLS_TILES, contract_variants, has_product_as_result, sums_whole_products
-from kdsl.schedules.formulas import operand
+from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
+from kdsl.schedules.slightness import when_slight
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.stream.roles import streams_in
-from kdsl.schedules.unrolling import is_slight
-from kdsl.schedules.variants import arrangements
+from kdsl.schedules.variants import arrangements, fallback_arrangement
 from kdsl.schedules.views import scratch_facts
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, reducers_in, walk
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
 
 _MOST_PEELS = 3
@@ -24,7 +24,7 @@ _Found = tuple[list[tuple[str, Variant]], Missed | None]
 
 def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
     """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
-    if _would_leave_tiles_empty(equations):
+    if when_slight(equations) is TRUE:
         return [], None
     # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
     schedules = {
@@ -40,7 +40,7 @@ def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_P
             found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
         except Missed as reason:
             missed = missed or reason
-        if unserved([variant for _, variant in found]) is None and not suits_both:
+        if _unserved([variant for _, variant in found]) is None and not suits_both:
             break
     # Under a mask, the contract schedule would keep every score in scratch.
     keeps_scores = found and found[0][0] == "contract" and any(map(_is_masked, streams_in(equations)))
@@ -50,12 +50,6 @@ def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_P
     if suits_both and found and found[0][0] == "stream":
         found = _products_first(found)
     return found, None if found else missed
-
-
-def _would_leave_tiles_empty(equations: Equations) -> bool:
-    """A `+=` may be a product too, of any size."""
-    are_slight = all(map(is_slight, reducers_in(*expressions_of(equations))))
-    return are_slight and not any(each.accumulates for each in equations)
 
 
 def _products_first(found: list[tuple[str, Variant]]) -> list[tuple[str, Variant]]:
@@ -88,7 +82,7 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
     fast, missed = fast_variants(peeled.rest, rewriter, peels - 1)
     if missed is not None:
         return []
-    later = [variant for _, variant in fast] or [make_variant(each, ()) for each in arrangements(peeled.rest, rewriter)]
+    later = [variant for _, variant in fast] or [make_variant(each) for each in arrangements(peeled.rest, rewriter)]
     results = tuple(Scratch(each.target) for each in peeled.stream)
     facts = scratch_facts([each.tensor for each in results], with_spans=True)
     later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
@@ -115,7 +109,20 @@ def _for_positive_divisors(variants: list[Variant], equations: Equations, rewrit
     return [replace(each, applies=f"{positive} and ({each.applies})") for each in variants]
 
 
-def unserved(variants: list[Variant]) -> Formula | None:
+def with_fallback(fast: list[tuple[str, Variant]], equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    """The general schedule takes the calls that no fast variant serves, and is preferred where a product is slight."""
+    variants = [variant for _, variant in fast]
+    conditions = list(filter(None, [_unserved(variants)]))
+    if fast[0][0] == "contract" and (slight := when_slight(equations)) is not FALSE:
+        variants = [replace(each, preferred=f"({each.preferred}) and not {operand(slight)}") for each in variants]
+        conditions.append(formula(slight))
+    if not conditions:
+        return variants
+    general = make_variant(fallback_arrangement(equations, rewriter))
+    return [*variants, replace(general, applies=" or ".join(conditions))]
+
+
+def _unserved(variants: list[Variant]) -> Formula | None:
     """When a call is left to the general schedule, if ever."""
     conditions = dict.fromkeys(variant.applies for variant in variants if not variant.needs_table)
     return None if "True" in conditions else " and ".join(f"not ({each})" for each in conditions)

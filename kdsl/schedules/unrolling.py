@@ -3,14 +3,14 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 
 from kdsl.schedules.rewriter import Rewriter
+from kdsl.schedules.slightness import MOST_POINTS, barely_reused
 from kdsl.schedules.tiling import steps_by_one
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Const, Expr, Index, Load, Reduce, loads_in, walk
+from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, walk
 
-_MOST_POINTS, _MOST_NODES = 9, 60
+_MOST_NODES = 60
 _MERGES = {"sum": ("+", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
 
@@ -19,7 +19,7 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
         return node
     ranges = list(map(_values_of, node.indices))
     parts = list(walk(node.predicate, node.body))
-    if not 1 < math.prod(map(len, ranges)) <= _MOST_POINTS or len(parts) > _MOST_NODES:
+    if not 1 < math.prod(map(len, ranges)) <= MOST_POINTS or len(parts) > _MOST_NODES:
         return node
     if any(isinstance(part, Reduce) for part in parts) or _reads_runs(node):
         return node
@@ -27,20 +27,6 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
     term = build.select(node.predicate, build.as_float(node.body), Const(identity))
     points = (dict(zip(node.indices, map(Const, point), strict=True)) for point in itertools.product(*ranges))
     return functools.reduce(functools.partial(build.op, operator), (rewriter.substitute(term, at) for at in points))
-
-
-def is_slight(reducer: Reduce) -> bool:
-    """Whether it has a few points, and a few results for each element of some tensor, as with a 3 by 3 matrix."""
-    return _are_few(reducer.indices) and bool(_barely_reused(reducer))
-
-
-def _barely_reused(reducer: Reduce) -> list[Load]:
-    summed = (load for load in loads_in(reducer.body) if not load.axes.isdisjoint(reducer.indices))
-    return [load for load in summed if _are_few(reducer.axes - load.axes)]
-
-
-def _are_few(indices: Iterable[Index]) -> bool:
-    return 0 < math.prod(len(_values_of(index)) for index in indices) <= _MOST_POINTS
 
 
 def _values_of(index: Index) -> range:
@@ -53,7 +39,7 @@ def _values_of(index: Index) -> range:
 
 def _reads_runs(reducer: Reduce) -> bool:
     """Whether its points lie side by side in the largest tensors, and are best loaded together."""
-    loads = _barely_reused(reducer) or loads_in(reducer.body)
+    loads = barely_reused(reducer) or loads_in(reducer.body)
     lasts = (each.subscripts[-1] for each in loads if each.subscripts and not any(each.axes < o.axes for o in loads))
     along = ({index for index in last.axes if steps_by_one(last, index)} for last in lasts)
     return any(indices and indices <= set(reducer.indices) for indices in along)

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import kdsl
 from kdsl.runtime.internals.compiler import resources
 from kdsl.schedules import plan_kernel
 from tests.building import stock
@@ -100,3 +101,14 @@ def test_a_matrix_of_a_few_numbers_stays_off_the_tensor_cores(build, device, par
     plan = plan_kernel(built.program.kernel("f"))
     assert (plan.schedule, plan.warnings) == (schedule, ())
     built.check("f", made_up(built, "f", device))
+
+
+@pytest.mark.parametrize(("size", "variant"), [(4, "looped"), (16, "product")])
+def test_so_does_one_whose_size_only_a_call_gives(build, device, size, variant):
+    built = build("""
+        kernel f(x: f16[B, S, N], w: f32[B, S, S]) -> (y: f32[B, S, N]):
+            y[b, m, n] = sum(k: w[b, m, k] * x[b, k, n])
+    """)
+    inputs = made_up(built, "f", device, B=2, S=size, N=37)
+    assert kdsl.which(built.module.f, **inputs).config["variant"] == variant
+    assert variant in built.check("f", inputs)
