@@ -92,7 +92,7 @@ def add_rms_norm_split(
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
         kl.prefetch(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
@@ -139,7 +139,7 @@ def add_rms_norm_row(
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
         kl.prefetch(residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
@@ -228,7 +228,7 @@ def add_rms_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="add_rms_norm",
-    code="28d415163d3c",
+    code="00f4d99fae95",
     module=__name__,
     signature=runtime.Signature(
         types=(

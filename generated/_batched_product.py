@@ -122,10 +122,54 @@ def batched_product_product_merge(
     tl.store(y_ptrs, total.to(T), m_mask & n_mask)
 
 
+@triton.jit(do_not_specialize=["B", "M"])
+def batched_product_looped(
+    a_ptr, b_ptr, y_ptr,
+    a_stride_0, a_stride_1, a_stride_2, b_stride_0, b_stride_1, b_stride_2, y_stride_0, y_stride_1, y_stride_2,
+    B, m_tiles, M, n_tiles, N, K,
+    INT: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    OVERLAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    pid_i = pid // n_tiles // m_tiles
+    pid_m = pid // n_tiles % m_tiles
+    pid_n = pid % n_tiles
+    i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[:, None, None, None]
+    i_mask = i < B
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
+    m_mask = m < M
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
+    n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k_ahead * a_stride_2, i_mask & m_mask & k_ahead_mask)
+        kl.prefetch(b_ptr + kl.unfold(i, b_stride_0) + k_ahead * b_stride_1 + n * b_stride_2, i_mask & n_mask & k_ahead_mask)
+    kl.follow_previous_launch(OVERLAP)
+    total_acc = tl.zeros((BLOCK_I, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
+    for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask = (k < K) | EVEN_K
+
+        # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
+        a_ptrs = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k * a_stride_2
+        a = tl.load(a_ptrs, i_mask & m_mask & k_mask).to(tl.float32)
+        b_ptrs = b_ptr + kl.unfold(i, b_stride_0) + k * b_stride_1 + n * b_stride_2
+        b = tl.load(b_ptrs, i_mask & n_mask & k_mask).to(tl.float32)
+        total_acc += tl.where(k_mask, a * b, 0.0)
+    total = kl.sum(total_acc, 3)
+
+    # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
+    y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m * y_stride_1 + n * y_stride_2
+    tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
+
+
 KERNEL = runtime.Kernel(
     format=1,
     name="batched_product",
-    code="346512115c76",
+    code="babba56d10ac",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -144,7 +188,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="product",
-            preferred="True",
+            preferred="(True) and not (K <= 9 and (N <= 9 or M <= 9))",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
                 runtime.Knob("tile.n", (16, 32, 64, 128, 256), "max(fit(launch.width, min(max((32768 if gpu.shared_bytes > 160000 and gpu.tma and not launch.needs_work else 16384) // (launch.accumulators * tile.m), 32), (256 if tile.m > 64 else 128 if tile.m > 32 else 64), max(3 * launch.batches * cdiv(launch.height, tile.m) * launch.width // (2 * gpu.sms), 64 if launch.bytes == 1 or tile.m > 64 else 32))), 16)"),
@@ -252,6 +296,56 @@ KERNEL = runtime.Kernel(
                         "dtype(call.int)", "config.overlap",
                         "fit(launch.height, 4 if launch.height <= 64 else 16)",
                         "fit(launch.width, 128)", "split.k", "dtype(T)",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped",
+            applies="K <= 9 and (N <= 9 or M <= 9)",
+            preferred="True",
+            knobs=(
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(K, 1 if K <= 9 else min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1)), 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * B * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(B, min(2 * gpu.tile // (tile.m * tile.n * tile.k), B * cdiv(M, tile.m) * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+            ),
+            terms=(
+                ("launch.elements", "tile.i * tile.m * tile.n * tile.k"),
+                ("invariance.batch", "B + M"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "launch.elements <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.k <= next_power_of_2(K)",
+                "tile.n <= next_power_of_2(N)",
+                "tile.m <= next_power_of_2(M)",
+                "tile.i <= next_power_of_2(B)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M) * next_power_of_2(B))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    batched_product_looped,
+                    programs="tiles(B, tile.i) * tiles(M, tile.m) * tiles(N, tile.n)",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("a", "b", "y"),
+                    scalars=(),
+                    values=(
+                        "B", "tiles(M, tile.m)", "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)",
+                        "tile.i", "tile.m", "tile.n", "divides(tile.n, N)", "config.overlap",
+                        "divides(tile.k, K)", "tile.k", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

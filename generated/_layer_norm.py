@@ -136,9 +136,9 @@ def layer_norm_split(
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
@@ -182,9 +182,9 @@ def layer_norm_row(
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask)
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
@@ -272,7 +272,7 @@ def layer_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm",
-    code="a2e0e7c30c7f",
+    code="9b95d442cbe4",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -60,7 +60,7 @@ def layer_norm_backward_columns_partials(
         kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
         kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (m_part == 0))
     kl.follow_previous_launch(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -167,7 +167,7 @@ def layer_norm_backward_split_partials(
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
+            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -259,7 +259,7 @@ def layer_norm_backward_split_partials_3(
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
+            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -382,7 +382,7 @@ def layer_norm_backward_split(
     if OVERLAP == "prefetch":
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     partial_sum3_ptrs = partial_sum3_ptr + n_parts * partial_sum3_stride_0 + m * partial_sum3_stride_1
@@ -473,7 +473,7 @@ def layer_norm_backward_looped(
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
+            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -633,7 +633,7 @@ def layer_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm_backward",
-    code="c6da504d75c0",
+    code="d6259831b1f4",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -91,7 +91,7 @@ def rms_norm_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -129,7 +129,7 @@ def rms_norm_row(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -198,7 +198,7 @@ def rms_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm",
-    code="479b769d201d",
+    code="ac2607eac915",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -57,7 +57,7 @@ def rms_norm_backward_columns_partials(
         m_ahead_mask = m_ahead < M
         kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
         kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (m_part == 0))
     kl.follow_previous_launch(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
@@ -143,7 +143,7 @@ def rms_norm_backward_split_partials(
         n_ahead_mask = (n_ahead < N) | EVEN_N
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
+        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -251,7 +251,7 @@ def rms_norm_backward_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask)
+        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -323,7 +323,7 @@ def rms_norm_backward_looped(
         n_ahead_mask = (n_ahead < N) | EVEN_N
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
         kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask)
+        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.follow_previous_launch(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -431,7 +431,7 @@ def rms_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm_backward",
-    code="987954b26022",
+    code="9d2e9de702bd",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -49,6 +49,7 @@ class _FunctionWriter:
         self.values = Values(plan, launch, self.parameters, self.scopes)
         self._stores = Stores(launch, self.parameters, self.values)
         self._accumulators: list[Accumulators] = []
+        self._positions: dict[Index, Text] = {}  # this program's, in the grid
 
     def write(self, name: str, summary: str) -> Written:
         stage, parameters = self.launch.stage, self.parameters
@@ -78,7 +79,7 @@ class _FunctionWriter:
     def _bind_grid_index(self, index: Index, counted: bool) -> steps.GridAxis:
         count = self.parameters.value(f"{index.name}_tiles", _tile_count(index, self.launch)) if counted else ""
         is_tiled = index in self.launch.tiling.dimensions
-        position = start = Text(
+        position = start = self._positions[index] = Text(
             self.scopes.name(f"pid_{index.name}" if is_tiled or index.lo is not ZERO else index.name)
         )
         if is_tiled:
@@ -155,6 +156,8 @@ class _FunctionWriter:
     def _prefetch(self, loads: list[Load]) -> None:
         for load in loads:
             address, mask = self.values.memory.access(load.tensor, load.subscripts, load.reach, TRUE)
+            positions = (self._positions[index] for index in latency.rows_that_share(load, self.launch))
+            mask = both([*filter(None, [mask]), *(printing.apply("==", each, Text("0")) for each in positions)])
             step, present = steps.Prefetch(address.text, str(mask or True)), self.parameters.presence_of(load.tensor)
             self.scopes.current.add(step if present is None else steps.When(present, [step]))
 

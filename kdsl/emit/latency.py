@@ -1,7 +1,7 @@
 """What a block should start on first, so that it waits for memory and for barriers as few times as it can."""
 
 from kdsl.schedules.nest import Block
-from kdsl.schedules.plan import Stage
+from kdsl.schedules.plan import Launch, Stage, is_part
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
 
@@ -15,6 +15,13 @@ def early_loads(block: Block, stage: Stage) -> list[Load]:
 def direct_loads(block: Block, stage: Stage) -> list[Load]:
     """The loads of arguments whose addresses are known before anything is read."""
     return [load for load in early_loads(block, stage) if load.tensor.role != "scratch" and not _contains(load, Load)]
+
+
+def rows_that_share(load: Load, launch: Launch) -> list[Index]:
+    """The grid's rows, if all read this one vector. Only the first should prefetch it, or they queue for its lines."""
+    rows = {index for index in launch.stage.grid if index not in launch.tiling.contiguous and not is_part(index)}
+    is_shared = bool(load.reach) and rows.isdisjoint(load.reach)
+    return [index for index in launch.stage.grid if is_shared and index not in load.reach]
 
 
 def paired_sums(block: Block, stage: Stage) -> list[tuple[Reduce, Reduce]]:

@@ -1,5 +1,7 @@
 """Row kernels that the stock library lacks get the structure that an expert would give them."""
 
+import re
+
 import pytest
 import torch
 
@@ -89,3 +91,12 @@ def test_a_rows_statistic_does_not_force_its_layout_on_the_groups(build):
     config = configs.with_defaults(row, {"tile.m": 1, "warps": 8}, values)
     (step,) = plan_launches(trial.built.signature, trial.binding, row, config, values).steps
     assert resources(compile_request(step.request, nvidia_target(90))).registers < 64
+
+
+def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
+    built = build("""
+        kernel f(x: f32[M, N], w: f32[N], scale: f32[M]) -> (y: f32[M, N]):
+            y[m, n] = x[m, n] * w[n] * scale[m]
+    """)
+    prefetches = re.findall(r"kl\.prefetch\((\w+)_ptr(.*)", (built.folder / "_f.py").read_text(encoding="utf-8"))
+    assert {name: "pid_m == 0" in rest for name, rest in prefetches} == {"x": False, "w": True, "scale": False}
