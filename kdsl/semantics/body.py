@@ -48,6 +48,8 @@ def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) 
             hint = f"it is known only inside the block of line {lets[name.text].span.line}; move it out"
             raise error(f"let '{name.text}' is not known here", name.span, hint)
         bound_it = f"write {name.text} < N in a for or a reducer, or use it as a whole subscript"
+        if name.text == "pi":
+            bound_it = "there is no such constant: write let pi = 3.14159265"
         hint = suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 

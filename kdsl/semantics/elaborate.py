@@ -12,7 +12,7 @@ from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Reduce, Tensor
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
-from kdsl.semantics.lookup import FOREIGN_VALUES, Place
+from kdsl.semantics.lookup import FOREIGN_REDUCERS, FOREIGN_VALUES, Place
 from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
 from kdsl.semantics.prover import Prover
 from kdsl.syntax import tree
@@ -211,6 +211,7 @@ class Elaborator:
         kind = node.reducer.text
         if kind not in REDUCER_ARITY:
             hint = suggest(kind, REDUCER_ARITY, f"the reducers are {', '.join(REDUCER_ARITY)}")
+            hint = f"write {FOREIGN_REDUCERS[kind]}" if kind in FOREIGN_REDUCERS else hint
             raise error(f"unknown reducer '{kind}'", node.span, hint)
         _check_arity(node.reducer, REDUCER_ARITY[kind], node.args)
         indices, predicate, inside = self.domain(node.domain, place)

@@ -15,8 +15,11 @@ from kdsl.syntax import tree
 CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
 # Names from Python and PyTorch, with what to write in their place.
 FOREIGN_VALUES = {"True": "true", "False": "false", "None": "a ?? b to say what an absent argument counts as"}
+FOREIGN_REDUCERS = {"argmin": "argmax(k: -x)", "amax": "max(k: x)", "amin": "min(k: x)"}
 _FOREIGN_FUNCTIONS = {
     "ln": "log(x)",
+    "log1p": "log(1 + x)",
+    "expm1": "exp(x) - 1",
     "pow": "a ** b",
     "where": "a if condition else b",
     "round": "a cast, such as i32(x), which rounds to nearest even",

@@ -68,6 +68,8 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
     if operator in ("and", "or") and any(value.types != BOOL for value in values):
         decides, _ = (truth(value, span) for value, span in operands)
         return build.select(decides, *(values[::-1] if operator == "and" else values))  # an operand, as in Python
+    if operator == "^" and not values[0].is_integer and values[0].types != BOOL:
+        raise error("'^' is the exclusive or of integers", operands[0][1], "write a power with **")
     if operator in _INTEGER_ONLY:
         for value, span in operands:
             integer(value, span, f"an operand of '{operator}'")
