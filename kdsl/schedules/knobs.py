@@ -73,13 +73,16 @@ def with_merges(
     return tuple(map(_overlapped, launches, (*launches[1:], None))), knobs
 
 
-def untuned_launch(stage: Stage) -> Launch:
-    """A launch that serves a product's, and whose tiles follow from the sizes alone."""
-    launch = _Space().add_launch(*tile_stage(replace(stage, purpose="merge")))
-    width = _MERGE_WIDTH if stage.reducers else _MERGE_TILE
-    tiles = {index: tile.replace("config.merge", str(width)) for index, tile in launch.tiles.items()}
-    warps = launch.warps.replace("config.merge", str(width))
-    return replace(launch, stage=replace(launch.stage, purpose=stage.purpose), tiles=tiles, warps=warps)
+def untuned_launch(stage: Stage) -> tuple[Launch, dict[str, Formula]]:
+    """A launch that serves a product's, and whose tiles follow from the sizes alone. Its splits are terms."""
+    space, (tiled, tiling) = _Space(), tile_stage(replace(stage, purpose="merge"))
+    launch = space.add_launch(tiled, tiling)
+    width = str(_MERGE_TILE if _column_length(tiled, tiling) is None else _MERGE_WIDTH)
+    tiles = {index: tile.replace("config.merge", width) for index, tile in launch.tiles.items()}
+    warps = launch.warps.replace("config.merge", width)
+    space.add_splits(tiled, tiles)
+    splits = {name: space.counts[name].default for name in space.split_limits}
+    return replace(launch, stage=replace(tiled, purpose=stage.purpose), tiles=tiles, warps=warps), splits
 
 
 @dataclass
@@ -104,13 +107,13 @@ class _Space:
             self.counts.setdefault("merge", KnobRange("merge", _MERGE_WIDTHS, str(_MERGE_WIDTH)))
         if is_merge:
             return Launch(stage, tiling, tiles, f"fit(8, {largest(_footprints(tiling, tiles))} // 512)", frozenset())
-        self._add_splits(stage, tiles)
+        self.add_splits(stage, tiles)
         obeyed = {"cache"} | ({"stages"} if stage.has_loops else set())
         if not stage.reducers and len(tiling.contiguous.intersection(stage.grid)) > 1:
             obeyed.add("order")
         return Launch(stage, tiling, tiles, "config.warps", frozenset(obeyed))
 
-    def _add_splits(self, stage: Stage, tiles: dict[Index, Formula]) -> None:
+    def add_splits(self, stage: Stage, tiles: dict[Index, Formula]) -> None:
         programs = [_tile_count(index, stage, tiles) for index in _rows(stage)]
         # A program that holds whole rows leaves a large partial result, so there should be few of them.
         wanted = "2 * gpu.sms" if any(not is_part(index) for index in stage.held) else "4 * gpu.sms"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kdsl.schedules.rewriter import Equations
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Load, Reduce, loads_in, reducers_in
+from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, reduces
 from kdsl.semantics.kernel import expressions_of
 
 MOST_POINTS = 9
@@ -33,7 +33,7 @@ def _when_slight(reducer: Reduce) -> Expr:
 def _has_many_matrices(reducer: Reduce) -> bool:
     """A product of two plain matrices is so seldom slight that it is not worth a variant."""
     is_dense = all(index.is_rectangular for index in reducer.axes)
-    return is_dense and any(len(load.subscripts) > 2 for load in _summed(reducer))
+    return is_dense and not reduces(reducer.body) and any(len(load.subscripts) > 2 for load in _summed(reducer))
 
 
 def _summed(reducer: Reduce) -> list[Load]:

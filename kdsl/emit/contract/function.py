@@ -149,15 +149,17 @@ class Walk:
             self._rows = self._count_ragged_tiles()
         else:
             self._rows = context.count(f"{body.rows.name}_tiles", f"tiles({formula(body.rows.length)}, {rows})")
-        batches = [context.count("batches", times(operand(points(each)) for each in body.outer))] if body.outer else []
-        self.count = " * ".join(map(str, filter(None, (*batches, self._parts, self._rows, self._columns))))
+        batches = times(operand(points(each)) for each in body.outer)
+        self._batches = context.count("batches", batches) if body.outer else None
+        self.count = " * ".join(map(str, filter(None, (self._batches, self._parts, self._rows, self._columns))))
 
     def find_tile(self, group: Text) -> Tile:
         context, body = self._context, self._context.body
         names = ("matrix", f"{body.rows.name}_tile", f"{body.columns.name}_tile")
-        matrix, row, column = context.assign_several(
-            names, call("kp.place", self.number, self._rows, self._columns, group)
-        )
+        place = call("kp.place", self.number, self._rows, self._columns, group)
+        if body.has_whole_rows and self._batches is not None:
+            place = call("kp.place_whole_rows", self.number, self._rows, self._batches, self._parts or "1", group)
+        matrix, row, column = context.assign_several(names, place)
         part = Text("0")
         if self._parts is not None:
             part = context.assign("part", printing.apply("%", matrix, self._parts))

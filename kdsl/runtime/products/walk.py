@@ -23,6 +23,15 @@ def place(
 
 
 @triton.jit
+def place_whole_rows(
+    tile: tl.tensor, row_tiles: tl.tensor, batches: tl.tensor, PARTS: tl.constexpr, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `place`, where a matrix has one column of tiles. Matrices such as heads share rows, as columns would."""
+    part, row, batch = place(tile, row_tiles, batches, GROUP)
+    return batch * PARTS + part, row, tile * 0
+
+
+@triton.jit
 def tile_start(tile: tl.tensor, BLOCK: tl.constexpr, length: tl.tensor, BACKS_UP: tl.constexpr) -> tl.tensor:
     """With `BACKS_UP`, the last tile overlaps the one before rather than the end, past which TMA is slow."""
     return tl.maximum(tl.minimum(tile * BLOCK, length - BLOCK), 0) if BACKS_UP else tile * BLOCK

@@ -1,18 +1,21 @@
 """The contract schedule: sums of products whose indices are rows, columns and batches, on the tensor cores."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from kdsl.schedules.contract.groups import missed_products, with_products
 from kdsl.schedules.contract.hopper import hopper_variant
-from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, sums_whole_products, topmost
+from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, sums_whole_products
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
 from kdsl.schedules.contract.products import products_in, with_sum_inside
 from kdsl.schedules.contract.roles import main_product
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
+from kdsl.schedules.contract.statistics import Statistics, find_statistics, within_tiles, worth_keeping
 from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
-from kdsl.schedules.contract.tallies import tile_size
+from kdsl.schedules.contract.tallies import tile_size, topmost
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import BODY_OVERLAP, OVERLAP_IS_LEGAL, untuned_launch
@@ -26,6 +29,7 @@ from kdsl.semantics.kernel import expressions_of
 __all__ = ["FILLS_TILES", "contract_variants", "has_product_as_result", "sums_whole_products"]
 
 FILLS_TILES = "min(launch.height, launch.width) >= 32"
+_WORTH_KEEPING = 512  # terms; a shorter sum is quicker to work out again than to write and read
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
 
 
@@ -38,14 +42,38 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         if missed := missed_products(equations):
             raise Missed(missed[0], "a range or a subscript ties its rows to its columns")
         return []
-    jobs, scratch = plan_jobs(equations, rewriter)
+    found = find_statistics(equations)
+    once = [] if found is None else list(_without_repeats(equations, found, rewriter))
+    try:
+        return [*once, *_variants(*plan_jobs(equations, rewriter), rewriter)]
+    except Missed:
+        if not once:
+            raise
+        return [replace(each, preferred="True") for each in once]
+
+
+def _without_repeats(equations: Equations, found: Statistics, rewriter: Rewriter) -> Iterator[Variant]:
+    """Variants that work a product out once, though its results need a reducer over it."""
+    with suppress(Missed):
+        if (whole := within_tiles(equations, found, rewriter)) is not None:
+            variant = _variants(*plan_jobs(whole[0], rewriter, whole_rows=whole[1]), rewriter)[0]
+            yield replace(variant, name="whole_rows", summary="each tile has whole rows of the product to reduce")
+    with suppress(Missed):
+        variant = _variants(*plan_jobs(equations, rewriter, kept=worth_keeping(equations, found)), rewriter)[0]
+        summary = "the product is kept in scratch, and another launch reduces it"
+        yield replace(variant, name="kept", summary=summary, preferred=f"launch.length >= {_WORTH_KEEPING}")
+
+
+def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> list[Variant]:
     tuned = [job for job in jobs if job.roles][-1]
     launches: list[Launch] = []
     terms = CHOICES | scratch_facts([each.tensor for each in scratch])
     applies: list[Formula] = []
     for number, job in enumerate(jobs, 1):
         if job.roles is None:
-            launches.append(untuned_launch(job.stage))
+            launch, splits = untuned_launch(job.stage)
+            launches.append(launch)
+            terms = splits | terms
             continue
         prefix, suffix = ("launch", "") if job is tuned else (f"launch{number}", str(number))
         settings = _knob_settings(job) if job is tuned else untuned_settings(prefix)

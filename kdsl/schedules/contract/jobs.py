@@ -5,6 +5,7 @@ A value that a product needs whole, such as a row's statistic, is worked out onc
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from kdsl.schedules.contract.guards import guards_in
 from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.products import Product, products_in
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
-from kdsl.schedules.contract.tallies import Tally
+from kdsl.schedules.contract.tallies import Tally, topmost
 from kdsl.schedules.hazards import is_race_free
 from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
@@ -49,8 +50,16 @@ class Job:
     roles: Roles | None = None  # None for a launch of the general schedule
 
 
-def plan_jobs(equations: Equations, rewriter: Rewriter) -> tuple[list[Job], tuple[Scratch, ...]]:
-    planner = _Planner(rewriter, guards_in(equations))
+def plan_jobs(
+    equations: Equations,
+    rewriter: Rewriter,
+    kept: Iterable[tuple[Expr, Equation]] = (),
+    whole_rows: Roles | None = None,
+) -> tuple[list[Job], tuple[Scratch, ...]]:
+    """`kept` values of equations go through scratch. `whole_rows` are the roles of those that have a `Tally`."""
+    planner = _Planner(rewriter, guards_in(equations), whole_rows)
+    for node, user in kept:
+        planner.store(node, user)
     jobs = planner.jobs_for(equations)
     jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
     if not is_race_free(tuple(job.stage for job in jobs), rewriter.prover):
@@ -59,8 +68,8 @@ def plan_jobs(equations: Equations, rewriter: Rewriter) -> tuple[list[Job], tupl
 
 
 class _Planner:
-    def __init__(self, rewriter: Rewriter, guards: dict[Expr, tuple[Expr, ...]]) -> None:
-        self._guards = guards
+    def __init__(self, rewriter: Rewriter, guards: dict[Expr, tuple[Expr, ...]], whole_rows: Roles | None) -> None:
+        self._guards, self._whole_rows = guards, whole_rows
         self._rewriter = rewriter
         self.earlier: list[Job] = []
         self.stored: dict[Expr, Load] = {}
@@ -86,11 +95,13 @@ class _Planner:
         if products_in(*equation.indices):
             raise Missed(products_in(*equation.indices)[0], "a range depends on it")
         tops = topmost(*equation.expressions)
+        if roles is None and any(isinstance(node, Tally) for node in walk(*equation.expressions)):
+            roles = self._whole_rows
         if roles is None and not any(map(main_product, tops)):
             return self._tally(equation, next(each for each in tops if products_in(each)))
         fixed = roles or roles_of(equation, max(filter(main_product, tops), key=_breadth))
         early = _needed_early(equation, fixed)
-        return [(fixed, equation)] if early is None else self._lower(self._store(early, equation), roles)
+        return [(fixed, equation)] if early is None else self._lower(self._early(early, equation), roles)
 
     def _tally(self, equation: Equation, reducer: Reduce) -> list[tuple[Roles | None, Equation]]:
         """Takes a reducer over a product out of the equation."""
@@ -103,10 +114,10 @@ class _Planner:
         is_plain = all(each.is_rectangular for each in axes) and all(each.types in _SCRATCH_TYPES for each in parts)
         is_plain &= set(axes) == reducer.reach.union(reducer.indices) and reducer.reach.isdisjoint(reducer.indices)
         if not is_plain or not inside or not inside[0].axes.issuperset(axes):
-            return self._lower(self._store(total, equation))
+            return self._lower(self._early(total, equation))
         roles = tallies.narrowed_to(roles_of(replace(equation, indices=axes, subscripts=axes), inside[0]), reducer)
         if set(reducer.indices).isdisjoint(roles.rows + roles.columns):
-            return self._lower(self._store(total, equation))
+            return self._lower(self._early(total, equation))
         names = [self._rewriter.fresh_name(f"tile_{each.kind}_{len(self.scratch)}") for each in parts]
         scratch = [(name, _SCRATCH_TYPES[each.types]) for name, each in zip(names, parts, strict=True)]
         first, merged = tallies.in_tiles(reducer, roles, scratch, self._when(reducer), equation.span)
@@ -121,24 +132,27 @@ class _Planner:
     def _outermost(nodes: set[Expr]) -> set[Expr]:
         return nodes - {inner for node in nodes for inner in walk(*node.children)}
 
-    def _store(self, node: Expr, user: Equation) -> Equation:
+    def _early(self, node: Expr, user: Equation) -> Equation:
         """The equation, reading the node from scratch."""
         if node not in self.stored:
             _refuse_scores(node, user)
-            element = node.element if isinstance(node, Cast) else _SCRATCH_TYPES.get(node.types)
-            if element is None:
-                raise Missed(node, "it needs a value whose type depends on the call to be worked out first")
-            origin = self._rewriter.origins.get(node)
-            name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.scratch)}")
-            domain = tuple(index for index in _in_order(node, user) if index in node.reach)
-            places = _places_or_miss(node, domain)
-            self.scratch.append(Tensor(name, element, tuple(places.values()), "scratch", condition=self._when(node)))
-            value = node.value if isinstance(node, Cast) else node
-            equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
-            jobs = self.jobs_for((equation if products_in(node) else self._over_all_rows(equation),))
-            self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
-            self.stored[node] = equation.destination
+            self.store(node, user)
         return self._rewriter.apply((user,), lambda _: self.stored[node], only={node})[0]
+
+    def store(self, node: Expr, user: Equation) -> None:
+        element = node.element if isinstance(node, Cast) else _SCRATCH_TYPES.get(node.types)
+        if element is None:
+            raise Missed(node, "it needs a value whose type depends on the call to be worked out first")
+        origin = self._rewriter.origins.get(node)
+        name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.scratch)}")
+        domain = tuple(index for index in _in_order(node, user) if index in node.reach)
+        places = _places_or_miss(node, domain)
+        self.scratch.append(Tensor(name, element, tuple(places.values()), "scratch", condition=self._when(node)))
+        value = node.value if isinstance(node, Cast) else node
+        equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
+        jobs = self.jobs_for((equation if products_in(node) else self._over_all_rows(equation),))
+        self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
+        self.stored[node] = equation.destination
 
     def _over_all_rows(self, equation: Equation) -> Equation:
         """A launch of the general schedule that has no knobs needs a rectangular domain."""
@@ -151,19 +165,6 @@ class _Planner:
             )
             return map_equation(unbatched, partial(self._rewriter.substitute, changes=whole))
         return equation
-
-
-def topmost(*roots: Expr) -> list[Reduce]:
-    """The reducers that are reached without entering another, except one that stays within a tile."""
-    found, seen, pending = list[Reduce](), set[Expr](), list(roots[::-1])
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if isinstance(node, Reduce) and not isinstance(node, Tally):
-                found.append(node)
-            else:
-                pending += node.children[::-1]
-    return found
 
 
 def has_product_as_result(equations: Equations) -> bool:

@@ -56,7 +56,7 @@ def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
     if not body.partials:
         return [main]
     rows = f"fit({prefix}.height, 4 if {prefix}.height <= 64 else 16)"
-    columns = f"fit({prefix}.width, {_MERGE_COLUMNS})"
+    columns = settings.columns if body.has_whole_rows else f"fit({prefix}.width, {_MERGE_COLUMNS})"
     merge = Launch(
         replace(stage, purpose="merge", derived=body.partials),
         *_tiling(body, rows, columns),

@@ -11,13 +11,13 @@ from kdsl.schedules.contract.copies import load_copy, store_copy
 from kdsl.schedules.contract.exactness import Residue
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.schedules.contract.guards import guards_in
-from kdsl.schedules.contract.jobs import topmost
 from kdsl.schedules.contract.model import Axis, Blocks, Contraction, Copy, Dot, Factor, Settings, Sweep
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.products import Product
 from kdsl.schedules.contract.roles import Roles, blocks_of
 from kdsl.schedules.contract.stacking import stacked
 from kdsl.schedules.contract.tables import as_table
+from kdsl.schedules.contract.tallies import topmost
 from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.operands import type_name
 from kdsl.schedules.plan import Formula, Missed

@@ -170,12 +170,19 @@ class Contraction:
 
     @cached_property
     def tallies(self) -> tuple[Tally, ...]:
-        return tuple(node for node in walk(*expressions_of(self.equations)) if isinstance(node, Tally))
+        """Those that a later launch merges."""
+        return tuple(node for node in walk(*expressions_of(self.equations)) if isinstance(node, Tally) and node.tiles)
+
+    @cached_property
+    def has_whole_rows(self) -> bool:
+        """Whether a tile must have all the columns, since its results need a reducer along them."""
+        return any(isinstance(node, Tally) and not node.tiles for node in walk(*expressions_of(self.equations)))
 
     @property
     def has_pieces(self) -> bool:
         """Whether a tile's results may be worked out a few columns at a time."""
-        return not (self.has_blocks or self.starts or self.tallies or any(map(self.may_hide_nan, self.dots)))
+        reduces = self.tallies or self.has_whole_rows
+        return not (self.has_blocks or self.starts or reduces or any(map(self.may_hide_nan, self.dots)))
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""

@@ -15,7 +15,8 @@ from kdsl.schedules.contract.tails import HAS_TAIL, can_halve_rows, can_have_tai
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
-from kdsl.semantics.expr import Cast, Const, Expr, loads_in, walk
+from kdsl.semantics import build
+from kdsl.semantics.expr import TRUE, Cast, Const, Expr, conjuncts, loads_in, walk
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)
@@ -59,6 +60,10 @@ def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings
 
 def untuned_settings(prefix: str) -> Settings:
     return Settings(*(f"{prefix}.{field.name}" for field in fields(Settings)))
+
+
+def fits_a_tile(length: Expr) -> Expr:
+    return build.op("<=", length, Const(_TILES[-1]))
 
 
 def _is_unpacked_in_f32(node: Expr) -> bool:
@@ -139,8 +144,13 @@ class Space:
             warps += f" or {is_large}"
         if self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices:
             warps += f" or {held} >= 16384"
+        height = self._most_rows
+        if body.has_whole_rows:
+            width = str(_TILES[-1])
+            room_for_rows = f"(32768 if {_IS_ROOMY} else 16384) // ({p}.accumulators * next_power_of_2({p}.width))"
+            height = f"min({height}, {room_for_rows})"
         return {
-            "rows": f"max(fit({p}.height, {self._most_rows}), 16)",
+            "rows": f"max(fit({p}.height, {height}), 16)",
             "columns": f"max(fit({p}.width, {width}), 16)",
             "depth": f"max(fit({p}.length, {depth}), {self._least_depth})",
             "split": self._default_split if body.partials else "1",
@@ -231,9 +241,10 @@ class Space:
         )
 
     def applies(self) -> list[Formula]:
-        """A tile of packed words starts with a word."""
+        """A tile of packed words starts with a word, and whole rows fit in a tile."""
         steps = ((step, grain.run) for grain in self.body.grains if grain.whole for step in grain.steps)
-        return [f"{operand(step)} % {operand(run)} == 0" for step, run in steps]
+        fits = fits_a_tile(self.body.columns.length) if self.body.has_whole_rows else TRUE
+        return [*(f"{operand(step)} % {operand(run)} == 0" for step, run in steps), *map(formula, conjuncts(fits))]
 
     def legal(self) -> list[Formula]:
         s, p = self.body.settings, self.prefix
@@ -246,6 +257,7 @@ class Space:
             *(f"{s.columns} >= {operand(grain.run)}" for grain in words if grain.fine not in summed),
             f"gpu.tma or not {s.tma}",
             f"{s.columns} >= 16 * {s.pieces}",
+            *([f"{s.columns} >= {p}.width"] if self.body.has_whole_rows else []),
             *([f"not {HAS_TAIL} or ({s.split} == 1 and {s.columns} >= 64)"] if can_have_tail(self.body) else []),
             *([f"not {HAS_TAIL} or {s.rows} >= 32"] if can_halve_rows(self.body) else []),
         ]

@@ -31,7 +31,7 @@ class Again:
 
 
 def can_have_tail(body: Contraction) -> bool:
-    return not body.batch and not body.rows.is_ragged and not body.tallies
+    return not body.batch and not body.rows.is_ragged and not body.tallies and not body.has_whole_rows
 
 
 def can_halve_rows(body: Contraction) -> bool:

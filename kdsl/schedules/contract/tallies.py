@@ -16,9 +16,25 @@ from kdsl.semantics.kernel import Equation
 
 @dataclass(frozen=True, eq=False)
 class Tally(Reduce):
-    """Over the points of its indices that are in one tile. `tiles` has that tile's number along each."""
+    """Over the points of its indices that are in one tile. `tiles` has that tile's number along each.
+
+    With no `tiles`, one tile has all the points.
+    """
 
     tiles: tuple[Index, ...] = ()
+
+
+def topmost(*roots: Expr) -> list[Reduce]:
+    """The reducers that are reached without entering another, except one that stays within a tile."""
+    found, seen, pending = list[Reduce](), set[Expr](), list(roots[::-1])
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if isinstance(node, Reduce) and not isinstance(node, Tally):
+                found.append(node)
+            else:
+                pending += node.children[::-1]
+    return found
 
 
 def tile_size(number: Index) -> str:
