@@ -100,3 +100,15 @@ def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
     """)
     prefetches = re.findall(r"kl\.prefetch\((\w+)_ptr(.*)", (built.folder / "_f.py").read_text(encoding="utf-8"))
     assert {name: "pid_m == 0" in rest for name, rest in prefetches} == {"x": False, "w": True, "scale": False}
+
+
+@pytest.mark.parametrize(("width", "warps"), [(64, 4), (128, 1), (512, 1), (1024, 4)])
+def test_short_rows_beside_a_shared_vector_are_reduced_within_one_warp(build, width, warps):
+    built = build(f"""
+        kernel f(x: bf16[M, N], w: bf16[N]) -> (y: f32[M]):
+            y[m] = sum(n: x[m, n] * w[n])
+        workload f tall:
+            M = 65536
+            N = {width}
+    """)
+    assert default_launches(built, "f")[0]["warps"] == warps

@@ -38,7 +38,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             KnobRange(rows, TILES, f"fit({ROWS}, 128)"),
             KnobRange(columns, TILES, f"fit({COLUMNS}, {widest})"),
             KnobRange(depth, (32, 64, 128, 256), f"128 // {size}"),
-            KnobRange("warps", (2, 4, 8), f"8 if {rows} * {columns} > 16384 else 4"),
+            KnobRange("warps", (2, 4, 8), f"8 if {rows} * {columns} > {8192 if keeps_scores else 16384} else 4"),
             KnobRange(
                 "stages", (1, 2, 3, 4, 5), f"max(min(4, gpu.shared_bytes * 7 // 8 // ({step_bytes} * {size} // 2)), 1)"
             ),
