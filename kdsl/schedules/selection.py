@@ -86,8 +86,10 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
     results = tuple(Scratch(each.target) for each in peeled.stream)
     facts = scratch_facts([each.tensor for each in results], with_spans=True)
     later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
+    number = _MOST_PEELS - peels + 1
+    suffix = "" if number == 1 else f"_{number}"  # or two orders of the same streams would share a name
     return [
-        chained(first, rest, f"staged_{rest.name}" + f"_after_{first.name}" * bool(at), _MOST_PEELS - peels + 1)
+        chained(first, rest, f"staged_{rest.name}" + f"_after_{first.name}{suffix}" * bool(at), number)
         for at, first in enumerate(streams)
         for rest in later
     ]

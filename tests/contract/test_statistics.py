@@ -59,3 +59,54 @@ def test_a_ragged_launch_beside_the_product_has_its_split(build, device):
                 owner[p] = e
     """)
     assert "product" in built.check("f", made_up(built, "f", device, K=32))
+
+
+def after_a_product(build, lines, outputs=""):
+    inputs = "x: f16[M, K], w: f16[N, K], v: f16[N, J], u: f16[M, J], g: f32[J], norm: f32[N]?"
+    body = "\n    ".join(["let z = sum(k: x[m, k] * w[n, k])", *lines])
+    return build(f"kernel f({inputs}) -> (y: f32[M, N]{outputs}):\n    {body}\n")
+
+
+@pytest.mark.parametrize(
+    ("lines", "outputs", "width"),
+    [
+        (["t[n, m] = z", "y[m, n] = z - mean(n: z)"], ", t: f32[N, M]", 70),
+        (["y[m, n] = z - max(n: z)", "t[m] = logsumexp(n: z)"], ", t: f32[M]", 0),
+        (["y[m, n] = z - max(n: z) + max(j: g[j] * z)"], "", 5),
+        (["y[m, n] = z - max(n: z) + sum(j: tanh(g[j] * max(n: z)))"], "", 5),
+        (["y[m, n] = z + sum(j: f16(u[m, j] * max(n: z)) * v[n, j]) - max(n: z)"], "", 5),
+    ],
+)
+def test_other_uses_of_the_product_and_its_reducer(build, device, lines, outputs, width):
+    built = after_a_product(build, lines, outputs)
+    built.check("f", made_up(built, "f", device, M=9, N=width, K=16, J=3))
+
+
+def test_products_with_different_rows_do_not_share_a_tile(build):
+    built = build("""
+        kernel f(x: f16[M, K], w: f16[N, K], a: f16[B, K]) -> (y: f32[B, M, N]):
+            let z = sum(k: x[m, k] * w[n, k])
+            let u = sum(k: a[b, k] * w[n, k])
+            y[b, m, n] = z * u - max(n: u) - max(n: z)
+    """)
+    assert "whole_rows" not in built.check("f", made_up(built, "f", "cpu", M=9, N=5, K=16))
+
+
+@pytest.mark.parametrize("value", ["z - max(m, n: z)", "z - mean(m: z)", "(z - max(n: z)) * norm[n] ?? z"])
+def test_a_reducer_down_the_rows_or_that_is_not_used_leaves_the_plain_product(build, value):
+    built = after_a_product(build, [f"y[m, n] = {value}"])
+    inputs = made_up(built, "f", "cpu", K=512) | {"norm": None}
+    assert kdsl.which(built.module.f, **inputs).config["variant"] == "product"
+
+
+def test_variants_with_two_staged_streams_have_names_of_their_own(build):
+    built = build("""
+        kernel f(x: f16[P, K], w: f16[E, N, K], cu: i32[E + 1] splits P) -> (y: f32[P, N], t: f32[E, N]):
+            for e < E, p in cu[e]..cu[e + 1]:
+                let z = sum(k: x[p, k] * w[e, n, k])
+                y[p, n] = z - max(n: z)
+            for e < E:
+                t[e, n] = sum(p in cu[e]..cu[e + 1]: sum(k: x[p, k] * w[e, n, k]))
+    """)
+    names = [each.name for each in plan_kernel(built.program.kernel("f")).variants]
+    assert len(set(names)) == len(names) > 4

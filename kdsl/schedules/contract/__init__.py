@@ -16,20 +16,21 @@ from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untune
 from kdsl.schedules.contract.statistics import Statistics, find_statistics, within_tiles, worth_keeping
 from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
 from kdsl.schedules.contract.tallies import tile_size, topmost
-from kdsl.schedules.formulas import formula
+from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.invariance import FOLLOWS_SIZES
 from kdsl.schedules.knobs import BODY_OVERLAP, OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, Launch, Missed, Scratch, Variant
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.views import scratch_facts
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, Reduce, walk
+from kdsl.semantics.expr import FALSE, TRUE, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
 
 __all__ = ["FILLS_TILES", "contract_variants", "has_product_as_result", "sums_whole_products"]
 
 FILLS_TILES = "min(launch.height, launch.width) >= 32"
-_WORTH_KEEPING = 512  # terms; a shorter sum is quicker to work out again than to write and read
+_IS_WIDE_ENOUGH = "(launch.width >= 16 or launch.batches == 1)"  # or else several matrices had better share a tile
+_IS_WORTH_KEEPING = "launch.length >= 512"  # a shorter sum is quicker to work out again than to write and read
 _MOST_SEGMENTS = 16384  # a program holds a count of tiles for each
 
 
@@ -54,14 +55,16 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
 
 def _without_repeats(equations: Equations, found: Statistics, rewriter: Rewriter) -> Iterator[Variant]:
     """Variants that work a product out once, though its results need a reducer over it."""
+    when = "" if found.needed is TRUE else f"{operand(found.needed)} and "
     with suppress(Missed):
         if (whole := within_tiles(equations, found, rewriter)) is not None:
             variant = _variants(*plan_jobs(whole[0], rewriter, whole_rows=whole[1]), rewriter)[0]
-            yield replace(variant, name="whole_rows", summary="each tile has whole rows of the product to reduce")
+            summary = "each tile has whole rows of the product, and reduces them"
+            yield replace(variant, name="whole_rows", summary=summary, preferred=when + _IS_WIDE_ENOUGH)
     with suppress(Missed):
         variant = _variants(*plan_jobs(equations, rewriter, kept=worth_keeping(equations, found)), rewriter)[0]
         summary = "the product is kept in scratch, and another launch reduces it"
-        yield replace(variant, name="kept", summary=summary, preferred=f"launch.length >= {_WORTH_KEEPING}")
+        yield replace(variant, name="kept", summary=summary, preferred=when + _IS_WORTH_KEEPING)
 
 
 def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter) -> list[Variant]:

@@ -208,10 +208,11 @@ def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | 
         second = replace(second, rows=second.columns, columns=second.rows)
     if {*first.batch, *first.rows, *first.columns} != {*second.batch, *second.rows, *second.columns}:
         return None
-    reduced = {index for node in walk(*expressions_of(equations)) if isinstance(node, Tally) for index in node.indices}
+    found = [node for node in walk(*expressions_of(equations)) if isinstance(node, Tally)]
     for roles in (first, second):
-        is_alone = all((index,) in (roles.rows, roles.columns) for index in reduced)
-        if reduced and is_alone and all(_needed_early(each, roles) is None for each in equations):
+        is_alone = all((index,) in (roles.rows, roles.columns) for each in found for index in each.indices)
+        keeps_whole_rows = all(each.tiles or each.indices == roles.columns for each in found)
+        if found and is_alone and keeps_whole_rows and all(_needed_early(each, roles) is None for each in equations):
             return roles
     return None
 

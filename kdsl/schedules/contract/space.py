@@ -16,7 +16,7 @@ from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, Cast, Const, Expr, conjuncts, loads_in, walk
+from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, conjuncts, loads_in, walk
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)
@@ -63,7 +63,8 @@ def untuned_settings(prefix: str) -> Settings:
 
 
 def fits_a_tile(length: Expr) -> Expr:
-    return build.op("<=", length, Const(_TILES[-1]))
+    """With no columns there would be no tiles, and so no reducer's result."""
+    return build.all_of((build.op(">", length, ZERO), build.op("<=", length, Const(_TILES[-1]))))
 
 
 def _is_unpacked_in_f32(node: Expr) -> bool:

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kdsl.schedules import reducers
+from kdsl.schedules.contract.guards import guards_in
 from kdsl.schedules.contract.products import Product
 from kdsl.schedules.contract.roles import Roles, main_product, roles_of
 from kdsl.schedules.contract.space import fits_a_tile
 from kdsl.schedules.contract.tallies import Tally, narrowed_to, topmost
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Reduce, reducers_in, walk
+from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Index, Reduce, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 
 
@@ -24,18 +25,32 @@ class Statistics:
     user: Equation  # which has both
     totals: tuple[Reduce, ...]  # the products
     reducers: tuple[Reduce, ...]  # over those, in any equation
+    roles: Roles
+    needed: Expr  # under other options, no result uses a reducer
 
 
 def find_statistics(equations: Equations) -> Statistics | None:
+    """Only those along the columns, which leave the rows to be shared among programs."""
+    everywhere = reducers_in(*expressions_of(equations))
     for equation in equations:
         tops = topmost(*equation.expressions)
         totals = tuple(each for each in tops if main_product(each) and set(tops).isdisjoint(walk(*each.children)))
-        over = tuple(each for each in reducers_in(*expressions_of(equations)) if _runs_over(each, totals))
-        axes = frozenset().union(*(each.axes for each in totals))
-        is_plain = all(each.axes <= axes and not isinstance(each, Product) for each in over)  # and no second product
-        if is_plain and not set(over).isdisjoint(tops):
-            return Statistics(equation, totals, over)
+        over = tuple(each for each in everywhere if _runs_over(each, totals))
+        others = set(everywhere) - {*over, *totals}
+        if set(over).isdisjoint(tops) or not set(totals).isdisjoint(walk(*others)):
+            continue
+        roles = roles_of(equation, totals[0])
+        products = filter(None, map(main_product, totals))
+        if all(map(roles.sides, products)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
+            guards = guards_in(equations)
+            needed = build.any_of(build.all_of(guard for guard in guards[each] if guard.is_static) for each in over)
+            return Statistics(equation, totals, over, roles, needed)
     return None
+
+
+def _is_along_columns(reducer: Reduce, shared: tuple[Index, ...], roles: Roles) -> bool:
+    is_second_product = isinstance(reducer, Product) or not reducer.axes <= {*roles.batch, *roles.rows, *roles.columns}
+    return reducer.indices == shared and set(shared) <= set(roles.columns) and not is_second_product
 
 
 def _runs_over(reducer: Reduce, totals: tuple[Reduce, ...]) -> bool:
@@ -44,13 +59,10 @@ def _runs_over(reducer: Reduce, totals: tuple[Reduce, ...]) -> bool:
 
 def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) -> tuple[Equations, Roles] | None:
     """For tiles that are as wide as the one index that the reducers run along."""
-    first = found.reducers[0]
-    roles = narrowed_to(roles_of(found.user, found.totals[0]), first)
+    roles = narrowed_to(found.roles, found.reducers[0])
     users = (each for each in equations if not set(found.reducers).isdisjoint(walk(*each.expressions)))
     has_other_rows = any(set(each.indices) - set(roles.columns) != {*roles.batch, *roles.rows} for each in users)
-    if has_other_rows or fits_a_tile(build.length(roles.columns[0])) is FALSE:
-        return None
-    if any(each.indices != roles.columns for each in found.reducers):
+    if has_other_rows or len(found.reducers[0].indices) > 1 or fits_a_tile(build.length(roles.columns[0])) is FALSE:
         return None
     equations = rewriter.apply(equations, lambda node: reducers.to_two_passes(node, _is_looped), set(found.reducers))
     over = {each for each in reducers_in(*expressions_of(equations)) if _runs_over(each, found.totals)}
