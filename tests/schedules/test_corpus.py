@@ -47,7 +47,8 @@ def test_row_kernel(build, device, name):
 )
 @pytest.mark.sampled(6)
 def test_it_compiles(build, file, name):
-    assert compile_first_case(build(text_of(file)), name)
+    launches_nothing = name == "range_of_negative_length"
+    assert bool(compile_first_case(build(text_of(file)), name)) != launches_nothing
 
 
 @pytest.mark.parametrize("size", [0, 1])

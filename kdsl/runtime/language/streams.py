@@ -106,7 +106,8 @@ def any_row(seen: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def any_nan(tile: tl.tensor) -> tl.tensor:
-    return greatest((tile != tile).to(tl.int32)) != 0
+    """In one reduction, since Triton 3.6 fails to compile two in turn for sm100."""
+    return tl.max((tile != tile).to(tl.int32)) != 0
 
 
 @triton.jit
