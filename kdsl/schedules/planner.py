@@ -7,6 +7,7 @@ from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
+from kdsl.schedules.loaded_bounds import guard_loaded_bounds
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Missed, Plan, Variant
@@ -23,7 +24,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
     equations, totals = writes.lower_accumulation(kernel.equations, rewriter)
     equations = simplify.guard_zero_divisors(equations, rewriter)
-    equations = simplify.guard_loaded_bounds(equations, rewriter)
+    equations = guard_loaded_bounds(equations, rewriter)
     equations = writes.store_zeros_inline(equations, rewriter)
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)
     equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))

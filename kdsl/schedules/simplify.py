@@ -1,7 +1,5 @@
 """Rewrites of values that every variant starts from."""
 
-from dataclasses import replace
-
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
@@ -20,7 +18,7 @@ from kdsl.semantics.expr import (
     conjuncts,
     walk,
 )
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.kernel import expressions_of
 
 _NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
 _EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
@@ -83,61 +81,6 @@ def guard_zero_divisors(equations: Equations, rewriter: Rewriter) -> Equations:
     return rewriter.apply(equations, guard)
 
 
-def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
-    """Repeats the conditions around a reducer in its predicate, if its bounds are loaded.
-
-    Both sides of a condition are computed. Where it fails, a loaded bound may be any number, and so loop for ever.
-    """
-    nodes = list(walk(*expressions_of(equations)))
-    risky: set[Expr] = set()
-    for node in nodes:
-        loaded = isinstance(node, Reduce) and any(isinstance(part, Load) for part in walk(*node.indices))
-        if loaded or (not isinstance(node, Index) and not risky.isdisjoint(node.children)):
-            risky.add(node)
-    done: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
-
-    def visit(node: Expr, guards: tuple[Expr, ...]) -> Expr:
-        if node not in risky:
-            return node
-        if isinstance(node, Reduce):
-            guards = tuple(each for each in guards if each.reach.isdisjoint(node.indices))
-        if (node, guards) not in done:
-            conditions: dict[Expr, tuple[Expr, ...]] = {}
-            for child, needed in guarded_children(node):
-                conditions[child] = () if child in conditions else tuple(c for c in needed if c not in risky)
-            new = node.map_children(lambda child: visit(child, guards + conditions.get(child, ())))
-            if isinstance(new, Reduce) and not all(index.is_rectangular for index in new.indices):
-                own = (each for each in guards if each.reach <= node.reach and not each.is_static)
-                new = replace(new, predicate=build.all_of((*own, *conjuncts(new.predicate))))
-                if any(not each.reach <= node.reach for each in guards):  # those cannot be repeated in it
-                    new = _within_its_tensors(new, rewriter)
-            rewriter.moved(node, new)
-            done[node, guards] = new
-        return done[node, guards]
-
-    def guard(equation: Equation) -> Equation:
-        inside = conjuncts(equation.predicate)
-        subscripts = tuple(visit(each, inside) for each in equation.subscripts)
-        value, predicate = visit(equation.value, inside), visit(equation.predicate, ())
-        return replace(equation, subscripts=subscripts, value=value, predicate=predicate)
-
-    return tuple(map(guard, equations))
-
-
-def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
-    """Ends a loaded range with a dimension that it runs along, which changes no result that is used."""
-    for place in range(len(node.indices)):
-        index = node.indices[place]
-        load = _load_along(node.body, index)
-        if load is not None and any(isinstance(part, Load) for part in walk(index)):
-            size = load.tensor.shape[load.subscripts.index(index)]
-            lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
-            changes = {index: replace(index, lo=lo, hi=build.op("minimum", index.hi, size))}
-            parts = [rewriter.substitute(part, changes) for part in node.children]
-            node = Reduce(node.kind, as_indices(*parts[: len(node.indices)]), *parts[len(node.indices) :])
-    return node
-
-
 def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
     """`sum(n < lens[m]: x[m, n])` as `sum(n < N if n < lens[m]: x[m, n])`, whose range can be held in a tile."""
     if not isinstance(node, Reduce) or len(node.indices) > 1 or node.indices[0].is_rectangular:
@@ -145,7 +88,7 @@ def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
     (index,) = node.indices
     if any(index in condition.reach for condition in conjuncts(node.predicate)):
         return node  # it may be the predicate that keeps the subscript in range
-    load = _load_along(node.body, index)
+    load = load_along(node.body, index)
     if load is None or not index.lo.axes <= load.axes:
         return node  # a segment or a window is a small part of a dimension that others share
     whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)])
@@ -160,7 +103,7 @@ def inside_range(whole: Index, index: Index) -> list[Expr]:
     return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
 
 
-def _load_along(body: Expr, index: Index) -> Load | None:
+def load_along(body: Expr, index: Index) -> Load | None:
     """A load that every point of the body makes, with this index as a whole subscript."""
     pending, seen = [body], {body}
     while pending:
