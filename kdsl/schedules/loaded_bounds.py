@@ -15,6 +15,7 @@ from kdsl.semantics.expr import (
     conjuncts,
     loads_in,
     reducers_in,
+    reduces,
     rewrite,
     walk,
 )
@@ -86,8 +87,8 @@ def _with_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
     tests: dict[Expr, Expr] = {}
     for reducer in risky:
         alike = [each for each in risky if each.indices == reducer.indices]  # which must keep one domain
-        ahead = (i for i in around[reducer] if all(i in around[each] and i not in each.reach for each in alike))
-        partial = (each for each in ahead if each.is_rectangular and not (each.lo is ZERO and each.hi in sizes))
+        ahead = (i for i in around[reducer] if all(i in around[each] and _can_test(each, i) for each in alike))
+        partial = (each for each in ahead if not (each.lo is ZERO and each.hi in sizes))
         tests[reducer] = build.all_of(build.op("<", each.lo, each.hi) for each in partial)
 
     def guard(old: Expr, new: Expr) -> Expr:
@@ -98,6 +99,12 @@ def _with_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
 
     done: dict[Expr, Expr] = {}
     return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
+
+
+def _can_test(reducer: Reduce, index: Index) -> bool:
+    """Whether it is ahead of the index's range but not of its bounds, which are not simply its own."""
+    is_own = any((each.lo, each.hi) == (index.lo, index.hi) for each in reducer.indices)
+    return index.reach - reducer.reach == {index} and not is_own and not reduces(index)
 
 
 def _ranges_around(equations: Equations) -> dict[Expr, tuple[Index, ...]]:

@@ -26,13 +26,13 @@ def test_a_bound_that_no_element_reads_does_not_set_a_loop_going_for_ever(build,
 
 def test_nor_does_one_that_is_read_only_inside_an_empty_range(build, device):
     built = build("""
-        kernel f(x: f32[M, N], ends: i64[M]) -> (y: f32[M, N], z: f32[M]):
+        kernel f(x: f32[M, N], ends: i64[M], lens: i32[M]) -> (y: f32[M, N], z: f32[M]):
             for m < M, n in 5..N:
                 y[m, n] = sum(k < ends[m]: x[m, k])
-            z[m] = sum(j in 5..N: max(k in 1..ends[m]: x[m, k]))
+            z[m] = sum(j < lens[m]: max(k in 1..ends[m]: x[m, k]))
     """)
     inputs = {"x": torch.ones(2, 5, device=device), "ends": torch.full((2,), 2**40, device=device)}
-    for results in built.results("f", inputs):
+    for results in built.results("f", inputs | {"lens": torch.zeros(2, dtype=torch.int32, device=device)}):
         assert not results["y"].any() and not results["z"].any()
 
 
