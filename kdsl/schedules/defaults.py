@@ -36,21 +36,23 @@ def tile_room(index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, For
         work = times(f"({extent(each)})" for each in dict.fromkeys((*stage.grid, *tiling.footprints[0])))
         budget = f"min({_USUAL_TILE}, max({_SMALL_TILE}, {work} // (2 * gpu.sms)))"
     beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
-    taken = {each: _whole_if_short(each, stage) for each in _reusing(stage)} | tiles
+    reserved = {each: _whole_if_short(each, stage) for each in _reusing(stage)}
+    taken = reserved | tiles
     used = largest(times(taken.get(other, "1") for other in others) for others in beside)
     room = budget if used == "1" else f"{budget} // ({used})"
     if stage.purpose == "merge":
         return f"min({room}, config.merge)" if index in tiling.contiguous else room
-    if index not in stage.grid and _reusing(stage):  # each thread adds up a short product alone
-        return f"1 if {likely_extent(index, stage)} <= {MOST_POINTS} else {_share(room, index, stage, tiling, tiles)}"
-    return _share(room, index, stage, tiling, tiles)
+    if any(other in tiling.contiguous and other not in tiles for others in beside for other in others):
+        share = f"min({room}, {_TRANSPOSE_EDGE})"
+    else:
+        share = _share(room, index, stage, tiling, tiles)
+    if index not in stage.grid and reserved:  # each thread adds up a short product alone
+        return f"1 if {likely_extent(index, stage)} <= {MOST_POINTS} else {share}"
+    return share
 
 
 def _share(room: Formula, index: Index, stage: Stage, tiling: Tiling, tiles: dict[Index, Formula]) -> Formula:
     """How much of the room the index should take, given where it lies in memory."""
-    beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
-    if any(other in tiling.contiguous and other not in tiles for others in beside for other in others):
-        return f"min({room}, {_TRANSPOSE_EDGE})"
     if stage.has_loops and index in stage.grid and index not in tiling.contiguous:
         others = (tile_count(each, stage, tiles) for each in grid_rows(stage) if each is not index)
         return f"min({room}, {times([f'({extent(index)})', *others])} // (2 * gpu.sms))"

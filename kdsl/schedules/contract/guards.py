@@ -1,6 +1,7 @@
 """The conditions under which a value is used."""
 
 from kdsl.schedules.rewriter import Equations
+from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import Expr, conjuncts, walk
 from kdsl.semantics.kernel import expressions_of
@@ -22,3 +23,8 @@ def guards_in(equations: Equations) -> dict[Expr, tuple[Expr, ...]]:
         for child, conditions in guarded_children(node):
             note(child, guards.get(node, ()) + conditions)
     return guards
+
+
+def static_part(guards: tuple[Expr, ...]) -> Expr:
+    """What the host can test of them."""
+    return build.all_of(each for each in guards if each.is_static)

@@ -11,7 +11,7 @@ from functools import partial
 
 from kdsl.schedules import reducers
 from kdsl.schedules.contract import tallies
-from kdsl.schedules.contract.guards import guards_in
+from kdsl.schedules.contract.guards import guards_in, static_part
 from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.products import Product, products_in
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
@@ -21,7 +21,6 @@ from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
 from kdsl.schedules.segments import over_all_rows, scratch_places, segments_of
 from kdsl.schedules.stages import group_into_stages, holding
-from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
     F32,
@@ -126,7 +125,7 @@ class _Planner:
         return [*(pair for each in first for pair in self._lower(each, roles)), *self._lower(rest)]
 
     def _when(self, node: Expr) -> Expr:
-        return build.all_of(each for each in self._guards.get(node, ()) if each.is_static)
+        return static_part(self._guards.get(node, ()))
 
     @staticmethod
     def _outermost(nodes: set[Expr]) -> set[Expr]:
@@ -155,7 +154,7 @@ class _Planner:
         self.stored[node] = equation.destination
 
     def _over_all_rows(self, equation: Equation) -> Equation:
-        """A launch of the general schedule that has no knobs needs a rectangular domain."""
+        """On a rectangular domain, a launch of the general schedule has a program for each tile of rows."""
         for segments in filter(None, map(segments_of, equation.indices)):
             if segments.batch in equation.value.axes:
                 return over_all_rows(equation, segments, self._rewriter)

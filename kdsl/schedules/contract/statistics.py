@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from kdsl.schedules import reducers
-from kdsl.schedules.contract.guards import guards_in
+from kdsl.schedules.contract.guards import guards_in, static_part
 from kdsl.schedules.contract.products import Product
 from kdsl.schedules.contract.roles import Roles, main_product, roles_of
 from kdsl.schedules.contract.space import fits_a_tile
@@ -43,7 +44,7 @@ def find_statistics(equations: Equations) -> Statistics | None:
         products = filter(None, map(main_product, totals))
         if all(map(roles.sides, products)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
             guards = guards_in(equations)
-            needed = build.any_of(build.all_of(guard for guard in guards[each] if guard.is_static) for each in over)
+            needed = build.any_of(static_part(guards[each]) for each in over)
             return Statistics(equation, totals, over, roles, needed)
     return None
 
@@ -64,13 +65,9 @@ def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) ->
     has_other_rows = any(set(each.indices) - set(roles.columns) != {*roles.batch, *roles.rows} for each in users)
     if has_other_rows or len(found.reducers[0].indices) > 1 or fits_a_tile(build.length(roles.columns[0])) is FALSE:
         return None
-    equations = rewriter.apply(equations, lambda node: reducers.to_two_passes(node, _is_looped), set(found.reducers))
+    equations = rewriter.apply(equations, partial(reducers.to_two_passes, is_looped=lambda _: False), {*found.reducers})
     over = {each for each in reducers_in(*expressions_of(equations)) if _runs_over(each, found.totals)}
     return rewriter.apply(equations, _in_one_tile, only=set(over)), roles
-
-
-def _is_looped(_reducer: Reduce) -> bool:
-    return False
 
 
 def _in_one_tile(node: Expr) -> Tally:
