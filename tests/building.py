@@ -2,13 +2,14 @@
 
 import functools
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import triton
 
 from kdsl.emit import render_package, write_package
-from kdsl.runtime import configs
+from kdsl.runtime import configs, tables
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.kernel import Kernel
@@ -69,6 +70,12 @@ def build_text(text, folder):
 def stock():
     """The committed package."""
     return Built(load_files(sorted((ROOT / "specs").glob("*.kspec"))), ROOT / "generated")
+
+
+def table_entry(built, binding, config=None, **changes):
+    """As tuning this call would leave it. With no `config`, the winner is what the call gets now."""
+    winner = dict(config or built.choose(binding).config)
+    return replace(tables.Entry(built.shape(binding), winner, 1.0, built.code, triton.__version__), **changes)
 
 
 def on(device, inputs):

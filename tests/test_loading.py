@@ -3,12 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import triton
 
 import kdsl
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import tables
 from kdsl.runtime.kernel import kernel_of
+from tests.building import table_entry
 
 
 @pytest.fixture
@@ -31,8 +31,7 @@ def test_an_edit_to_a_used_file_gives_a_new_module(spec):
 def test_tuning_outlasts_edits_but_stays_with_its_paths(spec):
     built, x = kernel_of(kdsl.load(spec).k), torch.ones(8)
     binding = built.bind(built.arrange({"x": x}))
-    entry = tables.Entry(built.shape(binding), dict(built.choose(binding).config), 1.0, built.code, triton.__version__)
-    tables.add_entry(built.folder, binding.gpu, "k", entry)
+    tables.add_entry(built.folder, binding.gpu, "k", table_entry(built, binding))
     spec.write_text(spec.read_text() + "# a note\n")
     assert kdsl.which(kdsl.load(spec).k, x).reason == "tuned on interpreter for N=8"
     spec.with_name("defs.kspec").write_text("def grow(x) = x * 3\n")

@@ -10,4 +10,4 @@ def run(paths: list[Path], names: list[str] | None, output: Path, standalone: bo
     package = render_package(*specs.load(paths, names), standalone=standalone, may_fork=True)
     write_package(package, output, may_drop_runtime=True)
     specs.report(package.warnings)
-    print(f"built {len(package.codes)} kernel{'s' * (len(package.codes) != 1)} in {output}")
+    print(f"built {len(package.kernels)} kernel{'s' * (len(package.kernels) != 1)} in {output}")

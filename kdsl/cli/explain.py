@@ -31,7 +31,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
     tuned, planner = list(_read_tables(output)), functools.cache(plan_kernel)
     plans = list(map(planner, kernels))
     package = render_package(program, kernels, planner=planner)
-    codes = package.codes
+    codes = {name: entry["code"] for name, entry in package.kernels.items()}
     if as_json:
         print_json(kernels=[_record(plan, codes[plan.kernel.name], tuned) for plan in plans])
         return

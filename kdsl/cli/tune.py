@@ -1,13 +1,12 @@
 """`kdsl tune`."""
 
-import json
 from pathlib import Path
 
 from kdsl.cli import specs
 from kdsl.cli.progress import tune_with_progress
 from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import SpecError, error
-from kdsl.emit import MANIFEST, Package, read_manifest, render_package, write_package
+from kdsl.emit import Package, read_manifest, render_package, write_package
 from kdsl.emit.folder import Manifest, refuse_standalone
 from kdsl.semantics import Kernel, Program, load_files
 from kdsl.tuning.driver import Settings
@@ -50,7 +49,7 @@ def _is_current(kernel: Kernel, package: Package, manifest: Manifest, output: Pa
     """Its module has the knobs, and its specs have the workloads that a cluster's nodes read."""
     if (entry := manifest.kernels.get(kernel.name)) is None:
         return False
-    module = json.loads(package.files[MANIFEST])["kernels"][kernel.name]["module"]
+    module = package.kernels[kernel.name]["module"]
     try:
         held = (output / f"{entry['module']}.py").read_bytes()
         copied = load_files([output / entry["spec"]])

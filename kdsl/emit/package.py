@@ -23,7 +23,7 @@ _PACKAGE_NAMES = ("__init__", "__main__", "__all__", "__path__", "__name__", "__
 @dataclass(frozen=True)
 class Package:
     files: dict[str, str]  # text by relative path, the manifest last
-    codes: dict[str, str]  # a digest of each kernel's Triton
+    kernels: dict[str, dict[str, str]]  # as in the manifest: each one's module, spec, and a digest of its Triton
     warnings: tuple[Diagnostic, ...]
 
 
@@ -61,7 +61,7 @@ def render_package(
     files = with_own_runtime(files) if standalone else files
     manifest = {"format": PACKAGE_FORMAT, "kernels": entries, "files": list(files)}
     files[MANIFEST] = json.dumps(manifest, indent=2) + "\n"
-    return Package(files, {name: entry["code"] for name, entry in entries.items()}, tuple(warnings))
+    return Package(files, entries, tuple(warnings))
 
 
 def _check_exportable(kernel: Kernel) -> None:

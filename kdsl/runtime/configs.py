@@ -36,8 +36,12 @@ def applies(variant: Variant, values: Values) -> bool:
     return _all_hold((variant.applies,), _Known(variant, values))
 
 
+def offers(knob: Knob, value: object) -> bool:
+    return type(value) is type(knob.values[0]) and value in knob.values
+
+
 def is_legal(variant: Variant, config: Config, values: Values) -> bool:
-    if not applies(variant, values) or any(not _offers(knob, config.get(knob.name)) for knob in variant.knobs):
+    if not applies(variant, values) or any(not offers(knob, config.get(knob.name)) for knob in variant.knobs):
         return False
     return _all_hold(variant.legal, with_knobs(variant, config, values))
 
@@ -138,10 +142,6 @@ def _outwards(variant: Variant, start: Config) -> Iterator[Config]:
             if tuple(each.values()) not in seen:
                 seen.add(tuple(each.values()))
                 queue.append(each)
-
-
-def _offers(knob: Knob, value: object) -> bool:
-    return type(value) is type(knob.values[0]) and value in knob.values
 
 
 def _nearest(knob: Knob, wanted: Any) -> Value:

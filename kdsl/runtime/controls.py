@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kdsl.runtime import autocast, formula, tables
+from kdsl.runtime import autocast, configs, formula, tables
 from kdsl.runtime.binding import Binding, element_type, exists
 from kdsl.runtime.choice import Choice
 from kdsl.runtime.description import Value
@@ -40,13 +40,13 @@ def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> Non
             raise ValueError(
                 f"{kernel.name}: a configuration is a dict that needs a 'variant', one of {', '.join(variants)}"
             )
-        knobs = {knob.name: knob.values for knob in variants[str(config["variant"])].knobs}
-        knobs |= {knob.name: knob.values for each in TARGETS.values() for knob in each.knobs if knob.name in config}
+        knobs = {knob.name: knob for knob in variants[str(config["variant"])].knobs}
+        knobs |= {knob.name: knob for each in TARGETS.values() for knob in each.knobs if knob.name in config}
         for name, value in config.items():
             if name != "variant" and name not in knobs:
                 raise ValueError(f"{kernel.name}: that variant has no knob '{name}', only {', '.join(knobs)}")
-            if name != "variant" and value not in knobs[name]:
-                raise ValueError(f"{kernel.name}: '{name}' must be one of {knobs[name]}, got {value!r}")
+            if name != "variant" and not configs.offers(knobs[name], value):
+                raise ValueError(f"{kernel.name}: '{name}' must be one of {knobs[name].values}, got {value!r}")
     kernel.pin(None if config is None else dict(config))
 
 

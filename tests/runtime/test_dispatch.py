@@ -19,7 +19,7 @@ from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.packages import built_kernel
-from tests.building import H100, ROOT, build_text, failing, stock
+from tests.building import H100, ROOT, build_text, failing, stock, table_entry
 
 SPEC = """
 kernel centre<T: float>(x: T[M, N]) -> (y: T[M, N]):
@@ -39,7 +39,7 @@ def choice(package, x):
 
 def tune(package, x, config, code=None, **gpu):
     trial = package.trial("centre", {"x": x})
-    entry = tables.Entry(trial.built.shape(trial.binding), config, 1.0, code or trial.built.code, triton.__version__)
+    entry = table_entry(trial.built, trial.binding, config, code=code or trial.built.code)
     return tables.add_entry(package.folder, replace(trial.binding.gpu, **gpu), "centre", entry)
 
 
@@ -70,7 +70,7 @@ def test_tiles_that_filled_the_gpu_once_are_not_kept_for_a_second_wave(tmp_path,
     options = {"T": "bf16", "act": "none", "bias": False}
     tuned, call = (contiguous_call(built, options, {"M": m, "N": 4096, "K": 4096}, "cpu", gpu) for m in (256, rows))
     config = configs.with_defaults(built.variants[0], {"tile.m": 64, "tile.n": 128}, tuned.known)
-    tables.add_entry(tmp_path, gpu, "linear", tables.Entry(built.shape(tuned), config, 1.0, built.code, "any"))
+    tables.add_entry(tmp_path, gpu, "linear", table_entry(built, tuned, config, triton="any"))
     assert any(tuned_choices("linear", built.code, tmp_path, built.variants, call, built.shape(call))) == serves
 
 
@@ -156,6 +156,8 @@ def test_a_pin_replaces_even_a_warm_call(package, monkeypatch):
         ({"warps": 4}, "needs a 'variant', one of"),
         ({"variant": "row", "tile.n": 16}, "has no knob 'tile.n'"),
         ({"variant": "row", "warps": 3}, "'warps' must be one of"),
+        ({"variant": "row", "warps": 4.0}, r"'warps' must be one of .*, got 4\.0"),
+        ({"variant": "row", "warps": True}, "'warps' must be one of .*, got True"),
         ({"variant": "row", "tile.m": 64}, "is not legal for M=2 N=4096"),
     ],
 )

@@ -4,11 +4,10 @@ import json
 
 import pytest
 import torch
-import triton
 
 import kdsl
 from kdsl.runtime import tables
-from tests.building import build_text
+from tests.building import build_text, table_entry
 
 SPEC = """
 kernel scale<T: float>(x: T[M, N], by: f32?) -> (y: T[M, N]):
@@ -24,9 +23,7 @@ def package(tmp_path):
 
 def tune(package, name="scale", **inputs):
     trial = package.trial(name, inputs)
-    built, binding = trial.built, trial.binding
-    entry = tables.Entry(built.shape(binding), dict(built.choose(binding).config), 1.0, built.code, triton.__version__)
-    return tables.add_entry(package.folder, binding.gpu, name, entry)
+    return tables.add_entry(package.folder, trial.binding.gpu, name, table_entry(trial.built, trial.binding))
 
 
 def test_unknown_keys_are_ignored(package):

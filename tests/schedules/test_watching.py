@@ -22,7 +22,7 @@ SPEC = "kernel bump(inout x: f32[N]):\n    x[n] = x[n] + 1\n"
 def test_a_broken_kernel_is_caught(tmp_path, right, wrong, message):
     package = render_package(load_text(SPEC))
     files = package.files | {"_bump.py": package.files["_bump.py"].replace(right, wrong)}
-    write_package(Package(files, package.codes, ()), tmp_path)
+    write_package(Package(files, package.kernels, ()), tmp_path)
     with watching(), pytest.raises(MemoryFault, match=message):
         import_package(tmp_path).bump(torch.zeros(100_002)[:-1])
 
@@ -30,6 +30,6 @@ def test_a_broken_kernel_is_caught(tmp_path, right, wrong, message):
 def test_two_programs_that_disagree_are_caught(tmp_path):
     package = render_package(load_text("kernel copy(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n"))
     text = package.files["_copy.py"].replace("y_ptr + n *", "y_ptr + n % BLOCK_N *")
-    write_package(Package(package.files | {"_copy.py": text}, package.codes, ()), tmp_path)
+    write_package(Package(package.files | {"_copy.py": text}, package.kernels, ()), tmp_path)
     with watching(), pytest.raises(MemoryFault, match="stored twice"):
         import_package(tmp_path).copy(torch.arange(100_000.0))

@@ -12,7 +12,7 @@ from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.internals.compiler import compile_request, resources
 from kdsl.runtime.internals.gpu import typical
 from kdsl.runtime.targets import TARGETS
-from tests.building import stock
+from tests.building import stock, table_entry
 from tests.schedules.exercising import wide
 from tests.stream.support import configuration, made_up
 from tests.stream.test_variants import TEXT
@@ -51,7 +51,7 @@ def test_it_compiles_and_fits(name):
 def test_only_a_table_from_this_triton_picks_it(tmp_path, version, is_used):
     trial = as_on_hopper(trial_of(stock(), "attention", "cpu"))
     built, shape = trial.built, trial.built.shape(trial.binding)
-    entry = tables.Entry(shape, dict(configuration(trial, "hopper", {})), 1.0, built.code, version)
+    entry = table_entry(built, trial.binding, configuration(trial, "hopper", {}), triton=version)
     tables.add_entry(tmp_path, HOPPER, built.name, entry)
     choices = list(tuned_choices(built.name, built.code, tmp_path, built.variants, trial.binding, shape))
     assert len(choices) == is_used
@@ -110,8 +110,7 @@ def test_keys_that_no_row_sees_may_be_nan(loads):
 def test_tiles_are_dealt_out_only_on_the_shape_where_that_was_measured(tmp_path):
     measured, nearby = (as_on_hopper(trial_of(stock(), "attention", "cpu", B=size, D=64, E=64)) for size in (20, 24))
     built, config = measured.built, dict(configuration(measured, "hopper", {"grid": "static"}))
-    entry = tables.Entry(built.shape(measured.binding), config, 1.0, built.code, triton.__version__)
-    tables.add_entry(tmp_path, HOPPER, built.name, entry)
+    tables.add_entry(tmp_path, HOPPER, built.name, table_entry(built, measured.binding, config))
     choices = (
         next(tuned_choices(built.name, built.code, tmp_path, built.variants, each.binding, built.shape(each.binding)))
         for each in (measured, nearby)

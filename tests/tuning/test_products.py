@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import torch
-import triton
 
 from kdsl.runtime import configs, tables
 from kdsl.runtime.internals.gpu import typical
@@ -12,7 +11,7 @@ from kdsl.runtime.targets import TARGETS
 from kdsl.tuning.offline import case_binding
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.space import Space
-from tests.building import ROOT, build_text
+from tests.building import ROOT, build_text, table_entry
 
 SPEC = """
 kernel product(x: f16[M, K], w: f16[K, N]) -> (y: f16[M, N]):
@@ -29,8 +28,7 @@ def test_a_stored_split_needs_no_zeroed_output_in_a_new_process(tmp_path):
     package = build_text(SPEC, tmp_path / "mine")
     trial = package.trial("product", {"x": torch.ones(1, 128).half(), "w": torch.ones(128, 16).half()})
     config = configs.with_defaults(trial.built.variants[0], {"tile.k": 16, "split.k": 4}, trial.binding.known)
-    entry = tables.Entry(trial.built.shape(trial.binding), dict(config), 1.0, trial.built.code, triton.__version__)
-    tables.add_entry(package.folder, trial.binding.gpu, "product", entry)
+    tables.add_entry(package.folder, trial.binding.gpu, "product", table_entry(trial.built, trial.binding, config))
     script = f"""
 import sys; sys.path.append({str(tmp_path)!r})
 import kdsl, mine, torch
