@@ -65,7 +65,8 @@ def run(paths: list[Path], names: list[str] | None, request: Request, as_json: b
         refusals = [(call, reason) for call in calls if (reason := _refusal(call))]
         if request.targets and len(refusals) == len(calls):
             call, reason = refusals[0]
-            hint = "pick another target, or give the workload other types"
+            lacks_type = missing_type(call.binding) is not None
+            hint = "pick another target, or give the workload other types" if lacks_type else "widen the block"
             raise error(f"cannot compile {call.kernel.name} {call.case.label}: {reason}", call.kernel.span, hint)
         store = ending.enter_context(closing(Store(request.store or default_store()))) if request.explores else None
         started = [(call, *_start(call, request, pool)) for call in calls if not _refusal(call)]
@@ -106,7 +107,7 @@ def _space(call: _Call) -> Space:
 
 
 def _refusal(call: _Call) -> str | None:
-    return missing_type(call.binding) or (None if _space(call).default else "its tune block leaves no configuration")
+    return missing_type(call.binding) or (None if _space(call).default else "its tune block leaves no default")
 
 
 def _start(call: _Call, request: Request, pool: CompilePool) -> tuple[int, Iterator[Compiled]]:

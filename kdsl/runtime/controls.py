@@ -64,7 +64,7 @@ def precompile(*targets: Callable[..., Any] | ModuleType) -> int:
     count = 0
     for kernel in map(kernel_of, functions):
         for binding in tuned_bindings(kernel, device, gpu.describe(device)):
-            kernel.prepare(binding, kernel.choose(binding).config)
+            kernel.prepare_best(binding)
             count += 1
     return count
 
@@ -72,18 +72,27 @@ def precompile(*targets: Callable[..., Any] | ModuleType) -> int:
 def tuned_bindings(kernel: Kernel, device: torch.device, described: gpu.Device) -> Iterator[Binding]:
     groups = tables.entries_for(kernel.folder, kernel.name, described)
     entries = [entry for _, entry in next((found for _, found in groups if found), []) if not entry.shape.strided]
+    varying = _varying_sizes([entry.shape.sizes for entry in entries])
     for entry in entries:
-        # Two entries that differ in just one size show that it varies from call to call.
-        differences = ([n for n, size in entry.shape.sizes.items() if o.shape.sizes.get(n) != size] for o in entries)
-        varying = {names[0] for names in differences if len(names) == 1}
+        own = entry.shape.sizes
         changes = [
-            {name: max(int(entry.shape.sizes[name] * scale), 1) + offset}
-            for name, (scale, offset) in itertools.product(sorted(varying), _NEARBY)
+            {name: max(int(own[name] * scale), 1) + offset for name in names & own.keys()}
+            for names, (scale, offset) in itertools.product(varying, _NEARBY)
         ]
         for change in [{}, *changes]:
-            sizes = entry.other_sizes | entry.shape.sizes | change
+            sizes = entry.other_sizes | own | change
             if (binding := contiguous_call(kernel, entry.shape.options, sizes, device, described)) is not None:
                 yield binding
+
+
+def _varying_sizes(shapes: list[dict[str, int]]) -> set[frozenset[str]]:
+    """What parts the shapes that are most alike. Sizes that are equal in both, as two lengths may be, vary as one."""
+    differences = []
+    for one, other in itertools.combinations(shapes, 2):
+        pairs = {name: (size, other[name]) for name, size in one.items() if other.get(name, size) != size}
+        differences.append({frozenset(name for name in pairs if pairs[name] == pair) for pair in pairs.values()})
+    fewest = min(map(len, filter(None, differences)), default=0)
+    return {names for groups in differences if len(groups) == fewest for names in groups}
 
 
 def contiguous_call(

@@ -8,6 +8,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -109,7 +110,7 @@ class Kernel:
             binding = self.bind(arguments)
             for observer in Kernel.observers:
                 observer(self, binding, arguments)
-            call = self._prepare_best(binding)
+            call = self.prepare_best(binding)[1]
             if any(tensor is not None and tensor.requires_grad for tensor in tensors):
                 call = RecordedCall(self, binding.values, binding.defaults, call)
             if Kernel.checks:
@@ -148,25 +149,25 @@ class Kernel:
         present = symbolic.outline(self.name, self.signature, *arguments).outputs
         return [results.pop(0) if each.name in present else None for each in outputs]
 
-    def _prepare_best(self, binding: Binding) -> Call:
+    def prepare_best(self, binding: Binding) -> tuple[Choice, Call]:
         """An entry was tuned on another call, and a default goes by estimates, so either may fail to compile."""
-        for config in self._configs_to_try(binding):
+        for choice in self._choices_to_try(binding):
             try:
-                return self.prepare(binding, config)
+                return choice, self.prepare(binding, choice.config)
             except Exception as failure:
                 if not depends_on_configuration(failure):
                     raise
                 last = failure
         raise last
 
-    def _configs_to_try(self, binding: Binding) -> Iterator[Config]:
+    def _choices_to_try(self, binding: Binding) -> Iterator[Choice]:
         for choice in self._choices(binding):
-            yield choice.config
+            yield choice
             if choice.source in ("pinned", "invariant"):
                 return
         variant = configs.variant_of(choice.config, self.variants)
         assert variant is not None
-        yield from configs.smaller(variant, choice.config, binding.known)
+        yield from (replace(choice, config=each) for each in configs.smaller(variant, choice.config, binding.known))
 
     @classmethod
     def choose_afresh(cls) -> None:

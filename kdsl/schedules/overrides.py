@@ -29,7 +29,11 @@ def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant]
         warnings += [
             warning(f"this kernel has no variant '{v}'", wanted.span, hint) for v in wanted.values if v not in names
         ]
+        portable = next(variant.name for variant in variants if not variant.needs_table)
         variants = [variant for variant in variants if variant.name in wanted.values]
+        if all(variant.needs_table for variant in variants):
+            message = f"'{variants[0].name}' is never a default, so a call fails unless it is pinned or tuned"
+            warnings.append(warning(message, wanted.span, f"list '{portable}' too"))
     return [_narrow(variant, settings, tuning.requirements) for variant in variants], warnings
 
 

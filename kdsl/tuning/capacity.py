@@ -1,14 +1,18 @@
-"""Sizes that are only a capacity, such as a cache's pages. Tuning needs no more of one than a call can reach."""
+"""Tuning needs no more memory than a call can reach: not all of a cache's pages, nor what a slice was cut from."""
 
 import math
 from dataclasses import replace
 
+from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import reads_of, write_of
 from kdsl.semantics.expr import Expr, Index, Load, Size, Tensor, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.workloads import size_fault
 from kdsl.tuning.lengths import length_tensors
+
+_SPARSEST = 4  # elements spanned for each one that is used
+_LINE_BYTES = 128
 
 
 def shrunk(kernel: Kernel, case: Case) -> Case:
@@ -23,6 +27,20 @@ def shrunk(kernel: Kernel, case: Case) -> Case:
             smaller = replace(case, values={**case.values, name: min(int(case.values[name]), max(entries, 1))})
             case = smaller if size_fault(kernel, smaller) is None else case
     return case
+
+
+def without_wide_gaps(layout: Layout) -> Layout:
+    """Each stride keeps its place in the order and its alignment, and one that folds with the next still does."""
+    if layout.span <= _SPARSEST * layout.count:
+        return layout
+    line, strides = _LINE_BYTES // layout.dtype.itemsize, list(layout.strides)
+    old_reach = new_reach = 1  # of the dimensions so far
+    for stride, size, at in sorted(zip(layout.strides, layout.shape, range(len(strides)), strict=True)):
+        if size > 1 and stride:
+            just_apart = new_reach + 1 + (stride - new_reach - 1) % line
+            strides[at] = new_reach if stride == old_reach else min(stride, just_apart)
+            old_reach, new_reach = size * stride, size * strides[at]
+    return replace(layout, strides=tuple(strides))
 
 
 def _pointers_into(kernel: Kernel, size: Size) -> set[Tensor]:

@@ -16,7 +16,7 @@ from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, Program, load_files
 from kdsl.semantics.kernel import Value
 from kdsl.semantics.printing import show
-from kdsl.tuning.capacity import shrunk
+from kdsl.tuning.capacity import shrunk, without_wide_gaps
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Job:
     def buffers(self, kernel: Kernel) -> dict[str, Layout]:
         """Of the outputs that the call was passed."""
         seen = self.observed.layouts if self.observed else {}
-        return {each.name: seen[each.name] for each in kernel.outputs if each.name in seen}
+        return {each.name: without_wide_gaps(seen[each.name]) for each in kernel.outputs if each.name in seen}
 
     def data_digest(self, case: Case) -> str:
         """Lengths and scalars can change the work without changing a shape."""
@@ -84,9 +84,9 @@ def _program(specs: tuple[Path, ...], _texts: tuple[bytes, ...]) -> Program:
 
 
 def _laid_out(values: torch.Tensor, seen: Layout, folded: bool) -> torch.Tensor:
-    """The values with the strides and alignment that were seen, though a dimension may have shrunk."""
+    """The values with the strides and alignment that were seen, though a dimension or a gap may have shrunk."""
     shape = tuple(values.shape)
     if folded or not shape:
         kept = len(shape) - 1 if folded else 0
         shape = seen.shape[: len(seen.shape) - kept] + shape[len(shape) - kept :]
-    return replace(seen, shape=shape).filled(values.reshape(shape))
+    return without_wide_gaps(replace(seen, shape=shape)).filled(values.reshape(shape))

@@ -47,6 +47,18 @@ def test_a_type_that_the_target_lacks_is_refused(kdsl, kdsl_json, tmp_path):
     )
 
 
+def test_a_tune_block_that_leaves_no_default_is_named(kdsl, tmp_path):
+    (tmp_path / "k.kspec").write_text(
+        "kernel k(q: f16[I, 64], c: f16[J, 64]) -> (o: f16[I, 64]):\n"
+        "    o[i, e] = attend(j: sum(d: q[i, d] * c[j, d]), c[j, e])\n"
+        "tune k:\n    variant in {hopper}\n"
+    )
+    status, printed = kdsl("build k.kspec")
+    assert status == 0 and "'hopper' is never a default" in printed and "list 'stream' too" in printed
+    status, printed = kdsl("compile k.kspec --target sm90")
+    assert status == 1 and "its tune block leaves no default" in printed and "widen the block" in printed
+
+
 def test_a_whole_space_is_compiled_and_kept(kdsl_json, tmp_path):
     (tmp_path / "narrow.kspec").write_text(NARROW)
     compiled = kdsl_json("compile narrow.kspec --target gfx950 --space --store kept")[1]["compiled"]

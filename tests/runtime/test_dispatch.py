@@ -167,9 +167,7 @@ def test_a_bad_pin_says_why(package, config, message):
         package.module.centre(torch.ones(2, 4096))
 
 
-def test_precompiling_covers_the_shapes_between_tuned_ones(package):
-    for rows in (16, 128):
-        tune(package, torch.ones(rows, 256), LOOPED | {"tile.m": rows // 16})
+def assert_precompiled(package, shapes):
     trial = package.trial("centre", {"x": torch.ones(1, 1)})
 
     def binaries(binding):
@@ -177,8 +175,26 @@ def test_precompiling_covers_the_shapes_between_tuned_ones(package):
         return {step.request.key(nvidia_target(90)) for step in steps}
 
     ahead = set().union(*map(binaries, controls.tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)))
-    for rows in range(4, 512, 7):
-        assert binaries(package.trial("centre", {"x": torch.ones(rows, 256)}).binding) <= ahead
+    for shape in shapes:
+        assert binaries(package.trial("centre", {"x": torch.ones(shape)}).binding) <= ahead
+
+
+def test_precompiling_covers_the_shapes_between_tuned_ones(package):
+    for rows in (16, 128):
+        tune(package, torch.ones(rows, 256), LOOPED | {"tile.m": rows // 16})
+    assert_precompiled(package, [(rows, 256) for rows in range(4, 512, 7)])
+
+
+def test_precompiling_varies_equal_sizes_together(package):
+    for length in (64, 256):
+        tune(package, torch.ones(length, length), LOOPED)
+    assert_precompiled(package, [(length, length) for length in range(32, 512, 7)])
+
+
+def test_precompiling_varies_each_size_if_none_varies_alone(package):
+    for shape in ((16, 1024), (128, 256)):
+        tune(package, torch.ones(shape), LOOPED)
+    assert_precompiled(package, [(17, 1024), (16, 1001), (127, 256), (128, 301)])
 
 
 @pytest.mark.gpu
@@ -188,6 +204,14 @@ def test_a_call_after_precompiling_compiles_nothing(package, monkeypatch):
     assert kdsl.precompile(package.module) == 1
     monkeypatch.setattr(triton, "compile", None)
     torch.testing.assert_close(package.module.centre(x[:50]), x[:50] - x[:50].mean(1, keepdim=True))
+
+
+@pytest.mark.gpu
+def test_precompiling_gets_past_an_entry_that_triton_breaks_on(package, monkeypatch):
+    tune(package, torch.ones(64, 256, device="cuda"), LOOPED)
+    tried = failing(monkeypatch, PTXASError("no registers"), lambda config: config["variant"] == "looped")
+    assert kdsl.precompile(package.module) == 1
+    assert [config["variant"] for config in tried] == ["looped", "row"]
 
 
 def test_a_tune_block_binds_the_default(build):

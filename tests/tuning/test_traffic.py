@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -57,6 +58,37 @@ def test_an_output_buffer_is_tuned_with_the_strides_that_were_seen():
     poisoned = trial.poisoned_outputs()["y"]
     assert Layout.of(poisoned) == Layout.of(y) and poisoned.isnan().all()
     assert trial.mismatch(trial.built.choose(binding).config) is None
+
+
+@pytest.mark.parametrize(
+    ("cut", "strides"),
+    [
+        (lambda whole: whole[:, -1, 0], (96, 1)),
+        (lambda whole: whole[:, :3, 0], (320, 96, 1)),
+        (lambda whole: whole[:, :, 0], (1920, 96, 1)),
+        (lambda whole: whole[:, 5, :, 0], (192, 32)),
+        (lambda whole: whole[:, 5, 0, 1:32], (32, 1)),
+    ],
+)
+def test_a_slice_is_tuned_without_the_tensor_that_it_was_cut_from(cut, strides):
+    x, y = (cut(torch.ones(2, 20, 5, 64)) for _ in range(2))
+    with recording() as recorder:
+        stock().module.softmax(x, y=y)
+    executor = CheckedExecutor(torch.device("cpu"))
+    binding, trial = executor.open(recorder.jobs[0][0]).binding, executor.trial
+    assert [Layout.of(each) for each in (trial.inputs["x"], trial.poisoned_outputs()["y"])] == [
+        replace(Layout.of(x), strides=strides)
+    ] * 2
+    assert trial.built.shape(binding) == trial.built.shape(trial.built.bind(trial.arrange({"x": x, "y": y})))
+    assert trial.mismatch(trial.built.choose(binding).config) is None
+
+
+def test_a_cache_whose_heads_come_first_shrinks_too():
+    kc, vc = torch.zeros(2, 2, 5000, 4, 16, dtype=torch.float16).permute(0, 2, 3, 1, 4)
+    q, table = torch.ones(1, 2, 16, dtype=torch.float16), torch.tensor([[4999, 7]], dtype=torch.int32)
+    with recording() as recorder:
+        stock().module.paged_attention(q, kc, vc, torch.tensor([0, 1]).int(), torch.tensor([7]).int(), table)
+    assert Layout.of(remade(recorder.jobs[0][0])["kc"]) == Layout(torch.float16, (2, 4, 2, 16), (64, 16, 192, 1))
 
 
 def test_ragged_lengths_are_kept_and_a_cache_shrinks_to_what_a_call_can_reach():
