@@ -15,7 +15,6 @@ from kdsl.semantics.expr import (
     conjuncts,
     loads_in,
     reducers_in,
-    reduces,
     rewrite,
     walk,
 )
@@ -43,10 +42,12 @@ def _with_conditions(equations: Equations, rewriter: Rewriter) -> Equations:
         if (node, guards) not in done:
             conditions: dict[Expr, tuple[Expr, ...]] = {}
             for child, needed in guarded_children(node):
-                conditions[child] = () if child in conditions else tuple(c for c in needed if c not in risky)
+                # Outside a predicate, a static condition is a branch, and only one side is computed.
+                unbranched = (c for c in needed if isinstance(node, Reduce) or not c.is_static)
+                conditions[child] = () if child in conditions else tuple(c for c in unbranched if c not in risky)
             new = node.map_children(lambda child: visit(child, guards + conditions.get(child, ())))
             if isinstance(new, Reduce) and not all(index.is_rectangular for index in new.indices):
-                own = (each for each in guards if each.reach <= node.reach and not each.is_static)
+                own = (each for each in guards if each.reach <= node.reach)
                 new = replace(new, predicate=build.all_of((*own, *conjuncts(new.predicate))))
                 if any(not each.reach <= node.reach for each in guards):  # those cannot be repeated in it
                     new = _within_its_tensors(new, rewriter)
@@ -67,7 +68,7 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
     """Ends a loaded range with a dimension that it runs along, which changes no result that is used."""
     for place in range(len(node.indices)):
         index = node.indices[place]
-        load = load_along(node.body, index)
+        load = load_along(node.body, index) or load_along(node.predicate, index)
         if load is not None and any(isinstance(part, Load) for part in walk(index)):
             size = load.tensor.shape[load.subscripts.index(index)]
             lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
@@ -104,7 +105,7 @@ def _with_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
 def _can_test(reducer: Reduce, index: Index) -> bool:
     """Whether it is ahead of the index's range but not of its bounds, which are not simply its own."""
     is_own = any((each.lo, each.hi) == (index.lo, index.hi) for each in reducer.indices)
-    return index.reach - reducer.reach == {index} and not is_own and not reduces(index)
+    return index.reach - reducer.reach == {index} and not is_own and not any(map(_has_loaded_bounds, walk(index)))
 
 
 def _ranges_around(equations: Equations) -> dict[Expr, tuple[Index, ...]]:

@@ -36,6 +36,24 @@ def test_nor_does_one_that_is_read_only_inside_an_empty_range(build, device):
         assert not results["y"].any() and not results["z"].any()
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sum(j < N if wanted: sum(k < ends[m]: m))",
+        "sum(k < ends[m] if keep[m, k]: 1) if keep[m, n] else 0",
+        "sum(j < sum(s < N: keep[0, s]): sum(k < ends[m]: m))",
+    ],
+)
+def test_nor_one_that_an_option_or_a_mask_leaves_unread(build, device, value):
+    built = build(f"""
+        kernel f(keep: bool[M, N], ends: i64[M], const wanted = false) -> (y: i32[M, N]):
+            y[m, n] = {value}
+    """)
+    keep, ends = torch.zeros(2, 5, dtype=torch.bool, device=device), torch.full((2,), 2**40, device=device)
+    for results in built.results("f", {"keep": keep, "ends": ends}):
+        assert not results["y"].any()
+
+
 def test_an_inner_loop_of_64_bits_compiles_after_an_outer_one_of_32(build):
     with wide():
         assert build(TEXT).compile("wide_start", {"x": torch.ones(3, 1), "first": torch.zeros(3, dtype=torch.int64)})
