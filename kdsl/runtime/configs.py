@@ -109,17 +109,20 @@ def nearest_legal(variant: Variant, fixed: Config, values: Values) -> Config | N
 
 
 def smaller(variant: Variant, config: Config, values: Values) -> Iterator[Config]:
-    """Ever smaller legal configurations: fewer stages down to two, then the largest tile halved, then one stage."""
+    """Ever smaller legal configurations: stages down to two, the largest tile halved, one stage, narrower merges."""
     knobs = {knob.name: knob for knob in variant.knobs}
 
     def lowered(name: str) -> Config | None:
-        at = knobs[name].values.index(config[name]) if name in knobs else 0
+        at = knobs[name].values.index(config[name])
         changed = {**config, name: knobs[name].values[at - 1]} if at else None
         return changed if changed is not None and is_legal(variant, changed, values) else None
 
+    def largest_first(kind: str, least: int = 1) -> list[str]:
+        names = (name for name in knobs if name.startswith(kind) and int(config[name]) >= least)
+        return sorted(names, key=lambda name: -int(config[name]))
+
     while True:
-        tiles = sorted((name for name in knobs if name.startswith("tile.")), key=lambda name: -int(config[name]))
-        order = ["stages", *tiles] if int(config.get("stages", 1)) > 2 else [*tiles, "stages"]
+        order = largest_first("stages", 3) + largest_first("tile.") + largest_first("stages") + largest_first("merge")
         if (found := next(filter(None, map(lowered, order)), None)) is None:
             return
         yield (config := found)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kdsl.diagnostics import SpecError
+from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
 from kdsl.tuning.checking import check_variants
@@ -34,6 +35,16 @@ def test_against_pytorch(build, device):
     torch.testing.assert_close(built.module.two_sources(**inputs).float(), expected, atol=4e-3, rtol=2e-3)
     if device == "cpu":
         built.compile("two_sources", inputs)
+
+
+def test_a_default_that_is_too_large_shrinks_in_every_launch(build):
+    built = build(TEXT)
+    trial = built.trial("two_sources", made_up(built.program.kernel("two_sources"), "cpu"))
+    variant = configs.variant_of(trial.built.choose(trial.binding).config, trial.built.variants)
+    large = {"stages": 3, "stages_1": 3, "split.j_1": 2, "split.l": 2, "merge": 64, "merge_1": 64}
+    start = configs.with_defaults(variant, large, trial.binding.known)
+    *_, least = configs.smaller(variant, start, trial.binding.known)
+    assert [least[name] for name in ("stages", "stages_1", "merge", "merge_1")] == [1, 1, 8, 8]
 
 
 def test_a_stream_that_only_some_rows_want_stays_where_it_is():
