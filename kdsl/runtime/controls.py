@@ -13,7 +13,8 @@ import torch
 from kdsl.runtime import autocast, configs, formula, tables
 from kdsl.runtime.binding import Binding, element_type, exists
 from kdsl.runtime.choice import Choice
-from kdsl.runtime.description import Value
+from kdsl.runtime.description import Signature, Value
+from kdsl.runtime.dtypes import TORCH_TYPES
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.kernel import Kernel, kernel_of
 from kdsl.runtime.layout import Layout
@@ -53,7 +54,7 @@ def pin(function: Callable[..., Any], config: Mapping[str, Value] | None) -> Non
 def precompile(*targets: Callable[..., Any] | ModuleType) -> int:
     """Compiles, for the current GPU, what the tables of these functions or packages need. Returns how many shapes.
 
-    That covers contiguous arguments of each tuned shape, and of the nearby ones along any size that the table varies.
+    That covers contiguous arguments of each tuned shape, and of nearby ones along the sizes that seem to vary by call.
     """
     if not torch.cuda.is_available():
         raise RuntimeError("kdsl.precompile needs a GPU, and PyTorch finds none")
@@ -72,7 +73,7 @@ def precompile(*targets: Callable[..., Any] | ModuleType) -> int:
 def tuned_bindings(kernel: Kernel, device: torch.device, described: gpu.Device) -> Iterator[Binding]:
     groups = tables.entries_for(kernel.folder, kernel.name, described)
     entries = [entry for _, entry in next((found for _, found in groups if found), []) if not entry.shape.strided]
-    varying = _varying_sizes([entry.shape.sizes for entry in entries])
+    varying = _varying_sizes([entry.shape.sizes for entry in entries], _widths(kernel.signature))
     for entry in entries:
         own = entry.shape.sizes
         changes = [
@@ -85,14 +86,24 @@ def tuned_bindings(kernel: Kernel, device: torch.device, described: gpu.Device) 
                 yield binding
 
 
-def _varying_sizes(shapes: list[dict[str, int]]) -> set[frozenset[str]]:
+def _varying_sizes(shapes: list[dict[str, int]], widths: set[str]) -> set[frozenset[str]]:
     """What parts the shapes that are most alike. Sizes that are equal in both, as two lengths may be, vary as one."""
     differences = []
     for one, other in itertools.combinations(shapes, 2):
         pairs = {name: (size, other[name]) for name, size in one.items() if other.get(name, size) != size}
         differences.append({frozenset(name for name in pairs if pairs[name] == pair) for pair in pairs.values()})
     fewest = min(map(len, filter(None, differences)), default=0)
-    return {names for groups in differences if len(groups) == fewest for names in groups}
+    varying = {names for groups in differences if len(groups) == fewest for names in groups}
+    # Where a count of rows varies alone, two widths come from two models or layers, and no call lies between them.
+    counts = {names for names in varying if fewest == 1 and names.isdisjoint(widths)}
+    return counts or varying
+
+
+def _widths(signature: Signature) -> set[str]:
+    """The sizes in the last dimension of the matrices that every call has. Tables of integers grow with a request."""
+    matrices = (each for each in signature.tensors if len(each.shape) > 1 and not each.optional and each.exists is None)
+    numeric = (each for each in matrices if TORCH_TYPES.get(each.element, torch.float32).is_floating_point)
+    return {name for each in numeric for name in formula.variables(each.shape[-1])}
 
 
 def contiguous_call(

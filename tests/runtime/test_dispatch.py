@@ -197,6 +197,15 @@ def test_precompiling_varies_each_size_if_none_varies_alone(package):
     assert_precompiled(package, [(17, 1024), (16, 1001), (127, 256), (128, 301)])
 
 
+def test_precompiling_keeps_to_the_tuned_widths_where_the_rows_vary(package):
+    for shape in ((16, 64), (128, 64), (128, 256)):
+        tune(package, torch.ones(shape), LOOPED)
+    trial = package.trial("centre", {"x": torch.ones(1, 1)})
+    ahead = controls.tuned_bindings(trial.built, trial.binding.device, trial.binding.gpu)
+    assert {each.values["N"] for each in ahead} == {64, 256}
+    assert_precompiled(package, [(rows, 256) for rows in range(32, 512, 7)])
+
+
 @pytest.mark.gpu
 def test_a_call_after_precompiling_compiles_nothing(package, monkeypatch):
     x = torch.randn(64, 256, device="cuda")
