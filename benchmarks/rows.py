@@ -38,7 +38,7 @@ COMPILE_MODES = {
 }
 _PEER_PREFIXES = {"PyTorch": "pytorch", "torch.compile": "compile", "Liger": "liger"}
 _FEWEST_ROWS = 16
-_LARGE_INPUT = 64 * 2**20
+_LARGE_INPUT = 64 * 10**6
 _ROUNDS = 15
 
 
