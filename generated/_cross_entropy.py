@@ -37,7 +37,7 @@ def cross_entropy_split_partials(
     partial_sum_of_exp1_stride_1,
     M, v_part_tiles, V, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    ONE_V_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_V_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
     pid = tl.program_id(0).to(INT)
@@ -53,8 +53,8 @@ def cross_entropy_split_partials(
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
-    peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -63,9 +63,8 @@ def cross_entropy_split_partials(
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 1)
+        peaks, totals = kl.add_exponentials(peaks, totals, score)
+    peak, total = kl.finish_exponentials(peaks, totals)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
     tl.store(partial_max_ptrs, peak, m_mask)
@@ -151,7 +150,7 @@ def cross_entropy_looped(
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
     M, V,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
@@ -170,8 +169,8 @@ def cross_entropy_looped(
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
-    peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -180,9 +179,8 @@ def cross_entropy_looped(
         logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits_2 = tl.load(logits_ptrs_2, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits_2, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 1)
+        peaks, totals = kl.add_exponentials(peaks, totals, score)
+    peak, total = kl.finish_exponentials(peaks, totals)
     value = tl.where(label != ignore, kl.finite_or_zero(peak) + tl.log(total) - logits, 0.0)
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), value, m_mask, eviction_policy=EVICT_STORES)
 
@@ -190,7 +188,7 @@ def cross_entropy_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy",
-    code="ce9bd39cadf5",
+    code="84a6aa946173",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -216,8 +214,8 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
@@ -258,6 +256,7 @@ KERNEL = runtime.Kernel(
                         "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.v", "divides(tile.v, V)", "tiles(V, tile.v) == split.v",
+                        "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size and divides(16, V) else 1",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
@@ -282,13 +281,15 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
+                ("launch.crowds", "cdiv(cdiv(M, tile.m) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -323,8 +324,8 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -356,7 +357,9 @@ KERNEL = runtime.Kernel(
                     scalars=("ignore",),
                     values=(
                         "M", "V", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.v, V)",
-                        "tile.v", "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tile.v",
+                        "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size and divides(16, V) else 1",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

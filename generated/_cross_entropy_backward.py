@@ -39,7 +39,7 @@ def cross_entropy_backward_split_partials(
     partial_sum_of_exp1_stride_1,
     M, v_part_tiles, V, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    ONE_V_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_V_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
     pid = tl.program_id(0).to(INT)
@@ -55,8 +55,8 @@ def cross_entropy_backward_split_partials(
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
-    peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -65,9 +65,8 @@ def cross_entropy_backward_split_partials(
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 1)
+        peaks, totals = kl.add_exponentials(peaks, totals, score)
+    peak, total = kl.finish_exponentials(peaks, totals)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
     tl.store(partial_max_ptrs, peak, m_mask)
@@ -167,7 +166,7 @@ def cross_entropy_backward_looped(
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     M, V,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    PEAKS: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
@@ -178,8 +177,8 @@ def cross_entropy_backward_looped(
         v_ahead_mask = (v_ahead < V) | EVEN_V
         kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
-    peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -188,9 +187,8 @@ def cross_entropy_backward_looped(
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 1)
+        peaks, totals = kl.add_exponentials(peaks, totals, score)
+    peak, total = kl.finish_exponentials(peaks, totals)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
@@ -212,7 +210,7 @@ def cross_entropy_backward_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy_backward",
-    code="2cba5d48bb7f",
+    code="ab0801a66481",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -234,10 +232,10 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="M < 4 * gpu.sms and V > 16384",
+            preferred="M < 4 * gpu.sms and V > 16384 and not (gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (V) % 16 == 0 and 24576 < (V) and (V) * max(bytes_of(T), 2) <= 524288 and 10 * M >= 7 * gpu.sms * cdiv(M, gpu.sms))",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(V, tile.v), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
@@ -276,6 +274,7 @@ KERNEL = runtime.Kernel(
                     values=(
                         "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m",
                         "config.overlap", "tile.v", "divides(tile.v, V)", "tiles(V, tile.v) == split.v",
+                        "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size and divides(16, V) else 1",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
@@ -300,13 +299,15 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(gpu.tile, max(512, M * V // (2 * gpu.sms))) // (next_power_of_2(V)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
+                ("launch.crowds", "cdiv(cdiv(M, tile.m) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -341,15 +342,16 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(V, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "65536 // max(bytes_of(T), 2) if launch.stays_in_l2 else fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "1 if launch.stays_in_l2 else fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "32 if launch.stays_in_l2 else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.stays_in_l2 else 3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.stays_in_l2 else 'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
+                ("launch.stays_in_l2", "gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (V) % 16 == 0 and 24576 < (V) and (V) * max(bytes_of(T), 2) <= 524288"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -374,7 +376,9 @@ KERNEL = runtime.Kernel(
                     scalars=("ignore",),
                     values=(
                         "M", "V", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.v, V)",
-                        "tile.v", "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "tile.v",
+                        "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size and divides(16, V) else 1",
+                        "config.stages", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

@@ -100,13 +100,14 @@ def document_attention_stream(
     greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
 
     # Narrow the loop to the columns that some row may see.
-    found = j_hi, j_lo, j_lo * 0
+    found = kl.start_lanes((j_hi, j_lo, j_lo * 0), BLOCK_J_SCAN)
     for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
         j_scan = scan_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
         j_scan_mask = j_scan < j_hi
         document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
         document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
-        found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
+        found = kl.scan_lanes(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
+    found = kl.finish_lanes(found)
     j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
     unsure = found[1] - found[0] - found[2]
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
@@ -552,7 +553,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="b6975a0ebdf1",
+    code="4090fa313a44",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -643,7 +644,8 @@ KERNEL = runtime.Kernel(
                         "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
                         "tiles(G, 1)", "N", "D", "E", "dtype(call.int)", "tile.i", "R",
                         "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "causal",
-                        "2048", "tile.j", "max(next_power_of_2(E), 16)", "config.loads == 'tma'",
+                        "min(2048, 16 * config.warps * gpu.warp_size)", "tile.j",
+                        "max(next_power_of_2(E), 16)", "config.loads == 'tma'",
                         "'tf32x3' if gpu.capability else 'ieee'", "max(next_power_of_2(E), 16) <= E",
                         "dtype(T)", "split.j > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
@@ -742,11 +744,11 @@ KERNEL = runtime.Kernel(
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(D, 2 * gpu.tile)"),
-                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(E, 2 * gpu.tile)"),
-                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile // (max(tile.d, tile.e)))"),
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, min(2 * gpu.tile // (max(tile.j * tile.d, tile.j * tile.e)), N * B * (G * R) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(G * R, min(2 * gpu.tile // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(N, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.d", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(D, 2 * gpu.tile)"),
+                runtime.Knob("tile.e", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(E, 2 * gpu.tile)"),
+                runtime.Knob("tile.j", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile // (max(tile.d, tile.e)))"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, min(2 * gpu.tile // (max(tile.j * tile.d, tile.j * tile.e)), N * B * (G * R) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(G * R, min(2 * gpu.tile // (max(tile.i * tile.j * tile.d, tile.i * tile.j * tile.e)), (G * R) * B * cdiv(N, tile.i) * cdiv(E, tile.e) // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),

@@ -341,8 +341,9 @@ def layer_norm_backward_split_partials_4(
         partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
         partial_sum3_ptrs = partial_sum3_ptr + n_parts * partial_sum3_stride_0 + m * partial_sum3_stride_1
         partial_sum3 = tl.load(partial_sum3_ptrs, m_mask & n_parts_mask)
-        total_2, total_3 = kl.sum_both(tl.where(n_parts_mask, partial_sum, 0.0), tl.where(n_parts_mask, partial_sum3, 0.0), 1)
+        total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
         c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
+        total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum3, 0.0), 1))
 
         # let r = rsqrt(mean(n: c * c) + eps)
         r = tl.rsqrt(total_3 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
@@ -402,20 +403,22 @@ def layer_norm_backward_split(
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     partial_sum4_ptrs = partial_sum4_ptr + n_parts * partial_sum4_stride_0 + m * partial_sum4_stride_1
     partial_sum4 = tl.load(partial_sum4_ptrs, m_mask & n_parts_mask)
-    total, total_2 = kl.sum_both(tl.where(n_parts_mask, partial_sum3, 0.0), tl.where(n_parts_mask, partial_sum1, 0.0), 1)
-    total_3, total_4 = kl.sum_both(tl.where(n_parts_mask, partial_sum, 0.0), tl.where(n_parts_mask, partial_sum4, 0.0), 1)
+    total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum3, 0.0), 1))
 
     # let r = rsqrt(mean(n: c * c) + eps)
     r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     g = dy * w if HAS_W else dy
+    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1))
+    total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
 
     # let c = x[m, n] - mean(n: x[m, n])
     c = x - total_3 / tl.cast(tl.maximum(N, 1), tl.float32)
 
     # let u = c * r
     u = c * r
+    total_4 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum4, 0.0), 1))
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
     ratio = tl.where(N > 0, total_4 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
@@ -633,7 +636,7 @@ def layer_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm_backward",
-    code="d6259831b1f4",
+    code="f5e47a2530a5",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -661,7 +664,7 @@ KERNEL = runtime.Kernel(
             name="columns",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, 2 * gpu.tile // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, 2 * gpu.tile // (next_power_of_2(N)))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 2 * gpu.sms)"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
@@ -727,8 +730,8 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -858,8 +861,8 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),

@@ -267,7 +267,7 @@ def rms_norm_backward_split(
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum1_ptrs = partial_sum1_ptr + n_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1
     partial_sum1 = tl.load(partial_sum1_ptrs, m_mask & n_parts_mask)
-    total, total_2 = kl.sum_both(tl.where(n_parts_mask, partial_sum, 0.0), tl.where(n_parts_mask, partial_sum1, 0.0), 1)
+    total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
     r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
@@ -275,6 +275,7 @@ def rms_norm_backward_split(
 
     # let u = x[m, n] * r
     u = x * r
+    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1))
 
     # dx[m, n] = r * (g - u * mean(n: g * u))
     ratio = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
@@ -431,7 +432,7 @@ def rms_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm_backward",
-    code="9d2e9de702bd",
+    code="f6ed91a217ce",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -460,7 +461,7 @@ KERNEL = runtime.Kernel(
             name="columns",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, 2 * gpu.tile // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, 2 * gpu.tile // (next_power_of_2(N)))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 2 * gpu.sms)"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
@@ -525,8 +526,8 @@ KERNEL = runtime.Kernel(
             name="split",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("split.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(M, tile.m), 4 * gpu.sms // max(cdiv(N, tile.n), 1))"),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
@@ -624,8 +625,8 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),

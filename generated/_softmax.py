@@ -33,7 +33,7 @@ def softmax_split_partials(
     partial_sum_of_exp1_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
     pid = tl.program_id(0).to(INT)
@@ -49,8 +49,8 @@ def softmax_split_partials(
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_N if PEAKS == 1 else PEAKS), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -59,9 +59,8 @@ def softmax_split_partials(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(n_mask, x, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 1)
+        peaks, totals = kl.add_exponentials(peaks, totals, score)
+    peak, total = kl.finish_exponentials(peaks, totals)
     partial_max_ptrs = partial_max_ptr + n_part * partial_max_stride_0 + m * partial_max_stride_1
     partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + n_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
     tl.store(partial_max_ptrs, peak, m_mask)
@@ -145,7 +144,7 @@ def softmax_looped(
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
     M, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    PEAKS: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
@@ -156,8 +155,8 @@ def softmax_looped(
         n_ahead_mask = (n_ahead < N) | EVEN_N
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
     kl.follow_previous_launch(OVERLAP)
-    peak = tl.full((BLOCK_M, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_N if PEAKS == 1 else PEAKS), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -166,9 +165,8 @@ def softmax_looped(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
         score = tl.where(n_mask, x, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-        total_acc = total_acc * rescale + weight
-    total = kl.sum(total_acc, 1)
+        peaks, totals = kl.add_exponentials(peaks, totals, score)
+    peak, total = kl.finish_exponentials(peaks, totals)
 
     # y[m, n] = e / sum(n: e)
     value = tl.where(tl.abs(peak) < float("inf"), total, tl.where(N > 0, float("nan"), 0.0))
@@ -189,7 +187,7 @@ def softmax_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="softmax",
-    code="12360f137c7d",
+    code="872224917a57",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -209,10 +207,10 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="M < 4 * gpu.sms and N > 16384",
+            preferred="M < 4 * gpu.sms and N > 16384 and not (gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (N) % 16 == 0 and 24576 < (N) and (N) * max(bytes_of(T), 2) <= 524288 and 10 * M >= 7 * gpu.sms * cdiv(M, gpu.sms))",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
@@ -251,6 +249,7 @@ KERNEL = runtime.Kernel(
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
                         "config.overlap", "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
+                        "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size and divides(16, N) else 1",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                     ),
                 ),
@@ -275,13 +274,15 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'early' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
+                ("launch.crowds", "cdiv(cdiv(M, tile.m) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -316,15 +317,16 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "65536 // max(bytes_of(T), 2) if launch.stays_in_l2 else fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "1 if launch.stays_in_l2 else fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "32 if launch.stays_in_l2 else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.stays_in_l2 else 3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.stays_in_l2 else 'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
+                ("launch.stays_in_l2", "gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (N) % 16 == 0 and 24576 < (N) and (N) * max(bytes_of(T), 2) <= 524288"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -349,7 +351,9 @@ KERNEL = runtime.Kernel(
                     scalars=(),
                     values=(
                         "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)",
-                        "tile.n", "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "tile.n",
+                        "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size and divides(16, N) else 1",
+                        "config.stages", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

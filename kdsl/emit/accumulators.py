@@ -19,10 +19,13 @@ class Accumulators:
         self._softmaxes: dict[Reduce, steps.Softmax] = {}
         self._states: dict[Reduce, steps.Accumulator] = {}
         self._advanced: set[Reduce] = set()
-        for reducer in started:
+        self._exponentials = {each: self._start_exponentials(each) for each in started if self._is_plain(each)}
+        self._their_maxima = set(map(reducers.maximum_of, self._exponentials))
+        self._others = [each for each in started if each not in self._exponentials and each not in self._their_maxima]
+        for reducer in self._others:
             if reducer.kind == "sum_of_exp":
                 self._start_softmax(reducers.maximum_of(reducer))
-        for reducer in started:
+        for reducer in self._others:
             if reducer not in self._softmaxes:
                 self._start(reducer)
 
@@ -32,6 +35,11 @@ class Accumulators:
     def update(self, reducer: Reduce) -> None:
         values, scope = self._values, self._scopes.current
         mask = values.reducer_mask(reducer).text
+        if reducer in self._exponentials:
+            score = values.text(reducer.body).text
+            scope.add(steps.UpdateExponentials(self._exponentials[reducer], mask, score), values.span_of(reducer))
+        if reducer not in self._others:
+            return
         peak = reducers.maximum_of(reducer) if reducer.kind in ("max", "sum_of_exp") else reducer
         if peak in self._softmaxes and peak not in self._advanced:
             self._advanced.add(peak)
@@ -55,11 +63,35 @@ class Accumulators:
         scope.add(update, values.span_of(reducer))
 
     def finish(self) -> None:
-        for reducer in self._started:
+        for reducer, state in self._exponentials.items():
+            self._scopes.current.add(steps.FinishExponentials(state))
+            self._values.define(reducer, state.total)
+            self._values.define(reducers.maximum_of(reducer), state.peak)
+        for reducer in self._others:
             if reducer in self._states:
                 self._scopes.current.add(steps.Finish(self._states[reducer]))
             result = self._states[reducer].result if reducer in self._states else self._softmaxes[reducer].peak
             self._values.define(reducer, result)
+
+    def _is_plain(self, reducer: Reduce) -> bool:
+        """Whether it sums unweighted exponentials along memory, and no other sum shares its maximum."""
+        if reducer.kind != "sum_of_exp" or reducer.value is not reducers.UNWEIGHTED:
+            return False
+        peaks = [reducers.maximum_of(each) for each in self._started if each.kind == "sum_of_exp"]
+        return peaks.count(reducers.maximum_of(reducer)) == 1 and self._values.tiles.runs_along_memory(reducer)
+
+    def _start_exponentials(self, reducer: Reduce) -> steps.Exponentials:
+        values, (index,) = self._values, reducer.indices
+        peaks, total = values.tiles.peaks(index), self._scopes.name(values.name_for(reducer))
+        totals = f"{values.tiles.block(index)} if {peaks} == 1 else {peaks}"
+        state = steps.Exponentials(
+            **{role: self._scopes.name(role) for role in ("peaks", "totals", "score", "peak")},
+            total=total,
+            peaks_shape=values.tiles.shape(reducer.reach, last=peaks),
+            totals_shape=values.tiles.shape(reducer.reach, last=totals),
+        )
+        self._scopes.current.add(steps.StartExponentials(state))
+        return state
 
     def _start_softmax(self, peak: Reduce) -> None:
         if peak not in self._softmaxes:

@@ -33,6 +33,8 @@ def paired_sums(block: Block, stage: Stage) -> list[tuple[Reduce, Reduce]]:
             and (node.kind, node.types, len(node.indices)) == ("sum", F32, 1)
             and not stage.looped(node)
             and not _contains(node, Reduce)
+            # Triton would force the layout of paired parts on the larger tile that uses their sums.
+            and (stage.purpose == "merge" or not is_part(node.indices[0]))
         ):
             alike.setdefault((node.indices, node.reach), []).append(node)
     return [pair for sums in alike.values() for pair in zip(sums[::2], sums[1::2], strict=False)]

@@ -105,6 +105,36 @@ class UpdateSoftmax(Step):
 
 
 @dataclass(frozen=True)
+class Exponentials:
+    """A plain sum of exponentials along memory, with its maximum. A long tile has several running maxima."""
+
+    peaks: str
+    totals: str
+    score: str
+    peak: str
+    total: str
+    peaks_shape: str
+    totals_shape: str
+
+
+@dataclass(frozen=True)
+class StartExponentials(Step):
+    state: Exponentials
+
+
+@dataclass(frozen=True)
+class UpdateExponentials(Step):
+    state: Exponentials
+    mask: str
+    body: str
+
+
+@dataclass(frozen=True)
+class FinishExponentials(Step):
+    state: Exponentials
+
+
+@dataclass(frozen=True)
 class Prefetch(Step):
     pointer: str
     mask: str

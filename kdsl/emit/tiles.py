@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from kdsl.emit.parameters import Parameters
+from kdsl.schedules.formulas import extent
 from kdsl.schedules.plan import Launch, is_part
-from kdsl.semantics.expr import Index, Reduce
+from kdsl.semantics.expr import ZERO, Index, Reduce
 
 
 class Tiles:
@@ -27,21 +28,37 @@ class Tiles:
         slices = [":" if each == self._dimensions[index] else "None" for each in range(self._launch.tiling.rank)]
         return f"[{', '.join(slices)}]" if len(slices) > 1 else ""
 
-    def shape(self, indices: Iterable[Index], *further: str) -> str:
+    def shape(self, indices: Iterable[Index], *further: str, last: str | None = None) -> str:
         sizes = ["1"] * self._launch.tiling.rank
         for index in self.tiled(indices):
             sizes[self._dimensions[index]] = self.block(index)
+        sizes[-1:] = [last] if last else sizes[-1:]
         sizes += further
         return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
     def reduced_dimensions(self, reducer: Reduce) -> tuple[int, ...]:
         return tuple(sorted((self._dimensions[index] for index in reducer.indices), reverse=True))
 
-    def shares_a_dimension(self, reducer: Reduce) -> bool:
-        """Whether its row lies along the same dimension as the elements of a group, which are laid out otherwise."""
+    def runs_along_memory(self, reducer: Reduce) -> bool:
+        """Over one index, in the last dimension, whose range starts at 0 and is known on the host."""
+        tiling, (index, *others) = self._launch.tiling, reducer.indices
+        is_last = not others and index in tiling.contiguous and self._dimensions[index] == tiling.rank - 1
+        return is_last and index.lo is ZERO and index.hi.is_static
+
+    def peaks(self, index: Index) -> str:
+        """How many running maxima a tile keeps: two in each thread, if that holds many elements in aligned runs."""
+        threads = f"{self._launch.warps} * gpu.warp_size"
+        has_runs = f"{self._launch.tiles[index]} >= 32 * {threads} and divides(16, {extent(index)})"
+        return self._parameters.constant("PEAKS", f"2 * {threads} if {has_runs} else 1")
+
+    def may_force_its_layout(self, reducer: Reduce) -> bool:
+        """On a larger tile. So may a row beside groups along the same dimension, or one of several sums of parts."""
         stage, own = self._launch.stage, self.reduced_dimensions(reducer)
-        if self._launch.body is not None or any(map(is_part, reducer.indices)):
+        if self._launch.body is not None:
             return False
+        if any(map(is_part, reducer.indices)):
+            sums = [each for each in stage.reducers if each.kind == "sum" and each.indices == reducer.indices]
+            return stage.purpose != "merge" and reducer in sums and len(sums) > 1
         groups = (each for each in stage.reducers if reducer.reach < each.reach and each.indices != reducer.indices)
         return any(self.reduced_dimensions(each) == own for each in groups)
 

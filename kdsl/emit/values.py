@@ -165,7 +165,7 @@ class Values:
                 lanes = self.masked_body(node)
                 for dimension in self.tiles.reduced_dimensions(node):
                     lanes = call(f"kl.{kind}", lanes, str(dimension))
-                return call("kl.as_scalar_if_one", lanes) if self.tiles.shares_a_dimension(node) else lanes
+                return call("kl.as_scalar_if_one", lanes) if self.tiles.may_force_its_layout(node) else lanes
             case Op("float" | "int", (value,)):
                 if self._is_tensor(value):
                     return method(self.text(value), "to", self.dtype(node))

@@ -25,7 +25,7 @@ from kdsl.schedules.variants import Arrangement
 from kdsl.semantics.expr import Index
 from kdsl.semantics.kernel import Equation
 
-_TILES = tuple(2**power for power in range(15))
+_TILES = tuple(2**power for power in range(16))
 _SPLITS = tuple(2**power for power in range(11))
 _WARPS = (1, 2, 4, 8, 16, 32)
 _MERGE_WIDTHS = (8, 16, 32, 64, 128, 256)
@@ -33,10 +33,12 @@ _MERGE_WIDTHS = (8, 16, 32, 64, 128, 256)
 # In elements, unless they say otherwise.
 _LARGEST_TILE = 65536  # beyond this a compile takes minutes, and the result lives in spilled memory
 _SMALLEST_USEFUL_TILE = 64
+_RESIDENT = 32768  # about as many as a multiprocessor's registers hold
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
 BODY_OVERLAP = KnobRange("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'")
 OVERLAP_IS_LEGAL = "gpu.overlaps or config.overlap == 'none'"
+_CROWDS = "launch.crowds"
 _THREADS = "config.warps * gpu.warp_size"
 
 
@@ -45,13 +47,15 @@ def make_variant(arrangement: Arrangement) -> Variant:
     launches = tuple(space.add_launch(*tile_stage(stage)) for stage in arrangement.stages)
     launches = tuple(map(_overlapped, launches, (*launches[1:], None)))
     tuned = [launch for launch in launches if launch.stage.purpose != "merge"]
+    terms = {ELEMENTS: largest(each for launch in tuned for each in footprints(launch.tiling, launch.tiles))}
+    has_loops = any(launch.stage.has_loops for launch in launches)
     return Variant(
         arrangement.name,
         arrangement.summary,
         launches,
         arrangement.scratch,
-        (*space.knobs(tuned), _overlap_knob(launches)),
-        {ELEMENTS: largest(each for launch in tuned for each in footprints(launch.tiling, launch.tiles))},
+        (*space.knobs(tuned), _overlap_knob(launches, has_loops)),
+        terms if has_loops else terms | _crowding(tuned[0]),
         (_fits(launches), f"{_THREADS} <= 1024", OVERLAP_IS_LEGAL),
         space.sensible(),
         when_preferred(arrangement, tuned),
@@ -161,13 +165,26 @@ def _overlapped(launch: Launch, following: Launch | None) -> Launch:
     return launch
 
 
-def _overlap_knob(launches: tuple[Launch, ...]) -> KnobRange:
+def _overlap_knob(launches: tuple[Launch, ...], has_loops: bool) -> KnobRange:
     """Programs that start early crowd onto the first multiprocessors to have room, which long loops pay for."""
     within = ("within",) if any(launch.stage.purpose == "merge" for launch in launches) else ()
-    default = "late" if any(launch.stage.has_loops for launch in launches) else "early"
+    default = "'late'" if has_loops else f"('late' if {_CROWDS} else 'early')"
     return KnobRange(
-        "overlap", ("none", *within, "late", "early", "prefetch"), f"'{default}' if gpu.overlaps else 'none'"
+        "overlap", ("none", *within, "late", "early", "prefetch"), f"{default} if gpu.overlaps else 'none'"
     )
+
+
+def _crowding(launch: Launch) -> dict[str, Formula]:
+    """A grid that fits the GPU once but not twice lands unevenly, if it starts beside the one before it.
+
+    The estimate keeps an entry that starts early from being extended to such a shape.
+    """
+    elements = times([*(tile_count(index, launch.stage, dict(launch.tiles)) for index in launch.stage.grid), ELEMENTS])
+    is_early = "config.overlap == 'early' or config.overlap == 'prefetch'"
+    return {
+        _CROWDS: f"cdiv({elements}, {_RESIDENT // 2} * gpu.sms) == 2",
+        "estimate.cost": f"4 if {_CROWDS} and ({is_early}) else 3",
+    }
 
 
 def _fits(launches: tuple[Launch, ...]) -> Formula:

@@ -11,6 +11,7 @@ from kdsl.schedules.loaded_bounds import guard_loaded_bounds
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Missed, Plan, Variant
+from kdsl.schedules.rereading import with_rows_in_l2
 from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
@@ -36,7 +37,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
         variants = with_fallback(fast, equations, rewriter)
     else:
         equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
-        variants = [make_variant(each) for each in arrangements(equations, rewriter)]
+        variants = with_rows_in_l2([make_variant(each) for each in arrangements(equations, rewriter)])
     variants = [replace(each, scratch=totals + each.scratch) for each in variants]
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)

@@ -74,6 +74,26 @@ def test_tiles_that_filled_the_gpu_once_are_not_kept_for_a_second_wave(tmp_path,
     assert any(tuned_choices("linear", built.code, tmp_path, built.variants, call, built.shape(call))) == serves
 
 
+@pytest.mark.parametrize(
+    ("tuned_rows", "overlap", "rows", "served"),
+    [
+        (256, "prefetch", 528, ["prefetch"]),
+        (256, "prefetch", 529, []),
+        (2048, "early", 1057, ["early"]),
+        (2048, "early", 1056, ["late"]),
+        (700, "prefetch", 900, ["prefetch"]),
+    ],
+)
+def test_an_early_start_is_not_extended_to_a_grid_that_would_crowd(tmp_path, tuned_rows, overlap, rows, served):
+    built, gpu = built_kernel(ROOT / "generated", "softmax"), typical(TARGETS["sm90"])
+    tuned, call = (contiguous_call(built, {"T": "bf16"}, {"M": m, "N": 4096}, "cpu", gpu) for m in (tuned_rows, rows))
+    row = configs.variant_of({"variant": "row"}, built.variants)
+    config = configs.with_defaults(row, {"overlap": overlap}, tuned.known)
+    tables.add_entry(tmp_path, gpu, "softmax", table_entry(built, tuned, config))
+    choices = tuned_choices("softmax", built.code, tmp_path, built.variants, call, built.shape(call))
+    assert [each.config["overlap"] for each in choices] == served
+
+
 def test_a_fresh_entry_beats_a_stale_one_that_the_user_tuned(package):
     path = tune(package, torch.ones(8, 256), LOOPED | {"tile.m": 4}, code="older")
     tables.stand_in(package.folder).mkdir(parents=True)
@@ -241,7 +261,7 @@ def test_few_compiles_serve_every_number_of_rows():
         config = configs.default_config(built.variants, values)
         program = plan_launches(built.signature, binding, configs.variant_of(config, built.variants), config, values)
         keys.update(step.request.key(nvidia_target(90)) for step in program.steps)
-    assert len(keys) == 1
+    assert len(keys) == 2  # one of them starts late, for the grids that would crowd
 
 
 def test_threads_on_a_cold_kernel(package, device):

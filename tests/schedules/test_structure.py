@@ -93,6 +93,38 @@ def test_a_rows_statistic_does_not_force_its_layout_on_the_groups(build):
     assert resources(compile_request(step.request, nvidia_target(90))).registers < 64
 
 
+def projection(rows, length):
+    return f"""
+        kernel f(x: bf16[M, N], z: bf16[N]) -> (y: bf16[M, N]):
+            let r = rsqrt(sum(n: x[m, n] ** 2))
+            y[m, n] = r * (z[n] - x[m, n] * r * r * sum(n: x[m, n] * z[n]))
+        workload f long:
+            M = {rows}
+            N = {length}
+    """
+
+
+def test_several_merged_sums_do_not_force_their_layout_on_the_row(build):
+    config, program = default_launches(build(projection(4, 65536)), "f")
+    assert config["variant"] == "split"
+    assert "bar.sync" not in compile_request(program.steps[-1].request, nvidia_target(90)).asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "variant", "warps"),
+    [
+        (256, 65536, "looped", 32),
+        (140, 65536, "split", 8),  # a second wave would be nearly empty
+        (1024, 65537, "looped", 8),
+        (1024, 2**20, "looped", 8),
+    ],
+)
+def test_a_row_that_is_read_again_gets_a_multiprocessor_to_itself(build, rows, length, variant, warps):
+    config, program = default_launches(build(projection(rows, length)), "f")
+    assert (config["variant"], config["warps"]) == (variant, warps)
+    assert resources(compile_request(program.steps[-1].request, nvidia_target(90))).spilled_bytes == 0
+
+
 def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
     built = build("""
         kernel f(x: f32[M, N], w: f32[N], scale: f32[M]) -> (y: f32[M, N]):

@@ -54,6 +54,36 @@ def test_infinities_nan_and_ties(build, device, tile):
         assert_equal(result["mixed"], [0, 11, NAN, 22 / 3, NAN, 12])
 
 
+@pytest.mark.parametrize("rows_in_a_tile", [1, 2])
+@pytest.mark.parametrize("variant", ["looped", "split"])
+def test_infinities_and_nan_with_a_maximum_for_each_run(build, device, variant, rows_in_a_tile):
+    built = build("""
+        kernel f(x: f32[M, N]) -> (lse: f32[M], top: f32[M], p: f32[M, N]):
+            let e = exp(x[m, n] - max(n: x[m, n]))
+            lse[m] = logsumexp(n: x[m, n])
+            top[m] = max(n: x[m, n])
+            p[m, n] = e / sum(n: e)
+    """)
+    x = torch.full((7, 5008), -INF)
+    x[1, 5007] = 10
+    x[2, 0], x[2, 2100] = 100, INF
+    x[3, 3] = x[3, 4] = x[3, 4099] = -300
+    x[4, 1], x[4, 600] = 5, NAN
+    x[5, 0], x[5, 256], x[5, 4100] = -200, 200, 199
+    x[6] = 30 * torch.randn(5008, generator=torch.Generator().manual_seed(0))
+    trial = built.trial("f", on(device, {"x": x}))
+    knobs = {"tile.m": rows_in_a_tile, "tile.n": 2048, "split.n": 2, "warps": 1}
+    config = configs.with_defaults(
+        configs.variant_of({"variant": variant}, trial.built.variants), knobs, trial.binding.known
+    )
+    request = trial.built.launches(trial.binding, config).steps[0].request
+    assert request.args[request.function.arg_names.index("PEAKS")] > 1
+    result = {name: value.cpu() for name, value in trial.run(config).items()}
+    assert_equal(result["lse"], x.double().logsumexp(1).tolist())
+    assert_equal(result["top"], x.amax(1).tolist())
+    assert_equal(result["p"], x.double().softmax(1).tolist())
+
+
 def test_empty_rows(build, device):
     for result in with_tiles(build(STATISTICS), "statistics", on(device, {"x": torch.ones(1, 0), "v": torch.ones(0)})):
         assert {name: value.item() for name, value in result.items()} == {

@@ -60,6 +60,35 @@ def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tup
 
 
 @triton.jit
+def add_exponentials(peaks: tl.tensor, totals: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes in a tile along its last axis. With a peak for each run of four in a thread, no warp waits for another."""
+    LAST: tl.constexpr = len(peaks.shape) - 1
+    PEAKS: tl.constexpr = peaks.shape[LAST]
+    if PEAKS == 1:
+        peaks, rescale, weight = softmax_step(peaks, max(score, LAST), score)
+        return peaks, totals * rescale + weight
+    else:
+        score, _ = tl.broadcast(score, max(peaks, LAST))
+        runs = score.reshape(peaks.numel // PEAKS, score.shape[LAST] // (4 * PEAKS), PEAKS, 4)
+        before = peaks.reshape(runs.shape[0], 1, PEAKS, 1)
+        after, rescale, weight = softmax_step(before, max(max(runs, 3), 1), runs)
+        totals = totals * rescale.reshape(peaks.shape) + sum(sum(weight, 3), 1).reshape(peaks.shape)
+        return after.reshape(peaks.shape), totals
+
+
+@triton.jit
+def finish_exponentials(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's maximum, and its sum of exponentials in line with that."""
+    LAST: tl.constexpr = len(peaks.shape) - 1
+    if peaks.shape[LAST] == 1:
+        return peaks, sum(totals, LAST)
+    else:
+        peak = max(peaks, LAST)
+        _, rescale, _ = softmax_step(peaks, peak, peaks)
+        return peak, sum(totals * rescale, LAST)
+
+
+@triton.jit
 def keep_best(
     best: tl.tensor, first: tl.tensor, x: tl.tensor, at: tl.tensor, mask: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

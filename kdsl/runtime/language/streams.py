@@ -122,6 +122,26 @@ def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_
 
 
 @triton.jit
+def start_lanes(found: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """For `scan_lanes`, which is quicker than `scan_columns` where there are registers for three tiles."""
+    zeros = tl.zeros((1, BLOCK), found[2].dtype)
+    return zeros + found[0], zeros + found[1], zeros + found[2]
+
+
+@triton.jit
+def scan_lanes(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_seen: tl.tensor) -> tl.tuple:
+    """`scan_columns` for each lane by itself. Its columns must rise."""
+    first, end, count = found
+    first = tl.where(may_be_seen, tl.minimum(first, column), first)
+    return first, tl.where(may_be_seen, column + 1, end), count + is_seen.to(count.dtype)
+
+
+@triton.jit
+def finish_lanes(found: tl.tuple) -> tl.tuple:
+    return tl.min(found[0]), tl.max(found[1]), tl.sum(found[2])
+
+
+@triton.jit
 def some_and_every(some: tl.tensor, every: tl.tensor, holds: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Takes more rows into whether a condition has held in some row of each column, and in every one."""
     count = tl.sum(holds.to(tl.int32), 0)[None, :]

@@ -22,6 +22,8 @@ _NO_LIMIT = 255
 def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     rows, columns, parts = geometry.row_knob(stream), geometry.column_knob(stream), stream.parts
     tiles = geometry.tile_sizes(stream, rows, with_rest=True)
+    if stream.spans.scan is not None:  # each of its lanes takes three registers
+        tiles[stream.spans.scan.index] = f"min({tiles[stream.spans.scan.index]}, 16 * {THREADS})"
     copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
     split = "1" if parts is None else formula(parts.index.hi)
     programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
