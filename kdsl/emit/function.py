@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from kdsl.emit import latency, steps
 from kdsl.emit.accumulators import Accumulators
 from kdsl.emit.names import Namer
@@ -29,10 +31,10 @@ def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> Writt
     return _FunctionWriter(plan, launch).write(name, summary)
 
 
-def program_count(launch: Launch) -> Formula:
+def program_count(launch: Launch, has_work: Iterable[Expr]) -> Formula:
     count = launch.programs or times(_tile_count(index, launch) for index in launch.stage.grid)
     needed = build.any_of(equation.target.condition for equation in launch.stage.equations)
-    conditions = [*filter(None, [launch.when]), *([] if needed is TRUE else [operand(needed)])]
+    conditions = [*filter(None, [launch.when]), *([] if needed is TRUE else [operand(needed)]), *map(operand, has_work)]
     return f"({count}) if {' and '.join(conditions)} else 0" if conditions else count
 
 

@@ -51,7 +51,8 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
                 name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
                 functions.append(_WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch)))
                 sources.append(functions[-1].source)
-        variants.append(describe_variant(variant, list(map(describe_launch, variant.launches, functions))))
+        launches = [describe_launch(plan, *each) for each in zip(variant.launches, functions, strict=True)]
+        variants.append(describe_variant(variant, launches))
     description = template("description.jinja").render(
         signature=describe_signature(plan),
         gradients=[describe_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],

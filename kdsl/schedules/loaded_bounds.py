@@ -1,17 +1,28 @@
-"""Keeps a loaded bound that the spec never reads, and so may be any number, from setting a long loop going."""
+"""Keeps a loaded bound that the spec never reads, and so may be any number, from setting a long loop going.
 
+Both sides of a condition are computed, and a reducer is worked out ahead of the ranges that it does not depend on.
+So a reducer with such a bound gains, in its predicate, the conditions under which its result is used.
+"""
+
+import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
+from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices, map_equation
 from kdsl.schedules.simplify import load_along
+from kdsl.schedules.stream.roles import streams_in
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import (
+    ONE,
+    TRUE,
     ZERO,
     Expr,
     Index,
-    Load,
+    Op,
     Reduce,
+    axes_in_order,
     conjuncts,
     loads_in,
     reducers_in,
@@ -20,48 +31,133 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import Equation, expressions_of
 
+Conditions = tuple[Expr, ...]  # all of which hold. Leaving one out never changes a result.
+
+_LONGEST_ALTERNATIVES = 512  # in nodes written out, which could double with each use of a shared value
+
 
 def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
-    return _with_ranges(_with_conditions(equations, rewriter), rewriter)
+    written = reducers_in(*expressions_of(equations))
+    groups: dict[tuple[Index, ...], list[Reduce]] = {}  # each must keep one domain, to share a loop
+    for reducer in filter(_may_run_long, written):
+        groups.setdefault(reducer.indices, []).append(reducer)
+    if not groups:
+        return equations
+    used, known = _when_used(equations), launch_conditions(equations)
+    products = {*streams_in(equations), *filter(is_matrix_product, written)}
+    guards: dict[Expr, Conditions] = {}
+    clamped: set[Expr] = set()
+    for indices, alike in groups.items():
+        shared = frozenset.intersection(*(each.reach for each in alike))
+        found = either(_for_some(used[each], each.reach - shared) for each in alike)
+        later = set(filter(_may_run_long, written[written.index(alike[0]) :]))  # or two might guard each other
+        found = conjuncts(_without(later, build.all_of(each for each in found if each.reach.isdisjoint(indices))))
+        implied = {*known, *map(_has_points, (*shared, *indices))}  # a loop is masked by the ranges that it is in
+        found = tuple(each for each in found if each not in implied and not _is_certain(each, rewriter))
+        searches = [each for each in found if not set(reducers_in(each)).issubset(written)]
+        if searches and not products.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
+            found = tuple(each for each in found if each not in searches)
+            clamped.update(alike)
+        guards |= dict.fromkeys(alike, found)
+
+    def guard(old: Expr, new: Expr) -> Expr:
+        if isinstance(new, Reduce) and old in guards:
+            conditions = (rewrite(each, guard, done) for each in guards[old])
+            new = replace(new, predicate=build.all_of((*conditions, *conjuncts(new.predicate))))
+            new = _within_its_tensors(new, rewriter) if old in clamped else new
+        rewriter.moved(old, new)
+        return new
+
+    done: dict[Expr, Expr] = {}
+    return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
 
 
-def _with_conditions(equations: Equations, rewriter: Rewriter) -> Equations:
-    """Both sides of a condition are computed, so a reducer repeats the conditions around it in its predicate."""
-    nodes = list(walk(*expressions_of(equations)))
-    risky: set[Expr] = set()
-    for node in nodes:
-        if _has_loaded_bounds(node) or (not isinstance(node, Index) and not risky.isdisjoint(node.children)):
-            risky.add(node)
-    done: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
+def launch_conditions(equations: Equations) -> Conditions:
+    """Where one fails there is no element to write. The host tests them, so that no loop has to."""
+    if not any(isinstance(node, Index) and may_be_junk(node) for node in walk(*expressions_of(equations))):
+        return ()
+    sizes = (size for size in equations[0].target.shape if all(size in each.target.shape for each in equations))
+    return conjuncts(build.all_of(build.op("<", ZERO, size) for size in sizes))
 
-    def visit(node: Expr, guards: tuple[Expr, ...]) -> Expr:
-        if node not in risky:
-            return node
-        if isinstance(node, Reduce):
-            guards = tuple(each for each in guards if each.reach.isdisjoint(node.indices))
-        if (node, guards) not in done:
-            conditions: dict[Expr, tuple[Expr, ...]] = {}
+
+def _when_used(equations: Equations) -> dict[Expr, Conditions]:
+    """For each value that has a long loop in it, conditions on its own indices that hold wherever it is used."""
+    uses: dict[Expr, list[Conditions]] = {}
+    for node in walk(*expressions_of(equations)):
+        if _may_run_long(node) or any(child in uses for child in node.children):
+            uses[node] = []
+
+    def note(node: Expr, conditions: Conditions, around: Iterable[Index]) -> None:
+        if node in uses and not isinstance(node, Index):
+            uses[node].append(_for_some(conditions, frozenset(around) - node.reach))
+
+    def enter(binder: Equation | Reduce, conditions: Conditions, around: frozenset[Index]) -> Conditions:
+        """Notes the uses in its bounds, and gives what holds inside its ranges."""
+        conditions = tuple(each for each in conditions if each.reach.isdisjoint(binder.indices))
+        for place, index in enumerate(binder.indices):
+            earlier = (each for each in conjuncts(binder.predicate) if each.reach.isdisjoint(binder.indices[place:]))
+            ahead = (*conditions, *earlier)
+            for bound in index.children:
+                note(bound, ahead, around.union(binder.indices[:place]))
+            conditions += conjuncts(_has_points(index))
+        return conditions
+
+    for equation in equations:
+        inside = enter(equation, conjuncts(equation.target.condition), frozenset())
+        note(equation.predicate, inside, equation.indices)
+        for part in (*equation.subscripts, equation.value):
+            note(part, inside + conjuncts(equation.predicate), equation.indices)
+    used: dict[Expr, Conditions] = {}
+    for node in reversed(uses):
+        if uses[node]:
+            inside = used[node] = either(uses[node])
+            around = node.reach
+            if isinstance(node, Reduce):
+                inside, around = enter(node, inside, around), around.union(node.indices)
             for child, needed in guarded_children(node):
-                # Outside a predicate, a static condition is a branch, and only one side is computed.
-                unbranched = (c for c in needed if isinstance(node, Reduce) or not c.is_static)
-                conditions[child] = () if child in conditions else tuple(c for c in unbranched if c not in risky)
-            new = node.map_children(lambda child: visit(child, guards + conditions.get(child, ())))
-            if isinstance(new, Reduce) and not all(index.is_rectangular for index in new.indices):
-                own = (each for each in guards if each.reach <= node.reach)
-                new = replace(new, predicate=build.all_of((*own, *conjuncts(new.predicate))))
-                if any(not each.reach <= node.reach for each in guards):  # those cannot be repeated in it
-                    new = _within_its_tensors(new, rewriter)
-            rewriter.moved(node, new)
-            done[node, guards] = new
-        return done[node, guards]
+                note(child, inside + needed, around)
+    return used
 
-    def guard(equation: Equation) -> Equation:
-        inside = conjuncts(equation.predicate)
-        subscripts = tuple(visit(each, inside) for each in equation.subscripts)
-        value, predicate = visit(equation.value, inside), visit(equation.predicate, ())
-        return replace(equation, subscripts=subscripts, value=value, predicate=predicate)
 
-    return tuple(map(guard, equations))
+def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
+    """That they hold at some point of these indices. They already say that the ranges have points."""
+    for index in reversed(axes_in_order(*conditions)):
+        varying = tuple(each for each in conditions if index in each.reach)
+        if index in indices and varying:
+            rest = tuple(each for each in conditions if each not in varying)
+            conditions = (*rest, _search(index, build.all_of(conditions if may_be_junk(index) else varying)))
+    return tuple(dict.fromkeys(conditions))
+
+
+def _search(index: Index, condition: Expr) -> Expr:
+    return build.op(">", Reduce("max", (index,), condition, ONE), ZERO)
+
+
+def _without(reducers: set[Reduce], condition: Expr) -> Expr:
+    """A condition that does not use them, and holds wherever this one does."""
+
+    @functools.cache
+    def weakened(part: Expr) -> Expr:
+        match part:
+            case _ if reducers.isdisjoint(walk(part)):
+                return part
+            case Op("and" | "or" as op, args):
+                return (build.all_of if op == "and" else build.any_of)(map(weakened, args))
+            case Op(">", (Reduce(_, (index,), predicate) as search, _)) if part is _search(index, predicate):
+                if reducers.isdisjoint((search, *walk(index))):
+                    return _search(index, weakened(predicate))
+        return TRUE
+
+    return weakened(condition)
+
+
+def either(alternatives: Iterable[Conditions]) -> Conditions:
+    """Conditions that hold wherever any of these do."""
+    first, *others = alternatives
+    common = tuple(each for each in first if all(each in other for other in others))
+    rests = [build.all_of(each for each in one if each not in common) for one in (first, *others)]
+    some = TRUE if any(build.negate(each) in rests for each in rests) else build.any_of(rests)
+    return common if some.length > _LONGEST_ALTERNATIVES else (*common, *conjuncts(some))
 
 
 def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
@@ -69,7 +165,7 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
     for place in range(len(node.indices)):
         index = node.indices[place]
         load = load_along(node.body, index) or load_along(node.predicate, index)
-        if load is not None and any(isinstance(part, Load) for part in walk(index)):
+        if load is not None and may_be_junk(index):
             size = load.tensor.shape[load.subscripts.index(index)]
             lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
             changes = {index: replace(index, lo=lo, hi=build.op("minimum", index.hi, size))}
@@ -78,52 +174,21 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
     return node
 
 
-def _with_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
-    """A reducer is worked out ahead of the ranges that it does not depend on, so it tests that they are not empty."""
-    roots = expressions_of(equations)
-    if not (risky := list(filter(_has_loaded_bounds, reducers_in(*roots)))):
-        return equations
-    tensors = (*(each.target for each in equations), *(load.tensor for load in loads_in(*roots)))
-    sizes, around = {size for tensor in tensors for size in tensor.shape}, _ranges_around(equations)
-    tests: dict[Expr, Expr] = {}
-    for reducer in risky:
-        alike = [each for each in risky if each.indices == reducer.indices]  # which must keep one domain
-        ahead = (i for i in around[reducer] if all(i in around[each] and _can_test(each, i) for each in alike))
-        partial = (each for each in ahead if not (each.lo is ZERO and each.hi in sizes))
-        tests[reducer] = build.all_of(build.op("<", each.lo, each.hi) for each in partial)
-
-    def guard(old: Expr, new: Expr) -> Expr:
-        if isinstance(new, Reduce) and old in tests:
-            new = replace(new, predicate=build.op("and", tests[old], new.predicate))
-        rewriter.moved(old, new)
-        return new
-
-    done: dict[Expr, Expr] = {}
-    return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
+def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:
+    match condition:
+        case Op("<", (a, b)) if condition.is_static and a.is_integer and b.is_integer:
+            return rewriter.prover.less(a, b)
+    return False
 
 
-def _can_test(reducer: Reduce, index: Index) -> bool:
-    """Whether it is ahead of the index's range but not of its bounds, which are not simply its own."""
-    is_own = any((each.lo, each.hi) == (index.lo, index.hi) for each in reducer.indices)
-    return index.reach - reducer.reach == {index} and not is_own and not any(map(_has_loaded_bounds, walk(index)))
+def _has_points(index: Index) -> Expr:
+    return build.op("<", index.lo, index.hi)
 
 
-def _ranges_around(equations: Equations) -> dict[Expr, tuple[Index, ...]]:
-    """For each node, the indices that are bound around every use of it."""
-    around: dict[Expr, tuple[Index, ...]] = {}
-
-    def note(node: Expr, indices: tuple[Index, ...]) -> None:
-        around[node] = tuple(each for each in around.get(node, indices) if each in indices)
-
-    for equation in equations:
-        for part in equation.expressions:
-            note(part, () if isinstance(part, Index) else equation.indices)
-    for node in reversed(list(walk(*expressions_of(equations)))):
-        inside = around[node] + (node.indices if isinstance(node, Reduce) else ())
-        for child in node.children:
-            note(child, () if isinstance(child, Index) else inside)
-    return around
+def _may_run_long(node: Expr) -> bool:
+    return isinstance(node, Reduce) and any(map(may_be_junk, node.indices))
 
 
-def _has_loaded_bounds(node: Expr) -> bool:
-    return isinstance(node, Reduce) and bool(loads_in(*node.indices))
+def may_be_junk(index: Index) -> bool:
+    """Offsets that split a dimension are promised to lie within it, whether or not they are read."""
+    return any(load.tensor.splits is None for load in loads_in(index))

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kdsl.schedules.loaded_bounds import either, may_be_junk
 from kdsl.schedules.plan import Stage
+from kdsl.schedules.simplify import inside_range
+from kdsl.schedules.tiling import scalar_indices
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
 from kdsl.semantics.kernel import Equation
 
@@ -73,7 +76,7 @@ def _block(stage: Stage, tasks: list[_Task], ready: frozenset[Reduce]) -> Block:
         started = tuple(task.work for task in members if task not in tasks and isinstance(task.work, Reduce))
         inside = [_Task(task.work, task.remaining[1:]) for task in members]
         body = _block(stage, inside, frozenset(each for each in ready if index not in each.reach))
-        loops.append(Loop(index, started, _shared_conditions(members), body))
+        loops.append(Loop(index, started, _conditions(stage, index, members), body))
         ready = ready.union(started)
     here = [task.work for task in tasks if not task.remaining]
     updates = tuple(work for work in here if isinstance(work, Reduce))
@@ -111,6 +114,24 @@ def _reducers_needed(stage: Stage, task: _Task, ready: frozenset[Reduce]) -> lis
     return found
 
 
-def _shared_conditions(tasks: list[_Task]) -> tuple[Expr, ...]:
-    known = [[c for c in conjuncts(task.work.predicate) if c.reach.isdisjoint(task.remaining)] for task in tasks]
+def _conditions(stage: Stage, index: Index, tasks: list[_Task]) -> tuple[Expr, ...]:
+    if may_be_junk(index):
+        return either(_when_needed(stage, index, task) for task in tasks)
+    known = list(map(_known_ahead, tasks))
     return tuple(condition for condition in known[0] if all(condition in others for others in known))
+
+
+def _known_ahead(task: _Task) -> tuple[Expr, ...]:
+    return tuple(each for each in conjuncts(task.work.predicate) if each.reach.isdisjoint(task.remaining))
+
+
+def _when_needed(stage: Stage, index: Index, task: _Task) -> tuple[Expr, ...]:
+    """The lanes that have work in the loop. A range that is held, or differs among lanes, may have no points."""
+    work, known, scalars = task.work, _known_ahead(task), scalar_indices(stage)
+    exists = conjuncts(work.target.condition) if isinstance(work, Equation) else ()
+    around = set(work.indices).union(() if isinstance(work, Equation) else work.reach) - set(task.remaining)
+    tiled = index.reach - scalars  # the bound has a lane for each of their values
+    doubtful = (each for each in around if each in stage.held or not tiled.isdisjoint(each.reach))
+    masked = frozenset().union(*(each.reach for each in (*doubtful, *known))) - index.reach - scalars
+    inside = (test for each in stage.indices if each in masked for test in inside_range(each, each))
+    return (*exists, *known, *inside)

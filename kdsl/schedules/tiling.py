@@ -16,7 +16,7 @@ def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
     depths = _depths(stage) | {index: -1 for index in stage.grid if is_part(index)}
     order = sorted(stage.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     stage = replace(stage, grid=tuple(index for index in order if index in stage.grid))
-    scalars = _scalars(stage)
+    scalars = scalar_indices(stage)
     spans = [frozenset(equation.indices) for equation in stage.equations]
     spans += [reducer.reach.union(reducer.indices) for reducer in stage.reducers]
     spans = [span - scalars for span in dict.fromkeys(spans)]
@@ -58,7 +58,7 @@ def steps_by_one(subscript: Expr, index: Index) -> bool:
     return expanded.powers_of(index) == {1} and expanded.split(index)[0] == Polynomial.constant(1)
 
 
-def _scalars(stage: Stage) -> frozenset[Index]:
+def scalar_indices(stage: Stage) -> frozenset[Index]:
     """Grid indices that a program takes one value of: parts, those that pick a ragged range, and the outermost."""
     reduced = {index for reducer in stage.reducers for index in reducer.indices}
     bounds = [bound for index in stage.indices for bound in (index.lo, index.hi)]
