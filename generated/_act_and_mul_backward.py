@@ -131,7 +131,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                ("launch.crowds", "cdiv(cdiv(M, tile.m) * cdiv(N, tile.n) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(M, tile.m) * cdiv(N, tile.n) * (tile.m * tile.n) > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N, tile.n) * (tile.m * tile.n) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),

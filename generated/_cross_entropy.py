@@ -288,7 +288,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
-                ("launch.crowds", "cdiv(cdiv(M, tile.m) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(M, tile.m) * (tile.m * next_power_of_2(V)) > 16384 * gpu.sms and cdiv(M, tile.m) * (tile.m * next_power_of_2(V)) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
             ),

@@ -232,7 +232,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="M < 4 * gpu.sms and V > 16384 and not (gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (V) % 16 == 0 and 24576 < (V) and (V) * max(bytes_of(T), 2) <= 524288 and 10 * M >= 7 * gpu.sms * cdiv(M, gpu.sms))",
+            preferred="M < 4 * gpu.sms and V > 16384 and (not launch.lone_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))",
             knobs=(
                 runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(V, 2 * gpu.tile)"),
                 runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
@@ -244,6 +244,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
+                ("launch.lone_tile", "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), 2) <= 4 and divides(16, (V)) and 24576 < (V) and (V) * (bytes_of(T)) <= 524288 else 0"),
                 ("invariance.batch", "M"),
             ),
             legal=(
@@ -306,7 +307,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(V)"),
-                ("launch.crowds", "cdiv(cdiv(M, tile.m) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(M, tile.m) * (tile.m * next_power_of_2(V)) > 16384 * gpu.sms and cdiv(M, tile.m) * (tile.m * next_power_of_2(V)) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
             ),
@@ -342,16 +343,16 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "65536 // max(bytes_of(T), 2) if launch.stays_in_l2 else fit(V, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "1 if launch.stays_in_l2 else fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "32 if launch.stays_in_l2 else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.stays_in_l2 else 3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.stays_in_l2 else 'default'"),
+                runtime.Knob("tile.v", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "launch.lone_tile if launch.lone_tile else fit(V, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.v), M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "32 if launch.elements == launch.lone_tile else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.elements == launch.lone_tile else 3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.elements == launch.lone_tile else 'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
-                ("launch.stays_in_l2", "gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (V) % 16 == 0 and 24576 < (V) and (V) * max(bytes_of(T), 2) <= 524288"),
+                ("launch.lone_tile", "(32768 if max(bytes_of(T), 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), 2) <= 4 and divides(16, (V)) and 24576 < (V) and (V) * (bytes_of(T)) <= 524288 else 0"),
                 ("invariance.batch", "M"),
             ),
             legal=(

@@ -274,7 +274,7 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="M * (N / group) < 4 * gpu.sms and group > 16384 and not (gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (group) % 16 == 0 and 24576 < (group) and (group) * max(bytes_of(T), 2) <= 524288 and 10 * M * (N / group) >= 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))",
+            preferred="M * (N / group) < 4 * gpu.sms and group > 16384 and (not launch.lone_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(group, 2 * gpu.tile)"),
                 runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N / group, min(2 * gpu.tile // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
@@ -288,6 +288,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.g * tile.i, next_power_of_2(split.i) * tile.m * tile.g)"),
+                ("launch.lone_tile", "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), 1, 2) <= 4 and divides(16, (group)) and 24576 < (group) and (group) * (bytes_of(T)) <= 524288 else 0"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),
@@ -373,7 +374,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * next_power_of_2(group)"),
-                ("launch.crowds", "cdiv(cdiv(M, tile.m) * cdiv(N / group, tile.g) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(M, tile.m) * cdiv(N / group, tile.g) * (tile.m * tile.g * next_power_of_2(group)) > 16384 * gpu.sms and cdiv(M, tile.m) * cdiv(N / group, tile.g) * (tile.m * tile.g * next_power_of_2(group)) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
@@ -411,17 +412,17 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "65536 // max(bytes_of(T), 2) if launch.stays_in_l2 else fit(group, 2 * gpu.tile)"),
-                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "1 if launch.stays_in_l2 else fit(N / group, min(2 * gpu.tile // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
-                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "1 if launch.stays_in_l2 else fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "32 if launch.stays_in_l2 else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.stays_in_l2 else 3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.stays_in_l2 else 'default'"),
+                runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "launch.lone_tile if launch.lone_tile else fit(group, 2 * gpu.tile)"),
+                runtime.Knob("tile.g", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N / group, min(2 * gpu.tile // (tile.i), (N / group) * M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.g * tile.i), M * cdiv(N / group, tile.g) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "32 if launch.elements == launch.lone_tile else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.elements == launch.lone_tile else 3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.elements == launch.lone_tile else 'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
-                ("launch.stays_in_l2", "gpu.capability > 0 and max(bytes_of(T), 2) <= 4 and (group) % 16 == 0 and 24576 < (group) and (group) * max(bytes_of(T), 2) <= 524288"),
+                ("launch.lone_tile", "(32768 if max(bytes_of(T), 1, 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), 1, 2) <= 4 and divides(16, (group)) and 24576 < (group) and (group) * (bytes_of(T)) <= 524288 else 0"),
                 ("invariance.batch", "M"),
                 ("invariance.columns", "N"),
             ),

@@ -277,7 +277,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * tile.d, tile.t * tile.g * tile.e)"),
-                ("launch.crowds", "cdiv(cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * (tile.t * tile.g * tile.d) > 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) * cdiv(D, tile.d) * (tile.t * tile.g * tile.d) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "N + G + P + S"),
                 ("invariance.columns", "D + E"),
@@ -339,7 +339,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))"),
-                ("launch.crowds", "cdiv(cdiv(N, tile.t) * cdiv(G, tile.g) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(N, tile.t) * cdiv(G, tile.g) * (max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))) > 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(G, tile.g) * (max(tile.t * tile.g * next_power_of_2(D), tile.t * tile.g * next_power_of_2(E))) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "N + G + P + S"),
             ),

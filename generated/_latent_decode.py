@@ -533,7 +533,7 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     latent_decode_stream,
-                    programs="tiles(H, tile.h) * tiles(B, 1) * split.j",
+                    programs="(tiles(H, tile.h) * tiles(B, 1) * split.j) if (0 < B) and (0 < H) and (0 < E) else 0",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "partial_peak", "partial_total", "partial_acc"),
@@ -554,7 +554,7 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     latent_decode_stream_merge,
-                    programs="(tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    programs="(tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 and (0 < B) and (0 < H) and (0 < E) else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("o", "partial_peak", "partial_total", "partial_acc"),
@@ -606,7 +606,7 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     latent_decode_hopper,
-                    programs="min(tiles(H, 128) * tiles(B, 1), gpu.sms)",
+                    programs="(min(tiles(H, 128) * tiles(B, 1), gpu.sms)) if (0 < B) and (0 < H) and (0 < E) else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "claimed"),
@@ -660,7 +660,7 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     latent_decode_looped,
-                    programs="tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)",
+                    programs="(tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)) if (0 < B) and (0 < H) and (0 < E) else 0",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o"),

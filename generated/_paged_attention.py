@@ -802,7 +802,7 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     paged_attention_stream,
-                    programs="((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j",
+                    programs="(((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) and (0 < E) else 0",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
@@ -823,7 +823,7 @@ KERNEL = runtime.Kernel(
                 ),
                 runtime.Launch(
                     paged_attention_stream_merge,
-                    programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
+                    programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 and (0 < N) and (0 < G * R) and (0 < E) else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
@@ -876,7 +876,7 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     paged_attention_hopper,
-                    programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)",
+                    programs="(min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)) if (0 < N) and (0 < G * R) and (0 < E) else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "claimed"),
@@ -936,7 +936,7 @@ KERNEL = runtime.Kernel(
             launches=(
                 runtime.Launch(
                     paged_attention_looped,
-                    programs="tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)",
+                    programs="(tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)) if (0 < N) and (0 < G * R) and (0 < E) else 0",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),

@@ -138,7 +138,7 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
-                ("launch.crowds", "cdiv(cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * launch.elements, 16384 * gpu.sms) == 2"),
+                ("launch.crowds", "cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * (tile.t * tile.h * tile.i) > 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * (tile.t * tile.h * tile.i) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "N + H + P"),
                 ("invariance.columns", "D + R"),

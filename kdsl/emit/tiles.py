@@ -47,12 +47,16 @@ class Tiles:
 
     def peaks(self, index: Index) -> str:
         """How many running maxima a tile keeps: two in each thread, if that holds many elements in aligned runs."""
+        # `kl.add_exponentials` takes runs of four, so the tile must be a multiple of four times this.
         threads = f"{self._launch.warps} * gpu.warp_size"
         has_runs = f"{self._launch.tiles[index]} >= 32 * {threads} and divides(16, {extent(index)})"
         return self._parameters.constant("PEAKS", f"2 * {threads} if {has_runs} else 1")
 
     def may_force_its_layout(self, reducer: Reduce) -> bool:
-        """On a larger tile. So may a row beside groups along the same dimension, or one of several sums of parts."""
+        """Whether Triton may lay a larger tile out as it does this result.
+
+        It does with one of several sums of parts, and with a row that lies along the same dimension as a group.
+        """
         stage, own = self._launch.stage, self.reduced_dimensions(reducer)
         if self._launch.body is not None:
             return False

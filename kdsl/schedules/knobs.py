@@ -174,15 +174,16 @@ def _overlap_knob(launches: tuple[Launch, ...], has_loops: bool) -> KnobRange:
     )
 
 
-def _crowding(launch: Launch) -> dict[str, Formula]:
-    """A grid that fits the GPU once but not twice lands unevenly, if it starts beside the one before it.
+def _crowding(first: Launch) -> dict[str, Formula]:
+    """A grid that fits the GPU once but not twice lands unevenly, if it starts beside the call before it.
 
-    The estimate keeps an entry that starts early from being extended to such a shape.
+    That costs about a third, and the estimate keeps an entry that starts early from being extended to such a shape.
     """
-    elements = times([*(tile_count(index, launch.stage, dict(launch.tiles)) for index in launch.stage.grid), ELEMENTS])
+    programs = (tile_count(index, first.stage, dict(first.tiles)) for index in first.stage.grid)
+    elements = times([*programs, f"({largest(footprints(first.tiling, first.tiles))})"])
     is_early = "config.overlap == 'early' or config.overlap == 'prefetch'"
     return {
-        _CROWDS: f"cdiv({elements}, {_RESIDENT // 2} * gpu.sms) == 2",
+        _CROWDS: f"{elements} > {_RESIDENT // 2} * gpu.sms and {elements} <= {_RESIDENT} * gpu.sms",
         "estimate.cost": f"4 if {_CROWDS} and ({is_early}) else 3",
     }
 

@@ -37,10 +37,11 @@ def plan_kernel(kernel: Kernel) -> Plan:
         variants = with_fallback(fast, equations, rewriter)
     else:
         equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
-        variants = with_rows_in_l2([make_variant(each) for each in arrangements(equations, rewriter)])
+        variants = [make_variant(each) for each in arrangements(equations, rewriter)]
     variants = [replace(each, scratch=totals + each.scratch) for each in variants]
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)
+    variants = variants if fast else with_rows_in_l2(variants)
     general = "reduce" if any(launch.stage.reducers for launch in variants[-1].launches) else "map"
     schedule = next((name for name, variant in fast if variant.name == variants[0].name), general)
     partial = [output for output in kernel.outputs if output.name not in whole]

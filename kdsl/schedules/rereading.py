@@ -5,61 +5,84 @@ With one large program on each multiprocessor, few enough rows are under way for
 
 from dataclasses import replace
 
-from kdsl.schedules.extents import grid_rows, largest_loads
-from kdsl.schedules.formulas import extent, times
+from kdsl.schedules.extents import ELEMENTS, grid_rows, largest_loads
+from kdsl.schedules.formulas import extent, largest, times
 from kdsl.schedules.nest import Loop, build_nest
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, Launch, Variant
-from kdsl.semantics.expr import Index
+from kdsl.schedules.reducers import maximum_of
+from kdsl.schedules.tiling import steps_by_one
+from kdsl.semantics.expr import Index, Load
 
-_STAYS = "launch.stays_in_l2"
-_SHORTEST_ROW = 24576  # elements
-_LONGEST_ROW, _TILE = 524288, 65536  # bytes
-_MOST_BYTES = 4  # for an element; any more, and 32 warps spill
+_TILE = "launch.lone_tile"  # the term for that program's tile, which is 0 where the row does not suit
+_SHORT_TILE, _LONG_TILE = 16384, 32768  # as much as 32 warps hold without spilling, at 4 and 2 bytes an element
+_SHORTEST_ROW = 24576
+_MOST_ROW_BYTES = 524288
 
 
 def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
+    """For a kernel of the reduce schedule, after its tune block has narrowed the knobs."""
     looped = next((each for each in variants if each.name == "looped" and len(each.launches) == 1), None)
     if looped is None or (index := _reread_index(launch := looped.launches[0])) is None:
         return variants
-    stage, length = launch.stage, f"({extent(index)})"
-    loaded = " + ".join(type_bytes(load.tensor.element) for load in largest_loads(stage) if index in load.reach)
-    weight = f"max({loaded}, {2 * max(map(_accumulators, build_nest(stage).loops))})"
-    stays = f"gpu.capability > 0 and {weight} <= {_MOST_BYTES} and {length} % 16 == 0"
-    stays += f" and {_SHORTEST_ROW} < {length} and {length} * {weight} <= {_LONGEST_ROW}"
-    wanted = {launch.tiles[each]: "1" for each in stage.grid if each in launch.tiles}
-    wanted |= {launch.tiles[index]: f"{_TILE} // {weight}", "warps": "32", "stages": "1", "cache": "'bypass'"}
+    if not _has_the_values(looped, index):
+        return variants
+    tile, is_lone = _lone_tile(launch, index), f"{ELEMENTS} == {_TILE}"
+    wanted = {"warps": f"32 if {is_lone}", "stages": f"1 if {is_lone}", "cache": f"'bypass' if {is_lone}"}
+    wanted[launch.tiles[index]] = f"{_TILE} if {_TILE}"
     knobs = tuple(
-        replace(knob, default=f"{wanted[knob.name]} if {_STAYS} else {knob.default}") if knob.name in wanted else knob
+        replace(knob, default=f"{wanted[knob.name]} else {knob.default}") if knob.name in wanted else knob
         for knob in looped.knobs
     )
-    suits = f"{stays} and {_fills_its_waves(times(f'({extent(each)})' for each in grid_rows(stage)))}"
+    rows = times(f"({extent(each)})" for each in grid_rows(launch.stage))
+    leaves_waves_empty = f"10 * {rows} < 7 * gpu.sms * cdiv({rows}, gpu.sms)"
 
     def revised(variant: Variant) -> Variant:
+        terms = {**variant.terms, _TILE: tile}
         if variant is looped:
-            return replace(variant, knobs=knobs, terms={**variant.terms, _STAYS: stays})
+            return replace(variant, knobs=knobs, terms=terms)
         if variant.name == "split":
-            return replace(variant, preferred=f"{variant.preferred} and not ({suits})")
+            preferred = f"{variant.preferred} and (not {_TILE} or {leaves_waves_empty})"
+            return replace(variant, preferred=preferred, terms=terms)
         return variant
 
     return list(map(revised, variants))
 
 
 def _reread_index(launch: Launch) -> Index | None:
-    """The one index that the launch loops over, if it runs along memory and is both reduced and written."""
-    stage = launch.stage
+    """The one index that the launch loops over, if every access runs along it and it is both reduced and written."""
+    stage, loops = launch.stage, build_nest(launch.stage).loops
     match [index for index in stage.indices if index not in stage.grid]:
-        case [index] if index in launch.tiling.contiguous and index.lo.is_static and index.hi.is_static:
+        case [index] if launch.tiling.contiguous == {index} and index.lo.is_static and index.hi.is_static:
             is_read = any(index in load.reach for load in largest_loads(stage))
-            loops = build_nest(stage).loops
-            return index if is_read and len(loops) > 1 and loops[-1].stores else None
+            is_direct = all(_runs_along(access, index) for access in stage.accesses if index in access.reach)
+            return index if is_read and is_direct and len(loops) > 1 and loops[-1].stores else None
     return None
 
 
-def _accumulators(loop: Loop) -> int:
-    """How many values the loop carries for each element of a tile. A sum of exponentials comes with its maximum."""
-    return sum({"sum_of_exp": 0, "first_at_max": 2}.get(reducer.kind, 1) for reducer in loop.reducers)
+def _runs_along(access: Load, index: Index) -> bool:
+    *leading, last = access.subscripts
+    return steps_by_one(last, index) and not any(index in each.reach for each in leading)
 
 
-def _fills_its_waves(programs: Formula) -> Formula:
-    return f"10 * {programs} >= 7 * gpu.sms * cdiv({programs}, gpu.sms)"
+def _has_the_values(variant: Variant, index: Index) -> bool:
+    values, tiles = {knob.name: knob.values for knob in variant.knobs}, variant.launches[0].tiles
+    needed = {tile: {_SHORT_TILE, _LONG_TILE} if each is index else {1} for each, tile in tiles.items()}
+    return max(map(int, values["warps"])) >= 16 and all(own.issubset(values[knob]) for knob, own in needed.items())
+
+
+def _lone_tile(launch: Launch, index: Index) -> Formula:
+    stage, length = launch.stage, f"({extent(index)})"
+    read = " + ".join(type_bytes(load.tensor.element) for load in largest_loads(stage) if index in load.reach)
+    widths = (type_bytes(access.tensor.element) for access in stage.accesses if index in access.reach)
+    # In bytes, where two stand for each value that a loop carries.
+    width = largest([read, *widths, str(2 * max(map(_carried, build_nest(stage).loops)))])
+    is_long = f"{_SHORTEST_ROW} < {length} and {length} * ({read}) <= {_MOST_ROW_BYTES}"
+    suits = f"gpu.capability and {width} <= 4 and divides(16, {length}) and {is_long}"
+    return f"({_LONG_TILE} if {width} <= 2 else {_SHORT_TILE}) if {suits} else 0"
+
+
+def _carried(loop: Loop) -> int:
+    """For each element of a tile. The maximum of a sum of exponentials is carried for the row."""
+    peaks = {maximum_of(each) for each in loop.reducers if each.kind == "sum_of_exp"}
+    return sum(2 if each.kind == "first_at_max" else 1 for each in loop.reducers if each not in peaks)

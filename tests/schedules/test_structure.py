@@ -125,6 +125,30 @@ def test_a_row_that_is_read_again_gets_a_multiprocessor_to_itself(build, rows, l
     assert resources(compile_request(program.steps[-1].request, nvidia_target(90))).spilled_bytes == 0
 
 
+@pytest.mark.parametrize(
+    ("equation", "tuning"),
+    [
+        ("y[n, m] = x[m, n] / sum(n: x[m, n])", "stages in {1, 3}"),
+        ("y[m, n] = x[n, m] / sum(n: x[n, m])", "stages in {1, 3}"),
+        ("y[m, p[n]] = x[m, n] / sum(n: x[m, n])", "stages in {1, 3}"),
+        ("y[m, n] = x[m, n] / sum(n: x[m, n])", "warps in {4, 8}"),
+        ("y[m, n] = x[m, n] / sum(n: x[m, n])", "tile.n in {512, 1024}"),
+        ("y[m, n] = x[m, n] / sum(n: x[m, n])", "tile.m in {2, 4}"),
+    ],
+)
+def test_but_not_if_it_is_scattered_or_a_tune_block_is_in_the_way(build, equation, tuning):
+    built = build(f"""
+        kernel f(x: bf16[N, N], p: i32[N] in 0..N unique) -> (y: bf16[N, N]):
+            {equation}
+        tune f:
+            {tuning}
+        workload f long:
+            N = 32768
+    """)
+    config, _ = default_launches(built, "f")
+    assert config["tile.n"] <= 4096 and config["warps"] <= 16
+
+
 def test_only_the_first_row_prefetches_a_vector_that_all_share(build):
     built = build("""
         kernel f(x: f32[M, N], w: f32[N], scale: f32[M]) -> (y: f32[M, N]):
