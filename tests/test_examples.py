@@ -6,9 +6,13 @@ import torch
 from benchmarks.examples import SPECS, difference, results
 from examples import formulas
 from kdsl.reference import make_inputs
+from kdsl.runtime.internals.compiler import compile_request, resources
+from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import Case, load_files
-from kdsl.tuning.packages import import_package, temporary_package
+from kdsl.tuning.offline import case_binding
+from kdsl.tuning.packages import built_kernel, import_package, temporary_package
 from tests.building import on
 
 PROGRAM = load_files(SPECS)
@@ -51,3 +55,12 @@ def test_agrees_with_pytorch(name, device):
 def test_schedule(name):
     plan = plan_kernel(PROGRAM.kernel(name))
     assert (plan.schedule, plan.warnings) == (EXAMPLES[name][0], ())
+
+
+def test_keys_that_fit_one_tile_compile_to_no_loop():
+    kernel = PROGRAM.kernel("window_attention")
+    with temporary_package(PROGRAM, (kernel,)) as folder:
+        built = built_kernel(folder, kernel.name)
+        binding = case_binding(kernel, built, kernel.cases[0], typical(TARGETS["sm90"]))
+        (step,) = built.launches(binding, built.choose(binding).config).steps
+        assert resources(compile_request(step.request, binding.gpu.target)).registers <= 128  # 182 with a loop

@@ -163,5 +163,5 @@ def take_lowest(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def narrowed(lo: tl.tensor, hi: tl.tensor, found: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    lo = tl.maximum(lo, found[0])
+    lo = tl.minimum(tl.maximum(lo, found[0]), hi)  # the minimum shows the compiler when there is one step at most
     return lo, tl.maximum(tl.minimum(hi, found[1]), lo)
