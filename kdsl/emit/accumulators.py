@@ -20,8 +20,8 @@ class Accumulators:
         self._states: dict[Reduce, steps.Accumulator] = {}
         self._advanced: set[Reduce] = set()
         self._exponentials = {each: self._start_exponentials(each) for each in started if self._is_plain(each)}
-        self._their_maxima = set(map(reducers.maximum_of, self._exponentials))
-        self._others = [each for each in started if each not in self._exponentials and each not in self._their_maxima]
+        their_maxima = set(map(reducers.maximum_of, self._exponentials))
+        self._others = [each for each in started if each not in self._exponentials and each not in their_maxima]
         for reducer in self._others:
             if reducer.kind == "sum_of_exp":
                 self._start_softmax(reducers.maximum_of(reducer))

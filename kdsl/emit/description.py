@@ -7,10 +7,9 @@ from kdsl.emit.function import program_count
 from kdsl.emit.templates import python_literal
 from kdsl.emit.written import Written
 from kdsl.schedules.formulas import formula, renamed
-from kdsl.schedules.loaded_bounds import launch_conditions
 from kdsl.schedules.plan import INT_ELEMENT, Launch, Plan, Variant
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import TRUE, Tensor
+from kdsl.semantics.expr import TRUE, Expr, Tensor
 from kdsl.semantics.kernel import Gradient, Kernel
 from kdsl.semantics.names import python_name
 
@@ -61,7 +60,7 @@ def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[s
     }
 
 
-def describe_launch(plan: Plan, launch: Launch, function: Written) -> dict[str, Any]:
+def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...]) -> dict[str, Any]:
     def own(text: str) -> str:
         return renamed(text, launch.renames)
 
@@ -71,7 +70,7 @@ def describe_launch(plan: Plan, launch: Launch, function: Written) -> dict[str, 
     )
     return {
         "function": replace(function, formulas=list(map(own, function.formulas))),
-        "programs": own(program_count(launch, launch_conditions(plan.kernel.equations))),
+        "programs": own(program_count(launch, has_work)),
         "warps": own(launch.warps),
         "overlaps": launch.starts_early,
         "options": [own(python_literal(each)) for each in launch.options],

@@ -12,6 +12,7 @@ from kdsl.emit.names import Namer
 from kdsl.emit.templates import template
 from kdsl.emit.written import Writer, Written
 from kdsl.schedules.contract.tails import Again
+from kdsl.schedules.loaded_bounds import launch_conditions
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
@@ -42,6 +43,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         namer.claim(python_name(each.name))
     entry = make_entry(kernel, function_name, namer.claim("KERNEL"))
     sources, variants = [], []
+    has_work = launch_conditions(kernel.equations)
     for variant in plan.variants:
         functions: list[Written] = []
         for launch in variant.launches:
@@ -51,7 +53,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
                 name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
                 functions.append(_WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch)))
                 sources.append(functions[-1].source)
-        launches = [describe_launch(plan, *each) for each in zip(variant.launches, functions, strict=True)]
+        launches = [describe_launch(*each, has_work) for each in zip(variant.launches, functions, strict=True)]
         variants.append(describe_variant(variant, launches))
     description = template("description.jinja").render(
         signature=describe_signature(plan),

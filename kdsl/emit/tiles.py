@@ -32,7 +32,8 @@ class Tiles:
         sizes = ["1"] * self._launch.tiling.rank
         for index in self.tiled(indices):
             sizes[self._dimensions[index]] = self.block(index)
-        sizes[-1:] = [last] if last else sizes[-1:]
+        if last is not None:
+            sizes[-1] = last
         sizes += further
         return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 

@@ -23,11 +23,13 @@ _MOST_ROW_BYTES = 524288
 def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
     """For a kernel of the reduce schedule, after its tune block has narrowed the knobs."""
     looped = next((each for each in variants if each.name == "looped" and len(each.launches) == 1), None)
-    if looped is None or (index := _reread_index(launch := looped.launches[0])) is None:
+    if looped is None or (index := _row_index(launch := looped.launches[0])) is None:
         return variants
-    if not _has_the_values(looped, index):
+    loops = build_nest(launch.stage).loops
+    is_reread = len(loops) > 1 and loops[-1].stores
+    if not is_reread or not _has_the_values(looped, index):
         return variants
-    tile, is_lone = _lone_tile(launch, index), f"{ELEMENTS} == {_TILE}"
+    tile, is_lone = _lone_tile(launch, index, loops), f"{ELEMENTS} == {_TILE}"
     wanted = {"warps": f"32 if {is_lone}", "stages": f"1 if {is_lone}", "cache": f"'bypass' if {is_lone}"}
     wanted[launch.tiles[index]] = f"{_TILE} if {_TILE}"
     knobs = tuple(
@@ -49,14 +51,14 @@ def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
     return list(map(revised, variants))
 
 
-def _reread_index(launch: Launch) -> Index | None:
-    """The one index that the launch loops over, if every access runs along it and it is both reduced and written."""
-    stage, loops = launch.stage, build_nest(launch.stage).loops
+def _row_index(launch: Launch) -> Index | None:
+    """The one index that the launch loops over, if it reads along that and every access has it side by side."""
+    stage = launch.stage
     match [index for index in stage.indices if index not in stage.grid]:
         case [index] if launch.tiling.contiguous == {index} and index.lo.is_static and index.hi.is_static:
             is_read = any(index in load.reach for load in largest_loads(stage))
             is_direct = all(_runs_along(access, index) for access in stage.accesses if index in access.reach)
-            return index if is_read and is_direct and len(loops) > 1 and loops[-1].stores else None
+            return index if is_read and is_direct else None
     return None
 
 
@@ -71,12 +73,12 @@ def _has_the_values(variant: Variant, index: Index) -> bool:
     return max(map(int, values["warps"])) >= 16 and all(own.issubset(values[knob]) for knob, own in needed.items())
 
 
-def _lone_tile(launch: Launch, index: Index) -> Formula:
+def _lone_tile(launch: Launch, index: Index, loops: tuple[Loop, ...]) -> Formula:
     stage, length = launch.stage, f"({extent(index)})"
     read = " + ".join(type_bytes(load.tensor.element) for load in largest_loads(stage) if index in load.reach)
     widths = (type_bytes(access.tensor.element) for access in stage.accesses if index in access.reach)
     # In bytes, where two stand for each value that a loop carries.
-    width = largest([read, *widths, str(2 * max(map(_carried, build_nest(stage).loops)))])
+    width = largest([read, *widths, str(2 * max(map(_carried, loops)))])
     is_long = f"{_SHORTEST_ROW} < {length} and {length} * ({read}) <= {_MOST_ROW_BYTES}"
     suits = f"gpu.capability and {width} <= 4 and divides(16, {length}) and {is_long}"
     return f"({_LONG_TILE} if {width} <= 2 else {_SHORT_TILE}) if {suits} else 0"
