@@ -2,7 +2,6 @@
 
 import time
 from contextlib import closing
-from datetime import datetime
 from pathlib import Path
 
 from kdsl.cli.display import console, table
@@ -17,7 +16,7 @@ def show(path: Path | None) -> None:
         rows = table("kernel", "GPU", "Triton", ">shapes", ">timed", ">failed", ">raced", ">compiled", "newest")
         for each in store.summaries():
             counts = map(str, (each.shapes, each.timed, each.failed, each.raced, each.compiled))
-            rows.add_row(each.kernel, each.gpu, each.triton, *counts, f"{datetime.fromtimestamp(each.newest):%Y-%m-%d}")
+            rows.add_row(each.kernel, each.gpu, each.triton, *counts, f"{each.newest:%Y-%m-%d}")
         console.print(store.path, soft_wrap=True)
         console.print(rows)
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, astuple, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ class Summary:
     failed: int
     raced: int
     compiled: int
-    newest: float
+    newest: datetime
 
 
 @dataclass(frozen=True)
@@ -101,14 +102,14 @@ class Store:
         query = f"SELECT {_RESULT} FROM measurements WHERE {_OF_PROBLEM} AND (code, config) = (?, ?)"
         with self._explained():
             row = self._db.execute(query, (*astuple(problem), code, _canonical(config))).fetchone()
-        return None if row is None else _result(*row)
+            return None if row is None else _result(*row)
 
     def measured(self, problem: Problem) -> list[tuple[str, Config, Result]]:
         """Each with the code that it was measured on."""
         query = f"SELECT code, config, {_RESULT} FROM measurements WHERE {_OF_PROBLEM} ORDER BY measured"
         with self._explained():
             rows = self._db.execute(query, astuple(problem)).fetchall()
-        return [(code, json.loads(config), _result(*rest)) for code, config, *rest in rows]
+            return [_measurement(*row) for row in rows]
 
     def add(self, problem: Problem, code: str, config: Config, result: Result) -> None:
         microseconds = result.microseconds if result.verdict == Verdict.TIMED else None
@@ -123,17 +124,13 @@ class Store:
 
     def measurements_of(self, kernel: str) -> list[tuple[Problem, str, Config, Result]]:
         """On every problem, the oldest first. So are the next two."""
-        rows = self._rows_of("measurements", kernel)
-        return [(problem, code, json.loads(config), _result(*rest)) for problem, (code, config, *rest) in rows]
+        return self._rows_of("measurements", kernel)
 
     def comparisons_of(self, kernel: str) -> list[tuple[Problem, Comparison]]:
-        return [(problem, Comparison(*rest)) for problem, rest in self._rows_of("comparisons", kernel)]
+        return self._rows_of("comparisons", kernel)
 
     def footprints_of(self, kernel: str) -> list[tuple[Problem, str, Config, Footprint]]:
-        return [
-            (problem, code, json.loads(config), Footprint(**json.loads(footprint)))
-            for problem, (code, config, footprint) in self._rows_of("footprints", kernel)
-        ]
+        return self._rows_of("footprints", kernel)
 
     def summaries(self) -> list[Summary]:
         query = """
@@ -148,12 +145,15 @@ class Store:
             GROUP BY kernel, gpu, triton ORDER BY kernel, gpu, triton
         """
         with self._explained():
-            return [Summary(*row) for row in self._db.execute(query)]
+            return [_summary(*row) for row in self._db.execute(query)]
 
     def merge(self, other: Path) -> Counts:
         """Where both have a measurement, the newer stays. Returns how many were taken."""
         with closing(Store(other, create=False, read_only=True)) as source, source._explained():
             found = {table: source._db.execute(f"SELECT * FROM {table}").fetchall() for table in _TABLES}
+            for table, rows in found.items():
+                for row in rows:
+                    _decoded(table, row)  # so that damage does not spread
         taken = {}
         with self._explained(), self._transaction():
             for table, rows in found.items():
@@ -181,10 +181,10 @@ class Store:
         with self._explained(), self._transaction():
             self._db.executemany(statement, [(*astuple(problem), *row, time.time()) for row in rows])
 
-    def _rows_of(self, table: str, kernel: str) -> list[tuple[Problem, tuple[Any, ...]]]:
+    def _rows_of(self, table: str, kernel: str) -> list[Any]:
         with self._explained():
             rows = self._db.execute(f"SELECT * FROM {table} WHERE kernel = ? ORDER BY measured", (kernel,)).fetchall()
-        return [(Problem(*row[:4]), row[4:-1]) for row in rows]
+            return [_decoded(table, row) for row in rows]
 
     def _check_format(self, create: bool) -> None:
         if create and self._header() == (0, 0, 0):
@@ -220,7 +220,7 @@ class Store:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError) as failure:
+        except (sqlite3.Error, OSError, ValueError, TypeError, OverflowError) as failure:
             hint = "check the path; tuned tables do not depend on a store, so a damaged one can be removed"
             raise error(f"cannot use the store {self.path}: {failure}", None, hint) from None
 
@@ -238,5 +238,29 @@ def _canonical(config: Config) -> str:
     return json.dumps(dict(config), sort_keys=True)
 
 
+def _decoded(table: str, row: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The problem, and what the row says of it. SQLite has no checksums, so a damaged row first fails here."""
+    problem, (*held, measured) = Problem(*row[:4]), row[4:]
+    json.loads(problem.call)
+    datetime.fromtimestamp(measured)
+    if table == "measurements":
+        return problem, *_measurement(*held)
+    if table == "comparisons":
+        rival, microseconds, ours = held
+        return problem, Comparison(rival, float(microseconds), float(ours))
+    code, config, footprint = held
+    return problem, code, dict(json.loads(config)), Footprint(**json.loads(footprint))
+
+
+def _summary(*row: Any) -> Summary:
+    *fields, newest = row
+    fields.append(datetime.fromtimestamp(newest))
+    return Summary(*fields)
+
+
+def _measurement(code: str, config: str, *result: Any) -> tuple[str, Config, Result]:
+    return code, dict(json.loads(config)), _result(*result)
+
+
 def _result(verdict: str, microseconds: float | None, detail: str) -> Result:
-    return Result(Verdict(verdict), math.inf if microseconds is None else microseconds, detail)
+    return Result(Verdict(verdict), math.inf if microseconds is None else float(microseconds), detail)

@@ -110,3 +110,29 @@ def test_another_file_is_refused_and_left_alone(tmp_path, statement, message):
     with pytest.raises(SpecError, match=message):
         Store(path)
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("table", "damage"),
+    [
+        ("measurements", "config = '{'"),
+        ("measurements", "call = '{'"),
+        ("measurements", "verdict = 'timee'"),
+        ("measurements", "microseconds = 'x'"),
+        ("measurements", "measured = 1e300"),
+        ("comparisons", "ours = 'x'"),
+        ("footprints", "footprint = '{}'"),
+    ],
+)
+def test_a_damaged_row_is_named_and_not_merged(tmp_path, table, damage):
+    with closing(Store(tmp_path / "damaged")) as store, closing(Store(tmp_path / "sound")) as sound:
+        store.add(PROBLEM, "code", {"warps": 4}, timed(1))
+        store.add_comparison(PROBLEM, Comparison("cuDNN", 3.0, 2.0))
+        store.add_footprints(PROBLEM, [("code", {"warps": 4}, Footprint(32, 0, 1024, True, 100, 20, 4096))])
+        with closing(sqlite3.connect(store.path)) as database, database:
+            database.execute(f"UPDATE {table} SET {damage}")
+        with pytest.raises(SpecError, match=r"cannot use the store .*/damaged"):
+            getattr(store, f"{table}_of")("norm")
+        with pytest.raises(SpecError, match=r"cannot use the store .*/damaged"):
+            sound.merge(store.path)
+        assert sound.summaries() == []
