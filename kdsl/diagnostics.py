@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import heapq
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,6 +13,7 @@ from pathlib import Path
 
 MOST_ERRORS = 50
 _WIDEST_QUOTE = 160
+_MOST_COMPARED = 500  # names; difflib is slow
 
 
 @dataclass(frozen=True)
@@ -110,16 +113,20 @@ def count(number: int, noun: str) -> str:
 
 def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
     """A hint that offers the known name nearest to a misspelt one."""
-    others = sorted(set(known) - {name})
-    nearest = [each for each in others if each.lower() == name.lower()] or difflib.get_close_matches(name, others, n=1)
-    return f"did you mean '{nearest[0]}'?" if nearest else otherwise
+    others, letters = sorted(set(known) - {name}), set(name)
+    likely = heapq.nsmallest(_MOST_COMPARED, others, key=lambda each: len(letters.symmetric_difference(each)))
+    nearest = [each for each in others if each.lower() == name.lower()] or difflib.get_close_matches(name, likely, n=1)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else otherwise
+    # A letter of another alphabet can look just like the one that was meant.
+    foreign = next((each for each in name if not each.isascii() and each not in "".join(others)), None)
+    return f"{hint} ('{foreign}' is {unicodedata.name(foreign, 'not ASCII').lower()})" if foreign else hint
 
 
 class ErrorList:
     """Gathers the errors of independent steps, so that one run reports them all."""
 
     def __init__(self) -> None:
-        self._found: dict[Diagnostic, None] = {}
+        self._found: dict[tuple[str, Span | None], Diagnostic] = {}
 
     @contextmanager
     def attempt(self, span: Span | None = None) -> Iterator[None]:
@@ -127,12 +134,16 @@ class ErrorList:
         try:
             yield
         except SpecError as failure:
-            self._found.update(dict.fromkeys(replace(each, span=each.span or span) for each in failure.diagnostics))
+            for each in failure.diagnostics:
+                self._add(replace(each, span=each.span or span))
         except RecursionError:
-            self._found[Diagnostic("this is nested too deeply", span, "shorten the longest expression")] = None
+            self._add(Diagnostic("this is nested too deeply", span, "shorten the longest expression"))
         if len(self._found) >= MOST_ERRORS:
             self.raise_if_any()
 
     def raise_if_any(self) -> None:
         if self._found:
-            raise SpecError(*self._found)
+            raise SpecError(*self._found.values())
+
+    def _add(self, diagnostic: Diagnostic) -> None:
+        self._found.setdefault((diagnostic.message, diagnostic.span), diagnostic)

@@ -17,6 +17,7 @@ from kdsl.emit.package import MANIFEST, Package
 from kdsl.emit.standalone import RUNTIME
 
 _STAGING = ".kdsl-staging"
+_ENTRY_KEYS = ("module", "spec", "code")
 _Step = tuple[str, bytes | None]  # a file, and what it is to hold, or None to remove it
 
 
@@ -32,13 +33,15 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     try:
         data: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        version, manifest = data["format"], Manifest(dict(data["kernels"]), tuple(data["files"]))
+        if data["format"] != PACKAGE_FORMAT:
+            raise error(f"{folder} has package format {data['format']}", None, "it needs a newer kdsl")
+        manifest = Manifest(dict(data["kernels"]), tuple(data["files"]))
+        if not all(isinstance(entry[key], str) for entry in manifest.kernels.values() for key in _ENTRY_KEYS):
+            raise ValueError(f"each kernel's {', '.join(_ENTRY_KEYS)} must be text")
         if any(Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name for name in manifest.files):
             raise ValueError("it lists a file outside the package")
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as failure:
         raise error(f"{path} is damaged: {failure}", None, "restore it, or build into an empty folder") from None
-    if version != PACKAGE_FORMAT:
-        raise error(f"{folder} has package format {version}", None, "it needs a newer kdsl")
     return manifest
 
 

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kdsl.diagnostics import Diagnostic, ErrorList, error
+from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
 from kdsl.emit.forking import attempt_in_parallel
 from kdsl.emit.module import PACKAGE_FORMAT, Module, render_module
 from kdsl.emit.names import Namer
@@ -37,7 +39,8 @@ def render_package(
     """Of these kernels and the backward kernels that they need, or else of all."""
     wanted = _with_backwards(program, kernels or program.kernels)
     specs = _spec_paths(program)
-    files = {specs[source.path]: source.text for source in sorted(program.sources, key=lambda each: specs[each.path])}
+    sources = sorted(program.sources, key=lambda each: specs[each.path])
+    files = {specs[source.path]: _copied(source, program, specs) for source in sources}
     namer = Namer((*_PACKAGE_NAMES, RUNTIME, *(python_name(kernel.name).lower() for kernel in wanted)))
     exports, entries, errors = [], {}, ErrorList()
     warnings: list[Diagnostic] = []
@@ -83,7 +86,18 @@ def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kerne
 
 
 def _spec_paths(program: Program) -> dict[Path, str]:
-    """Specs keep their places relative to one another, so that `use` still finds its file."""
+    """Specs keep their places relative to one another."""
     places = {source.path: Path(os.path.abspath(source.path)) for source in program.sources}
     root = os.path.commonpath([place.parent for place in places.values()])
     return {path: f"specs/{place.relative_to(root).as_posix()}" for path, place in places.items()}
+
+
+def _copied(source: Source, program: Program, specs: dict[Path, str]) -> str:
+    """A `use` that went through a link, or through a folder that is not copied, gets the direct path to the copy."""
+    text = source.text
+    for use, used in reversed(program.uses[source.path]):
+        direct = unicodedata.normalize("NFC", os.path.relpath(specs[used], os.path.dirname(specs[source.path])))
+        if Path(use.path) != Path(direct):
+            escaped = re.sub(r'["\\]', r"\\\g<0>", direct)
+            text = f'{text[: use.literal.start]}"{escaped}"{text[use.literal.stop :]}'
+    return text

@@ -7,7 +7,7 @@ from pathlib import Path
 from kdsl.diagnostics import ErrorList, Source, error, suggest
 from kdsl.semantics.lookup import Place
 from kdsl.semantics.names import BUILTIN_ARITY, Ambiguous, Def, Scope, check_distinct
-from kdsl.syntax import parse, read_source, tree
+from kdsl.syntax import find_path, parse, read_source, tree
 
 MOST_USE_DEPTH = 32
 
@@ -15,7 +15,10 @@ MOST_USE_DEPTH = 32
 class Loader:
     """Parses each file once, however many others use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, errors: ErrorList) -> None:
+        """The faults of defs go into `errors`, so that the kernels beside them are still checked."""
+        self.uses: dict[Path, list[tuple[tree.Use, Path]]] = {}
+        self._errors = errors
         self._loaded: dict[str, tuple[tree.File, Scope]] = {}
         self._loading: list[str] = []
 
@@ -29,7 +32,7 @@ class Loader:
             self._loading.append(key)
             try:
                 file = parse(source)
-                self._loaded[key] = file, _with_own_defs(file, self._used_defs(file))
+                self._loaded[key] = file, _with_own_defs(file, self._used_defs(file), self._errors)
             finally:
                 self._loading.pop()
         return self._loaded[key]
@@ -37,19 +40,21 @@ class Loader:
     def _used_defs(self, file: tree.File) -> Scope:
         used: Scope = ChainMap()
         seen: set[str] = set()
+        uses = self.uses[file.source.path] = []
         for use in (item for item in file.items if isinstance(item, tree.Use)):
             if Path(use.path).is_absolute():
                 raise error("a used file's path must be relative", use.span, "give it from this file's folder")
             if len(self._loading) > MOST_USE_DEPTH:
                 raise error(f"files use one another more than {MOST_USE_DEPTH} deep", use.span, "merge some of them")
-            path = file.source.path.parent / use.path
+            path = find_path(file.source.path.parent, use.path)
             key = "" if "\0" in use.path else os.path.realpath(path)
             if key in self._loading:
                 raise error(f"'{use.path}' uses this file in turn", use.span, "move the shared defs to a third file")
+            other, scope = self._loaded.get(key) or self.load(read_source(path, use.span))
+            uses.append((use, other.source.path))
             if key in seen:
                 continue
             seen.add(key)
-            _, scope = self._loaded.get(key) or self.load(read_source(path, use.span))
             for name, definition in scope.maps[0].items():
                 first = used.setdefault(name, definition)
                 if isinstance(first, Def) and isinstance(definition, Def) and first is not definition:
@@ -57,16 +62,14 @@ class Loader:
         return used
 
 
-def _with_own_defs(file: tree.File, used: Scope) -> Scope:
+def _with_own_defs(file: tree.File, used: Scope, errors: ErrorList) -> Scope:
     scope = used.new_child()
     functions = [item for item in file.items if isinstance(item, tree.Function)]
     check_distinct([function.name for function in functions], "defs")
     scope.update({function.name.text: Def(function, scope) for function in functions})
-    errors = ErrorList()
     for function in functions:
         with errors.attempt(function.span):
             _check_def(function, Place(scope))
-    errors.raise_if_any()
     return scope
 
 

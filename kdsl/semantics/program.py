@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,7 @@ from kdsl.syntax import make_source, read_source, tree
 class Program:
     kernels: tuple[Kernel, ...]
     sources: tuple[Source, ...]  # every file that was read, used ones included
+    uses: Mapping[Path, list[tuple[tree.Use, Path]]]  # each source's `use` lines, with the source that each found
 
     def kernel(self, name: str) -> Kernel:
         names = self._by_name
@@ -39,7 +40,8 @@ class Program:
 
 
 def load_files(paths: Iterable[Path]) -> Program:
-    loader, errors = Loader(), ErrorList()
+    errors = ErrorList()
+    loader = Loader(errors)
     nodes: list[tree.Name] = []
     kernels: list[Kernel] = []
     for path in {os.path.realpath(path): path for path in paths}.values():
@@ -49,12 +51,16 @@ def load_files(paths: Iterable[Path]) -> Program:
             nodes += [item.name for item in file.items if isinstance(item, tree.Kernel)]
     errors.raise_if_any()
     check_distinct(nodes, "kernels")
-    return Program(tuple(kernels), loader.sources)
+    return Program(tuple(kernels), loader.sources, loader.uses)
 
 
 def load_text(text: str, path: Path = Path("spec.kspec")) -> Program:
-    loader = Loader()
-    return Program(tuple(_check_file(*loader.load(make_source(path, text)))), loader.sources)
+    errors = ErrorList()
+    loader = Loader(errors)
+    with errors.attempt():
+        kernels = _check_file(*loader.load(make_source(path, text)))
+    errors.raise_if_any()
+    return Program(tuple(kernels), loader.sources, loader.uses)
 
 
 def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:

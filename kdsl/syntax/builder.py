@@ -12,7 +12,6 @@ import lark
 from kdsl.diagnostics import Source, Span, error
 from kdsl.syntax import tree
 
-LANGUAGE_VERSION = 1
 LONGEST_NAME = 128  # a kernel's name goes into the names of files
 _INFIX_LEVELS = (("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "//", "%"))
 _PRECEDENCE = {operator: level for level, operators in enumerate(_INFIX_LEVELS) for operator in operators}
@@ -55,13 +54,11 @@ class _Rules:
         return tree.File(self.source, tuple(item for item in items if not isinstance(item, tree.Number)))
 
     def version(self, span: Span, number: str) -> tree.Number:
-        if number != str(LANGUAGE_VERSION):
-            hint = f"this kdsl reads 'kspec {LANGUAGE_VERSION}'; a later version needs a newer kdsl"
-            raise error(f"unknown language version {number}", span, hint)
-        return tree.Number(span, LANGUAGE_VERSION)
+        return self.number(span, number)
 
-    def use(self, span: Span, path: str) -> tree.Use:
-        return tree.Use(span, _unquote(path))
+    def use(self, span: Span, path: lark.Token) -> tree.Use:
+        start = path.start_pos or 0
+        return tree.Use(span, _unquote(path), slice(start, start + len(path)))
 
     def function(self, span: Span, name: tree.Name, parameters: Any, body: tree.Node) -> tree.Function:
         return tree.Function(span, name, parameters or (), body)

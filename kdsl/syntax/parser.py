@@ -16,6 +16,9 @@ from kdsl.diagnostics import MOST_ERRORS, Diagnostic, Source, Span, SpecError, e
 from kdsl.syntax import tree
 from kdsl.syntax.builder import TreeBuilder
 
+LANGUAGE_VERSION = 1
+MOST_TOKENS = 100_000  # in a line; this refuses a huge expression before all of it is parsed
+_VERSION = re.compile(r"(?:\s|#.*)*+(?P<line>kspec[ \t\f]*(?P<number>\.?\d[\w.]*))")
 _LAYOUT_IN_USE = threading.Lock()
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 _ITEM_KEYWORDS = ("kernel", "def", "use", "tune", "workload", "grad")
@@ -30,8 +33,9 @@ _TOKEN_NAMES = {
     "NUMBER": "a number",
     "STRING": "a string",
 }
+_CURLY_QUOTES = "\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb"
 _LOOKALIKES = {
-    "\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb": 'a straight quote, "',
+    _CURLY_QUOTES: 'a straight quote, "',
     "\u2212\u2010\u2011\u2013\u2014": "a plain minus, -",
     "\u00d7\u00b7\u2217\u22c5": "*",
     "\u00a0\u2009\u202f\u3000": "a plain space",
@@ -51,7 +55,6 @@ _LOOKALIKES = {
     "\u221a": "sqrt(...)",
     "`": "the spec alone, without Markdown's fences",
     "\u2260": "!=",
-    "\uff08\uff09\uff0c\uff1a": "the ASCII form of it",
 }
 # What people write out of habit from other languages, as patterns at the token that does not fit.
 _HABITS = {
@@ -66,6 +69,10 @@ _HABITS = {
 _SOFT_KEYWORDS = {"INOUT", "CONST", "LET", "FOR", "REQUIRE", "WITH", "ORDER"}
 
 
+class _LongLineError(Exception):
+    pass
+
+
 class _Layout(Indenter):
     """Python's rules for indents and brackets, keeping what an error message needs."""
 
@@ -78,8 +85,11 @@ class _Layout(Indenter):
 
     def process(self, stream: Iterator[lark.Token]) -> Iterator[lark.Token]:
         self.open_brackets: list[lark.Token] = []
-        self.offset = 0
+        self.offset = in_line = 0
         for token in super().process(self._remember(stream)):
+            in_line = 0 if token.type == self.NL_type else in_line + 1
+            if in_line > MOST_TOKENS:
+                raise _LongLineError
             yield token
             if token.type in self.OPEN_PAREN_types:
                 self.open_brackets.append(token)
@@ -107,6 +117,7 @@ def _parser() -> tuple[lark.Lark, _Layout]:
 
 def parse(source: Source) -> tree.File:
     """After an error, starts again at the next item, so as to report the first error of each."""
+    _check_version(source)
     text, faults = source.text, list[Diagnostic]()
     while len(faults) < MOST_ERRORS:
         try:
@@ -124,6 +135,13 @@ def parse(source: Source) -> tree.File:
     raise SpecError(*faults)
 
 
+def _check_version(source: Source) -> None:
+    """Before parsing, since a later version may have syntax that this one lacks."""
+    if (found := _VERSION.match(source.text)) and found["number"] != str(LANGUAGE_VERSION):
+        hint = f"this kdsl reads 'kspec {LANGUAGE_VERSION}'; a later version needs a newer kdsl"
+        raise error(f"unknown language version {found['number']}", Span.at(source, found.start("line")), hint)
+
+
 def _blank(text: str) -> str:
     """As many lines and characters, so that what follows keeps its place."""
     return ("\n" * text.count("\n")).rjust(len(text))
@@ -134,6 +152,9 @@ def _parse(source: Source, text: str, parser: lark.Lark, layout: _Layout) -> tre
         return TreeBuilder(source).transform(parser.parse(text))
     except lark.exceptions.VisitError as failure:
         raise failure.orig_exc from None
+    except _LongLineError:
+        message = f"a line may have at most {MOST_TOKENS} words and symbols"
+        raise error(message, Span.at(source, layout.offset), "write repeated work as a reducer") from None
     except DedentError:
         span = Span.at(source, layout.offset)
         raise error(
@@ -150,8 +171,13 @@ def _parse(source: Source, text: str, parser: lark.Lark, layout: _Layout) -> tre
 def _bad_character(span: Span) -> SpecError:
     character = span.text
     if character in "\"'":
+        rest = span.source.line(span.line)[span.column - 1 :]
+        if (curly := max(map(rest.rfind, _CURLY_QUOTES))) > 0:
+            return _bad_character(Span.at(span.source, span.start + curly))
         return error("this string is never closed", span, f"end it with {character} on the same line")
-    wanted = next((f"use {plain}" for marks, plain in _LOOKALIKES.items() if character in marks), "remove it")
+    narrow = unicodedata.normalize("NFKC", character)
+    otherwise = f"use a plain {narrow}" if narrow.isascii() and narrow.strip() not in ("", character) else "remove it"
+    wanted = next((f"use {plain}" for marks, plain in _LOOKALIKES.items() if character in marks), otherwise)
     if character == "\x1b":
         wanted = "this is a terminal's colour code; copy the text without colours"
     name = unicodedata.name(character, "a control character").lower()

@@ -1,6 +1,7 @@
 """Bytes on disk to text, however the editor saved them."""
 
 import contextlib
+import os
 import unicodedata
 from pathlib import Path
 
@@ -33,6 +34,17 @@ def read_source(path: Path, wanted_at: Span | None = None) -> Source:
 def make_source(path: Path, text: str) -> Source:
     text = unicodedata.normalize("NFC", text.removeprefix("\ufeff")).replace("\r\n", "\n").replace("\r", "\n")
     return Source(path, text if text.endswith("\n") else text + "\n")
+
+
+def find_path(folder: Path, written: str) -> Path:
+    """A spec's text has its accents composed, and the names on disk may not."""
+    for part in Path(written).parts:
+        name = part
+        if not part.isascii() and not os.path.lexists(folder / part):
+            with contextlib.suppress(OSError, ValueError):
+                name = next((each for each in os.listdir(folder) if unicodedata.normalize("NFC", each) == part), part)
+        folder /= name
+    return folder
 
 
 def _encodings(data: bytes) -> tuple[str, ...]:

@@ -167,6 +167,7 @@ class Function(Node):
 @dataclass(frozen=True, eq=False)
 class Use(Node):
     path: str
+    literal: slice  # where the path and its quotes are in the text
 
 
 @dataclass(frozen=True, eq=False)

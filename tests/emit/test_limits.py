@@ -36,6 +36,7 @@ def defs(step: str, count: int) -> str:
 NUMBERS = each("1@", 64)
 ENORMOUS = {
     "long sum": (HEAD + "    y[i] = " + " + ".join(["x[i]"] * 2000), "nested more than 128"),
+    "long line": (HEAD + "    y[i] = (" + "1 +\n" * 60_000 + "1)", "at most 100000 words"),
     "long condition": (HEAD + f"    for i if {' and '.join(['i > 0'] * 2000)}: y[i] = 1", "nested more than 128"),
     "long shape": (KERNEL.replace("y: f32[N]", f"y: f32[{' + '.join(['N'] * 2000)}]"), "nested"),
     "deep calls": (HEAD + "    y[i] = " + "exp(" * 1000 + "1" + ")" * 1000, "nested more than 128"),

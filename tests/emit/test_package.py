@@ -11,7 +11,7 @@ import pytest
 
 from kdsl.diagnostics import SpecError
 from kdsl.emit import MANIFEST, render_package, write_package
-from kdsl.semantics import load_text
+from kdsl.semantics import load_files, load_text
 from kdsl.semantics.names import python_name
 from kdsl.tuning.packages import import_package
 from tests.building import ROOT
@@ -140,11 +140,32 @@ def test_unchanged_files_are_not_touched(tmp_path):
     assert (tmp_path / "_a.py").stat().st_mtime == 1
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"format": 1, "kernels": {}, "files": ["../outside"]}'])
-def test_a_damaged_manifest_is_refused(tmp_path, text):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is damaged"),
+        ("[]", "is damaged"),
+        ('{"format": 1, "kernels": {}, "files": ["../outside"]}', "is damaged"),
+        ('{"format": 1, "kernels": {"a": {"module": "_a", "code": "0"}}, "files": []}', "is damaged: 'spec'"),
+        ('{"format": 2, "modules": {}}', "needs a newer kdsl"),
+    ],
+)
+def test_a_damaged_or_newer_manifest_is_refused(tmp_path, text, message):
     (tmp_path / MANIFEST).write_text(text)
-    with pytest.raises(SpecError, match="is damaged"):
+    with pytest.raises(SpecError, match=message):
         write_package(package_of("a"), tmp_path)
+
+
+@pytest.mark.parametrize("written", ["../src/defs.kspec", "empty/../defs.kspec", "link.kspec"])
+def test_the_copied_specs_load_whatever_way_a_use_went(tmp_path, written):
+    source = tmp_path / "src"
+    (source / "empty").mkdir(parents=True)
+    (source / "defs.kspec").write_text("def g(v) = v * 2\n")
+    (source / "link.kspec").symlink_to("defs.kspec")
+    (source / "k.kspec").write_text(f"use '{written}'\nkernel k(x: f32[N]) -> (y: f32[N]):\n    y[n] = g(x[n])\n")
+    package = render_package(load_files([source / "defs.kspec", source / "k.kspec"]))
+    write_package(package, tmp_path / "built")
+    assert render_package(load_files([tmp_path / "built/specs/k.kspec"])).files == package.files
 
 
 @pytest.mark.parametrize("name", ["torch", "tl", "KERNEL", "lambda", "größe", "_"])

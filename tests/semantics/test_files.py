@@ -70,3 +70,23 @@ def test_one_run_reports_the_faults_of_every_file_and_item(tmp_path: Path) -> No
 def test_two_files_cannot_name_one_kernel(tmp_path: Path) -> None:
     with pytest.raises(SpecError, match="two kernels named 'f'"):
         load(tmp_path, dict.fromkeys("ab", "def g(v) = v\n" + CALLER), roots=2)
+
+
+@pytest.mark.parametrize("on_disk", ["d\u00e9fs/\u00e0", "de\u0301fs/a\u0300"])
+@pytest.mark.parametrize("written", ["d\u00e9fs/\u00e0", "de\u0301fs/a\u0300"])
+def test_use_finds_a_file_however_its_accents_are_stored(tmp_path: Path, written: str, on_disk: str) -> None:
+    (kernel,) = load(tmp_path, {"main": f'use "{written}"\n' + CALLER, on_disk: "def g(v) = exp(v)"}).kernels
+    assert show(kernel.equations[0].value) == "exp(x[i])"
+
+
+def test_a_faulty_def_is_reported_once_and_hides_no_other_fault(tmp_path: Path) -> None:
+    other = KERNEL.replace(" f(", " h(").replace("x[i]", "exq(x[i])")
+    with pytest.raises(SpecError) as caught:
+        load(tmp_path, {"main": "def g(v) = w\n" + CALLER + other})
+    assert [fault.span.text for fault in caught.value.diagnostics] == ["w", "exq"]
+
+
+def test_the_nearest_of_thousands_of_names_is_suggested(tmp_path: Path) -> None:
+    defs = "".join(f"def a{number}(v) = v\n" for number in range(1000)) + "def zeta(v) = v\n"
+    with pytest.raises(SpecError, match="did you mean 'zeta'"):
+        load(tmp_path, {"main": defs + CALLER.replace("g(", "zetta(")})

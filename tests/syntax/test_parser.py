@@ -115,3 +115,8 @@ def test_caret_allows_for_tabs() -> None:
     with pytest.raises(SpecError) as caught:
         load_text(KERNEL.replace("    ", "\t").replace("x[i]\n", "z[i]\n"))
     assert str(caught.value).splitlines()[2:4] == ["2 |     y[i] = z[i]", "  |            ^"]
+
+
+def test_a_form_feed_is_blank_space() -> None:
+    text = KERNEL + "\f\n" + KERNEL.replace(" f(", " g(")
+    assert [kernel.name for kernel in load_text(text).kernels] == ["f", "g"]

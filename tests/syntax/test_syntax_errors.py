@@ -4,6 +4,7 @@ from tests.syntax.faults import HEAD, KERNEL, assert_fault
 
 FAULTS = [
     ("$kspec 2\n" + KERNEL, "unknown language version 2", "kspec 1"),
+    ("# Later syntax.\n\n$kspec 2\nscan f:\n    y[:n] = 1", "unknown language version 2", "newer kdsl"),
     (KERNEL + "$kspec 1\n", "must come first", "top"),
     ("$kernal f(x: f32[N]):\n    x[i] = 1", "did not expect 'kernal'", "did you mean 'kernel'"),
     ("$import torch", "did not expect 'import'", "a file holds"),
@@ -24,6 +25,9 @@ FAULTS = [
     (HEAD + "    y[i] = x[i] if i > 0$\n", "the end of the line", "'else'"),
     (HEAD + '    $"Never ends\n    y[i] = 1', "string is never closed", '"'),
     (HEAD + "    $\u201cCurly\u201d\n    y[i] = 1", "left double quotation mark", "straight quote"),
+    ('use "a.kspec$\u201d\n', "right double quotation mark", "straight quote"),
+    (HEAD + "    y[i] = x$\uff3bi]", "fullwidth left square bracket", "a plain ["),
+    (HEAD + "    y[i] = $\u0445[i]", "unknown tensor", "is cyrillic small letter ha"),
     (HEAD + "    y[i] = x[i] $\u2212 1", "minus sign", "plain minus"),
     (HEAD + "    y[i] =$\u00a0x[i]", "no-break space", "plain space"),
     (HEAD + "    y[i] = x[i]$\u200b", "zero width space", "remove it"),
