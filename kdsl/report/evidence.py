@@ -107,7 +107,7 @@ def _latest(rows: Iterable[tuple[Problem, str, Config, Figure]]) -> dict[Problem
 def _shape(built: runtime.Kernel, problem: Problem) -> tables.Shape | None:
     try:
         return built.shape(stored_binding(problem.call))
-    except (KeyError, AttributeError, TypeError, ValueError):  # another kernel of the same name, or a damaged call
+    except (KeyError, AttributeError, TypeError, ValueError):  # another kernel of the same name
         return None
 
 

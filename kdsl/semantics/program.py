@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from kdsl.diagnostics import ErrorList, Source, error, suggest
@@ -40,26 +40,27 @@ class Program:
 
 
 def load_files(paths: Iterable[Path]) -> Program:
+    distinct = {os.path.realpath(path): path for path in paths}
+    return _load(partial(read_source, path) for path in distinct.values())
+
+
+def load_text(text: str, path: Path = Path("spec.kspec")) -> Program:
+    return _load([partial(make_source, path, text)])
+
+
+def _load(readers: Iterable[Callable[[], Source]]) -> Program:
+    """A source is read in its turn, so one that cannot be read hides no other's errors."""
     errors = ErrorList()
     loader = Loader(errors)
     nodes: list[tree.Name] = []
     kernels: list[Kernel] = []
-    for path in {os.path.realpath(path): path for path in paths}.values():
+    for read in readers:
         with errors.attempt():
-            file, scope = loader.load(read_source(path))
+            file, scope = loader.load(read())
             kernels += _check_file(file, scope)
             nodes += [item.name for item in file.items if isinstance(item, tree.Kernel)]
     errors.raise_if_any()
     check_distinct(nodes, "kernels")
-    return Program(tuple(kernels), loader.sources, loader.uses)
-
-
-def load_text(text: str, path: Path = Path("spec.kspec")) -> Program:
-    errors = ErrorList()
-    loader = Loader(errors)
-    with errors.attempt():
-        kernels = _check_file(*loader.load(make_source(path, text)))
-    errors.raise_if_any()
     return Program(tuple(kernels), loader.sources, loader.uses)
 
 

@@ -241,7 +241,7 @@ def _canonical(config: Config) -> str:
 def _decoded(table: str, row: tuple[Any, ...]) -> tuple[Any, ...]:
     """The problem, and what the row says of it. SQLite has no checksums, so a damaged row first fails here."""
     problem, (*held, measured) = Problem(*row[:4]), row[4:]
-    json.loads(problem.call)
+    _check_call(problem.call)
     datetime.fromtimestamp(measured)
     if table == "measurements":
         return problem, *_measurement(*held)
@@ -250,6 +250,20 @@ def _decoded(table: str, row: tuple[Any, ...]) -> tuple[Any, ...]:
         return problem, Comparison(rival, float(microseconds), float(ours))
     code, config, footprint = held
     return problem, code, dict(json.loads(config)), Footprint(**json.loads(footprint))
+
+
+def _check_call(call: str) -> None:
+    match json.loads(call):
+        case {"values": dict(), "layouts": dict(layouts)} if all(map(_is_layout, layouts.values())):
+            return
+    raise ValueError("a row's call has lost its values or layouts")
+
+
+def _is_layout(stored: object) -> bool:
+    match stored:
+        case [str(), list(shape), list(strides), bool()]:
+            return len(shape) == len(strides)
+    return False
 
 
 def _summary(*row: Any) -> Summary:

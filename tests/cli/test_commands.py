@@ -23,6 +23,7 @@ from tests.cli.conftest import SPEC
 from tests.tuning.executors import Pretend
 
 OTHER = "kernel same(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n"
+NO_ARGUMENTS = '{"layouts": {}, "values": {}}'
 
 
 def test_build_writes_a_package_that_follows_its_used_files(kdsl, tmp_path):
@@ -211,7 +212,7 @@ def test_tune_writes_the_table_that_calls_and_bench_then_use(kdsl, tmp_path):
 def test_store_lists_merges_and_prunes(kdsl, tmp_path):
     with closing(Store(tmp_path / "other")) as other:
         for warps, result in ((1, Result(Verdict.TIMED, 2.0)), (2, Result(Verdict.HUNG))):
-            other.add(Problem("peak", "H100", "3.6.0", "{}"), "code", {"warps": warps}, result)
+            other.add(Problem("peak", "H100", "3.6.0", NO_ARGUMENTS), "code", {"warps": warps}, result)
     assert "there is no store at" in kdsl("store list")[1]
     assert kdsl("store merge other") == (0, "Took 2 measurements from other.\n")
     assert kdsl("store list")[1].splitlines()[-1].split()[:6] == ["peak", "H100", "3.6.0", "1", "1", "1"]
@@ -222,7 +223,7 @@ def test_store_lists_merges_and_prunes(kdsl, tmp_path):
 def test_store_prunes_each_kernel_that_is_named(kdsl, tmp_path):
     with closing(Store(tmp_path / "store?#")) as store:
         for name in "abc":
-            store.add_comparison(Problem(name, "H100", "3.6.0", "{}"), Comparison("roofline", 1.0, 2.0))
+            store.add_comparison(Problem(name, "H100", "3.6.0", NO_ARGUMENTS), Comparison("roofline", 1.0, 2.0))
     assert kdsl("store prune --store store?# --kernel a --kernel b") == (0, "Removed 2 races.\n")
     assert kdsl("store merge store?#") == (0, "Took 1 race from store?#.\n")
 

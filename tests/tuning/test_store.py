@@ -11,7 +11,8 @@ from kdsl.tuning.child import process_context
 from kdsl.tuning.results import Footprint, Result, Verdict
 from kdsl.tuning.store import Comparison, Counts, Problem, Store
 
-PROBLEM = Problem("norm", "H100", "3.6.0", "{}")
+CALL = '{"layouts": {"x": ["torch.float32", [2, 8], [8, 1], true]}, "values": {"M": 2}}'
+PROBLEM = Problem("norm", "H100", "3.6.0", CALL)
 
 
 def timed(microseconds):
@@ -117,6 +118,9 @@ def test_another_file_is_refused_and_left_alone(tmp_path, statement, message):
     [
         ("measurements", "config = '{'"),
         ("measurements", "call = '{'"),
+        ("measurements", "call = replace(call, 'values', 'valuez')"),
+        ("comparisons", "call = replace(call, '[2, 8]', '[28]')"),
+        ("footprints", "call = replace(call, ', true', '')"),
         ("measurements", "verdict = 'timee'"),
         ("measurements", "microseconds = 'x'"),
         ("measurements", "measured = 1e300"),
