@@ -7,13 +7,13 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import signal
-import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.context import ForkServerContext
 from typing import Any
 
 from kdsl.diagnostics import SpecError
+from kdsl.processes import end_with_parent
 from kdsl.tuning.results import Result, Verdict, describe_failure
 
 
@@ -103,7 +103,7 @@ def _kill(process: Any) -> None:
 
 def _serve(make: Callable[[], object], pipe: Connection) -> None:
     os.setpgid(0, 0)  # which also leaves it to the parent to decide what an interrupt means
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    end_with_parent()
     served = None
     while True:
         try:
@@ -117,10 +117,3 @@ def _serve(make: Callable[[], object], pipe: Connection) -> None:
             pipe.send(failure)
         except Exception as failure:
             pipe.send(Lost(Result(Verdict.CRASHED, detail=describe_failure(failure))))
-
-
-def _follow_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
