@@ -49,13 +49,16 @@ def build(
     standalone: Annotated[
         bool, typer.Option("--standalone", help="Include the runtime, so that the package runs without kdsl.")
     ] = False,
+    backup: Annotated[
+        bool, typer.Option("--backup", help="Set edited files of the package aside, and do not stop at them.")
+    ] = False,
 ) -> None:
     """Write a Python package of Triton kernels. Needs no GPU."""
     gc.disable()  # a build makes many small objects and frees almost none, so collecting is a sixth of its time
     try:
         from kdsl.cli.build import run
 
-        run(specs, kernel, output, standalone)
+        run(specs, kernel, output, standalone, backup)
     finally:
         gc.freeze()
         gc.enable()

@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from kdsl.cli.extras import require_extra
+from kdsl.cli.outputs import write_output
 from kdsl.diagnostics import error, suggest
 from kdsl.emit import read_manifest
 from kdsl.emit.folder import refuse_standalone
@@ -12,6 +13,8 @@ from kdsl.report.lines import lines_of
 from kdsl.semantics import load_files
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.store import Store, default_store
+
+_REPORT = rb"(?s)\A\s*<!doctype html>.*: kdsl report</title>"
 
 
 def run(package: Path, names: list[str] | None, output: Path, store_path: Path | None) -> None:
@@ -32,7 +35,7 @@ def run(package: Path, names: list[str] | None, output: Path, store_path: Path |
             sections.append(Section(name, kernel.doc, lines_of(kernel, package / f"{entry['module']}.py"), evidence))
     page = render_page(package.resolve().name, sections)
     try:
-        output.write_text(page, encoding="utf-8")
+        write_output(output, page, "<!-- {} -->", _REPORT)
     except OSError as failure:
         raise error(f"cannot write {output}: {failure.strerror}", None, "give -o a file in a folder") from None
     measured = sum(bool(each.evidence.runs or each.evidence.builds) for each in sections)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, error
-from kdsl.emit import MANIFEST
+from kdsl.emit import read_manifest
 from kdsl.semantics import Kernel, Program, load_files
 
 
@@ -17,12 +17,27 @@ def load(paths: list[Path], names: list[str] | None) -> tuple[Program, tuple[Ker
 
 
 def _specs_in(folder: Path) -> list[Path]:
-    """Hidden folders are passed over, and so are generated packages, which hold copies of their specs."""
-    found = sorted(folder.glob("*.kspec"))
+    """A package's copies of its specs count only if the folder is that package, or inside it, and has no others."""
+    packages = {path: _package_of_copy(path) for path in _spec_files(folder)}
+    originals = [path for path, package in packages.items() if package is None]
+    return originals or [path for path, package in packages.items() if folder.resolve().is_relative_to(package or "")]
+
+
+def _spec_files(folder: Path) -> list[Path]:
+    """Hidden files and folders are passed over."""
+    found = sorted(folder.glob("[!.]*.kspec"))
     for inner in sorted(folder.glob("[!.]*/")):
-        if inner.is_dir() and not inner.is_symlink() and not (inner / MANIFEST).exists():
-            found += _specs_in(inner)
-    return [path for path in found if not path.name.startswith(".")]
+        if inner.is_dir() and not inner.is_symlink():
+            found += _spec_files(inner)
+    return found
+
+
+def _package_of_copy(spec: Path) -> Path | None:
+    spec = spec.parent.resolve() / spec.name
+    for package in (each.parent for each in spec.parents if each.name == "specs"):
+        if (manifest := read_manifest(package)) and spec.relative_to(package).as_posix() in manifest.files:
+            return package
+    return None
 
 
 def report(warnings: Iterable[Diagnostic]) -> None:

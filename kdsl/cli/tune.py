@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from kdsl.cli import specs
+from kdsl.cli import build, specs
 from kdsl.cli.progress import tune_with_progress
 from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import SpecError, error
-from kdsl.emit import Package, read_manifest, render_package, write_package
-from kdsl.emit.folder import Manifest, refuse_standalone
+from kdsl.emit import Package, read_manifest, render_package
+from kdsl.emit.folder import refuse_standalone
+from kdsl.emit.manifest import Manifest
 from kdsl.semantics import Kernel, Program, load_files
 from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
@@ -36,7 +37,7 @@ def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) ->
     held = tuple(kernel for kernel in program.kernels if kernel.name in manifest.kernels)
     others = sorted(manifest.kernels.keys() - {kernel.name for kernel in held})
     if not others:
-        write_package(render_package(program, kernels + held), output)
+        build.write(render_package(program, kernels + held), output)
         return
     package = render_package(program, kernels)
     for kernel in kernels:

@@ -1,48 +1,22 @@
-"""Puts a package on disk, touching only files that a build wrote."""
+"""Puts a package on disk, touching only files that a build wrote and that nobody has changed since."""
 
 import contextlib
 import fcntl
-import json
 import os
 import shutil
 import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kdsl.diagnostics import error
-from kdsl.emit.module import PACKAGE_FORMAT
-from kdsl.emit.package import MANIFEST, Package
+from kdsl.emit import edits
+from kdsl.emit.manifest import MANIFEST, Manifest, digest_of, read_manifest
+from kdsl.emit.package import Package
 from kdsl.emit.standalone import RUNTIME
 
 _STAGING = ".kdsl-staging"
-_ENTRY_KEYS = ("module", "spec", "code")
 _Step = tuple[str, bytes | None]  # a file, and what it is to hold, or None to remove it
-
-
-@dataclass(frozen=True)
-class Manifest:
-    kernels: dict[str, dict[str, str]]
-    files: tuple[str, ...]
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / MANIFEST
-    if not os.path.exists(path):
-        return None
-    try:
-        data: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        if data["format"] != PACKAGE_FORMAT:
-            raise error(f"{folder} has package format {data['format']}", None, "it needs a newer kdsl")
-        manifest = Manifest(dict(data["kernels"]), tuple(data["files"]))
-        if not all(isinstance(entry[key], str) for entry in manifest.kernels.values() for key in _ENTRY_KEYS):
-            raise ValueError(f"each kernel's {', '.join(_ENTRY_KEYS)} must be text")
-        if any(Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name for name in manifest.files):
-            raise ValueError("it lists a file outside the package")
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as failure:
-        raise error(f"{path} is damaged: {failure}", None, "restore it, or build into an empty folder") from None
-    return manifest
 
 
 def refuse_standalone(manifest: Manifest, folder: Path) -> None:
@@ -51,40 +25,71 @@ def refuse_standalone(manifest: Manifest, folder: Path) -> None:
         raise error(f"{folder} is a standalone package, which kdsl's tools cannot drive", None, hint)
 
 
-def write_package(package: Package, folder: Path, may_drop_runtime: bool = False) -> None:
-    """Changes every file or none. Tuned tables are left as they are."""
+def write_package(package: Package, folder: Path, may_drop_runtime: bool = False, backup: bool = True) -> Path | None:
+    """Changes every file or none. Tuned tables are left as they are.
+
+    An edited file stops it, unless `backup` is set. Returns the folder of backups, if it made any.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
-            _write(package, folder, may_drop_runtime)
+            return _write(package, folder, may_drop_runtime, backup)
     except OSError as failure:
         hint = "give -o a folder that you can write"
         raise error(f"cannot write to {failure.filename2 or folder}: {failure.strerror}", None, hint) from None
 
 
-def _write(package: Package, folder: Path, may_drop_runtime: bool) -> None:
+def _write(package: Package, folder: Path, may_drop_runtime: bool, backup: bool) -> Path | None:
     shutil.rmtree(folder / _STAGING, ignore_errors=True)  # what a killed build left
     previous = read_manifest(folder) or Manifest({}, ())
     stale = [name for name in previous.files if name not in package.files]
     if f"{RUNTIME}/__init__.py" in stale and not may_drop_runtime:
         refuse_standalone(previous, folder)
-    ours = {MANIFEST, *previous.files}
-    added = [name for name in package.files if name not in ours]
+    added = [name for name in package.files if name not in {MANIFEST, *previous.files}]
     for name in added:
         # Even one with the right bytes, such as the spec itself: a later build would remove it.
         if os.path.lexists(folder / name):
             hint = "move it, or give -o a folder of its own"
             raise error(f"will not overwrite {folder / name}, which no build wrote", None, hint)
+    files = {name: text.encode() for name, text in package.files.items() if name != MANIFEST}
     # In this order, a build that is killed at any step leaves a package that imports, and that the next can mend.
-    files = {name: text.encode() for name, text in package.files.items()}
-    manifest = files.pop(MANIFEST)
-    claim = {"format": PACKAGE_FORMAT, "kernels": previous.kernels, "files": [*previous.files, *added]}
-    steps: list[_Step] = [(MANIFEST, json.dumps(claim).encode())] if added else []
-    for name in sorted(files, key=lambda name: (not name.startswith(f"{RUNTIME}/"), name == "__init__.py")):
-        steps += [] if _holds(folder / name, files[name]) else [(name, files[name])]
+    order = sorted(files, key=lambda name: (not name.startswith(f"{RUNTIME}/"), name == "__init__.py"))
+    steps: list[_Step] = [(name, files[name]) for name in order if not _holds(folder / name, files[name])]
     steps += [(name, None) for name in stale]
-    if steps or not _holds(folder / MANIFEST, manifest):
-        _apply([*steps, (MANIFEST, manifest)], folder)
+    kept = _keep_edits([name for name, _ in steps], package, folder, previous, backup)
+    manifest = _final_manifest(package, folder, previous)
+    if steps:
+        steps.insert(0, (MANIFEST, _interim_manifest(previous, manifest, added).text().encode()))
+    if steps or not _holds(folder / MANIFEST, manifest.text().encode()):
+        _apply([*steps, (MANIFEST, manifest.text().encode())], folder)
+    return kept
+
+
+def _keep_edits(names: list[str], package: Package, folder: Path, previous: Manifest, backup: bool) -> Path | None:
+    """Of these files that are to change, refuses those that were edited, and backs up those that may have been."""
+    doubtful = [n for n in names if os.path.lexists(folder / n) and not edits.is_as_built(folder, n, previous)]
+    edited = [name for name in doubtful if name in previous.digests or edits.seems_edited(folder, name, package)]
+    if edited and not backup:
+        others = f", as were {', '.join(edited[1:])}" if edited[1:] else ""
+        original = package.originals.get(edited[0], "the spec that the package is built from")
+        hint = f"make the change in {original} and remove this file, or run kdsl build with --backup to set it aside"
+        raise error(f"will not overwrite {folder / edited[0]}, which was edited after the build{others}", None, hint)
+    return edits.back_up(folder, doubtful) if doubtful else None
+
+
+def _final_manifest(package: Package, folder: Path, previous: Manifest) -> Manifest:
+    """An edited copy of a spec may be built from, but it stays an edit, which a build from the original must keep."""
+    manifest = package.manifest
+    own = [name for name in previous.files if edits.is_own_original(folder, name, package)]
+    digests = manifest.digests | {name: previous.digests.get(name, "") for name in own}
+    return replace(manifest, digests={name: digest for name, digest in digests.items() if digest})
+
+
+def _interim_manifest(previous: Manifest, final: Manifest, added: list[str]) -> Manifest:
+    """Owns both the old files and the new."""
+    digests = {name: f"{digest} {final.digests.get(name, '')}" for name, digest in previous.digests.items()}
+    digests |= {name: final.digests[name] for name in added}
+    return Manifest(previous.kernels, (*previous.files, *added), digests)
 
 
 def _apply(steps: list[_Step], folder: Path) -> None:
@@ -145,7 +150,7 @@ def _signals_deferred() -> Iterator[None]:
 
 
 def _holds(path: Path, data: bytes) -> bool:
-    return path.is_file() and path.read_bytes() == data
+    return path.is_file() and digest_of(path.read_bytes()) == digest_of(data)
 
 
 def _forget_bytecode(path: Path) -> None:

@@ -1,16 +1,16 @@
 """A program as the files of a Python package."""
 
-import json
 import os
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
 from kdsl.emit.forking import attempt_in_parallel
-from kdsl.emit.module import PACKAGE_FORMAT, Module, render_module
+from kdsl.emit.manifest import MANIFEST, Manifest, digest_of
+from kdsl.emit.module import Module, render_module
 from kdsl.emit.names import Namer
 from kdsl.emit.standalone import RUNTIME, with_own_runtime
 from kdsl.emit.templates import template
@@ -18,7 +18,6 @@ from kdsl.schedules import Plan, plan_kernel
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name
 
-MANIFEST = "kdsl-package.json"
 _PACKAGE_NAMES = ("__init__", "__main__", "__all__", "__path__", "__name__", "__file__", "__doc__", "__spec__")
 
 
@@ -27,6 +26,11 @@ class Package:
     files: dict[str, str]  # text by relative path, the manifest last
     kernels: dict[str, dict[str, str]]  # as in the manifest: each one's module, spec, and a digest of its Triton
     warnings: tuple[Diagnostic, ...]
+    originals: dict[str, Path] = field(default_factory=dict, compare=False)  # of the specs' copies among `files`
+
+    @property
+    def manifest(self) -> Manifest:
+        return _manifest(self.files, self.kernels)
 
 
 def render_package(
@@ -62,9 +66,13 @@ def render_package(
     errors.raise_if_any()
     files["__init__.py"] = template("package.py.jinja").render(exports=exports)
     files = with_own_runtime(files) if standalone else files
-    manifest = {"format": PACKAGE_FORMAT, "kernels": entries, "files": list(files)}
-    files[MANIFEST] = json.dumps(manifest, indent=2) + "\n"
-    return Package(files, entries, tuple(warnings))
+    files[MANIFEST] = _manifest(files, entries).text()
+    return Package(files, entries, tuple(warnings), {copy: original for original, copy in specs.items()})
+
+
+def _manifest(files: dict[str, str], kernels: dict[str, dict[str, str]]) -> Manifest:
+    digests = {name: digest_of(text.encode()) for name, text in files.items() if name != MANIFEST}
+    return Manifest(kernels, tuple(digests), digests)
 
 
 def _check_exportable(kernel: Kernel) -> None:

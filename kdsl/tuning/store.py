@@ -187,7 +187,8 @@ class Store:
             return [_decoded(table, row) for row in rows]
 
     def _check_format(self, create: bool) -> None:
-        if create and self._header() == (0, 0, 0):
+        # SQLite takes a file of one byte for an empty one.
+        if create and self._header() == (0, 0, 0) and self.path.stat().st_size != 1:
             with self._transaction():
                 if self._header() == (0, 0, 0):  # unless another process got here first
                     for table, (key, held) in _TABLES.items():
