@@ -48,7 +48,7 @@ def run(paths: list[Path], names: list[str] | None, output: Path, store_path: Pa
     with temporary_package(program, kernels) as folder, closing(Store(store_path or default_store())) as store:
         (folder / "tuned").mkdir()
         for number, path in enumerate(tables.table_paths(output)):
-            shutil.copyfile(path, folder / "tuned" / f"{number}-{path.name}")
+            shutil.copyfile(path, folder / "tuned" / f"{number:04}-{path.name}")
         for kernel in kernels:
             for case in kernel.cases:
                 results.append(_measure(kernel, built_kernel(folder, kernel.name), case, product_rate, store))

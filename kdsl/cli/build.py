@@ -7,7 +7,9 @@ from kdsl.cli import specs
 from kdsl.emit import Package, render_package, write_package
 
 
-def run(paths: list[Path], names: list[str] | None, output: Path, standalone: bool = False, backup: bool = False) -> None:
+def run(
+    paths: list[Path], names: list[str] | None, output: Path, standalone: bool = False, backup: bool = False
+) -> None:
     package = render_package(*specs.load(paths, names), standalone=standalone, may_fork=True)
     write(package, output, may_drop_runtime=True, backup=backup)
     specs.report(package.warnings)

@@ -9,6 +9,7 @@ from kdsl.diagnostics import SpecError, error
 from kdsl.emit import Package, read_manifest, render_package
 from kdsl.emit.folder import refuse_standalone
 from kdsl.emit.manifest import Manifest
+from kdsl.runtime.places import installed_name
 from kdsl.semantics import Kernel, Program, load_files
 from kdsl.tuning.driver import Settings
 from kdsl.tuning.jobs import Job
@@ -31,33 +32,43 @@ def run(
 
 
 def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) -> None:
-    """Brings the package up to date, with these kernels beside its own, unless that would drop any from it."""
+    """Brings the package up to date, with these kernels beside its own, unless it is installed or would lose some."""
     manifest = read_manifest(output) or Manifest({}, ())
     refuse_standalone(manifest, output)
     held = tuple(kernel for kernel in program.kernels if kernel.name in manifest.kernels)
     others = sorted(manifest.kernels.keys() - {kernel.name for kernel in held})
-    if not others:
+    if manifest.kernels and installed_name(output.absolute()):
+        outdated = [each for each in kernels if not _has_specs(each, manifest, output)]
+        hint = "it is installed, so kdsl does not build it: tune it on its own specs, or give -o another folder"
+    elif others:
+        package = render_package(program, kernels)
+        outdated = [
+            k for k in kernels if not (_has_specs(k, manifest, output) and _has_module(k, package, manifest, output))
+        ]
+        hint = f"it also holds {others[0]}, from other specs: run kdsl build on them all, or give -o another folder"
+    else:
         build.write(render_package(program, kernels + held), output)
         return
-    package = render_package(program, kernels)
-    for kernel in kernels:
-        if kernel.cases and not _is_current(kernel, package, manifest, output):
-            hint = f"it also holds {others[0]}, from other specs: run kdsl build on them all, or give -o another folder"
-            raise error(f"{output} does not hold the current '{kernel.name}'", None, hint)
+    for kernel in (each for each in outdated if each.cases):
+        raise error(f"{output} does not hold the current '{kernel.name}'", None, hint)
 
 
-def _is_current(kernel: Kernel, package: Package, manifest: Manifest, output: Path) -> bool:
-    """Its module has the knobs, and its specs have the workloads that a cluster's nodes read."""
-    if (entry := manifest.kernels.get(kernel.name)) is None:
-        return False
-    module = package.kernels[kernel.name]["module"]
+def _has_specs(kernel: Kernel, manifest: Manifest, output: Path) -> bool:
+    """The copies have the workloads that a cluster's nodes read."""
     try:
-        held = (output / f"{entry['module']}.py").read_bytes()
-        copied = load_files([output / entry["spec"]])
-    except (OSError, SpecError):
-        return False
-    # The first line has the spec's path, which depends on what else was built.
-    if held.partition(b"\n")[2] != package.files[f"{module}.py"].encode().partition(b"\n")[2]:
+        copied = load_files([output / manifest.kernels[kernel.name]["spec"]])
+    except (KeyError, SpecError):
         return False
     own = load_files([kernel.span.source.path])
     return {source.text for source in copied.sources} == {source.text for source in own.sources}
+
+
+def _has_module(kernel: Kernel, package: Package, manifest: Manifest, output: Path) -> bool:
+    """The module has the knobs."""
+    try:
+        held = (output / f"{manifest.kernels[kernel.name]['module']}.py").read_bytes()
+    except OSError:
+        return False
+    current = package.files[f"{package.kernels[kernel.name]['module']}.py"].encode()
+    # The first line has the spec's path, which depends on what else was built.
+    return held.splitlines()[1:] == current.splitlines()[1:]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import functools
-import hashlib
 import json
 import math
 import os
@@ -21,6 +20,9 @@ import triton
 from kdsl.runtime.description import Value
 from kdsl.runtime.dtypes import TORCH_TYPES
 from kdsl.runtime.internals.gpu import Device
+from kdsl.runtime.places import folders_to_read
+from kdsl.runtime.places import home as home
+from kdsl.runtime.places import stand_in as stand_in
 
 TABLE_FORMAT = 1
 # An entry serves shapes within this many doublings of its own, summed over the sizes.
@@ -79,24 +81,13 @@ class Table:
     kernels: dict[str, list[Entry]]
 
 
-def home() -> Path:
-    """Where kdsl keeps what belongs to the user rather than to a package."""
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("KDSL_HOME") or f"{cache}/kdsl"))
-
-
-def stand_in(package: Path) -> Path:
-    """Holds the tables of a package whose own folder cannot be written."""
-    return home() / "packages" / hashlib.sha256(bytes(package.resolve())).hexdigest()[:16]
-
-
 def table_path(package: Path, gpu: str) -> Path:
     return package / "tuned" / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower()).strip('-')}.json"
 
 
 def table_paths(package: Path) -> list[Path]:
     found = []
-    for folder in (stand_in(package), package):
+    for folder in folders_to_read(package):
         with contextlib.suppress(OSError):
             found += sorted(folder.glob("tuned/[!.]*.json"))
     return found
@@ -127,7 +118,7 @@ def forget_tables() -> None:
 
 def read_table(path: Path) -> Table:
     try:
-        data = json.loads(path.read_text(encoding="utf-8"))
+        data = json.loads(path.read_bytes())
         if data["format"] != TABLE_FORMAT:
             raise ValueError(f"its format is {data['format']}, and this kdsl reads {TABLE_FORMAT}")
         kernels = {kernel: list(map(_entry, entries)) for kernel, entries in data["kernels"].items()}
@@ -140,30 +131,38 @@ def add_entry(package: Path, device: Device, kernel: str, *entries: Entry) -> Pa
     """Replaces any entry for the same shape. Other processes may be doing the same, and readers see all or none."""
     path = table_path(package, device.name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    target = path.resolve()  # a table that is a link stays one
+    folder = os.open(target.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        kernels = read_table(path).kernels if path.exists() else {}
+        data: dict[str, Any] = {"format": TABLE_FORMAT, "gpu": device.name, "family": device.family, "kernels": {}}
+        if path.exists():
+            read_table(path)  # refuses one that is damaged
+            data = json.loads(path.read_bytes())  # with any keys that a person or a later kdsl added
         for entry in entries:
-            kernels[kernel] = [*(each for each in kernels.get(kernel, ()) if each.shape != entry.shape), entry]
-        temporary = path.with_name(f".{path.name}.tmp")
-        temporary.write_text(_text(Table(device.name, device.family, kernels)), encoding="utf-8")
-        temporary.replace(path)
+            data["kernels"][kernel] = _with_entry(data["kernels"].get(kernel, []), entry)
+        temporary = target.with_name(f".{target.name}.tmp")
+        temporary.write_text(_text(data), encoding="utf-8")
+        temporary.replace(target)
     finally:
         os.close(folder)
     forget_tables()
     return path
 
 
-def _text(table: Table) -> str:
+def _with_entry(held: list[dict[str, Any]], entry: Entry) -> list[dict[str, Any]]:
+    replaced = next((each for each in held if _entry(each).shape == entry.shape), {})
+    entries = [*(each for each in held if _entry(each).shape != entry.shape), replaced | asdict(entry)]
+    return sorted(entries, key=lambda e: (repr(e["shape"]["options"]), list(e["shape"]["sizes"].values())[::-1]))
+
+
+def _text(data: dict[str, Any]) -> str:
     """One entry a line, so that a retune reads well as a diff."""
     kernels = []
-    for kernel, entries in sorted(table.kernels.items()):
-        ordered = sorted(entries, key=lambda each: (repr(each.shape.options), list(each.shape.sizes.values())[::-1]))
-        lines = ",\n".join(f"      {json.dumps(asdict(entry))}" for entry in ordered)
+    for kernel, entries in sorted(data["kernels"].items()):
+        lines = ",\n".join(f"      {json.dumps(entry)}" for entry in entries)
         kernels.append(f"    {json.dumps(kernel)}: [\n{lines}\n    ]")
-    header = {"format": TABLE_FORMAT, "gpu": table.gpu, "family": table.family}
-    lines = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in header.items())
+    lines = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in data.items() if key != "kernels")
     return "{\n" + lines + '  "kernels": {\n' + ",\n".join(kernels) + "\n  }\n}\n"
 
 

@@ -1,14 +1,18 @@
 """Tuning needs no more memory than a call can reach: not all of a cache's pages, nor what a slice was cut from."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
+
+import torch
 
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import reads_of, write_of
-from kdsl.semantics.expr import Expr, Index, Load, Size, Tensor, walk
+from kdsl.semantics.expr import ONE, Expr, Index, Load, Op, Size, Tensor, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.workloads import size_fault
+from kdsl.tuning.contents import subscripts_of
 from kdsl.tuning.lengths import length_tensors
 
 _SPARSEST = 4  # elements spanned for each one that is used
@@ -16,17 +20,57 @@ _LINE_BYTES = 128
 
 
 def shrunk(kernel: Kernel, case: Case) -> Case:
-    """A tensor of subscripts that a workload spells out is left as it is, and so is what it points into."""
-    fixed = {tensor.name for tensor in length_tensors(kernel)} | {fill.target.name for fill in case.fills}
+    """For made-up subscripts. Those that a workload spells out are left as they are, with what they point into."""
     for name in kernel.sizes:
-        pointers = _pointers_into(kernel, Size(name))
-        if pointers and fixed.isdisjoint(tensor.name for tensor in pointers):
-            entries = sum(
-                math.prod(static.evaluate(size, case.values, case.given) for size in each.shape) for each in pointers
-            )
-            smaller = replace(case, values={**case.values, name: min(int(case.values[name]), max(entries, 1))})
-            case = smaller if size_fault(kernel, smaller) is None else case
+        case = _with_smaller(kernel, case, name)
     return case
+
+
+def renumbered(kernel: Kernel, case: Case, known: Mapping[str, torch.Tensor]) -> tuple[Case, dict[str, torch.Tensor]]:
+    """For a call's own subscripts. The pages that they name close up in order, and shared ones stay shared."""
+    known = dict(known)
+    for name in kernel.sizes:
+        smaller, size = _with_smaller(kernel, case, name), int(case.values[name])
+        is_known = any(Size(name) in walk(*each.shape) for each in kernel.inputs if each.name in known)
+        if is_known or int(smaller.values[name]) * _SPARSEST > size or not (steps := _page_sizes(kernel, case, name)):
+            continue
+        pages = {each: known[each].long() // step for each, step in steps.items() if each in known}
+        used = torch.cat([each[(each >= 0) & (each < size)] for each in pages.values()] or [torch.zeros(0)]).unique()
+        for each, page in pages.items():  # padding and junk, which name no page, stay as they are
+            moves = torch.where((page >= 0) & (page < size), page - torch.searchsorted(used, page), 0)
+            known[each] = (known[each].long() - moves * steps[each]).to(known[each].dtype)
+        case = smaller
+    return case, known
+
+
+def _with_smaller(kernel: Kernel, case: Case, name: str) -> Case:
+    fixed = {tensor.name for tensor in length_tensors(kernel)} | {fill.target.name for fill in case.fills}
+    pointers = {load.tensor for each in _subscripts_into(kernel, Size(name)) for load in _loads_alone(each) or ()}
+    if not pointers or not fixed.isdisjoint(tensor.name for tensor in pointers):
+        return case
+    entries = sum(math.prod(static.evaluate(size, case.values, case.given) for size in each.shape) for each in pointers)
+    smaller = replace(case, values={**case.values, name: min(int(case.values[name]), max(entries, 1))})
+    return smaller if size_fault(kernel, smaller) is None else case
+
+
+def _page_sizes(kernel: Kernel, case: Case, name: str) -> dict[str, int]:
+    """For each tensor that points into a size, the S of `slot[t] // S`. Empty if lower numbers might not be valid."""
+    steps: dict[Tensor, Expr] = {}
+    for subscript in _subscripts_into(kernel, Size(name)):
+        load, step = _as_quotient(subscript, "//")
+        if not isinstance(load, Load) or steps.setdefault(load.tensor, step) is not step:
+            return {}
+    for subscript in subscripts_of(kernel):
+        is_plain = isinstance(_as_quotient(subscript, "//", "%")[0], Load)
+        if not is_plain and any(isinstance(node, Load) and node.tensor in steps for node in walk(subscript)):
+            return {}
+    return {tensor.name: int(static.evaluate(step, case.values, case.given)) for tensor, step in steps.items()}
+
+
+def _as_quotient(subscript: Expr, *ops: str) -> tuple[Expr, Expr]:
+    if isinstance(subscript, Op) and subscript.op in ops and subscript.args[1].is_static:
+        return subscript.args[0], subscript.args[1]
+    return subscript, ONE
 
 
 def without_wide_gaps(layout: Layout) -> Layout:
@@ -43,20 +87,19 @@ def without_wide_gaps(layout: Layout) -> Layout:
     return replace(layout, strides=tuple(strides))
 
 
-def _pointers_into(kernel: Kernel, size: Size) -> set[Tensor]:
-    """The tensors whose values subscript the dimensions of this size, if nothing else uses it."""
+def _subscripts_into(kernel: Kernel, size: Size) -> set[Expr]:
+    """Those of the dimensions of this size, if they are all loaded and nothing else uses it."""
     if size in walk(*expressions_of(kernel.equations)) or any(size in walk(*output.shape) for output in kernel.outputs):
         return set()
     accesses = [access for equation in kernel.equations for access in (write_of(equation), *reads_of(equation))]
-    pointers: set[Tensor] = set()
+    subscripts: set[Expr] = set()
     for access in accesses:
         for at, (subscript, dimension) in enumerate(zip(access.subscripts, access.tensor.shape, strict=True)):
             if size in walk(dimension):
-                loads = _loads_alone(subscript)
-                if dimension is not size or not loads or (access.tensor.folded and at == 0):
+                if dimension is not size or not _loads_alone(subscript) or (access.tensor.folded and at == 0):
                     return set()
-                pointers.update(load.tensor for load in loads)
-    return pointers
+                subscripts.add(subscript)
+    return subscripts
 
 
 def _loads_alone(subscript: Expr) -> list[Load] | None:

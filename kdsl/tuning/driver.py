@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kdsl.diagnostics import SpecError, error
-from kdsl.runtime import tables
+from kdsl.runtime import places, tables
 from kdsl.runtime.internals import gpu
 from kdsl.semantics.names import python_name
 from kdsl.tuning.child import Stopped
 from kdsl.tuning.cover import cover
 from kdsl.tuning.jobs import Job
+from kdsl.tuning.results import describe_failure
 from kdsl.tuning.search import SEARCHES
 from kdsl.tuning.stations import Disconnected, Station
 from kdsl.tuning.store import Store, default_store
@@ -109,12 +109,14 @@ class _Driver:
                     break
                 try:
                     self._tune(job, Workshop(station.executor, station.pool, store), device)
-                except SpecError as failure:
-                    self.failures.append(failure)
+                except Stopped:
+                    raise
                 except Disconnected:
                     queue.appendleft(job)
                     if _device_of(station) != device:
                         return False
+                except Exception as failure:
+                    self.failures.append(_failure_of(job, failure))
         station.rest()
         return True
 
@@ -125,7 +127,7 @@ class _Driver:
             self._listener.progressed(job, device, tried, best)
 
         name, own_entries = python_name(job.kernel), []
-        home = job.package if _is_writable(job.package) else tables.stand_in(job.package)
+        home = places.folder_to_write(job.package)
         ties = self._ties.setdefault((job.package, job.kernel, device.name), [])
         known = [entry for tied in ties for entry in tied[:_SEEDS_FROM_TIES]]
         for table in _known_tables(job.package, own=tables.table_path(home, device.name)):
@@ -144,8 +146,10 @@ class _Driver:
         self._listener.finished(job, device, replace(tuned, entry=entries[-1]), path)
 
 
-def _is_writable(package: Path) -> bool:
-    return os.access(package / "tuned" if (package / "tuned").exists() else package, os.W_OK)
+def _failure_of(job: Job, failure: Exception) -> SpecError:
+    if isinstance(failure, SpecError):
+        return failure
+    return error(f"cannot tune '{job}': {describe_failure(failure)}", None, "the other shapes' results are kept")
 
 
 def _known_tables(package: Path, own: Path) -> Iterator[tables.Table]:

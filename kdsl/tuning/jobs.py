@@ -16,17 +16,24 @@ from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, Program, load_files
 from kdsl.semantics.kernel import Value
 from kdsl.semantics.printing import show
-from kdsl.tuning.capacity import shrunk, without_wide_gaps
+from kdsl.tuning.capacity import renumbered, shrunk, without_wide_gaps
+from kdsl.tuning.contents import Contents
 
 
 @dataclass(frozen=True)
 class Observed:
-    """A call as it was seen, with none of its tensors."""
+    """A call as it was seen, with copies of only the tensors that cannot be made up."""
 
     values: Mapping[str, Value]
     given: frozenset[str]
     layouts: Mapping[str, Layout]
-    lengths: Mapping[str, Any] = field(default_factory=dict)  # the contents of the tensors that bound a range, as lists
+    contents: Mapping[str, Contents] = field(default_factory=dict)
+
+    def shrunk(self, kernel: Kernel, label: str) -> tuple[Case, dict[str, torch.Tensor]]:
+        case = Case(label, self.values, self.given)
+        if not self.contents:
+            return shrunk(kernel, case), {}
+        return renumbered(kernel, case, {name: each.tensor() for name, each in self.contents.items()})
 
 
 @dataclass(frozen=True)
@@ -44,21 +51,20 @@ class Job:
         kernel = program_of(self.specs).kernel(self.kernel)
         if self.observed is None:
             return kernel, shrunk(kernel, next(case for case in kernel.cases if case.label == self.label))
-        return kernel, shrunk(kernel, Case(self.label, self.observed.values, self.observed.given))
+        return kernel, self.observed.shrunk(kernel, self.label)[0]
 
     def make_inputs(self, kernel: Kernel, case: Case, device: torch.device) -> dict[str, Any]:
-        inputs = reference.make_inputs(kernel, case, device)
         if self.observed is None:
-            return inputs
+            return reference.make_inputs(kernel, case, device)
+        known = self.observed.shrunk(kernel, self.label)[1]
+        # A tensor that a case gives a value is not drawn, which could fail where the call's own values are valid.
+        inputs = reference.make_inputs(kernel, replace(case, values={**case.values, **dict.fromkeys(known, 0)}), device)
         for tensor in (each for each in kernel.inputs if inputs[each.name] is not None):
-            values = inputs[tensor.name]
-            if tensor.name in self.observed.lengths:
-                values = (
-                    torch.tensor(self.observed.lengths[tensor.name], dtype=values.dtype)
-                    .reshape(values.shape)
-                    .to(device)
-                )
-            inputs[tensor.name] = _laid_out(values, self.observed.layouts[tensor.name], tensor.folded)
+            seen = self.observed.layouts[tensor.name]
+            if tensor.name in known:
+                inputs[tensor.name] = without_wide_gaps(seen).filled(known[tensor.name].to(device))
+            else:
+                inputs[tensor.name] = _laid_out(inputs[tensor.name], seen, tensor.folded)
         return inputs
 
     def buffers(self, kernel: Kernel) -> dict[str, Layout]:
@@ -67,10 +73,11 @@ class Job:
         return {each.name: without_wide_gaps(seen[each.name]) for each in kernel.outputs if each.name in seen}
 
     def data_digest(self, case: Case) -> str:
-        """Lengths and scalars can change the work without changing a shape."""
+        """Lengths, subscripts and scalars can change the work without changing a shape."""
         fills = [(fill.target.name, show(fill.value, depth=64)) for fill in case.fills]
-        lengths = sorted(self.observed.lengths.items()) if self.observed else []
-        return hashlib.sha256(repr((sorted(case.values.items()), fills, lengths)).encode()).hexdigest()[:12]
+        kept = self.observed.contents if self.observed else {}
+        contents = [(name, hashlib.sha256(each.data).hexdigest()) for name, each in sorted(kept.items())]
+        return hashlib.sha256(repr((sorted(case.values.items()), fills, contents)).encode()).hexdigest()[:12]
 
 
 def program_of(specs: tuple[Path, ...]) -> Program:

@@ -1,7 +1,6 @@
 """The integer tensors that bound a range, and so decide how much work a call is."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -14,11 +13,11 @@ def length_tensors(kernel: Kernel) -> set[Tensor]:
     return {tensor for tensor, _ in _bounds(kernel)}
 
 
-def total_length(kernel: Kernel, lengths: Mapping[str, Any]) -> int:
+def total_length(kernel: Kernel, tensors: Mapping[str, torch.Tensor]) -> int:
     """Ranks calls of one shape by their work. A tensor that only says where ranges start counts against it."""
     ends, total = {tensor for tensor, is_end in _bounds(kernel) if is_end}, 0
-    for tensor in (each for each in length_tensors(kernel) if each.name in lengths):
-        values = torch.tensor(lengths[tensor.name], dtype=torch.int64, device="cpu").flatten()
+    for tensor in (each for each in length_tensors(kernel) if each.name in tensors):
+        values = tensors[tensor.name].to("cpu", torch.int64).flatten()
         values = values if tensor.splits is None else values.diff()
         total += int(values.sum()) * (1 if tensor in ends else -1)
     return total

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kdsl.diagnostics import error
-from kdsl.runtime import tables
+from kdsl.runtime import places
 from kdsl.runtime.configs import Config
 from kdsl.tuning.results import Footprint, Result, Verdict
 
@@ -80,7 +80,7 @@ class Counts:
 
 
 def default_store() -> Path:
-    return tables.home() / "measurements.sqlite"
+    return places.home() / "measurements.sqlite"
 
 
 class Store:

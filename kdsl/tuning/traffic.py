@@ -5,20 +5,20 @@ from __future__ import annotations
 import pickle
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
 import torch
 
+from kdsl.diagnostics import SpecError
 from kdsl.emit import read_manifest
 from kdsl.runtime import Kernel, tables
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.kernel import Arguments
 from kdsl.semantics import Kernel as Spec
 from kdsl.semantics.names import python_name
+from kdsl.tuning.contents import contents_to_keep
 from kdsl.tuning.jobs import Job, Observed, program_of
 from kdsl.tuning.lengths import length_tensors, total_length
 
@@ -27,10 +27,10 @@ _NEAR = 0.5  # doublings; a shape this close to one that is tuned already is lef
 
 @contextmanager
 def autotune(budget: float | None = None) -> Iterator[None]:
-    """Records the GPU calls made inside the block, then tunes them and keeps the result in their packages.
+    """Records the GPU calls made inside the block, then tunes them and keeps the results in their packages' tables.
 
-    The calls themselves run as usual. Tuning happens as the block ends, in another process and on made-up data.
-    `budget` bounds the seconds of search for each shape.
+    The calls themselves run as usual. Tuning happens as the block ends, in another process, on copies of the
+    calls' index tensors and otherwise on made-up data. `budget` bounds the seconds of search for each shape.
     """
     if budget is not None and not budget > 0:
         raise ValueError(f"the budget must be a positive number of seconds, got {budget!r}")
@@ -41,6 +41,8 @@ def autotune(budget: float | None = None) -> Iterator[None]:
             _tune_elsewhere(jobs, budget)
         finally:
             Kernel.choose_afresh()
+    if recorder.faults:
+        raise RuntimeError("kdsl.autotune could not tune every kernel:\n" + "\n".join(recorder.faults.values()))
 
 
 @contextmanager
@@ -57,12 +59,26 @@ def recording() -> Iterator[Recorder]:
         Kernel.choose_afresh()  # or calls that were warmed in the block would still look for checks
 
 
+@dataclass
+class _Kept:
+    """The call that stands for a shape."""
+
+    spec: Spec
+    job: Job
+    device: torch.device
+    length: int | None = None  # the sum of its lengths, once its tensors have been read
+
+
 class Recorder:
     def __init__(self) -> None:
-        self.jobs: list[tuple[Job, torch.device]] = []
+        self.faults: dict[Kernel, str] = {}  # why a kernel cannot be tuned; its calls, and the block, go on
         self._shapes: dict[tuple[Kernel, str], list[tables.Shape]] = {}
-        # For each kernel that has lengths, its spec, and by GPU and shape the places in `jobs`.
-        self._ragged: dict[Kernel, tuple[Spec, dict[tuple[str, str], int]]] = {}
+        self._kept: dict[Kernel, dict[tuple[str, str], _Kept]] = {}  # by GPU and shape
+        self._unsettled: set[Kernel] = set()  # those of which a later call may be the better one to tune
+
+    @property
+    def jobs(self) -> list[tuple[Job, torch.device]]:
+        return [(each.job, each.device) for calls in self._kept.values() for each in calls.values()]
 
     def observe(self, built: Kernel, binding: Binding, arguments: Arguments) -> None:
         shape, key = built.shape(binding), (built, binding.gpu.name)
@@ -73,53 +89,70 @@ class Recorder:
         if is_covered or 0 in shape.sizes.values():
             return
         self._shapes[key].append(shape)
-        manifest = read_manifest(built.folder)
-        if manifest is None:
-            raise RuntimeError(f"{built.folder} lacks the specs that it was built from; build it again")
-        name = next(name for name in manifest.kernels if python_name(name) == built.name)
-        specs = (built.folder / manifest.kernels[name]["spec"],)
-        spec = program_of(specs).kernel(name)
-        job = Job(specs, built.folder, name, str(shape), _observed(spec, binding, arguments))
-        self.jobs.append((job, binding.device))
-        if length_tensors(spec):
-            self._ragged.setdefault(built, (spec, {}))[1][binding.gpu.name, repr(shape)] = len(self.jobs) - 1
+        try:
+            spec, job = _job_of(built, str(shape))
+            kept = _Kept(spec, replace(job, observed=_observed(spec, binding, arguments)), binding.device)
+        except (SpecError, OSError, LookupError, ValueError) as failure:
+            self.faults[built] = f"{built.name}: its spec in {built.folder} is missing or changed: {failure}"
+            return
+        self._kept.setdefault(built, {})[binding.gpu.name, repr(shape)] = kept
+        self._unsettled.add(built)
 
     def keep_longest(self, built: Kernel, arguments: Arguments) -> None:
-        """Sees every call, since new lengths alone do not bring one to `observe`."""
-        if built not in self._ragged:
+        """Sees every call, since new contents alone do not bring one to `observe`."""
+        if built not in self._unsettled:
             return
-        (spec, places), binding = self._ragged[built], built.bind(arguments)
-        if (at := places.get((binding.gpu.name, repr(built.shape(binding))))) is None:
+        binding, calls = built.bind(arguments), self._kept[built]
+        # A graph that is being captured has no contents to read yet.
+        is_readable = binding.device.type == "cpu" or not torch.cuda.is_current_stream_capturing()
+        if not is_readable or (kept := calls.get((binding.gpu.name, repr(built.shape(binding))))) is None:
             return
-        job, seen = self.jobs[at][0], _observed(spec, binding, arguments)
-        kept = job.observed.lengths if job.observed else {}
-        if seen.lengths and (not kept or total_length(spec, seen.lengths) > total_length(spec, kept)):
-            self.jobs[at] = replace(job, observed=seen), binding.device
+        tensors = _tensors(kept.spec, arguments)
+        length = total_length(kept.spec, tensors)
+        if kept.length is None or length > kept.length:
+            seen = replace(_observed(kept.spec, binding, arguments), contents=contents_to_keep(kept.spec, tensors))
+            kept.job, kept.length = replace(kept.job, observed=seen), length
+        if not length_tensors(kept.spec) and all(each.length is not None for each in calls.values()):
+            self._unsettled.discard(built)
+
+
+def _job_of(built: Kernel, label: str) -> tuple[Spec, Job]:
+    if (manifest := read_manifest(built.folder)) is None:
+        raise LookupError("there is no manifest")
+    name = {python_name(name): name for name in manifest.kernels}[built.name]
+    specs = (built.folder / manifest.kernels[name]["spec"],)
+    return program_of(specs).kernel(name), Job(specs, built.folder, name, label)
+
+
+def _tensors(spec: Spec, arguments: Arguments) -> dict[str, torch.Tensor]:
+    return {each.name: value for each, value in zip(spec.tensors, arguments[0], strict=True) if value is not None}
 
 
 def _observed(spec: Spec, binding: Binding, arguments: Arguments) -> Observed:
-    tensors = {each.name: value for each, value in zip(spec.tensors, arguments[0], strict=True) if value is not None}
+    tensors = _tensors(spec, arguments)
     scalars = {each.name: value for each, value in zip(spec.scalars, arguments[1], strict=True) if value is not None}
     names = (*spec.sizes, *(each.name for each in spec.type_variables), *(each.name for each in spec.options))
     optional = {each.name for each in spec.inputs if each.optional} | {
         each.name for each in spec.scalars if each.optional
     }
-    # A graph that is being captured has no contents to read yet.
-    is_readable = binding.device.type == "cpu" or not torch.cuda.is_current_stream_capturing()
-    bounding = [each.name for each in length_tensors(spec) if each.name in tensors and is_readable]
     return Observed(
         {name: binding.values[python_name(name)] for name in names} | scalars,
         frozenset(optional & {*tensors, *scalars}),
         {name: binding.layouts[python_name(name)] for name in tensors},
-        {name: tensors[name].tolist() for name in bounding},
     )
 
 
 def _tune_elsewhere(jobs: list[Job], budget: float | None) -> None:
     """Workers started from here would import the user's script again, and most scripts have no guard against that."""
     torch.cuda.empty_cache()
-    with tempfile.NamedTemporaryFile(prefix="kdsl-jobs-") as file:
-        Path(file.name).write_bytes(pickle.dumps((jobs, budget)))
-        status = subprocess.run([sys.executable, "-m", "kdsl.cli.recorded", file.name], check=False).returncode
-    if status:
-        raise RuntimeError("kdsl.autotune could not tune every shape; the reasons are printed above")
+    # The pipe stays open, and its closing ends the tuner, however this process ends.
+    with (
+        suppress(BrokenPipeError),
+        subprocess.Popen([sys.executable, "-m", "kdsl.cli.recorded"], stdin=subprocess.PIPE) as tuner,
+    ):
+        assert tuner.stdin is not None
+        pickle.dump((jobs, budget), tuner.stdin)
+        tuner.stdin.flush()
+        tuner.wait()
+    if tuner.returncode:
+        raise RuntimeError("kdsl.autotune could not tune every shape; the reasons are above, and the rest are kept")

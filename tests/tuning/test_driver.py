@@ -282,3 +282,13 @@ def test_a_damaged_table_is_not_overwritten(package):
     with pytest.raises(SpecError, match="restore the file, or remove it"):
         tune(package.folder, pretend())
     assert path.read_text() == '{"format": 1, "kern'
+
+
+def test_a_shape_that_fails_in_any_way_costs_no_other(package, monkeypatch):
+    def tune_unless_three(tuner, budget, real=Tuner.tune):
+        return real(tuner, budget) if tuner._job.label != "rows M=3" else 1 / 0
+
+    monkeypatch.setattr(Tuner, "tune", tune_unless_three)
+    with pytest.raises(SpecError, match="cannot tune 'centre rows M=3': ZeroDivisionError"):
+        tune(package.folder, pretend(), shapes=("rows M=3", "rows M=4"), budget=0)
+    assert kdsl.which(package.module.centre, torch.ones(4, 50)).reason == "tuned on interpreter for M=4 N=50"

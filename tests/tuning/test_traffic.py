@@ -11,6 +11,7 @@ import torch
 import kdsl
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import load_text
+from kdsl.tuning.contents import contents_to_keep
 from kdsl.tuning.executor import CheckedExecutor
 from kdsl.tuning.lengths import length_tensors
 from kdsl.tuning.traffic import recording
@@ -146,3 +147,81 @@ def test_a_script_tunes_an_in_place_kernel_and_adds_one_just_once(tmp_path):
     (tmp_path / "script.py").write_text("\n".join(lines))
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert [line for line in done.stdout.splitlines() if "result" in line] == ["result [1.0] tuned"], done.stderr
+
+
+# More places than tokens, so that no made-up values could be all different.
+ROUTED = """
+kernel routed<T: float>(
+    x: T[M, K], w: T[E, N, K], order: i32[P] in 0..M + 1 unique, owner: i32[P / 4] in 0..E, used: i32[], live: bool[M],
+    shift: i32
+) -> (y: T[M, N]):
+    for p < used if order[p] < M:
+        for n < N:
+            y[order[p], n] = sum(k: x[order[p], k] * w[owner[p // 4], n, k]) + shift if live[order[p]] else 0
+"""
+
+
+def routed_arguments(device):
+    x, w = torch.ones(5, 32, device=device).half(), torch.ones(3, 16, 32, device=device).half()
+    order = torch.tensor([4, 1, 5, 5, 0, 2, 3, 5, 5, 5, 5, 5], device=device).int()
+    owner, used = torch.tensor([2, 0, 1], device=device).int(), torch.tensor(8, device=device).int()
+    return {"x": x, "w": w, "order": order, "owner": owner, "used": used, "live": order[:10:2] < 5, "shift": 7}
+
+
+def test_a_call_is_tuned_on_its_own_index_tensors(build):
+    routed, arguments = build(ROUTED).module.routed, routed_arguments("cpu")
+    with recording() as recorder:
+        routed(**arguments)
+    for name in ("order", "owner", "used", "live"):
+        arguments[name].zero_()
+    ((job, _),) = recorder.jobs
+    executor = CheckedExecutor(torch.device("cpu"))
+    binding, trial = executor.open(job).binding, executor.trial
+    for name, value in routed_arguments("cpu").items():
+        assert torch.equal(*map(torch.as_tensor, (trial.inputs[name], value))) == (name not in ("x", "w")), name
+    assert trial.mismatch(trial.built.choose(binding).config) is None
+
+
+@pytest.mark.parametrize(
+    ("read", "slots", "pages", "tuned_on"),
+    [
+        ("c[at[t] // 4, at[t] % 4] if at[t] >= 0 else 0", [3999, -1, 41, 3996], 4, [7, -1, 1, 4]),
+        ("c[at[t], 0] + i32(mask[t, 1])", [999, 7, 999, 30], 4, [2, 0, 2, 1]),
+        ("c[at[t] - 1, 0]", [1000, 7, 1, 30], 1000, [1000, 7, 1, 30]),
+        ("c[at[t], 0] + c2[at[t] - 7]", [9, 7, 8, 9], 1000, [9, 7, 8, 9]),
+    ],
+)
+def test_pages_close_up_where_that_keeps_them_valid(build, read, slots, pages, tuned_on):
+    text = f"kernel g(c: f32[P, 4], c2: f32[3], at: i64[T], mask: bool[T, 2]) -> (y: f32[T]):\n    y[t] = {read}\n"
+    mask = torch.tensor([False, True]).expand(4, 2)
+    with recording() as recorder:
+        build(text).module.g(torch.ones(1000, 4), torch.ones(3), torch.tensor(slots), mask)
+    inputs = remade(recorder.jobs[0][0])
+    assert (len(inputs["c"]), inputs["at"].tolist()) == (pages, tuned_on)
+    assert inputs["mask"].equal(mask) and inputs["mask"].stride() == (0, 1)
+
+
+def test_large_integer_weights_are_not_copied():
+    text = "kernel g(w: i8[E, K], at: i32[T]) -> (y: i32[T]):\n    y[t] = sum(k: w[at[t], k])\n"
+    tensors = {"w": torch.zeros(2048, 1024, dtype=torch.int8), "at": torch.zeros(2**21, dtype=torch.int32)}
+    assert list(contents_to_keep(load_text(text).kernel("g"), tensors)) == ["at"]
+
+
+def test_a_package_without_its_specs_neither_stops_the_block_nor_costs_other_results(build, tmp_path):
+    bare, x = build_text(BUMP, tmp_path).module.bump, torch.zeros(3)
+    (tmp_path / "specs/spec.kspec").unlink()
+    with pytest.raises(RuntimeError, match=r"bump: its spec in .* is missing"), recording() as outer, kdsl.autotune():
+        bare(x)
+        build(BUMP).module.bump(x)
+    assert x.tolist() == [2, 2, 2]
+    assert [job.package for job, _ in outer.jobs] == [build(BUMP).folder]
+
+
+@pytest.mark.gpu
+def test_a_routed_product_is_tuned(tmp_path):
+    routed, arguments = build_text(ROUTED, tmp_path).module.routed, routed_arguments("cuda")
+    with kdsl.autotune(budget=1):
+        before = routed(**arguments)
+    assert kdsl.which(routed, **arguments).source == "tuned"
+    assert routed(**arguments).equal(before)
+    assert before[:, 0].tolist() == [39, 0, 39, 39, 0]

@@ -1,0 +1,62 @@
+"""The tensors of a call whose values decide what it reads and writes, and so cannot be made up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kdsl.semantics import Kernel
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, Select, Tensor, loads_in, walk
+from kdsl.semantics.kernel import expressions_of
+
+_MOST_PLAIN_INTEGERS = 2**20  # more than this, if they steer nothing, are quantised weights or a cache
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A copy on the host, in bytes so that it pickles by value. A dimension of stride 0 keeps one element."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    data: bytes
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Contents:
+        distinct = tensor.detach()[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+        flat = torch.empty(distinct.numel(), dtype=tensor.dtype, device="cpu")
+        flat.view(distinct.shape).copy_(distinct)
+        return Contents(tensor.dtype, tuple(distinct.shape), flat.view(torch.uint8).numpy().tobytes())
+
+    def tensor(self) -> torch.Tensor:
+        values = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        values.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(self.data, np.uint8)
+        return values
+
+
+def contents_to_keep(kernel: Kernel, tensors: dict[str, torch.Tensor]) -> dict[str, Contents]:
+    """Of these arguments, those in a subscript or a bound, and the integers and truth values that are not bulk data."""
+    addresses, conditions = _steering(kernel)
+
+    def is_kept(tensor: Tensor, value: torch.Tensor) -> bool:
+        if value.is_floating_point():
+            return tensor in addresses
+        return tensor in addresses | conditions or value.dtype == torch.bool or value.numel() <= _MOST_PLAIN_INTEGERS
+
+    given = (each for each in kernel.inputs if each.name in tensors)
+    return {each.name: Contents.of(tensors[each.name]) for each in given if is_kept(each, tensors[each.name])}
+
+
+def subscripts_of(kernel: Kernel) -> list[Expr]:
+    accesses = (*kernel.equations, *(n for n in walk(*expressions_of(kernel.equations)) if isinstance(n, Load)))
+    return [subscript for each in accesses for subscript in each.subscripts]
+
+
+def _steering(kernel: Kernel) -> tuple[set[Tensor], set[Tensor]]:
+    """The tensors in subscripts and bounds, and those in conditions."""
+    nodes = list(walk(*expressions_of(kernel.equations)))
+    addresses = [*subscripts_of(kernel), *(node for node in nodes if isinstance(node, Index))]
+    conditions = [each.predicate for each in (*kernel.equations, *(n for n in nodes if isinstance(n, Reduce)))]
+    conditions += [node.condition for node in nodes if isinstance(node, Select)]
+    return {load.tensor for load in loads_in(*addresses)}, {load.tensor for load in loads_in(*conditions)}
