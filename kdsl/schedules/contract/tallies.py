@@ -10,7 +10,7 @@ from kdsl.schedules.contract.roles import Roles
 from kdsl.schedules.rewriter import Equations
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Op, Reduce, Tensor, rewrite
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Op, Reduce, Scalar, Tensor, reduces, rewrite
 from kdsl.semantics.kernel import Equation
 
 
@@ -59,18 +59,28 @@ def in_tiles(
     places = tuple(build.op("-", axis, axis.lo) for axis in axes)
     shape = tuple(build.op("maximum", build.length(axis), ZERO) for axis in axes)
 
-    def within_tile(old: Expr, new: Expr) -> Expr:
-        if type(new) is Reduce and new.indices == reducer.indices:
-            return Tally(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
-        return new
-
     equations = []
     for part, (name, element) in zip(needed(reducer), scratch, strict=True):
-        value = rewrite(reducers.to_two_passes(part, lambda _: False), within_tile)
+        value = _within_tile(part, tiles)
         target = Tensor(name, element, shape, "scratch", condition=condition)
         equations.append(Equation(target, places, value, axes, TRUE, False, span))
     merged = (*tiles.values(), *(index for index in reducer.indices if index not in tiles))
     return tuple(equations), Reduce(reducer.kind, merged, TRUE, *(Load(each.target, places) for each in equations))
+
+
+def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
+    """Only the reducer and its own maximum are cut to the tile. One in its terms still runs over the whole range."""
+    hidden = Scalar("value", max(reducer.value.types)) if reducer.value and reduces(reducer.value) else None
+    kept: dict[Expr, Expr] = {part: part for part in (reducer.predicate, reducer.body)}
+    kept |= {hidden: reducer.value} if hidden and reducer.value else {}
+
+    def cut(_old: Expr, new: Expr) -> Expr:
+        if type(new) is Reduce:
+            return Tally(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
+        return new
+
+    passes = reducers.to_two_passes(replace(reducer, value=hidden or reducer.value), lambda _: False)
+    return rewrite(passes, cut, kept | {index: index for index in reducer.indices})
 
 
 def needed(reducer: Reduce) -> tuple[Reduce, ...]:
