@@ -34,7 +34,7 @@ def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> Modu
     except OSError as failure:
         hint = "set KDSL_HOME to a folder that you can write"
         raise error(f"cannot write to {versions.parent}: {failure.strerror}", None, hint) from None
-    write_package(package, folder)  # changes nothing, unless a file was damaged
+    write_package(package, folder, backup=True)  # changes nothing, unless a file was damaged
     return import_package(folder)
 
 

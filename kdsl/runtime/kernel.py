@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+import triton
 from torch.compiler import is_dynamo_compiling
 
 from kdsl.runtime import autocast, configs, symbolic, tables
@@ -22,6 +23,7 @@ from kdsl.runtime.call import Call
 from kdsl.runtime.choice import Choice, pinned_choice, shape_of, tuned_choices
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Gradient, Signature, Variant
+from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import depends_on_configuration
 from kdsl.runtime.internals.tracing import dispatch_modes, is_any_autocast_enabled, is_shape_only
 from kdsl.runtime.launches import Program, plan_launches
@@ -110,7 +112,8 @@ class Kernel:
             binding = self.bind(arguments)
             for observer in Kernel.observers:
                 observer(self, binding, arguments)
-            call = self.prepare_best(binding)[1]
+            with TRITON_LOCK:
+                call = self.prepare_best(binding)[1]
             if any(tensor is not None and tensor.requires_grad for tensor in tensors):
                 call = RecordedCall(self, binding.values, binding.defaults, call)
             if Kernel.checks:
@@ -218,6 +221,8 @@ class Kernel:
         return plan_launches(self.signature, binding, variant, config, binding.known)
 
     def prepare(self, binding: Binding, config: Config) -> Call:
+        if binding.device.type != "cpu" and triton.knobs.runtime.interpret:
+            raise ValueError(f"{self.name}: Triton cannot compile under TRITON_INTERPRET; unset it, or use CPU tensors")
         return Call(self.name, self.signature, binding, self.launches(binding, config))
 
 

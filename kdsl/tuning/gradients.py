@@ -1,6 +1,6 @@
 """A kernel's `grad` lines against autograd of the reference."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +20,11 @@ _ROUNDINGS = 4  # of the narrowest type, since a backward may round in other pla
 _LEAST_TOLERANCE = 1e-4
 
 
-def gradient_faults(kernel: Kernel, function: Callable[..., Any], device: str) -> Iterator[tuple[Case, str]]:
+def gradient_faults(
+    kernel: Kernel, function: Callable[..., Any], device: str, cases: Iterable[Case] | None = None
+) -> Iterator[tuple[Case, str]]:
     """Narrow types must run, but only the widest are compared: rounding makes ties, and hides small mistakes."""
-    for case in reference.small_cases(kernel):
+    for case in reference.small_cases(kernel) if cases is None else cases:
         widest = _with_widest_types(kernel, case)
         for each in [widest] if widest is case else [widest, case]:
             inputs = reference.make_inputs(kernel, each, device)

@@ -1,4 +1,4 @@
-"""Runs a Triton function on the CPU, one call at a time, with the interpreter's faults mended.
+"""Runs a Triton function on the CPU, with the interpreter's faults mended, and with nothing of Triton's changed.
 
 Left alone it computes bf16 on raw bits, truncates casts to bf16, misrounds some to fp8, rounds twice in an fma,
 and has no libdevice.
@@ -6,44 +6,53 @@ and has no libdevice.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.language import core  # noqa: F401 (Triton patches the language modules among a function's globals)
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
-from triton.runtime.jit import JITFunction
+from triton.runtime.interpreter import TensorHandle
 
 from kdsl.runtime import language
 from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES, TYPE_NAMES
-from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import Launcher, Pointer, Request
 from kdsl.runtime.internals.descriptors import Box
+from kdsl.runtime.internals.translation import Function, Translator, as_jit
 
 _RAW_BITS = {TRITON_TYPES[n].name: TORCH_TYPES[n] for n in ("bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")}
-_LIBDEVICE = {"tanh": np.tanh, "rint": np.rint, "pow": np.power, "fmod": np.fmod}
+_LIBDEVICE = {
+    "tanh": np.tanh,
+    "rint": np.rint,
+    "pow": np.power,
+    "fmod": np.fmod,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+}
 
 
 def launcher(request: Request, programs: int) -> Launcher:
+    function, parameters = _TRANSLATOR.translate(request.function), as_jit(request.function).params
+
     def launch(_stream: int, *args: Any) -> None:
-        function = request.function
-        with TRITON_LOCK, _patched(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             values = [
                 _descriptor(value, args[value.pointer])
                 if isinstance(value, Box)
                 else _argument(parameter, described, value, request.wide)
-                for parameter, described, value in zip(function.params, request.args, args, strict=True)
+                for parameter, described, value in zip(parameters, request.args, args, strict=True)
             ]
-            interpreter.interpreter_builder.set_grid_dim(programs, 1, 1)
+            _BUILDER.set_grid_dim(programs, 1, 1)
             for program in range(programs):
-                interpreter.interpreter_builder.set_grid_idx(program, 0, 0)
-                _as_python(function.fn)(*values)
+                _BUILDER.set_grid_idx(program, 0, 0)
+                function(*values)
 
     return launch, ()
 
@@ -67,109 +76,149 @@ def _argument(parameter: Any, described: Any, value: Any, wide: bool) -> Any:
 
 def _descriptor(box: Box, address: int) -> Any:
     base = _scalar(box.base(address), np.uint64, tl.pointer_type(TRITON_TYPES[TYPE_NAMES[box.dtype]]))
-    return tl.make_tensor_descriptor(base, list(box.shape), list(box.strides), list(map(tl.constexpr, box.block)))
+    return _TL.make_tensor_descriptor(base, list(box.shape), list(box.strides), list(map(tl.constexpr, box.block)))
 
 
 def _scalar(value: Any, storage: type, dtype: Any) -> Any:
-    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=storage), dtype), dtype)
-
-
-@functools.cache
-def _as_python(function: Callable[..., Any]) -> Any:
-    return interpreter.InterpretedFunction(function).rewrite()
-
-
-@contextlib.contextmanager
-def _patched() -> Iterator[None]:
-    scope = interpreter._patch_lang(_scalar)
-    try:
-        builder = interpreter.interpreter_builder
-        scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: _as_python(self.fn)(*args, **kwargs))
-        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
-        _mend_casts(scope)
-        _mend_comparisons(scope)
-        _mend_reductions(scope)
-        scope.set_attr(interpreter.InterpreterBuilder, "create_dot", _dot)
-        scope.set_attr(interpreter.InterpreterBuilder, "create_fma", _fused_multiply_add)
-        scope.set_attr(interpreter.InterpreterBuilder, "create_broadcast", _broadcast)
-        for name, function in _LIBDEVICE.items():
-            scope.set_attr(libdevice, name, functools.partial(_elementwise, function))
-        yield
-    finally:
-        scope.restore()
+    return _TRANSLATOR.adopt(tl.tensor(TensorHandle(np.array([value], dtype=storage), dtype), dtype))
 
 
 def _elementwise(function: Callable[..., Any], *operands: Any) -> Any:
-    shaped = tl.broadcast(*operands) if len(operands) == 2 else operands
+    shaped = _TL.broadcast(*operands) if len(operands) == 2 else operands
     data = function(*(operand.handle.data for operand in shaped))
-    return tl.tensor(interpreter.TensorHandle(data, tl.float32), shaped[0].type)
+    return _TRANSLATOR.adopt(tl.tensor(TensorHandle(data, tl.float32), shaped[0].type))
 
 
-def _broadcast(_builder: Any, value: Any, shape: Any) -> Any:
-    """A copy, because loads and stores refuse the read-only view that NumPy gives."""
-    return interpreter.TensorHandle(np.broadcast_to(value.data, shape).copy(), value.dtype.scalar)
-
-
-def _fused_multiply_add(_builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return interpreter.TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(np.float32), tl.float32)
-
-
-def _dot(_builder: Any, a: Any, b: Any, total: Any, *_precision: Any) -> Any:
+def _dot(a: Any, b: Any, total: Any) -> Any:
     """In f64, since in f32 BLAS rounds a row by where it lies in the tile, which tensor cores do not."""
     product = np.matmul(_numbers(a).data, _numbers(b).data, dtype=np.float64).astype(total.data.dtype)
-    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+    return TensorHandle(product + total.data, total.dtype.scalar)
 
 
 def _numbers(value: Any) -> Any:
     """In f32, if NumPy lacks its type."""
     if (stored := _RAW_BITS.get(value.dtype.scalar.name)) is None:
         return value
-    return interpreter.TensorHandle(torch.from_numpy(np.array(value.data)).view(stored).float().numpy(), tl.float32)
+    return TensorHandle(torch.from_numpy(np.array(value.data)).view(stored).float().numpy(), tl.float32)
 
 
-def _mend_casts(scope: Any) -> None:
-    """Generated kernels compute in f32, so casts and dots are all that touch the narrow floats."""
-    builder = interpreter.InterpreterBuilder
-    plain_cast = builder.cast_impl
+class _Builder(interpreter.InterpreterBuilder, threading.local):
+    """Each thread has its own place in its own grid."""
 
-    def cast(self: Any, source: Any, dtype: Any, _rounding: Any = None) -> Any:
+    def __init__(self) -> None:
+        super().__init__()
+        self.options: Any = dataclasses.replace(interpreter.InterpreterOptions(), debug=True, sanitize_overflow=False)
+
+    def cast_impl(self, source: Any, dtype: Any, _rounding: Any = None) -> Any:
+        """Generated kernels compute in f32, so casts and dots are all that touch the narrow floats."""
         source = _numbers(source)
         if (stored := _RAW_BITS.get(dtype.scalar.name)) is None:
-            return plain_cast(self, source, dtype)
+            return super().cast_impl(source, dtype)
         values = torch.from_numpy(np.array(source.data, dtype=np.float32))
         if stored.itemsize == 1:
             values = values.clamp(torch.finfo(stored).min, torch.finfo(stored).max)
         bits = values.to(stored).view(torch.uint8 if stored.itemsize == 1 else torch.uint16)
-        return interpreter.TensorHandle(bits.numpy(), dtype.scalar)
+        return TensorHandle(bits.numpy(), dtype.scalar)
 
-    # Triton 3.6's interpreter does not know AMD's formats.
-    plain_type = tl.dtype.to_ir
-    scope.set_attr(tl.dtype, "to_ir", lambda self, ir: self if self.is_fp8() else plain_type(self, ir))
-    scope.set_attr(builder, "cast_impl", cast)
-    scope.set_attr(builder, "create_fp_to_fp", cast)
+    create_fp_to_fp = cast_impl
+
+    def create_fp_to_ui(self, source: Any, dtype: Any) -> Any:
+        return self.cast_impl(source, getattr(tl, f"uint{dtype.scalar.primitive_bitwidth}"))
+
+    def binary_op(self, *args: Any) -> Any:
+        """A comparison is labelled with its operands' type, which a broadcast of a scalar would convert it to."""
+        result = super().binary_op(*args)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not condition.data.all():
+            raise ValueError(message)
+
+    def create_dot(self, a: Any, b: Any, total: Any, *_precision: Any) -> Any:
+        return _dot(a, b, total)
+
+    def create_fma(self, a: Any, b: Any, c: Any) -> Any:
+        return TensorHandle((a.data.astype(np.float64) * b.data + c.data).astype(np.float32), tl.float32)
+
+    def create_broadcast(self, value: Any, shape: Any) -> Any:
+        """A copy, because loads and stores refuse the read-only view that NumPy gives."""
+        return TensorHandle(np.broadcast_to(value.data, shape).copy(), value.dtype.scalar)
 
 
-def _mend_comparisons(scope: Any) -> None:
-    """Their results are labelled with the operands' type, which a broadcast of a scalar then converts them to."""
-    plain_operation = interpreter.InterpreterBuilder.binary_op
+def _signed(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The builder is given types of Triton's IR, whose integers have no sign. NumPy has to know it."""
 
-    def operation(*args: Any) -> Any:
-        result = plain_operation(*args)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+    def relabelled(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        if result.dtype.is_int_unsigned() or result.dtype.is_ptr():
+            result.handle = _BUILDER.create_bitcast(result.handle, result.dtype)
+        return result
 
-    scope.set_attr(interpreter.InterpreterBuilder, "binary_op", operation)
+    return relabelled
 
 
-def _mend_reductions(scope: Any) -> None:
-    """A reduction with a combiner of our own would otherwise call it once for each element."""
-    plain_apply = interpreter.ReduceOps.apply_impl
+class _Semantic(TritonSemantic):  # type: ignore[type-arg]
+    cast = _signed(TritonSemantic.cast)
+    bitcast = _signed(TritonSemantic.bitcast)
+    scalar_constant = _signed(TritonSemantic.scalar_constant)
+    minus = _signed(TritonSemantic.minus)
 
-    def apply(self: Any, inputs: Any) -> Any:
+
+class _Reduction(interpreter.ReduceOps):
+    def __init__(self, axis: int | None, combiner: Function, keep_dims: bool) -> None:
+        super().__init__(axis, combiner.original, keep_dims)
+        self._combiner = combiner
+
+    def to_tensor(self, data: Any, dtype: Any) -> Any:
+        return _TRANSLATOR.adopt(super().to_tensor(data, dtype))
+
+    def apply_impl(self, inputs: Any) -> Any:
+        """A combiner of our own would otherwise be called once for each element."""
         if self.combine_fn is language.maximum or self.combine_fn is language.minimum:
             return self.min_max(inputs[0], np.max if self.combine_fn is language.maximum else np.min)
         if self.combine_fn is language.add_both:
             return tuple(map(self.sum, inputs))
-        return plain_apply(self, inputs)
+        return super().apply_impl(inputs)
 
-    scope.set_attr(interpreter.ReduceOps, "apply_impl", apply)
+    def generic_reduce(self, inputs: Any) -> Any:
+        self.combine_fn: Any = SimpleNamespace(fn=self._combiner)
+        return super().generic_reduce(inputs)
+
+
+class _Scan(interpreter.ScanOps):
+    def __init__(self, axis: int, combiner: Function, reverse: bool) -> None:
+        super().__init__(axis, combiner.original, reverse)
+        self._combiner = combiner
+
+    def to_tensor(self, data: Any, dtype: Any) -> Any:
+        return _TRANSLATOR.adopt(super().to_tensor(data, dtype))
+
+    def generic_scan(self, inputs: Any) -> Any:
+        self.combine_fn: Any = SimpleNamespace(fn=self._combiner)
+        return super().generic_scan(inputs)
+
+
+def _range(first: Any, second: Any = None, step: Any = 1, **_hints: Any) -> range:
+    return range(0, first, step) if second is None else range(first, second, step)
+
+
+def _static_assert(condition: Any, message: str = "") -> None:
+    assert condition, message
+
+
+# What would otherwise need the compiler's code generator.
+_CONTROL = {
+    "range": _range,
+    "static_range": _range,
+    "static_assert": _static_assert,
+    "reduce": lambda inputs, axis, combine_fn, keep_dims=False: _Reduction(axis, combine_fn, keep_dims).apply(inputs),
+    "associative_scan": lambda inputs, axis, combine_fn, reverse=False: _Scan(axis, combine_fn, reverse).apply(inputs),
+    **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy"), lambda value, _hint: value),
+}
+_BUILDER = _Builder()
+_TRANSLATOR = Translator(
+    _Semantic(_BUILDER),
+    {(module, name): function for module in (tl, tl.core) for name, function in _CONTROL.items()}
+    | {(libdevice, name): functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()},
+)
+_TL = _TRANSLATOR.translate(tl)
