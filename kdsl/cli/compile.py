@@ -92,7 +92,9 @@ def _target(name: str) -> Target:
         known = f"the targets are {', '.join(TARGETS)}"
         hint = suggest(name, TARGETS, known)
         if capability := re.fullmatch(r"sm_?([0-9]{2,3})a?", name):
-            hint = f"that GPU counts as '{nearest_target('cuda', capability[1]).name}'"
+            nearest = nearest_target("cuda", capability[1])
+            hint = f"that GPU counts as '{nearest.name}', but its defaults follow its own shared memory"
+            hint = hint if nearest.matrix_units else f"that GPU is too old for matrix products and attention; {known}"
         raise error(f"there is no target '{name}'", None, hint)
     return TARGETS[name]
 

@@ -13,6 +13,7 @@ from kdsl.cli.display import console, error_console, print_json, show_config
 from kdsl.emit import render_package
 from kdsl.emit.entry import describe
 from kdsl.runtime import configs, tables
+from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import nest, plan_kernel
@@ -133,6 +134,11 @@ def _knob(knob: KnobRange) -> str:
 
 def _defaults(kernel: Kernel, built: runtime.Kernel) -> Iterator[str]:
     device = gpu.describe(torch.device("cuda")) if torch.cuda.is_available() else gpu.typical(TARGETS["sm90"])
+    try:
+        refuse_old_gpu(built.variants, device, built.name)
+    except RuntimeError as refusal:
+        yield from ("", str(refusal))
+        return
     yield from ("", f"with no table, on {device.name}") if kernel.cases else ()
     for case in kernel.cases[:_MOST_SHAPES]:
         config = configs.default_config(built.variants, case_binding(kernel, built, case, device).known)

@@ -10,6 +10,8 @@ from kdsl.runtime import configs, formula, tables
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Signature, Value, Variant
+from kdsl.runtime.internals.compiler import multiplies_matrices
+from kdsl.runtime.internals.gpu import Device
 
 invariance_requests: list[None] = []  # one for each open `kdsl.batch_invariant()`
 _COST, _COSTLIER = "estimate.cost", 1.1
@@ -46,10 +48,24 @@ def shape_of(signature: Signature, variants: tuple[Variant, ...], binding: Bindi
     )
 
 
+def refuse_old_gpu(variants: tuple[Variant, ...], device: Device, name: str = "this kernel") -> None:
+    """A newer GPU's defaults would not compile for it, or would spill most of their registers."""
+    target = device.architecture
+    if not target.is_supported:
+        reason = "Triton does not reliably compile for it"
+    elif not target.matrix_units and any(multiplies_matrices(e.function) for v in variants for e in v.launches):
+        reason = "it has no matrix units that Triton can use"
+    else:
+        return
+    needs = "NVIDIA's sm80 or later, or AMD's CDNA, RDNA 3 or later"
+    raise RuntimeError(f"{device.name} ({target.name}) is too old for {name}: {reason}. Use {needs}.")
+
+
 def tuned_choices(
     name: str, code: str, package: Path, variants: tuple[Variant, ...], binding: Binding, shape: tables.Shape
 ) -> Iterator[Choice]:
-    """The entries that are near enough to the shape and suit it, best first."""
+    """The entries that are near enough to the shape and suit it, best first. A GPU that is too old is refused."""
+    refuse_old_gpu(variants, binding.gpu, name)
     if invariance_requests:
         yield invariant_choice(name, variants, binding)
     for is_own, entries in tables.entries_for(package, name, binding.gpu):

@@ -151,8 +151,8 @@ def add_entry(package: Path, device: Device, kernel: str, *entries: Entry) -> Pa
 
 
 def _with_entry(held: list[dict[str, Any]], entry: Entry) -> list[dict[str, Any]]:
-    replaced = next((each for each in held if _entry(each).shape == entry.shape), {})
-    entries = [*(each for each in held if _entry(each).shape != entry.shape), replaced | asdict(entry)]
+    replaced = [each for each in held if entry.shape.distance(_entry(each).shape) == 0]
+    entries = [*(each for each in held if each not in replaced), next(iter(replaced), {}) | asdict(entry)]
     return sorted(entries, key=lambda e: (repr(e["shape"]["options"]), list(e["shape"]["sizes"].values())[::-1]))
 
 
@@ -188,7 +188,7 @@ def _known(kind: type, data: dict[str, Any]) -> dict[str, Any]:
 
 def _option_distance(a: Value, b: Value | None) -> float:
     """Most options barely change the best configuration. A type's width does."""
-    if a == b:
+    if a == b or (a is False and b is None):  # an optional argument that the kernel gained later
         return 0
     if isinstance(a, str) and isinstance(b, str) and a in TORCH_TYPES and b in TORCH_TYPES:
         return 0.1 + abs(math.log2(TORCH_TYPES[a].itemsize / TORCH_TYPES[b].itemsize))

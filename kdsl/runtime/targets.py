@@ -1,5 +1,6 @@
 """The architectures that kernels are compiled for. Spaces, defaults and refusals all follow from this table."""
 
+import re
 from dataclasses import dataclass
 
 from kdsl.runtime.description import Knob
@@ -17,6 +18,8 @@ class Target:
     tma: bool = False  # a copy engine moves tiles
     overlaps: bool = False  # a launch may start before the one ahead of it ends
     knobs: tuple[Knob, ...] = ()  # options of its compiler, for launches that use the matrix units
+    matrix_units: bool = True  # that Triton uses; without them a product's tiles spill kilobytes for each thread
+    is_supported: bool = True  # by every version of Triton that kdsl takes
 
     @property
     def backend(self) -> str:
@@ -51,5 +54,11 @@ def nearest_target(backend: str, arch: int | str) -> Target:
     """An NVIDIA GPU that is not listed counts as the newest that it follows. Another gets no features at all."""
     if backend == "cuda":
         earlier = [each for each in TARGETS.values() if each.backend == backend and int(each.arch) <= int(arch)]
-        return earlier[-1] if earlier else TARGETS["sm80"]
-    return TARGETS.get(str(arch)) or Target(str(arch), str(arch), 1, 64, 65536)
+        if earlier:
+            return earlier[-1]
+        name, lacks = f"sm{arch}", TARGETS["sm80"].lacks
+        return Target(name, name, 1, 32, 65536, lacks=lacks, matrix_units=False, is_supported=int(arch) >= 70)
+    name = str(arch)
+    if re.fullmatch(r"gfx([678]..|90[^8a]|10..)", name):  # before CDNA and RDNA 3
+        return Target(name, name, 1, 64, 65536, matrix_units=False, is_supported=False)
+    return TARGETS.get(name) or Target(name, name, 1, 64, 65536)

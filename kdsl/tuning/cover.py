@@ -10,7 +10,7 @@ from kdsl.tuning.space import key_of
 def cover(ties: Sequence[Sequence[Entry]], table: Sequence[Entry]) -> list[Entry]:
     """One of each shape's tied entries, which come fastest first. What the table keeps for other shapes is free."""
     shapes = [tied[0].shape for tied in ties]
-    chosen = {key_of(entry.config) for entry in table if entry.shape not in shapes}
+    chosen = {key_of(entry.config) for entry in table if all(shape.distance(entry.shape) for shape in shapes)}
     keys = [[key_of(entry.config) for entry in tied] for tied in ties]
     while bare := [own for own in keys if chosen.isdisjoint(own)]:
         # Among equal counts, a Counter gives what it met first, and so the faster.

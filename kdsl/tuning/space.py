@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.runtime import configs, formula
+from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Value, Variant
 from kdsl.runtime.internals.gpu import Device
@@ -22,6 +23,8 @@ def key_of(config: Config) -> Key:
 
 class Space:
     def __init__(self, variants: tuple[Variant, ...], values: formula.Values, device: Device | None = None) -> None:
+        if device is not None:
+            refuse_old_gpu(variants, device)
         self._values = values
         self._added = {variant.name: target_knobs(variant, device) if device else () for variant in variants}
         self._variants = {each.name: replace(each, knobs=each.knobs + self._added[each.name]) for each in variants}

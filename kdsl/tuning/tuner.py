@@ -78,7 +78,7 @@ class Tuner:
         self._codes: dict[object, str] = {variant.name: code_of(variant) for variant in self._built.variants}
         self._space = Space(self._built.variants, opened.binding.known, opened.binding.gpu)
         self._seeds = self._usable(sorted(known, key=lambda each: self._shape.distance(each.shape)))
-        self._incumbents = self._usable([each for each in known if each.shape == self._shape])[:_FAMILIAR]
+        self._incumbents = self._usable([each for each in known if not self._shape.distance(each.shape)])[:_FAMILIAR]
         self._search = SEARCHES[strategy](self._space, self._seeds[:_BATCH])
         self._rejected: list[tuple[Config, Result]] = []
         self._waiting: list[_Candidate] = []

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from kdsl.cli.specs import load
 from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import Kernel, places, tables
-from tests.building import build_text
+from tests.building import ROOT, build_text
 from tests.emit.test_package import contents
 from tests.tuning.test_driver import SPEC, pretend, tune
 
@@ -74,3 +75,10 @@ def test_tuning_keeps_a_tables_notes_and_its_link(tmp_path):
     tune(folder, pretend(), shapes=("rows M=3", "rows M=4"), budget=0)
     data = json.loads(shared.read_text())
     assert (data["note"], [each.get("why") for each in data["kernels"]["centre"]]) == ("größe", ["by hand", None])
+
+
+def test_the_manual_lists_every_dependency_that_pytorch_for_rocm_does_not_bring():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    names = [each.partition(">")[0] for each in project["dependencies"]]
+    line = " ".join(["pip install", *(name for name in names if name not in ("torch", "triton"))])
+    assert line in (ROOT / "docs/install.md").read_text(encoding="utf-8").splitlines()

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
 
 from kdsl import reference
-from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.internals.gpu import Device, typical
 from kdsl.runtime.launches import missing_type
 from kdsl.runtime.targets import TARGETS, nearest_target
 from kdsl.tuning.binaries import compile_configs
@@ -62,6 +63,7 @@ def test_amds_knobs_join_the_space_of_products_alone_and_reach_the_compiler(pool
     assert added["gfx950"][1:] == ["waves_per_eu", "matrix_instr_nonkdim"]
     assert "waves_per_eu" not in added["sm90"]
     assert "kpack" not in on_target("rms_norm", "gfx942", stock().program.kernel("rms_norm").cases[0])[2].default
+    assert "kpack" in on_target("linear", "gfx942", stock().program.kernel("linear").cases[0])[2].default
     built, binding, space = on_target("attention", "gfx942", case)
     small = space.default | {"matrix_instr_nonkdim": 16}
     assert small in space.neighbours(space.default)
@@ -87,5 +89,40 @@ def test_a_call_with_a_type_that_its_gpu_lacks_is_refused():
 
 
 def test_a_gpu_that_is_not_listed_counts_as_the_one_before_it():
-    assert [nearest_target("cuda", capability).name for capability in (75, 86, 120)] == ["sm80", "sm80", "sm100"]
+    assert [nearest_target("cuda", capability).name for capability in (75, 86, 120)] == ["sm75", "sm80", "sm100"]
     assert (nearest_target("hip", "gfx1100").knobs, nearest_target("hip", "gfx1100").tma) == ((), False)
+
+
+def on_card(name, backend, arch, shared_bytes=65536):
+    device = Device("card", 40, 32, 2048, shared_bytes, GPUTarget(backend, arch, 32))
+    kernel, built = stock().program.kernel(name), built_kernel(stock().folder, name)
+    return built, case_binding(kernel, built, kernel.cases[-1], device)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_card_without_matrix_units_is_refused_just_the_products(name):
+    built, binding = on_card(name, "cuda", 75)
+    if not is_product(name):
+        assert built.choose(binding).source == "default"
+        return
+    with pytest.raises(RuntimeError, match=rf"card \(sm75\) is too old for {name}: it has no matrix units"):
+        built.choose(binding)
+    with pytest.raises(RuntimeError, match="too old"):
+        Space(built.variants, binding.known, binding.gpu)
+
+
+@pytest.mark.parametrize("card", [("cuda", 61), ("hip", "gfx803"), ("hip", "gfx906"), ("hip", "gfx1030")])
+def test_an_older_card_is_refused_everything(card):
+    built, binding = on_card("softmax", *card)
+    with pytest.raises(RuntimeError, match="is too old for softmax: Triton does not"):
+        built.choose(binding)
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [("softmax", ("cuda", 75)), ("attention", ("cuda", 86, 101376)), ("linear", ("cuda", 120, 101376))],
+)
+def test_the_default_fits_a_card_with_less_than_its_target(name, card, pool):
+    built, binding = on_card(name, *card)
+    (compiled,) = compile_configs(built, binding, [(built.choose(binding).config, PATIENCE)], pool)
+    assert compiled.fault is None

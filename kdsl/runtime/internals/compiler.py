@@ -135,10 +135,19 @@ def listing(compiled: Any) -> Listing:
 
 
 def multiplies_matrices(function: Any) -> bool:
-    """Whether it has a dot, or calls a function of its own module that does."""
+    """Whether it has a dot, or reaches a function that does."""
+    reached = [function]
+    for caller in reached:
+        reached += [callee for callee in _callees(caller) if not any(callee is each for each in reached)]
+    return any("dot" in each.fn.__code__.co_names for each in reached)
+
+
+def _callees(function: Any) -> list[Any]:
+    """The Triton functions that it names, directly or as members of a module."""
     names = function.fn.__code__.co_names
-    called = (function.fn.__globals__.get(name) for name in names)
-    return "dot" in names or any(isinstance(each, JITFunction) and multiplies_matrices(each) for each in called)
+    used = [function.fn.__globals__.get(name) for name in names]
+    used += [vars(each).get(name) for each in used if isinstance(each, ModuleType) for name in names]
+    return [each for each in used if isinstance(each, JITFunction)]
 
 
 def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
@@ -149,10 +158,7 @@ def _hash_callees_first(function: Any, callers: tuple[int, ...] = ()) -> None:
     if function.hash is not None or id(function) in callers:
         return
     with TRITON_LOCK:
-        names = function.fn.__code__.co_names
-        used = [function.fn.__globals__.get(name) for name in names]
-        used += [vars(each).get(name) for each in used if isinstance(each, ModuleType) for name in names]
-        for callee in (each for each in used if isinstance(each, JITFunction)):
+        for callee in _callees(function):
             _hash_callees_first(callee, (*callers, id(function)))
         hash(function)
 
