@@ -1,7 +1,7 @@
 """The Triton type that a value is computed in."""
 
 from kdsl.emit.parameters import Parameters
-from kdsl.semantics.expr import BOOL, F32, I64, INT, Cast, Expr, Load, Reduce
+from kdsl.semantics.expr import BOOL, F32, I64, INT, Expr, Reduce, element_of
 from kdsl.semantics.printing import call
 
 
@@ -11,10 +11,8 @@ def dtype_of(node: Expr, parameters: Parameters) -> str:
         return fixed[node.types]
     dtypes = [parameters.int_type]
     for source in _typed_sources(node):
-        if isinstance(source, Load | Cast):
-            dtypes.append(parameters.element(source.tensor.element if isinstance(source, Load) else source.element))
-        else:
-            dtypes.append(fixed[source.types])
+        element = element_of(source)
+        dtypes.append(fixed[source.types] if element is None else parameters.element(element))
     return call("kl.widest", *dict.fromkeys(dtypes)).text
 
 
@@ -22,6 +20,8 @@ def identity_of(reducer: Reduce, parameters: Parameters) -> str:
     """What a lane outside the domain contributes."""
     if reducer.kind in ("sum", "sum_of_exp"):
         return "0.0" if reducer.types == F32 else "0"
+    if reducer.kind == "prod":
+        return "1.0" if reducer.types == F32 else "1"
     if reducer.types == F32:
         return 'float("-inf")' if reducer.kind == "max" else 'float("inf")'
     return f"kl.{'lowest' if reducer.kind == 'max' else 'highest'}({dtype_of(reducer, parameters)})"
@@ -33,7 +33,7 @@ def _typed_sources(node: Expr) -> list[Expr]:
     pending, seen = [node], {node}
     while pending:
         part = pending.pop()
-        if isinstance(part, Load | Cast) or len(part.types) == 1:
+        if element_of(part) is not None or len(part.types) == 1:
             found[part] = None
             continue
         operands = (part.body,) if isinstance(part, Reduce) else part.children

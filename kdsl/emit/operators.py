@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import DTYPES, Element
-from kdsl.semantics.expr import BOOL, F32, I64, INT, ZERO, Const, Expr, Op
+from kdsl.semantics.expr import F32, I64, INT, ZERO, Const, Expr, Op
 from kdsl.semantics.printing import Text, call
 from kdsl.semantics.prover import Prover
 
@@ -17,7 +17,7 @@ _FLOORED = {"//": "kl.floor_div", "%": "kl.floor_mod", "cdiv": "kl.ceil_div"}
 _FUNCTIONS = {
     **{name: f"tl.{name}" for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf")},
     **{name: f"tl.{name}" for name in ("sigmoid", "abs", "sqrt_rn", "div_rn")},
-    "tanh": "libdevice.tanh",
+    **{name: f"libdevice.{name}" for name in ("tanh", "log1p", "expm1")},
     "finite_or_zero": "kl.finite_or_zero",
 }
 
@@ -54,10 +54,10 @@ def narrowed(value: Text, source: Expr, element: Element, dtype: str) -> Text:
 
 
 def widened(value: Text, element: Element, int_type: str) -> Text:
-    if element.choices == ("f32",) or element.value_types in (BOOL, I64):
+    if element.choices in (("f32",), ("i64",), ("bool",)):
         return value
-    if element.value_types in (F32, INT):
-        return method(value, "to", "tl.float32" if element.value_types == F32 else int_type)
+    if (dtype := {F32: "tl.float32", INT: int_type, I64: "tl.int64"}.get(element.value_types)) is not None:
+        return method(value, "to", dtype)
     return call("kl.widen", value, int_type)
 
 
@@ -84,8 +84,10 @@ def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], T
             return call(_FLOORED[name], tensor(first), text(last))
         case "maximum" | "minimum":
             return call(f"{'tl' if node.is_integer else 'kl'}.{name}", text(first), text(last))
-        case "floor" | "ceil":
-            return call(f"tl.{name}", tensor(first) if node.types == F32 else method(tensor(first), "to", "tl.float32"))
+        case "floor" | "ceil" | "round" if node.types == F32:
+            return call("libdevice.rint" if name == "round" else f"tl.{name}", tensor(first))
+        case "floor" | "ceil" | "round":
+            return call("kl.whole", tensor(first), f'"{name}"')
         case "**" if (times := written_out_power(node)) is not None:
             power = functools.reduce(lambda a, b: printing.apply("*", a, b), [tensor(first)] * abs(times))
             return power if times > 0 else printing.apply("/", Text("1.0"), power)

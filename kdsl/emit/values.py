@@ -19,10 +19,13 @@ from kdsl.emit.scopes import Scopes
 from kdsl.emit.tiles import Tiles
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics import printing
+from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
     BOOL,
     F32,
     I64,
+    TRUE,
+    Bitcast,
     Cast,
     Const,
     Expr,
@@ -42,7 +45,14 @@ from kdsl.semantics.printing import Text, call
 
 _LONGEST_INLINE = 72
 _TEMPORARY_NAMES = {"+": "total", "-": "difference", "*": "product", "/": "ratio", "//": "quotient", "%": "remainder"}
-_REDUCER_NAMES = {"sum": "total", "max": "peak", "min": "least", "sum_of_exp": "total", "first_at_max": "first"}
+_REDUCER_NAMES = {
+    "sum": "total",
+    "prod": "product",
+    "max": "peak",
+    "min": "least",
+    "sum_of_exp": "total",
+    "first_at_max": "first",
+}
 
 
 class Values:
@@ -154,6 +164,11 @@ class Values:
                 return Text(self._parameters.presence(name, node))
             case Load():
                 return self.pairs.load(node, self.span_of(node))
+            case Cast(element, Bitcast() as bits) if bits.element == element:
+                return self.text(bits)
+            case Bitcast(element, source, value):
+                bits = method(self._in_own_type(value, source), "to", self._parameters.element(element), "bitcast=True")
+                return operators.widened(bits, element, self._parameters.int_type)
             case Cast(element, value):
                 rounded = operators.narrowed(self.tensor(value), value, element, self._parameters.element(element))
                 return operators.widened(rounded, element, self._parameters.int_type)
@@ -178,10 +193,22 @@ class Values:
                 return operators.operation(node, self.text, self.tensor, self._plan.prover)
         raise TypeError(f"{type(node).__name__} is not bound here")
 
+    def _in_own_type(self, node: Expr, element: Element) -> Text:
+        """A narrow float is loaded as it is, since widening it would change the bits of a NaN."""
+        dtype = self._parameters.element(element)
+        if isinstance(node, Cast):
+            return operators.narrowed(self.tensor(node.value), node.value, element, dtype)
+        if not isinstance(node, Load) or node.is_integer or element.choices == ("f32",):
+            return method(self.tensor(node), "to", dtype)
+        address, mask = self.memory.access(node.tensor, node.subscripts, node.reach, TRUE)
+        loaded = call("tl.load", address, *filter(None, [mask]))
+        present = self._parameters.presence_of(node.tensor)
+        return loaded if present is None else printing.conditional(Text(present), loaded, call("tl.zeros", "()", dtype))
+
     def _is_tensor(self, node: Expr) -> bool:
         """Triton makes a Python number of an option, of a size that is 1, and of arithmetic on those."""
         value = self.text(node)
-        if value in self._variables or isinstance(node, Scalar | Cast):
+        if value in self._variables or isinstance(node, Scalar | Cast | Bitcast):
             return True
         match node:
             case Select(condition, then, otherwise):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kdsl.reference.elements import round_to
+from kdsl.reference.elements import round_to, widen
 
 ROUNDOFF = 2.0**-24  # the relative error of one rounding to f32
 SMALLEST_NORMAL = 2.0**-126  # fast functions flush what is below it to zero
@@ -141,11 +141,11 @@ def rounded(x: Approx, dtype: torch.dtype) -> Rounded:
         x = as_float(x)
     value = round_to(x.value, dtype)
     unknown = None if x.error is None else x.error == math.inf
-    if x.is_float and dtype in (torch.int32, torch.int64):
-        # Only the 8-bit types promise to saturate.
-        unknown = greatest(unknown, x.value.abs() + x.radius > torch.iinfo(dtype).max + 1.0)
     if x.error is None:
         return Rounded(value, value, value, unknown)
+    if not x.is_float and not dtype.is_floating_point and dtype.itemsize > 1:  # it may wrap, or not
+        limits = torch.iinfo(dtype)
+        unknown = greatest(unknown, (x.error > 0) & ((x.low < float(limits.min)) | (x.high > float(limits.max))))
     if dtype == torch.bool:
         either = (x.error > 0) & (x.value.double().abs() <= x.error)
         return Rounded(value, value & ~either, value | either, unknown)
@@ -160,3 +160,11 @@ def cast(x: Approx, dtype: torch.dtype) -> Approx:
         return Approx(result.value, None, x.fault)
     error = enclose(result.value, [result.low, result.high])
     return Approx(result.value, torch.where(result.unknown, math.inf, error), x.fault)
+
+
+def bitcast(x: Approx, source: torch.dtype, dtype: torch.dtype) -> Approx:
+    """Of a value that `source` holds or, if it was loaded, has as its type. A NaN that was worked out has any bits."""
+    doubt = only_where(x.value.isnan(), x.radius + 1) if x.value.dtype == torch.float64 else None
+    doubt = total(doubt, x.error)
+    value = widen(x.value.detach().to(source).view(dtype))
+    return Approx(value, None if doubt is None else unknown_where(doubt > 0), x.fault)

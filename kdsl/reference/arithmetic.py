@@ -43,6 +43,8 @@ class Function:
 MONOTONE_FUNCTIONS = {
     "exp": Function(torch.exp, 8, growth=4),
     "exp2": Function(torch.exp2, 8),
+    "expm1": Function(torch.expm1, 8),
+    "log1p": Function(torch.log1p, 8),
     "log": Function(torch.log, 8, absolute=2.0**-21),
     "log2": Function(torch.log2, 8, absolute=2.0**-21),
     "sqrt": Function(torch.sqrt, 4),
@@ -106,8 +108,10 @@ def _unary(name: str, x: Approx) -> Approx:
             return Approx(x.value.long(), x.error)
         case "float":
             return as_float(x)
-        case "floor" | "ceil":
-            return through_monotone(torch.floor if name == "floor" else torch.ceil, x) if x.is_float else x
+        case "isnan":
+            return Approx(x.value.isnan(), None if x.error is None else (x.error == math.inf).double())
+        case "floor" | "ceil" | "round":
+            return through_monotone(getattr(torch, name), x) if x.is_float else x
         case "sin" | "cos":
             exact = Approx(x.value.sin() if name == "sin" else x.value.cos(), x.error)
             return computed_in_f32(exact, 8, 2.0**-20 + 2 * ROUNDOFF * x.magnitude)

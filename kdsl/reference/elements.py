@@ -17,7 +17,10 @@ TORCH_DTYPES = {
     "e5m2fnuz": torch.float8_e5m2fnuz,
     "i8": torch.int8,
     "u8": torch.uint8,
+    "i16": torch.int16,
+    "u16": torch.uint16,
     "i32": torch.int32,
+    "u32": torch.uint32,
     "i64": torch.int64,
     "bool": torch.bool,
 }
@@ -25,6 +28,7 @@ TYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, *_FNUZ)
 
+_SAME_WIDTH = {**dict.fromkeys(FP8, torch.uint8), torch.uint16: torch.int16, torch.uint32: torch.int32}
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -70,8 +74,8 @@ def joint_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def indexable(tensor: Tensor) -> Tensor:
-    """A view that every indexing operator accepts, which fp8 is not."""
-    return tensor.view(torch.uint8) if tensor.dtype in FP8 else tensor
+    """A view that every indexing operator accepts, which fp8 and the wider unsigned types are not."""
+    return tensor.view(_SAME_WIDTH[tensor.dtype]) if tensor.dtype in _SAME_WIDTH else tensor
 
 
 def gather(tensor: Tensor, subscripts: Sequence[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kdsl.reference import reducers
 from kdsl.reference.accumulation import accumulation_of
-from kdsl.reference.approx import Approx, cast, distance, greatest, only_where, total, unknown_where
+from kdsl.reference.approx import Approx, bitcast, cast, distance, greatest, only_where, total, unknown_where
 from kdsl.reference.arithmetic import DIVISIONS, both, negation, operate, select
 from kdsl.reference.binding import Binding
 from kdsl.reference.elements import gather, joint_shape, widen
@@ -25,6 +25,7 @@ from kdsl.semantics.expr import (
     F32,
     I64,
     TRUE,
+    Bitcast,
     Cast,
     Const,
     Expr,
@@ -35,6 +36,7 @@ from kdsl.semantics.expr import (
     Select,
     Variable,
     conjuncts,
+    element_of,
     walk,
 )
 from kdsl.semantics.kernel import expressions_of
@@ -141,7 +143,11 @@ class Frame:
             case Index():
                 return Approx(self.indices[node])
             case Load():
-                return _as_declared(self._load(node, live), node)
+                loaded = self._load(node, live)
+                return _as_declared(replace(loaded, value=widen(loaded.value)), node)
+            case Bitcast(element, source, operand):
+                bits = self._load(operand, live) if isinstance(operand, Load) else self.value(operand, live)
+                return bitcast(bits, binding.dtype(source), binding.dtype(element))
             case Cast(element, operand):
                 return _as_declared(cast(self.value(operand, live), binding.dtype(element)), node)
             case Select() if (chosen := binding.chosen(node)) is not node:
@@ -175,6 +181,8 @@ class Frame:
         args = [self.value(arg, live) for arg in node.args]
         if node.op == "**" and node.args[1] is Const(2):
             return operate("*", args[0], args[0])
+        if node.op == "!=" and node.args[0] is node.args[1]:
+            return operate("isnan", args[0])
         if node.op == "tanh" and node in self.context.in_scores:
             return operate("hardware_tanh", *args)
         result = operate(node.op, *args)
@@ -194,6 +202,7 @@ class Frame:
         return found
 
     def _load(self, node: Load, live: Tensor | None) -> Approx:
+        """In the tensor's own type."""
         binding = self.context.binding
         tensor, subscripts = binding.tensors[node.tensor.name], self.subscripts(node, live)
         if tensor.numel() == 0:
@@ -203,7 +212,7 @@ class Frame:
             values = gather(tensor, [s.value.clamp(0, size - 1) for s, size in zip(subscripts, sizes, strict=True)])
         doubt = total(*(each.error for each in subscripts))
         error = None if doubt is None else unknown_where(doubt > 0)
-        return Approx(widen(values), error, greatest(*(each.fault for each in subscripts)))
+        return Approx(values, error, greatest(*(each.fault for each in subscripts)))
 
     def _reduce(self, node: Reduce, live: Tensor | None) -> Approx:
         outer = joint_shape((1,) * len(self.shape), *(self.indices[index].shape for index in node.reach))
@@ -236,6 +245,8 @@ class Frame:
                 result = reducers.extreme(
                     blocks(), node.kind == "max", limits.min if node.kind == "max" else limits.max
                 )
+            case "prod":
+                result = reducers.multiply(blocks())
             case "argmax":
                 result = reducers.argmax(blocks)
             case _:
@@ -245,9 +256,8 @@ class Frame:
     def _is_64_bit(self, node: Expr) -> bool:
         if len(node.types) == 1:
             return node.types == I64
-        if isinstance(node, Load | Cast):
-            element = node.tensor.element if isinstance(node, Load) else node.element
-            return self.context.binding.dtype(element) == torch.int64
+        if (element := element_of(node)) is not None:
+            return self.context.binding.dtype(element) in (torch.int64, torch.uint32)
         return any(map(self._is_64_bit, node.children))
 
 

@@ -136,7 +136,7 @@ class _Drawer:
             self._in_pieces(lambda piece: piece.uniform_(generator=self._generator) < 0.6)
         elif flat.dtype == torch.int8 and not positive:  # bell-shaped like quantised data, and reaching both limits
             self._in_pieces(lambda piece: piece.normal_(12, 48, generator=self._generator).round_().clamp_(-128, 127))
-        elif flat.element_size() == 1:
+        elif flat.element_size() == 1 or not flat.dtype.is_signed:
             self._integers(0, torch.iinfo(flat.dtype).max)
         else:
             self._integers(1 if positive else _PLAIN_INTEGERS[0], _PLAIN_INTEGERS[1])
@@ -156,11 +156,14 @@ class _Drawer:
             self._in_pieces(lambda piece: piece.normal_(MEAN * scale, scale, generator=self._generator))
 
     def _integers(self, low: int, high: int) -> None:
-        self._flat.random_(low, min(high + 1, 2**63 - 1), generator=self._generator)
+        is_drawable = self._flat.dtype not in (torch.uint16, torch.uint32)
+        flat = self._flat if is_drawable else torch.empty_like(self._flat, dtype=torch.int64)
+        flat.random_(low, min(high + 1, 2**63 - 1), generator=self._generator)
         # The ends are where faults are. The low one is often an empty sequence, so a short list goes without.
         ends = (high, low) if len(self._flat) >= 4 else (high,) if len(self._flat) >= 2 else ()
         for position, end in zip(self._rng.sample(range(len(self._flat)), len(ends)), ends, strict=True):
-            self._flat[position] = end
+            flat[position] = end
+        self._flat.copy_(flat)
 
     def _distinct(self, low: int, high: int) -> None:
         """One value from each of equal stretches of the range, shuffled. Negative ones are padding, and repeat."""

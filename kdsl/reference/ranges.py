@@ -157,7 +157,7 @@ def _combine(operator: str, a: Interval, b: Interval) -> Interval:
 def under_roots_and_logarithms(binding: Binding) -> set[str]:
     """The tensors whose negative values would fill the result with NaN, which would check nothing."""
     nodes = binding.nodes(*(equation.value for equation in binding.kernel.equations))
-    stack = [n.args[0] for n in nodes if isinstance(n, Op) and n.op in ("log", "log2", "sqrt", "rsqrt")]
+    stack = [n.args[0] for n in nodes if isinstance(n, Op) and n.op in ("log", "log2", "log1p", "sqrt", "rsqrt")]
     seen: set[Expr] = set()
     while stack:
         if (node := binding.chosen(stack.pop())) not in seen:

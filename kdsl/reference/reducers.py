@@ -11,6 +11,7 @@ from kdsl.reference.accumulation import Accumulation
 from kdsl.reference.approx import (
     F32_MAX,
     ROUNDOFF,
+    SMALLEST_NORMAL,
     Approx,
     as_float,
     computed_in_f32,
@@ -97,6 +98,36 @@ def add_up(blocks: Iterable[Block], accumulation: Accumulation, average: bool) -
 
 def summation_error(magnitude: Tensor, count: Tensor, accumulation: Accumulation) -> Tensor:
     return torch.where(magnitude <= F32_MAX, magnitude * accumulation.relative_error(count), math.inf)
+
+
+def multiply(blocks: Iterable[Block]) -> Approx:
+    """In any order, so nothing is known if some of the terms could overflow, and some may underflow."""
+    products: dict[str, Tensor] = {}
+    totals, uncertain = _Totals(), False
+    for block in blocks:
+        body, size = block.body, block.body.value.double().abs()
+        largest = size + body.radius
+        terms = {"value": body.value, "size": size, "reach": largest, "large": torch.where(largest > 1, largest, 1.0)}
+        for name, term in terms.items():
+            part = block.fold(_product, block.masked(term, 1))
+            products[name] = products[name] * part if name in products else part
+        totals.add(count=block.count())
+        uncertain |= body.error is not None or block.doubtful is not None
+        if (doubtful := block.doubtful) is not None:
+            totals.add(doubtful=block.fold(torch.sum, doubtful))
+    value, error = products["value"], None
+    if uncertain:
+        error = nan_as_unknown(products["reach"] - products["size"]).clamp(min=0)
+        error = error if (doubts := totals.get("doubtful")) is None else error + unknown_where(doubts > 0)
+    if value.is_floating_point():
+        rounding = products["reach"] * 2 * ROUNDOFF * totals["count"] + SMALLEST_NORMAL * products["large"]
+        rounding = rounding.nan_to_num(0.0, 0.0) * (totals["count"] > 1)
+        error = total(error, rounding + unknown_where(products["large"] > F32_MAX))
+    return Approx(value, error)
+
+
+def _product(terms: Tensor, leading: tuple[int, ...]) -> Tensor:
+    return terms.flatten(0, leading[-1]).prod(0)
 
 
 def extreme(blocks: Iterable[Block], is_max: bool, empty_integer: int) -> Approx:

@@ -13,7 +13,10 @@ _TYPES = {
     "e5m2fnuz": (torch.float8_e5m2fnuz, tl.float8e5b16),
     "i8": (torch.int8, tl.int8),
     "u8": (torch.uint8, tl.uint8),
+    "i16": (torch.int16, tl.int16),
+    "u16": (torch.uint16, tl.uint16),
     "i32": (torch.int32, tl.int32),
+    "u32": (torch.uint32, tl.uint32),
     "i64": (torch.int64, tl.int64),
     "bool": (torch.bool, tl.int1),
 }

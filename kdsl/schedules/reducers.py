@@ -1,6 +1,6 @@
-"""The language's reducers in terms of five that can be accumulated a tile at a time, and merged.
+"""The language's reducers in terms of six that can be accumulated a tile at a time, and merged.
 
-Beside `sum`, `max` and `min` there are two that track a running maximum of their body:
+Beside `sum`, `prod`, `max` and `min` there are two that track a running maximum of their body:
 
 - `sum_of_exp` adds up `exp(body - shift) * value`, where `shift` is the maximum, or 0 if that is not finite;
 - `first_at_max` is the least `value` among the points where the body is greatest.

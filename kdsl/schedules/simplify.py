@@ -6,6 +6,7 @@ from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
     COMPARISONS,
+    ROUNDINGS,
     ZERO,
     Cast,
     Const,
@@ -38,7 +39,7 @@ def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> 
     """A GPU's quick division can be an ulp short of 6 / 3, which a floor or a coarse cast turns into a whole step."""
     pending = [equation.value for equation in equations if _is_coarse(equation.target.element)]
     for node in walk(*expressions_of(equations)):
-        if isinstance(node, Op) and node.op in ("floor", "ceil", *COMPARISONS):
+        if isinstance(node, Op) and node.op in (*ROUNDINGS, *COMPARISONS):
             pending += node.args
         elif isinstance(node, Cast) and _is_coarse(node.element):
             pending.append(node.value)

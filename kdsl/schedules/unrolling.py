@@ -11,7 +11,7 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, walk
 
 _MOST_NODES = 60
-_MERGES = {"sum": ("+", 0.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
+_MERGES = {"sum": ("+", 0.0), "prod": ("*", 1.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
 
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kdsl.diagnostics import ErrorList, Span, error, suggest
-from kdsl.semantics import build, operators
+from kdsl.semantics import build, casts
 from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Given, Load, Size, Tensor, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
@@ -48,8 +48,6 @@ def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) 
             hint = f"it is known only inside the block of line {lets[name.text].span.line}; move it out"
             raise error(f"let '{name.text}' is not known here", name.span, hint)
         bound_it = f"write {name.text} < N in a for or a reducer, or use it as a whole subscript"
-        if name.text == "pi":
-            bound_it = "there is no such constant: write let pi = 3.14159265"
         hint = suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 
@@ -82,8 +80,11 @@ class _BodyReader:
         self._errors = ErrorList()
 
     def read(self, statements: tuple[tree.Node, ...], scope: Scope) -> Body:
-        self._block(statements, Place(scope, range_of=self._range_of), TRUE)
+        accesses = (part for part in tree.descendants(*statements) if isinstance(part, tree.Subscript | tree.Equation))
+        names = frozenset(each.text for part in accesses for each in part.subscripts if isinstance(each, tree.Name))
+        self._block(statements, Place(scope, range_of=self._range_of, subscripts=names), TRUE)
         self._errors.raise_if_any()
+        self._requirements += self.elaborator.divisions.requirements(self._equations)
         return Body(tuple(self._equations), tuple(self._requirements), self.elaborator.origins, self._mentions)
 
     def check_unused_lets(self) -> None:
@@ -135,7 +136,7 @@ class _BodyReader:
         target = _writable(node.target, place.scope)
         self.elaborator.take_mentions()
         subscripts = self.elaborator.subscripts(node.target, target, node.subscripts, place)
-        value = operators.bound_for(target.element, self.elaborator.number(node.value, place))
+        value = casts.bound_for(target.element, self.elaborator.number(node.value, place))
         mentions = self._mentions[node.span] = {Load(target, subscripts): node.span} | self.elaborator.take_mentions()
         if node.accumulates and "bool" in target.element.choices:
             raise error("cannot accumulate into bool", node.span, "count in i32, or write true with '='")

@@ -10,6 +10,7 @@ from kdsl.semantics.expr import (
     FALSE,
     FLOAT_FUNCTIONS,
     ONE,
+    ROUNDINGS,
     TRUE,
     ZERO,
     Const,
@@ -38,7 +39,7 @@ def op(name: str, *args: Expr) -> Expr:
         args = tuple(map(as_float, args))
     elif not (name in ("&", "|", "^", "==", "!=") and promote(arg.types for arg in args) in (BOOL, CHOICE)):
         args = _unify(*map(as_number, args))
-    if name in ("floor", "ceil") and args[0].is_integer:
+    if name in ROUNDINGS and args[0].is_integer:
         return args[0]
     if args[-1] is _RIGHT_IDENTITY.get(name) and args[0].is_integer:
         return args[0]
@@ -101,7 +102,15 @@ def as_float(value: Expr) -> Expr:
             return op("**", as_float(base), exponent)
         case Select(condition, Const() as then, Const() as otherwise):
             return Select(condition, as_float(then), as_float(otherwise))
+        case Select(condition, then, otherwise) if _is_extreme(value):
+            return Select(condition, as_float(then), as_float(otherwise))
     return _fold(Op("float", (value,)))
+
+
+def _is_extreme(value: Expr, depth: int = 4) -> bool:
+    if isinstance(value, Select) and depth:
+        return _is_extreme(value.then, depth - 1) or _is_extreme(value.otherwise, depth - 1)
+    return isinstance(value, Reduce) and value.kind in ("max", "min")
 
 
 def _chain(name: str, operands: Iterable[Expr], result: Expr) -> Expr:

@@ -17,12 +17,17 @@ def by_choice(option: Expr, values: dict[str, Expr]) -> Expr:
     return result
 
 
+def limit(element: Element, end: str) -> Expr:
+    """The type's finite `max` or `min`."""
+    limits: dict[str, Expr] = {name: Const(getattr(DTYPES[name], end)) for name in element.choices}
+    return by_choice(Option(element.name, ValueType.CHOICE), limits)
+
+
 def attribute(node: tree.Attribute, place: Place) -> Expr:
     """`T.max`, or a knob such as `tile.m`."""
     element, member = place.meaning(node.owner), node.member.text
     if isinstance(element, Element) and member in ("max", "min"):
-        limits: dict[str, Expr] = {name: Const(getattr(DTYPES[name], member)) for name in element.choices}
-        return by_choice(Option(element.name, ValueType.CHOICE), limits)
+        return limit(element, member)
     name = f"{node.owner.text}.{member}"
     if isinstance(knob := place.scope.get(name), Expr):
         return knob

@@ -36,11 +36,19 @@ DTYPES = {
     "e5m2fnuz": _floating(1, 57344.0),
     "i8": DType(ValueType.INT, 1, -128, 127),
     "u8": DType(ValueType.INT, 1, 0, 255),
+    "i16": DType(ValueType.INT, 2, -(2**15), 2**15 - 1),
+    "u16": DType(ValueType.INT, 2, 0, 2**16 - 1),
     "i32": DType(ValueType.INT, 4, -(2**31), 2**31 - 1),
+    "u32": DType(ValueType.I64, 4, 0, 2**32 - 1),
     "i64": DType(ValueType.I64, 8, -(2**63), 2**63 - 1),
     "bool": DType(ValueType.BOOL, 1, 0, 1),
 }
-TYPE_CLASSES = {"half": ("f16", "bf16"), "float": ("f32", "f16", "bf16"), "fp8": ("e4m3", "e5m2")}
+TYPE_CLASSES = {
+    "half": ("f16", "bf16"),
+    "float": ("f32", "f16", "bf16"),
+    "fp8": ("e4m3", "e5m2"),
+    "int": ("i32", "i64"),
+}
 
 
 @dataclass(frozen=True)

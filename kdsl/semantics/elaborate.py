@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from kdsl.diagnostics import Span, count, error, suggest
-from kdsl.semantics import build, choices, operators
-from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Reduce, Tensor
+from kdsl.semantics import build, casts, choices, operators, shorthands
+from kdsl.semantics.divisions import ExactDivisions
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Tensor
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
 from kdsl.semantics.lookup import FOREIGN_REDUCERS, FOREIGN_VALUES, Place
@@ -22,6 +23,7 @@ class Elaborator:
     def __init__(self, prover: Prover | None = None) -> None:
         self.prover = prover or Prover()
         self.origins: dict[Expr, Origin] = {}
+        self.divisions = ExactDivisions()
         self.used_lets: set[tree.Let] = set()
         # Each subscript that is a bare index, with the dimension that it addresses, and whether that holds offsets.
         self.whole_subscripts: list[tuple[Index, Expr, tree.Node, bool]] = []
@@ -61,6 +63,11 @@ class Elaborator:
     def integer(self, node: tree.Node, place: Place, what: str) -> Expr:
         return operators.integer(self.value(node, place), node.span, what)
 
+    def position(self, node: tree.Node, place: Place, what: str) -> Expr:
+        """A bound or a subscript."""
+        value = self.divisions.as_integer(self.number(node, place), node.span, self.prover)
+        return operators.integer(value, node.span, what)
+
     def condition(self, node: tree.Node, place: Place) -> Expr:
         if not isinstance(node, tree.Operation) or node.operator not in ("and", "or", "not"):
             return operators.truth(self.value(node, place), node.span)
@@ -79,7 +86,7 @@ class Elaborator:
             if tensor.optional and not nodes:
                 hint = f"to allow for its absence, write {name.text}[...] ?? default"
             raise error(message, name.span, hint)
-        subscripts = tuple(self.integer(node, place, "a subscript") for node in nodes)
+        subscripts = tuple(self.position(node, place, "a subscript") for node in nodes)
         for subscript, size, node in zip(subscripts, tensor.shape, nodes, strict=True):
             if isinstance(subscript, Index):
                 is_offsets = tensor.splits is not None and tensor.role == "input"
@@ -93,9 +100,9 @@ class Elaborator:
             _check_binder(binder, node.binders[:position], place)
             if len(place.indices) >= MOST_DEPTH:
                 raise too_deep(binder.span)
-            lo = ZERO if binder.lo is None else self.integer(binder.lo, place, "a bound")
+            lo = ZERO if binder.lo is None else self.position(binder.lo, place, "a bound")
             if binder.hi is not None:
-                hi = self.integer(binder.hi, place, "a bound")
+                hi = self.position(binder.hi, place, "a bound")
             elif place.range_of is not None:
                 hi = place.range_of(binder.index)
             else:
@@ -182,7 +189,7 @@ class Elaborator:
     def _call(self, callee: Callee, node: tree.Call, place: Place) -> Expr:
         if isinstance(callee, Element):
             _check_arity(node.function, 1, node.args)
-            return Cast(callee, operators.bound_for(callee, self.number(node.args[0], place)))
+            return Cast(callee, casts.bound_for(callee, self.number(node.args[0], place)))
         # The arguments are read once, however many functions a choice has.
         args = tuple(place.function_or_type(arg) or self.number(arg, place) for arg in node.args)
         if isinstance(callee, FunctionChoice):
@@ -192,6 +199,10 @@ class Elaborator:
     def _apply(self, function: Def | Builtin, args: tuple[Callee | Expr, ...], node: tree.Call) -> Expr:
         if isinstance(function, Builtin):
             _check_arity(node.function, BUILTIN_ARITY[function.name], node.args)
+            if function.name == "bitcast":
+                if not isinstance(args[0], Expr) or not isinstance(args[1], Element):
+                    raise error("bitcast takes a value and then a type", node.span, "write bitcast(x, i32)")
+                return casts.bitcast(args[0], args[1], node.span)
             operands = []
             for arg, written in zip(args, node.args, strict=True):
                 if not isinstance(arg, Expr):
@@ -215,10 +226,13 @@ class Elaborator:
             raise error(f"unknown reducer '{kind}'", node.span, hint)
         _check_arity(node.reducer, REDUCER_ARITY[kind], node.args)
         indices, predicate, inside = self.domain(node.domain, place)
-        if kind == "argmax" and len(indices) > 1:
-            raise error("argmax takes one index", node.domain.span, "run one index over both, with // and %")
-        convert = build.as_float if kind in ("mean", "logsumexp", "attend") else build.as_number
-        return Reduce(kind, indices, predicate, *[convert(self.number(arg, inside)) for arg in node.args])
+        if kind in ("argmax", "argmin") and len(indices) > 1:
+            raise error(f"{kind} takes one index", node.domain.span, "run one index over both, with // and %")
+        args = [self.number(arg, inside) for arg in node.args]
+        if kind in ("any", "all"):
+            is_float = ValueType.F32 in args[0].types
+            args = [build.op("!=", args[0], ZERO) if is_float else operators.truth(args[0], node.span)]
+        return shorthands.reduction(kind, indices, predicate, args)
 
     @contextmanager
     def _expanding_once(self, definition: Let | Def, use: tree.Name) -> Iterator[None]:

@@ -19,7 +19,10 @@ BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 LOGICAL = ("and", "or", "not")
-FLOAT_FUNCTIONS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "tf32")
+FLOAT_FUNCTIONS = (
+    "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "tf32",
+)  # fmt: skip
+ROUNDINGS = ("floor", "ceil", "round")
 
 
 class _Interned(type):
@@ -70,7 +73,8 @@ class Expr(metaclass=_Interned):
     @cached_property
     def is_static(self) -> bool:
         """Whether sizes, types and options alone give the value, so that the host can work it out."""
-        return not isinstance(self, Index | Scalar | Load | Reduce | Cast) and all(c.is_static for c in self.children)
+        varies = isinstance(self, Index | Scalar | Load | Reduce | Cast | Bitcast)
+        return not varies and all(child.is_static for child in self.children)
 
     @cached_property
     def optionals(self) -> dict[str, Expr]:
@@ -236,6 +240,19 @@ class Cast(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Bitcast(Expr):
+    """The bits that `value` has in the type `source`, which holds it, read as `element` and widened."""
+
+    element: Element
+    source: Element
+    value: Expr
+
+    @cached_property
+    def types(self) -> Types:
+        return self.element.value_types
+
+
+@dataclass(frozen=True, eq=False)
 class Select(Expr):
     """`then if condition else otherwise`. Only the side that is taken need be in range or present."""
 
@@ -269,6 +286,13 @@ class Reduce(Expr):
     def axes(self) -> frozenset[Index]:
         bounds = (bound for index in self.indices for bound in index.children)
         return frozenset().union(*(part.axes for part in (*self.children, *bounds))) - set(self.indices)
+
+
+def element_of(node: Expr) -> Element | None:
+    """The type that the value was widened from, if it is no result of arithmetic."""
+    if isinstance(node, Load):
+        return node.tensor.element
+    return node.element if isinstance(node, Cast | Bitcast) else None
 
 
 def promote(operands: Iterable[Types]) -> Types:

@@ -13,16 +13,14 @@ from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Ambiguous, Builti
 from kdsl.syntax import tree
 
 CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
+NUMBERS = {"pi": Const(math.pi)}  # unlike the constants, these give way to any name of the spec's own
 # Names from Python and PyTorch, with what to write in their place.
 FOREIGN_VALUES = {"True": "true", "False": "false", "None": "a ?? b to say what an absent argument counts as"}
-FOREIGN_REDUCERS = {"argmin": "argmax(k: -x)", "amax": "max(k: x)", "amin": "min(k: x)"}
+FOREIGN_REDUCERS = {"amax": "max(k: x)", "amin": "min(k: x)"}
 _FOREIGN_FUNCTIONS = {
     "ln": "log(x)",
-    "log1p": "log(1 + x)",
-    "expm1": "exp(x) - 1",
     "pow": "a ** b",
     "where": "a if condition else b",
-    "round": "a cast, such as i32(x), which rounds to nearest even",
     "int": "a cast, such as i32(x), which rounds to nearest even",
     "clamp": "minimum(maximum(x, lo), hi)",
     "range": "i < hi or i in lo..hi",
@@ -39,22 +37,26 @@ class Place:
     range_of: Callable[[tree.Name], Expr] | None = None
     # Indices that the arguments of a def carry in, which its own must not capture.
     hidden: frozenset[Index] = frozenset()
+    # The names that are whole subscripts in the kernel. As indices, they hide the built-ins of those names.
+    subscripts: frozenset[str] = frozenset()
 
     def index_named(self, name: str) -> Index | None:
         return next((index for index in reversed(self.indices) if index.name == name), None)
 
     def meaning(self, name: tree.Name) -> Meaning | None:
         found = self.index_named(name.text) or self.scope.get(name.text)
-        if found is None:
-            return Element.fixed(name.text) if name.text in DTYPES else CONSTANTS.get(name.text)
-        return _unambiguous(found, name)
+        if found is not None:
+            return _unambiguous(found, name)
+        if name.text in CONSTANTS or name.text in self.subscripts:
+            return CONSTANTS.get(name.text)
+        return Element.fixed(name.text) if name.text in DTYPES else NUMBERS.get(name.text)
 
     def function_or_type(self, node: tree.Node) -> Callee | None:
         """What the node stands for, if it is the bare name of a function or type."""
         if not isinstance(node, tree.Name):
             return None
         found = self.meaning(node)
-        if found is None and node.text in BUILTIN_ARITY:
+        if found is None and node.text in BUILTIN_ARITY and node.text not in self.subscripts:
             return Builtin(node.text)
         return found if isinstance(found, Callee) else None
 
@@ -92,7 +94,9 @@ class Place:
     def unknown(self, name: tree.Name) -> SpecError:
         if name.text in FOREIGN_VALUES:
             return error(f"unknown name '{name.text}'", name.span, f"write {FOREIGN_VALUES[name.text]}")
-        hint = suggest(name.text, [*self.scope, *CONSTANTS], "it is not a parameter, size or option that is known here")
+        hint = suggest(
+            name.text, [*self.scope, *CONSTANTS, *NUMBERS], "it is not a parameter, size or option that is known here"
+        )
         return error(f"unknown name '{name.text}'", name.span, hint)
 
     def _uncallable(self, name: tree.Name, found: Meaning | None) -> SpecError:

@@ -3,9 +3,9 @@
 import functools
 
 from kdsl.diagnostics import Span, SpecError, error
-from kdsl.semantics import build
-from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import BOOL, CHOICE, F32, ZERO, Const, Expr, Given, Op, Reduce, Select
+from kdsl.semantics import build, shorthands
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import BOOL, CHOICE, ZERO, Const, Expr, Given, Op, Select
 from kdsl.semantics.prover import Prover
 
 _INTEGER_ONLY = ("&", "|", "^", "<<", ">>", "~", "cdiv")
@@ -21,19 +21,12 @@ def not_a_number(span: Span) -> SpecError:
     return error(f"'{span.text}' is a function or type, not a number", span, "call it, or compare it with ==")
 
 
-def bound_for(element: Element, value: Expr) -> Expr:
-    """The value to store or cast. An integer maximum or power that is wanted as a float is worked out as one."""
-    has_float_form = isinstance(value, Reduce) or (isinstance(value, Op) and value.op == "**")
-    converted = build.as_float(value) if has_float_form and element.value_types == F32 else value
-    return value if isinstance(converted, Op) and converted.op == "float" else converted
-
-
 def integer(value: Expr, span: Span, what: str) -> Expr:
     value = build.as_number(number(value, span))
     if not value.is_integer:
         hint = "round it with a cast, such as i32(...)"
         if "/" in span.text.replace("//", ""):
-            hint = "'/' is always floating: divide with //"
+            hint = "'/' gives a float, unless it divides sizes and options exactly: divide with //"
         elif "**" in span.text:
             hint = "a power whose exponent may be negative is a float: write 1 << n, or require n >= 0"
         kind = "is a float" if len(value.types) == 1 else "may be a float"
@@ -83,7 +76,9 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
         return build.as_number(values[0]) if operator == "+" else build.op("neg", values[0])
     if operator == "**" and not isinstance(values[1], Const) and not _is_natural(build.as_number(values[1]), prover):
         values[0] = build.as_float(values[0])  # 2 ** -h is a fraction
-    return build.op(operator, *values)
+    if operator == "isnan":
+        return shorthands.isnan(values[0])
+    return shorthands.without_cancellation(build.op(operator, *values))
 
 
 def fall_back(value: Expr, fallback: Expr) -> Expr:

@@ -2,7 +2,21 @@
 
 from dataclasses import dataclass
 
-from kdsl.semantics.expr import COMPARISONS, TRUE, ZERO, Cast, Const, Expr, Given, Index, Load, Op, Reduce, Select
+from kdsl.semantics.expr import (
+    COMPARISONS,
+    TRUE,
+    ZERO,
+    Bitcast,
+    Cast,
+    Const,
+    Expr,
+    Given,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+)
 from kdsl.semantics.expr import Variable as Named
 
 _LEVELS = (
@@ -83,6 +97,8 @@ def _show(node: Expr, depth: int) -> Text:
             return apply("/" if name == "exact_div" else name, *map(inner, args))
         case Cast(element, value):
             return call(element.name, inner(value))
+        case Bitcast(element, _, value):
+            return call("bitcast", inner(value), element.name)
         case Select(condition, then, otherwise):
             return conditional(inner(condition), inner(then), inner(otherwise))
         case Reduce(kind, indices):

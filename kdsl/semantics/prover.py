@@ -175,8 +175,8 @@ class Prover:
                 yield polynomial(tensor.splits) if upper else zero
             case Load() | Cast():
                 element = atom.tensor.element if isinstance(atom, Load) else atom.element
-                if element.choices == ("u8",):
-                    yield Polynomial.constant(int(DTYPES["u8"].max) if upper else 0)
+                if element.choices in (("u8",), ("u16",), ("u32",)):
+                    yield Polynomial.constant(int(DTYPES[element.choices[0]].max) if upper else 0)
 
     def _less_a_fact(self, claim: Polynomial) -> Iterator[Polynomial]:
         """The claim minus each non-negative multiple of a fact that cancels one of its terms."""

@@ -28,7 +28,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import OptionParameter, Parameter, Requirement, ScalarParameter, Value
 from kdsl.semantics.limits import MOST_DEPTH, check_written_out, too_deep
-from kdsl.semantics.lookup import CONSTANTS, Place
+from kdsl.semantics.lookup import CONSTANTS, NUMBERS, Place
 from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_distinct
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
@@ -36,6 +36,7 @@ from kdsl.semantics.prover import Prover
 from kdsl.syntax import tree
 
 _SHAPE_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "exact_div", "//": "//", "%": "%", "**": "**"}
+_RESERVED_TYPES = DTYPES.keys() - {"i16", "u16", "u32"}  # those three give way to any name of the spec's own
 _SHAPE_FUNCTIONS = ("cdiv", "minimum", "maximum")
 
 
@@ -124,7 +125,8 @@ class _SignatureChecker:
 
     def _option(self, node: tree.Option) -> OptionParameter:
         _check_not_a_type(node.name)
-        if any(isinstance(each, tree.Name) and each.text not in CONSTANTS for each in node.choices or ()):
+        numbers = {*CONSTANTS, *(NUMBERS.keys() - self.file_scope.keys())}
+        if any(isinstance(each, tree.Name) and each.text not in numbers for each in node.choices or ()):
             return self._named_option(node)
         name = node.name.text
         if node.choices is None and Place(self.file_scope).function_or_type(node.default):
@@ -169,7 +171,7 @@ class _SignatureChecker:
     def _declare_sizes(self) -> None:
         """Any name in a parameter's shape that stands for nothing else is a size."""
         declared = _declared(self.node)
-        skipped = {name.text for name in declared} | {*CONSTANTS, *DTYPES}
+        skipped = {name.text for name in declared} | {*CONSTANTS, *_RESERVED_TYPES}
         choices = [
             each for option in self.node.parameters if isinstance(option, tree.Option) for each in option.choices or ()
         ]
@@ -324,7 +326,7 @@ def _solved_by(dimension: Expr, unknown: set[Size]) -> Size | None:
 
 
 def _check_not_a_type(name: tree.Name) -> None:
-    if name.text in DTYPES:
+    if name.text in _RESERVED_TYPES:
         raise error(f"'{name.text}' is already a type", name.span, "pick another name")
 
 

@@ -14,6 +14,7 @@ from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import (
     BOOL,
     F32,
+    Bitcast,
     Cast,
     Const,
     Expr,
@@ -144,7 +145,7 @@ def _expression(node: tree.Node, scope: Scope, known: Collection[str]) -> Expr:
     for part in walk(expression):
         if isinstance(part, Variable) and part.name not in known:
             raise error(f"'{part.name}' is not set yet", node.span, "a workload's lines may use only earlier ones")
-        if isinstance(part, Index | Load | Cast):
+        if isinstance(part, Index | Load | Cast | Bitcast):
             raise error("a setting may use only numbers and earlier lines", node.span, "write the value out")
     return expression
 

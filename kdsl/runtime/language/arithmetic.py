@@ -22,7 +22,7 @@ def widest(*dtypes: tl.dtype) -> tl.dtype:
     """The type of arithmetic on values loaded as these."""
     if any(dtype.is_floating() for dtype in dtypes):
         return tl.float32
-    return tl.int64 if tl.int64 in dtypes else tl.int32
+    return tl.int64 if tl.int64 in dtypes or tl.uint32 in dtypes else tl.int32
 
 
 @triton.jit
@@ -32,17 +32,32 @@ def widen(x: tl.tensor, INT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rounds to nearest even, saturating for 8-bit integers. NaN becomes the integer 0."""
+    """Rounds to nearest even, and NaN to the integer 0. A float saturates an integer, and an integer one of 8 bits."""
     if dtype == tl.int1:
         return x != 0
     elif dtype.is_floating():
         return x.to(tl.float32).to(dtype)
+    elif x.dtype.is_floating() and dtype.primitive_bitwidth > 16:  # f32 does not hold the greatest integer
+        x = tl.maximum(tl.where(x == x, libdevice.rint(x), 0.0), lowest(dtype) * 1.0)
+        return tl.where(x < highest(dtype) + 1.0, x.to(dtype), tl.full((), highest(dtype), dtype))
     else:
+        saturates: tl.constexpr = x.dtype.is_floating() or (dtype.primitive_bitwidth == 8 and x.dtype != tl.int1)
         if x.dtype.is_floating():
             x = tl.where(x == x, libdevice.rint(x), 0.0)
-        if dtype.primitive_bitwidth == 8 and x.dtype != tl.int1:
+        if saturates:
             x = tl.minimum(tl.maximum(x, lowest(dtype)), highest(dtype))
         return x.to(dtype)
+
+
+@triton.jit
+def whole(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    """`floor`, `ceil` or `round` of a value that is an integer in some calls."""
+    if not x.dtype.is_floating():
+        return x
+    elif ROUNDING == "round":
+        return libdevice.rint(x)
+    else:
+        return tl.floor(x) if ROUNDING == "floor" else tl.ceil(x)
 
 
 @triton.jit

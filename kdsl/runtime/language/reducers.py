@@ -34,6 +34,16 @@ def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor,
 
 
 @triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def prod(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    return tl.reduce(x, axis, times, keep_dims=True)
+
+
+@triton.jit
 def max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     """Propagates NaN, which `tl.max` ignores."""
     return tl.reduce(x, axis, maximum, keep_dims=True)

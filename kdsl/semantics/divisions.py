@@ -1,0 +1,64 @@
+"""`/` in a bound or a subscript. Between sizes and options it is exact, as in a shape, and each call is checked."""
+
+from collections.abc import Iterator, Sequence
+
+from kdsl.diagnostics import Span
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Select, walk
+from kdsl.semantics.guards import guards_in, static_part
+from kdsl.semantics.kernel import Equation, Requirement, expressions_of
+from kdsl.semantics.printing import show
+from kdsl.semantics.prover import Prover
+
+_WHOLE = ("+", "-", "*", "neg", "abs", "maximum", "minimum", "//", "%")
+
+
+class ExactDivisions:
+    def __init__(self) -> None:
+        self._unproved: dict[Expr, Span] = {}
+
+    def as_integer(self, value: Expr, span: Span, prover: Prover) -> Expr:
+        """The value itself, unless only such divisions make it a float."""
+        if value.is_integer or not ("/" in span.text.replace("//", "") or any(map(_is_division, walk(value)))):
+            return value
+        whole: dict[Expr, Expr | None] = {}
+        unproved = []
+        for node in walk(value):
+            parts = [part for child in node.children if (part := whole[child]) is not None]
+            match node:
+                case Const(float(number)) if number.is_integer() and abs(number) < 2**53:
+                    whole[node] = Const(int(number))
+                case _ if node.is_integer:
+                    whole[node] = node
+                case Op("float", (operand,)) if operand.is_integer:
+                    whole[node] = operand
+                case Op("/") if node.is_static and len(parts) == 2 and parts[1] is not ZERO:
+                    # The host works out every range, even in a branch that the options do not take.
+                    is_exact = parts[1] is ONE or prover.equal(build.op("%", *parts), ZERO)
+                    whole[node] = quotient = build.op("exact_div" if is_exact else "//", *parts)
+                    unproved += [] if is_exact else [quotient]
+                case Op(name, args) if name in _WHOLE and len(parts) == len(args):
+                    whole[node] = build.op(name, *parts)
+                case Select(condition) if len(parts) == 2:
+                    whole[node] = build.select(condition, *parts)
+                case _:
+                    whole[node] = None
+        if (result := whole[value]) is None or any(isinstance(each, Const) for each in unproved):
+            return value
+        self._unproved |= dict.fromkeys(unproved, span)
+        return result
+
+    def requirements(self, equations: Sequence[Equation]) -> Iterator[Requirement]:
+        """Each holds under the options that lead to its division."""
+        guards = guards_in(equations) if self._unproved else {}
+        for node in (node for node in walk(*expressions_of(equations)) if node in self._unproved):
+            dividend, divisor = node.children
+            exact = build.op("and", build.op("!=", divisor, ZERO), build.op("==", build.op("%", *node.children), ZERO))
+            condition = build.op("or", build.negate(static_part(guards.get(node, ()))), exact)
+            yield Requirement(
+                condition, f"{show(dividend)} must be a multiple of {show(divisor)}", self._unproved[node]
+            )
+
+
+def _is_division(node: Expr) -> bool:
+    return isinstance(node, Op) and node.op == "/"
