@@ -2,6 +2,7 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
@@ -114,11 +115,13 @@ def cross_entropy_backward_split(
     peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1)
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 1)
-    p = tl.exp(logits - (value + tl.log(total)))
+    difference = logits - (value + tl.log(total))
+    p = tl.exp(difference)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
+    value_2 = tl.where(label == ignore, 0.0, dloss * tl.where(v == label, libdevice.expm1(difference), p))
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * tl.where(v == label, p - 1.0, p)).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    tl.store(dlogits_ptrs, value_2.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -152,11 +155,13 @@ def cross_entropy_backward_row(
     peak = kl.max(tl.where(v_mask, logits, float("-inf")), 1)
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_mask, tl.exp(logits - value), 0.0), 1)
-    p = tl.exp(logits - (value + tl.log(total)))
+    difference = logits - (value + tl.log(total))
+    p = tl.exp(difference)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
+    value_2 = tl.where(label == ignore, 0.0, dloss * tl.where(v == label, libdevice.expm1(difference), p))
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * tl.where(v == label, p - 1.0, p)).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    tl.store(dlogits_ptrs, value_2.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -200,17 +205,19 @@ def cross_entropy_backward_looped(
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-        p = tl.exp(logits - (kl.finite_or_zero(peak) + tl.log(total)))
+        difference = logits - (kl.finite_or_zero(peak) + tl.log(total))
+        p = tl.exp(difference)
 
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
+        value = tl.where(label == ignore, 0.0, dloss * tl.where(v == label, libdevice.expm1(difference), p))
         dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-        tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * tl.where(v == label, p - 1.0, p)).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+        tl.store(dlogits_ptrs, value.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy_backward",
-    code="ab0801a66481",
+    code="2a6b1010197f",
     module=__name__,
     signature=runtime.Signature(
         types=(
