@@ -264,10 +264,11 @@ def attention(q, k, v, scale=None, causal=True, window=None, cap=None, slope=Non
 
 
 @model
-def masked_attention(q, k, v, mask, scale=None, cap=None):
+def masked_attention(q, k, v, mask, scale=None, cap=None, bias=None):
     k, v = (each.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
     scores = q.float() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = scores if cap is None else cap * torch.tanh(scores / cap)
+    scores = scores if bias is None else (scores + bias).masked_fill(bias <= -30000, -30000)
     hidden = ~mask[:, None]
     return {"o": (scores.masked_fill(hidden, -math.inf).softmax(-1).masked_fill(hidden, 0) @ v).to(q.dtype)}
 
@@ -315,6 +316,71 @@ def paged_attention(
         mixed, _ = attend(q[start:stop].transpose(0, 1), k, v, scale, True, window, cap, slope, sink)
         o[start:stop] = mixed.transpose(0, 1)
     return {"o": o}
+
+
+@model
+def general_varlen_attention(
+    q, k, v, cu_q, cu_k, scale=None, causal=True, window=None, ahead=None, cap=None, slope=None, with_lse=False
+):
+    o, lse = q.new_zeros(*q.shape[:2], v.shape[-1]), q.new_zeros(q.shape[1], len(q), dtype=torch.float32)
+    for b in range(len(cu_q) - 1):
+        queries, keys = slice(*cu_q[b : b + 2].tolist()), slice(*cu_k[b : b + 2].tolist())
+        sequence = (each.transpose(0, 1) for each in (q[queries], k[keys], v[keys]))
+        own = attention(*sequence, scale, causal, window, cap, None if slope is None else slope[b], True, ahead)
+        o[queries], lse[:, queries] = own["o"].transpose(0, 1), own["lse"]
+    return {"o": o, "lse": lse} if with_lse else {"o": o}
+
+
+def general_mask(b, rows, position, key, options):
+    """Of `general_paged_attention`, for one sequence."""
+    seen = torch.ones(len(position), len(key), dtype=torch.bool, device=key.device)
+    if options["is_causal"][b] if "is_causal" in options else options.get("causal", True):
+        seen &= key <= position
+    elif "ahead" in options:
+        seen &= key - position <= options["ahead"]
+    if "window" in options:
+        seen &= (position - key < options["window"]) | (key < (options["prefix"][b] if "prefix" in options else 0))
+    if "chunk" in options:
+        seen &= position // options["chunk"] - key // options["chunk"] <= options.get("lookback", 0)
+    if "span" in options:
+        seen |= (options["span"][rows, :1] <= key) & (key < options["span"][rows, 1:])
+    return seen & (key >= options["first"][b]) if "first" in options else seen
+
+
+@model
+def general_paged_attention(q, kc, vc, cu_q, lens, table, alibi="abs", with_lse=False, **options):
+    options = {name: value for name, value in options.items() if value is not None}
+    o = q.new_zeros(*q.shape[:2], vc.shape[-1], dtype=torch.float32)
+    lse = o.new_zeros(q.shape[1], len(q))
+    for b, length in enumerate(lens.tolist()):
+        rows = slice(*cu_q[b : b + 2].tolist())
+        count = rows.stop - rows.start
+        k, v = (unpage(cache, table[b], length) for cache in (kc, vc))
+        k_scales, v_scales = (
+            unpage(options[name], table[b], length)[..., None] if name in options else 1
+            for name in ("k_scales", "v_scales")
+        )
+        k, v = k.to(q.dtype).float() * k_scales, (v * v_scales).to(q.dtype).float()
+        k, v = (each.repeat_interleave(q.shape[1] // kc.shape[2], 1) for each in (k, v))
+        scores = torch.einsum("ihd,jhd->hij", q[rows].float(), k)
+        scores *= options.get("scale", q.shape[-1] ** -0.5) * options.get("k_scale", 1)
+        if "cap" in options:
+            scores = options["cap"] * torch.tanh(scores / options["cap"])
+        key, position = torch.arange(length).to(table), torch.arange(length - count, length).to(table)[:, None]
+        if "slope" in options:
+            age = (position - key).float()
+            distance = {"abs": age.abs(), "signed": age, "root": age.relu().sqrt()}[alibi]
+            scores -= options["slope"][b, :, None, None] * distance
+        if "bias" in options:
+            scores += F.pad(options["bias"], (0, count, 0, count))[:count, :count] @ (position == key).float()
+        seen = general_mask(b, rows, position, key, options)
+        scores = scores.masked_fill(~seen, -math.inf)
+        total = lse[:, rows] = scores.logsumexp(-1)
+        total = total.logaddexp(options["sink"][:, None]) if "sink" in options else total
+        weights = (scores - total[..., None]).exp().masked_fill(~seen, 0)
+        o[rows] = torch.einsum("hij,jhe->ihe", weights, v.masked_fill(~seen.any(0)[:, None, None], 0))
+    o = (o * options.get("v_scale", 1)).to(q.dtype)
+    return {"o": o, "lse": lse} if with_lse else {"o": o}
 
 
 @model
