@@ -1,7 +1,7 @@
 """What the attention wrappers share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 
@@ -13,13 +13,15 @@ def refuse(function: str, **is_used: bool) -> None:
         raise NotImplementedError(f"{function}: kdsl does not support this value of {', '.join(map(repr, lacking))}")
 
 
-def window_of(left: int) -> int | None:
+def window_of(left: SupportsInt) -> int | None:
     """From the number of keys before a query's own, which is negative for no limit."""
-    return left + 1 if 0 <= left < _WIDEST_WINDOW else None
+    before = ahead_of(left)
+    return None if before is None else before + 1
 
 
-def ahead_of(right: int) -> int | None:
-    return right if 0 <= right < _WIDEST_WINDOW else None
+def ahead_of(right: SupportsInt) -> int | None:
+    count = int(right)  # it may be a tensor's element
+    return count if 0 <= count < _WIDEST_WINDOW else None
 
 
 def attend_by_token(kernel: Callable[..., Any], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **named: Any) -> Any:

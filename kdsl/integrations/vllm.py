@@ -1,6 +1,7 @@
-"""vLLM's Triton attention function, with its signature as of vLLM 0.35."""
+"""vLLM's Triton attention function, with its signature as of vLLM 0.36."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -9,7 +10,8 @@ from kdsl.integrations._attention import refuse, window_of
 
 __all__ = ["unified_attention"]
 
-_UNQUANTIZED, _FP8_PER_TENSOR = 0, 1  # of vLLM's KVQuantMode
+_UNQUANTIZED, _FP8_PER_TENSOR, _INT8_PER_TOKEN_HEAD, _FP8_PER_TOKEN_HEAD = range(4)  # of vLLM's KVQuantMode
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def unified_attention(
@@ -23,7 +25,7 @@ def unified_attention(
     max_seqlen_k: int,
     softmax_scale: float,
     causal: bool | torch.Tensor,
-    window_size: Sequence[int],
+    window_size: Sequence[int] | torch.Tensor,
     block_table: torch.Tensor,
     softcap: float,
     q_descale: torch.Tensor | None,
@@ -50,49 +52,100 @@ def unified_attention(
     mm_prefix_clamp_sliding_window: bool = False,
     window_aware_segments: bool = True,
 ) -> None:
-    """Causal attention over a paged cache of [page, slot, head, feature], into `out`.
+    """Attention over a paged cache of [page, slot, head, feature], into `out`.
 
     The maximum lengths, the scratch buffers and the switches for splitting and for descriptors steer vLLM's launch
     and never the result. kdsl chooses its own launch.
     """
-    refuse(
-        "unified_attention",
-        causal=isinstance(causal, torch.Tensor) or not causal,
-        q_descale=q_descale is not None,
-        output_scale=output_scale is not None,
-        qq_bias=qq_bias is not None,
-        mm_prefix_range=mm_prefix_range is not None,
-        rswa_window=rswa_window is not None and rswa_prefix_lens is not None,
-        use_alibi_sqrt=use_alibi_sqrt,
-        kv_quant_mode=kv_quant_mode not in (_UNQUANTIZED, _FP8_PER_TENSOR),
-        k_scale_cache=k_scale_cache is not None,
-        v_scale_cache=v_scale_cache is not None,
-        chunk_lookback=chunk_lookback >= 0,
-    )
-    # vLLM passes descales for every cache, but they belong to a quantised one only.
-    is_quantized = kv_quant_mode == _FP8_PER_TENSOR or k.itemsize == 1
-    kernels.paged_attention(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        seqused_k,
-        block_table,
-        scale=softmax_scale,
-        k_scale=_one_scale("k_descale", k_descale) if is_quantized else None,
-        v_scale=_one_scale("v_descale", v_descale) if is_quantized else None,
-        window=window_of(window_size[0]),
-        cap=softcap if softcap > 0 else None,
-        slope=alibi_slopes,
-        sink=None if sinks is None else sinks.float(),
-        o=out,
-    )
+    refuse("unified_attention", kv_quant_mode=kv_quant_mode > _FP8_PER_TOKEN_HEAD)
+    count, window = len(seqused_k), window_of(window_size[0])
+    batch = _first_rows(cu_seqlens_q, count + 1), _first_rows(seqused_k, count), _first_rows(block_table, count)
+    named: dict[str, Any] = {
+        "scale": softmax_scale,
+        "window": window,
+        "cap": softcap if softcap > 0 else None,
+        "slope": _f32(alibi_slopes),
+        "sink": _f32(sinks),
+    }
+    general: dict[str, Any] = {}  # what `paged_attention` lacks
+
+    # vLLM passes descales for every cache, but they belong to one that has a single scale.
+    is_fp8_query = q.itemsize == 1
+    if kv_quant_mode in (_INT8_PER_TOKEN_HEAD, _FP8_PER_TOKEN_HEAD):
+        if k_scale_cache is None or v_scale_cache is None:
+            raise ValueError("unified_attention: this 'kv_quant_mode' needs 'k_scale_cache' and 'v_scale_cache'")
+        k, v = k[..., : q.shape[2]], v[..., : out.shape[2]]  # the scales may be stored after the features
+        general |= {"k_scales": k_scale_cache, "v_scales": v_scale_cache}
+    elif kv_quant_mode == _FP8_PER_TENSOR or (k.itemsize == 1 and not is_fp8_query):
+        k_scale, q_scale = _one_scale(k_descale), _one_scale(q_descale) if is_fp8_query else None
+        if q_scale is not None:
+            k_scale = q_scale if k_scale is None else k_scale * q_scale
+        named |= {"k_scale": k_scale, "v_scale": _one_scale(v_descale)}
+    if is_fp8_query:
+        q = q.to(out.dtype if out.dtype in _HALF else torch.bfloat16)  # either holds every fp8 value
+    if qq_bias is not None:
+        general |= {"bias": _f32(qq_bias), "drafts": len(qq_bias)}
+    if use_alibi_sqrt and alibi_slopes is not None:
+        general["alibi"] = "root"
+
+    if isinstance(causal, torch.Tensor):
+        general["is_causal"] = _first_rows(causal, count)
+    elif not causal:
+        general["causal"] = False
+    if window is not None and chunk_lookback >= 0:
+        if window <= chunk_lookback:
+            raise ValueError(f"unified_attention: 'window_size' is too small for {chunk_lookback + 1} chunks")
+        general |= {"window": None, "chunk": window // (chunk_lookback + 1), "lookback": chunk_lookback}
+    if rswa_window is not None and rswa_prefix_lens is not None:
+        general |= {"window": rswa_window, "prefix": _first_rows(rswa_prefix_lens, count)}
+    if window is not None and "window" not in general and causal is not True:
+        general["ahead"] = window - 1  # vLLM reads only the window's left side, and mirrors it
+    if mm_prefix_range is not None and mm_prefix_range.numel():
+        limit = window if mm_prefix_clamp_sliding_window else None
+        general["span"] = _spans(mm_prefix_range, len(q), batch[0], batch[1], limit)
+
+    kernel: Any = kernels.paged_attention
+    if general or q.dtype not in _HALF or k.dtype in (torch.float32, torch.int8):
+        kernel = kernels.general_paged_attention
+        if alibi_slopes is not None:
+            named |= {"alibi": "signed", "slope": named["slope"].expand(count, -1)}
+    result = kernel(q, k, v, *batch, **named | general, o=out if out.dtype == q.dtype else None)
+    if (divisor := _one_scale(output_scale)) is not None:
+        result.div_(divisor)
+    if out.itemsize == 1:  # PyTorch's conversion does not saturate
+        result.clamp_(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
+    if out.dtype != q.dtype:
+        out.copy_(result)
 
 
-def _one_scale(name: str, scale: torch.Tensor | None) -> torch.Tensor | None:
-    """vLLM expands one number to [sequence, head]."""
-    if scale is None or not scale.numel():
-        return None
-    if any(size > 1 and stride for size, stride in zip(scale.shape, scale.stride(), strict=True)):
-        raise NotImplementedError(f"unified_attention: kdsl takes one '{name}' for the whole cache, or a view of one")
-    return scale[(0,) * scale.dim()]
+def _first_rows(integers: torch.Tensor, count: int) -> torch.Tensor:
+    """As i32. vLLM's buffers may have room for more sequences than a call has."""
+    integers = integers if len(integers) == count else integers[:count]
+    return integers if integers.dtype == torch.int32 else integers.int()
+
+
+def _f32(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.float()
+
+
+def _one_scale(scale: torch.Tensor | None) -> torch.Tensor | None:
+    """A scale may come as [sequence, head], of which vLLM reads the first element alone."""
+    return None if scale is None or not scale.numel() else scale[(0,) * scale.dim()].float()
+
+
+def _spans(
+    ranges: torch.Tensor, tokens: int, cu_q: torch.Tensor, lens: torch.Tensor, window: int | None
+) -> torch.Tensor:
+    """The keys that each query sees because a range of [sequence, range, (first, last)] holds them both."""
+    if ranges.dim() != 3:
+        raise ValueError(
+            f"unified_attention: 'mm_prefix_range' has shape {list(ranges.shape)}, expected [B, ranges, 2]"
+        )
+    token = torch.arange(tokens, dtype=torch.int32, device=ranges.device)
+    sequence = torch.searchsorted(cu_q[1:-1].contiguous(), token, right=True)
+    position = ((lens - cu_q[1:])[sequence] + token)[:, None]
+    first, last = ranges[sequence].unbind(2)
+    holds = (first < last) & (first <= position) & (position <= last)
+    if window is not None:
+        first = first.maximum(position - (window - 1))
+    return torch.stack([first.where(holds, position).amin(1), (last + 1).where(holds, 0).amax(1)], 1).int()
