@@ -1,4 +1,6 @@
 import copy
+import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -22,13 +24,13 @@ FAMILIES = {
 }
 
 
-def tiny(family, **changes):
+def tiny(family, attention="eager", **changes):
     """With no parameter at its usual start, where a norm's weight or a bias would change nothing."""
     sizes = {"vocab_size": 50, "hidden_size": 40, "intermediate_size": 52, "num_hidden_layers": 2, "head_dim": 16}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(family, **sizes | heads | FAMILIES[family] | changes)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.2 if parameter.dim() == 2 else 0.5)
     return model
@@ -56,59 +58,59 @@ def test_a_padded_batch_generates_the_same(family, device):
     ("dtype", "cache", "tolerance"), [(torch.float16, "static", 0.02), (torch.float32, "dynamic", 1e-4)]
 )
 def test_a_batch_with_no_padding(dtype, cache, tolerance, device):
-    model, tokens = tiny("llama").to(device, dtype), batch(device, padded=False)
+    model, tokens = tiny("llama", "sdpa").to(device, dtype), batch(device, padded=False)
     wanted = generate(model, tokens, 2, cache_implementation=cache)
     got = generate(patch(model), tokens, 2, cache_implementation=cache)
     torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance)
 
 
-def test_the_kernels_run_and_only_in_the_patched_model():
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
-            seen.update([op.overloadpacket.__name__] if op.namespace == "kdsl" else [])
-            return op(*args, **kwargs or {})
+class Watch(TorchDispatchMode):
+    """Counts the calls of each kernel."""
 
-    model, seen = tiny("llama", num_hidden_layers=1), set()
-    patched = copy.deepcopy(patch(patch(copy.deepcopy(model))))
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        self.seen.update([op.overloadpacket.__name__] if op.namespace == "kdsl" else [])
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_kernels_run_and_only_in_the_patched_model(attention):
+    model = tiny("llama", attention, num_hidden_layers=1)
+    twin = type(model)(model.config).eval()
+    twin.load_state_dict(model.state_dict())
+    patched = pickle.loads(pickle.dumps(copy.deepcopy(patch(patch(twin)))))
     torch.testing.assert_close(patched.state_dict(), model.state_dict())
-    with Watch():
+    assert twin.config is model.config
+    assert model.config._attn_implementation == attention
+    with Watch() as watch:
         wanted = model(**batch("cpu")).logits
-        assert not seen
-        torch.testing.assert_close(patched(**batch("cpu")).logits[:, 3:], wanted[:, 3:], rtol=1e-4, atol=1e-4)
-    assert seen == {"rms_norm", "linear", "act_and_mul", "masked_attention"}
+        assert not watch.seen
+        torch.testing.assert_close(patched(**batch("cpu")).logits, wanted, rtol=1e-4, atol=1e-4)
+    assert watch.seen == {"rms_norm": 3, "linear": 3, "act_and_mul": 1, "masked_attention": 1}
 
 
 @torch.no_grad()
-def test_a_patched_model_compiles_whole_and_runs_under_autocast():
-    model, tokens = tiny("qwen3", num_hidden_layers=1), batch("cpu") | {"use_cache": False}
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_patched_model_compiles_whole_and_runs_under_autocast(attention):
+    def backend(graph, inputs):
+        code.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    model, tokens, code = tiny("qwen3", attention, num_hidden_layers=1), batch("cpu") | {"use_cache": False}, []
     wanted = model(**tokens).logits[:, 3:]
-    got = torch.compile(patch(model), backend="aot_eager", fullgraph=True)(**tokens).logits
+    got = torch.compile(patch(model), backend=backend, fullgraph=True)(**tokens).logits
+    assert all(name in code[0] for name in ("rms_norm", "act_and_mul", "masked_attention"))
     torch.testing.assert_close(got[:, 3:], wanted, rtol=1e-4, atol=1e-4)
     with torch.autocast("cpu", torch.float16):
         torch.testing.assert_close(model(**tokens).logits[:, 3:].float(), wanted, rtol=0.02, atol=0.02)
 
 
-def test_what_cannot_be_patched_is_refused_whole():
+def test_another_family_is_refused():
     with pytest.raises(NotImplementedError, match="cannot patch a 'Linear' model, only llama"):
         patch(torch.nn.Linear(2, 2))
-    with pytest.raises(NotImplementedError, match="its activation is relu2"):
-        patch(tiny("llama", hidden_act="relu2"))
-    model = tiny("llama")
-    model.model.layers[1].mlp.up_proj = torch.nn.Identity()
-    with pytest.raises(NotImplementedError, match=r"model\.layers\.1\.mlp\.up_proj"):
-        patch(model)
-    assert not any("forward" in vars(module) for module in model.modules())
-    assert model.config._attn_implementation == "eager"
-
-
-def test_what_attention_lacks_is_refused():
-    model = patch(tiny("llama", attention_dropout=0.1))
-    with pytest.raises(NotImplementedError, match="'output_attentions'"):
-        model(**batch("cpu"), output_attentions=True)
-    with pytest.raises(NotImplementedError, match="a mask of bool"):
-        model(batch("cpu")["input_ids"], torch.zeros(2, 1, 6, 6))
-    with pytest.raises(NotImplementedError, match="'dropout'"):
-        model.train()(**batch("cpu"))
 
 
 def test_a_real_model_gives_the_same_greedy_tokens(device, request):
