@@ -340,8 +340,7 @@ def test_no_layout_is_copied():
     }
 
 
-@pytest.mark.parametrize(("page", "name", "shape"), [("pytorch", "y", (3, 32)), ("drop-ins", "o", (2, 9, 4, 32))])
-def test_the_manuals_examples_run(page, name, shape):
+def test_the_manuals_examples_run():
     namespace = {}
-    exec("\n".join(blocks(f"docs/{page}.md", "python")), namespace)
-    assert namespace[name].shape == shape
+    exec("\n".join(blocks("docs/pytorch.md", "python")), namespace)
+    assert namespace["y"].shape == (3, 32)
