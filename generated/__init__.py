@@ -12,6 +12,8 @@ from ._cross_entropy_backward import cross_entropy_backward
 from ._document_attention import document_attention
 from ._expert_linear import expert_linear
 from ._gated_linear import gated_linear
+from ._general_paged_attention import general_paged_attention
+from ._general_varlen_attention import general_varlen_attention
 from ._group_quant import group_quant
 from ._int4_linear import int4_linear
 from ._kv_write import kv_write
@@ -44,6 +46,8 @@ __all__ = [
     "document_attention",
     "expert_linear",
     "gated_linear",
+    "general_paged_attention",
+    "general_varlen_attention",
     "group_quant",
     "int4_linear",
     "kv_write",

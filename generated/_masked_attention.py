@@ -15,6 +15,7 @@ def masked_attention(
     mask: torch.Tensor,
     scale: float | None = None,
     cap: float | None = None,
+    bias: torch.Tensor | None = None,
     *,
     o: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -27,6 +28,7 @@ def masked_attention(
         mask: bool[B, I, J]
         scale: float, D ** -0.5 by default
         cap: float, optional
+        bias: T[B, G * R, I, J], optional
 
     Returns, or writes into the buffers passed as:
         o: T[B, G * R, I, E]
@@ -34,23 +36,24 @@ def masked_attention(
     Types:
         T: f32, f16, bf16
     """
-    return KERNEL((q, k, v, mask, o), (scale, cap), ())
+    return KERNEL((q, k, v, mask, bias, o), (scale, cap), ())
 
 
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I"])
 def masked_attention_stream(
-    q_ptr, k_ptr, v_ptr, mask_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
     cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_peak_stride_3,
-    partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_total_stride_3,
-    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
+    bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_peak_stride_0,
+    partial_peak_stride_1, partial_peak_stride_2, partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1,
+    partial_total_stride_2, partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+    partial_acc_stride_3, partial_acc_stride_4,
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr,
-    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
-    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
+    HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+    T: tl.constexpr, SPLIT: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
@@ -64,7 +67,7 @@ def masked_attention_stream(
     row_count = tl.cast(I * R, INT)
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
 
-    # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+    # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     h_member = row % R
     h = h_group * R + h_member
     i = row // R
@@ -87,7 +90,7 @@ def masked_attention_stream(
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    sign, rate = kl.sign_and_rate(cap if HAS_CAP else scale)
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
@@ -99,10 +102,15 @@ def masked_attention_stream(
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
             j_mask = j < end
 
-            # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+            # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
             mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
             mask = tl.load(mask_ptrs, row_mask & j_mask)
             seen = (j < tl.minimum(tl.maximum(J, 0), end)) & mask
+            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_mask_2 = j_2 < end
+
+            # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+            bias = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_2 * bias_stride_3), row_mask & j_mask_2).to(tl.float32) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             j_key_mask = j_key < end
             k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
@@ -118,7 +126,12 @@ def masked_attention_stream(
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
                 product = kl.dot(q_rest, k_rest.T, product, F32)
-            score = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+            z = scale * product
+
+            # let capped = cap * tanh(z / cap) ?? z
+            capped = cap * kl.fast_tanh(z / cap, HAS_TANH) if HAS_CAP else z
+            value = tl.where(bias <= -30000.0, -30000.0, capped + bias) if HAS_BIAS else kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+            score = value
             if True:
                 if sign != 1.0:
                     score *= sign
@@ -137,14 +150,16 @@ def masked_attention_stream(
         acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
         for step in tl.range(first_step, steps, num_stages=STAGES if SKIP_EMPTY else 1, disable_licm=not SKIP_EMPTY):
             start, end = j_lo + step * BLOCK_J, j_hi
-            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            j_mask_2 = j_2 < end
+            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_mask_3 = j_3 < end
 
-            # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
-            mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_2 * mask_stride_2)
-            mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_2)
-            seen_2 = row_mask & ((j_2 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
+            # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+            mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
+            mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
+            seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
             if not SKIP_EMPTY or kl.greatest(seen_2.to(tl.int32)):
+                # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+                bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
                 j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 j_key_mask_2 = j_key_2 < end
                 k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
@@ -160,8 +175,13 @@ def masked_attention_stream(
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                     k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
                     product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                value = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-                score = value
+                z_2 = scale * product_2
+
+                # let capped = cap * tanh(z / cap) ?? z
+                capped_2 = cap * kl.fast_tanh(z_2 / cap, HAS_TANH) if HAS_CAP else z_2
+                value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                value_3 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else value_2
+                score = value_3
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen_2, score, float("-inf"))
@@ -173,7 +193,7 @@ def masked_attention_stream(
                 acc = kl.weigh(score, v_2, acc * rescale[:, None], F32)
 
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(cap if HAS_CAP else scale)
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
@@ -184,7 +204,7 @@ def masked_attention_stream(
     else:
         row_total_2 = total[:, None]
 
-        # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+        # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
 
@@ -226,22 +246,23 @@ def masked_attention_stream_merge(
     total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
-    # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+    # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "I"])
 def masked_attention_looped(
-    q_ptr, k_ptr, v_ptr, mask_ptr, o_ptr,
+    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr,
     cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3,
+    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
+    bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     h_tiles, G, i_tiles, I, e_tiles, E, J, D,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, HAS_BIAS: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
@@ -262,6 +283,8 @@ def masked_attention_looped(
         j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_ahead_mask = (j_ahead < J) | EVEN_J
         kl.prefetch(mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j_ahead * mask_stride_2, i_mask & j_ahead_mask)
+        if HAS_BIAS:
+            kl.prefetch(bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_ahead * bias_stride_3, h_mask & i_mask & j_ahead_mask)
         kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3, h_mask & j_ahead_mask & e_mask)
     kl.follow_previous_launch(OVERLAP)
     peak = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
@@ -271,9 +294,14 @@ def masked_attention_looped(
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask = (j < J) | EVEN_J
 
-        # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+        # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         mask_ptrs = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2
         mask = tl.load(mask_ptrs, i_mask & j_mask)
+
+        # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+        bias = tl.load(bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3, h_mask & i_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+
+        # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
         v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
         total_3_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
@@ -292,16 +320,19 @@ def masked_attention_looped(
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         z = scale * total_3
 
-        # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
-        value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-        score = tl.where(j_mask & mask, value, float("-inf"))
+        # let capped = cap * tanh(z / cap) ?? z
+        capped = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+
+        # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+        s = tl.where(bias <= -30000.0, -30000.0, capped + bias) if HAS_BIAS else capped
+        score = tl.where(j_mask & mask, s, float("-inf"))
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 2), score)
         total_acc = total_acc * rescale + weight
         total_2_acc = total_2_acc * rescale + tl.where(j_mask & mask, weight * v, 0.0)
     total = kl.sum(total_acc, 2)
     total_2 = kl.sum(total_2_acc, 2)
 
-    # o[b, h, i, e] = attend(j if mask[b, i, j]: cap * tanh(z / cap) ?? z, v[b, h // R, j, e])
+    # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
@@ -309,7 +340,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="dfc7d1b238a5",
+    code="17ca34d9b332",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -324,6 +355,7 @@ KERNEL = runtime.Kernel(
             runtime.Tensor("k", "T", ("B", "G", "J", "D")),
             runtime.Tensor("v", "T", ("B", "G", "J", "E")),
             runtime.Tensor("mask", "bool", ("B", "I", "J")),
+            runtime.Tensor("bias", "T", ("B", "G * R", "I", "J"), optional=True),
             runtime.Tensor("o", "T", ("B", "G * R", "I", "E"), role="output"),
         ),
         scalars=(
@@ -343,7 +375,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("tile.i", (16, 32, 64, 128, 256), "fit(stream.rows, min(128 if stream.width == 256 else 64, 32768 // stream.width, gpu.shared_bytes // (3 * stream.query_bytes)))"),
                 runtime.Knob("tile.j", (16, 32, 64, 128, 256), "max(fit(stream.columns, min(64 if stream.width <= 256 else 32, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (2 * stream.key_bytes))), 16)"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * stream.width > 16384 else 4"),
-                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3 if 2 * (tile.i * stream.query_bytes + tile.j * (3 * stream.key_bytes + 2 * tile.i * (1)) + 1024) <= gpu.shared_bytes else 2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
+                runtime.Knob("stages", (1, 2, 3, 4, 5), "max(min(3 if 2 * (tile.i * stream.query_bytes + tile.j * (3 * stream.key_bytes + 2 * tile.i * (bytes_of(T) + 1)) + 1024) <= gpu.shared_bytes else 2, (gpu.shared_bytes * 7 // 8 - tile.i * stream.query_bytes) // (tile.j * stream.key_bytes)), 1)"),
                 runtime.Knob("registers", (128, 168, 255), "128 if gpu.capability and tile.i == 16 and stream.key_bytes <= 512 else 255"),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if stream.allows_tma else 'pointers'"),
@@ -395,7 +427,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "mask", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "k", "v", "mask", "bias", "o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=("cap", "scale"),
                     values=(
                         "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
@@ -403,10 +435,10 @@ KERNEL = runtime.Kernel(
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.cap", "config.loads == 'tma'",
-                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "split.j > 1",
-                        "config.empty == 'skip'", "config.stages",
+                        "max(next_power_of_2(E), 16)", "given.bias", "given.cap",
+                        "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
+                        "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
+                        "split.j > 1", "config.empty == 'skip'", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
@@ -476,14 +508,14 @@ KERNEL = runtime.Kernel(
                     programs="tiles(B, 1) * tiles(G * R, tile.h) * tiles(I, tile.i) * tiles(E, tile.e)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "mask", "o"),
+                    tensors=("q", "k", "v", "mask", "bias", "o"),
                     scalars=("cap", "scale"),
                     values=(
                         "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(E, tile.e)", "E",
                         "J", "D", "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e",
                         "divides(tile.e, E)", "config.overlap", "divides(tile.j, J)", "tile.j",
-                        "tile.d", "divides(tile.d, D)", "config.stages", "given.cap", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "given.bias", "tile.d", "divides(tile.d, D)", "config.stages", "given.cap",
+                        "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),
