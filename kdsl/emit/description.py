@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from kdsl.emit.bounds import checker_count
 from kdsl.emit.function import program_count
 from kdsl.emit.templates import python_literal
 from kdsl.emit.written import Written
@@ -17,7 +18,7 @@ _SCALAR_TYPES = {ValueType.F32: "f32", ValueType.BOOL: "bool", ValueType.INT: "i
 
 
 def describe_signature(plan: Plan) -> dict[str, list[str]]:
-    kernel = plan.kernel
+    kernel, requirements = plan.kernel, plan.kernel.requirements + plan.requirements
     return {
         "types": [python_literal((python_name(each.name), each.choices)) for each in kernel.type_variables],
         "sizes": [python_literal(python_name(size)) for size in kernel.sizes],
@@ -36,12 +37,12 @@ def describe_signature(plan: Plan) -> dict[str, list[str]]:
             _call("Option", python_name(each.name), each.default, choices=each.choices, is_type=each.is_type)
             for each in kernel.options
         ],
-        "requirements": [python_literal((formula(each.condition), each.message)) for each in kernel.requirements],
+        "requirements": [python_literal((formula(each.condition), each.message)) for each in requirements],
         "magnitudes": [python_literal(each) for each in plan.magnitudes],
     }
 
 
-def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[str, Any]:
+def describe_variant(variant: Variant, launches: list[dict[str, Any]], checks: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "name": variant.name,
         "applies": variant.applies,
@@ -57,6 +58,7 @@ def describe_variant(variant: Variant, launches: list[dict[str, Any]]) -> dict[s
             renamed(_tensor(each.tensor, "True" if each.zeroed else None), each.renames) for each in variant.scratch
         ],
         "launches": launches,
+        "checks": checks,
     }
 
 
@@ -71,6 +73,8 @@ def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...
     return {
         "function": replace(function, formulas=list(map(own, function.formulas))),
         "programs": own(program_count(launch, has_work)),
+        "checkers": own(checker_count(launch)),
+        "once": launch.once,
         "warps": own(launch.warps),
         "overlaps": launch.starts_early,
         "options": [own(python_literal(each)) for each in launch.options],

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 from kdsl.emit import latency, steps
 from kdsl.emit.accumulators import Accumulators
+from kdsl.emit.bounds import write_checkers
 from kdsl.emit.names import Namer
-from kdsl.emit.operators import both
+from kdsl.emit.operators import both, method
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.stores import Stores
@@ -47,6 +48,7 @@ class _FunctionWriter:
         namer = Namer(RESERVED + BINDER_NAMES)
         self.launch = launch
         self.parameters = Parameters(plan.kernel, launch.stage, namer)
+        self._checkers = write_checkers(plan, launch, self.parameters, namer)
         self.scopes = Scopes(namer)
         self.values = Values(plan, launch, self.parameters, self.scopes)
         self._stores = Stores(launch, self.parameters, self.values)
@@ -70,7 +72,9 @@ class _FunctionWriter:
             summary,
             parameters.groups(),
             parameters.unspecialized(),
+            self._checkers.steps,
             program,
+            method(self._checkers.program_id, "to", parameters.int_type).text,
             grid,
             reversed_if,
             parameters.int_type,

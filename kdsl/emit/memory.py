@@ -15,10 +15,11 @@ from kdsl.emit import operators, steps
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.tiles import Tiles
+from kdsl.schedules.bounds.checks import UnclampedLoad
 from kdsl.schedules.plan import Launch, is_part
-from kdsl.semantics import build, printing
-from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Tensor
+from kdsl.schedules.range_tests import range_tests
+from kdsl.semantics import printing
+from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Select, Tensor
 from kdsl.semantics.printing import Text, call
 from kdsl.semantics.prover import Prover
 
@@ -66,6 +67,8 @@ class Memory:
             policy = self._parameters.constant("EVICT", "'' if config.cache == 'default' else 'evict_first'")
             args.append(f"eviction_policy={policy}")
         value = operators.widened(call("tl.load", *args), node.tensor.element, self._parameters.int_type)
+        if node.tensor.splits is not None and not isinstance(node, UnclampedLoad):
+            value = call("kl.clamp_offset", value, self._values.text(node.tensor.splits))
         absent = {F32: "0.0", BOOL: "False"}.get(node.types, "0")
         return value if present is None else printing.conditional(Text(present), value, Text(absent))
 
@@ -78,7 +81,7 @@ class Memory:
         pointer = self._parameters.pointer(tensor)
         offsets, checks = list[Text](), [predicate]
         for position, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=False)):
-            unproved = _range_checks(subscript, size, prover)
+            unproved = range_tests(subscript, size, prover)
             checks += unproved
             is_repeated = any(subscript in check.children for check in unproved)
             at = self._values.variable(subscript, f"{tensor.name}_at") if is_repeated else self._values.text(subscript)
@@ -128,34 +131,3 @@ class Memory:
             else:
                 self._spans[node] = frozenset().union(*parts)
         return self._spans[node]
-
-
-def _range_checks(subscript: Expr, size: Expr, prover: Prover) -> list[Expr]:
-    """What is left to test for the subscript to be inside its dimension."""
-    if isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size):
-        return []
-    low, high = build.op(">=", subscript, ZERO), build.op("<", subscript, size)
-    proved = {low: prover.nonnegative(subscript), high: prover.less(subscript, size)}
-    # A proof takes it that no divisor is 0, but one may be where a condition would have skipped the division.
-    divisors = _doubtful_divisors(subscript, prover) if any(proved.values()) else {}
-    if not all(divisors.values()):
-        return [low, high]
-    return [check for check in proved if not proved[check]] + [build.op("!=", each, ZERO) for each in divisors]
-
-
-def _doubtful_divisors(subscript: Expr, prover: Prover) -> dict[Expr, bool]:
-    """The divisors that may be 0, each with whether the subscript always divides by it."""
-    found: dict[Expr, bool] = {}
-    pending, seen = [(subscript, True)], set[tuple[Expr, bool]]()
-    while pending:
-        node, always = each = pending.pop()
-        if each in seen or isinstance(node, Load):
-            continue
-        seen.add(each)
-        if isinstance(node, Op) and node.op in ("//", "%", "cdiv") and node.is_integer:
-            divisor = node.args[1]
-            if not isinstance(divisor, Const) and not prover.less(ZERO, divisor):
-                found[divisor] = always or found.get(divisor, False)
-        always = always and not isinstance(node, Reduce)
-        pending += [(child, always and not guards) for child, guards in guarded_children(node)]
-    return found

@@ -13,7 +13,7 @@ from kdsl.emit.templates import template
 from kdsl.emit.written import Writer, Written
 from kdsl.schedules.contract.tails import Again
 from kdsl.schedules.loaded_bounds import launch_conditions
-from kdsl.schedules.plan import Launch, Plan, Variant
+from kdsl.schedules.plan import Launch, Plan, Stage, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
 
@@ -24,6 +24,7 @@ _PURPOSES = {
     "copy": "Copies what will be overwritten",
     "early": "Works out what a later launch needs whole",
 }
+_CHECK_SUMMARY = "Asserts that the subscripts are in range."
 # By the type of a launch's body.
 _WRITERS: dict[type, Writer] = {type(None): write_function, **stream.WRITERS, **contract.WRITERS}
 
@@ -43,6 +44,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         namer.claim(python_name(each.name))
     entry = make_entry(kernel, function_name, namer.claim("KERNEL"))
     sources, variants = [], []
+    checks: dict[Stage, Written] = {}  # the variants share them
     has_work = launch_conditions(kernel.equations)
     for variant in plan.variants:
         functions: list[Written] = []
@@ -54,12 +56,16 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
                 functions.append(_WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch)))
                 sources.append(functions[-1].source)
         launches = [describe_launch(*each, has_work) for each in zip(variant.launches, functions, strict=True)]
-        variants.append(describe_variant(variant, launches))
+        for launch in (launch for launch in variant.checks if launch.stage not in checks):
+            checks[launch.stage] = write_function(plan, launch, namer.claim(f"{kernel.name}_check"), _CHECK_SUMMARY)
+        ahead = [describe_launch(launch, checks[launch.stage], ()) for launch in variant.checks]
+        variants.append(describe_variant(variant, launches, ahead))
     description = template("description.jinja").render(
         signature=describe_signature(plan),
         gradients=[describe_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],
         variants=variants,
     )
+    sources += [each.source for each in checks.values()]
     triton_code = "".join(re.sub(r"\n\s*#.*", "", source) for source in sources)
     code = hashlib.sha256(triton_code.encode()).hexdigest()[:12]
     text = template("module.py.jinja").render(
@@ -84,7 +90,9 @@ def _as_first_comment(path: str) -> str:
 
 
 def _summary(variant: Variant, launch: Launch) -> str:
-    written = ", ".join(dict.fromkeys(equation.target.name for equation in launch.stage.equations))
+    written = ", ".join(
+        dict.fromkeys(equation.target.name for equation in launch.stage.equations if equation.target.role != "check")
+    )
     if launch.stage.purpose in _PURPOSES:
         return f"{_PURPOSES[launch.stage.purpose]}. Writes {written}."
     if launch.body is None and any(each.body is not None for each in variant.launches):

@@ -28,7 +28,6 @@ TRITON_TYPES = {
     "i64": "tl.int64",
     "bool": "tl.int1",
 }
-_COUNTS = ("row_tiles", "batch_count", "group")
 _SCALAR_TYPES = {ValueType.F32: "tl.float32", ValueType.I64: "tl.int64"}
 
 
@@ -53,6 +52,7 @@ class Parameters:
         self.constants: dict[str, Formula] = {}
         self.descriptors: dict[tuple[View, Formula], str] = {}
         self._named: dict[tuple[str, Formula], str] = {}
+        self._counts: list[str] = []
         self.int_type = self.constant("INT", "dtype(call.int)")
 
     def pointer(self, tensor: Tensor) -> Pointer:
@@ -104,6 +104,11 @@ class Parameters:
     def value(self, wanted: str, value: Formula) -> str:
         return self._declare(wanted, value, self.runtime)
 
+    def count(self, wanted: str, value: Formula) -> str:
+        """A value that is not worth a compile of its own when it is 1 or a multiple of 16."""
+        self._counts.append(name := self.value(wanted, value))
+        return name
+
     def _declare(self, wanted: str, value: Formula, group: dict[str, Formula]) -> str:
         if (wanted, value) not in self._named:
             name = self._named[wanted, value] = self._namer.claim(wanted)
@@ -138,7 +143,7 @@ class Parameters:
         counts += [
             name for name, value in self.runtime.items() if value.startswith("split.") and name.startswith("split_")
         ]
-        counts += [name for (wanted, _), name in self._named.items() if wanted in _COUNTS]
+        counts += self._counts
         integers = [name for scalar, name in self.scalars.items() if scalar.type != ValueType.F32]
         return integers + [name for name in self.runtime if name in counts]
 

@@ -166,6 +166,23 @@ class When(Step):
 
 
 @dataclass(frozen=True)
+class While(Step):
+    condition: str
+    body: list[Step]
+
+
+@dataclass(frozen=True)
+class Assert(Step):
+    condition: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Return(Step):
+    pass
+
+
+@dataclass(frozen=True)
 class GridAxis:
     position: str
     count: str
@@ -177,7 +194,9 @@ class Function:
     summary: str
     parameter_groups: list[list[str]]
     unspecialized: list[str]
+    checks: list[Step]
     program: str
+    program_id: str
     grid: list[GridAxis]
     reversed_if: str | None
     int_type: str

@@ -4,8 +4,8 @@ from kdsl.diagnostics import Span
 from kdsl.emit import operators, steps
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.values import Values
-from kdsl.schedules.plan import Launch
-from kdsl.semantics import build
+from kdsl.schedules.plan import BoundsCheck, Launch
+from kdsl.semantics import build, printing
 from kdsl.semantics.expr import FALSE, TRUE, Expr, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
@@ -52,6 +52,9 @@ class Stores:
 
     def _store(self, equation: Equation) -> steps.Step:
         target, values = equation.target, self._values
+        if isinstance(equation, BoundsCheck):
+            step, is_needed = assertion(equation, values), self._parameters.presence_of(target)
+            return step if is_needed is None else steps.When(is_needed, [step])
         value = self._rounded(equation)
         present = self._parameters.presence_of(target)
         address, mask = values.memory.access(target, equation.subscripts, equation.indices, equation.predicate)
@@ -64,5 +67,11 @@ class Stores:
         return store if present is None else steps.When(present, [store])
 
 
+def assertion(check: BoundsCheck, values: Values) -> steps.Step:
+    fails = values.mask(check.indices, [check.value]) if values.mask(check.indices) else values.tensor(check.value)
+    assert fails is not None
+    return steps.Assert(printing.apply("~", fails).text, check.message)
+
+
 def _span_of(equation: Equation) -> Span | None:
-    return None if equation.target.role == "scratch" else equation.span
+    return None if equation.target.role in ("scratch", "check") else equation.span

@@ -42,7 +42,11 @@ class Call:
         self._known_apart: set[tuple[int, int, int]] = set()
         slots = position | {scalar.name: len(tensors) + at for at, scalar in enumerate(signature.scalars)}
         self._launches = [_prepare(step, slots, binding.device) for step in program.steps]
+        self._repeated = [
+            each for each, step in zip(self._launches, program.steps, strict=True) if not step.launch.once
+        ]
         results = [position[t.name] for t in signature.tensors if t.role == "output" and t.name in layouts]
+        self._has_first_checks = len(self._repeated) < len(self._launches)
         self._result: Callable[[list[Any]], Any] = operator.itemgetter(*results) if results else lambda _: None
 
     def __call__(self, passed: Sequence[Any], scalars: Sequence[Any]) -> Any:
@@ -65,12 +69,30 @@ class Call:
                 if before < args[b] - args[a] < after:
                     self._check_apart(a, b, args[b] - args[a])
             torch.autograd.graph.increment_version([tensors[at] for at in self._written])
+        if index is None:
+            self._interpret(tensors, args)
+            return self._result(tensors)
         for at in self._cleared:
             tensors[at].detach().zero_()
-        stream = 0 if index is None else gpu.current_stream(index)
+        stream = gpu.current_stream(index)
         for (launch, head), pick, fixed in self._launches:
             launch(stream, *head, *pick(args), *fixed)
+        if self._has_first_checks and not torch.cuda.is_current_stream_capturing():
+            self._launches, self._has_first_checks = self._repeated, False
         return self._result(tensors)
+
+    def _interpret(self, tensors: list[Any], args: list[Any]) -> None:
+        """A bounds check may fail after some programs have run, and the caller's tensors are then put back."""
+        before = [(tensors[at].detach(), tensors[at].detach().clone()) for at in self._written]
+        try:
+            for at in self._cleared:
+                tensors[at].detach().zero_()
+            for (launch, head), pick, fixed in self._launches:
+                launch(0, *head, *pick(args), *fixed)
+        except ValueError:
+            for tensor, contents in before:
+                tensor.copy_(contents)
+            raise
 
     def _pairs_to_keep_apart(self, binding: Binding) -> list[tuple[int, int, int, int]]:
         """Each written tensor and another, with the distances between their addresses at which their spans meet."""

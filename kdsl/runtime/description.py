@@ -96,6 +96,8 @@ class Launch:
     values: tuple[Formula, ...]
     descriptors: tuple[Descriptor, ...] = ()
     options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
+    checkers: Formula = "0"  # programs that make bounds checks, at the front of the grid and on top of `programs`
+    once: bool = False  # a check that depends on sizes alone
 
 
 @dataclass(frozen=True)
@@ -110,3 +112,4 @@ class Variant:
     terms: tuple[tuple[str, Formula], ...] = ()  # names for formulas that the others use
     applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
     needs_table: bool = False  # it runs only if pinned, or from an entry measured on this code with this Triton
+    checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches

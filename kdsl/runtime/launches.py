@@ -50,8 +50,10 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
     tensors = {tensor.name: tensor for tensor in signature.tensors + variant.scratch}
     scalar_types = {scalar.name: scalar.type for scalar in signature.scalars}
     steps = []
-    for launch in variant.launches:
-        programs = evaluate(launch.programs, values)
+    launches = (*variant.checks, *variant.launches)
+    counts = [evaluate(launch.programs, values) for launch in launches]
+    for launch, programs in zip(launches, counts, strict=True):
+        programs += evaluate(launch.checkers, values) if any(counts) else 0
         if programs > _MOST_PROGRAMS:
             raise ValueError(f"{config} needs {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
         if programs:

@@ -125,11 +125,12 @@ def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
         varying = tuple(each for each in conditions if index in each.reach)
         if index in indices and varying:
             rest = tuple(each for each in conditions if each not in varying)
-            conditions = (*rest, _search(index, build.all_of(conditions if may_be_junk(index) else varying)))
+            conditions = (*rest, search(index, build.all_of(conditions if may_be_junk(index) else varying)))
     return tuple(dict.fromkeys(conditions))
 
 
-def _search(index: Index, condition: Expr) -> Expr:
+def search(index: Index, condition: Expr) -> Expr:
+    """Whether the condition holds for some value of the index."""
     return build.op(">", Reduce("max", (index,), condition, ONE), ZERO)
 
 
@@ -143,9 +144,9 @@ def _without(reducers: set[Reduce], condition: Expr) -> Expr:
                 return part
             case Op("and" | "or" as op, args):
                 return (build.all_of if op == "and" else build.any_of)(map(weakened, args))
-            case Op(">", (Reduce(_, (index,), predicate) as search, _)) if part is _search(index, predicate):
-                if reducers.isdisjoint((search, *walk(index))):
-                    return _search(index, weakened(predicate))
+            case Op(">", (Reduce(_, (index,), predicate) as found, _)) if part is search(index, predicate):
+                if reducers.isdisjoint((found, *walk(index))):
+                    return search(index, weakened(predicate))
         return TRUE
 
     return weakened(condition)

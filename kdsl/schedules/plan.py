@@ -10,7 +10,7 @@ from typing import Protocol
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Load, Reduce, Tensor, loads_in, reducers_in, walk
-from kdsl.semantics.kernel import Equation, Kernel, Origin, Value, expressions_of
+from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
 Formula = str  # evaluated on the host for each new call; see kdsl.runtime.formula
@@ -29,6 +29,13 @@ class Strided(Index):
 def is_part(index: Index) -> bool:
     """Whether it counts the programs that share a loop, or their results."""
     return isinstance(index.hi, Knob)
+
+
+@dataclass(frozen=True)
+class BoundsCheck(Equation):
+    """Asserts that `value` is false at each point. It stores nothing, and its target's condition says when it runs."""
+
+    message: str
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,8 @@ class Launch:
     when: Formula | None = None  # if it runs only under some settings of the knobs
     options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
     renames: Mapping[str, str] = field(default_factory=dict)  # of the variables in all its formulas
+    checks: tuple[BoundsCheck, ...] = ()  # for extra programs at the front of its grid
+    once: bool = False  # a check that depends on sizes alone, so that only the first call with them needs it
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,7 @@ class Variant:
     preferred: Formula  # when an untuned call should take this variant
     applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
     needs_table: bool = False  # it runs only where a table has verified it
+    checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
 
 
 @dataclass(frozen=True)
@@ -153,3 +163,4 @@ class Plan:
     origins: Mapping[Expr, Origin]
     prover: Prover
     warnings: tuple[Diagnostic, ...]
+    requirements: tuple[Requirement, ...]  # the bounds checks that the host can make

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
+from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.loaded_bounds import guard_loaded_bounds
@@ -12,7 +13,7 @@ from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Missed, Plan, Variant
 from kdsl.schedules.rereading import with_rows_in_l2
-from kdsl.schedules.rewriter import Rewriter
+from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
 from kdsl.schedules.unrolling import unrolled
@@ -24,12 +25,7 @@ from kdsl.semantics.kernel import Kernel
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
     equations, totals = writes.lower_accumulation(kernel.equations, rewriter)
-    equations = simplify.guard_zero_divisors(equations, rewriter)
-    equations = guard_loaded_bounds(equations, rewriter)
-    equations = writes.store_zeros_inline(equations, rewriter)
-    equations = rewriter.apply(equations, simplify.skip_neutral_operand)
-    equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
-    equations = simplify.divide_exactly_before_rounding(equations, rewriter)
+    equations = _lower(equations, rewriter)
     equations, whole = cover_tails(equations, rewriter)
     fast, missed = fast_variants(equations, rewriter)
     equations = without_fast_sums(equations, rewriter)
@@ -46,16 +42,28 @@ def plan_kernel(kernel: Kernel) -> Plan:
     schedule = next((name for name, variant in fast if variant.name == variants[0].name), general)
     partial = [output for output in kernel.outputs if output.name not in whole]
     cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in partial}
+    variants = [with_invariance(variant, kernel) for variant in variants]
+    checks = BoundsChecks(kernel, rewriter, lambda each: without_fast_sums(_lower(each, rewriter), rewriter))
     return Plan(
         kernel,
         schedule,
-        tuple(with_invariance(variant, kernel) for variant in variants),
+        tuple(map(checks.placed_in, variants)),
         {name: condition for name, condition in cleared.items() if condition is not None},
         magnitudes(equations),
         rewriter.origins,
         rewriter.prover,
         (*warnings, *ignored),
+        checks.requirements,
     )
+
+
+def _lower(equations: Equations, rewriter: Rewriter) -> Equations:
+    equations = simplify.guard_zero_divisors(equations, rewriter)
+    equations = guard_loaded_bounds(equations, rewriter)
+    equations = writes.store_zeros_inline(equations, rewriter)
+    equations = rewriter.apply(equations, simplify.skip_neutral_operand)
+    equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
+    return simplify.divide_exactly_before_rounding(equations, rewriter)
 
 
 def _to_primitives(node: Expr, rewriter: Rewriter) -> Expr:

@@ -99,6 +99,7 @@ def render(file: str, macro: str, context: Context, name: str, summary: str, **f
         "summary": summary,
         "parameter_groups": parameters.groups(),
         "unspecialized": list(dict.fromkeys(parameters.unspecialized() + context.counts)),
+        "checkers": context.checkers,
         "int_type": parameters.int_type,
         "setup": context.scopes.current.body,
     }

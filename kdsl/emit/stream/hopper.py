@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kdsl.emit import operators, steps
+from kdsl.emit.bounds import write_checkers
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
@@ -80,8 +81,10 @@ class _HopperWriter:
         assert query is not None and self._product.feature is not None
         tile = self._tile()
         tiles = tile.values.tiles
+        checkers = write_checkers(self._plan, self._launch, parameters, self._namer, "gl.arange(0, {}, hopper.FLAT)")
         load = self._load()
         text = {
+            "checkers": checkers,
             "load": load,
             "task": load["task"],
             "compute": self._compute(load["task"]),

@@ -6,6 +6,7 @@ import copy
 from dataclasses import dataclass, replace
 
 from kdsl.emit import steps
+from kdsl.emit.bounds import write_checkers
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import method
@@ -55,6 +56,7 @@ class _PortableWriter:
         self._launch, self._body, self._stream = launch, launch.body, launch.body.stream
         self._is_deep = launch.body.is_deep
         self._parameters = Parameters(plan.kernel, launch.stage, namer)
+        self._checkers = write_checkers(plan, launch, self._parameters, namer)
         self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
         self._values, self._scopes = self._tile.values, self._tile.scopes
         self._shared = shared_keys(self._stream, dict(launch.tiles))
@@ -67,9 +69,8 @@ class _PortableWriter:
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
         parts = stream.parts
-        row_start, row_count = tile.locate(
-            f"tl.program_id(0).to({parameters.int_type})", parts.index if parts else None
-        )
+        work = method(self._checkers.program_id, "to", parameters.int_type)
+        row_start, row_count = tile.locate(work.text, parts.index if parts else None)
         locating = values.take()
         tile.bind(stream.row, row_start, row_count)
         tile.bind_features()
@@ -77,6 +78,7 @@ class _PortableWriter:
             self._load_queries(dot)
         spans = replace(tile.with_unmasked(tile.spans()), blocks=tile.blocks(row_start, row_count))
         text = {
+            "checks": self._checkers.steps,
             "locating": locating,
             "spans": spans,
             "passes": list(map(self._pass, stream.passes)),

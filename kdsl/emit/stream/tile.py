@@ -133,7 +133,7 @@ class TileWriter:
     def counts(self) -> tuple[str, str]:
         """The tiles of rows in each batch element, and the elements."""
         tiles = tile_count(self.stream, self._launch.tiles[self.stream.rows.each])
-        return self.parameters.value("row_tiles", tiles), self.parameters.value("batch_count", batch_count(self.stream))
+        return self.parameters.count("row_tiles", tiles), self.parameters.count("batch_count", batch_count(self.stream))
 
     def locate(self, work: str, parts: Index | None) -> tuple[str, str]:
         """Binds the batch indices for a piece of work. Returns its first row, and how many its batch element has."""
@@ -146,7 +146,7 @@ class TileWriter:
             work,
             f"{tiles} * {split}" if split else tiles,
             batches,
-            self.parameters.value("group", "config.group"),
+            self.parameters.count("group", "config.group"),
         )
         self.scopes.current.add(steps.Assign(f"{tile}, {element}", deal.text))
         if parts:
@@ -164,7 +164,8 @@ class TileWriter:
         if (segments := stream.segments) is not None:
             offsets, segment = self.parameters.pointer(segments.offsets), self.scopes.name(segments.batch.name)
             segment_count = values.text(segments.batch.hi)
-            found = call("kl.find_segment", offsets.name, offsets.strides[0], segment_count, tile, per_step, block)
+            search = (offsets.name, offsets.strides[0], segment_count, tile, per_step, block)
+            found = call("kl.find_segment", *search, values.text(segments.total))
             self.scopes.current.add(steps.Assign(f"{segment}, {tile}", found.text))
             values.bind_scalar(segments.batch, segment)
         start = values.assign("row_start", f"{tile} * {block}")

@@ -21,6 +21,7 @@ from kdsl.runtime.internals.gluon_names import barrier, copy_in, copy_lanes, rei
 
 # Eight threads move a line of 128 bytes.
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+FLAT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 SCAN = gl.constexpr(gl.BlockedLayout([1, 4], [1, 32], [1, 4], [1, 0]))
 
 
@@ -36,9 +37,9 @@ def registers(is_light: bool) -> list[int]:
 
 
 @gluon.jit
-def next_work(turn: gl.tensor, claimed: gl.tensor, IS_DYNAMIC: gl.constexpr) -> gl.tensor:
+def next_work(turn: gl.tensor, claimed: gl.tensor, IS_DYNAMIC: gl.constexpr, checkers: gl.tensor = 0) -> gl.tensor:
     """Claimed, or else dealt back and forth, which evens out pieces that come longest first."""
-    programs, program = gl.num_programs(0), gl.program_id(0)
+    programs, program = gl.num_programs(0) - checkers, gl.program_id(0) - checkers
     if IS_DYNAMIC:
         return programs + gl.atomic_add(claimed, 1, sem="relaxed")
     else:

@@ -38,3 +38,14 @@ def unfold(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
         return offset + index * stride[0]
     else:
         return index * stride
+
+
+@triton.jit
+def clamp_offset(offset: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Broken offsets fail a bounds check. Until they do, this keeps every access inside its tensor."""
+    return tl.minimum(tl.maximum(offset, 0), total)
+
+
+@triton.jit
+def any_lane(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) != 0

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from kdsl.runtime.language.arithmetic import LOG2_E, maximum
+from kdsl.runtime.language.memory import clamp_offset
 from kdsl.runtime.language.reducers import finite_or_zero
 
 
@@ -35,7 +36,13 @@ def softmax_tile(peak: tl.tensor, score: tl.tensor, rate: tl.tensor) -> tuple[tl
 
 @triton.jit
 def find_segment(
-    offsets: tl.tensor, stride: tl.tensor, count: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    offsets: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    tile: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    total: tl.tensor = 2**31 - 1,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Which of `count` segments owns a tile, and the tile's number in it. Each step of the offsets is `ROWS` rows.
 
@@ -45,7 +52,7 @@ def find_segment(
     high = low + count
     while high - low > 1:
         middle = (low + high) // 2
-        start = tl.load(offsets + middle * stride).to(tile.dtype) * ROWS // BLOCK + middle
+        start = clamp_offset(tl.load(offsets + middle * stride), total).to(tile.dtype) * ROWS // BLOCK + middle
         high = tl.where(start <= tile, high, middle)
         low, first = tl.where(start <= tile, middle, low), tl.where(start <= tile, start, first)
     return low, tile - first

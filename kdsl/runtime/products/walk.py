@@ -5,9 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def turns(tiles: tl.tensor) -> tl.tensor:
-    """How many tiles this program takes, when they are dealt out in turn."""
-    return tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0))
+def turns(tiles: tl.tensor, checkers: tl.tensor = 0) -> tl.tensor:
+    """How many tiles this program takes, when they are dealt out in turn among all but the first `checkers`."""
+    return tl.cdiv(tiles - (tl.program_id(0) - checkers), tl.num_programs(0) - checkers)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover, facts_of
 
 _MOST_INTERVALS = 3
-_NEVER = Const(1 - 2**31)
+NEVER = Const(1 - 2**31)
 _WIDE = Element.fixed("i64")
 
 
@@ -176,9 +176,9 @@ class _Solver:
             case _ if condition is TRUE:
                 return [Interval()]
             case _ if self._is_uniform(condition):
-                return [Interval(highs=(Bound(_NEVER, build.negate(condition)),))]
+                return [Interval(highs=(Bound(NEVER, build.negate(condition)),))]
             case _ if self._column not in condition.axes:
-                return [Interval(highs=(Bound(build.select(condition, self._column.hi, _NEVER)),))]
+                return [Interval(highs=(Bound(build.select(condition, self._column.hi, NEVER)),))]
             case Op("or", (a, b)) if self._is_uniform(a) or self._is_uniform(b):
                 return self._pick(a, TRUE, b) if self._is_uniform(a) else self._pick(b, TRUE, a)
             case Select(choice, then, otherwise) if self._is_uniform(choice):
@@ -229,21 +229,21 @@ class _Solver:
         rises = self._prover.nonnegative(slope - 1)
         if not all(each.is_static for each in slope.atoms) or not (rises or self._prover.nonnegative(-slope - 1)):
             return None
-        step = _expression(slope if rises else -slope, widens=False)
+        step = expression_from(slope if rises else -slope, widens=False)
         # The claim is that the atom is at least this if it rises, and otherwise that it is below this.
         if step is ONE:
             limit = -rest if rises else rest + 1
         elif rises:
-            limit = polynomial(build.op("cdiv", _expression(-rest), step))
+            limit = polynomial(build.op("cdiv", expression_from(-rest), step))
         else:
-            limit = polynomial(build.op("//", _expression(rest), step)) + 1
+            limit = polynomial(build.op("//", expression_from(rest), step)) + 1
 
         def compared(value: Polynomial, to: Polynomial) -> Union | None:
             return self._at_least_zero(value - to if rises else to - value - 1)
 
         match atom:
             case Index():
-                bounds = (Bound(_expression(limit)),)
+                bounds = (Bound(expression_from(limit)),)
                 return [Interval(lows=bounds) if rises else Interval(highs=bounds)]
             case Op("//", (value, divisor)) if divisor.is_static and self._prover.nonnegative(divisor):
                 return compared(polynomial(value), limit * polynomial(divisor))
@@ -271,8 +271,8 @@ class _Solver:
                 if polynomial(following) != polynomial(low.value) + 1 or not all(map(self._is_uniform, width.atoms)):
                     return None
                 # A window that slides by one leaves no gap, unless it is empty for every row.
-                is_empty = build.op("<=", _expression(width), ZERO)
-                interval &= Interval(highs=(Bound(_NEVER, build.all_of((low.when, high.when, is_empty))),))
+                is_empty = build.op("<=", expression_from(width), ZERO)
+                interval &= Interval(highs=(Bound(NEVER, build.all_of((low.when, high.when, is_empty))),))
         return interval
 
     def _in_next_row(self, node: Expr) -> Expr:
@@ -316,7 +316,7 @@ def _may_be_huge(atom: Expr) -> bool:
     )
 
 
-def _expression(terms: Polynomial, widens: bool = True) -> Expr:
+def expression_from(terms: Polynomial, widens: bool = True) -> Expr:
     multiplied = {atom for monomial in terms.terms if len(monomial) > 1 for atom, _ in monomial}
     alone = terms.atoms - multiplied if widens else set()
     added: list[Expr] = []

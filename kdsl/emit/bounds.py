@@ -1,0 +1,135 @@
+"""The bounds checks that extra programs make at the front of a launch's grid, one flat tile of points each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from kdsl.emit import steps
+from kdsl.emit.names import Namer
+from kdsl.emit.operators import both
+from kdsl.emit.parameters import Parameters
+from kdsl.emit.scopes import Scopes
+from kdsl.emit.stores import assertion
+from kdsl.emit.values import Values
+from kdsl.schedules.contract.model import points
+from kdsl.schedules.formulas import formula, operand, times
+from kdsl.schedules.plan import BoundsCheck, Formula, Launch, Plan, Stage, Tiling
+from kdsl.semantics import printing
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, conjuncts
+from kdsl.semantics.printing import Text, call
+
+_POINTS_A_THREAD = 2  # more would raise the whole kernel's count of registers
+_ARANGE = "tl.arange(0, {})"
+
+
+@dataclass(frozen=True)
+class Checkers:
+    """The steps that open a function, and how the programs that do its work are then numbered."""
+
+    steps: list[steps.Step]
+    count: str | None = None
+
+    @property
+    def program_id(self) -> Text:
+        return self._less_checkers("tl.program_id(0)")
+
+    @property
+    def num_programs(self) -> Text:
+        return self._less_checkers("tl.num_programs(0)")
+
+    def _less_checkers(self, value: str) -> Text:
+        return Text(value) if self.count is None else printing.apply("-", Text(value), Text(self.count))
+
+
+def checker_count(launch: Launch, checks: tuple[BoundsCheck, ...] | None = None) -> Formula:
+    def tiles(check: BoundsCheck) -> Formula:
+        count, when = f"tiles({_points(check)}, {_block(launch)})", check.target.condition
+        return count if when is TRUE else f"({count} if {operand(when)} else 0)"
+
+    return " + ".join(map(tiles, launch.checks if checks is None else checks)) or "0"
+
+
+def write_checkers(plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, arange: str = _ARANGE) -> Checkers:
+    """`arange` is for Gluon, where a range needs a layout."""
+    if not launch.checks:
+        return Checkers([])
+    program, block = namer.claim("checker"), parameters.constant("BLOCK_CHECK", _block(launch))
+    body: list[steps.Step] = [steps.Follow(parameters.constant("OVERLAP", launch.overlap))]
+    first, end = None, ""
+    for number, check in enumerate(launch.checks, 1):
+        end = parameters.count(
+            "checkers" if check is launch.checks[-1] else "checks_end", checker_count(launch, launch.checks[:number])
+        )
+        start = f"{program} * {block}" if first is None else f"({program} - {first}) * {block}"
+        is_own = f"{program} < {end}" if first is None else f"({program} >= {first}) & ({program} < {end})"
+        lanes = f"{start} + {arange.format(block)}.to({parameters.int_type})"
+        body.append(steps.When(is_own, _write_check(plan, launch, check, parameters, namer, lanes)))
+        first = end
+    opening = steps.Assign(program, f"tl.program_id(0).to({parameters.int_type})")
+    return Checkers([opening, steps.When(f"{program} < {end}", [*body, steps.Return()])], end)
+
+
+def _block(launch: Launch) -> Formula:
+    return times((str(_POINTS_A_THREAD), f"({launch.warps})", "gpu.warp_size"))
+
+
+def _points(check: BoundsCheck) -> Formula:
+    return times(operand(points(index)) for index in check.indices)
+
+
+def _write_check(
+    plan: Plan, host: Launch, check: BoundsCheck, parameters: Parameters, namer: Namer, lanes: str
+) -> list[steps.Step]:
+    stage, scopes = Stage("check", (check,), ()), Scopes(namer)
+    tiling = Tiling(dict.fromkeys(stage.indices, 0), (), frozenset())
+    launch = replace(
+        host, stage=stage, tiling=tiling, tiles=dict.fromkeys(stage.indices, _block(host)), knobs=frozenset()
+    )
+    values = _FlatValues(plan, launch, parameters, scopes)
+    values.tiles.resized |= dict.fromkeys(stage.indices, parameters.constant("BLOCK_CHECK", _block(host)))
+    position = values.point = values.assign("point", Text(lanes))
+    mask = values.assign("point_mask", printing.apply("<", position, Text(parameters.count("points", _points(check)))))
+    for index in reversed(check.indices):
+        digit = position
+        if index is not check.indices[0]:
+            count = Text(parameters.count(f"{index.name}_count", formula(points(index))))
+            digit, position = printing.apply("%", position, count), printing.apply("//", position, count)
+        values.bind(index, digit if index.lo is ZERO else printing.apply("+", values.text(index.lo), digit), mask)
+    scopes.current.add(assertion(check, values))
+    return scopes.current.body
+
+
+class _FlatValues(Values):
+    """Every index lies along one dimension. The only reducers are searches, in which each lane steps by itself."""
+
+    point: Text
+
+    def assign(self, wanted: str, value: Text) -> Text:
+        name = self._scopes.name(wanted)
+        self._scopes.current.add(steps.Assign(name, value.text))
+        return Text(name)
+
+    def bind(self, index: Index, value: Text, mask: Text) -> None:
+        self._scopes.current.masks[index] = mask.text
+        self.define(index, (value if value.text.isidentifier() else self.assign(index.name, value)).text)
+
+    def _render(self, node: Expr) -> Text:
+        if not isinstance(node, Reduce):
+            return super()._render(node)
+        (index,), home = node.indices, self._scopes.home(node.reach)
+        lo, hi = self.text(index.lo), self.variable(index.hi, f"{index.name}_hi")
+        at, found, live = (Text(self._scopes.name(each)) for each in (index.name, "found", "searching"))
+        ahead = [each for each in conjuncts(node.predicate) if index not in each.reach]
+        has_more = printing.apply("<", at, hi)
+        start = [
+            steps.Assign(at.text, printing.apply("+", call("tl.zeros_like", self.point), lo).text),
+            steps.Assign(found.text, printing.apply("<", at, at).text),
+            steps.Assign(live.text, str(both([*filter(None, [self.mask(node.reach, ahead)]), has_more]))),
+        ]
+        with self._scopes.branch() as scope:
+            self.bind(index, at, live)
+            scope.add(steps.Assign(found.text, f"{found} | ({self.reducer_mask(node)})"))
+            scope.add(steps.Assign(at.text, f"{at} + 1"))
+            scope.add(steps.Assign(live.text, f"{live} & ~{found} & ({has_more})"))
+        home.body += [*start, steps.While(call("kl.any_lane", live).text, scope.body)]
+        return call(f"{found}.to", self._parameters.int_type)

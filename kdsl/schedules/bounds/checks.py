@@ -1,0 +1,165 @@
+"""What a kernel has to assert, and at which points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from kdsl.diagnostics import Span
+from kdsl.schedules.bounds.projection import projected
+from kdsl.schedules.loaded_bounds import Conditions
+from kdsl.schedules.range_tests import range_tests
+from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.contradiction import is_contradictory
+from kdsl.semantics.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Given,
+    Index,
+    Load,
+    Reduce,
+    Scalar,
+    Select,
+    Tensor,
+    conjuncts,
+    rewrite,
+    walk,
+)
+from kdsl.semantics.kernel import Equation, Kernel, expressions_of
+from kdsl.semantics.polynomial import polynomial, sort_key
+from kdsl.semantics.printing import show
+from kdsl.semantics.prover import Prover
+
+
+class UnclampedLoad(Load):
+    """Any other load of a `splits` tensor is clamped to its dimension, as the prover assumes."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """There is one at any point where `happens` and all of `evaluated` hold."""
+
+    happens: Expr
+    evaluated: Conditions
+    subscripts: tuple[Expr, ...]  # those that `happens` tests
+    message: str
+    span: Span
+
+
+def find_faults(kernel: Kernel, prover: Prover) -> list[Fault]:
+    """A cause comes before what follows from it: offsets first, and a subscript after the loads in it."""
+    faults: dict[Expr, list[Fault]] = {}
+    for access, evaluated, span in _accesses(kernel, prover):
+        for fault in _subscript_faults(access, evaluated, span, kernel.name, prover):
+            faults.setdefault(fault.happens, []).append(fault)
+    merged = [
+        Fault(a.happens, _either(each.evaluated for each in (a, *others)), a.subscripts, a.message, a.span)
+        for a, *others in faults.values()
+    ]
+    offsets = [_splits_fault(tensor, kernel) for tensor in kernel.inputs if tensor.splits is not None]
+    return offsets + sorted(merged, key=lambda fault: max(each.height for each in fault.subscripts))
+
+
+def _splits_fault(tensor: Tensor, kernel: Kernel) -> Fault:
+    assert tensor.splits is not None
+    at = Index("offset", ZERO, tensor.shape[0])
+    entry, before = (UnclampedLoad(tensor, (each,)) for each in (at, build.op("-", at, ONE)))
+    # The load before the first entry is masked, and gives 0.
+    most = build.select(build.op("==", at, ZERO), ZERO, tensor.splits)
+    happens = build.op("or", build.op("<", entry, before), build.op(">", entry, most))
+    message = (
+        f"{kernel.name}: '{tensor.name}' must start at 0, never decrease and end at or below {show(tensor.splits)}"
+    )
+    return Fault(happens, (Given(tensor.name),) * tensor.optional, (), message, kernel.span)
+
+
+def _accesses(kernel: Kernel, prover: Prover) -> Iterator[tuple[Load, Conditions, Span]]:
+    """Each that may be out of range, with just the conditions on its own indices under which it is evaluated."""
+
+    def is_doubtful(node: Expr) -> bool:
+        return isinstance(node, Load) and any(_tests(node, prover.assuming((), node.reach)))
+
+    uses: dict[Expr, list[Conditions]] = {}
+    for node in walk(*expressions_of(kernel.equations)):
+        if is_doubtful(node) or any(child in uses for child in node.children):
+            uses[node] = []
+
+    def use(node: Expr, conditions: Conditions, around: Iterable[Index]) -> None:
+        if node in uses and not isinstance(node, Index):
+            uses[node].append(projected(conditions, frozenset(around) - node.reach, prover))
+
+    def enter(binder: Equation | Reduce, conditions: Conditions, around: frozenset[Index]) -> frozenset[Index]:
+        for index in binder.indices:
+            for bound in index.children:
+                use(bound, conditions, around)
+            around |= {index}
+        return around
+
+    for equation in kernel.equations:
+        exists = conjuncts(equation.target.condition)
+        around, inside = enter(equation, exists, frozenset()), exists + conjuncts(equation.predicate)
+        use(equation.predicate, exists, around)
+        for part in (*equation.subscripts, equation.value):
+            use(part, inside, around)
+        if is_doubtful(store := equation.destination):
+            yield store, projected(inside, around - store.reach, prover), equation.span
+    for node in reversed(uses):
+        if uses[node]:
+            evaluated = _either(uses[node])
+            around = enter(node, evaluated, node.reach) if isinstance(node, Reduce) else node.reach
+            for child, guards in guarded_children(node):
+                use(child, evaluated + guards, around)
+            if isinstance(node, Load):
+                yield node, evaluated, kernel.origins[node].span if node in kernel.origins else kernel.span
+
+
+def _either(alternatives: Iterable[Conditions]) -> Conditions:
+    first, *others = alternatives
+    common = tuple(each for each in first if all(each in other for other in others))
+    rests = (build.all_of(each for each in one if each not in common) for one in (first, *others))
+    return (*common, *conjuncts(build.any_of(rests)))
+
+
+def _tests(access: Load, prover: Prover) -> list[list[Expr]]:
+    pairs = zip(access.subscripts, access.tensor.shape, strict=True)
+    return [[] if _is_inside_by_cases(*each, prover) else range_tests(*each, prover) for each in pairs]
+
+
+def _is_inside_by_cases(subscript: Expr, size: Expr, prover: Prover, depth: int = 3) -> bool:
+    """As `d + R if d < R else d - R` is, which takes each side's condition to prove."""
+    choice = min((each for each in polynomial(subscript).atoms if isinstance(each, Select)), key=sort_key, default=None)
+    if choice is None or not depth:
+        return depth < 3 and not range_tests(subscript, size, prover)
+    return all(
+        _is_inside_by_cases(
+            rewrite(subscript, lambda _, new: new, {choice: side}), size, prover.assuming(guards), depth - 1
+        )
+        for side, guards in list(guarded_children(choice))[1:]
+    )
+
+
+def _subscript_faults(access: Load, evaluated: Conditions, span: Span, name: str, prover: Prover) -> Iterator[Fault]:
+    """One for each set of indices that its doubtful subscripts have."""
+    knowing = prover.assuming(evaluated, access.reach)
+    if is_contradictory(evaluated, knowing):
+        return
+    groups: dict[frozenset[Index], dict[Expr, Expr]] = {}
+    for subscript, tests in zip(access.subscripts, _tests(access, knowing), strict=True):
+        # A test with no indices, such as a divisor's, can join any other.
+        own = frozenset().union(*(each.reach for each in tests)) or next(iter(groups), frozenset())
+        for test in reversed(tests):  # so that the host never divides by 0
+            groups.setdefault(own, {})[build.negate(test)] = subscript
+    for indices, tested in groups.items():
+        subscripts = tuple(dict.fromkeys(tested.values()))
+        direct, with_bounds = walk(*subscripts, skipping=access.axes), walk(*subscripts)
+        sources = next(
+            filter(None, ([n for n in nodes if isinstance(n, Load | Scalar)] for nodes in (direct, with_bounds))), []
+        )
+        names = dict.fromkeys(f"'{each.tensor.name if isinstance(each, Load) else each.name}'" for each in sources)
+        message = f"{name}: a subscript of {show(access, 4)} is out of range"
+        message += f"; check the values of {' and '.join(names)}" * bool(names)
+        yield Fault(
+            build.any_of(tested), projected(evaluated, access.reach - indices, prover), subscripts, message, span
+        )

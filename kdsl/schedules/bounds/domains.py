@@ -1,0 +1,116 @@
+"""Shrinks the set of points at which a fault is looked for, so that a check costs little beside the kernel."""
+
+from dataclasses import replace
+
+from kdsl.schedules.bounds.checks import Fault
+from kdsl.schedules.bounds.projection import eliminated, projected
+from kdsl.schedules.contract.ranges import limits
+from kdsl.schedules.loaded_bounds import Conditions
+from kdsl.schedules.segments import segments_of
+from kdsl.schedules.simplify import inside_range, load_along
+from kdsl.schedules.stream.domain import block_length
+from kdsl.semantics import build
+from kdsl.semantics.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    axes_in_order,
+    conjuncts,
+    rewrite,
+    substitute,
+    walk,
+)
+from kdsl.semantics.prover import Prover
+
+_LARGEST_CODE = 2**16
+_CODE, _WHOLE = -101, -102  # tags
+
+
+def possible_when(fault: Fault, prover: Prover) -> Expr:
+    """What the sizes must be for it to happen at all: a 4-bit code cannot miss a table of 16, nor an argmax its row."""
+    unknowns: dict[Expr, Expr] = {}
+    for node in walk(*fault.subscripts):
+        tag = _CODE - 2 * len(unknowns)
+        if isinstance(node, Reduce) and node.kind in ("argmax", "argmin") and node.predicate is TRUE:
+            (index,) = node.indices
+            if index.is_rectangular:
+                lo = build.select(build.op("<", index.lo, index.hi), index.lo, Const(-1))
+                unknowns[node] = Index("position", lo, build.op("maximum", index.hi, build.op("+", lo, ONE)), tag)
+        elif node.is_integer and not isinstance(node, Const) and max(map(abs, span := limits(node))) < _LARGEST_CODE:
+            unknowns[node] = Index("code", Const(int(span[0])), Const(int(span[1]) + 1), tag)
+    conditions = _without_indices((rewrite(fault.happens, lambda _, new: new, dict(unknowns)),), prover)
+    return build.all_of(each for each in conditions if each.is_static)
+
+
+def compacted(fault: Fault, prover: Prover) -> Conditions:
+    """Conditions that hold at some point just if the fault happens at some. They have fewer points, if it can be."""
+    for index in reversed(axes_in_order(fault.happens)):
+        fault = _by_blocks(fault, index, prover)
+    for index in reversed(axes_in_order(fault.happens)):
+        fault = fault if index.is_rectangular else _over_whole_dimension(fault, index, prover)
+    conditions = _without_indices((*fault.evaluated, fault.happens), prover)
+    for index in reversed(axes_in_order(*conditions)):
+        # Such a range is searched only where its bounds pass the end of the dimension.
+        is_bounded = eliminated((fault.happens,), index, prover) is not None
+        if not index.is_rectangular and is_bounded and index in fault.happens.axes and _is_innermost(index, conditions):
+            conditions = projected(conditions, frozenset({index}), prover)
+    return conditions
+
+
+def _without_indices(conditions: Conditions, prover: Prover) -> Conditions:
+    for index in reversed(axes_in_order(*conditions)):
+        if _is_innermost(index, conditions) and (solved := eliminated(conditions, index, prover)) is not None:
+            conditions = solved
+    return conditions
+
+
+def _is_innermost(index: Index, conditions: Conditions) -> bool:
+    return not any(index in each.reach for each in axes_in_order(*conditions) if each is not index)
+
+
+def _by_blocks(fault: Fault, index: Index, prover: Prover) -> Fault:
+    """`table[b, j // S]` is looked at once for each page."""
+    length = block_length(fault.happens, index)
+    if length is None or not length.is_static or not prover.nonnegative(length):
+        return fault
+    if not _is_innermost(index, (*fault.evaluated, fault.happens)):
+        return fault
+    if not any(isinstance(node, Load) and index in node.axes for node in walk(fault.happens)):
+        return fault
+    quotient = next(node for node in walk(fault.happens, skipping=fault.happens.axes) if index in node.children)
+    length = length if prover.less(ZERO, length) else build.op("maximum", length, ONE)
+    lo = index.lo if index.lo is ZERO else build.op("//", index.lo, length)
+    block = Index(f"{index.name}_block", lo, build.op("cdiv", index.hi, length), index.tag)
+    first = build.op("*", block, length)
+    within = (build.op(">=", index, first), build.op("<", index, build.op("+", first, length)))
+    evaluated = projected((*fault.evaluated, *within), frozenset({index}), prover)
+    happens, *subscripts = (
+        rewrite(each, lambda _, new: new, {quotient: block}) for each in (fault.happens, *fault.subscripts)
+    )
+    return replace(fault, happens=happens, evaluated=evaluated, subscripts=tuple(subscripts))
+
+
+def _over_whole_dimension(fault: Fault, index: Index, prover: Prover) -> Fault:
+    """A ragged range becomes a condition on the dimension that it loads along. That load has a check of its own."""
+    load = next(filter(None, (load_along(each, index) for each in (*fault.subscripts, *fault.evaluated))), None)
+    if load is None or not _is_innermost(index, (*fault.evaluated, fault.happens)):
+        return fault
+    whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)], _WHOLE)
+    happens, *evaluated = (substitute(each, {index: whole}) for each in (fault.happens, *fault.evaluated))
+    inside, segments = inside_range(whole, index), segments_of(index)
+    if segments is not None and not any(segments.batch in each.reach for each in (happens, *evaluated)):
+        inside = [Op("<", (whole, Load(segments.offsets, (segments.count,))))]
+    conditions = conjuncts(build.all_of((*inside, *evaluated)))
+    for other in reversed(axes_in_order(*conditions)):
+        if other not in happens.reach:
+            if not _is_innermost(other, conditions) or (solved := eliminated(conditions, other, prover)) is None:
+                return fault
+            conditions = solved
+    subscripts = tuple(substitute(each, {index: whole}) for each in fault.subscripts)
+    return replace(fault, happens=happens, evaluated=conditions, subscripts=subscripts)

@@ -1,0 +1,179 @@
+"""Where each bounds check runs. From the cheapest:
+
+- inline, in a loop nest that loads all that the check needs anyway;
+- in extra programs at the front of a launch's grid, beside those that do the work;
+- in a launch of its own, ahead of the others.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kdsl.schedules.bounds.checks import Fault, find_faults
+from kdsl.schedules.bounds.domains import compacted, possible_when
+from kdsl.schedules.contract.hopper import Specialised
+from kdsl.schedules.contract.tails import Again
+from kdsl.schedules.formulas import renamed
+from kdsl.schedules.knobs import untuned_launch
+from kdsl.schedules.loaded_bounds import Conditions, search
+from kdsl.schedules.plan import BoundsCheck, Launch, Strided, Variant, is_part
+from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
+from kdsl.schedules.stages import group_into_stages, holding
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Scalar,
+    Tensor,
+    axes_in_order,
+    conjuncts,
+    loads_in,
+    reducers_in,
+    reduces,
+    substitute,
+    walk,
+)
+from kdsl.semantics.kernel import Kernel, Requirement
+from kdsl.semantics.limits import MOST_WRITTEN_OUT
+
+Lowering = Callable[[Equations], Equations]
+_ASSERTS = (("debug", "True"), ("sanitize_overflow", "False"))  # Triton drops an assertion unless it is debugging
+
+
+@dataclass(frozen=True)
+class _Forms:
+    inline: BoundsCheck | None  # over the spec's own indices
+    compact: BoundsCheck
+    is_flat: bool  # it suits extra programs
+
+
+class BoundsChecks:
+    def __init__(self, kernel: Kernel, rewriter: Rewriter, lower: Lowering) -> None:
+        """`lower` does to a check what was done to the equations, so that they share their values."""
+        found = list(filter(None, (_forms(each, rewriter, lower) for each in find_faults(kernel, rewriter.prover))))
+        by_host = [each.compact for each in found if each.compact.value is TRUE and not each.compact.indices]
+        self.requirements = tuple(
+            Requirement(build.negate(each.target.condition), each.message.removeprefix(f"{kernel.name}: "), each.span)
+            for each in by_host
+        )
+        self._forms = [each for each in found if each.compact not in by_host]
+        self._rewriter = rewriter
+        self._own_launch = functools.cache(functools.partial(_own_launch, rewriter=rewriter))
+
+    def placed_in(self, variant: Variant) -> Variant:
+        launches, beside, ahead = list(variant.launches), list[BoundsCheck](), list[Launch]()
+        for each in self._forms:
+            loads = loads_in(*each.compact.expressions)
+            # Another program may have overwritten an inout by the time a check reads it.
+            is_stable = all(load.tensor.role == "input" for load in loads)
+            hosts = (
+                (at, _inlined(each.inline, host, self._rewriter)) for at, host in enumerate(launches) if each.inline
+            )
+            if is_stable and (host := next(((at, new) for at, new in hosts if new), None)):
+                launches[host[0]] = host[1]
+            elif is_stable and each.is_flat and not isinstance(launches[0].body, Specialised):
+                beside.append(each.compact)
+            else:
+                ahead.append(self._own_launch(each.compact))
+        for at, launch in enumerate(launches[:2] if beside else ()):
+            if at == 0 or isinstance(launch.body, Again):
+                launches[at] = _asserting(replace(launch, checks=tuple(beside)))
+        return replace(variant, launches=tuple(launches), checks=tuple(ahead))
+
+
+def _forms(fault: Fault, rewriter: Rewriter, lower: Lowering) -> _Forms | None:
+    possible, compact = possible_when(fault, rewriter.prover), compacted(fault, rewriter.prover)
+    if possible is FALSE or FALSE in compact:
+        return None
+    exact, smallest = (
+        _as_check(fault, (*each, *conjuncts(possible)), lower) for each in ((*fault.evaluated, fault.happens), compact)
+    )
+    # A bad bound has to be found before any loop runs to it.
+    is_of_data = any(
+        load.axes <= fault.happens.axes for each in fault.subscripts for load in loads_in(each, skipping=each.axes)
+    )
+    smallest = replace(smallest, value=_lazily(smallest.value))
+    is_flat = all(each.is_rectangular for each in smallest.indices) and _only_searches(smallest.value)
+    # One that the sizes usually rule out, or alone decide, should not weigh on another launch.
+    is_flat &= possible is TRUE and _reads_data(smallest)
+    return _Forms(exact if is_of_data else None, smallest, is_flat)
+
+
+def _only_searches(value: Expr) -> bool:
+    return all(each.kind == "max" and each.body is ONE and len(each.indices) == 1 for each in reducers_in(value))
+
+
+def _reads_data(check: BoundsCheck) -> bool:
+    return any(isinstance(node, Load | Scalar) for node in walk(*check.expressions))
+
+
+def _as_check(fault: Fault, conditions: Conditions, lower: Lowering) -> BoundsCheck:
+    by_host = tuple(each for each in conditions if each.is_static)
+    by_host = by_host if build.all_of(by_host).length <= MOST_WRITTEN_OUT else ()
+    target = Tensor("check", Element.fixed("bool"), (), "check", condition=build.all_of(by_host))
+    fails = build.all_of(each for each in conditions if each not in by_host)
+    check = BoundsCheck(target, (), fails, axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
+    (lowered,) = lower((check,))
+    assert isinstance(lowered, BoundsCheck)
+    return lowered
+
+
+def _asserting(launch: Launch) -> Launch:
+    return replace(launch, options=tuple(dict.fromkeys((*launch.options, *_ASSERTS))))
+
+
+def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch | None:
+    stage = launch.stage
+    if launch.body is not None or launch.when is not None:
+        return None
+    shared = {Index(each.name, each.lo, each.hi, each.tag): each for each in stage.indices if isinstance(each, Strided)}
+    shared = {index: own for index, own in shared.items() if index not in stage.indices}
+    moved = map_equation(check, lambda part: substitute(part, shared))
+    indices = set(axes_in_order(*moved.indices))
+    spans = [set(each.indices) for each in stage.equations] + [{*each.reach, *each.indices} for each in stage.reducers]
+    if not any(indices <= span for span in spans) or not set(reducers_in(moved.value)) <= set(stage.reducers):
+        return None
+    if not set(loads_in(moved.value)) <= set(loads_in(*stage.expressions)):
+        return None
+    # The launch must have programs whenever the check has points.
+    knowing = rewriter.prover.assuming(conjuncts(check.target.condition))
+    if not all(each in indices or is_part(each) or knowing.less(each.lo, each.hi) for each in stage.grid):
+        return None
+    moved = replace(moved, indices=(*filter(is_part, indices), *moved.indices))
+    return _asserting(replace(launch, stage=replace(stage, equations=(*stage.equations, moved))))
+
+
+def _own_launch(check: BoundsCheck, rewriter: Rewriter) -> Launch:
+    (stage,) = group_into_stages((check,), rewriter)
+    launch, splits = untuned_launch(replace(holding(stage, is_part, rewriter), purpose="check"))
+    renames: dict[str, str] = {}
+    for name, default in splits.items():
+        renames[name] = f"({renamed(default, renames)})"
+    launch = replace(launch, overlap="'none'", starts_early="False", renames=renames, once=not _reads_data(check))
+    return _asserting(launch)
+
+
+def _lazily(fails: Expr) -> Expr:
+    """A search for a point that evaluates a subscript runs only where the subscript is out of range."""
+    cheap = build.all_of(each for each in conjuncts(fails) if not reduces(each))
+
+    @functools.cache
+    def lazy(condition: Expr) -> Expr:
+        match condition:
+            case Op("and" | "or"):
+                return condition.map_children(lazy)
+            case Op(">", (Reduce(_, (index,), predicate), _)) if condition is search(index, predicate):
+                short = replace(index, hi=build.select(cheap, index.hi, index.lo))
+                return search(short, substitute(predicate, {index: short}))
+        return condition
+
+    return lazy(fails)

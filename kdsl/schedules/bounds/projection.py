@@ -1,0 +1,54 @@
+"""Eliminates an index from conditions: what is left holds just where they hold for some value of it."""
+
+import itertools
+
+from kdsl.schedules.loaded_bounds import Conditions, may_be_junk, search
+from kdsl.schedules.stream.domain import NEVER, Interval, expression_from, solve_domain
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Index, axes_in_order, conjuncts
+from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.prover import Prover
+
+
+def projected(conditions: Conditions, indices: frozenset[Index], prover: Prover) -> Conditions:
+    """In closed form where it can, and otherwise by a search."""
+    conditions = conjuncts(build.all_of(conditions))
+    for index in reversed(axes_in_order(*conditions, *sorted(indices, key=lambda each: (each.name, each.height)))):
+        if index in indices:
+            solved = eliminated(conditions, index, prover)
+            conditions = _searched(conditions, index, prover) if solved is None else solved
+    return conditions
+
+
+def eliminated(conditions: Conditions, index: Index, prover: Prover) -> Conditions | None:
+    """Fourier-Motzkin elimination. None unless the conditions bound the index linearly."""
+    domain = solve_domain(index, build.all_of(each for each in conditions if index in each.axes), (), prover)
+    if domain.left_over:
+        return None
+    has_points = build.any_of(_has_points(each, prover) for each in domain.intervals)
+    return tuple(dict.fromkeys((*(each for each in conditions if index not in each.axes), *conjuncts(has_points))))
+
+
+def _has_points(interval: Interval, prover: Prover) -> Expr:
+    def is_below(low: Expr, high: Expr) -> Expr:
+        gap = polynomial(high) - polynomial(low)
+        if high is NEVER or prover.nonnegative(-gap):
+            return FALSE
+        if prover.nonnegative(gap - 1):
+            return TRUE
+        # What the two share cancels, and may leave a condition that the next index can be solved from.
+        cancels = gap.is_integral and gap.atoms != polynomial(high).atoms | polynomial(low).atoms
+        return build.op(">", expression_from(gap), ZERO) if cancels else build.op("<", low, high)
+
+    return build.all_of(
+        build.op("or", build.negate(build.all_of((low.when, high.when))), is_below(low.value, high.value))
+        for low, high in itertools.product(interval.lows, interval.highs)
+    )
+
+
+def _searched(conditions: Conditions, index: Index, prover: Prover) -> Conditions:
+    """What follows from the linear conditions alone comes first, and spares most searches."""
+    varying = tuple(each for each in conditions if index in each.axes)
+    left_over = solve_domain(index, build.all_of(varying), (), prover).left_over
+    needed = eliminated(tuple(each for each in conditions if each not in left_over), index, prover) or ()
+    return (*needed, search(index, build.all_of((*needed, *varying) if may_be_junk(index) else varying)))

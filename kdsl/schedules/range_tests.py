@@ -1,0 +1,36 @@
+"""What the prover leaves to be tested for a subscript to be in range."""
+
+from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce
+from kdsl.semantics.prover import Prover
+
+
+def range_tests(subscript: Expr, size: Expr, prover: Prover) -> list[Expr]:
+    if isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size):
+        return []
+    low, high = build.op(">=", subscript, ZERO), build.op("<", subscript, size)
+    proved = {low: prover.nonnegative(subscript), high: prover.less(subscript, size)}
+    # A proof takes it that no divisor is 0, but one may be where a condition would have skipped the division.
+    divisors = _doubtful_divisors(subscript, prover) if any(proved.values()) else {}
+    if not all(divisors.values()):
+        return [low, high]
+    return [check for check in proved if not proved[check]] + [build.op("!=", each, ZERO) for each in divisors]
+
+
+def _doubtful_divisors(subscript: Expr, prover: Prover) -> dict[Expr, bool]:
+    """The divisors that may be 0, each with whether the subscript always divides by it."""
+    found: dict[Expr, bool] = {}
+    pending, seen = [(subscript, True)], set[tuple[Expr, bool]]()
+    while pending:
+        node, always = each = pending.pop()
+        if each in seen or isinstance(node, Load):
+            continue
+        seen.add(each)
+        if isinstance(node, Op) and node.op in ("//", "%", "cdiv") and node.is_integer:
+            divisor = node.args[1]
+            if not isinstance(divisor, Const) and not prover.less(ZERO, divisor):
+                found[divisor] = always or found.get(divisor, False)
+        always = always and not isinstance(node, Reduce)
+        pending += [(child, always and not guards) for child, guards in guarded_children(node)]
+    return found
