@@ -19,6 +19,7 @@ from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, conjuncts
 from kdsl.semantics.printing import Text, call
 
 _POINTS_A_THREAD = 2  # more would raise the whole kernel's count of registers
+ON_HOPPER = "gpu.capability == 90"
 _ARANGE = "tl.arange(0, {})"
 
 
@@ -49,12 +50,20 @@ def checker_count(launch: Launch, checks: tuple[BoundsCheck, ...] | None = None)
     return " + ".join(map(tiles, launch.checks if checks is None else checks)) or "0"
 
 
-def write_checkers(plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, arange: str = _ARANGE) -> Checkers:
-    """`arange` is for Gluon, where a range needs a layout."""
+def write_checkers(
+    plan: Plan,
+    launch: Launch,
+    parameters: Parameters,
+    namer: Namer,
+    wgmma: Formula | None = None,
+    arange: str = _ARANGE,
+) -> Checkers:
+    """`wgmma` says when the launch may use that instruction. `arange` is for Gluon, where a range needs a layout."""
     if not launch.checks:
         return Checkers([])
     program, block = namer.claim("checker"), parameters.constant("BLOCK_CHECK", _block(launch))
     body: list[steps.Step] = [steps.Follow(parameters.constant("OVERLAP", launch.overlap))]
+    traps = wgmma and parameters.constant("TRAPS", wgmma)
     first, end = None, ""
     for number, check in enumerate(launch.checks, 1):
         end = parameters.count(
@@ -63,7 +72,7 @@ def write_checkers(plan: Plan, launch: Launch, parameters: Parameters, namer: Na
         start = f"{program} * {block}" if first is None else f"({program} - {first}) * {block}"
         is_own = f"{program} < {end}" if first is None else f"({program} >= {first}) & ({program} < {end})"
         lanes = f"{start} + {arange.format(block)}.to({parameters.int_type})"
-        body.append(steps.When(is_own, _write_check(plan, launch, check, parameters, namer, lanes)))
+        body.append(steps.When(is_own, _write_check(plan, launch, check, parameters, namer, lanes, traps)))
         first = end
     opening = steps.Assign(program, f"tl.program_id(0).to({parameters.int_type})")
     return Checkers([opening, steps.When(f"{program} < {end}", [*body, steps.Return()])], end)
@@ -78,7 +87,7 @@ def _points(check: BoundsCheck) -> Formula:
 
 
 def _write_check(
-    plan: Plan, host: Launch, check: BoundsCheck, parameters: Parameters, namer: Namer, lanes: str
+    plan: Plan, host: Launch, check: BoundsCheck, parameters: Parameters, namer: Namer, lanes: str, traps: str | None
 ) -> list[steps.Step]:
     stage, scopes = Stage("check", (check,), ()), Scopes(namer)
     tiling = Tiling(dict.fromkeys(stage.indices, 0), (), frozenset())
@@ -95,7 +104,7 @@ def _write_check(
             count = Text(parameters.count(f"{index.name}_count", formula(points(index))))
             digit, position = printing.apply("%", position, count), printing.apply("//", position, count)
         values.bind(index, digit if index.lo is ZERO else printing.apply("+", values.text(index.lo), digit), mask)
-    scopes.current.add(assertion(check, values))
+    scopes.current.add(assertion(check, values, traps))
     return scopes.current.body
 
 

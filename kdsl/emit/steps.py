@@ -175,6 +175,7 @@ class While(Step):
 class Assert(Step):
     condition: str
     message: str
+    traps: str | None = None  # whether it stops the GPU without the message
 
 
 @dataclass(frozen=True)

@@ -67,10 +67,10 @@ class Stores:
         return store if present is None else steps.When(present, [store])
 
 
-def assertion(check: BoundsCheck, values: Values) -> steps.Step:
+def assertion(check: BoundsCheck, values: Values, traps: str | None = None) -> steps.Step:
     fails = values.mask(check.indices, [check.value]) if values.mask(check.indices) else values.tensor(check.value)
     assert fails is not None
-    return steps.Assert(printing.apply("~", fails).text, check.message)
+    return steps.Assert(printing.apply("~", fails).text, check.message, traps)
 
 
 def _span_of(equation: Equation) -> Span | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kdsl.diagnostics import Span
 from kdsl.emit import steps
-from kdsl.emit.bounds import write_checkers
+from kdsl.emit.bounds import ON_HOPPER, write_checkers
 from kdsl.emit.contract.values import TileValues
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
@@ -29,7 +29,7 @@ class Context:
         namer = Namer((*RESERVED, *BINDER_NAMES, *MODULES))
         self.launch, self.body = launch, body
         self.parameters = Parameters(plan.kernel, launch.stage, namer)
-        self.checkers = write_checkers(plan, launch, self.parameters, namer)
+        self.checkers = write_checkers(plan, launch, self.parameters, namer, ON_HOPPER)
         self.scopes = Scopes(namer)
         self.values = self.VALUES(plan, launch, self.parameters, self.scopes, body.grains)
         self.counts: list[str] = []  # parameters that are not worth a compile of their own

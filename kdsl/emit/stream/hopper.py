@@ -13,11 +13,12 @@ from kdsl.emit.parameters import Parameters
 from kdsl.emit.stream.tile import Names, SpansText, TileWriter
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
+from kdsl.schedules.formulas import formula
 from kdsl.schedules.operands import stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import Hopper
 from kdsl.semantics import printing
-from kdsl.semantics.expr import INT, TRUE, Expr, Index, Load, Reduce, walk
+from kdsl.semantics.expr import FALSE, INT, TRUE, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.printing import Text, call
 
@@ -69,7 +70,8 @@ class _HopperWriter:
         assert isinstance(launch.body, Hopper)
         self._plan, self._launch, self._name = plan, launch, name
         self._stream, self._copies = launch.body.stream, launch.body.copies
-        self._claimed = launch.body.claimed
+        self._claimed, self._marks = launch.body.claimed, launch.body.marks
+        self._redoes = self._stream.may_leak is not FALSE
         self._namer = Namer((*RESERVED, *BINDER_NAMES, f"{name}_load", f"{name}_compute"))
         self._parameters = Parameters(plan.kernel, launch.stage, self._namer)
         self._names = Names(self._namer)
@@ -81,7 +83,9 @@ class _HopperWriter:
         assert query is not None and self._product.feature is not None
         tile = self._tile()
         tiles = tile.values.tiles
-        checkers = write_checkers(self._plan, self._launch, parameters, self._namer, "gl.arange(0, {}, hopper.FLAT)")
+        checkers = write_checkers(
+            self._plan, self._launch, parameters, self._namer, "True", "gl.arange(0, {}, hopper.FLAT)"
+        )
         load = self._load()
         text = {
             "checkers": checkers,
@@ -89,6 +93,8 @@ class _HopperWriter:
             "task": load["task"],
             "compute": self._compute(load["task"]),
             "claimed": parameters.pointer(self._claimed).name,
+            "marks": self._redoes and parameters.pointer(self._marks).name,
+            "may_leak": self._redoes and parameters.constant("ROW_MASKS", formula(stream.may_leak)),
             "is_dynamic": parameters.constant("DYNAMIC", "config.grid == 'dynamic'"),
             "works": " * ".join(tile.counts()),
             "dtype": parameters.element(query.tensor.element),
@@ -141,14 +147,33 @@ class _HopperWriter:
                 pointers = [
                     self._pointers(tile, each, (stream.key, feature), stream.live) for each, feature in operands.items()
                 ]
+                seen = self._keys_of_redone_rows(tile) if self._redoes else None
             return {
                 "task": task,
+                "seen": seen,
+                "rows_alike": self._rows_alike(tile),
                 "locating": locating,
                 "setup": values.take(),
                 "query": query,
                 "copies": copies,
                 "pointers": pointers,
             }
+
+    def _rows_alike(self, tile: TileWriter) -> str:
+        return tile.values.text(self._stream.rows_alike).at_least(operators.ATOM)
+
+    def _keys_of_redone_rows(self, tile: TileWriter) -> tuple[list[steps.Step], str]:
+        """The mask of the rows that a second round takes at one time, with the keys down."""
+        stream, values = self._stream, tile.values
+        first = Text(f"{self._names['redone']} * {self._rows_alike(tile)}", printing.PRECEDENCE["*"])
+        values.offer_lanes(stream.row, lambda: first, lambda row: printing.apply(">=", row, Text("0")))
+        values.offer_lanes(
+            stream.column,
+            lambda: values.text(stream.key),
+            lambda key: printing.apply("<", key, Text(self._names["end"])),
+        )
+        seen = tile.seen()
+        return values.take(), seen
 
     def _pointers(
         self, tile: TileWriter, operand: Expr, indices: tuple[Index, ...], live: Expr
@@ -217,6 +242,9 @@ class _HopperWriter:
             tile.bind_features(_COPY)
             address, mask = values.memory.access(target, equation.subscripts, equation.indices, equation.predicate)
             address = values.memory.named_address(target, address, equation.indices, None)
+            if self._redoes:
+                is_redone = f"{values.text(self._stream.row)} // {self._rows_alike(tile)} == {self._names['redone']}"
+                mask = Text(f"{mask} & (({self._names['round']} == 0) | ({is_redone}))")
             body += [*values.take(), steps.Store(address.text, name, str(mask), False, None)]
         present = self._parameters.presence_of(target)
         return body if present is None else [steps.When(present, body)]

@@ -6,7 +6,7 @@ import copy
 from dataclasses import dataclass, replace
 
 from kdsl.emit import steps
-from kdsl.emit.bounds import write_checkers
+from kdsl.emit.bounds import ON_HOPPER, write_checkers
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import method
@@ -21,10 +21,8 @@ from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.rewriter import Equations
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
 from kdsl.schedules.stream.geometry import shared_keys, tiles_fit_blocks
-from kdsl.schedules.stream.spans import Local
 from kdsl.semantics import printing
-from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import F32, Expr, Index, Load, walk
+from kdsl.semantics.expr import F32, FALSE, TRUE, Expr, Index, Load, walk
 from kdsl.semantics.printing import Text, call
 
 
@@ -42,7 +40,7 @@ class _StepText:
 class _PassText:
     setup: list[steps.Step]
     step: _StepText
-    careful: _StepText | None  # loads only the keys that some row sees
+    masked: _StepText | None  # masks every tile, so that it can skip one or keep unseen values out of a dot
 
 
 def write_portable(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
@@ -56,7 +54,8 @@ class _PortableWriter:
         self._launch, self._body, self._stream = launch, launch.body, launch.body.stream
         self._is_deep = launch.body.is_deep
         self._parameters = Parameters(plan.kernel, launch.stage, namer)
-        self._checkers = write_checkers(plan, launch, self._parameters, namer)
+        wgmma = f"{ON_HOPPER} and {launch.tiles[self._stream.row]} >= 64"
+        self._checkers = write_checkers(plan, launch, self._parameters, namer, wgmma)
         self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
         self._values, self._scopes = self._tile.values, self._tile.scopes
         self._shared = shared_keys(self._stream, dict(launch.tiles))
@@ -64,7 +63,7 @@ class _PortableWriter:
         self._fits_blocks = fits != "False" and self._parameters.constant("FITS_BLOCKS", fits)
         self._queries: dict[Piece, str] = {}
         self._keys: dict[Expr, str] = {}
-        self._live, self._copies = self._stream.live, self._body.copies  # in the step that is being written
+        self._copies = self._body.copies  # in the step that is being written
 
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
@@ -90,6 +89,9 @@ class _PortableWriter:
             "row_start": row_start,
             "row_count": row_count,
             "rows": values.tiles.block(stream.row),
+            "has_holes": stream.has_holes,
+            "may_leak": stream.may_leak not in (TRUE, FALSE)
+            and parameters.constant("ROW_MASKS", formula(stream.may_leak)),
             "fits_blocks": self._fits_blocks,
             "skips": stream.may_skip and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
             "loads_for_scores": any(
@@ -126,20 +128,21 @@ class _PortableWriter:
 
     def _pass(self, each: Pass) -> _PassText:
         weights = list(map(self._tile.start_weights, each.weights))
-        step = self._step(each, weights, is_careful=False)
-        careful = self._step(each, copy.deepcopy(weights), is_careful=True) if self._stream.has_holes else None
+        step = self._step(each, weights, is_masked=False)
+        is_needed = self._stream.may_skip or (each.products and self._stream.may_leak is not FALSE)
+        masked = self._step(each, copy.deepcopy(weights), is_masked=True) if is_needed else None
         for source, text in zip(each.weights, weights, strict=True):
             self._tile.offer_results(source, text)
-        return _PassText(self._values.take(), step, careful)
+        return _PassText(self._values.take(), step, masked)
 
-    def _step(self, each: Pass, weights: list[WeightsText], is_careful: bool) -> _StepText:
+    def _step(self, each: Pass, weights: list[WeightsText], is_masked: bool) -> _StepText:
         tile, values = self._tile, self._values
         sighting, early, masking, seen = [], [], [], ""
         with values.nested():
             tile.bind_columns()
             tile.bind_keys()
-            self._live, self._copies = self._stream.live, {} if is_careful else self._body.copies
-            if is_careful:
+            self._copies = {} if is_masked else self._body.copies
+            if is_masked:
                 seen = tile.seen(with_rows=True)
                 sighting = values.take()
             # Loads of whole tiles go before the dots, or Triton gives the softmax their layout.
@@ -166,10 +169,6 @@ class _PortableWriter:
                     masking = [steps.When(self._fits_blocks, [*values.take(), plain])]
             scoring = values.take()
             for source, text in zip(each.weights, weights, strict=True):
-                if is_careful and any(total.feature for total in source.sums):
-                    self._live = Local(f"{text.name}_live", ValueType.BOOL, self._stream.key)
-                    unseen = 'float("-inf")' if text.peak else "0"
-                    values.define(self._live, values.assign("live", f"kl.any_row({text.name} != {unseen})"))
                 for total, state in zip(source.sums, text.sums, strict=True):
                     state.value, state.precision = self._value(source, total)
                     state.scale = values.tensor(total.scale).text if total.scale else ""
@@ -229,9 +228,9 @@ class _PortableWriter:
                 call(f"{descriptor}.load", coordinates), "reshape", tiles.block(self._stream.key), tiles.block(feature)
             )
             uses_copies = Text(self._parameters.constant("TMA", "config.loads == 'tma'"))
-            return printing.conditional(uses_copies, copied, operands.load(load, indices, self._live))
+            return printing.conditional(uses_copies, copied, operands.load(load, indices, self._stream.live))
 
-        return operands.tile(operand, indices, self._live, either_way if self._copies else None)
+        return operands.tile(operand, indices, self._stream.live, either_way if self._copies else None)
 
     def _value(self, weights: Weights, total: Sum) -> tuple[str, str]:
         """What the weights multiply, and the precision of their dot."""
@@ -240,7 +239,7 @@ class _PortableWriter:
         if total.feature is None:
             return self._values.variable(total.value).text, ""
         tile = self._fetch(total.value, total.feature)
-        if total.value in self._shared and self._live is self._stream.live:
+        if total.value in self._shared:
             key, is_same = self._shared[total.value]
             tile = printing.conditional(
                 Text(self._parameters.constant("KEY_IS_VALUE", is_same)), Text(self._keys[key]), tile

@@ -136,6 +136,46 @@ def make_queue(
 
 
 @gluon.jit
+def make_flags() -> Any:
+    """One for each warp group that computes, and a barrier that both have been set."""
+    flags = gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    are_set = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(are_set, count=2)
+    return flags, are_set
+
+
+@gluon.jit
+def set_flag(flags: gl.tuple, HALF: gl.constexpr, rows: gl.tensor) -> None:
+    """To whether any of the rows is true."""
+    flags[0].index(HALF).store(gl.zeros([4], gl.int32, FLAT) + gl.max(rows.to(gl.int32), 0))
+    barrier()
+    mbarrier.arrive(flags[1])
+
+
+@gluon.jit
+def any_flag(flags: gl.tuple) -> gl.tensor:
+    mbarrier.wait(flags[1], 0)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])  # every thread has all of it
+    return gl.max(flags[0].index(0).load(LAYOUT) | flags[0].index(1).load(LAYOUT), 0) != 0
+
+
+@gluon.jit
+def mark_nan(sums: gl.tensor, is_wanted: gl.tensor, mark: gl.tensor) -> gl.tensor:
+    """Which of the wanted rows have a NaN. If any has, `mark` gets this program's number."""
+    total = gl.sum(sums, 1)
+    has_nan = (total != total) & is_wanted
+    gl.store(mark + has_nan.to(gl.int32) * 0, gl.program_id(0), has_nan)
+    return has_nan
+
+
+@gluon.jit
+def runs_to_redo(mark: gl.tensor, start: gl.tensor, count: gl.tensor, BLOCK: gl.constexpr, RUN: gl.tensor) -> gl.tensor:
+    """How many runs of rows a tile has, if this program marked it. A mark left over from another call does no harm."""
+    runs = (gl.minimum(start + BLOCK, count) - 1) // RUN - start // RUN + 1
+    return gl.where(gl.load(mark) == gl.program_id(0), runs, 0)
+
+
+@gluon.jit
 def _slot_and_phase(queue: gl.tuple, number: gl.tensor) -> Any:
     SLOTS: gl.constexpr = queue[0].shape[0]
     number = gl.to_tensor(number).to(gl.uint32)
@@ -154,13 +194,20 @@ def copy(queue: gl.tuple, number: gl.tensor, descriptor: tma.tensor_descriptor, 
 
 
 @gluon.jit
-def gather(queue: gl.tuple, number: gl.tensor, pointers: gl.tensor, mask: gl.tensor) -> None:
-    """Fills a slot from pointers, with zeros where the mask fails."""
+def gather(queue: gl.tuple, number: gl.tensor, pointers: gl.tensor, mask: gl.tensor, TMA: gl.constexpr = False) -> None:
+    """Fills a slot from pointers, with zeros where the mask fails. `TMA` says that the queue was made for that."""
     tiles, full, free = queue
     slot, phase = _slot_and_phase(queue, number)
     mbarrier.wait(free.index(slot), phase ^ 1)
     copy_lanes(tiles.index(slot), pointers, mask)
-    async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+    if TMA:
+        async_copy.commit_group()
+        async_copy.wait_group(0)
+        fence_async_shared()
+        barrier()
+        mbarrier.arrive(full.index(slot))
+    else:
+        async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
 
 
 @gluon.jit

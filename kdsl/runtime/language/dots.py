@@ -60,6 +60,35 @@ def weigh_scaled(
 
 
 @triton.jit
+def finite_values(values: tl.tensor) -> tl.tensor:
+    """With 0 for NaN and infinity, which `add_other_values` then adds."""
+    if values.dtype.is_floating():
+        values = tl.where(
+            tl.abs(values.to(tl.float32)) < float("inf"), values, tl.zeros((), tl.float32).to(values.dtype)
+        )
+    return values
+
+
+@triton.jit
+def add_other_values(weights: tl.tensor, values: tl.tensor, total: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """Adds each value that is not finite to just the rows that see it, one key at a time."""
+    if values.dtype.is_floating():
+        COUNT: tl.constexpr = values.shape[0]
+        keys, zero = tl.arange(0, COUNT), tl.zeros((), tl.float32).to(values.dtype)
+        is_other = ~(tl.abs(values.to(tl.float32)) < float("inf"))
+        is_pending = (tl.max(is_other.to(tl.int32), 1) != 0) & (tl.max(seen.to(tl.int32), 0) != 0)
+        key = tl.min(tl.where(is_pending, keys, COUNT), 0)
+        while key < COUNT:
+            value = tl.sum(tl.where((keys == key)[:, None], values, zero).to(tl.float32), 0)[None, :]
+            column = (keys == key)[None, :] & seen
+            weight = tl.sum(tl.where(column, weights.to(tl.float32), 0.0), 1)[:, None]
+            is_added = (tl.max(column.to(tl.int32), 1) != 0)[:, None] & ~(tl.abs(value) < float("inf"))
+            total = tl.where(is_added, total + weight * value, total)
+            key = tl.min(tl.where(is_pending & (keys > key), keys, COUNT), 0)
+    return total
+
+
+@triton.jit
 def _weigh_exactly(weights: tl.tensor, values: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """bf16 holds a byte, and three of them add up to an f32. That is much quicker than widening the bytes."""
     if values.dtype.is_int() and values.dtype.primitive_bitwidth == 8:

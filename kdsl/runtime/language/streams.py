@@ -118,6 +118,12 @@ def any_nan(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nan_from_values(sums: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """Whether a row of softmax sums has a NaN that its scores do not account for."""
+    return any_nan(tl.where((peak == peak)[:, None], sums, 0.0))
+
+
+@triton.jit
 def scan_columns(found: tl.tuple, column: tl.tensor, may_be_seen: tl.tensor, is_seen: tl.tensor) -> tl.tuple:
     """Takes more columns into (the first that may be seen, one past the last, how many every row surely sees)."""
     first, end, count = found

@@ -15,7 +15,7 @@ from kdsl.schedules.segments import Segments
 from kdsl.schedules.stream.parts import Parts
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.views import View
-from kdsl.semantics.expr import ONE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.printing import show, show_domain
 
 
@@ -98,6 +98,8 @@ class Stream:
     far: Local
     live: Expr  # the keys that may be loaded
     has_holes: bool
+    mask_varies: Expr  # the options under which the rows of a tile may see different keys
+    rows_alike: Expr  # how many rows in turn surely see the same keys
     spans: Spans
     passes: tuple[Pass, ...]
     features: tuple[Index, ...]
@@ -121,6 +123,11 @@ class Stream:
     def may_skip(self) -> bool:
         """Whether only a tile's whole mask tells that no row sees it."""
         return self.has_holes and self.spans.blocks is None
+
+    @property
+    def may_leak(self) -> Expr:
+        """The options under which a dot may meet a value that a row does not see, which leaves 0 * NaN in its sum."""
+        return FALSE if not self.products else TRUE if self.has_holes else self.mask_varies
 
     @property
     def scores(self) -> list[Expr]:
@@ -174,6 +181,7 @@ class Hopper:
     stream: Stream
     copies: dict[Expr, Copy]
     claimed: Tensor  # counts the tiles that programs have taken, if they are not dealt out
+    marks: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again
 
     def describe(self) -> Iterator[str]:
         yield "the same roles and bounds, on a grid that may be persistent"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
+    FALSE,
     INT,
     ONE,
     TRUE,
@@ -26,6 +27,7 @@ from kdsl.semantics.expr import (
     substitute,
     walk,
 )
+from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover, facts_of
 
@@ -104,6 +106,26 @@ def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, 
             others = node.args[1:] if node.op == "//" else node.args if column in node.axes else ()
             found += [each for each in others if isinstance(each, Option | Size) and not prover.less(ZERO, each)]
     return tuple(dict.fromkeys(found))
+
+
+def varies_when(roots: tuple[Expr, ...], rows: tuple[Index, ...]) -> Expr:
+    """The options under which any of these may differ from row to row."""
+    found: dict[Expr, Expr] = {}
+    for node in walk(*roots):
+        match node:
+            case _ if node.axes.isdisjoint(rows):
+                found[node] = FALSE
+            case Select(condition, then, otherwise) if condition.is_static:
+                sides = ((condition, found[then]), (build.negate(condition), found[otherwise]))
+                found[node] = build.any_of(map(build.all_of, sides))
+            case Op("or", (a, b)) if a.is_static or b.is_static:
+                found[node] = build.all_of((build.negate(a), found[b]) if a.is_static else (build.negate(b), found[a]))
+            case Op() | Select():
+                found[node] = build.any_of(found[child] for child in node.children)
+            case _:
+                found[node] = TRUE
+    varies = build.any_of(found[root] for root in roots)
+    return varies if varies.length <= MOST_WRITTEN_OUT else TRUE
 
 
 def block_length(condition: Expr, index: Index) -> Expr | None:

@@ -13,12 +13,13 @@ from kdsl.schedules.stream.copies import find_copies, streamed_operands
 from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH
 from kdsl.schedules.views import stride_of
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Knob, Op, Reduce, Tensor, walk
+from kdsl.semantics.expr import F32, FALSE, ZERO, Const, Expr, Index, Knob, Op, Reduce, Tensor, walk
 from kdsl.semantics.names import python_name
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _ROWS = 128  # two warp groups of 64
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
+_WORKS = "stream.works"
 _IS_DYNAMIC = Op("==", (Knob("grid", ValueType.CHOICE), Const("dynamic")))
 
 
@@ -30,8 +31,9 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     tiles = geometry.tile_sizes(stream, str(_ROWS), with_rest=False) | {stream.row: str(_ROWS // 2)}
     copies = find_copies(stream, streamed_operands(stream, with_rest=False), tiles)
     claimed = Tensor(rewriter.fresh_name("claimed"), Element.fixed("i32"), (), "scratch")
+    marks = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(_WORKS),), "scratch")
     works = times((geometry.tile_count(stream, str(_ROWS)), geometry.batch_count(stream)))
-    launch = geometry.launch_of(Hopper(stream, copies, claimed), tiles, "4", f"min({works}, gpu.sms)")
+    launch = geometry.launch_of(Hopper(stream, copies, claimed, marks), tiles, "4", f"min({works}, gpu.sms)")
     launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
@@ -45,7 +47,10 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         "hopper",
         "one warp group loads, and two compute, working out weights while their products run",
         launches,
-        (Scratch(replace(claimed, condition=_IS_DYNAMIC), zeroed=True),),
+        (
+            Scratch(replace(claimed, condition=_IS_DYNAMIC), zeroed=True),
+            Scratch(replace(marks, condition=stream.may_leak)),
+        ),
         (
             KnobRange(columns, (32, 64, 128, 256), f"128 if {KEY_BYTES} <= 512 else 64"),
             KnobRange("stages", (2, 3, 4), "2"),
@@ -55,7 +60,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             *loads,
             *overlap,
         ),
-        geometry.terms(stream, tiles, copies, with_rest=False) | {"stream.query_slots": slots},
+        geometry.terms(stream, tiles, copies, with_rest=False) | {"stream.query_slots": slots, _WORKS: works},
         ("stream.query_slots >= 1", f"2 * {WIDTH} + 3 * {columns} <= 896", *loads_are_legal),
         (f"{ROWS} >= 32", f"{columns} >= 64 or {WIDTH} > 128", distinct_groups, *can_be_dealt),
         "False",
@@ -67,6 +72,10 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
 def _suits_the_kernel(stream: Stream) -> bool:
     """It has rows, and one product each side of one tile of weights."""
     if not stream.rows.indices or stream.held or stream.has_holes or any(each.accumulates for each in stream.equations):
+        return False
+    # A tile that is gone through again is stored again, so its first results must not feed the second.
+    is_updated = any(each.destination in walk(each.value) for each in stream.equations)
+    if is_updated and stream.may_leak is not FALSE:
         return False
     if (len(stream.passes), len(stream.dots), len(stream.products), len(stream.passes[0].weights)) != (1, 1, 1, 1):
         return False

@@ -11,7 +11,7 @@ from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Rewriter, map_equation
 from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
-from kdsl.schedules.stream.domain import sizes_that_divide, solve_domain
+from kdsl.schedules.stream.domain import sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.stream.factors import (
     UNSCALED,
     by_reciprocal,
@@ -93,6 +93,8 @@ class _Lowering:
             self._far,
             self._rewriter.substitute(by_column, {column: self._key}),
             domain.has_holes,
+            varies_when((seen, column.lo, column.hi), roles.rows),
+            ONE if (seen.axes | column.reach).intersection(roles.rows[1:]) else per_step,
             with_blocks(spans, domain, column, sampled, tile),
             tuple(self._passes()),
             roles.features,
