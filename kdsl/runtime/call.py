@@ -131,5 +131,6 @@ def _prepare(step: Step, slots: dict[str, int], device: torch.device) -> tuple[L
 
         launch = interpreter.launcher(step.request, step.programs)
     wanted = [slots[name] for name in step.launch.tensors + step.launch.scalars]
-    pick = operator.itemgetter(*wanted) if len(wanted) > 1 else operator.itemgetter(slice(wanted[0], wanted[0] + 1))
+    # With fewer than two, only a slice gives a sequence.
+    pick = operator.itemgetter(*wanted if len(wanted) > 1 else [slice(sum(wanted), sum(wanted) + len(wanted))])
     return launch, pick, step.request.args[len(wanted) :]

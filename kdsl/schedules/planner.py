@@ -9,6 +9,7 @@ from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.loaded_bounds import guard_loaded_bounds
+from kdsl.schedules.logsumexp import add_logarithm_last
 from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Missed, Plan, Variant
@@ -63,6 +64,7 @@ def _lower(equations: Equations, rewriter: Rewriter) -> Equations:
     equations = writes.store_zeros_inline(equations, rewriter)
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)
     equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
+    equations = rewriter.apply(equations, add_logarithm_last)
     return simplify.divide_exactly_before_rounding(equations, rewriter)
 
 

@@ -3,10 +3,11 @@
 import re
 
 import pytest
+import torch
 
 import kdsl
 from kdsl.schedules import plan_kernel
-from tests.building import ROOT
+from tests.building import ROOT, on
 from tests.contract.support import COPIED, SPLIT, configuration, made_up, on_hopper
 from tests.schedules.exercising import scattered, watched, wide
 
@@ -110,3 +111,23 @@ def test_variants_with_two_staged_streams_have_names_of_their_own(build):
     """)
     names = [each.name for each in plan_kernel(built.program.kernel("f")).variants]
     assert len(set(names)) == len(names) > 4
+
+
+NESTED = """
+kernel nested(x: f16[M, K], w: f16[N, K]) -> (variance: f32[M], entropy: f32[M], far: i32[M], below: f32[M]):
+    let z = sum(k: x[m, k] * w[n, k])
+    let log_p = z / 64 - logsumexp(n: z / 64)
+    variance[m] = mean(n: (z - mean(n: z)) ** 2)
+    entropy[m] = -sum(n: exp(log_p) * log_p)
+    far[m] = argmax(n: abs(z - mean(n: z) + 1))
+    below[m] = attend(n: z, max(n: z))
+"""
+
+
+@pytest.mark.parametrize("depth", [48, 1040])
+def test_a_reducer_inside_another_runs_over_the_whole_row(build, depth, device):
+    x, w = torch.zeros(3, depth).half(), torch.zeros(256, depth).half()
+    x[:, -1], w[:, -1] = 1, torch.arange(256)
+    entropy = torch.distributions.Categorical(logits=torch.arange(256.0) / 64).entropy().item()
+    for result in build(NESTED).results("nested", on(device, {"x": x, "w": w})):
+        assert [each[2].item() for each in result.values()] == pytest.approx([5461.25, entropy, 255, 255], rel=1e-5)

@@ -170,3 +170,20 @@ def test_rows_past_two_to_the_31_elements():
     x[-1] = torch.arange(4096)
     y = stock().module.softmax(x)
     torch.testing.assert_close(y[-2:], torch.softmax(x[-2:], -1))
+
+
+def test_large_logits_keep_the_digits_of_their_loss(device):
+    logits, label = torch.full((1, 4), 1e8), torch.tensor([1])
+    for loss in outputs("cross_entropy", "loss", device, logits=logits, label=label):
+        torch.testing.assert_close(loss, torch.tensor([math.log(4)]))
+    for gradient in outputs(
+        "cross_entropy_backward", "dlogits", device, dloss=torch.ones(1), logits=logits, label=label
+    ):
+        torch.testing.assert_close(gradient, torch.tensor([[0.25, -0.75, 0.25, 0.25]]))
+
+
+@pytest.mark.parametrize("loss", ["-x[m, 0] + lse", "-(x[m, 0] - lse)", "lse - 0.5 * x[m, 0] - mean(n: x[m, n]) / 2"])
+def test_so_does_any_difference_from_a_logsumexp(build, loss, device):
+    built = build(f"kernel f(x: f32[M, N]) -> (y: f32[M]):\n    let lse = logsumexp(n: x[m, n])\n    y[m] = {loss}\n")
+    for result in built.results("f", on(device, {"x": torch.full((1, 4), 1e8)})):
+        torch.testing.assert_close(result["y"].cpu(), torch.tensor([math.log(4)]))

@@ -194,6 +194,8 @@ class _PortableWriter:
         self._scopes.current.add(steps.When(values.tiles.block(dot.rest.feature), body))
         if "i8" in element_of(dot.main.query).choices and dot.node.types == F32:
             name = values.assign(f"{name}_f32", f"{name}.to(tl.float32)")
+        elif dot.node.is_integer:
+            name = values.assign(f"{name}_int", f"{name}.to({values.dtype(dot.node)})")
         values.define(dot.node, name)
 
     def _multiply_in_a_loop(self, dot: Dot) -> None:

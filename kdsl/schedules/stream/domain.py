@@ -339,7 +339,7 @@ def _may_be_huge(atom: Expr) -> bool:
 
 
 def expression_from(terms: Polynomial, widens: bool = True) -> Expr:
-    multiplied = {atom for monomial in terms.terms if len(monomial) > 1 for atom, _ in monomial}
+    multiplied = {atom for monomial in terms.terms if len(monomial) > 1 for atom, _ in monomial if atom.is_static}
     alone = terms.atoms - multiplied if widens else set()
     added: list[Expr] = []
     taken: list[Expr] = []

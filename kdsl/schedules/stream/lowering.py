@@ -75,6 +75,10 @@ class _Lowering:
         spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile)
         sampled = replace(self._column, name=f"{column.name}_sample", tag=_SAMPLED)
         tiled = {column: self._column, **self._flattening}
+        by_first_row_index = (seen.axes | column.reach).isdisjoint(roles.rows[1:])
+        varies = varies_when((seen, column.lo, column.hi), roles.rows)
+        if by_first_row_index and roles.rows and roles.rows[0].is_rectangular:  # so that decoding compiles less
+            varies = build.op("and", varies, build.op(">", build.length(roles.rows[0]), ONE))
         return Stream(
             tuple(map(self._equation, self._rewriter.apply(roles.equations, by_reciprocal))),
             parts and replace(parts, stores=tuple(map(self._equation, parts.stores))),
@@ -93,8 +97,8 @@ class _Lowering:
             self._far,
             self._rewriter.substitute(by_column, {column: self._key}),
             domain.has_holes,
-            varies_when((seen, column.lo, column.hi), roles.rows),
-            ONE if (seen.axes | column.reach).intersection(roles.rows[1:]) else per_step,
+            varies,
+            per_step if by_first_row_index else ONE,
             with_blocks(spans, domain, column, sampled, tile),
             tuple(self._passes()),
             roles.features,

@@ -1,0 +1,38 @@
+"""Subtracts from a `logsumexp`'s maximum before adding its logarithm, which a large maximum would round away."""
+
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, Expr, Op, Reduce
+
+_MOST_TERMS = 16
+
+
+def add_logarithm_last(node: Expr) -> Expr:
+    """`(shift + log(total)) - x` as `(shift - x) + log(total)`. A rule for rewriting from the leaves up."""
+    match node:
+        case Op("+" | "-" as op, (left, right)) if node.types == F32 and not _is_logarithm(right):
+            (a, a_log), (b, b_log) = _parted(left), _parted(right)
+            if a_log or b_log:
+                flipped = [(sign * (-1 if op == "-" else 1), log) for sign, log in b_log]
+                node = Op(op, (a, b))
+                for sign, log in a_log + flipped:
+                    node = build.op("+" if sign > 0 else "-", node, log)
+    return node
+
+
+def _parted(node: Expr, depth: int = _MOST_TERMS) -> tuple[Expr, list[tuple[int, Expr]]]:
+    """The value without the logarithms that were added to it last, and those with their signs."""
+    match node:
+        case Op("+" | "-" as op, (rest, log)) if depth and _is_logarithm(log):
+            rest, logs = _parted(rest, depth - 1)
+            return rest, [*logs, (1 if op == "+" else -1, log)]
+        case Op("neg", (value,)) if depth:
+            rest, logs = _parted(value, depth - 1)
+            return Op("neg", (rest,)), [(-sign, log) for sign, log in logs]
+    return node, []
+
+
+def _is_logarithm(node: Expr) -> bool:
+    match node:
+        case Op("log", (Reduce("sum_of_exp"),)):
+            return True
+    return False
