@@ -65,7 +65,7 @@ def attention_stream(
     BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr,
     F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
-    SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
@@ -175,7 +175,46 @@ def attention_stream(
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if ROW_MASKS and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+        if kl.nan_from_values(acc, peak):
+            peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+            total = tl.full((BLOCK_I,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
+                # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+                seen_2 = row_mask & ((j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end)))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_2 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                value_4 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
+                score = value_5
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen_2, score, float("-inf"))
+                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, v_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
@@ -279,172 +318,170 @@ def attention_stream_merge_2(
 
 @gluon.jit
 def attention_hopper_load(
-    board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+    board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-    lse_stride_1, lse_stride_2,
+    lse_stride_1, lse_stride_2, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, I, J, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Finds each tile's keys, and keeps the queues full."""
-    work, turn, task, number = gl.program_id(0), 0, 0, 0
-    while work < row_tiles * batch_count:
-        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        b = element // h_group_count
-        h_group = element % h_group_count
-        row_start = tile * BLOCK_TILE_ROW
-        row_count = tl.cast(I * R, INT)
-        i_first = row_start // R
-        bound = J + i_first + 1 - I
-        window_2 = window.to(tl.int64)
-        ahead_2 = ahead.to(tl.int64)
-        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = J + i_last + 1 - I
-        bound_3 = tl.minimum(J, bound_2) if causal else J
-        bound_4 = ahead_2 + J
-        bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
-        bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
-        j_lo = tl.cast(bound_8, INT)
-        j_hi = tl.cast(bound_7, INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-        hopper.post(board, task, (steps, row_start, row_count, b, h_group, j_lo, j_hi))
-        for HALF in gl.static_range(2):
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+    task, number = 0, 0
+    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+        if not REDO or hopper.any_flag(flags):
+            work, turn = 0 if REDO else tl.program_id(0), 0
+            while work < row_tiles * batch_count:
+                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
+                b = element // h_group_count
+                h_group = element % h_group_count
+                row_start = tile * BLOCK_TILE_ROW
+                row_count = tl.cast(I * R, INT)
+                runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
+                for run in range(runs):
+                    redone = row_start // R + run if REDO else work
+                    i_first = row_start // R
+                    bound = J + i_first + 1 - I
+                    window_2 = window.to(tl.int64)
+                    ahead_2 = ahead.to(tl.int64)
+                    condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+                    condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+                    i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                    bound_2 = J + i_last + 1 - I
+                    bound_3 = tl.minimum(J, bound_2) if causal else J
+                    bound_4 = ahead_2 + J
+                    bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+                    bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+                    bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
+                    bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
+                    j_lo = tl.cast(bound_8, INT)
+                    j_hi = tl.cast(bound_7, INT)
+                    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                    steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, redone))
+                    for HALF in gl.static_range(2):
+                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            h_member = row % R
-            h = h_group * R + h_member
-            i = row // R
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            row_mask = row < row_count
-            d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
-        for step in range(steps):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            if TMA:
-                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
-                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
-            else:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                j_key_mask = j_key < end
-                d_mask_2 = (d_2 < D) | EVEN_D
-                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
-                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                e_mask = (e < E) | EVEN_E
-                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-            number += 1
-        task += 1
-        turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
-    hopper.post(board, task, (0,))  # no steps: the end
+                        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                        h_member = row % R
+                        h = h_group * R + h_member
+                        i = row // R
+                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                        row_mask = row < row_count
+                        d_mask = (d < D) | EVEN_D
+                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+                        hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                    for step in range(steps):
+                        start, end = j_lo + step * BLOCK_J, j_hi
+                        if TMA and not REDO:
+                            hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
+                            hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
+                        else:
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            j_key_mask = j_key < end
+                            d_mask_2 = (d_2 < D) | EVEN_D
+                            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
+                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            e_mask = (e < E) | EVEN_E
+                            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                            row_2 = redone * R
+
+                            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                            i_2 = row_2 // R
+                            row_bound = J + i_2 + 1 - I
+                            row_bound_2 = tl.minimum(J, row_bound) if causal else J
+                            row_bound_3 = tl.minimum(row_bound_2, bound_4 + i_2 + 1 - I) if HAS_AHEAD else row_bound_2
+                            row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+                            row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+                            row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+
+                            # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+                            seen = (j_key >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_key < tl.minimum(row_bound_5.to(INT), end))
+                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
+                        number += 1
+                    task += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
+            hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
 @gluon.jit
 def attention_hopper_compute(
-    HALF: tl.constexpr, board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+    HALF: tl.constexpr, board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-    lse_stride_1, lse_stride_2,
+    lse_stride_1, lse_stride_2, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, I, J, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 7)
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
-    while note[0] > 0:
-        hopper.release(keys, number)
-        steps, row_start, row_count, b, h_group, j_lo, j_hi = note
-        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound = J + i_last + 1 - I
-        window_2 = window.to(tl.int64)
-        j_inner_lo = tl.maximum(0, bound - window_2) if HAS_WINDOW else 0
-        ahead_2 = ahead.to(tl.int64)
-        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        i_first = row_start // R
-        bound_2 = J + i_first + 1 - I
-        bound_3 = tl.minimum(J, bound_2) if causal else J
-        bound_4 = ahead_2 + J
-        bound_5 = tl.minimum(bound_3, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
-        j_inner_hi = tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6)
-        value = cap if HAS_CAP else scale
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+    round, rounds = 0, 1
+    while round < rounds:
+        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
+        note = hopper.read(board, task + round, 8)
+        product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
+        while note[0] > 0:
+            hopper.release(keys, number)
+            steps, row_start, row_count, b, h_group, j_lo, j_hi, redone = note
+            i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            bound = J + i_last + 1 - I
+            window_2 = window.to(tl.int64)
+            j_inner_lo = tl.maximum(0, bound - window_2) if HAS_WINDOW else 0
+            ahead_2 = ahead.to(tl.int64)
+            condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+            condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+            i_first = row_start // R
+            bound_2 = J + i_first + 1 - I
+            bound_3 = tl.minimum(J, bound_2) if causal else J
+            bound_4 = ahead_2 + J
+            bound_5 = tl.minimum(bound_3, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_3
+            bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+            j_inner_hi = tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6)
+            value = cap if HAS_CAP else scale
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        h_member = row % R
-        h = h_group * R + h_member
-        row_mask = row < row_count
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            h_member = row % R
+            h = h_group * R + h_member
+            row_mask = row < row_count
 
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        i = row // R
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            i = row // R
 
-        # let pos = i + J - I
-        pos = i + J - I
-        row_bound = J + i + 1 - I
-        row_bound_2 = tl.minimum(J, row_bound) if causal else J
-        row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
-        row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-        row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
-        row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
-        peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-        start, end = j_lo, j_hi
-        value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-        j_near = hopper.near(start, BLOCK_J, SCORES)
-        j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-        value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-        score = value_3
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-            j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-
-            # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
-            seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        weights = hopper.as_operand(score, T, SUMS)
-        for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            summing = hopper.start_sums(weights, values, number, acc, TMA)
-            product = hopper.finish(scoring, 1)
-            hopper.release(keys, number + 1)
-            start, end = j_lo + step * BLOCK_J, j_hi
+            # let pos = i + J - I
+            pos = i + J - I
+            row_bound = J + i + 1 - I
+            row_bound_2 = tl.minimum(J, row_bound) if causal else J
+            row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
+            row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+            row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+            row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+            start, end = j_lo, j_hi
             value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
             j_near = hopper.near(start, BLOCK_J, SCORES)
             j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
@@ -461,71 +498,103 @@ def attention_hopper_compute(
                 score = tl.where(seen, score, float("-inf"))
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
-            if UNDER:
-                hopper.hold_back(number)
-            acc = hopper.finish_sums(summing, weights, 0)
-            hopper.release(values, number)
             weights = hopper.as_operand(score, T, SUMS)
+            for step in range(1, steps):
+                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
+                acc *= hopper.as_rows(rescale, SUMS)[:, None]
+                summing = hopper.start_sums(weights, values, number, acc, TMA)
+                product = hopper.finish(scoring, 1)
+                hopper.release(keys, number + 1)
+                start, end = j_lo + step * BLOCK_J, j_hi
+                value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+                j_near = hopper.near(start, BLOCK_J, SCORES)
+                j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+                value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+                score = value_3
+                if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                    j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+                    j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+
+                    # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+                    seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen, score, float("-inf"))
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                if UNDER:
+                    hopper.hold_back(number)
+                acc = hopper.finish_sums(summing, weights, 0)
+                hopper.release(values, number)
+                weights = hopper.as_operand(score, T, SUMS)
+                number += 1
+
+            hopper.release(queries, 2 * task + HALF)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+            task += 1
+            note = hopper.read(board, task + round, 8)
+            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
+            acc = hopper.finish_sums(last_sums, weights, 1)
+            hopper.release(values, number)
             number += 1
-
-        hopper.release(queries, 2 * task + HALF)
-        acc *= hopper.as_rows(rescale, SUMS)[:, None]
-        last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        task += 1
-        note = hopper.read(board, task, 7)
-        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-        acc = hopper.finish_sums(last_sums, weights, 1)
-        hopper.release(values, number)
-        number += 1
-        row_total = hopper.as_rows(total, SUMS)[:, None]
-
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        h_member_2 = row_2 % R
-        h_2 = h_group * R + h_member_2
-        i_2 = row_2 // R
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-        row_mask_2 = row_2 < row_count
-        e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (b * o_stride_0 + h_2 * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-        tl.store(o_ptrs, o, row_mask_2 & e_mask)
-        if HAS_LSE:
-            row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            row_total_2 = hopper.as_rows(total, SUMS)[:, None]
-
-            # lse[b, h, i] = logsumexp(j if seen: s)
-            lse = kl.finite_or_zero(row_peak) + tl.log(row_total_2)
-            row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+            if ROW_MASKS:
+                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+            row_total = hopper.as_rows(total, SUMS)[:, None]
 
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            h_member_3 = row_3 % R
-            h_3 = h_group * R + h_member_3
-            i_3 = row_3 // R
-            row_mask_3 = row_3 < row_count
-            lse_ptrs = lse_ptr + (b * lse_stride_0 + h_3 * lse_stride_1 + i_3 * lse_stride_2)
-            tl.store(lse_ptrs, lse, row_mask_3)
-        product = hopper.finish(next_scores, 0)
+            o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            h_member_2 = row_2 % R
+            h_2 = h_group * R + h_member_2
+            i_2 = row_2 // R
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            row_mask_2 = row_2 < row_count
+            e_mask = (e < E) | EVEN_E
+            o_ptrs = o_ptr + (b * o_stride_0 + h_2 * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
+            tl.store(o_ptrs, o, row_mask_2 & e_mask & ((round == 0) | (row_2 // R == redone)))
+            if HAS_LSE:
+                row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                row_total_2 = hopper.as_rows(total, SUMS)[:, None]
+
+                # lse[b, h, i] = logsumexp(j if seen: s)
+                lse = kl.finite_or_zero(row_peak) + tl.log(row_total_2)
+                row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+
+                # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                h_member_3 = row_3 % R
+                h_3 = h_group * R + h_member_3
+                i_3 = row_3 // R
+                row_mask_3 = row_3 < row_count
+                lse_ptrs = lse_ptr + (b * lse_stride_0 + h_3 * lse_stride_1 + i_3 * lse_stride_2)
+                tl.store(lse_ptrs, lse, row_mask_3 & ((round == 0) | (row_3 // R == redone)))
+            product = hopper.finish(next_scores, 0)
+        if ROW_MASKS and round == 0:
+            hopper.set_flag(flags, HALF, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
 
 
 @gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "J"])
 def attention_hopper(
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-    lse_stride_1, lse_stride_2,
+    lse_stride_1, lse_stride_2, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, I, J, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o, lse."""
+    flags = hopper.make_flags()
     board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
@@ -534,31 +603,34 @@ def attention_hopper(
     gl.warp_specialize(
         [
             (attention_hopper_load, (
-                board, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, window,
-                ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
-                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0,
-                o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles,
-                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD,
-                causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T,
-                HAS_LSE, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+                marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0,
+                k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0,
+                o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2,
+                marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R,
+                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE,
+                HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
+                v_desc,
             )),
             (attention_hopper_compute, (
-                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
-                window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
-                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0,
-                o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles,
-                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD,
-                causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T,
-                HAS_LSE, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+                marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0,
+                k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0,
+                o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2,
+                marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R,
+                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE,
+                HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
+                v_desc,
             )),
             (attention_hopper_compute, (
-                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
-                window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
-                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0,
-                o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2, row_tiles,
-                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD,
-                causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T,
-                HAS_LSE, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+                marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0,
+                k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, slope_stride_0,
+                o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0, lse_stride_1, lse_stride_2,
+                marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R,
+                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE,
+                HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
+                v_desc,
             )),
         ],
         [4, 4],
@@ -677,7 +749,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="1d522874775d",
+    code="b34491a09cb8",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -777,7 +849,8 @@ KERNEL = runtime.Kernel(
                         "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
                         "given.cap", "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
-                        "with_lse", "split.j > 1", "config.stages",
+                        "with_lse", "split.j > 1", "(causal or given.window or given.ahead) and I > 1",
+                        "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
@@ -844,6 +917,7 @@ KERNEL = runtime.Kernel(
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("stream.works", "tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.columns", "I"),
             ),
@@ -859,6 +933,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="(causal or given.window or given.ahead) and I > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -866,7 +941,7 @@ KERNEL = runtime.Kernel(
                     programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "slope", "o", "lse", "claimed"),
+                    tensors=("q", "k", "v", "slope", "o", "lse", "claimed", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
@@ -874,7 +949,8 @@ KERNEL = runtime.Kernel(
                         "given.ahead", "causal", "tile.j", "64", "next_power_of_2(D)",
                         "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
                         "max(next_power_of_2(E), 16) <= E", "given.slope", "given.cap",
-                        "gpu.capability >= 75", "dtype(T)", "with_lse", "config.grid == 'dynamic'",
+                        "gpu.capability >= 75", "dtype(T)", "with_lse",
+                        "(causal or given.window or given.ahead) and I > 1", "config.grid == 'dynamic'",
                         "config.stages", "stream.query_slots", "config.loads == 'tma'",
                         "config.weights == 'under'", "config.overlap",
                     ),

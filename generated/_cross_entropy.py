@@ -101,11 +101,17 @@ def cross_entropy_split_merge(
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+
+    # for m if label[m] != ignore:
+    condition = label != ignore
     peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 0)
+
+    # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
-    tl.store(loss_ptrs, tl.where(label != ignore, value + tl.log(total) - logits, 0.0), m_mask)
+    tl.store(loss_ptrs, tl.where(condition, value - logits + tl.log(total), 0.0), m_mask)
+    tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -136,11 +142,17 @@ def cross_entropy_row(
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
     logits_2 = tl.load(logits_ptrs_2, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+
+    # for m if label[m] != ignore:
+    condition = label != ignore
     peak = kl.max(tl.where(v_mask, logits, float("-inf")), 1)
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_mask, tl.exp(logits - value), 0.0), 1)
+
+    # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
-    tl.store(loss_ptrs, tl.where(label != ignore, value + tl.log(total) - logits_2, 0.0), m_mask, eviction_policy=EVICT_STORES)
+    tl.store(loss_ptrs, tl.where(condition, value - logits_2 + tl.log(total), 0.0), m_mask, eviction_policy=EVICT_STORES)
+    tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -181,14 +193,20 @@ def cross_entropy_looped(
         score = tl.where(v_mask, logits_2, float("-inf"))
         peaks, totals = kl.add_exponentials(peaks, totals, score)
     peak, total = kl.finish_exponentials(peaks, totals)
-    value = tl.where(label != ignore, kl.finite_or_zero(peak) + tl.log(total) - logits, 0.0)
+
+    # for m if label[m] != ignore:
+    condition = label != ignore
+    value = tl.where(condition, kl.finite_or_zero(peak) - logits + tl.log(total), 0.0)
+
+    # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), value, m_mask, eviction_policy=EVICT_STORES)
+    tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy",
-    code="84a6aa946173",
+    code="b9406a82bcf1",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -274,6 +292,10 @@ KERNEL = runtime.Kernel(
                         "divides(next_power_of_2(split.v), split.v)", "next_power_of_2(split.v)",
                         "config.overlap",
                     ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
                 ),
             ),
         ),
@@ -316,6 +338,10 @@ KERNEL = runtime.Kernel(
                         "next_power_of_2(V)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),
@@ -361,6 +387,10 @@ KERNEL = runtime.Kernel(
                         "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size and divides(16, V) else 1",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

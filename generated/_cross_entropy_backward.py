@@ -2,7 +2,6 @@
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
@@ -101,7 +100,7 @@ def cross_entropy_backward_split(
         kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
     kl.follow_previous_launch(OVERLAP)
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
 
@@ -115,11 +114,10 @@ def cross_entropy_backward_split(
     peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1)
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 1)
-    difference = logits - (value + tl.log(total))
-    p = tl.exp(difference)
+    p = tl.exp(logits - value - tl.log(total))
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
-    value_2 = tl.where(label == ignore, 0.0, dloss * tl.where(v == label, libdevice.expm1(difference), p))
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
+    value_2 = tl.where(label == ignore, 0.0, dloss * (p - (v == label).to(INT).to(tl.float32)))
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
     tl.store(dlogits_ptrs, value_2.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
@@ -145,7 +143,7 @@ def cross_entropy_backward_row(
         kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
     kl.follow_previous_launch(OVERLAP)
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
 
@@ -153,15 +151,14 @@ def cross_entropy_backward_row(
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     peak = kl.max(tl.where(v_mask, logits, float("-inf")), 1)
-    value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_mask, tl.exp(logits - value), 0.0), 1)
-    difference = logits - (value + tl.log(total))
-    p = tl.exp(difference)
+    difference = logits - kl.finite_or_zero(peak)
+    total = kl.sum(tl.where(v_mask, tl.exp(difference), 0.0), 1)
+    p = tl.exp(difference - tl.log(total))
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
-    value_2 = tl.where(label == ignore, 0.0, dloss * tl.where(v == label, libdevice.expm1(difference), p))
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
+    value = tl.where(label == ignore, 0.0, dloss * (p - (v == label).to(INT).to(tl.float32)))
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, value_2.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    tl.store(dlogits_ptrs, value.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -195,7 +192,7 @@ def cross_entropy_backward_looped(
         peaks, totals = kl.add_exponentials(peaks, totals, score)
     peak, total = kl.finish_exponentials(peaks, totals)
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
@@ -205,11 +202,10 @@ def cross_entropy_backward_looped(
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-        difference = logits - (kl.finite_or_zero(peak) + tl.log(total))
-        p = tl.exp(difference)
+        p = tl.exp(logits - kl.finite_or_zero(peak) - tl.log(total))
 
-        # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - 1 if v == label[m] else p)
-        value = tl.where(label == ignore, 0.0, dloss * tl.where(v == label, libdevice.expm1(difference), p))
+        # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
+        value = tl.where(label == ignore, 0.0, dloss * (p - (v == label).to(INT).to(tl.float32)))
         dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
         tl.store(dlogits_ptrs, value.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
@@ -217,7 +213,7 @@ def cross_entropy_backward_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy_backward",
-    code="2a6b1010197f",
+    code="e996cb54c574",
     module=__name__,
     signature=runtime.Signature(
         types=(

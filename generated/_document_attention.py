@@ -52,7 +52,7 @@ def document_attention_stream(
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr,
     BLOCK_E: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
@@ -159,7 +159,47 @@ def document_attention_stream(
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if ROW_MASKS:
+        if kl.nan_from_values(acc, peak):
+            peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+            total = tl.full((BLOCK_I,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                condition_2 = j_2 < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
+                j_mask_2 = j_2 < end
 
+                # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                document_ptrs_5 = document_ptr + (b * document_stride_0 + j_2 * document_stride_1)
+                document_5 = tl.load(document_ptrs_5, j_mask_2, other=0).to(INT)
+                seen_2 = row_mask & (condition_2 & (document_3 == document_5))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_2 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                score = product_2
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen_2, score, float("-inf"))
+                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, v_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(scale)
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
@@ -221,154 +261,153 @@ def document_attention_stream_merge(
 
 @gluon.jit
 def document_attention_hopper_load(
-    board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
+    board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, marks_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3,
+    o_stride_3, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, N, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Finds each tile's keys, and keeps the queues full."""
-    work, turn, task, number = gl.program_id(0), 0, 0, 0
-    while work < row_tiles * batch_count:
-        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        b = element // h_group_count
-        h_group = element % h_group_count
-        row_start = tile * BLOCK_TILE_ROW
-        row_count = tl.cast(N * R, INT)
-        j_lo = tl.cast(0, INT)
-        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
-        tile_row = row_start + hopper.lanes(BLOCK_TILE_ROW, 1, hopper.SCAN, INT)
+    task, number = 0, 0
+    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+        if not REDO or hopper.any_flag(flags):
+            work, turn = 0 if REDO else tl.program_id(0), 0
+            while work < row_tiles * batch_count:
+                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
+                b = element // h_group_count
+                h_group = element % h_group_count
+                row_start = tile * BLOCK_TILE_ROW
+                row_count = tl.cast(N * R, INT)
+                runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
+                for run in range(runs):
+                    redone = row_start // R + run if REDO else work
+                    j_lo = tl.cast(0, INT)
+                    i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                    j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
+                    tile_row = row_start + hopper.lanes(BLOCK_TILE_ROW, 1, hopper.SCAN, INT)
 
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        i = tile_row // R
-        tile_row_mask = tile_row < row_count
+                    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                    i = tile_row // R
+                    tile_row_mask = tile_row < row_count
 
-        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
-        document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
-        least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
-        greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
+                    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                    document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                    document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
+                    least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
+                    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
 
-        # Narrow the loop to the columns that some row may see.
-        found = j_hi, j_lo, j_lo * 0
-        for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
-            j_scan = scan_start + hopper.lanes(BLOCK_J_SCAN, 1, hopper.SCAN, INT)
-            j_scan_mask = j_scan < j_hi
-            document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-            document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
-            found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
-        j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
-        unsure = found[1] - found[0] - found[2]
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-        hopper.post(board, task, (steps, row_start, row_count, b, h_group, j_lo, j_hi, unsure))
-        for HALF in gl.static_range(2):
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+                    # Narrow the loop to the columns that some row may see.
+                    found = j_hi, j_lo, j_lo * 0
+                    for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
+                        j_scan = scan_start + hopper.lanes(BLOCK_J_SCAN, 1, hopper.SCAN, INT)
+                        j_scan_mask = j_scan < j_hi
+                        document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+                        document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
+                        found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
+                    j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
+                    unsure = found[1] - found[0] - found[2]
+                    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                    steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, redone, unsure))
+                    for HALF in gl.static_range(2):
+                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            h_member = row % R
-            h = h_group * R + h_member
-            i_2 = row // R
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            row_mask = row < row_count
-            d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
-            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
-        for step in range(steps):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            if TMA:
-                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), 0))
-                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, N), 0))
-            else:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                j_key_mask = j_key < end
-                d_mask_2 = (d_2 < D) | EVEN_D
-                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
-                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                e_mask = (e < E) | EVEN_E
-                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-            number += 1
-        task += 1
-        turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
-    hopper.post(board, task, (0,))  # no steps: the end
+                        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                        h_member = row % R
+                        h = h_group * R + h_member
+                        i_2 = row // R
+                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                        row_mask = row < row_count
+                        d_mask = (d < D) | EVEN_D
+                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
+                        hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                    for step in range(steps):
+                        start, end = j_lo + step * BLOCK_J, j_hi
+                        if TMA and not REDO:
+                            hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), 0))
+                            hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, N), 0))
+                        else:
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            j_key_mask = j_key < end
+                            d_mask_2 = (d_2 < D) | EVEN_D
+                            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
+                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            e_mask = (e < E) | EVEN_E
+                            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                            row_2 = redone * R
+
+                            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                            i_3 = row_2 // R
+                            condition = j_key < tl.minimum(tl.maximum(tl.minimum(N, i_3 + 1) if causal else N, 0), end)
+                            row_mask_2 = row_2 >= 0
+
+                            # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                            document_ptrs_3 = document_ptr + (b * document_stride_0 + i_3 * document_stride_1)
+                            document_3 = tl.load(document_ptrs_3, row_mask_2, other=0).to(INT)
+                            j_mask = j_key < end
+                            document_ptrs_4 = document_ptr + (b * document_stride_0 + j_key * document_stride_1)
+                            document_4 = tl.load(document_ptrs_4, j_mask, other=0).to(INT)
+                            seen = condition & (document_3 == document_4)
+                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
+                        number += 1
+                    task += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
+            hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
 @gluon.jit
 def document_attention_hopper_compute(
-    HALF: tl.constexpr, board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
+    HALF: tl.constexpr, board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, marks_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3,
+    o_stride_3, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, N, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 8)
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
-    while note[0] > 0:
-        hopper.release(keys, number)
-        steps, row_start, row_count, b, h_group, j_lo, j_hi, unsure = note
-        i_first = row_start // R
-        j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
-        sign, rate = kl.sign_and_rate(scale)
-        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+    round, rounds = 0, 1
+    while round < rounds:
+        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
+        note = hopper.read(board, task + round, 9)
+        product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
+        while note[0] > 0:
+            hopper.release(keys, number)
+            steps, row_start, row_count, b, h_group, j_lo, j_hi, redone, unsure = note
+            i_first = row_start // R
+            j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
+            sign, rate = kl.sign_and_rate(scale)
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        i = row // R
-        row_mask = row < row_count
-
-        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
-        document = tl.load(document_ptrs, row_mask, other=0).to(INT)
-        peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-        start, end = j_lo, j_hi
-        score = product
-        if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
-            j_near = hopper.near(start, BLOCK_J, SCORES)
-            j = j_near + hopper.far(BLOCK_J, SCORES)
-            condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
-            j_mask = j < end
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            i = row // R
+            row_mask = row < row_count
 
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-            document_ptrs_2 = document_ptr + (b * document_stride_0 + j * document_stride_1)
-            document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
-            seen = condition & (document == document_2)
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        weights = hopper.as_operand(score, T, SUMS)
-        for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            summing = hopper.start_sums(weights, values, number, acc, TMA)
-            product = hopper.finish(scoring, 1)
-            hopper.release(keys, number + 1)
-            start, end = j_lo + step * BLOCK_J, j_hi
+            document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
+            document = tl.load(document_ptrs, row_mask, other=0).to(INT)
+            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+            start, end = j_lo, j_hi
             score = product
             if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
                 j_near = hopper.near(start, BLOCK_J, SCORES)
@@ -385,56 +424,88 @@ def document_attention_hopper_compute(
                 score = tl.where(seen, score, float("-inf"))
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
-            if UNDER:
-                hopper.hold_back(number)
-            acc = hopper.finish_sums(summing, weights, 0)
-            hopper.release(values, number)
             weights = hopper.as_operand(score, T, SUMS)
+            for step in range(1, steps):
+                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
+                acc *= hopper.as_rows(rescale, SUMS)[:, None]
+                summing = hopper.start_sums(weights, values, number, acc, TMA)
+                product = hopper.finish(scoring, 1)
+                hopper.release(keys, number + 1)
+                start, end = j_lo + step * BLOCK_J, j_hi
+                score = product
+                if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
+                    j_near = hopper.near(start, BLOCK_J, SCORES)
+                    j = j_near + hopper.far(BLOCK_J, SCORES)
+                    condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
+                    j_mask = j < end
+
+                    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                    document_ptrs_2 = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                    document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
+                    seen = condition & (document == document_2)
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen, score, float("-inf"))
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                if UNDER:
+                    hopper.hold_back(number)
+                acc = hopper.finish_sums(summing, weights, 0)
+                hopper.release(values, number)
+                weights = hopper.as_operand(score, T, SUMS)
+                number += 1
+
+            hopper.release(queries, 2 * task + HALF)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+            task += 1
+            note = hopper.read(board, task + round, 9)
+            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
+            acc = hopper.finish_sums(last_sums, weights, 1)
+            hopper.release(values, number)
             number += 1
+            if ROW_MASKS:
+                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+            row_total = hopper.as_rows(total, SUMS)[:, None]
 
-        hopper.release(queries, 2 * task + HALF)
-        acc *= hopper.as_rows(rescale, SUMS)[:, None]
-        last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        task += 1
-        note = hopper.read(board, task, 8)
-        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-        acc = hopper.finish_sums(last_sums, weights, 1)
-        hopper.release(values, number)
-        number += 1
-        row_total = hopper.as_rows(total, SUMS)[:, None]
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        h_member = row_2 % R
-        h = h_group * R + h_member
-        i_2 = row_2 // R
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-        row_mask_2 = row_2 < row_count
-        e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-        tl.store(o_ptrs, o, row_mask_2 & e_mask)
-        product = hopper.finish(next_scores, 0)
+            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            h_member = row_2 % R
+            h = h_group * R + h_member
+            i_2 = row_2 // R
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            row_mask_2 = row_2 < row_count
+            e_mask = (e < E) | EVEN_E
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
+            tl.store(o_ptrs, o, row_mask_2 & e_mask & ((round == 0) | (row_2 // R == redone)))
+            product = hopper.finish(next_scores, 0)
+        if ROW_MASKS and round == 0:
+            hopper.set_flag(flags, HALF, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
 
 
 @gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group"])
 def document_attention_hopper(
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, marks_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3,
+    o_stride_3, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, N, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    board = hopper.make_board(INT, 8)
+    flags = hopper.make_flags()
+    board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
     values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
@@ -442,28 +513,31 @@ def document_attention_hopper(
     gl.warp_specialize(
         [
             (document_attention_hopper_load, (
-                board, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, scale,
-                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0,
-                o_stride_1, o_stride_2, o_stride_3, row_tiles, batch_count, group, h_group_count, N, D, E, INT,
-                BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
+                marks_ptr, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
+                document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0, row_tiles,
+                batch_count, group, h_group_count, N, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER,
+                OVERLAP, k_desc, v_desc,
             )),
             (document_attention_hopper_compute, (
-                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, scale,
-                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0,
-                o_stride_1, o_stride_2, o_stride_3, row_tiles, batch_count, group, h_group_count, N, D, E, INT,
-                BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
+                marks_ptr, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
+                document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0, row_tiles,
+                batch_count, group, h_group_count, N, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER,
+                OVERLAP, k_desc, v_desc,
             )),
             (document_attention_hopper_compute, (
-                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, scale,
-                q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0,
-                o_stride_1, o_stride_2, o_stride_3, row_tiles, batch_count, group, h_group_count, N, D, E, INT,
-                BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
+                marks_ptr, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
+                document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0, row_tiles,
+                batch_count, group, h_group_count, N, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER,
+                OVERLAP, k_desc, v_desc,
             )),
         ],
         [4, 4],
@@ -553,7 +627,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="4090fa313a44",
+    code="bb3e4ece115d",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -647,7 +721,7 @@ KERNEL = runtime.Kernel(
                         "min(2048, 16 * config.warps * gpu.warp_size)", "tile.j",
                         "max(next_power_of_2(E), 16)", "config.loads == 'tma'",
                         "'tf32x3' if gpu.capability else 'ieee'", "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)", "split.j > 1", "config.stages",
+                        "dtype(T)", "split.j > 1", "N > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
@@ -698,6 +772,7 @@ KERNEL = runtime.Kernel(
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("stream.works", "tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
@@ -712,6 +787,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="N > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -719,15 +795,15 @@ KERNEL = runtime.Kernel(
                     programs="min(tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "claimed"),
+                    tensors=("q", "k", "v", "document", "o", "claimed", "marks"),
                     scalars=("scale",),
                     values=(
                         "tiles(N * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
                         "N", "D", "E", "dtype(call.int)", "128", "R", "causal", "2048", "tile.j", "64",
                         "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
-                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "config.grid == 'dynamic'",
-                        "config.stages", "stream.query_slots", "config.loads == 'tma'",
-                        "config.weights == 'under'", "config.overlap",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "N > 1",
+                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
                     ),
                     descriptors=(
                         runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),

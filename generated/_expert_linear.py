@@ -33,63 +33,81 @@ def expert_linear(
     return KERNEL((x, w, starts, token, y), (), ())
 
 
-@triton.jit(do_not_specialize=["E", "P", "M", "n_tiles"])
+@triton.jit(do_not_specialize=["checks_end", "points", "P", "checkers", "points_2", "E", "M", "n_tiles"])
 def expert_linear_product(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, E, P, N, K, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    E_LANES: tl.constexpr, GROUP: tl.constexpr, HALVES: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    PIECES: tl.constexpr, T: tl.constexpr,
+    checks_end, points, P, checkers, points_2, E, M, n_tiles, N, K,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr, SPLIT: tl.constexpr, E_LANES: tl.constexpr, GROUP: tl.constexpr, HALVES: tl.constexpr,
+    SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr,
+    F32: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     w_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
-    pid = tl.program_id(0).to(INT)
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
+            starts_at = point - 1
+            starts_ptrs = starts_ptr + starts_at * starts_stride_0
+            starts_2 = tl.load(starts_ptrs, point_mask & (starts_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask & ((starts < starts_2) | (starts > tl.where(point == 0, 0, P)))), "expert_linear: 'starts' must start at 0, never decrease and end at or below P", TRAPS)
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+            starts_3 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
+            token = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
+            kl.require(~(point_mask_2 & (point_2 < starts_3) & ((token >= M) | (token < 0))), "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'", TRAPS)
+        return
+    pid = tl.program_id(0).to(INT) - checkers
     kl.follow_previous_launch(OVERLAP)
     every_e = tl.arange(0, E_LANES).to(INT)
     every_e_mask = every_e < E + 1
-    starts = tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT)
+    starts_4 = kl.clamp_offset(tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT), P)
     condition = every_e < E
-    starts_at = every_e + 1
-    starts_ptrs = starts_ptr + starts_at * starts_stride_0
-    starts_2 = tl.load(starts_ptrs, every_e_mask & (starts_at < E + 1), other=0).to(INT)
-    counts = kp.count_tiles(starts, tl.where(condition, starts_2, P), every_e_mask, BLOCK_P, INT)
+    starts_at_2 = every_e + 1
+    starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
+    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_2, every_e_mask & (starts_at_2 < E + 1), other=0).to(INT), P)
+    counts = kp.count_tiles(starts_4, tl.where(condition, starts_5, P), every_e_mask, BLOCK_P, INT)
     ends = tl.cumsum(counts, 0)
     p_tiles = tl.sum(counts, 0)
-    for tile in range(pid, SPLIT * p_tiles * n_tiles, tl.num_programs(0)):
+    for tile in range(pid, SPLIT * p_tiles * n_tiles, tl.num_programs(0) - checkers):
         matrix, p_tile, n_tile = kp.place(tile, p_tiles, n_tiles, GROUP)
         part = matrix % SPLIT
         e, own_tile = kp.find_owner(p_tile, ends)
-        starts_3 = tl.load(starts_ptr + e * starts_stride_0).to(INT)
-        p_start = starts_3 + own_tile * BLOCK_P
+        starts_6 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts_6 + own_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
         condition_2 = e < E
-        starts_at_2 = e + 1
-        starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
-        starts_4 = tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT)
-        p_left = tl.where(condition_2, starts_4, P) - p_start
+        starts_at_3 = e + 1
+        starts_ptrs_3 = starts_ptr + starts_at_3 * starts_stride_0
+        starts_7 = kl.clamp_offset(tl.load(starts_ptrs_3, starts_at_3 < E + 1, other=0).to(INT), P)
+        p_left = tl.where(condition_2, starts_7, P) - p_start
 
         # A range's last tile is half as high, if that holds it.
         for short in tl.static_range(2 if HALVES else 1):
             if not HALVES or (p_left <= BLOCK_P // 2) == short:
                 HEIGHT: tl.constexpr = BLOCK_P >> short
                 p = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                p_mask = p < tl.where(condition_2, starts_4, P)
+                p_mask = p < tl.where(condition_2, starts_7, P)
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
                 n_mask = (n < N) | EVEN_N
 
                 # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
                 acc = kp.zeros(HEIGHT, BLOCK_N, tl.float32, SWAP)
                 k_first, k_end = kp.share(0, tl.where(condition_2, K, 0), part, SPLIT, BLOCK_K)
-                token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+                token_2 = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
                 if k_first < k_end:
                     for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                         k_mask = (k < K) | EVEN_K
-                        x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
-                        x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M), other=0.0)
+                        x_ptrs = x_ptr + token_2 * x_stride_0 + k * x_stride_1
+                        x = tl.load(x_ptrs, p_mask & k_mask & (token_2 >= 0) & (token_2 < M), other=0.0)
                         w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
                         w = tl.load(w_ptrs, n_mask & k_mask & condition_2, other=0.0) if w_desc is None else kp.fetch(w_desc, (e, n_start, k_start), W_FLIPPED)
                         acc = kp.multiply(x, w, acc, SWAP, F32, False)
@@ -97,7 +115,7 @@ def expert_linear_product(
 
                 if SPLIT > 1:
                     p_part = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                    p_part_mask = p_part < tl.where(condition_2, starts_4, P)
+                    p_part_mask = p_part < tl.where(condition_2, starts_7, P)
                     n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
                     n_part_mask = (n_part < N) | EVEN_N
                     partial_ptrs = partial_ptr + part * partial_stride_1 + p_part * partial_stride_2 + n_part * partial_stride_3
@@ -106,7 +124,7 @@ def expert_linear_product(
                     for piece in tl.static_range(PIECES):
                         piece_start = n_start + piece * (BLOCK_N // PIECES)
                         p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                        p_out_mask = p_out < tl.where(condition_2, starts_4, P)
+                        p_out_mask = p_out < tl.where(condition_2, starts_7, P)
                         n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                         n_out_mask = (n_out < N) | EVEN_N
                         total = kp.piece(total_tile, piece, PIECES)
@@ -130,24 +148,24 @@ def expert_linear_product_merge(
     kl.follow_previous_launch(OVERLAP)
     every_e = tl.arange(0, E_LANES).to(INT)
     every_e_mask = every_e < E + 1
-    starts = tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT)
+    starts = kl.clamp_offset(tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT), P)
     condition = every_e < E
     starts_at = every_e + 1
     starts_ptrs = starts_ptr + starts_at * starts_stride_0
-    starts_2 = tl.load(starts_ptrs, every_e_mask & (starts_at < E + 1), other=0).to(INT)
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask & (starts_at < E + 1), other=0).to(INT), P)
     counts = kp.count_tiles(starts, tl.where(condition, starts_2, P), every_e_mask, BLOCK_P, INT)
     ends = tl.cumsum(counts, 0)
     p_tiles = tl.sum(counts, 0)
     for tile in range(pid, p_tiles * n_tiles, tl.num_programs(0)):
         matrix, p_tile, n_tile = kp.place(tile, p_tiles, n_tiles, 1)
         e, own_tile = kp.find_owner(p_tile, ends)
-        starts_3 = tl.load(starts_ptr + e * starts_stride_0).to(INT)
+        starts_3 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts_3 + own_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
         condition_2 = e < E
         starts_at_2 = e + 1
         starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
-        starts_4 = tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT)
+        starts_4 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT), P)
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
         p_mask = p < tl.where(condition_2, starts_4, P)
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -158,37 +176,55 @@ def expert_linear_product_merge(
         tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, y.to(T), p_mask & n_mask)
 
 
-@triton.jit(do_not_specialize=["E", "P", "split_p", "M"])
+@triton.jit(do_not_specialize=["checks_end", "points", "P", "checkers", "points_2", "E", "M", "split_p"])
 def expert_linear_looped(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
-    n_tiles, N, p_part_tiles, E, P, split_p, K, M,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    checks_end, points, P, checkers, points_2, E, M, n_tiles, N, p_part_tiles, split_p, K,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
-    pid = tl.program_id(0).to(INT)
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
+            starts_at = point - 1
+            starts_ptrs = starts_ptr + starts_at * starts_stride_0
+            starts_2 = tl.load(starts_ptrs, point_mask & (starts_at >= 0), other=0).to(INT)
+            tl.device_assert(~(point_mask & ((starts < starts_2) | (starts > tl.where(point == 0, 0, P)))), "expert_linear: 'starts' must start at 0, never decrease and end at or below P")
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+            starts_3 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
+            token = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
+            tl.device_assert(~(point_mask_2 & (point_2 < starts_3) & ((token >= M) | (token < 0))), "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'")
+        return
+    pid = (tl.program_id(0) - checkers).to(INT)
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
     p_part = pid % p_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
     kl.follow_previous_launch(OVERLAP)
-    starts = tl.load(starts_ptr + e * starts_stride_0).to(INT)
+    starts_4 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
     condition = e < E
-    starts_at = e + 1
-    starts_ptrs = starts_ptr + starts_at * starts_stride_0
-    starts_2 = tl.load(starts_ptrs, starts_at < E + 1, other=0).to(INT)
-    p_hi = tl.where(condition, starts_2, P)
-    p_first = starts + p_part * BLOCK_P
+    starts_at_2 = e + 1
+    starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
+    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT), P)
+    p_hi = tl.where(condition, starts_5, P)
+    p_first = starts_4 + p_part * BLOCK_P
     for p_start in range(p_first, p_hi, split_p * BLOCK_P):
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
         p_mask = p < p_hi
         total_acc = tl.zeros((BLOCK_P, BLOCK_N, BLOCK_K), tl.float32)
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+        token_2 = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
         for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
             k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
             k_mask = (k < K) | EVEN_K
@@ -196,8 +232,8 @@ def expert_linear_looped(
             # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
             w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
             w = tl.load(w_ptrs, n_mask & k_mask & condition, eviction_policy=EVICT).to(tl.float32)
-            x_ptrs = x_ptr + token * x_stride_0 + k * x_stride_1
-            x = tl.load(x_ptrs, p_mask & k_mask & (token >= 0) & (token < M)).to(tl.float32)
+            x_ptrs = x_ptr + token_2 * x_stride_0 + k * x_stride_1
+            x = tl.load(x_ptrs, p_mask & k_mask & (token_2 >= 0) & (token_2 < M)).to(tl.float32)
             total_acc += tl.where(k_mask, x * w, 0.0)
         total = kl.sum(total_acc, 2)
         y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
@@ -207,7 +243,7 @@ def expert_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="960d008a3fde",
+    code="0b482df3214e",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -305,16 +341,20 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     expert_linear_product,
                     programs="min(split.k * min(P // tile.p + (E + 1), P) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.k * min(P // tile.p + (E + 1), P) * launch.column_tiles)",
+                    checkers="tiles((E + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(P, 2 * (config.warps) * gpu.warp_size) if (0 < N and 0 < K) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "starts", "token", "y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "E", "P", "N", "K", "M", "dtype(call.int)",
+                        "tiles((E + 1), 2 * (config.warps) * gpu.warp_size)", "(E + 1)", "P",
+                        "tiles((E + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(P, 2 * (config.warps) * gpu.warp_size) if (0 < N and 0 < K) else 0)",
+                        "P", "E", "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)",
+                        "2 * (config.warps) * gpu.warp_size",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.p", "tile.n", "split.k", "next_power_of_2(E + 1)", "config.group",
-                        "config.tail == 'halved'", "launch.swap", "divides(tile.n, N)", "tile.k",
-                        "divides(tile.k, K)", "launch.tma and (stride2.w == 1)",
+                        "gpu.capability == 90", "tile.p", "tile.n", "split.k", "next_power_of_2(E + 1)",
+                        "config.group", "config.tail == 'halved'", "launch.swap", "divides(tile.n, N)",
+                        "tile.k", "divides(tile.k, K)", "launch.tma and (stride2.w == 1)",
                         "'tf32x3' if gpu.capability else 'ieee'", "config.stages", "config.pieces",
                         "dtype(T)",
                     ),
@@ -323,6 +363,8 @@ KERNEL = runtime.Kernel(
                     ),
                     options=(
                         ("num_stages", "config.stages"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
                 runtime.Launch(
@@ -377,16 +419,23 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     expert_linear_looped,
                     programs="tiles(E + 1, 1) * tiles(N, tile.n) * tiles(split.p, 1)",
+                    checkers="tiles((E + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(P, 2 * (config.warps) * gpu.warp_size) if (0 < N and 0 < K) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("x", "w", "starts", "token", "y"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "E", "P", "split.p", "K", "M",
-                        "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.p",
-                        "tile.k", "divides(tile.k, K)",
+                        "tiles((E + 1), 2 * (config.warps) * gpu.warp_size)", "(E + 1)", "P",
+                        "tiles((E + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(P, 2 * (config.warps) * gpu.warp_size) if (0 < N and 0 < K) else 0)",
+                        "P", "E", "M", "tiles(N, tile.n)", "N", "tiles(split.p, 1)", "split.p", "K",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tile.p", "tile.k", "divides(tile.k, K)",
                         "'' if config.cache == 'default' else 'evict_first'", "config.stages",
                         "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

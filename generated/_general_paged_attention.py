@@ -82,12 +82,12 @@ def general_paged_attention(
     return KERNEL((q, kc, vc, cu_q, lens, table, k_scale, v_scale, k_scales, v_scales, is_causal, first, prefix, span, slope, sink, bias, o, lse), (scale, window, ahead, chunk, lookback, cap), (causal, alibi, drafts, with_lse))
 
 
-@triton.jit(do_not_specialize=["window", "chunk", "lookback", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "P"])
+@triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
     is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_peak_ptr,
     partial_total_ptr, partial_acc_ptr,
-    window: tl.int32, chunk: tl.int32, lookback: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    ahead: tl.int32, window: tl.int32, chunk: tl.int32, lookback: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
     k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
@@ -95,145 +95,275 @@ def general_paged_attention_stream(
     bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_peak_stride_0,
     partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1,
     partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    row_tiles, batch_count, split_j, group, B, N, D, E, W, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_FIRST: tl.constexpr,
-    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
-    HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_V_SCALES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
-    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, row_tiles, batch_count,
+    split_j, group, B,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr,
+    S: tl.constexpr, R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr,
+    HAS_SPAN: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
+    HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
+    SPLIT: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+        if (checker >= checks_end) & (checker < checks_end_2):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            condition = cu_q_3 < cu_q_4
+
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            condition_2 = 0 < lens
+
+            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+            first = tl.load(first_ptr + point_2 * first_stride_0, point_mask_2, other=0).to(INT) if HAS_FIRST else 0
+            condition_3 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            condition_4 = (S == 0) | (S * W < lens)
+            condition_5 = condition & condition_2 & condition_3 & condition_4
+            j_hi = tl.where(condition_5, lens, 0)
+
+            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+            is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT) if HAS_IS_CAUSAL else 0
+
+            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+            prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
+            j = tl.zeros_like(point_2) + 0
+            found = j < j
+            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
+            while kl.any_lane(searching):
+                t = tl.zeros_like(point_2) + cu_q_3
+                found_2 = t < t
+                searching_2 = point_mask_2 & searching & (t < cu_q_4)
+                while kl.any_lane(searching_2):
+                    # let pos = lens[b] - (cu_q[b + 1] - t)
+                    pos = lens - (cu_q_4 - t)
+
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, pos + ahead if HAS_AHEAD else lens)
+                    condition_6 = (j > pos - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_7 = j >= (kl.floor_div(pos, chunk) - lookback) * chunk if HAS_CHUNK else True
+
+                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                    span = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
+                    span_2 = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
+                    condition_8 = (j <= last) & condition_6 & condition_7 | ((span <= j) & (j < span_2) if HAS_SPAN else False)
+                    found_2 = found_2 | (searching_2 & condition_8)
+                    t = t + 1
+                    searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
+                peak = found_2.to(INT)
+                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
+                j = j + 1
+                searching = searching & ~found & (j < j_hi)
+            peak_2 = found.to(INT)
+            kl.require(~(point_mask_2 & condition & condition_2 & condition_3 & condition_4 & (peak_2 > 0)), "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+        if (checker >= checks_end_2) & (checker < checkers):
+            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_3 = point_3 < points_3
+            b = point_3 % b_count
+            j_block = point_3 // b_count
+
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+            condition_9 = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            condition_10 = cu_q_5 < cu_q_6
+            condition_11 = 0 < lens_2
+
+            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+            first_2 = tl.load(first_ptr + b * first_stride_0, point_mask_3, other=0).to(INT) if HAS_FIRST else 0
+            rounded = first_2.to(tl.int64)
+            condition_12 = (not HAS_FIRST) | (rounded < lens_2)
+            condition_13 = (not HAS_FIRST) | (rounded < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
+            condition_14 = condition_9 & condition_10 & condition_11 & condition_12 & condition_13
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
+            condition_15 = (table >= P) | (table < 0) | (S == 0)
+            j_hi_2 = tl.where(condition_14 & condition_15, lens_2, 0)
+
+            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+            is_causal_2 = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT) if HAS_IS_CAUSAL else 0
+
+            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+            prefix_2 = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT) if HAS_PREFIX else 0
+            product = j_block * tl.maximum(S, 1)
+            j_2 = tl.zeros_like(point_3) + 0
+            found_3 = j_2 < j_2
+            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
+            while kl.any_lane(searching_3):
+                t_2 = tl.zeros_like(point_3) + cu_q_5
+                found_4 = t_2 < t_2
+                searching_4 = point_mask_3 & searching_3 & (t_2 < cu_q_6)
+                while kl.any_lane(searching_4):
+                    # let pos = lens[b] - (cu_q[b + 1] - t)
+                    pos_2 = lens_2 - (cu_q_6 - t_2)
+
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, pos_2 + ahead if HAS_AHEAD else lens_2)
+                    condition_16 = (j_2 > pos_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_17 = j_2 >= (kl.floor_div(pos_2, chunk) - lookback) * chunk if HAS_CHUNK else True
+
+                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                    span_3 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
+                    span_4 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
+                    condition_18 = (j_2 <= last_2) & condition_16 & condition_17 | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
+                    found_4 = found_4 | (searching_4 & condition_18)
+                    t_2 = t_2 + 1
+                    searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
+                peak_3 = found_4.to(INT)
+                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
+                j_2 = j_2 + 1
+                searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
+            peak_4 = found_3.to(INT)
+            kl.require(~(point_mask_3 & condition_9 & condition_10 & condition_11 & condition_12 & condition_13 & (peak_4 > 0) & condition_15), "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'", TRAPS)
+        return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     h_group = element
-    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T)
+    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
     row_start = tile * BLOCK_T
-    condition = b < B
+    condition_19 = b_2 < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_at = b + 1
-    cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
-    cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-    row_count = tl.cast(product, INT)
+    cu_q_at_2 = b_2 + 1
+    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
+    product_2 = tl.maximum(tl.where(condition_19, cu_q_7, N) - cu_q_8, 0) * R
+    row_count = tl.cast(product_2, INT)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    t = cu_q_2 + row // R
+    t_3 = cu_q_8 + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+    q_ptrs = q_ptr + (t_3 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_ptrs_2 = q_ptr + (t_3 * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-    first = tl.load(first_ptr + b * first_stride_0, condition, other=0).to(INT) if HAS_FIRST else 0
-    bound = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+    first_3 = tl.load(first_ptr + b_2 * first_stride_0, condition_19, other=0).to(INT) if HAS_FIRST else 0
+    bound = tl.maximum(0, first_3.to(tl.int64)) if HAS_FIRST else 0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-    bound_2 = lens.to(tl.int64)
-    t_first = cu_q_2 + row_start // R
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition_19, other=0).to(INT)
+    bound_2 = lens_3.to(tl.int64)
+    t_first = cu_q_8 + row_start // R
     window_2 = window.to(tl.int64)
-    bound_3 = tl.maximum(bound, bound_2 + t_first + 1 - cu_q - window_2) if HAS_WINDOW else bound
+    bound_3 = tl.maximum(bound, bound_2 + t_first + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
     tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
-    t_2 = cu_q_2 + tile_row // R
+    t_4 = cu_q_8 + tile_row // R
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens - (cu_q - t_2)
-    bound_4 = chunk * lookback
-    bound_5 = kl.floor_div(pos, chunk) * chunk - bound_4
+    pos_3 = lens_3 - (cu_q_7 - t_4)
+    chunk_2 = chunk.to(tl.int64)
+    bound_4 = chunk_2 * lookback.to(tl.int64)
+    bound_5 = kl.floor_div(pos_3, chunk) * chunk_2 - bound_4
     tile_row_mask = tile_row < row_count
-    least = kl.least(tl.where(tile_row_mask, tl.cast(bound_5, INT), kl.highest(INT)))
-    condition_2 = b >= B
-    bound_6 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), tl.minimum(lens, -2147483647), lens)
+    least = kl.least(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.highest(tl.int64)))
+    condition_20 = b_2 >= B
+    bound_6 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), tl.minimum(lens_3, -2147483647), lens_3)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, condition, other=0).to(INT) if HAS_IS_CAUSAL else 0
-    condition_3 = is_causal != 0 if HAS_IS_CAUSAL else causal
-    t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_7 = lens - (cu_q - t_last)
-    bound_8 = tl.where(condition_3, bound_7, bound_7 + ahead if HAS_AHEAD else lens) + 1
-    bound_9 = tl.minimum(bound_6, bound_8)
-    bound_10 = tl.maximum(tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9), 0)
+    is_causal_3 = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, condition_19, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    condition_21 = is_causal_3 != 0 if HAS_IS_CAUSAL else causal
+    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_7 = lens_3 - (cu_q_7 - t_last)
+    bound_8 = tl.where(condition_21, bound_7, bound_7 + ahead if HAS_AHEAD else lens_3)
+    bound_9 = tl.minimum(bound_6, bound_8 + 1)
+    bound_10 = tl.maximum(tl.where(condition_20, tl.minimum(bound_9, -2147483647), bound_9), 0)
     bound_11 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_10)
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    prefix = tl.load(prefix_ptr + b * prefix_stride_0, condition, other=0).to(INT) if HAS_PREFIX else 0
-    bound_12 = prefix.to(tl.int64)
+    prefix_3 = tl.load(prefix_ptr + b_2 * prefix_stride_0, condition_19, other=0).to(INT) if HAS_PREFIX else 0
+    bound_12 = prefix_3.to(tl.int64)
     bound_13 = tl.minimum(bound_9, bound_12) if HAS_WINDOW and HAS_PREFIX else bound_9
     bound_14 = tl.minimum(bound_13, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_13
-    bound_15 = tl.maximum(tl.where(condition_2, tl.minimum(bound_14, -2147483647), bound_14), 0)
+    bound_15 = tl.maximum(tl.where(condition_20, tl.minimum(bound_14, -2147483647), bound_14), 0)
     bound_16 = tl.minimum(tl.maximum(bound, least) if HAS_CHUNK else bound, bound_15)
     bound_17 = tl.minimum(bound_11, bound_16)
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-    span = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    bound_18 = span.to(tl.int64)
+    span_5 = tl.load(span_ptr + t_4 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    bound_18 = span_5.to(tl.int64)
     least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.highest(tl.int64)))
-    span_2 = tl.load(span_ptr + (t_2 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    bound_19 = span_2.to(tl.int64)
+    span_6 = tl.load(span_ptr + (t_4 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    bound_19 = span_6.to(tl.int64)
     greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
     bound_20 = tl.minimum(bound_6, greatest) if HAS_SPAN else bound_6
     bound_21 = tl.minimum(bound_20, -2147483647) if not HAS_SPAN else bound_20
-    bound_22 = tl.maximum(tl.where(condition_2, tl.minimum(bound_21, -2147483647), bound_21), 0)
+    bound_22 = tl.maximum(tl.where(condition_20, tl.minimum(bound_21, -2147483647), bound_21), 0)
     bound_23 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_22)
     j_lo = tl.cast(tl.minimum(bound_17, bound_23), INT)
     bound_24 = tl.minimum(bound_10, bound_15)
-    j_hi = tl.cast(tl.minimum(bound_24, bound_22), INT)
+    j_hi_3 = tl.cast(tl.minimum(bound_24, bound_22), INT)
     bound_25 = tl.maximum(bound_11, bound_16)
     bound_26 = tl.maximum(bound_17, bound_23)
     bound_27 = tl.maximum(tl.minimum(bound_25, bound_26), tl.minimum(bound_24, bound_22))
     j_lo_2 = tl.cast(bound_27, INT)
     bound_28 = tl.maximum(bound_10, bound_15)
     bound_29 = tl.maximum(bound_24, bound_22)
-    j_hi_2 = tl.cast(tl.minimum(bound_28, bound_29), INT)
+    j_hi_4 = tl.cast(tl.minimum(bound_28, bound_29), INT)
     bound_30 = tl.maximum(tl.maximum(bound_25, bound_26), tl.minimum(bound_28, bound_29))
     j_lo_3 = tl.cast(bound_30, INT)
-    j_hi_3 = tl.cast(tl.maximum(bound_28, bound_29), INT)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    j_hi_5 = tl.cast(tl.maximum(bound_28, bound_29), INT)
+    steps = tl.cdiv(j_hi_3 - j_lo, BLOCK_J)
     steps_before_2 = steps
-    steps += tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
+    steps += tl.cdiv(j_hi_4 - j_lo_2, BLOCK_J)
     steps_before_3 = steps
-    steps += tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
+    steps += tl.cdiv(j_hi_5 - j_lo_3, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    bound_31 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q - window_2) if HAS_WINDOW else bound
-    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, INT), kl.lowest(INT)))
+    bound_31 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
+    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
     j_inner_lo = tl.maximum(bound_31, greatest_2) if HAS_CHUNK else bound_31
-    bound_32 = lens - (cu_q - t_first)
-    bound_33 = tl.where(condition_3, bound_32, bound_32 + ahead if HAS_AHEAD else lens) + 1
-    bound_34 = tl.minimum(bound_6, bound_33)
-    j_inner_hi = tl.where(condition_2, tl.minimum(bound_34, -2147483647), bound_34)
+    bound_32 = lens_3 - (cu_q_7 - t_first)
+    bound_33 = tl.where(condition_21, bound_32, bound_32 + ahead if HAS_AHEAD else lens_3)
+    bound_34 = tl.minimum(bound_6, bound_33 + 1)
+    j_inner_hi = tl.where(condition_20, tl.minimum(bound_34, -2147483647), bound_34)
     j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
     bound_35 = tl.minimum(bound_34, bound_12) if HAS_WINDOW and HAS_PREFIX else bound_34
     bound_36 = tl.minimum(bound_35, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_35
-    j_inner_hi_2 = tl.where(condition_2, tl.minimum(bound_36, -2147483647), bound_36)
+    j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_36, -2147483647), bound_36)
     greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.lowest(tl.int64)))
     j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
     least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
     bound_37 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
     bound_38 = tl.minimum(bound_37, -2147483647) if not HAS_SPAN else bound_37
-    j_inner_hi_3 = tl.where(condition_2, tl.minimum(bound_38, -2147483647), bound_38)
+    j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_38, -2147483647), bound_38)
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -243,71 +373,73 @@ def general_paged_attention_stream(
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
 
     # let row = t - cu_q[b]
-    row_2 = t - cu_q_2
+    row_2 = t_3 - cu_q_8
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos_2 = lens - (cu_q - t)
+    pos_4 = lens_3 - (cu_q_7 - t_3)
 
     # let column = j - (pos - row)
-    difference = pos_2 - row_2
+    difference = pos_4 - row_2
 
     # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-    condition_4 = row_2 < drafts
+    condition_22 = row_2 < drafts
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-    slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
-    row_bound = tl.maximum(bound, bound_2 + t + 1 - cu_q - window_2) if HAS_WINDOW else bound
+    slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & condition_19) if HAS_SLOPE else 0.0
+    row_bound = tl.maximum(bound, bound_2 + t_3 + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
 
     # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-    row_bound_2 = kl.floor_div(pos_2, chunk)
-    row_bound_3 = row_bound_2 * chunk - bound_4
+    row_bound_2 = kl.floor_div(pos_4, chunk)
+    row_bound_3 = row_bound_2 * chunk_2 - bound_4
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    last = tl.where(condition_3, pos_2, pos_2 + ahead if HAS_AHEAD else lens)
-    row_bound_4 = tl.minimum(bound_6, last + 1)
-    row_bound_5 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
-    row_bound_6 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_5)
-    row_bound_7 = tl.minimum(row_bound_4, bound_12) if HAS_WINDOW and HAS_PREFIX else row_bound_4
-    row_bound_8 = tl.minimum(row_bound_7, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_7
-    row_bound_9 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_8, -2147483647), row_bound_8), 0)
-    row_bound_10 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_9)
+    last_3 = tl.where(condition_21, pos_4, pos_4 + ahead if HAS_AHEAD else lens_3)
+    row_bound_4 = tl.minimum(bound_6, last_3 + 1)
+    row_bound_5 = tl.where(condition_20, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+    row_bound_6 = tl.maximum(row_bound_5, 0)
+    row_bound_7 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_6)
+    row_bound_8 = tl.minimum(row_bound_4, bound_12) if HAS_WINDOW and HAS_PREFIX else row_bound_4
+    row_bound_9 = tl.minimum(row_bound_8, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_8
+    row_bound_10 = tl.where(condition_20, tl.minimum(row_bound_9, -2147483647), row_bound_9)
+    row_bound_11 = tl.maximum(row_bound_10, 0)
+    row_bound_12 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_11)
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-    span_3 = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-    span_4 = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-    row_bound_11 = tl.minimum(bound_6, span_4.to(tl.int64)) if HAS_SPAN else bound_6
-    row_bound_12 = tl.minimum(row_bound_11, -2147483647) if not HAS_SPAN else row_bound_11
-    row_bound_13 = tl.where(condition_2, tl.minimum(row_bound_12, -2147483647), row_bound_12)
-    row_bound_14 = tl.maximum(row_bound_13, 0)
-    row_bound_15 = tl.minimum(tl.maximum(bound, span_3.to(tl.int64)) if HAS_SPAN else bound, row_bound_14)
+    span_7 = tl.load(span_ptr + t_3 * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_8 = tl.load(span_ptr + (t_3 * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+    row_bound_13 = tl.minimum(bound_6, span_8.to(tl.int64)) if HAS_SPAN else bound_6
+    row_bound_14 = tl.minimum(row_bound_13, -2147483647) if not HAS_SPAN else row_bound_13
+    row_bound_15 = tl.where(condition_20, tl.minimum(row_bound_14, -2147483647), row_bound_14)
+    row_bound_16 = tl.maximum(row_bound_15, 0)
+    row_bound_17 = tl.minimum(tl.maximum(bound, span_7.to(tl.int64)) if HAS_SPAN else bound, row_bound_16)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
     total = tl.full((BLOCK_T,), 0.0, tl.float32)
     acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
     if not SKIP_EMPTY and steps > first_step:
         for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
+            start, end = j_lo + step * BLOCK_J, j_hi_3
             start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
-            end = tl.where(step < steps_before_2, end, j_hi_2)
+            end = tl.where(step < steps_before_2, end, j_hi_4)
             start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
-            end = tl.where(step < steps_before_3, end, j_hi_3)
+            end = tl.where(step < steps_before_3, end, j_hi_5)
             start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let column = j - (pos - row)
-            column = j - difference
-            j_mask = j < end
+            column = j_3 - difference
+            j_mask = j_3 < end
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            bias = tl.load(bias_ptr + (row_2 * bias_stride_0 + column * bias_stride_1), row_mask & j_mask & (condition_4 & (column >= 0) & (column < drafts))) if HAS_BIAS else 0.0
+            bias = tl.load(bias_ptr + (row_2 * bias_stride_0 + column * bias_stride_1), row_mask & j_mask & (condition_22 & (column >= 0) & (column < drafts))) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
             # let page = table[b, j // S]
             table_at = j_key // S
             j_key_mask = j_key < end
-            table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
-            page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+            page = tl.load(table_ptrs_2, j_key_mask & (condition_19 & (table_at < W) & (S != 0)), other=0).to(INT)
 
             # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             remainder = j_key % S
@@ -324,33 +456,33 @@ def general_paged_attention_stream(
                 qk = kl.dot(q_rest, kc_rest.T, qk, F32)
 
             # let page = table[b, j // S]
-            table_at_2 = j // S
-            table_ptrs_2 = table_ptr + (b * table_stride_0 + table_at_2 * table_stride_1)
-            page_2 = tl.load(table_ptrs_2, j_mask & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
+            table_at_2 = j_3 // S
+            table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
+            page_2 = tl.load(table_ptrs_3, j_mask & (condition_19 & (table_at_2 < W) & (S != 0)), other=0).to(INT)
 
             # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder_2 = j % S
+            remainder_2 = j_3 % S
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
             k_scales = tl.load(k_scales_ptr + (page_2 * k_scales_stride_0 + remainder_2 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0))) if HAS_K_SCALES else 0.0
             value_4 = qk * k_scales if HAS_K_SCALES else qk
             value_5 = kl.fast_tanh(value / cap * value_4, HAS_TANH) if HAS_CAP else value_4
             j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-            difference_2 = (pos_2 - start).to(tl.float32) - j_far
-            value_6 = difference_2 if alibi == "signed" else tl.sqrt(tl.maximum(pos_2 - j, 0).to(tl.float32))
+            difference_2 = (pos_4 - start).to(tl.float32) - j_far
+            value_6 = difference_2 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_3, 0).to(tl.float32))
             difference_3 = value_2 * value_5 - slope * (tl.abs(difference_2) if alibi == "abs" else value_6)
             value_7 = difference_3 if HAS_SLOPE else value_5
-            total_2 = value_3 * value_7 + tl.where(condition_4 & ((0 <= column) & (column < drafts)), bias, 0.0)
+            total_2 = value_3 * value_7 + tl.where(condition_22 & ((0 <= column) & (column < drafts)), bias, 0.0)
             score = total_2 if HAS_BIAS else value_7
             if ((start < j_inner_lo) | (start + BLOCK_J > j_inner_hi)) & ((start < j_inner_lo_2) | (start + BLOCK_J > j_inner_hi_2)) & ((start < j_inner_lo_3) | (start + BLOCK_J > j_inner_hi_3)) | (start + BLOCK_J > end) | (sign != 1.0):
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                condition_5 = j_2 >= row_bound_6.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-                condition_6 = (j_2 >= row_bound_10.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_2 < tl.minimum(row_bound_9.to(INT), end))
-                condition_7 = (j_2 >= row_bound_15.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_2 < tl.minimum(row_bound_14.to(INT), end))
-                condition_8 = condition_5 & (j_2 < tl.minimum(row_bound_5, end)) | condition_6 | condition_7
+                j_4 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                condition_23 = j_4 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+                condition_24 = (j_4 >= row_bound_12.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_4 < tl.minimum(row_bound_11.to(INT), end))
+                condition_25 = (j_4 >= row_bound_17.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_4 < tl.minimum(row_bound_16.to(INT), end))
+                condition_26 = condition_23 & (j_4 < tl.minimum(row_bound_6, end)) | condition_24 | condition_25
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(condition_8, score, float("-inf"))
+                score = tl.where(condition_26, score, float("-inf"))
             score = kl.following(score, qk, start)
             # let stored = vc[page, j % S, h // R, e]
             vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
@@ -360,42 +492,37 @@ def general_paged_attention_stream(
             # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
             v_scales = tl.load(v_scales_ptr + (page * v_scales_stride_0 + remainder * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask & ((page >= 0) & (page < P) & (S != 0))) if HAS_V_SCALES else 0.0
             value_9 = tl.where(j_key_mask & e_mask, value_8 * v_scales if HAS_V_SCALES else value_8, 0.0).to(T)
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
             total = total * rescale + tl.sum(score, 1)
             acc = kl.weigh(score, value_9, acc * rescale[:, None], F32)
-
-    # A value that no row sees may be NaN, and so is 0 times that. This loop loads only those that are seen.
-    if SKIP_EMPTY or kl.any_nan(acc):
-        peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-        total = tl.full((BLOCK_T,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=STAGES if SKIP_EMPTY else 1, disable_licm=not SKIP_EMPTY):
-            start, end = j_lo + step * BLOCK_J, j_hi
+    if SKIP_EMPTY:
+        for step in tl.range(first_step, steps, num_stages=STAGES):
+            start, end = j_lo + step * BLOCK_J, j_hi_3
             start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
-            end = tl.where(step < steps_before_2, end, j_hi_2)
+            end = tl.where(step < steps_before_2, end, j_hi_4)
             start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
-            end = tl.where(step < steps_before_3, end, j_hi_3)
+            end = tl.where(step < steps_before_3, end, j_hi_5)
             start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            condition_9 = j_3 >= row_bound_6.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-            condition_10 = (j_3 >= row_bound_10.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_3 < tl.minimum(row_bound_9.to(INT), end))
-            condition_11 = (j_3 >= row_bound_15.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_3 < tl.minimum(row_bound_14.to(INT), end))
-            condition_12 = condition_9 & (j_3 < tl.minimum(row_bound_5, end)) | condition_10 | condition_11
-            seen = row_mask & condition_12
-            if not SKIP_EMPTY or kl.greatest(seen.to(tl.int32)):
+            j_5 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            condition_27 = j_5 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+            condition_28 = (j_5 >= row_bound_12.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_11.to(INT), end))
+            condition_29 = (j_5 >= row_bound_17.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_16.to(INT), end))
+            condition_30 = condition_27 & (j_5 < tl.minimum(row_bound_6, end)) | condition_28 | condition_29
+            seen = row_mask & condition_30
+            if kl.greatest(seen.to(tl.int32)):
                 # let column = j - (pos - row)
-                column_2 = j_3 - difference
-                j_mask_2 = j_3 < end
+                column_2 = j_5 - difference
+                j_mask_2 = j_5 < end
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_4 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
+                bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_22 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
                 j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
                 # let page = table[b, j // S]
                 table_at_3 = j_key_2 // S
                 j_key_mask_2 = j_key_2 < end
-                table_ptrs_3 = table_ptr + (b * table_stride_0 + table_at_3 * table_stride_1)
-                page_3 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_3 < W) & (S != 0)), other=0).to(INT)
+                table_ptrs_4 = table_ptr + (b_2 * table_stride_0 + table_at_3 * table_stride_1)
+                page_3 = tl.load(table_ptrs_4, j_key_mask_2 & (condition_19 & (table_at_3 < W) & (S != 0)), other=0).to(INT)
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 remainder_3 = j_key_2 % S
@@ -412,31 +539,29 @@ def general_paged_attention_stream(
                     qk_2 = kl.dot(q_rest, kc_rest_2.T, qk_2, F32)
 
                 # let page = table[b, j // S]
-                table_at_4 = j_3 // S
-                table_ptrs_4 = table_ptr + (b * table_stride_0 + table_at_4 * table_stride_1)
-                page_4 = tl.load(table_ptrs_4, j_mask_2 & (condition & (table_at_4 < W) & (S != 0)), other=0).to(INT)
+                table_at_4 = j_5 // S
+                table_ptrs_5 = table_ptr + (b_2 * table_stride_0 + table_at_4 * table_stride_1)
+                page_4 = tl.load(table_ptrs_5, j_mask_2 & (condition_19 & (table_at_4 < W) & (S != 0)), other=0).to(INT)
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder_4 = j_3 % S
+                remainder_4 = j_5 % S
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
                 k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
                 value_10 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
                 value_11 = kl.fast_tanh(value / cap * value_10, HAS_TANH) if HAS_CAP else value_10
                 j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                difference_4 = (pos_2 - start).to(tl.float32) - j_far_2
-                value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_2 - j_3, 0).to(tl.float32))
+                difference_4 = (pos_4 - start).to(tl.float32) - j_far_2
+                value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
                 difference_5 = value_2 * value_11 - slope * (tl.abs(difference_4) if alibi == "abs" else value_12)
                 value_13 = difference_5 if HAS_SLOPE else value_11
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                value_14 = tl.where(condition_4 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
+                value_14 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
                 score = value_3 * value_13 + value_14 if HAS_BIAS else value_13
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
-                live = kl.any_row(score != float("-inf"))
-
                 # let stored = vc[page, j % S, h // R, e]
                 vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
                 stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
@@ -444,41 +569,126 @@ def general_paged_attention_stream(
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                 v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
-                value_16 = tl.where(j_key_mask_2 & e_mask & live, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                value_16 = tl.where(j_key_mask_2 & e_mask, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
+                peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
                 total = total * rescale + tl.sum(score, 1)
                 acc = kl.weigh(score, value_16, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if kl.nan_from_values(acc, peak_5):
+        peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+        total = tl.full((BLOCK_T,), 0.0, tl.float32)
+        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+        for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+            start, end = j_lo + step * BLOCK_J, j_hi_3
+            start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
+            end = tl.where(step < steps_before_2, end, j_hi_4)
+            start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
+            end = tl.where(step < steps_before_3, end, j_hi_5)
+            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+            j_5 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            condition_27 = j_5 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+            condition_28 = (j_5 >= row_bound_12.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_11.to(INT), end))
+            condition_29 = (j_5 >= row_bound_17.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_16.to(INT), end))
+            condition_30 = condition_27 & (j_5 < tl.minimum(row_bound_6, end)) | condition_28 | condition_29
+            seen = row_mask & condition_30
+            # let column = j - (pos - row)
+            column_2 = j_5 - difference
+            j_mask_2 = j_5 < end
 
+            # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+            bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_22 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
+            j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+            # let page = table[b, j // S]
+            table_at_3 = j_key_2 // S
+            j_key_mask_2 = j_key_2 < end
+            table_ptrs_4 = table_ptr + (b_2 * table_stride_0 + table_at_3 * table_stride_1)
+            page_3 = tl.load(table_ptrs_4, j_key_mask_2 & (condition_19 & (table_at_3 < W) & (S != 0)), other=0).to(INT)
+
+            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            remainder_3 = j_key_2 % S
+            kc_ptrs_3 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+            kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
+            qk_2 = kl.dot(q, kc_2.T, None, F32)
+            if BLOCK_D_REST:
+                d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_mask_3 = d_rest_3 < D
+                kc_ptrs_4 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+
+                # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
+                qk_2 = kl.dot(q_rest, kc_rest_2.T, qk_2, F32)
+
+            # let page = table[b, j // S]
+            table_at_4 = j_5 // S
+            table_ptrs_5 = table_ptr + (b_2 * table_stride_0 + table_at_4 * table_stride_1)
+            page_4 = tl.load(table_ptrs_5, j_mask_2 & (condition_19 & (table_at_4 < W) & (S != 0)), other=0).to(INT)
+
+            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            remainder_4 = j_5 % S
+
+            # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+            k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
+            value_10 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
+            value_11 = kl.fast_tanh(value / cap * value_10, HAS_TANH) if HAS_CAP else value_10
+            j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+            difference_4 = (pos_4 - start).to(tl.float32) - j_far_2
+            value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
+            difference_5 = value_2 * value_11 - slope * (tl.abs(difference_4) if alibi == "abs" else value_12)
+            value_13 = difference_5 if HAS_SLOPE else value_11
+
+            # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+            value_14 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
+            score = value_3 * value_13 + value_14 if HAS_BIAS else value_13
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+            # let stored = vc[page, j % S, h // R, e]
+            vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+            stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
+            value_15 = stored_2.to(tl.float32)
+
+            # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
+            v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
+            value_16 = tl.where(j_key_mask_2 & e_mask, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
+            peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
+            total = total * rescale + tl.sum(score, 1)
+            acc = kl.weigh(score, kl.finite_values(value_16), acc * rescale[:, None], F32)
+            acc = kl.add_other_values(score, value_16, acc, seen)
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+        row_peak = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t_3 * partial_peak_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t_3 * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t_3 * partial_acc_stride_2 + e * partial_acc_stride_3)
         tl.store(partial_peak_ptrs, row_peak, row_mask)
         tl.store(partial_total_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total[:, None]
-        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-
-        # let total = logsumexp(j < lens[b] if seen: s)
-        total_3 = kl.finite_or_zero(row_peak_2) + tl.log(row_total_2)
+        row_peak_2 = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+        value_17 = kl.finite_or_zero(row_peak_2)
 
         # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        value_17 = tl.sigmoid(total_3 - sink) if HAS_SINK else 1.0
+        value_18 = tl.log(row_total_2)
+        value_19 = tl.sigmoid(value_17 - sink + value_18) if HAS_SINK else 1.0
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        gain = value_17 * v_scale if HAS_V_SCALE else value_17
-        value_18 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
+        gain = value_19 * v_scale if HAS_V_SCALE else value_19
+        value_20 = tl.where(condition_19, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
 
         # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, value_18.to(T), row_mask & e_mask)
+        o_ptrs = o_ptr + (t_3 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+
+        # let total = logsumexp(j < lens[b] if seen: s)
+        total_3 = value_17 + value_18
+
+        # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+        tl.store(o_ptrs, value_20.to(T), row_mask & e_mask)
 
         # lse[h, t] = total
         if HAS_LSE:
-            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(condition, total_3, 0.0), row_mask)
+            tl.store(lse_ptr + (h * lse_stride_0 + t_3 * lse_stride_1), tl.where(condition_19, total_3, 0.0), row_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
@@ -512,7 +722,7 @@ def general_paged_attention_stream_merge(
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
@@ -528,12 +738,7 @@ def general_paged_attention_stream_merge(
     value_2 = tl.exp(partial_peak - value)
     total = kl.sum(tl.where(j_parts_mask, value_2 * partial_total, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
-
-    # let total = logsumexp(j < lens[b] if seen: s)
-    total_3 = value + tl.log(total)
-
-    # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
-    value_3 = tl.sigmoid(total_3 - sink) if HAS_SINK else 1.0
+    value_3 = tl.sigmoid(value - sink + tl.log(total)) if HAS_SINK else 1.0
     gain = value_3 * v_scale if HAS_V_SCALE else value_3
     value_4 = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
 
@@ -564,7 +769,7 @@ def general_paged_attention_stream_merge_2(
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & h_mask & t_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
@@ -581,7 +786,7 @@ def general_paged_attention_stream_merge_2(
         tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, tl.where(t < cu_q, total_2, 0.0), h_mask & t_mask)
 
 
-@triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "B", "split_t", "P"])
+@triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "B", "split_t"])
 def general_paged_attention_looped(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
     is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr,
@@ -591,262 +796,392 @@ def general_paged_attention_looped(
     k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
     first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
     bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1,
-    G, b_tiles, t_part_tiles, E, B, N, split_t, W, P, D,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    with_lse: tl.constexpr, BLOCK_J: tl.constexpr, HAS_FIRST: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr,
-    HAS_PREFIX: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr,
-    HAS_SPAN: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_V_SCALES: tl.constexpr, drafts: tl.constexpr,
-    HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
-    causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_CHUNK: tl.constexpr,
-    HAS_CAP: tl.constexpr, alibi: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, b_tiles, t_part_tiles, B,
+    split_t,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
+    R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    EVICT: tl.constexpr, drafts: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr, alibi: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
-    pid = tl.program_id(0).to(INT)
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            tl.device_assert(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N")
+        if (checker >= checks_end) & (checker < checks_end_2):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            condition = cu_q_3 < cu_q_4
+
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            condition_2 = 0 < lens
+
+            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+            first = tl.load(first_ptr + point_2 * first_stride_0, point_mask_2, other=0).to(INT) if HAS_FIRST else 0
+            condition_3 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            condition_4 = (S == 0) | (S * W < lens)
+            condition_5 = condition & condition_2 & condition_3 & condition_4
+            j_hi = tl.where(condition_5, lens, 0)
+
+            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+            is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT) if HAS_IS_CAUSAL else 0
+
+            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+            prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
+            j = tl.zeros_like(point_2) + 0
+            found = j < j
+            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
+            while kl.any_lane(searching):
+                t = tl.zeros_like(point_2) + cu_q_3
+                found_2 = t < t
+                searching_2 = point_mask_2 & searching & (t < cu_q_4)
+                while kl.any_lane(searching_2):
+                    # let pos = lens[b] - (cu_q[b + 1] - t)
+                    pos = lens - (cu_q_4 - t)
+
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, pos + ahead if HAS_AHEAD else lens)
+                    condition_6 = (j > pos - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_7 = j >= (kl.floor_div(pos, chunk) - lookback) * chunk if HAS_CHUNK else True
+
+                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                    span = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
+                    span_2 = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
+                    condition_8 = (j <= last) & condition_6 & condition_7 | ((span <= j) & (j < span_2) if HAS_SPAN else False)
+                    found_2 = found_2 | (searching_2 & condition_8)
+                    t = t + 1
+                    searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
+                peak = found_2.to(INT)
+                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
+                j = j + 1
+                searching = searching & ~found & (j < j_hi)
+            peak_2 = found.to(INT)
+            tl.device_assert(~(point_mask_2 & condition & condition_2 & condition_3 & condition_4 & (peak_2 > 0)), "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'")
+        if (checker >= checks_end_2) & (checker < checkers):
+            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_3 = point_3 < points_3
+            b = point_3 % b_count
+            j_block = point_3 // b_count
+
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+            condition_9 = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            condition_10 = cu_q_5 < cu_q_6
+            condition_11 = 0 < lens_2
+
+            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+            first_2 = tl.load(first_ptr + b * first_stride_0, point_mask_3, other=0).to(INT) if HAS_FIRST else 0
+            rounded = first_2.to(tl.int64)
+            condition_12 = (not HAS_FIRST) | (rounded < lens_2)
+            condition_13 = (not HAS_FIRST) | (rounded < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
+            condition_14 = condition_9 & condition_10 & condition_11 & condition_12 & condition_13
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
+            condition_15 = (table >= P) | (table < 0) | (S == 0)
+            j_hi_2 = tl.where(condition_14 & condition_15, lens_2, 0)
+
+            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+            is_causal_2 = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT) if HAS_IS_CAUSAL else 0
+
+            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+            prefix_2 = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT) if HAS_PREFIX else 0
+            product = j_block * tl.maximum(S, 1)
+            j_2 = tl.zeros_like(point_3) + 0
+            found_3 = j_2 < j_2
+            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
+            while kl.any_lane(searching_3):
+                t_2 = tl.zeros_like(point_3) + cu_q_5
+                found_4 = t_2 < t_2
+                searching_4 = point_mask_3 & searching_3 & (t_2 < cu_q_6)
+                while kl.any_lane(searching_4):
+                    # let pos = lens[b] - (cu_q[b + 1] - t)
+                    pos_2 = lens_2 - (cu_q_6 - t_2)
+
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, pos_2 + ahead if HAS_AHEAD else lens_2)
+                    condition_16 = (j_2 > pos_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_17 = j_2 >= (kl.floor_div(pos_2, chunk) - lookback) * chunk if HAS_CHUNK else True
+
+                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                    span_3 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
+                    span_4 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
+                    condition_18 = (j_2 <= last_2) & condition_16 & condition_17 | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
+                    found_4 = found_4 | (searching_4 & condition_18)
+                    t_2 = t_2 + 1
+                    searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
+                peak_3 = found_4.to(INT)
+                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
+                j_2 = j_2 + 1
+                searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
+            peak_4 = found_3.to(INT)
+            tl.device_assert(~(point_mask_3 & condition_9 & condition_10 & condition_11 & condition_12 & condition_13 & (peak_4 > 0) & condition_15), "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'")
+        return
+    pid = (tl.program_id(0) - checkers).to(INT)
     pid_h = pid // t_part_tiles // b_tiles
-    b = pid // t_part_tiles % b_tiles
+    b_2 = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
     kl.follow_previous_launch(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    condition = b < B
-    cu_q_at = b + 1
-    cu_q_2 = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
-    t_hi = tl.where(condition, cu_q_2, N)
+    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
+    condition_19 = b_2 < B
+    cu_q_at_2 = b_2 + 1
+    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(condition_19, cu_q_8, N)
 
     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition_19, other=0).to(INT)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-    first = tl.load(first_ptr + b * first_stride_0, condition, other=0).to(INT) if HAS_FIRST else 0
+    first_3 = tl.load(first_ptr + b_2 * first_stride_0, condition_19, other=0).to(INT) if HAS_FIRST else 0
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, condition, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    is_causal_3 = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, condition_19, other=0).to(INT) if HAS_IS_CAUSAL else 0
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    prefix = tl.load(prefix_ptr + b * prefix_stride_0, condition, other=0).to(INT) if HAS_PREFIX else 0
+    prefix_3 = tl.load(prefix_ptr + b_2 * prefix_stride_0, condition_19, other=0).to(INT) if HAS_PREFIX else 0
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-    slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, h_mask & condition, eviction_policy=EVICT) if HAS_SLOPE else 0.0
+    slope = tl.load(slope_ptr + b_2 * slope_stride_0 + h * slope_stride_1, h_mask & condition_19, eviction_policy=EVICT) if HAS_SLOPE else 0.0
 
     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     quotient = h // R
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < E) | EVEN_E
-        t_first = cu_q + t_part * BLOCK_T
+        t_first = cu_q_7 + t_part * BLOCK_T
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
-            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
-            t_mask = t < t_hi
-            j_end = kl.loop_end(0, lens, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
-            peak = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
+            t_3 = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+            t_3_mask = t_3 < t_hi
+            j_end = kl.loop_end(0, lens_3, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
+            peak_5 = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
             total_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, 1), tl.float32)
             total_2_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_E), tl.float32)
 
             # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-            span = tl.load(span_ptr + t * span_stride_0, t_mask, other=0).to(INT) if HAS_SPAN else 0
-            span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, t_mask, other=0).to(INT) if HAS_SPAN else 0
+            span_5 = tl.load(span_ptr + t_3 * span_stride_0, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
+            span_6 = tl.load(span_ptr + t_3 * span_stride_0 + span_stride_1, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
 
             # let row = t - cu_q[b]
-            row = t - cu_q
+            row = t_3 - cu_q_7
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
-            pos = lens - (cu_q_2 - t)
+            pos_3 = lens_3 - (cu_q_8 - t_3)
 
             # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, pos + ahead if HAS_AHEAD else lens)
+            last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, pos_3 + ahead if HAS_AHEAD else lens_3)
             for j_start in range(0, j_end, BLOCK_J):
-                j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-                j_mask = j < lens
+                j_3 = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+                j_3_mask = j_3 < lens_3
 
                 # let page = table[b, j // S]
-                table_at = j // S
-                table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-                page = tl.load(table_ptrs, j_mask & condition & (table_at < W) & (S != 0), other=0).to(INT)
+                table_at = j_3 // S
+                table_ptrs_2 = table_ptr + b_2 * table_stride_0 + table_at * table_stride_1
+                page = tl.load(table_ptrs_2, j_3_mask & condition_19 & (table_at < W) & (S != 0), other=0).to(INT)
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder = j % S
+                remainder = j_3 % S
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + remainder * k_scales_stride_1 + quotient * k_scales_stride_2, h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)) if HAS_K_SCALES else 0.0
+                k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + remainder * k_scales_stride_1 + quotient * k_scales_stride_2, h_mask & j_3_mask & (page >= 0) & (page < P) & (S != 0)) if HAS_K_SCALES else 0.0
 
                 # let stored = vc[page, j % S, h // R, e]
                 vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + quotient * vc_stride_2 + e * vc_stride_3
-                stored = kl.widen(tl.load(vc_ptrs, h_mask & j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)), INT)
+                stored = kl.widen(tl.load(vc_ptrs, h_mask & j_3_mask & e_mask & (page >= 0) & (page < P) & (S != 0)), INT)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                v_scales = tl.load(v_scales_ptr + page * v_scales_stride_0 + remainder * v_scales_stride_1 + quotient * v_scales_stride_2, h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)) if HAS_V_SCALES else 0.0
+                v_scales = tl.load(v_scales_ptr + page * v_scales_stride_0 + remainder * v_scales_stride_1 + quotient * v_scales_stride_2, h_mask & j_3_mask & (page >= 0) & (page < P) & (S != 0)) if HAS_V_SCALES else 0.0
 
                 # let column = j - (pos - row)
-                column = j - (pos - row)
+                column = j_3 - (pos_3 - row)
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)) if HAS_BIAS else 0.0
+                bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, t_3_mask & j_3_mask & (row < drafts) & (column >= 0) & (column < drafts)) if HAS_BIAS else 0.0
                 qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
                 for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                     d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                     d_mask = (d < D) | EVEN_D
 
                     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-                    q = tl.load(q_ptrs, h_mask & t_mask & d_mask).to(tl.float32)
+                    q_ptrs = q_ptr + t_3 * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                    q = tl.load(q_ptrs, h_mask & t_3_mask & d_mask).to(tl.float32)
                     kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-                    kc = kl.widen(tl.load(kc_ptrs, h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)), INT)
+                    kc = kl.widen(tl.load(kc_ptrs, h_mask & j_3_mask & d_mask & (page >= 0) & (page < P) & (S != 0)), INT)
                     qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
                 qk = kl.sum(qk_acc, 3)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                in_window = (j > pos - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
+                in_window = (j_3 > pos_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
 
                 # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-                in_chunks = j >= (kl.floor_div(pos, chunk) - lookback) * chunk if HAS_CHUNK else True
+                in_chunks = j_3 >= (kl.floor_div(pos_3, chunk) - lookback) * chunk if HAS_CHUNK else True
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                in_span = (span <= j) & (j < span_2) if HAS_SPAN else False
+                in_span = (span_5 <= j_3) & (j_3 < span_6) if HAS_SPAN else False
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                product = (scale * k_scale if HAS_K_SCALE else scale) * qk
-                z = product * k_scales if HAS_K_SCALES else product
+                product_2 = (scale * k_scale if HAS_K_SCALE else scale) * qk
+                z = product_2 * k_scales if HAS_K_SCALES else product_2
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
                 value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-                difference = pos - j
+                difference = pos_3 - j_3
                 value_2 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
-                product_2 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_2)
-                value_3 = value - product_2 if HAS_SLOPE else value
+                product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_2)
+                value_3 = value - product_3 if HAS_SLOPE else value
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
                 value_4 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
                 s = value_3 + value_4 if HAS_BIAS else value_3
-                score = tl.where(j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j >= first if HAS_FIRST else True) & ((j <= last) & in_window & in_chunks | in_span), s, float("-inf"))
-                peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 2), score)
+                score = tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), s, float("-inf"))
+                peak_5, rescale, weight = kl.softmax_step(peak_5, kl.max(score, 2), score)
                 total_acc = total_acc * rescale + weight
                 value_5 = stored.to(tl.float32)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                 value_6 = (value_5 * v_scales if HAS_V_SCALES else value_5).to(T).to(tl.float32)
-                total_2_acc = total_2_acc * rescale + tl.where(j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j >= first if HAS_FIRST else True) & ((j <= last) & in_window & in_chunks | in_span), weight * value_6, 0.0)
+                total_2_acc = total_2_acc * rescale + tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), weight * value_6, 0.0)
             total = kl.sum(total_acc, 2)
             total_2 = kl.sum(total_2_acc, 2)
-
-            # let total = logsumexp(j < lens[b] if seen: s)
-            total_3 = kl.finite_or_zero(peak) + tl.log(total)
+            value_7 = kl.finite_or_zero(peak_5)
+            value_8 = tl.log(total)
 
             # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
-            value_7 = tl.sigmoid(total_3 - sink) if HAS_SINK else 1.0
-            gain = value_7 * v_scale if HAS_V_SCALE else value_7
-            value_8 = tl.where(condition, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
+            value_9 = tl.sigmoid(value_7 - sink + value_8) if HAS_SINK else 1.0
+            gain = value_9 * v_scale if HAS_V_SCALE else value_9
+            value_10 = tl.where(condition_19, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-            tl.store(o_ptrs, value_8.to(T), h_mask & t_mask & e_mask, eviction_policy=EVICT_STORES)
-    t_first = cu_q + t_part * BLOCK_T
+            o_ptrs = o_ptr + t_3 * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            tl.store(o_ptrs, value_10.to(T), h_mask & t_3_mask & e_mask, eviction_policy=EVICT_STORES)
+    t_first = cu_q_7 + t_part * BLOCK_T
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
-        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
-        t_mask = t < t_hi
-        j_end = kl.loop_end(0, lens, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
-        peak = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
+        t_3 = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+        t_3_mask = t_3 < t_hi
+        j_end = kl.loop_end(0, lens_3, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
+        peak_5 = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
         total_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, 1), tl.float32)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-        span = tl.load(span_ptr + t * span_stride_0, t_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, t_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_5 = tl.load(span_ptr + t_3 * span_stride_0, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_6 = tl.load(span_ptr + t_3 * span_stride_0 + span_stride_1, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
 
         # let row = t - cu_q[b]
-        row = t - cu_q
+        row = t_3 - cu_q_7
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens - (cu_q_2 - t)
+        pos_3 = lens_3 - (cu_q_8 - t_3)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-        last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, pos + ahead if HAS_AHEAD else lens)
+        last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, pos_3 + ahead if HAS_AHEAD else lens_3)
         for j_start in range(0, j_end, BLOCK_J):
-            j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-            j_mask = j < lens
+            j_3 = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+            j_3_mask = j_3 < lens_3
 
             # let page = table[b, j // S]
-            table_at = j // S
-            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & condition & (table_at < W) & (S != 0), other=0).to(INT)
+            table_at = j_3 // S
+            table_ptrs_2 = table_ptr + b_2 * table_stride_0 + table_at * table_stride_1
+            page = tl.load(table_ptrs_2, j_3_mask & condition_19 & (table_at < W) & (S != 0), other=0).to(INT)
 
             # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j % S
+            remainder = j_3 % S
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + remainder * k_scales_stride_1 + quotient * k_scales_stride_2, h_mask & j_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT) if HAS_K_SCALES else 0.0
+            k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + remainder * k_scales_stride_1 + quotient * k_scales_stride_2, h_mask & j_3_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT) if HAS_K_SCALES else 0.0
 
             # let column = j - (pos - row)
-            column = j - (pos - row)
+            column = j_3 - (pos_3 - row)
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)) if HAS_BIAS else 0.0
+            bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, t_3_mask & j_3_mask & (row < drafts) & (column >= 0) & (column < drafts)) if HAS_BIAS else 0.0
             qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                 d_mask = (d < D) | EVEN_D
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-                q = tl.load(q_ptrs, h_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                q_ptrs = q_ptr + t_3 * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, h_mask & t_3_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
                 kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-                kc = kl.widen(tl.load(kc_ptrs, h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT), INT)
+                kc = kl.widen(tl.load(kc_ptrs, h_mask & j_3_mask & d_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT), INT)
                 qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
             qk = kl.sum(qk_acc, 3)
 
             # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            in_window = (j > pos - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
+            in_window = (j_3 > pos_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
 
             # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-            in_chunks = j >= (kl.floor_div(pos, chunk) - lookback) * chunk if HAS_CHUNK else True
+            in_chunks = j_3 >= (kl.floor_div(pos_3, chunk) - lookback) * chunk if HAS_CHUNK else True
 
             # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-            in_span = (span <= j) & (j < span_2) if HAS_SPAN else False
+            in_span = (span_5 <= j_3) & (j_3 < span_6) if HAS_SPAN else False
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            product = (scale * k_scale if HAS_K_SCALE else scale) * qk
-            z = product * k_scales if HAS_K_SCALES else product
+            product_2 = (scale * k_scale if HAS_K_SCALE else scale) * qk
+            z = product_2 * k_scales if HAS_K_SCALES else product_2
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-            difference = pos - j
+            difference = pos_3 - j_3
             value_2 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
-            product_2 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_2)
-            value_3 = value - product_2 if HAS_SLOPE else value
+            product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_2)
+            value_3 = value - product_3 if HAS_SLOPE else value
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
             value_4 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
             s = value_3 + value_4 if HAS_BIAS else value_3
-            score = tl.where(j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j >= first if HAS_FIRST else True) & ((j <= last) & in_window & in_chunks | in_span), s, float("-inf"))
-            peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 2), score)
+            score = tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), s, float("-inf"))
+            peak_5, rescale, weight = kl.softmax_step(peak_5, kl.max(score, 2), score)
             total_acc = total_acc * rescale + weight
         total = kl.sum(total_acc, 2)
+        value_5 = kl.finite_or_zero(peak_5)
+        value_6 = tl.log(total)
 
         # let total = logsumexp(j < lens[b] if seen: s)
-        total_2 = kl.finite_or_zero(peak) + tl.log(total)
+        total_2 = value_5 + value_6
 
         # lse[h, t] = total
         if HAS_LSE:
-            tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, tl.where(condition, total_2, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
+            tl.store(lse_ptr + h * lse_stride_0 + t_3 * lse_stride_1, tl.where(condition_19, total_2, 0.0), h_mask & t_3_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="6f6394b8b49a",
+    code="6736bab59c88",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(
@@ -956,28 +1291,36 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_stream,
                     programs="(((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) else 0",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc"),
-                    scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
+                    scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
-                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
-                        "N", "D", "E", "W", "P", "dtype(call.int)", "tile.t", "R",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "B", "W", "G", "E", "D",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "W * B", "B", "P", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j",
+                        "config.group", "B", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.capability == 90 and tile.t >= 64", "given.first", "S", "R",
+                        "given.v_scales", "with_lse", "given.sink", "given.cap", "given.k_scales",
+                        "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix",
+                        "given.chunk", "given.span", "tile.t",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
-                        "rest_tile(D, max(32 // bytes_of(T), 16))", "given.chunk", "given.window",
-                        "given.first", "with_lse", "given.sink", "given.is_causal", "causal",
-                        "given.ahead", "given.prefix", "given.span", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.cap",
-                        "given.k_scale", "drafts", "S", "dtype(T)",
-                        "'tf32x3' if gpu.capability else 'ieee'", "given.k_scales",
+                        "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.k_scale",
+                        "drafts", "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "alibi", "max(next_power_of_2(E), 16) <= E",
-                        "given.v_scales", "given.v_scale", "with_lse", "split.j > 1",
-                        "config.empty == 'skip'", "config.stages",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "given.v_scale", "with_lse", "split.j > 1", "config.empty == 'skip'",
+                        "config.stages",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
                 runtime.Launch(
@@ -1054,20 +1397,29 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_looped,
                     programs="(tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)) if (0 < N) and (0 < G * R) else 0",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse"),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
-                        "G", "tiles(B + 1, 1)", "tiles(split.t, 1)", "E", "B", "N", "split.t", "W", "P",
-                        "D", "dtype(call.int)", "tile.h", "R", "config.overlap", "tile.e",
-                        "divides(tile.e, E)", "tile.t", "given.sink", "given.v_scale", "with_lse",
-                        "tile.j", "given.first", "given.is_causal", "given.prefix", "given.k_scale",
-                        "given.slope", "'' if config.cache == 'default' else 'evict_first'", "S",
-                        "given.span", "given.k_scales", "given.v_scales", "drafts", "given.bias",
-                        "tile.d", "divides(tile.d, D)", "dtype(T)", "config.stages", "causal",
-                        "given.ahead", "given.window", "given.chunk", "given.cap", "alibi",
-                        "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "B", "W", "G", "E", "D",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "W * B", "B", "P", "tiles(B + 1, 1)", "tiles(split.t, 1)", "B", "split.t",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap",
+                        "given.first", "S", "R", "given.v_scales", "with_lse", "given.sink",
+                        "given.cap", "given.k_scales", "given.is_causal", "causal", "given.ahead",
+                        "given.window", "given.prefix", "given.chunk", "given.span", "tile.h", "tile.e",
+                        "divides(tile.e, E)", "tile.t", "given.v_scale", "tile.j", "given.k_scale",
+                        "given.slope", "'' if config.cache == 'default' else 'evict_first'", "drafts",
+                        "given.bias", "tile.d", "divides(tile.d, D)", "dtype(T)", "config.stages",
+                        "alibi", "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

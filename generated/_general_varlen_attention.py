@@ -54,7 +54,7 @@ def general_varlen_attention(
     return KERNEL((q, k, v, cu_q, cu_k, slope, o, lse), (scale, window, ahead, cap), (causal, with_lse))
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "L"])
+@triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_varlen_attention_stream(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
     partial_acc_ptr,
@@ -64,36 +64,57 @@ def general_varlen_attention_stream(
     lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0,
     partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
     partial_acc_stride_3,
-    row_tiles, batch_count, split_j, group, B, N, D, L, E,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr,
-    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
-    SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    checks_end, points, N, checkers, L, row_tiles, batch_count, split_j, group, B, D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr,
+    STAGES: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points
+            cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
+            cu_k_at = point_2 - 1
+            cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
+            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
+        return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     h_group = element
-    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T)
+    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
     row_start = tile * BLOCK_T
     condition = b < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     total = b + 1
-    cu_q = tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT)
-    cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+    cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
+    cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    product = tl.maximum(tl.where(condition, cu_q_3, N) - cu_q_4, 0) * R
     row_count = tl.cast(product, INT)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    t = cu_q_2 + row // R
+    t = cu_q_4 + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -112,32 +133,32 @@ def general_varlen_attention_stream(
         q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
-    cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT)
-    t_first = cu_q_2 + row_start // R
-    bound = cu_k_2 + t_first + 1 - cu_q
+    cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+    t_first = cu_q_4 + row_start // R
+    bound = cu_k_4 + t_first + 1 - cu_q_3
     window_2 = window.to(tl.int64)
     ahead_2 = ahead.to(tl.int64)
     condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
     condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
     condition_4 = b >= B
-    t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_2 = cu_k_2 + t_last + 1 - cu_q
-    bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
-    bound_4 = ahead_2 + cu_k_2
-    bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
+    t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_2 = cu_k_4 + t_last + 1 - cu_q_3
+    bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
+    bound_4 = ahead_2 + cu_k_4
+    bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
     bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
     bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-    bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
-    bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
+    bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
+    bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
     j_lo = tl.cast(bound_9, INT)
     j_hi = tl.cast(bound_8, INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    j_inner_lo = tl.maximum(cu_k, bound_2 - window_2) if HAS_WINDOW else cu_k
-    bound_10 = tl.minimum(cu_k_2, bound) if causal else cu_k_2
-    bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_10
+    j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
+    bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
+    bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
     bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
     bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
     j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
@@ -148,14 +169,14 @@ def general_varlen_attention_stream(
     slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-    pos = cu_k_2 - (cu_q - t)
-    row_bound = cu_k_2 + t + 1 - cu_q
-    row_bound_2 = tl.minimum(cu_k_2, row_bound) if causal else cu_k_2
-    row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q) if HAS_AHEAD else row_bound_2
+    pos = cu_k_4 - (cu_q_3 - t)
+    row_bound = cu_k_4 + t + 1 - cu_q_3
+    row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+    row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
     row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
     row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-    row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k)
-    row_bound_7 = tl.minimum(tl.maximum(cu_k, row_bound - window_2) if HAS_WINDOW else cu_k, row_bound_6)
+    row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+    row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
@@ -194,7 +215,44 @@ def general_varlen_attention_stream(
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total_2 = total_2 * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if ROW_MASKS and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+        if kl.nan_from_values(acc, peak):
+            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+            total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
 
+                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_3 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
+                value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
+                score = value_5
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen_2, score, float("-inf"))
+                v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total_2 = total_2 * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, v_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
@@ -206,17 +264,17 @@ def general_varlen_attention_stream(
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total_2[:, None]
-        value_4 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
+        value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        value_5 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
-        tl.store(o_ptrs, value_4.to(T), row_mask & e_mask)
+        value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
+        tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
 
         # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
         if HAS_LSE:
-            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_5, row_mask)
+            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
@@ -245,7 +303,7 @@ def general_varlen_attention_stream_merge(
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
@@ -284,7 +342,7 @@ def general_varlen_attention_stream_merge_2(
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & h_mask & t_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
@@ -300,187 +358,188 @@ def general_varlen_attention_stream_merge_2(
 
 @gluon.jit
 def general_varlen_attention_hopper_load(
-    board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+    board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
-    lse_stride_1,
-    row_tiles, batch_count, group, B, N, D, L, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    lse_stride_1, marks_stride_0,
+    checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
     k_desc, v_desc,
 ):
     """Finds each tile's keys, and keeps the queues full."""
-    work, turn, task, number = gl.program_id(0), 0, 0, 0
-    while work < row_tiles * batch_count:
-        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        h_group = element
-        b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
-        row_start = tile * BLOCK_TILE_ROW
-        condition = b < B
+    task, number = 0, 0
+    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+        if not REDO or hopper.any_flag(flags):
+            work, turn = 0 if REDO else tl.program_id(0) - checkers, 0
+            while work < row_tiles * batch_count:
+                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
+                h_group = element
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW, N)
+                row_start = tile * BLOCK_TILE_ROW
+                condition = b < B
 
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        total = b + 1
-        cu_q = tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT)
-        cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-        product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-        row_count = tl.cast(product, INT)
-        if row_start < row_count:
-            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
-            cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT)
-            t_first = cu_q_2 + row_start // R
-            bound = cu_k_2 + t_first + 1 - cu_q
-            window_2 = window.to(tl.int64)
-            ahead_2 = ahead.to(tl.int64)
-            condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-            condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-            condition_4 = b >= B
-            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            bound_2 = cu_k_2 + t_last + 1 - cu_q
-            bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
-            bound_4 = ahead_2 + cu_k_2
-            bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
-            bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-            bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-            bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
-            bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
-            j_lo = tl.cast(bound_9, INT)
-            j_hi = tl.cast(bound_8, INT)
-            steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-            steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-            hopper.post(board, task, (steps, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2, j_lo, j_hi))
-            for HALF in gl.static_range(2):
-                row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                total = b + 1
+                cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
+                cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                product = tl.maximum(tl.where(condition, cu_q_3, N) - cu_q_4, 0) * R
+                row_count = tl.cast(product, INT)
+                if row_start < row_count:
+                    runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
+                    for run in range(runs):
+                        redone = row_start // R + run if REDO else work
+                        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                        cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+                        cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+                        t_first = cu_q_4 + row_start // R
+                        bound = cu_k_4 + t_first + 1 - cu_q_3
+                        window_2 = window.to(tl.int64)
+                        ahead_2 = ahead.to(tl.int64)
+                        condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+                        condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
+                        condition_4 = b >= B
+                        t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        bound_2 = cu_k_4 + t_last + 1 - cu_q_3
+                        bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
+                        bound_4 = ahead_2 + cu_k_4
+                        bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
+                        bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
+                        bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
+                        bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
+                        bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
+                        j_lo = tl.cast(bound_9, INT)
+                        j_hi = tl.cast(bound_8, INT)
+                        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, redone))
+                        for HALF in gl.static_range(2):
+                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                t = cu_q_2 + row // R
-                h_member = row % R
-                h = h_group * R + h_member
-                d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-                hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
-            for step in range(steps):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                if TMA:
-                    hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0))
-                    hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0))
-                else:
-                    j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                    d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                    j_key_mask = j_key < end
-                    d_mask_2 = (d_2 < D) | EVEN_D
-                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
-                    hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                    e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                    e_mask = (e < E) | EVEN_E
-                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                    hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-                number += 1
-            task += 1
-        turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
-    hopper.post(board, task, (0,))  # no steps: the end
+                            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                            t = cu_q_4 + row // R
+                            h_member = row % R
+                            h = h_group * R + h_member
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            row_mask = row < row_count
+                            d_mask = (d < D) | EVEN_D
+                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+                            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                        for step in range(steps):
+                            start, end = j_lo + step * BLOCK_J, j_hi
+                            if TMA and not REDO:
+                                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0))
+                                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0))
+                            else:
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                                j_key_mask = j_key < end
+                                d_mask_2 = (d_2 < D) | EVEN_D
+                                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
+                                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
+                                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                                e_mask = (e < E) | EVEN_E
+                                v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                                row_2 = redone * R
+
+                                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                                t_2 = cu_q_4 + row_2 // R
+                                row_bound = cu_k_4 + t_2 + 1 - cu_q_3
+                                row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+                                row_bound_3 = tl.minimum(row_bound_2, bound_4 + t_2 + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+                                row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+                                row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+                                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+                                row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+                                seen = (j_key >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_key < tl.minimum(row_bound_6.to(INT), end))
+                                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
+                            number += 1
+                        task += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC, checkers)
+            hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
 @gluon.jit
 def general_varlen_attention_hopper_compute(
-    HALF: tl.constexpr, board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+    HALF: tl.constexpr, board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
-    lse_stride_1,
-    row_tiles, batch_count, group, B, N, D, L, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    lse_stride_1, marks_stride_0,
+    checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 11)
-    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
-    while note[0] > 0:
-        hopper.release(keys, number)
-        steps, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2, j_lo, j_hi = note
-        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound = cu_k_2 + t_last + 1 - cu_q
-        window_2 = window.to(tl.int64)
-        j_inner_lo = tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k
-        ahead_2 = ahead.to(tl.int64)
-        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        condition_3 = b >= B
-        t_first = cu_q_2 + row_start // R
-        bound_2 = cu_k_2 + t_first + 1 - cu_q
-        bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
-        bound_4 = ahead_2 + cu_k_2
-        bound_5 = tl.minimum(bound_3, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_3, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.where(condition_2, tl.minimum(bound_6, -2147483647), bound_6)
-        j_inner_hi = tl.where(condition, tl.minimum(bound_7, -2147483647), bound_7)
-        value = cap if HAS_CAP else scale
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+    round, rounds = 0, 1
+    while round < rounds:
+        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
+        note = hopper.read(board, task + round, 12)
+        product_2 = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
+        while note[0] > 0:
+            hopper.release(keys, number)
+            steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, redone = note
+            t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            bound = cu_k_4 + t_last + 1 - cu_q_3
+            window_2 = window.to(tl.int64)
+            j_inner_lo = tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3
+            ahead_2 = ahead.to(tl.int64)
+            condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+            condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+            condition_3 = b >= B
+            t_first = cu_q_4 + row_start // R
+            bound_2 = cu_k_4 + t_first + 1 - cu_q_3
+            bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
+            bound_4 = ahead_2 + cu_k_4
+            bound_5 = tl.minimum(bound_3, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_3
+            bound_6 = tl.where(condition_3, tl.minimum(bound_5, -2147483647), bound_5)
+            bound_7 = tl.where(condition_2, tl.minimum(bound_6, -2147483647), bound_6)
+            j_inner_hi = tl.where(condition, tl.minimum(bound_7, -2147483647), bound_7)
+            value = cap if HAS_CAP else scale
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        h_member = row % R
-        h = h_group * R + h_member
-        row_mask = row < row_count
-        condition_4 = b < B
+            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+            h_member = row % R
+            h = h_group * R + h_member
+            row_mask = row < row_count
+            condition_4 = b < B
 
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
-        slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition_4) if HAS_SLOPE else 0.0
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+            slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition_4) if HAS_SLOPE else 0.0
 
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        t = cu_q_2 + row // R
+            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+            t = cu_q_4 + row // R
 
-        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-        pos = cu_k_2 - (cu_q - t)
-        row_bound = cu_k_2 + t + 1 - cu_q
-        row_bound_2 = tl.minimum(cu_k_2, row_bound) if causal else cu_k_2
-        row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q) if HAS_AHEAD else row_bound_2
-        row_bound_4 = tl.where(condition_3, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-        row_bound_5 = tl.where(condition_2, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-        row_bound_6 = tl.maximum(tl.where(condition, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k)
-        row_bound_7 = tl.minimum(tl.maximum(cu_k, row_bound - window_2) if HAS_WINDOW else cu_k, row_bound_6)
-        peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-        start, end = j_lo, j_hi
-        value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j_near = hopper.near(start, BLOCK_J, SCORES)
-        j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-        value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-        score = value_3
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-            j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-            seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        weights = hopper.as_operand(score, T, SUMS)
-        for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            summing = hopper.start_sums(weights, values, number, acc, TMA)
-            product_2 = hopper.finish(scoring, 1)
-            hopper.release(keys, number + 1)
-            start, end = j_lo + step * BLOCK_J, j_hi
+            # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+            pos = cu_k_4 - (cu_q_3 - t)
+            row_bound = cu_k_4 + t + 1 - cu_q_3
+            row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+            row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+            row_bound_4 = tl.where(condition_3, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+            row_bound_5 = tl.where(condition_2, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+            row_bound_6 = tl.maximum(tl.where(condition, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+            row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+            start, end = j_lo, j_hi
             value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
             j_near = hopper.near(start, BLOCK_J, SCORES)
             j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
@@ -495,69 +554,120 @@ def general_varlen_attention_hopper_compute(
                 score = tl.where(seen, score, float("-inf"))
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
-            if UNDER:
-                hopper.hold_back(number)
-            acc = hopper.finish_sums(summing, weights, 0)
-            hopper.release(values, number)
             weights = hopper.as_operand(score, T, SUMS)
+            for step in range(1, steps):
+                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
+                acc *= hopper.as_rows(rescale, SUMS)[:, None]
+                summing = hopper.start_sums(weights, values, number, acc, TMA)
+                product_2 = hopper.finish(scoring, 1)
+                hopper.release(keys, number + 1)
+                start, end = j_lo + step * BLOCK_J, j_hi
+                value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                j_near = hopper.near(start, BLOCK_J, SCORES)
+                j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+                value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+                score = value_3
+                if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                    j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+                    j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+                    seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen, score, float("-inf"))
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                if UNDER:
+                    hopper.hold_back(number)
+                acc = hopper.finish_sums(summing, weights, 0)
+                hopper.release(values, number)
+                weights = hopper.as_operand(score, T, SUMS)
+                number += 1
+
+            hopper.release(queries, 2 * task + HALF)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+            task += 1
+            note = hopper.read(board, task + round, 12)
+            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
+            acc = hopper.finish_sums(last_sums, weights, 1)
+            hopper.release(values, number)
             number += 1
-
-        hopper.release(queries, 2 * task + HALF)
-        acc *= hopper.as_rows(rescale, SUMS)[:, None]
-        last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        task += 1
-        note = hopper.read(board, task, 11)
-        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-        acc = hopper.finish_sums(last_sums, weights, 1)
-        hopper.release(values, number)
-        number += 1
-        row_total = hopper.as_rows(total, SUMS)[:, None]
-        value_4 = tl.where(condition_4, tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), 0.0)
-        o = gl.convert_layout(tl.broadcast_to(value_4, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        t_2 = cu_q_2 + row_2 // R
-        h_member_2 = row_2 % R
-        h_2 = h_group * R + h_member_2
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-        row_mask_2 = row_2 < row_count
-        e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (t_2 * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, o, row_mask_2 & e_mask)
-        if HAS_LSE:
-            row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            row_total_2 = hopper.as_rows(total, SUMS)[:, None]
-            value_5 = tl.where(condition_4, kl.finite_or_zero(row_peak) + tl.log(row_total_2), 0.0)
-            lse = value_5
-            row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+            if ROW_MASKS:
+                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+            row_total = hopper.as_rows(total, SUMS)[:, None]
+            value_4 = tl.where(condition_4, tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), 0.0)
+            o = gl.convert_layout(tl.broadcast_to(value_4, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            h_member_3 = row_3 % R
-            h_3 = h_group * R + h_member_3
-            t_3 = cu_q_2 + row_3 // R
-            row_mask_3 = row_3 < row_count
-            lse_ptrs = lse_ptr + (h_3 * lse_stride_0 + t_3 * lse_stride_1)
-            tl.store(lse_ptrs, lse, row_mask_3)
-        product_2 = hopper.finish(next_scores, 0)
+            t_2 = cu_q_4 + row_2 // R
+            h_member_2 = row_2 % R
+            h_2 = h_group * R + h_member_2
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            row_mask_2 = row_2 < row_count
+            e_mask = (e < E) | EVEN_E
+            o_ptrs = o_ptr + (t_2 * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2)
+            tl.store(o_ptrs, o, row_mask_2 & e_mask & ((round == 0) | (row_2 // R == redone)))
+            if HAS_LSE:
+                row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                row_total_2 = hopper.as_rows(total, SUMS)[:, None]
+                value_5 = tl.where(condition_4, kl.finite_or_zero(row_peak) + tl.log(row_total_2), 0.0)
+                lse = value_5
+                row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                h_member_3 = row_3 % R
+                h_3 = h_group * R + h_member_3
+                t_3 = cu_q_4 + row_3 // R
+                row_mask_3 = row_3 < row_count
+                lse_ptrs = lse_ptr + (h_3 * lse_stride_0 + t_3 * lse_stride_1)
+                tl.store(lse_ptrs, lse, row_mask_3 & ((round == 0) | (row_3 // R == redone)))
+            product_2 = hopper.finish(next_scores, 0)
+        if ROW_MASKS and round == 0:
+            hopper.set_flag(flags, HALF, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
 
 
-@gluon.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "group", "B", "L"])
+@gluon.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "row_tiles", "batch_count", "group", "B"])
 def general_varlen_attention_hopper(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, claimed_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
-    lse_stride_1,
-    row_tiles, batch_count, group, B, N, D, L, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    lse_stride_1, marks_stride_0,
+    checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
     k_desc, v_desc,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o, lse."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask_2 = point_2 < points
+            cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
+            cu_k_at = point_2 - 1
+            cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
+            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
+        return
+    flags = hopper.make_flags()
     board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
@@ -566,31 +676,34 @@ def general_varlen_attention_hopper(
     gl.warp_specialize(
         [
             (general_varlen_attention_hopper_load, (
-                board, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
-                claimed_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
-                k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, row_tiles,
-                batch_count, group, B, N, D, L, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, DYNAMIC,
-                STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+                lse_ptr, claimed_ptr, marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2,
+                k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0,
+                cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
+                lse_stride_1, marks_stride_0, checks_end, points, N, checkers, L, row_tiles, batch_count, group, B,
+                D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, k_desc, v_desc,
             )),
             (general_varlen_attention_hopper_compute, (
-                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
-                claimed_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
-                k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, row_tiles,
-                batch_count, group, B, N, D, L, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, DYNAMIC,
-                STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+                lse_ptr, claimed_ptr, marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2,
+                k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0,
+                cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
+                lse_stride_1, marks_stride_0, checks_end, points, N, checkers, L, row_tiles, batch_count, group, B,
+                D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, k_desc, v_desc,
             )),
             (general_varlen_attention_hopper_compute, (
-                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
-                claimed_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
-                k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, row_tiles,
-                batch_count, group, B, N, D, L, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, DYNAMIC,
-                STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
+                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
+                lse_ptr, claimed_ptr, marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2,
+                k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0,
+                cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
+                lse_stride_1, marks_stride_0, checks_end, points, N, checkers, L, row_tiles, batch_count, group, B,
+                D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, k_desc, v_desc,
             )),
         ],
         [4, 4],
@@ -598,39 +711,59 @@ def general_varlen_attention_hopper(
     )
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "B", "split_t"])
+@triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "B", "split_t"])
 def general_varlen_attention_looped(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1,
-    h_tiles, G, t_part_tiles, E, B, N, split_t, D,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
+    checks_end, points, N, checkers, L, h_tiles, G, t_part_tiles, E, B, split_t, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
+    EVEN_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr,
+    causal: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
-    pid = tl.program_id(0).to(INT)
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            tl.device_assert(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N")
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points
+            cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
+            cu_k_at = point_2 - 1
+            cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
+            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
+            tl.device_assert(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L")
+        return
+    pid = (tl.program_id(0) - checkers).to(INT)
     b = pid // t_part_tiles // h_tiles
     pid_h = pid // t_part_tiles % h_tiles
     t_part = pid % t_part_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = (h < G * R) | EVEN_H
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
+    cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     condition = b < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     total = b + 1
-    cu_q_2 = tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT)
-    t_hi = tl.where(condition, cu_q_2, N)
+    cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(condition, cu_q_4, N)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    cu_k = tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT)
-    cu_k_2 = tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT)
+    cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
     slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, h_mask & condition, eviction_policy=EVICT) if HAS_SLOPE else 0.0
@@ -640,7 +773,7 @@ def general_varlen_attention_looped(
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < E) | EVEN_E
-        t_first = cu_q + t_part * BLOCK_T
+        t_first = cu_q_3 + t_part * BLOCK_T
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
             t_mask = t < t_hi
@@ -649,10 +782,10 @@ def general_varlen_attention_looped(
             total_3_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-            pos = cu_k_2 - (cu_q_2 - t)
-            for j_start in range(cu_k, cu_k_2, BLOCK_J):
+            pos = cu_k_4 - (cu_q_4 - t)
+            for j_start in range(cu_k_3, cu_k_4, BLOCK_J):
                 j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
-                j_mask = j < cu_k_2
+                j_mask = j < cu_k_4
 
                 # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                 v_ptrs = v_ptr + j * v_stride_0 + quotient * v_stride_1 + e * v_stride_2
@@ -687,7 +820,7 @@ def general_varlen_attention_looped(
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, value_2.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
-    t_first = cu_q + t_part * BLOCK_T
+    t_first = cu_q_3 + t_part * BLOCK_T
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < t_hi
@@ -695,10 +828,10 @@ def general_varlen_attention_looped(
         total_2_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-        pos = cu_k_2 - (cu_q_2 - t)
-        for j_start in range(cu_k, cu_k_2, BLOCK_J):
+        pos = cu_k_4 - (cu_q_4 - t)
+        for j_start in range(cu_k_3, cu_k_4, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
-            j_mask = j < cu_k_2
+            j_mask = j < cu_k_4
             total_3_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
@@ -731,7 +864,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="48dcac686bd5",
+    code="5093996d44a9",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -823,19 +956,24 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_varlen_attention_stream,
                     programs="((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
-                        "N", "D", "L", "E", "dtype(call.int)", "tile.t", "R", "main_tile(D, 16)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
+                        "L", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group",
+                        "B", "D", "E", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.capability == 90 and tile.t >= 64", "tile.t", "R", "main_tile(D, 16)",
                         "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "given.ahead",
                         "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope", "given.cap",
                         "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
-                        "with_lse", "split.j > 1", "config.stages",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "with_lse", "split.j > 1", "causal or given.window or given.ahead",
+                        "config.stages",
                     ),
                     descriptors=(
                         runtime.Descriptor("k", "config.loads == 'tma' and main_tile(D, 16) > 0", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "main_tile(D, 16)"), "0"),
@@ -844,6 +982,8 @@ KERNEL = runtime.Kernel(
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
                 runtime.Launch(
@@ -901,6 +1041,7 @@ KERNEL = runtime.Kernel(
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride3.k > 0 and D > 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride3.v > 0 and E > 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("stream.works", "((N * R) // 128 + B + 1) * tiles(G, 1)"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N"),
             ),
@@ -917,23 +1058,29 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="causal or given.window or given.ahead"),
             ),
             launches=(
                 runtime.Launch(
                     general_varlen_attention_hopper,
                     programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)",
+                    checkers="tiles((B + 1), 2 * 4 * gpu.warp_size) + tiles((B + 1), 2 * 4 * gpu.warp_size)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "claimed"),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "claimed", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "D", "L",
-                        "E", "dtype(call.int)", "128", "R", "given.window", "given.ahead", "causal",
-                        "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
-                        "given.slope", "given.cap", "gpu.capability >= 75", "dtype(T)", "with_lse",
-                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
-                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
+                        "tiles((B + 1), 2 * 4 * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * 4 * gpu.warp_size) + tiles((B + 1), 2 * 4 * gpu.warp_size)",
+                        "L", "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "D", "E",
+                        "dtype(call.int)", "2 * 4 * gpu.warp_size", "config.overlap", "True", "128",
+                        "R", "given.window", "given.ahead", "causal", "tile.j", "64",
+                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16) <= E", "given.slope", "given.cap",
+                        "gpu.capability >= 75", "dtype(T)", "with_lse",
+                        "causal or given.window or given.ahead", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.loads == 'tma'",
+                        "config.weights == 'under'",
                     ),
                     descriptors=(
                         runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),
@@ -941,6 +1088,8 @@ KERNEL = runtime.Kernel(
                     ),
                     options=(
                         ("maxnreg", "168"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),
@@ -986,18 +1135,26 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_varlen_attention_looped,
                     programs="tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(split.t, 1)",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "tiles(G * R, tile.h)", "G", "tiles(split.t, 1)", "E", "B", "N", "split.t", "D",
-                        "dtype(call.int)", "tile.h", "R", "divides(tile.h, G * R)", "config.overlap",
-                        "tile.e", "divides(tile.e, E)", "tile.t", "tile.j", "given.slope",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
+                        "L", "tiles(G * R, tile.h)", "G", "tiles(split.t, 1)", "E", "B", "split.t", "D",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap",
+                        "tile.h", "R", "divides(tile.h, G * R)", "tile.e", "divides(tile.e, E)",
+                        "tile.t", "tile.j", "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'", "tile.d",
                         "divides(tile.d, D)", "config.stages", "causal", "given.window", "given.ahead",
                         "given.cap", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                         "with_lse",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

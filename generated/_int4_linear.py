@@ -156,6 +156,9 @@ KERNEL = runtime.Kernel(
             runtime.Tensor("zero", "u8", ("K / Z", "N"), optional=True),
             runtime.Tensor("y", "T", ("M", "N"), role="output", folded=True),
         ),
+        requirements=(
+            ("not (0 < M and 0 < N and 0 < K and Z == 0)", "a subscript of scale[k // Z, n] is out of range"),
+        ),
         magnitudes=(
             "4 * 2",
         ),

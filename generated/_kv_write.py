@@ -34,17 +34,28 @@ def kv_write(
     return KERNEL((k, v, kc, vc, slot, k_scale, v_scale), (), ())
 
 
-@triton.jit(do_not_specialize=["N", "G", "P"])
+@triton.jit(do_not_specialize=["checkers", "points", "P", "N", "G"])
 def kv_write_split(
     k_ptr, kc_ptr, slot_ptr, k_scale_ptr,
     k_stride_0, k_stride_1, k_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, slot_stride_0,
-    N, g_tiles, G, d_tiles, D, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    checkers, points, P, N, g_tiles, G, d_tiles, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr,
+    C: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
-    pid = tl.program_id(0).to(INT)
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+
+            # for t if slot[t] >= 0:
+            slot = tl.load(slot_ptr + point * slot_stride_0, point_mask, other=0)
+            tl.device_assert(~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
+        return
+    pid = (tl.program_id(0) - checkers).to(INT)
     pid_t = pid // d_tiles // g_tiles
     pid_g = pid // d_tiles % g_tiles
     pid_d = pid % d_tiles
@@ -62,15 +73,15 @@ def kv_write_split(
     kl.follow_previous_launch(OVERLAP)
 
     # for t if slot[t] >= 0:
-    slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
+    slot_2 = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
     k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    kc_at = kl.floor_div(slot, S)
-    kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot >= 0) & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+    kc_at = kl.floor_div(slot_2, S)
+    kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot_2, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot_2 >= 0) & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -125,6 +136,7 @@ def kv_write_row(
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
     HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -178,6 +190,8 @@ def kv_write_row(
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+    if HAS_CHECK:
+        tl.device_assert(~(t_mask & condition & ((S == 0) | (kc_at >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
@@ -187,8 +201,9 @@ def kv_write_looped(
     kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
     N, g_tiles, G, D, P, E,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
-    STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    BLOCK_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, HAS_CHECK: tl.constexpr, C: tl.constexpr,
+    EVICT_STORES: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
@@ -199,6 +214,7 @@ def kv_write_looped(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     if OVERLAP == "prefetch":
+        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
         d_ahead = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_ahead_mask = (d_ahead < D) | EVEN_D
         kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
@@ -209,13 +225,11 @@ def kv_write_looped(
 
     # for t if slot[t] >= 0:
     slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
+    condition = slot >= 0
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
     kc_at = kl.floor_div(slot, S)
-
-    # for t if slot[t] >= 0:
-    condition = slot >= 0
     for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_mask = (d < D) | EVEN_D
@@ -237,12 +251,14 @@ def kv_write_looped(
         v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
         vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
         tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+    if HAS_CHECK:
+        tl.device_assert(~(t_mask & condition & ((S == 0) | (kl.floor_div(slot, S) >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="44fc0e2534fe",
+    code="3017adb104d3",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -300,15 +316,22 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     kv_write_split,
                     programs="tiles(N, tile.t) * tiles(G, tile.g) * tiles(D, tile.d)",
+                    checkers="(tiles(N, 2 * (config.warps) * gpu.warp_size) if (0 < G and (0 < D or 0 < E)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
-                        "N", "tiles(G, tile.g)", "G", "tiles(D, tile.d)", "D", "P", "dtype(call.int)",
-                        "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "config.overlap",
-                        "given.k_scale", "'' if config.cache == 'default' else 'evict_first'",
-                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
+                        "(tiles(N, 2 * (config.warps) * gpu.warp_size) if (0 < G and (0 < D or 0 < E)) else 0)",
+                        "N", "P", "N", "tiles(G, tile.g)", "G", "tiles(D, tile.d)", "D",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap", "S",
+                        "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "given.k_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
                 runtime.Launch(
@@ -370,6 +393,11 @@ KERNEL = runtime.Kernel(
                         "given.k_scale", "given.v_scale",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                        "0 < G and (0 < D or 0 < E)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),
@@ -417,9 +445,14 @@ KERNEL = runtime.Kernel(
                     values=(
                         "N", "tiles(G, tile.g)", "G", "D", "P", "E", "dtype(call.int)", "tile.t",
                         "tile.g", "config.overlap", "divides(tile.d, D)", "tile.d", "given.k_scale",
-                        "dtype(C)", "S", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.stages", "tile.e", "divides(tile.e, E)",
-                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
+                        "S", "0 < G and (0 < D or 0 < E)", "dtype(C)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "config.stages", "tile.e",
+                        "divides(tile.e, E)", "'' if config.cache == 'default' else 'evict_first'",
+                        "given.v_scale",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

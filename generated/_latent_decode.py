@@ -39,7 +39,7 @@ def latent_decode(
     return KERNEL((q, cache, lens, table, o), (scale,), (E,))
 
 
-@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "H", "P"])
+@triton.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "H"])
 def latent_decode_stream(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
     scale: tl.float32,
@@ -47,40 +47,62 @@ def latent_decode_stream(
     table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
     partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    row_tiles, batch_count, split_j, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, S: tl.constexpr, F32: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, KEY_IS_VALUE: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, split_j, group, H, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, F32: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    KEY_IS_VALUE: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+
+            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            kl.require(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+            b = point_2 % b_count
+            j_block = point_2 // b_count
+
+            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
+            kl.require(~(point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2) & ((table >= P) | (table < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'", TRAPS)
+        return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    b = element
+    b_2 = element
     row_start = tile * BLOCK_H
     row_count = tl.cast(H, INT)
     h = row_start + tl.arange(0, BLOCK_H).to(INT)[:, None]
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     h_mask = h < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+    q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
     q = tl.load(q_ptrs, h_mask & d_mask, other=0.0)
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_ptrs_2 = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         q_rest = tl.load(q_ptrs_2, h_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    j_hi = tl.cast(tl.maximum(lens, 0), INT)
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0).to(INT)
+    j_hi = tl.cast(tl.maximum(lens_3, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
@@ -98,8 +120,8 @@ def latent_decode_stream(
         # let page = table[b, j // S]
         table_at = j_key // S
         j_key_mask = j_key < end
-        table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
-        page = tl.load(table_ptrs, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
+        table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+        page = tl.load(table_ptrs_2, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
         remainder = j_key % S
@@ -115,9 +137,9 @@ def latent_decode_stream(
             cache_rest = tl.load(cache_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
             product = kl.dot(q_rest, cache_rest.T, product, F32)
         score = product
-        if (start + BLOCK_J > lens) | (sign != 1.0):
+        if (start + BLOCK_J > lens_3) | (sign != 1.0):
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = j < tl.minimum(tl.maximum(lens, 0), end)
+            seen = j < tl.minimum(tl.maximum(lens_3, 0), end)
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -127,19 +149,18 @@ def latent_decode_stream(
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, cache_2, acc * rescale[:, None], F32)
-
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(scale)
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2)
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b_2 * partial_peak_stride_1 + h * partial_peak_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3)
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b_2 * partial_total_stride_1 + h * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3)
         tl.store(partial_peak_ptrs, row_peak, h_mask)
         tl.store(partial_total_ptrs, row_total, h_mask)
         tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
     else:
         row_total_2 = total[:, None]
-        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+        o_ptrs = o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), h_mask & e_mask)
 
 
@@ -191,33 +212,34 @@ def latent_decode_hopper_load(
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the queues full."""
-    work, turn, task, number = gl.program_id(0), 0, 0, 0
+    task, number = 0, 0
+    work, turn = tl.program_id(0) - checkers, 0
     while work < row_tiles * batch_count:
         tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        b = element
+        b_2 = element
         row_start = tile * BLOCK_TILE_ROW
         row_count = tl.cast(H, INT)
         j_lo = tl.cast(0, INT)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-        j_hi = tl.cast(tl.maximum(lens, 0), INT)
+        lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0).to(INT)
+        j_hi = tl.cast(tl.maximum(lens_3, 0), INT)
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
         steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-        hopper.post(board, task, (steps, row_start, row_count, b, lens, j_lo, j_hi))
+        hopper.post(board, task, (steps, row_start, row_count, b_2, lens_3, j_lo, j_hi))
         for HALF in gl.static_range(2):
             h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY, INT)
             d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
             h_mask = h < row_count
             d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+            q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
             hopper.gather(queries, 2 * task + HALF, q_ptrs, h_mask & d_mask)
         for step in range(steps):
             start, end = j_lo + step * BLOCK_J, j_hi
@@ -227,8 +249,8 @@ def latent_decode_hopper_load(
             # let page = table[b, j // S]
             table_at = j_key // S
             j_key_mask = j_key < end
-            table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
-            page = tl.load(table_ptrs, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
+            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+            page = tl.load(table_ptrs_2, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
 
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             remainder = j_key % S
@@ -243,7 +265,7 @@ def latent_decode_hopper_load(
             number += 1
         task += 1
         turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC, checkers)
     hopper.post(board, task, (0,))  # no steps: the end
 
 
@@ -254,21 +276,21 @@ def latent_decode_hopper_compute(
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 7)
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, False), 0)
+    note = hopper.read(board, task, 7)
+    product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, False), 0)
     while note[0] > 0:
         hopper.release(keys, number)
-        steps, row_start, row_count, b, lens, j_lo, j_hi = note
+        steps, row_start, row_count, b_2, lens_3, j_lo, j_hi = note
         sign, rate = kl.sign_and_rate(scale)
         peak = gl.full([BLOCK_H], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
         total = gl.zeros([BLOCK_H], tl.float32, gl.SliceLayout(1, SCORES))
@@ -276,10 +298,10 @@ def latent_decode_hopper_compute(
         start, end = j_lo, j_hi
         start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
         score = product
-        if (start + BLOCK_J > lens) | (sign != 1.0):
+        if (start + BLOCK_J > lens_3) | (sign != 1.0):
             j_near = hopper.near(start, BLOCK_J, SCORES)
             j = j_near + hopper.far(BLOCK_J, SCORES)
-            seen = j < tl.minimum(tl.maximum(lens, 0), end)
+            seen = j < tl.minimum(tl.maximum(lens_3, 0), end)
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
@@ -295,10 +317,10 @@ def latent_decode_hopper_compute(
             start, end = j_lo + step * BLOCK_J, j_hi
             start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
             score = product
-            if (start + BLOCK_J > lens) | (sign != 1.0):
+            if (start + BLOCK_J > lens_3) | (sign != 1.0):
                 j_near = hopper.near(start, BLOCK_J, SCORES)
                 j = j_near + hopper.far(BLOCK_J, SCORES)
-                seen = j < tl.minimum(tl.maximum(lens, 0), end)
+                seen = j < tl.minimum(tl.maximum(lens_3, 0), end)
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen, score, float("-inf"))
@@ -328,24 +350,46 @@ def latent_decode_hopper_compute(
         e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
         h_mask = h < row_count
         e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+        o_ptrs = o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         tl.store(o_ptrs, o, h_mask & e_mask)
         product = hopper.finish(next_scores, 0)
 
 
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "H", "P"])
+@gluon.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "group", "H"])
 def latent_decode_hopper(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, H, D, W, P,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask = point < points
+
+            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            kl.require(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+        if (checker >= checks_end) & (checker < checkers):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask_2 = point_2 < points_2
+            b = point_2 % b_count
+            j_block = point_2 // b_count
+
+            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
+            kl.require(~(point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2) & ((table >= P) | (table < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'", TRAPS)
+        return
     board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
@@ -356,23 +400,26 @@ def latent_decode_hopper(
             (latent_decode_hopper_load, (
                 board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
                 q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
-                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, T,
-                DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
+                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, OVERLAP, TRAPS, S,
+                BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
+                QUERY_SLOTS, UNDER,
             )),
             (latent_decode_hopper_compute, (
                 0, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
                 q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
-                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, T,
-                DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
+                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, OVERLAP, TRAPS, S,
+                BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
+                QUERY_SLOTS, UNDER,
             )),
             (latent_decode_hopper_compute, (
                 1, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
                 q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group,
-                H, D, W, P, INT, BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, T,
-                DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
+                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
+                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, OVERLAP, TRAPS, S,
+                BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
+                QUERY_SLOTS, UNDER,
             )),
         ],
         [4, 4],
@@ -380,19 +427,30 @@ def latent_decode_hopper(
     )
 
 
-@triton.jit(do_not_specialize=["H", "P"])
+@triton.jit(do_not_specialize=["checkers", "points", "H", "P"])
 def latent_decode_looped(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    h_tiles, H, e_tiles, W, P, D,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    checkers, points, W, h_tiles, H, e_tiles, P, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
-    pid = tl.program_id(0).to(INT)
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+
+            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            tl.device_assert(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'")
+        return
+    pid = (tl.program_id(0) - checkers).to(INT)
     b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
@@ -403,13 +461,13 @@ def latent_decode_looped(
     kl.follow_previous_launch(OVERLAP)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    lens_2 = tl.load(lens_ptr + b * lens_stride_0).to(INT)
     peak = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
     total_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
     total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
-    for j_start in range(0, lens, BLOCK_J):
+    for j_start in range(0, lens_2, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
-        j_mask = j < lens
+        j_mask = j < lens_2
 
         # let page = table[b, j // S]
         table_at = j // S
@@ -444,13 +502,24 @@ def latent_decode_looped(
     total = kl.sum(total_acc, 0)
     total_2 = kl.sum(total_2_acc, 0)
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+    j_end = kl.loop_end(0, lens_2, (0 < H) & (0 < E), INT)
+    for j_start in tl.range(0, j_end, BLOCK_J, num_stages=STAGES):
+        j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
+        j_mask = j < lens_2
+
+        # let page = table[b, j // S]
+        table_at = j // S
+        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
+        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
+        if HAS_CHECK:
+            tl.device_assert(~(j_mask & ((page >= P) | (page < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'")
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="ef225dd675e0",
+    code="9d9f6d65a3b7",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -534,22 +603,29 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     latent_decode_stream,
                     programs="(tiles(H, tile.h) * tiles(B, 1) * split.j) if (0 < B) and (0 < H) and (0 < E) else 0",
+                    checkers="(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)", "tiles(B, 1)", "split.j", "config.group", "H", "D", "W",
-                        "P", "dtype(call.int)", "tile.h", "main_tile(D, 16)", "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)", "tile.j", "max(next_power_of_2(E), 16)", "S",
-                        "'tf32x3' if gpu.capability else 'ieee'", "E",
+                        "(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
+                        "B", "W",
+                        "(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
+                        "W * B", "B", "P", "tiles(H, tile.h)", "tiles(B, 1)", "split.j", "config.group",
+                        "H", "D", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.capability == 90 and tile.h >= 64", "S", "tile.h", "main_tile(D, 16)",
+                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "tile.j",
+                        "max(next_power_of_2(E), 16)", "'tf32x3' if gpu.capability else 'ieee'", "E",
                         "max(next_power_of_2(E), 16) <= E",
                         "max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16))",
                         "dtype(T)", "split.j > 1", "config.stages",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
                 runtime.Launch(
@@ -589,6 +665,7 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("stream.works", "tiles(H, 128) * tiles(B, 1)"),
                 ("invariance.batch", "B + H + P + S + W"),
             ),
             legal=(
@@ -602,25 +679,31 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="False"),
             ),
             launches=(
                 runtime.Launch(
                     latent_decode_hopper,
                     programs="(min(tiles(H, 128) * tiles(B, 1), gpu.sms)) if (0 < B) and (0 < H) and (0 < E) else 0",
+                    checkers="(tiles(B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "claimed"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, 128)", "tiles(B, 1)", "config.group", "H", "D", "W", "P",
-                        "dtype(call.int)", "128", "tile.j", "64", "next_power_of_2(D)",
-                        "next_power_of_2(D) <= D", "S", "max(next_power_of_2(E), 16)", "E",
-                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "config.grid == 'dynamic'",
-                        "config.stages", "stream.query_slots", "config.weights == 'under'",
-                        "config.overlap",
+                        "(tiles(B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0)", "B", "W",
+                        "(tiles(B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0)",
+                        "W * B", "B", "P", "tiles(H, 128)", "tiles(B, 1)", "config.group", "H", "D",
+                        "dtype(call.int)", "2 * 4 * gpu.warp_size", "config.overlap", "True", "S",
+                        "128", "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
+                        "max(next_power_of_2(E), 16)", "E", "max(next_power_of_2(E), 16) <= E",
+                        "dtype(T)", "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.weights == 'under'",
                     ),
                     options=(
                         ("maxnreg", "168"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),
@@ -661,15 +744,22 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     latent_decode_looped,
                     programs="(tiles(B, 1) * tiles(H, tile.h) * tiles(E, tile.e)) if (0 < B) and (0 < H) and (0 < E) else 0",
+                    checkers="(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o"),
                     scalars=("scale",),
                     values=(
-                        "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "W", "P", "D", "dtype(call.int)",
-                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "config.overlap", "tile.j", "S",
-                        "tile.d", "divides(tile.d, D)", "config.stages", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
+                        "B", "W", "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "P", "D",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap", "S",
+                        "tile.h", "tile.e", "E", "divides(tile.e, E)", "tile.j", "tile.d",
+                        "divides(tile.d, D)", "config.stages", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''", "0 < H and 0 < E",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

@@ -142,13 +142,8 @@ def masked_attention_stream(
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
             acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-
-    # A value that no row sees may be NaN, and so is 0 times that. This loop loads only those that are seen.
-    if SKIP_EMPTY or kl.any_nan(acc):
-        peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-        total = tl.full((BLOCK_I,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=STAGES if SKIP_EMPTY else 1, disable_licm=not SKIP_EMPTY):
+    if SKIP_EMPTY:
+        for step in tl.range(first_step, steps, num_stages=STAGES):
             start, end = j_lo + step * BLOCK_J, j_hi
             j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
             j_mask_3 = j_3 < end
@@ -157,7 +152,7 @@ def masked_attention_stream(
             mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
             mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
             seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
-            if not SKIP_EMPTY or kl.greatest(seen_2.to(tl.int32)):
+            if kl.greatest(seen_2.to(tl.int32)):
                 # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
                 bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
                 j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
@@ -185,13 +180,58 @@ def masked_attention_stream(
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(seen_2, score, float("-inf"))
-                live = kl.any_row(score != float("-inf"))
                 v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask & live, other=0.0)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
                 peak, rescale, score = kl.softmax_tile(peak, score, rate)
                 total = total * rescale + tl.sum(score, 1)
                 acc = kl.weigh(score, v_2, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if kl.nan_from_values(acc, peak):
+        peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+        total = tl.full((BLOCK_I,), 0.0, tl.float32)
+        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+        for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_mask_3 = j_3 < end
 
+            # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+            mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
+            mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
+            seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
+            # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+            bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
+            j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            j_key_mask_2 = j_key_2 < end
+            k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+            product_2 = kl.dot(q, k_2.T, None, F32)
+            if BLOCK_D_REST:
+                d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_mask_3 = d_rest_3 < D
+                k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+            z_2 = scale * product_2
+
+            # let capped = cap * tanh(z / cap) ?? z
+            capped_2 = cap * kl.fast_tanh(z_2 / cap, HAS_TANH) if HAS_CAP else z_2
+            value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+            value_3 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else value_2
+            score = value_3
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen_2, score, float("-inf"))
+            v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+            v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            total = total * rescale + tl.sum(score, 1)
+            acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+            acc = kl.add_other_values(score, v_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
@@ -340,7 +380,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="17ca34d9b332",
+    code="c1681a69781e",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(

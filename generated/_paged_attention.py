@@ -55,7 +55,7 @@ def paged_attention(
     return KERNEL((q, kc, vc, cu_q, lens, table, k_scale, v_scale, slope, sink, o), (scale, window, cap), ())
 
 
-@triton.jit(do_not_specialize=["window", "row_tiles", "batch_count", "split_j", "group", "B", "N", "P"])
+@triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
     partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
@@ -65,35 +65,80 @@ def paged_attention_stream(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
     partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    row_tiles, batch_count, split_j, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr,
-    EVEN_E: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, split_j,
+    group, B, D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    S: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, T: tl.constexpr,
+    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+        if (checker >= checks_end) & (checker < checks_end_2):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            rounded = window.to(tl.int64)
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            rounded_2 = lens.to(tl.int64)
+            kl.require(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+        if (checker >= checks_end_2) & (checker < checkers):
+            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_3 = point_3 < points_3
+            b = point_3 % b_count
+            j_block = point_3 // b_count
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            rounded_3 = window.to(tl.int64)
+            rounded_4 = lens_2.to(tl.int64)
+            difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
+            product = tl.maximum(S, 1) * j_block
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
+            kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
+        return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     h_group = element
-    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T)
+    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
     row_start = tile * BLOCK_T
-    condition = b < B
+    condition = b_2 < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_at = b + 1
-    cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
-    cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-    row_count = tl.cast(product, INT)
+    cu_q_at_2 = b_2 + 1
+    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
+    product_2 = tl.maximum(tl.where(condition, cu_q_7, N) - cu_q_8, 0) * R
+    row_count = tl.cast(product_2, INT)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    t = cu_q_2 + row // R
+    t = cu_q_8 + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -112,19 +157,19 @@ def paged_attention_stream(
         q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-    bound = lens.to(tl.int64)
-    t_first = cu_q_2 + row_start // R
-    bound_2 = bound + t_first + 1 - cu_q
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
+    bound = lens_3.to(tl.int64)
+    t_first = cu_q_8 + row_start // R
+    bound_2 = bound + t_first + 1 - cu_q_7
     window_2 = window.to(tl.int64)
     condition_2 = HAS_WINDOW & (window_2 <= 0)
     condition_3 = condition & HAS_V_SCALE
     condition_4 = condition & (not HAS_V_SCALE)
     condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
     condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
-    t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_3 = bound + t_last + 1 - cu_q
-    bound_4 = tl.minimum(lens, bound_3)
+    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_3 = bound + t_last + 1 - cu_q_7
+    bound_4 = tl.minimum(lens_3, bound_3)
     bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
     bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
     bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
@@ -134,7 +179,7 @@ def paged_attention_stream(
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
     j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-    bound_8 = tl.minimum(lens, bound_2)
+    bound_8 = tl.minimum(lens_3, bound_2)
     bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
     j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
 
@@ -148,9 +193,9 @@ def paged_attention_stream(
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens - (cu_q - t)
-    row_bound = bound + t + 1 - cu_q
-    row_bound_2 = tl.minimum(lens, row_bound)
+    pos = lens_3 - (cu_q_7 - t)
+    row_bound = bound + t + 1 - cu_q_7
+    row_bound_2 = tl.minimum(lens_3, row_bound)
     row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
     row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
     row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
@@ -167,14 +212,14 @@ def paged_attention_stream(
         # let page = table[b, j // S]
         table_at = j_key // S
         j_key_mask = j_key < end
-        table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
-        page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+        table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+        page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
         remainder = j_key % S
         kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
         kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-        product_2 = kl.dot(q, kc.T, None, F32)
+        product_3 = kl.dot(q, kc.T, None, F32)
         if BLOCK_D_REST:
             d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
             d_rest_mask_2 = d_rest_2 < D
@@ -182,8 +227,8 @@ def paged_attention_stream(
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-            product_2 = kl.dot(q_rest, kc_rest.T, product_2, F32)
-        value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+            product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
+        value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
         score = value_4
@@ -193,13 +238,57 @@ def paged_attention_stream(
             if sign != 1.0:
                 score *= sign
             score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product_2, start)
+        score = kl.following(score, product_3, start)
         vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
         vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+        if kl.nan_from_values(acc, peak):
+            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+            total = tl.full((BLOCK_T,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
+                # let page = table[b, j // S]
+                table_at_2 = j_key_2 // S
+                j_key_mask_2 = j_key_2 < end
+                table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
+                page_2 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
+
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                remainder_2 = j_key_2 % S
+                kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                product_4 = kl.dot(q, kc_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+
+                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                    product_4 = kl.dot(q_rest, kc_rest_2.T, product_4, F32)
+                value_5 = kl.fast_tanh(value / cap * product_4, HAS_TANH) if HAS_CAP else product_4
+                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
+                score = value_6
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen_2, score, float("-inf"))
+                vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, vc_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
@@ -218,13 +307,13 @@ def paged_attention_stream(
 
         # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        product_3 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) + tl.log(row_total_2) - sink)
+        product_5 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_5 = product_3 if HAS_SINK else mixed
+        value_7 = product_5 if HAS_SINK else mixed
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, tl.where(condition, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0).to(T), row_mask & e_mask)
+        tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
@@ -258,7 +347,7 @@ def paged_attention_stream_merge(
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
     partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
     partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
     partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
@@ -281,201 +370,201 @@ def paged_attention_stream_merge(
     mixed = tl.where(total == 0.0, 0.0, total_2 / total)
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    value_3 = mixed * tl.sigmoid(value + tl.log(total) - sink) if HAS_SINK else mixed
+    value_3 = mixed * tl.sigmoid(value - sink + tl.log(total)) if HAS_SINK else mixed
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
     tl.store(o_ptrs, tl.where(t < cu_q, value_3 * v_scale if HAS_V_SCALE else value_3, 0.0).to(T), t_mask & h_mask & e_mask)
 
 
 @gluon.jit
 def paged_attention_hopper_load(
-    board, queries, keys, values,
+    board, flags, queries, keys, values,
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    claimed_ptr,
+    claimed_ptr, marks_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
+    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
+    D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the queues full."""
-    work, turn, task, number = gl.program_id(0), 0, 0, 0
-    while work < row_tiles * batch_count:
-        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        h_group = element
-        b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW)
-        row_start = tile * BLOCK_TILE_ROW
-        condition = b < B
+    task, number = 0, 0
+    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+        if not REDO or hopper.any_flag(flags):
+            work, turn = 0 if REDO else tl.program_id(0) - checkers, 0
+            while work < row_tiles * batch_count:
+                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
+                h_group = element
+                b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW, N)
+                row_start = tile * BLOCK_TILE_ROW
+                condition = b_2 < B
 
-        # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        cu_q_at = b + 1
-        cu_q = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
-        cu_q_2 = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-        product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-        row_count = tl.cast(product, INT)
-        if row_start < row_count:
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-            bound = lens.to(tl.int64)
-            t_first = cu_q_2 + row_start // R
-            bound_2 = bound + t_first + 1 - cu_q
-            window_2 = window.to(tl.int64)
-            condition_2 = HAS_WINDOW & (window_2 <= 0)
-            condition_3 = condition & HAS_V_SCALE
-            condition_4 = condition & (not HAS_V_SCALE)
-            condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-            condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
-            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            bound_3 = bound + t_last + 1 - cu_q
-            bound_4 = tl.minimum(lens, bound_3)
-            bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
-            bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-            bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-            j_lo = tl.cast(bound_7, INT)
-            j_hi = tl.cast(bound_6, INT)
-            steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-            steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-            hopper.post(board, task, (steps, row_start, row_count, h_group, b, cu_q, cu_q_2, lens, j_lo, j_hi))
-            for HALF in gl.static_range(2):
-                row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                cu_q_at_2 = b_2 + 1
+                cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+                cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
+                product_2 = tl.maximum(tl.where(condition, cu_q_7, N) - cu_q_8, 0) * R
+                row_count = tl.cast(product_2, INT)
+                if row_start < row_count:
+                    runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
+                    for run in range(runs):
+                        redone = row_start // R + run if REDO else work
+                        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                        lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
+                        bound = lens_3.to(tl.int64)
+                        t_first = cu_q_8 + row_start // R
+                        bound_2 = bound + t_first + 1 - cu_q_7
+                        window_2 = window.to(tl.int64)
+                        condition_2 = HAS_WINDOW & (window_2 <= 0)
+                        condition_3 = condition & HAS_V_SCALE
+                        condition_4 = condition & (not HAS_V_SCALE)
+                        condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+                        condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+                        t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        bound_3 = bound + t_last + 1 - cu_q_7
+                        bound_4 = tl.minimum(lens_3, bound_3)
+                        bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+                        bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+                        bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+                        j_lo = tl.cast(bound_7, INT)
+                        j_hi = tl.cast(bound_6, INT)
+                        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, redone))
+                        for HALF in gl.static_range(2):
+                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-                # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-                t = cu_q_2 + row // R
-                h_member = row % R
-                h = h_group * R + h_member
-                d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-                hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
-            for step in range(steps):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                            t = cu_q_8 + row // R
+                            h_member = row % R
+                            h = h_group * R + h_member
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            row_mask = row < row_count
+                            d_mask = (d < D) | EVEN_D
+                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+                            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                        for step in range(steps):
+                            start, end = j_lo + step * BLOCK_J, j_hi
+                            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
 
-                # let page = table[b, j // S]
-                table_at = j_key // S
-                j_key_mask = j_key < end
-                table_ptrs = table_ptr + (b * table_stride_0 + table_at * table_stride_1)
-                page = tl.load(table_ptrs, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+                            # let page = table[b, j // S]
+                            table_at = j_key // S
+                            j_key_mask = j_key < end
+                            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+                            page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
 
-                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder = j_key % S
-                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                d_mask_2 = (d_2 < D) | EVEN_D
-                kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3)
-                hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
-                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                e_mask = (e < E) | EVEN_E
-                vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
-                number += 1
-            task += 1
-        turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
-    hopper.post(board, task, (0,))  # no steps: the end
+                            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                            remainder = j_key % S
+                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            d_mask_2 = (d_2 < D) | EVEN_D
+                            kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3)
+                            hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)), False)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            e_mask = (e < E) | EVEN_E
+                            vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                            row_2 = redone * R
+
+                            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                            t_2 = cu_q_8 + row_2 // R
+                            row_bound = bound + t_2 + 1 - cu_q_7
+                            row_bound_2 = tl.minimum(lens_3, row_bound)
+                            row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+                            row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+                            row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+                            seen = (j_key >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_key < tl.minimum(row_bound_4.to(INT), end))
+                            hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)) & (seen if REDO else True), False)
+                            number += 1
+                        task += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC, checkers)
+            hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
 @gluon.jit
 def paged_attention_hopper_compute(
-    HALF: tl.constexpr, board, queries, keys, values,
+    HALF: tl.constexpr, board, flags, queries, keys, values,
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    claimed_ptr,
+    claimed_ptr, marks_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
+    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
+    D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 10)
-    product_2 = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, False), 0)
-    while note[0] > 0:
-        hopper.release(keys, number)
-        steps, row_start, row_count, h_group, b, cu_q, cu_q_2, lens, j_lo, j_hi = note
-        bound = lens.to(tl.int64)
-        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        bound_2 = bound + t_last + 1 - cu_q
-        window_2 = window.to(tl.int64)
-        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
-        condition = HAS_WINDOW & (window_2 <= 0)
-        condition_2 = b < B
-        condition_3 = condition_2 & HAS_V_SCALE
-        condition_4 = condition_2 & (not HAS_V_SCALE)
-        condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-        condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
-        t_first = cu_q_2 + row_start // R
-        bound_3 = bound + t_first + 1 - cu_q
-        bound_4 = tl.minimum(lens, bound_3)
-        bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
-        j_inner_hi = tl.where(condition, tl.minimum(bound_5, -2147483647), bound_5)
+    round, rounds = 0, 1
+    while round < rounds:
+        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
+        note = hopper.read(board, task + round, 11)
+        product_3 = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, False), 0)
+        while note[0] > 0:
+            hopper.release(keys, number)
+            steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, redone = note
+            bound = lens_3.to(tl.int64)
+            t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            bound_2 = bound + t_last + 1 - cu_q_7
+            window_2 = window.to(tl.int64)
+            j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+            condition = HAS_WINDOW & (window_2 <= 0)
+            condition_2 = b_2 < B
+            condition_3 = condition_2 & HAS_V_SCALE
+            condition_4 = condition_2 & (not HAS_V_SCALE)
+            condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+            condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+            t_first = cu_q_8 + row_start // R
+            bound_3 = bound + t_first + 1 - cu_q_7
+            bound_4 = tl.minimum(lens_3, bound_3)
+            bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+            j_inner_hi = tl.where(condition, tl.minimum(bound_5, -2147483647), bound_5)
 
-        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-        value = scale * k_scale if HAS_K_SCALE else scale
-        value_2 = cap if HAS_CAP else value
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+            value = scale * k_scale if HAS_K_SCALE else scale
+            value_2 = cap if HAS_CAP else value
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        h_member = row % R
-        h = h_group * R + h_member
-        row_mask = row < row_count
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            h_member = row % R
+            h = h_group * R + h_member
+            row_mask = row < row_count
 
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        t = cu_q_2 + row // R
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            t = cu_q_8 + row // R
 
-        # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens - (cu_q - t)
-        row_bound = bound + t + 1 - cu_q
-        row_bound_2 = tl.minimum(lens, row_bound)
-        row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-        row_bound_4 = tl.maximum(tl.where(condition, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-        row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-        peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-        total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-        start, end = j_lo, j_hi
-        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-        value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j_near = hopper.near(start, BLOCK_J, SCORES)
-        j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-        value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-        score = value_4
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-            j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        weights = hopper.as_operand(score, T, SUMS)
-        for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            summing = hopper.start_sums(weights, values, number, acc, False)
-            product_2 = hopper.finish(scoring, 1)
-            hopper.release(keys, number + 1)
-            start, end = j_lo + step * BLOCK_J, j_hi
+            # let pos = lens[b] - (cu_q[b + 1] - t)
+            pos = lens_3 - (cu_q_7 - t)
+            row_bound = bound + t + 1 - cu_q_7
+            row_bound_2 = tl.minimum(lens_3, row_bound)
+            row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+            row_bound_4 = tl.maximum(tl.where(condition, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+            row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
+            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
+            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+            start, end = j_lo, j_hi
             start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            value_3 = kl.fast_tanh(value / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+            value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
             j_near = hopper.near(start, BLOCK_J, SCORES)
             j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
             value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
@@ -489,74 +578,151 @@ def paged_attention_hopper_compute(
                 score = tl.where(seen, score, float("-inf"))
             peak, rescale, score = kl.softmax_tile(peak, score, rate)
             total = total * rescale + tl.sum(score, 1)
-            if UNDER:
-                hopper.hold_back(number)
-            acc = hopper.finish_sums(summing, weights, 0)
-            hopper.release(values, number)
             weights = hopper.as_operand(score, T, SUMS)
+            for step in range(1, steps):
+                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
+                acc *= hopper.as_rows(rescale, SUMS)[:, None]
+                summing = hopper.start_sums(weights, values, number, acc, False)
+                product_3 = hopper.finish(scoring, 1)
+                hopper.release(keys, number + 1)
+                start, end = j_lo + step * BLOCK_J, j_hi
+                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                j_near = hopper.near(start, BLOCK_J, SCORES)
+                j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
+                value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
+                score = value_4
+                if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                    j_near_2 = hopper.near(start, BLOCK_J, SCORES)
+                    j = j_near_2 + hopper.far(BLOCK_J, SCORES)
+                    seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen, score, float("-inf"))
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                if UNDER:
+                    hopper.hold_back(number)
+                acc = hopper.finish_sums(summing, weights, 0)
+                hopper.release(values, number)
+                weights = hopper.as_operand(score, T, SUMS)
+                number += 1
+
+            hopper.release(queries, 2 * task + HALF)
+            acc *= hopper.as_rows(rescale, SUMS)[:, None]
+            last_sums = hopper.start_sums(weights, values, number, acc, False)
+            task += 1
+            note = hopper.read(board, task + round, 11)
+            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
+            acc = hopper.finish_sums(last_sums, weights, 1)
+            hopper.release(values, number)
             number += 1
+            if ROW_MASKS:
+                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+            row_total = hopper.as_rows(total, SUMS)[:, None]
 
-        hopper.release(queries, 2 * task + HALF)
-        acc *= hopper.as_rows(rescale, SUMS)[:, None]
-        last_sums = hopper.start_sums(weights, values, number, acc, False)
-        task += 1
-        note = hopper.read(board, task, 10)
-        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
-        acc = hopper.finish_sums(last_sums, weights, 1)
-        hopper.release(values, number)
-        number += 1
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        row_total = hopper.as_rows(total, SUMS)[:, None]
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            mixed = tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total))
+            row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
 
-        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        mixed = tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total))
-        row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            h_member_2 = row_2 % R
+            h_2 = h_group * R + h_member_2
+            row_mask_2 = row_2 < row_count
 
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        h_member_2 = row_2 % R
-        h_2 = h_group * R + h_member_2
-        row_mask_2 = row_2 < row_count
+            # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+            sink = tl.load(sink_ptr + h_2 * sink_stride_0, row_mask_2) if HAS_SINK else 0.0
+            product_2 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak) - sink + tl.log(row_total))
 
-        # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
-        sink = tl.load(sink_ptr + h_2 * sink_stride_0, row_mask_2) if HAS_SINK else 0.0
-        product = mixed * tl.sigmoid(kl.finite_or_zero(row_peak) + tl.log(row_total) - sink)
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            value_5 = product_2 if HAS_SINK else mixed
+            value_6 = tl.where(condition_2, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
+            o = gl.convert_layout(tl.broadcast_to(value_6, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
+            row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_5 = product if HAS_SINK else mixed
-        value_6 = tl.where(condition_2, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
-        o = gl.convert_layout(tl.broadcast_to(value_6, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-        row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        t_2 = cu_q_2 + row_3 // R
-        h_member_3 = row_3 % R
-        h_3 = h_group * R + h_member_3
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-        row_mask_3 = row_3 < row_count
-        e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, o, row_mask_3 & e_mask)
-        product_2 = hopper.finish(next_scores, 0)
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            t_2 = cu_q_8 + row_3 // R
+            h_member_3 = row_3 % R
+            h_3 = h_group * R + h_member_3
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            row_mask_3 = row_3 < row_count
+            e_mask = (e < E) | EVEN_E
+            o_ptrs = o_ptr + (t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2)
+            tl.store(o_ptrs, o, row_mask_3 & e_mask & ((round == 0) | (row_3 // R == redone)))
+            product_3 = hopper.finish(next_scores, 0)
+        if ROW_MASKS and round == 0:
+            hopper.set_flag(flags, HALF, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
 
 
-@gluon.jit(do_not_specialize=["window", "row_tiles", "batch_count", "group", "B", "N", "P"])
+@gluon.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "group", "B"])
 def paged_attention_hopper(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    claimed_ptr,
+    claimed_ptr, marks_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    row_tiles, batch_count, group, B, N, D, W, P, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
+    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
+    D, E,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+        if (checker >= checks_end) & (checker < checks_end_2):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask_2 = point_2 < points_2
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            rounded = window.to(tl.int64)
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            rounded_2 = lens.to(tl.int64)
+            kl.require(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+        if (checker >= checks_end_2) & (checker < checkers):
+            point_3 = (checker - checks_end_2) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+            point_mask_3 = point_3 < points_3
+            b = point_3 % b_count
+            j_block = point_3 // b_count
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            rounded_3 = window.to(tl.int64)
+            rounded_4 = lens_2.to(tl.int64)
+            difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
+            product = tl.maximum(S, 1) * j_block
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
+            kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
+        return
+    flags = hopper.make_flags()
     board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
@@ -565,34 +731,37 @@ def paged_attention_hopper(
     gl.warp_specialize(
         [
             (paged_attention_hopper_load, (
-                board, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
-                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, window, cap, scale, q_stride_0, q_stride_1,
-                q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-                vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
-                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_V_SCALE, HAS_SINK, BLOCK_J, BLOCK_ROW,
-                BLOCK_D, EVEN_D, S, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER, OVERLAP,
+                board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
+                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, marks_ptr, window, cap, scale,
+                q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0,
+                vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
+                points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
+                B, D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK,
+                BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER,
             )),
             (paged_attention_hopper_compute, (
-                0, board, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
-                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, window, cap, scale, q_stride_0, q_stride_1,
-                q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-                vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
-                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_V_SCALE, HAS_SINK, BLOCK_J, BLOCK_ROW,
-                BLOCK_D, EVEN_D, S, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER, OVERLAP,
+                0, board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
+                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, marks_ptr, window, cap, scale,
+                q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0,
+                vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
+                points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
+                B, D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK,
+                BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER,
             )),
             (paged_attention_hopper_compute, (
-                1, board, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
-                v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, window, cap, scale, q_stride_0, q_stride_1,
-                q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-                vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, row_tiles, batch_count, group, B,
-                N, D, W, P, E, INT, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_V_SCALE, HAS_SINK, BLOCK_J, BLOCK_ROW,
-                BLOCK_D, EVEN_D, S, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER, OVERLAP,
+                1, board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
+                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, marks_ptr, window, cap, scale,
+                q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0,
+                vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
+                points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
+                B, D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK,
+                BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER,
             )),
         ],
         [4, 4],
@@ -600,23 +769,68 @@ def paged_attention_hopper(
     )
 
 
-@triton.jit(do_not_specialize=["window", "G", "B", "N", "split_t", "P"])
+@triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "G", "B", "split_t"])
 def paged_attention_looped(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    h_tiles, G, e_tiles, E, t_part_tiles, B, N, split_t, W, P, D,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, S: tl.constexpr, EVICT: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
+    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, h_tiles, G, e_tiles, E,
+    t_part_tiles, B, split_t, D,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
+    BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr,
+    STAGES: tl.constexpr, HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
-    pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // e_tiles // h_tiles
+    checker = tl.program_id(0).to(INT)
+    if checker < checkers:
+        kl.follow_previous_launch(OVERLAP)
+        if checker < checks_end:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+            cu_q_at = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+            tl.device_assert(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N")
+        if (checker >= checks_end) & (checker < checks_end_2):
+            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_2 = point_2 < points_2
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+            rounded = window.to(tl.int64)
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            rounded_2 = lens.to(tl.int64)
+            tl.device_assert(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'")
+        if (checker >= checks_end_2) & (checker < checkers):
+            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask_3 = point_3 < points_3
+            b = point_3 % b_count
+            j_block = point_3 // b_count
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+            rounded_3 = window.to(tl.int64)
+            rounded_4 = lens_2.to(tl.int64)
+            difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
+            product = tl.maximum(S, 1) * j_block
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
+            tl.device_assert(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'")
+        return
+    pid = (tl.program_id(0) - checkers).to(INT)
+    b_2 = pid // t_part_tiles // e_tiles // h_tiles
     pid_h = pid // t_part_tiles // e_tiles % h_tiles
     pid_e = pid // t_part_tiles % e_tiles
     t_part = pid % t_part_tiles
@@ -625,14 +839,14 @@ def paged_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     kl.follow_previous_launch(OVERLAP)
-    cu_q = tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT)
-    condition = b < B
+    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
+    condition = b_2 < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_at = b + 1
-    cu_q_2 = tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT)
-    t_hi = tl.where(condition, cu_q_2, N)
-    t_first = cu_q + t_part * BLOCK_T
+    cu_q_at_2 = b_2 + 1
+    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(condition, cu_q_8, N)
+    t_first = cu_q_7 + t_part * BLOCK_T
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
@@ -641,7 +855,7 @@ def paged_attention_looped(
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -659,15 +873,15 @@ def paged_attention_looped(
         total_2_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens - (cu_q_2 - t)
-        for j_start in range(0, lens, BLOCK_J):
+        pos = lens_3 - (cu_q_8 - t)
+        for j_start in range(0, lens_3, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None]
-            j_mask = j < lens
+            j_mask = j < lens_3
 
             # let page = table[b, j // S]
             table_at = j // S
-            table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs, j_mask & condition & (table_at < W) & (S != 0), other=0).to(INT)
+            table_ptrs_2 = table_ptr + b_2 * table_stride_0 + table_at * table_stride_1
+            page = tl.load(table_ptrs_2, j_mask & condition & (table_at < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             remainder = j % S
@@ -699,8 +913,8 @@ def paged_attention_looped(
             total_acc = total_acc * rescale + weight
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            rounded = vc.to(T).to(tl.float32)
-            total_2_acc = total_2_acc * rescale + tl.where(j_mask & (j <= pos) & (j > pos - window if HAS_WINDOW else True), weight * rounded, 0.0)
+            rounded_5 = vc.to(T).to(tl.float32)
+            total_2_acc = total_2_acc * rescale + tl.where(j_mask & (j <= pos) & (j > pos - window if HAS_WINDOW else True), weight * rounded_5, 0.0)
         total = kl.sum(total_acc, 0)
         total_2 = kl.sum(total_2_acc, 0)
 
@@ -708,7 +922,7 @@ def paged_attention_looped(
         mixed = tl.where(total == 0.0, 0.0, total_2 / total)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) + tl.log(total) - sink) if HAS_SINK else mixed
+        value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) - sink + tl.log(total)) if HAS_SINK else mixed
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
         tl.store(o_ptrs, tl.where(condition, value_2 * v_scale if HAS_V_SCALE else value_2, 0.0).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
@@ -716,7 +930,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="01eb53de4862",
+    code="db11aa332fc8",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -803,22 +1017,31 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     paged_attention_stream,
                     programs="(((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) and (0 < E) else 0",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
-                        "N", "D", "W", "P", "E", "dtype(call.int)", "tile.t", "R", "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "given.v_scale",
-                        "given.sink", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
-                        "given.cap", "given.k_scale", "S", "dtype(T)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
+                        "B", "W",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
+                        "W * B", "B", "P", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j",
+                        "config.group", "B", "D", "E", "dtype(call.int)",
+                        "2 * (config.warps) * gpu.warp_size",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "gpu.capability == 90 and tile.t >= 64", "given.window", "S", "tile.t", "R",
+                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)",
+                        "given.v_scale", "given.sink", "tile.j", "max(next_power_of_2(E), 16)",
+                        "given.slope", "given.cap", "given.k_scale", "dtype(T)",
                         "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
                         "max(next_power_of_2(E), 16) <= E", "split.j > 1", "config.stages",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
                 runtime.Launch(
@@ -858,6 +1081,7 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "next_power_of_2(D) * 2"),
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("stream.works", "((N * R) // 128 + B + 1) * tiles(G, 1)"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
@@ -872,26 +1096,35 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
                     paged_attention_hopper,
                     programs="(min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)) if (0 < N) and (0 < G * R) and (0 < E) else 0",
+                    checkers="tiles((B + 1), 2 * 4 * gpu.warp_size) + (tiles(B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "claimed"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "claimed", "marks"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "N", "D", "W",
-                        "P", "E", "dtype(call.int)", "128", "R", "given.window", "given.v_scale",
-                        "given.sink", "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
-                        "S", "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
+                        "tiles((B + 1), 2 * 4 * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * 4 * gpu.warp_size) + (tiles(B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
+                        "B", "W",
+                        "tiles((B + 1), 2 * 4 * gpu.warp_size) + (tiles(B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
+                        "W * B", "B", "P", "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group",
+                        "B", "D", "E", "dtype(call.int)", "2 * 4 * gpu.warp_size", "config.overlap",
+                        "True", "given.window", "S", "128", "R", "given.v_scale", "given.sink",
+                        "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
+                        "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
                         "given.slope", "given.cap", "given.k_scale", "gpu.capability >= 75", "dtype(T)",
-                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
-                        "config.weights == 'under'", "config.overlap",
+                        "True", "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.weights == 'under'",
                     ),
                     options=(
                         ("maxnreg", "168"),
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),
@@ -937,18 +1170,28 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     paged_attention_looped,
                     programs="(tiles(B + 1, 1) * tiles(G * R, tile.h) * tiles(E, tile.e) * tiles(split.t, 1)) if (0 < N) and (0 < G * R) and (0 < E) else 0",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o"),
                     scalars=("window", "cap", "scale"),
                     values=(
-                        "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E", "tiles(split.t, 1)", "B",
-                        "N", "split.t", "W", "P", "D", "dtype(call.int)", "tile.h", "R", "tile.e",
-                        "divides(tile.e, E)", "config.overlap", "tile.t", "given.sink", "given.v_scale",
-                        "tile.j", "given.k_scale", "given.slope", "S",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
+                        "B", "W",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
+                        "W * B", "B", "P", "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E",
+                        "tiles(split.t, 1)", "B", "split.t", "D", "dtype(call.int)",
+                        "2 * (config.warps) * gpu.warp_size", "config.overlap", "given.window", "S",
+                        "tile.h", "R", "tile.e", "divides(tile.e, E)", "tile.t", "given.sink",
+                        "given.v_scale", "tile.j", "given.k_scale", "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'", "tile.d",
-                        "divides(tile.d, D)", "dtype(T)", "config.stages", "given.window", "given.cap",
+                        "divides(tile.d, D)", "dtype(T)", "config.stages", "given.cap",
                         "'evict_first' if config.cache == 'bypass' else ''",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

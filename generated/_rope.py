@@ -35,6 +35,7 @@ def rope_tiled(
     N, h_tiles, H, i_tiles, R, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
     OVERLAP: tl.constexpr, neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_CHECK: tl.constexpr,
 ):
     """Each program computes one tile. Writes x."""
     pid = tl.program_id(0).to(INT)
@@ -93,6 +94,8 @@ def rope_tiled(
     # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
     if neox:
         tl.store(x_ptrs_3, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+    if HAS_CHECK:
+        tl.device_assert(~(t_mask & ((pos >= P) | (pos < 0))), "rope: a subscript of table[pos[t], R + i] is out of range; check the values of 'pos'")
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     if not neox:
@@ -102,7 +105,7 @@ def rope_tiled(
 KERNEL = runtime.Kernel(
     format=1,
     name="rope",
-    code="7279dc3b3271",
+    code="a2c5d0dfe414",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -168,7 +171,11 @@ KERNEL = runtime.Kernel(
                         "N", "tiles(H, tile.h)", "H", "tiles(R, tile.i)", "R", "P", "dtype(call.int)",
                         "tile.t", "tile.h", "tile.i", "divides(tile.i, R)", "config.overlap", "neox",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "'evict_first' if config.cache == 'bypass' else ''", "0 < H and 0 < R",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
                     ),
                 ),
             ),

@@ -49,8 +49,8 @@ def sigmoid_attention_stream(
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
-    F32: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    F32: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr,
+    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_acc."""
@@ -123,7 +123,39 @@ def sigmoid_attention_stream(
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
         v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         acc = kl.dot(weight.to(T), v, acc, F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
+    if ROW_MASKS and j_hi > j_inner_hi:
+        if kl.any_nan(acc):
+            acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                row_bound_2 = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
+                seen_2 = row_mask & (j_2 < row_bound_2)
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
 
+                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_2 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                s_2 = scale * product_2 + bias
+                weight = tl.sigmoid(s_2)
+                weight = tl.where(seen_2, weight, 0.0)
+                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+
+                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                acc = kl.dot(weight.to(T), kl.finite_values(v_2), acc, F32)
+                acc = kl.add_other_values(weight.to(T), v_2, acc, seen_2)
     if SPLIT:
         partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
@@ -168,114 +200,113 @@ def sigmoid_attention_stream_merge(
 
 @gluon.jit
 def sigmoid_attention_hopper_load(
-    board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr,
+    board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr,
     scale: tl.float32, bias: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, I, J, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Finds each tile's keys, and keeps the queues full."""
-    work, turn, task, number = gl.program_id(0), 0, 0, 0
-    while work < row_tiles * batch_count:
-        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        b = element // h_group_count
-        h_group = element % h_group_count
-        row_start = tile * BLOCK_TILE_ROW
-        row_count = tl.cast(I * R, INT)
-        j_lo = tl.cast(0, INT)
-        i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-        j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-        hopper.post(board, task, (steps, row_start, row_count, b, h_group, j_lo, j_hi))
-        for HALF in gl.static_range(2):
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+    task, number = 0, 0
+    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+        if not REDO or hopper.any_flag(flags):
+            work, turn = 0 if REDO else tl.program_id(0), 0
+            while work < row_tiles * batch_count:
+                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
+                b = element // h_group_count
+                h_group = element % h_group_count
+                row_start = tile * BLOCK_TILE_ROW
+                row_count = tl.cast(I * R, INT)
+                runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
+                for run in range(runs):
+                    redone = row_start // R + run if REDO else work
+                    j_lo = tl.cast(0, INT)
+                    i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+                    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                    steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
+                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, redone))
+                    for HALF in gl.static_range(2):
+                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-            h_member = row % R
-            h = h_group * R + h_member
-            i = row // R
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            row_mask = row < row_count
-            d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
-        for step in range(steps):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            if TMA:
-                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
-                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
-            else:
-                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                j_key_mask = j_key < end
-                d_mask_2 = (d_2 < D) | EVEN_D
-                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
-                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                e_mask = (e < E) | EVEN_E
-                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-            number += 1
-        task += 1
-        turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
-    hopper.post(board, task, (0,))  # no steps: the end
+                        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                        h_member = row % R
+                        h = h_group * R + h_member
+                        i = row // R
+                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                        row_mask = row < row_count
+                        d_mask = (d < D) | EVEN_D
+                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+                        hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                    for step in range(steps):
+                        start, end = j_lo + step * BLOCK_J, j_hi
+                        if TMA and not REDO:
+                            hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
+                            hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
+                        else:
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            j_key_mask = j_key < end
+                            d_mask_2 = (d_2 < D) | EVEN_D
+                            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
+                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            e_mask = (e < E) | EVEN_E
+                            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                            row_2 = redone * R
+
+                            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                            i_2 = row_2 // R
+                            row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i_2 + 1 - I) if causal else J, 0), end)
+                            seen = j_key < row_bound
+                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
+                        number += 1
+                    task += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
+            hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
 @gluon.jit
 def sigmoid_attention_hopper_compute(
-    HALF: tl.constexpr, board, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr,
+    HALF: tl.constexpr, board, flags, queries, keys, values,
+    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr,
     scale: tl.float32, bias: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, I, J, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
-    note = hopper.read(board, 0, 7)
-    product = hopper.finish(hopper.start_scores(queries, HALF, keys, 0, note[0] > 0, TMA), 0)
-    while note[0] > 0:
-        hopper.release(keys, number)
-        steps, row_start, row_count, b, h_group, j_lo, j_hi = note
-        i_first = row_start // R
-        j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
-        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+    round, rounds = 0, 1
+    while round < rounds:
+        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
+        note = hopper.read(board, task + round, 8)
+        product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
+        while note[0] > 0:
+            hopper.release(keys, number)
+            steps, row_start, row_count, b, h_group, j_lo, j_hi, redone = note
+            i_first = row_start // R
+            j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
 
-        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        i = row // R
-        acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-        start, end = j_lo, j_hi
-        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        s = scale * product + bias
-        weight = tl.sigmoid(s)
-        if (start + BLOCK_J > j_inner_hi):
-            j_near = hopper.near(start, BLOCK_J, SCORES)
-            j = j_near + hopper.far(BLOCK_J, SCORES)
-            row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-            seen = j < row_bound
-            weight = tl.where(seen, weight, 0.0)
-        weights = hopper.as_operand(weight, T, SUMS)
-        for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-            summing = hopper.start_sums(weights, values, number, acc, TMA)
-            product = hopper.finish(scoring, 1)
-            hopper.release(keys, number + 1)
-            start, end = j_lo + step * BLOCK_J, j_hi
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            i = row // R
+            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
+            start, end = j_lo, j_hi
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             s = scale * product + bias
             weight = tl.sigmoid(s)
@@ -285,51 +316,75 @@ def sigmoid_attention_hopper_compute(
                 row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
                 seen = j < row_bound
                 weight = tl.where(seen, weight, 0.0)
-            if UNDER:
-                hopper.hold_back(number)
-            acc = hopper.finish_sums(summing, weights, 0)
-            hopper.release(values, number)
             weights = hopper.as_operand(weight, T, SUMS)
+            for step in range(1, steps):
+                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
+                summing = hopper.start_sums(weights, values, number, acc, TMA)
+                product = hopper.finish(scoring, 1)
+                hopper.release(keys, number + 1)
+                start, end = j_lo + step * BLOCK_J, j_hi
+                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+                s = scale * product + bias
+                weight = tl.sigmoid(s)
+                if (start + BLOCK_J > j_inner_hi):
+                    j_near = hopper.near(start, BLOCK_J, SCORES)
+                    j = j_near + hopper.far(BLOCK_J, SCORES)
+                    row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
+                    seen = j < row_bound
+                    weight = tl.where(seen, weight, 0.0)
+                if UNDER:
+                    hopper.hold_back(number)
+                acc = hopper.finish_sums(summing, weights, 0)
+                hopper.release(values, number)
+                weights = hopper.as_operand(weight, T, SUMS)
+                number += 1
+
+            hopper.release(queries, 2 * task + HALF)
+            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+            task += 1
+            note = hopper.read(board, task + round, 8)
+            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
+            acc = hopper.finish_sums(last_sums, weights, 1)
+            hopper.release(values, number)
             number += 1
+            if ROW_MASKS:
+                is_wanted = (round == 0)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            o = gl.convert_layout(acc.to(T), hopper.COPY)
+            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-        hopper.release(queries, 2 * task + HALF)
-        last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-        task += 1
-        note = hopper.read(board, task, 7)
-        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-        acc = hopper.finish_sums(last_sums, weights, 1)
-        hopper.release(values, number)
-        number += 1
-        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        o = gl.convert_layout(acc.to(T), hopper.COPY)
-        row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        h_member = row_2 % R
-        h = h_group * R + h_member
-        i_2 = row_2 // R
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-        row_mask = row_2 < row_count
-        e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-        tl.store(o_ptrs, o, row_mask & e_mask)
-        product = hopper.finish(next_scores, 0)
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            h_member = row_2 % R
+            h = h_group * R + h_member
+            i_2 = row_2 // R
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            row_mask = row_2 < row_count
+            e_mask = (e < E) | EVEN_E
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
+            tl.store(o_ptrs, o, row_mask & e_mask & ((round == 0) | (row_2 // R == redone)))
+            product = hopper.finish(next_scores, 0)
+        if ROW_MASKS and round == 0:
+            hopper.set_flag(flags, HALF, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
 
 
 @gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "I", "J"])
 def sigmoid_attention_hopper(
-    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr,
+    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr,
     scale: tl.float32, bias: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0,
     row_tiles, batch_count, group, h_group_count, I, J, D, E,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
     BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
-    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
+    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    flags = hopper.make_flags()
     board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
@@ -338,28 +393,28 @@ def sigmoid_attention_hopper(
     gl.warp_specialize(
         [
             (sigmoid_attention_hopper_load, (
-                board, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, scale, bias, q_stride_0,
-                q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-                v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, row_tiles,
-                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW,
-                BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
-                v_desc,
+                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr, scale,
+                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
+                k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2,
+                o_stride_3, marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT,
+                BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (sigmoid_attention_hopper_compute, (
-                0, board, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, scale, bias, q_stride_0,
-                q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-                v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, row_tiles,
-                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW,
-                BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
-                v_desc,
+                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr, scale,
+                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
+                k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2,
+                o_stride_3, marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT,
+                BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (sigmoid_attention_hopper_compute, (
-                1, board, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, scale, bias, q_stride_0,
-                q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-                v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, row_tiles,
-                batch_count, group, h_group_count, I, J, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW,
-                BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc,
-                v_desc,
+                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr, scale,
+                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
+                k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2,
+                o_stride_3, marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT,
+                BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS,
+                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
         ],
         [4, 4],
@@ -434,7 +489,7 @@ def sigmoid_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="sigmoid_attention",
-    code="622ce677542b",
+    code="3a039508a855",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -525,7 +580,8 @@ KERNEL = runtime.Kernel(
                         "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "causal",
                         "tile.j", "max(next_power_of_2(E), 16)", "config.loads == 'tma'",
                         "'tf32x3' if gpu.capability else 'ieee'", "dtype(T)",
-                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "config.stages",
+                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "causal and I > 1",
+                        "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
@@ -576,6 +632,7 @@ KERNEL = runtime.Kernel(
                 ("stream.key_bytes", "next_power_of_2(D) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
                 ("stream.query_slots", "min(2, (gpu.shared_bytes - (config.stages * tile.j * stream.key_bytes + 128 * min(stream.width, 128) + 2048)) // (128 * stream.query_bytes))"),
+                ("stream.works", "tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1)"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -590,6 +647,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -597,15 +655,15 @@ KERNEL = runtime.Kernel(
                     programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "o", "claimed"),
+                    tensors=("q", "k", "v", "o", "claimed", "marks"),
                     scalars=("scale", "bias"),
                     values=(
                         "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
                         "I", "J", "D", "E", "dtype(call.int)", "128", "R", "causal", "tile.j", "64",
                         "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
-                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "config.grid == 'dynamic'",
-                        "config.stages", "stream.query_slots", "config.loads == 'tma'",
-                        "config.weights == 'under'", "config.overlap",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "causal and I > 1",
+                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
                     ),
                     descriptors=(
                         runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride2.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),
