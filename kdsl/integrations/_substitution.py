@@ -16,19 +16,22 @@ def operands(is_training: bool, *tensors: Any, autocast: bool = False) -> list[A
 
     With `autocast`, they are converted as for one of PyTorch's matrix products.
     """
-    given = [each for each in tensors if each is not None]
-    if not all(is_plain_tensor(each) and each.dtype in _DTYPES for each in given) or are_functions_intercepted():
+    if not is_plain_tensor(tensors[0]) or are_functions_intercepted():
         return None
-    device = given[0].device
-    if device.type not in ("cpu", "cuda") or any(each.device != device for each in given):
+    device, dtype, is_mixed = tensors[0].device, tensors[0].dtype, False
+    for each in tensors[1:]:
+        if each is not None:
+            if not is_plain_tensor(each) or each.device != device or each.dtype not in _DTYPES:
+                return None
+            is_mixed |= each.dtype != dtype
+    if dtype not in _DTYPES or (kind := device.type) not in ("cpu", "cuda"):
         return None
     # `substitute` would work each layer out twice, and Dynamo cannot trace its backward.
-    if (is_training or torch.compiler.is_compiling()) and _needs_gradient(given):
+    if (is_training or torch.compiler.is_compiling()) and _needs_gradient(tensors):
         return None
-    if autocast and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        return [None if each is None else each.to(dtype) for each in tensors]
-    return list(tensors) if all(each.dtype == given[0].dtype for each in given) else None
+    if autocast and torch.is_autocast_enabled(kind):
+        return [None if each is None else each.to(torch.get_autocast_dtype(kind)) for each in tensors]
+    return None if is_mixed else list(tensors)
 
 
 def substitute(kernel: _Function, own: _Function, *tensors: torch.Tensor | None) -> torch.Tensor:

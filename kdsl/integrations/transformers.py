@@ -75,19 +75,12 @@ class _Layer:
     stock: ClassVar[Any]  # Transformers' class
     modeling: ClassVar[Any]  # and the Python module that it is in
 
-    def forward(self, *args: Any, **named: Any) -> Any:
-        result = self.forward_on_kernels(*args, **named) if _has_stock_forward(self.stock) else None
-        return self.stock.forward(self, *args, **named) if result is None else result
-
-    def forward_on_kernels(self, *args: Any, **named: Any) -> Any:
-        """None if they might not give what the layer's own code would."""
-        raise NotImplementedError
-
 
 class _Norm(_Layer):
-    def forward_on_kernels(self: Any, *args: Any, **named: Any) -> Any:
-        if len(args) != 1 or named or (tensors := operands(self.training, args[0], self.weight)) is None:
-            return None
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        is_usual = len(args) == 1 and not named and _has_stock_forward(self.stock)
+        if not is_usual or (tensors := operands(self.training, args[0], self.weight)) is None:
+            return self.stock.forward(self, *args, **named)
         is_gemma = self.stock.__name__.startswith("Gemma")
         eps = self.eps if is_gemma else self.variance_epsilon
         return substitute(
@@ -98,17 +91,24 @@ class _Norm(_Layer):
 
 
 class _MLP(_Layer):
-    def forward_on_kernels(self: Any, *args: Any, **named: Any) -> Any:
-        linears, activation = (self.gate_proj, self.up_proj, self.down_proj), self.act_fn
-        if len(args) != 1 or named or type(activation) not in _ACTIVATIONS or not _is_plain(activation):
-            return None
-        if not all(type(each) is nn.Linear and _is_plain(each) for each in linears):
-            return None
-        parameters = [tensor for each in linears for tensor in (each.weight, each.bias)]
-        if (tensors := operands(self.training, args[0], *parameters, autocast=True)) is None:
-            return None
-        fused = functools.partial(_mlp, _ACTIVATIONS[type(activation)])
-        return substitute(fused, functools.partial(_own_mlp, activation.forward), *tensors)
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        parameters = (
+            _plain_parameters(self) if len(args) == 1 and not named and _has_stock_forward(self.stock) else None
+        )
+        if parameters is None or (tensors := operands(self.training, args[0], *parameters, autocast=True)) is None:
+            return self.stock.forward(self, *args, **named)
+        fused = functools.partial(_mlp, _ACTIVATIONS[type(self.act_fn)])
+        return substitute(fused, functools.partial(_own_mlp, self.act_fn.forward), *tensors)
+
+
+def _plain_parameters(mlp: Any) -> list[Any] | None:
+    """Each projection's weight and bias, unless calling the MLP's modules might do more than use them."""
+    linears, activation = (mlp.gate_proj, mlp.up_proj, mlp.down_proj), mlp.act_fn
+    if type(activation) not in _ACTIVATIONS or any(type(each) is not nn.Linear for each in linears):
+        return None
+    if not all(_is_bare(each) and _has_stock_forward(type(each)) for each in (*linears, activation)):
+        return None
+    return [tensor for each in linears for tensor in (each.weight, each.bias)]
 
 
 def _mlp(activation: str, x: torch.Tensor, *parameters: Any) -> Any:
@@ -125,21 +125,25 @@ def _own_mlp(activation: Callable[..., torch.Tensor], x: torch.Tensor, *paramete
     return F.linear(activation(F.linear(x, gate, gate_bias)) * F.linear(x, up, up_bias), down, down_bias)
 
 
+class _DecoderLayer(_Layer):
+    """It drops eager attention's weights, but a hook may read them. That is how `output_attentions` works."""
+
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        if _has_stock_forward(self.stock) and isinstance(self.self_attn, _Attention) and _is_bare(self.self_attn):
+            named["needs_weights"] = False
+        return self.stock.forward(self, *args, **named)
+
+
 class _Attention(_Layer):
     """Transformers' forward still calls the projections and the cache. Only its attention function is replaced."""
 
-    def forward_on_kernels(self: Any, *args: Any, **named: Any) -> Any:
-        implementation = self.config._attn_implementation
-        if implementation not in ("sdpa", "eager"):
-            return None
-        # Eager attention also returns its weights, which a hook may read. That is how `output_attentions` works.
-        if implementation == "eager" and (has_hooks(self) or "forward" in self.__dict__):
-            return None
-        own = self.modeling.ALL_ATTENTION_FUNCTIONS.get(implementation, self.modeling.eager_attention_forward)
-        if own not in _STOCK_ATTENTION:
-            return None
-        config = _Overlay(self.config, _attn_implementation=_INTERFACE)
-        return self.stock.forward(_Overlay(self, config=config, own_attention=own), *args, **named)
+    def forward(self: Any, *args: Any, needs_weights: bool = True, **named: Any) -> Any:
+        implementation, layer = self.config._attn_implementation, self
+        if implementation == "sdpa" or (implementation == "eager" and not needs_weights):
+            own = self.modeling.ALL_ATTENTION_FUNCTIONS.get(implementation, self.modeling.eager_attention_forward)
+            if own in _STOCK_ATTENTION and _has_stock_forward(self.stock):
+                layer = _Overlay(self, config=_Overlay(self.config, _attn_implementation=_INTERFACE), own_attention=own)
+        return self.stock.forward(layer, *args, **named)
 
 
 def _attention(layer: _Overlay, q: Any, k: Any, v: Any, attention_mask: Any, **named: Any) -> Any:
@@ -156,7 +160,7 @@ def _attention(layer: _Overlay, q: Any, k: Any, v: Any, attention_mask: Any, **n
         return own(q, k, v, mask)
     is_causal = module.is_causal if named.get("is_causal") is None else named["is_causal"]
     fused = functools.partial(_attend, named.get("scaling"), named.get("softcap"), is_causal and not is_eager)
-    return substitute(fused, lambda *inputs: own(*inputs)[0], *tensors[:3], tensors[3] if is_eager else mask), None
+    return substitute(fused, lambda *inputs: own(*inputs)[0], *tensors[:3], mask), None
 
 
 def _is_usual_mask(mask: Any, q: torch.Tensor, k: torch.Tensor, is_eager: bool) -> bool:
@@ -178,7 +182,7 @@ def _attend(scale: float | None, cap: float | None, is_causal: bool, q: Any, k: 
         seen = mask[:, 0]
     else:
         seen = q.new_ones(queries, keys, dtype=torch.bool).tril() if causal else q.new_ones(keys, dtype=torch.bool)
-        bias = None if mask is None else mask.expand(batch, heads, queries, keys)
+        bias = None if mask is None else mask.to(q.dtype).expand(batch, heads, queries, keys)
     seen = seen.expand(batch, queries, keys)
     return attend_by_token(kernels.masked_attention, q, k, v, mask=seen, scale=scale, cap=cap, bias=bias)
 
@@ -187,22 +191,32 @@ def _has_stock_forward(kind: Any) -> bool:
     return kind.forward is _STOCK_FORWARDS.get(kind)
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """Whether calling it would run its class's stock forward, and nothing else."""
-    return "forward" not in module.__dict__ and not has_hooks(module) and _has_stock_forward(type(module))
+def _is_bare(module: Any) -> bool:
+    """Whether calling it would run its class's forward, and nothing else."""
+    return "forward" not in module.__dict__ and not has_hooks(module)
+
+
+def _subclass(layer: Any, stock: Any, modeling: Any) -> Any:
+    """Transformers, accelerate and quantisers go by a layer's class name and signature, so it keeps them."""
+
+    @functools.wraps(stock.forward, assigned=("__doc__",), updated=())
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        return layer.forward(self, *args, **named)
+
+    members = {"stock": stock, "modeling": modeling, "forward": forward, "__module__": __name__}
+    return type(stock.__name__, (layer, stock), members)
 
 
 def _subclasses() -> dict[type, Any]:
-    """They keep their classes' names, by which Transformers and accelerate find layers. Pickle finds them here."""
+    layers = {"RMSNorm": _Norm, "MLP": _MLP, "Attention": _Attention, "DecoderLayer": _DecoderLayer}
     made = {}
     for model_type, family in _FAMILIES.items():
         folder = model_type.removesuffix("_text")
         modeling = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
-        for suffix, layer in (("RMSNorm", _Norm), ("MLP", _MLP), ("Attention", _Attention)):
-            name = family + suffix
-            if isinstance(stock := getattr(modeling, name), type):
-                members = {"stock": stock, "modeling": modeling, "__module__": __name__}
-                made[stock] = globals()[name] = type(name, (layer, stock), members)
+        for suffix, layer in layers.items():
+            stock = getattr(modeling, family + suffix)
+            if isinstance(stock, type) and stock.__module__ == modeling.__name__:
+                made[stock] = _subclass(layer, stock, modeling)
     return made
 
 
@@ -213,12 +227,9 @@ def _is_stock(function: Any) -> bool:
 
 
 _PATCHED = _subclasses()
+globals().update({each.__name__: each for each in _PATCHED.values()})  # where pickle looks for them
 # Other libraries replace these for the whole process, before this module is imported or after.
 _STOCK_FORWARDS = {kind: kind.forward for kind in (*_PATCHED, *_ACTIVATIONS, nn.Linear) if _is_stock(kind.forward)}
-_STOCK_ATTENTION = tuple(
-    filter(
-        _is_stock,
-        [AttentionInterface()["sdpa"], *(each.modeling.eager_attention_forward for each in _PATCHED.values())],
-    )
-)
+_EAGER_ATTENTION = {each.modeling.eager_attention_forward for each in _PATCHED.values()}
+_STOCK_ATTENTION = tuple(filter(_is_stock, [AttentionInterface()["sdpa"], *_EAGER_ATTENTION]))
 AttentionInterface.register(_INTERFACE, _attention)

@@ -98,7 +98,7 @@ def unified_attention(
         general |= {"window": None, "chunk": window // (chunk_lookback + 1), "lookback": chunk_lookback}
     if rswa_window is not None and rswa_prefix_lens is not None:
         general |= {"window": rswa_window, "prefix": _first_rows(rswa_prefix_lens, count)}
-    if window is not None and "window" not in general and causal is not True:
+    if window is not None and "window" not in general and ("causal" in general or "is_causal" in general):
         general["ahead"] = window - 1  # vLLM reads only the window's left side, and mirrors it
     if mm_prefix_range is not None and mm_prefix_range.numel():
         limit = window if mm_prefix_clamp_sliding_window else None

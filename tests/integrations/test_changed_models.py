@@ -66,6 +66,14 @@ def hook_that_reads_the_attention_weights(model, layer):
 
 
 @change
+def layer_that_reads_the_attention_weights(model, layer):
+    def forward(hidden, position_embeddings, attention_mask, **_):
+        return hidden * layer.self_attn(hidden, position_embeddings, attention_mask)[1].std()
+
+    layer.forward = forward
+
+
+@change
 def hook_that_adds_to_the_mask(model, layer):
     def biased(_module, args, named):
         return args, named | {"attention_mask": named["attention_mask"] + torch.arange(24).view(4, 1, 6).sin()}
@@ -263,6 +271,17 @@ def test_the_gradients_of_gradients_and_dropout(is_training):
         return first, torch.autograd.grad(sum(each.square().sum() for each in first), list(model.parameters()))
 
     assert_close(gradients(patch(small(attention_dropout=0.3))), gradients(small(attention_dropout=0.3)))
+
+
+def test_gradients_under_autocast():
+    def gradient(model):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(**batch("cpu")).logits[:, 3:].float().square().mean()
+        return torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)
+
+    with Watch() as watch:
+        assert_close(gradient(patch(small())), gradient(small()), rtol=0.02, atol=1e-3)
+    assert {"linear", "masked_attention"} <= watch.seen.keys()
 
 
 @torch.no_grad()

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 from collections import Counter
 
@@ -83,6 +84,8 @@ def test_the_kernels_run_and_only_in_the_patched_model(attention):
     twin.load_state_dict(model.state_dict())
     patched = pickle.loads(pickle.dumps(copy.deepcopy(patch(patch(twin)))))
     torch.testing.assert_close(patched.state_dict(), model.state_dict())
+    for own, other in zip(model.modules(), patched.modules(), strict=True):
+        assert inspect.signature(own.forward) == inspect.signature(other.forward)
     assert twin.config is model.config
     assert model.config._attn_implementation == attention
     with Watch() as watch:
