@@ -25,7 +25,7 @@ def refuse_standalone(manifest: Manifest, folder: Path) -> None:
         raise error(f"{folder} is a standalone package, which kdsl's tools cannot drive", None, hint)
 
 
-def write_package(package: Package, folder: Path, may_drop_runtime: bool = False, backup: bool = True) -> Path | None:
+def write_package(package: Package, folder: Path, may_drop_runtime: bool = False, backup: bool = False) -> Path | None:
     """Changes every file or none. Tuned tables are left as they are.
 
     An edited file stops it, unless `backup` is set. Returns the folder of backups, if it made any.

@@ -58,7 +58,7 @@ def tune_jobs(jobs: Sequence[Job], stations: Sequence[Station], settings: Settin
     """A shape that cannot be tuned does not stop the others. Its error is raised at the end."""
     Store(settings.store).close()
     driver = _Driver(settings, listener)
-    with ThreadPoolExecutor(len(stations)) as threads, ExitStack() as ending:
+    with ThreadPoolExecutor(max(len(stations), 1)) as threads, ExitStack() as ending:
         for station in stations:
             ending.callback(station.stop)
         ending.callback(driver.stopping.set)

@@ -25,6 +25,14 @@ from kdsl.tuning.child import Child
 import subprocess, functools
 Child(functools.partial(subprocess.Popen, ["sh", "-c", "echo busy; sleep 600"])).call(600, "wait")
 """
+# As the fork server while it imports, and as the tuner of `kdsl.autotune()`.
+WATCHERS = """
+import subprocess, sys
+busy = "print('busy', flush=True); time.sleep(600)"
+code = {"orphan": f"with ending_if_orphaned(): {busy}", "pipe": f"end_when_closed(0); {busy}"}[sys.argv[1]]
+child = subprocess.Popen([sys.executable, "-c", f"import time; from kdsl.processes import *\\n{code}"], stdin=-1)
+child.wait()
+"""
 
 
 def in_session(leader):
@@ -61,3 +69,8 @@ def test_a_build_leaves_no_worker(tmp_path, ending):
 
 def test_a_pool_leaves_neither_its_server_nor_what_a_child_started():
     assert left_after(signal.SIGKILL, CHILD) == []
+
+
+@pytest.mark.parametrize("watched", ["orphan", "pipe"])
+def test_a_plain_subprocess_ends_with_its_parent(watched):
+    assert left_after(signal.SIGKILL, WATCHERS, watched) == []

@@ -69,7 +69,7 @@ def test_an_edit_that_is_carried_to_the_original_builds(rebuild, out, tmp_path):
 
 def test_a_copy_that_was_edited_and_built_from_is_still_an_edit(rebuild, out):
     edited = edit(out / "specs/a.kspec")
-    write_package(render_package(load_files(out.glob("specs/*"))), out, backup=False)
+    write_package(render_package(load_files(out.glob("specs/*"))), out)
     with pytest.raises(SpecError, match="was edited"):
         rebuild()
     assert (out / "specs/a.kspec").read_bytes() == edited

@@ -11,6 +11,7 @@ import torch
 import kdsl
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import load_text
+from kdsl.tuning import traffic
 from kdsl.tuning.contents import contents_to_keep
 from kdsl.tuning.executor import CheckedExecutor
 from kdsl.tuning.lengths import length_tensors
@@ -225,3 +226,12 @@ def test_a_routed_product_is_tuned(tmp_path):
     assert kdsl.which(routed, **arguments).source == "tuned"
     assert routed(**arguments).equal(before)
     assert before[:, 0].tolist() == [39, 0, 39, 39, 0]
+
+
+def test_the_tuning_process_gets_the_jobs_and_its_failure_is_raised(build, monkeypatch, capfd):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with recording() as recorder:
+        build(ROUTED).module.routed(**routed_arguments("cpu"))
+    with pytest.raises(RuntimeError, match="could not tune every shape"):
+        traffic._tune_elsewhere([job for job, _ in recorder.jobs], 1)
+    assert "none of the GPUs could be reached" in capfd.readouterr().err
