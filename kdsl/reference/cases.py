@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from collections.abc import Mapping
+from dataclasses import replace
 
 from kdsl.diagnostics import error
-from kdsl.reference.sizes import small_sizes
+from kdsl.reference.sizes import mended_sizes, small_sizes
 from kdsl.semantics import Case, Kernel
 from kdsl.semantics.kernel import Value
 
@@ -14,8 +16,8 @@ _CANDIDATES = 24
 
 def small_cases(kernel: Kernel, count: int | None = None) -> list[Case]:
     """The first has the defaults. Without a `count`, there are as many as it takes to cover every choice."""
-    optional = [each.name for each in kernel.inputs if each.optional] + [s.name for s in kernel.scalars if s.optional]
-    choices = _choices(kernel) | dict.fromkeys(optional, (False, True))
+    optional = optional_names(kernel)
+    choices = choices_of(kernel) | dict.fromkeys(optional, (False, True))
     uncovered = {(name, value) for name, values in choices.items() for value in values}
     fewest = count if count is not None else 4 if len(uncovered) > 3 else 2
     rng = random.Random(kernel.name)
@@ -41,7 +43,25 @@ def small_cases(kernel: Kernel, count: int | None = None) -> list[Case]:
     return cases
 
 
-def _choices(kernel: Kernel) -> dict[str, tuple[Value, ...]]:
+def changed(kernel: Kernel, case: Case, values: Mapping[str, Value]) -> Case | None:
+    """With these values, and the other sizes mended to suit them. None if the kernel accepts no such call."""
+    case = replace(case, values={**case.values, **values})
+    sizes = mended_sizes(kernel, case, values)
+    return None if sizes is None else labelled(kernel, replace(case, values={**case.values, **sizes}))
+
+
+def labelled(kernel: Kernel, case: Case) -> Case:
+    words = [f"{name}={str(v).lower() if isinstance(v, bool) else v}" for name, v in case.values.items()]
+    words += [f"+{name}" for name in optional_names(kernel) if name in case.given]
+    words += [f"{name}.mT" for name in case.orders]
+    return replace(case, label=" ".join(words))
+
+
+def optional_names(kernel: Kernel) -> list[str]:
+    return [each.name for each in kernel.inputs if each.optional] + [s.name for s in kernel.scalars if s.optional]
+
+
+def choices_of(kernel: Kernel) -> dict[str, tuple[Value, ...]]:
     """Each with its default first."""
     choices: dict[str, tuple[Value, ...]] = {each.name: each.choices for each in kernel.type_variables}
     for option in kernel.options:
@@ -62,6 +82,5 @@ def _case(kernel: Kernel, settings: dict[str, Value], optional: list[str], numbe
     sizes = small_sizes(kernel, Case("", settings, frozenset(given)), number)
     if sizes is None:
         return None
-    values = {**settings, **sizes}
-    words = [f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in values.items()]
-    return Case(" ".join(["small", *words, *(f"+{name}" for name in given)]), values, frozenset(given))
+    case = labelled(kernel, Case("", {**settings, **sizes}, frozenset(given)))
+    return replace(case, label=f"small {case.label}".strip())

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from kdsl.semantics import Case, Kernel, build, static
@@ -31,6 +31,14 @@ def small_sizes(kernel: Kernel, case: Case, number: int) -> dict[str, int] | Non
         if sizes is not None and size_fault(kernel, replace(case, values={**case.values, **sizes})) is None:
             return {name: sizes[name] for name in kernel.sizes}
     return None
+
+
+def mended_sizes(kernel: Kernel, case: Case, kept: Collection[str]) -> dict[str, int] | None:
+    """The case's sizes, with those that are not `kept` changed as little as it takes for the kernel to accept them."""
+    search = _Search(case, *_conditions(kernel, case, wide=False), kept)
+    sizes = search.repair({name: int(case.values[name]) for name in kernel.sizes}, None)
+    is_valid = sizes is not None and size_fault(kernel, replace(case, values={**case.values, **sizes})) is None
+    return sizes if is_valid else None
 
 
 def _first_guess(kernel: Kernel, wide: bool, rng: random.Random) -> dict[str, int]:
@@ -105,8 +113,9 @@ def _exactness(node: Expr) -> Iterator[Expr]:
 class _Search:
     """Changes one size at a time, to mend the first condition that fails."""
 
-    def __init__(self, case: Case, needs: list[Expr], wishes: list[Expr]) -> None:
+    def __init__(self, case: Case, needs: list[Expr], wishes: list[Expr], kept: Collection[str] = ()) -> None:
         self._case, self._needs, self._wishes = case, list(dict.fromkeys(needs)), list(dict.fromkeys(wishes))
+        self._kept = kept
 
     def repair(self, sizes: dict[str, int], rng: random.Random | None) -> dict[str, int] | None:
         for _ in range(_REPAIRS):
@@ -138,7 +147,7 @@ class _Search:
         units = {abs(static.evaluate(leaf, values)) for leaf in leaves}
         bases = units | {a * b for a in units for b in units} | self._common_multiples(values)
         candidates = {*range(1, 24), *(base * times + extra for base in bases for times in (1, 2) for extra in (0, 1))}
-        for name in _sizes_in(condition):
+        for name in (each for each in _sizes_in(condition) if each not in self._kept):
             fitting = (value for value in sorted(candidates - {0}) if self._holds(condition, {**values, name: value}))
             yield from ({**sizes, name: value} for value in itertools.islice(fitting, 16))
 

@@ -33,6 +33,12 @@ def parse():
 
 
 def report(results):
+    crossed = Counter(outcome.crossed for _, outcome in results if outcome.crossed)
+    if conditions := Counter(condition for condition, _ in crossed.elements()):
+        print(f"\n{'below':>6}{'above':>6}  programs next to a threshold, by its condition")
+        for condition, _ in conditions.most_common():
+            print(f"{crossed[condition, 0]:6}{crossed[condition, 1]:6}  {condition[:80]}")
+    print(f"\n{sum(outcome.seconds for _, outcome in results) / max(len(results), 1):.2f} s of one core a program")
     print(f"\n{'schedule':10}{'meant':>8}{'as meant':>10}{'landed':>8}{'failed':>8}  configurations by variant")
     for schedule in (*SCHEDULES, "none"):
         meant = [outcome for program, outcome in results if program.meant_for == schedule]
@@ -45,9 +51,15 @@ def report(results):
     print(f"{len(results)} programs, {sum(outcome.fault is not None for _, outcome in results)} failed", flush=True)
 
 
-def save(path, program, outcome):
+def save(path, outcome):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(program.saved(f"{outcome.configs[-1:]}\n{outcome.fault}"), encoding="utf-8")
+    path.write_text(outcome.program.saved(f"{outcome.configs[-1:]}\n{outcome.fault}"), encoding="utf-8")
+
+
+def stop(*_):
+    """So that there is still a tally. `timeout` sends its signal twice, and the second must not cut the tally short."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(1)
 
 
 def main():
@@ -62,7 +74,7 @@ def main():
             yield label, numbered(options.seed, number, options.schedules[number % len(options.schedules)], large)
 
     results, failed = [], []
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that there is still a tally
+    signal.signal(signal.SIGTERM, stop)
     try:
         for label, program, outcome in check_all(
             jobs(), device, options.jobs, start + options.seconds, options.patience
@@ -70,16 +82,17 @@ def main():
             results.append((program, outcome))
             verdict = "ok" if outcome.fault is None else f"FAILED: {outcome.fault.splitlines()[0]}"
             variants = " ".join(config["variant"] for config in outcome.configs)
-            print(f"{time.monotonic() - start:6.0f} s  {label}  {outcome.schedule} ({variants})  {verdict}", flush=True)
             if outcome.fault is not None:
-                save(options.out / f"{label}.kspec", program, outcome)
+                save(options.out / f"{label}.kspec", outcome)
                 failed.append((label, program.meant_for))
+            progress = f"{time.monotonic() - start:6.0f} s {len(results):5} done {len(failed):3} failed"
+            print(f"{progress}  {label}  {outcome.schedule} ({variants})  {verdict}", flush=True)
     finally:
         report(results)
     for label, schedule in failed if options.shrink and numbers else ():
         simplest = shrunk(options.seed, numbers[label], schedule, lambda each: check(each, device).fault, large)
         if simplest is not None:
-            save(options.out / f"{label}-shrunk.kspec", simplest, check(simplest, device))
+            save(options.out / f"{label}-shrunk.kspec", check(simplest, device))
     return bool(failed)
 
 

@@ -1,10 +1,13 @@
 """Random attention: how rows, heads and keys are laid out, what the score and mask are, and what is made of them."""
 
+from tests.random_programs.nesting import normalised, statistic
 from tests.random_programs.writer import Writer
 
 
 class Attention(Writer):
     """`batch`, `rows`, `heads` and `key_heads` are lists of (size, subscript), which may be empty."""
+
+    poisonable = ("k", "v", "kv")
 
     def body(self):
         # Operands that are read as they are stored, which is what the Hopper variant takes.
@@ -282,6 +285,12 @@ class Attention(Writer):
             f"{self._statistic('lse', self.pick('', 'if ' + self.option('with_lse', True, False)))} = {lse}",
             f"{self._statistic('top')} = {top}",
         ]
+        if not self.is_plain and inner is None and self.chance(15):
+            z = normalised(self, s, lambda: over, self.pick(1, 1, 2))
+            if self.chance(60):
+                value, element = statistic(self, z, over, self.key_form != "pages")
+                return [f"{self.tensor('stat', element, *self.rows, *self.heads, role='output')} = {value}"]
+            raw = s = z
         if not self.is_plain and self.chance(10):
             return statistics[: self.pick(1, 2)] if "if" not in self.outputs["lse"] else statistics
         self.domain.append(self.index("e", self.width))

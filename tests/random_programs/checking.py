@@ -1,9 +1,12 @@
 """Builds one program, and checks it in the interpreter, on a GPU, or just through the compiler."""
 
+import contextlib
+import functools
 import itertools
 import random
 import sys
 import tempfile
+import time
 import traceback
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,15 +16,19 @@ import torch
 import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
+from kdsl.diagnostics import SpecError
+from kdsl.emit import render_package, write_package
 from kdsl.runtime import configs
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.internals.compiler import compile_request
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
+from kdsl.semantics import load_text
+from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import describe_failure
 from tests.assembly import assembly, early_writes, stray_descriptors
-from tests.building import build_text
 from tests.random_programs import configurations
+from tests.random_programs.crossing import crossings
 from tests.random_programs.inputs import StridedTrial
 from tests.schedules.exercising import watched, wide
 
@@ -34,11 +41,14 @@ class Outcome:
     schedule: str = "none"  # that the kernel landed on
     configs: list = field(default_factory=list)  # that were tried; a fault is the last one's
     fault: str | None = None  # one line, and then the details
+    crossed: tuple | None = None  # a threshold's condition, and 0 or 1 for the side below or above it
+    program: object = None  # with the sizes that it ran on
+    seconds: float = 0  # of one core
 
 
 def check(program, device):
     """`device` is "cpu", "cuda", or a target such as "sm90" to compile for."""
-    outcome, modules = Outcome(), set(sys.modules)
+    outcome, modules, start = Outcome(program=program), set(sys.modules), time.process_time()
     with tempfile.TemporaryDirectory(prefix="kdsl-") as folder:
         try:
             outcome.fault = _fault(program, device, Path(folder), outcome)
@@ -47,15 +57,18 @@ def check(program, device):
     for name in set(sys.modules) - modules:
         if name.startswith("kdsl_package_"):
             del sys.modules[name]
+    outcome.seconds = time.process_time() - start
     return outcome
 
 
 def _fault(program, device, folder, outcome):
-    built, rng = build_text(program.text, folder), random.Random(program.seed)
-    outcome.schedule = plan_kernel(built.program.kernel("random")).schedule
+    loaded, planner, rng = load_text(program.text), functools.cache(plan_kernel), random.Random(program.seed)
+    kernel = loaded.kernel("random")
+    outcome.schedule = planner(kernel).schedule
+    write_package(render_package(loaded, planner=planner), folder)
     described = _described(device, rng)
     with mock.patch.object(gpu, "describe", lambda _: described), wide(program.wide), watched(device):
-        trial = StridedTrial(program, built, "cuda" if device == "cuda" else "cpu")
+        trial = _trial(program, kernel, built_kernel(folder, "random"), described, device, outcome)
         if device == "cpu":
             return _interpreted(trial, rng, outcome)
         outcome.configs.append(config := configurations.to_compile(trial, rng))
@@ -68,6 +81,18 @@ def _fault(program, device, folder, outcome):
     return None
 
 
+def _trial(program, kernel, built, described, device, outcome):
+    """Sizes that are moved may leave no legal inputs, as with more rows than there are slots for them."""
+    where, rng = "cuda" if device == "cuda" else "cpu", random.Random(program.seed + 1)
+    for moved, *crossed in itertools.islice(crossings(program, kernel, built, described, rng), 3 * program.crosses):
+        with contextlib.suppress(SpecError):
+            trial = StridedTrial(moved, kernel, built, where)
+            trial.expected  # noqa: B018
+            outcome.program, outcome.crossed = moved, tuple(crossed)
+            return trial
+    return StridedTrial(program, kernel, built, where)
+
+
 def _misassembly(lines):
     faults = [f"a running dot's registers are overwritten by {each}" for each in early_writes(lines)]
     faults += [f"a descriptor is made from other values in {each}" for each in stray_descriptors(lines)]
@@ -75,9 +100,13 @@ def _misassembly(lines):
 
 
 def _described(device, rng):
-    """With few multiprocessors, a small shape takes several waves, as a large one does on the real number."""
+    """With few multiprocessors, a small shape takes several waves, as a large one does on the real number.
+
+    Likewise with a small usual tile, launches that have no knobs take several tiles in the interpreter.
+    """
     real = gpu.typical(TARGETS[device]) if device in TARGETS else gpu.describe(torch.empty(0, device=device).device)
-    return replace(real, multiprocessors=rng.choice((real.multiprocessors, 2, 3, 5)))
+    tile = rng.choice((real.tile, 2048, 256)) if device == "cpu" else real.tile
+    return replace(real, tile=tile, multiprocessors=rng.choice((real.multiprocessors, 2, 3, 5)))
 
 
 def _interpreted(trial, rng, outcome):
@@ -94,7 +123,8 @@ def _interpreted(trial, rng, outcome):
             break
     if outcome.configs:
         return None
-    outcome.configs.append(config := configs.default_config(trial.built.variants, trial.binding.known))
+    known = trial.binding.known | configurations.LARGE_TILES
+    outcome.configs.append(config := configs.default_config(trial.built.variants, known))
     return trial.mismatch(config)
 
 

@@ -4,13 +4,18 @@ from kdsl.runtime import configs
 from kdsl.tuning.space import Space
 
 _MOST_INTERPRETED_PROGRAMS = 32  # the interpreter's cost is by the program
+LARGE_TILES = {"gpu.tile": 32768}  # and by the tile, whatever its size
 
 
 def to_interpret(trial, rng):
-    """One for each variant that serves the call, in any order, from all that are legal, however senseless."""
-    known = trial.binding.known
-    for variant in rng.sample(trial.built.variants, len(trial.built.variants)):
-        if (config := configs.variant_default(variant, known)) is None:
+    """One for each variant that serves the call, from all that are legal, however senseless.
+
+    The variant that the call would get comes first, and the others in any order.
+    """
+    known, variants = trial.binding.known, trial.built.variants
+    own = configs.default_config(variants, known)["variant"]
+    for variant in sorted(rng.sample(variants, len(variants)), key=lambda each: each.name != own):
+        if (config := configs.variant_default(variant, known | LARGE_TILES)) is None:
             continue
         most = max(_programs(trial, config), _MOST_INTERPRETED_PROGRAMS)
         for knob in rng.sample(variant.knobs, len(variant.knobs)):

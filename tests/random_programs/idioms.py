@@ -1,5 +1,6 @@
 """Random map and reduce specs in the shapes that models have: caches, rotations, groups, windows and segments."""
 
+from tests.random_programs.nesting import normalised
 from tests.random_programs.writer import Writer
 
 
@@ -141,6 +142,7 @@ class Idiom(Writer):
             f"exp({x} - max({over}: {x})) / sum({over}: exp({x} - max({over}: {x})))",
             f"{x} - logsumexp({over}: {x})",
             f"{x} if {x} == max({over}: {x}) else 0",
+            lambda: normalised(self, x, lambda: over, self.pick(2, 3)),
         )
         lines.append(f"{self._out('y', *axes)} = {self._activated(f'({value})')}")
         if "m < M" not in over and self.chance(40):

@@ -1,6 +1,7 @@
 """A program's arguments, laid out as it says, with junk wherever the spec does not read."""
 
 import math
+import random
 
 import torch
 
@@ -10,7 +11,6 @@ from kdsl.reference.binding import bind
 from kdsl.semantics import Case
 from kdsl.semantics.accesses import _SOME_GUARD, reads_of
 from kdsl.semantics.expr import ZERO, Index
-from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.trial import Trial
 
 _JUNK = 0xFF  # in every byte, a NaN of each float type, and -1
@@ -22,24 +22,31 @@ _LONGEST_RANGE = 128  # a guess, for one that is loaded
 class StridedTrial(Trial):
     """Its outputs are laid out as the program says, too."""
 
-    def __init__(self, program, built, device):
-        kernel, self._layouts = built.program.kernel("random"), program.layouts
-        super().__init__(kernel, built_kernel(built.folder, "random"), _arguments(program, kernel, device))
+    def __init__(self, program, kernel, built, device):
+        self._layouts = program.layouts
+        super().__init__(kernel, built, _arguments(program, kernel, device))
         self.binding = self._binding_with_outputs
 
     def poisoned_outputs(self):
         return {name: _laid_out(each, self._layouts.get(name)) for name, each in super().poisoned_outputs().items()}
 
 
+def case_of(program, kernel):
+    defaults = {each.name: each.default for each in kernel.options}
+    return Case("random", defaults | program.values, frozenset(program.given))
+
+
 def _arguments(program, kernel, device):
-    case = Case("random", program.values, frozenset(program.given))
-    arguments = reference.make_inputs(kernel, case, seed=program.seed)
+    arguments = reference.make_inputs(kernel, case_of(program, kernel), seed=program.seed)
     present = [tensor for tensor in kernel.inputs if arguments[tensor.name] is not None]
     layouts = {tensor.name: program.layouts.get(tensor.name) for tensor in present}
     for tensor in present:
         # Otherwise its elements would overlap, or its promise be broken.
         if layouts[tensor.name] == "broadcast" and tensor.role == "input" and tensor.splits is None:
             arguments[tensor.name] = arguments[tensor.name] if tensor.unique else _repeated(arguments[tensor.name])
+    rng = random.Random(program.seed)
+    for name in program.poison:
+        _poison(arguments.get(name), rng)
     binding = bind(kernel, arguments)
     read = {tensor: _elements_read(binding, tensor) for tensor in present if tensor.splits is None}
     for tensor in present:
@@ -53,6 +60,15 @@ def _arguments(program, kernel, device):
             value = value.view(bits.dtype).where(read[tensor].view(value.shape), bits[0]).view(value.dtype)
         arguments[tensor.name] = _laid_out(_unfolded(value.to(device), tensor), layout)
     return arguments
+
+
+def _poison(tensor, rng):
+    """So few elements that most rows of a masked kernel see none of them."""
+    if tensor is not None and tensor.is_floating_point() and tensor.numel():
+        for _ in range(rng.choice((1, 1, 2, 4))):
+            has_infinity = tensor.dtype != torch.float8_e4m3fn
+            value = rng.choice((math.nan, *(math.inf, -math.inf) * has_infinity))
+            tensor[tuple(map(rng.randrange, tensor.shape))] = value
 
 
 def _unfolded(value, tensor):

@@ -1,5 +1,6 @@
 """Random matrix products: their rows, columns and sum, how each factor is stored, and what is made of the result."""
 
+from tests.random_programs.nesting import normalised, statistic
 from tests.random_programs.writer import Writer
 
 
@@ -250,7 +251,9 @@ class Product(Writer):
             z = self.let("z", self._finished(z))
         forms = ["="] * 9 + ["adds", "updates", "scatters", "collides", "triangle", "both"]
         forms += ["rows", "rows", "columns", "normed"] * (self.form not in ("experts", "padded"))
-        form = "=" if self.is_plain else self.pick(*forms)
+        form = "=" if self.is_plain else self.pick(*forms, *["nested"] * 6)
+        if form == "nested":
+            return self._nested(z)
         element = self.pick(*[self.element] * 3, "f32", "f32", *("e4m3", "i8") * (form == "="))
         rows, role, sign = self.rows, "output", "+=" if form in ("adds", "collides") else "="
         if form in ("scatters", "collides") and len(rows) == 1:
@@ -269,6 +272,35 @@ class Product(Writer):
         if form == "both":
             return [equation, f"{self.tensor('y2', 'f32', *self.rows, *self.columns, role='output')} = sigmoid({z})"]
         return self._with_statistic(equation, z, form) if form in ("rows", "columns") else [equation]
+
+    def _nested(self, z):
+        """Up to three reducers deep, mostly along one side of the product."""
+        sides = [self.columns] * 2 + [self.rows] * (self.form not in ("experts", "padded"))
+        gone, depth = self.pick(*sides), self.pick(1, 1, 2)
+        kept, over = self.rows if gone is self.columns else self.columns, self._over(gone)
+        is_whole, indices = self.chance(25), [f"<{index}>" for _, index in gone]
+        z = normalised(self, z, lambda: self._over(self.pick(*sides)) if self.chance(15) else over, depth + is_whole)
+        whole = f"{self.tensor('y', self.pick('f32', self.element), *self.rows, *self.columns, role='output')} = {z}"
+        if is_whole:
+            return [whole]
+        self.domain = [each for each in self.domain if each not in indices]
+        value, element = statistic(self, z, over, len(gone) == 1)
+        line = f"{self.tensor('stat', element, *kept, role='output')} = {value}"
+        return self.pick([line], [line], [line], [f"for {', '.join(indices)}:", f"    {whole}", line])
+
+    def _over(self, axes):
+        """A domain along the rows or the columns, which may depend on the other side."""
+        *outer, (size, index) = axes
+        others, side = (self.rows, "column") if axes is self.columns else (self.columns, "row")
+        kept = (*self.pick([], others), axes[-1])
+        last = self.pick(
+            *[f"<{index}>"] * 6,
+            f"{index} in 1..{size}",
+            f"{index} < {self.tensor(f'{side}_count', 'i32', *others, promise=f'in 0..{size} + 1')}",
+            f"<{index}> if {self.tensor(f'{side}_kept{len(kept)}', 'bool', *kept)}",
+            f"<{index}> if {index} {self.pick('<=', '!=')} {others[-1][1]}",
+        )
+        return ", ".join([*(f"<{each}>" for _, each in outer), last])
 
     def _with_statistic(self, equation, z, form):
         """A reducer over the result, which is often not stored itself."""

@@ -1,7 +1,7 @@
 """A spec with one call of it: all that it takes to run the same check again."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Program:
     layouts: dict  # of the tensors that are not contiguous
     wide: bool = False  # addresses take 64 bits
     seed: int = 0  # of the inputs and the configurations
+    crosses: bool = False  # one size is moved next to a threshold in the kernel's formulas, on a side that `seed` picks
+    poison: list = field(default_factory=list)  # inputs that get NaN and infinity in a few elements that are read
 
     def saved(self, fault=""):
         """A spec that builds as it is, with the rest in comments."""

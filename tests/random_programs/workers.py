@@ -1,6 +1,5 @@
 """Checks programs in other processes, so that one which crashes or hangs costs only itself."""
 
-import gc
 import multiprocessing
 import time
 from multiprocessing.connection import wait
@@ -8,6 +7,7 @@ from multiprocessing.connection import wait
 import torch
 
 from tests.random_programs.checking import Outcome, check
+from tests.random_programs.haste import hasten
 
 
 def check_all(jobs, device, processes, deadline, patience):
@@ -62,7 +62,7 @@ class _Worker:
             self.process.join()
             fault = f"the process died with status {self.process.exitcode}"
         self.stop()
-        return Outcome(fault=fault)
+        return Outcome(fault=fault, program=self.job[1])
 
     def stop(self):
         self.process.kill()
@@ -71,6 +71,6 @@ class _Worker:
 
 def _serve(pipe, device):
     torch.set_num_threads(1)
-    gc.freeze()  # or every full collection walks all of PyTorch
+    hasten()
     while True:
         pipe.send(check(pipe.recv(), device))

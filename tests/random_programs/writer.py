@@ -30,6 +30,8 @@ def _words(text):
 class Writer:
     """A subclass's `body` returns the lines. Whatever it declares is left out of the signature unless it is used."""
 
+    poisonable = ("x", "w")
+
     def __init__(self, draw, large):
         self._draw, self.large = draw, large
         self.values, self.types, self.parameters, self.outputs = {}, {}, {}, {}
@@ -82,8 +84,9 @@ class Writer:
 
     def let(self, name, value):
         """Either a name for the value, or the value in brackets."""
-        if self.chance(30):
-            return f"({value})"
+        return f"({value})" if self.chance(30) else self.named(name, value)
+
+    def named(self, name, value):
         name += "_" * sum(line.split()[1].rstrip("_") == name for line in self.lets)
         self.lets.append(f"let {name} = {value}")
         return name
@@ -125,7 +128,9 @@ class Writer:
         values = {name: value for name, value in self.values.items() if name in used - {*optional} | {*given}}
         layouts = {name: self.layout() for name in self.shapes if name in used}
         layouts = {name: layout for name, layout in layouts.items() if layout != "contiguous"}
-        return Program(text, meant_for, values, given, layouts, self.chance(20), self._draw(_below(2**16)))
+        wide, seed = self.chance(20), self._draw(_below(2**16))
+        poison = [name for name in self.poisonable if name in used] if self.chance(0) else []
+        return Program(text, meant_for, values, given, layouts, wide, seed, self.chance(35), poison)
 
     def layout(self):
         return self.pick(*(_TIDY_LAYOUTS if self.is_tidy else _LAYOUTS))
