@@ -1,51 +1,86 @@
 """`kdsl check`."""
 
+import functools
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import torch
 import typer
 from rich.progress import track
 
-from kdsl import reference
+from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, show_config
+from kdsl.emit import render_package
+from kdsl.runtime import configs
+from kdsl.schedules import plan_kernel
+from kdsl.schedules.plan import Plan
 from kdsl.semantics.names import python_name
-from kdsl.tuning.checking import check_variants
 from kdsl.tuning.gradients import gradient_faults
-from kdsl.tuning.packages import built_kernel, import_package, temporary_package
-from kdsl.tuning.trial import Trial
+from kdsl.tuning.packages import built_kernel, import_package, temporary_folder
+from kdsl.tuning.pool import DEFAULT_DEADLINE, CompilePool
+from kdsl.tuning.probes import Probes
+from kdsl.tuning.results import Verdict
+
+_MOST_SHOWN = 8  # faults of one kernel
 
 
 def run(paths: list[Path], names: list[str] | None) -> None:
     program, kernels = specs.load(paths, names)
-    on_gpu = torch.cuda.is_available()
-    device = "cuda" if on_gpu else "cpu"
-    where = (
-        torch.cuda.get_device_name() if on_gpu else "Triton's interpreter, at small sizes only, since there is no GPU"
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    where = torch.cuda.get_device_name() if device == "cuda" else "Triton's interpreter, since there is no GPU"
     console.print(f"Checking on {where}.", soft_wrap=True)
-    failures = 0
-    with temporary_package(program, kernels) as folder:
-        for kernel in kernels:
-            built = built_kernel(folder, kernel.name)
-            cases = [*reference.small_cases(kernel), *(kernel.cases if on_gpu else ())]
-            variants: dict[object, None] = {}
-            faults = []
-            is_quiet = not error_console.is_terminal
-            for case in track(cases, kernel.name, console=error_console, transient=True, disable=is_quiet):
-                trial = Trial(kernel, built, reference.make_inputs(kernel, case, device))
-                for outcome in check_variants(trial):
-                    variants[outcome.config["variant"]] = None
-                    if outcome.fault is not None:
-                        faults.append(f"  {case.label}; {show_config(outcome.config)}\n    {outcome.fault}")
-            faults += [] if variants else ["  its tune block allows no configuration for these shapes"]
-            checked = f"{', '.join(map(str, variants))} on {len(cases)} shapes"
-            if kernel.gradients:
-                function = getattr(import_package(folder), python_name(kernel.name))
-                faults += [f"  {case.label}\n    {fault}" for case, fault in gradient_faults(kernel, function, device)]
-                checked += f", and the gradients of {', '.join(n for each in kernel.gradients for n in each.inputs)}"
-            failures += bool(faults)
-            summary = f"{'FAILED' if faults else 'ok'}  {kernel.name}: {checked}"
-            console.print("\n".join([summary, *faults]), style="red" if faults else None, soft_wrap=True)
-    if failures:
+    planner = functools.cache(plan_kernel)
+    with temporary_folder(render_package(program, kernels, planner=planner)) as folder, closing(CompilePool()) as pool:
+        passed = [_check(planner(kernel), folder, device, pool) for kernel in kernels]
+    if not all(passed):
         raise typer.Exit(1)
+
+
+def _check(plan: Plan, folder: Path, device: str, pool: CompilePool) -> bool:
+    kernel, built = plan.kernel, built_kernel(folder, plan.kernel.name)
+    probes = Probes(plan, built, device)
+    compiled = _compile_the_rest(probes, built, pool)
+    ran, shapes, faults = set(), set(), []
+    is_quiet = not error_console.is_terminal
+    for runs in track(probes.by_case(), kernel.name, console=error_console, transient=True, disable=is_quiet):
+        for each, fault in probes.outcomes(runs):
+            ran.add(each.config["variant"])
+            shapes.add(each.case.label)
+            if fault is not None:
+                addresses = "; 64-bit addresses" * each.is_wide
+                faults.append(f"  {each.case.label}; {show_config(each.config)}{addresses}\n    {fault}")
+    faults += [] if ran else ["  its tune block allows no configuration for these shapes"]
+    checked = f"{', '.join(each.name for each in built.variants if each.name in ran)} on {len(shapes)} shapes"
+    if kernel.gradients:
+        function = getattr(import_package(folder), python_name(kernel.name))
+        found = gradient_faults(kernel, function, device, probes.small_cases)
+        faults += [f"  {case.label}\n    {fault}" for case, fault in found]
+        checked += f", and the gradients of {', '.join(n for each in kernel.gradients for n in each.inputs)}"
+    summary = f"{'FAILED' if faults else 'ok'}  {kernel.name}: {checked}"
+    more = [f"  and {len(faults) - _MOST_SHOWN} more"] * (len(faults) > _MOST_SHOWN)
+    console.print("\n".join([summary, *faults[:_MOST_SHOWN], *more]), style="red" if faults else None, soft_wrap=True)
+    for omission in dict.fromkeys((*probes.omissions, *compiled)):
+        console.print(f"  not run: {omission}", soft_wrap=True)
+    return not faults
+
+
+def _compile_the_rest(probes: Probes, built: runtime.Kernel, pool: CompilePool) -> Iterator[str]:
+    """They compile in other processes while this one runs the other variants."""
+    started = []
+    for variant, binding in probes.to_compile():
+        config = binding and configs.variant_default(variant, binding.known)
+        steps = built.launches(binding, config).steps if binding and config else ()
+        started.append((variant, [pool.submit(s.request, binding.gpu, DEFAULT_DEADLINE) for s in steps if binding]))
+
+    def verdicts() -> Iterator[str]:
+        for variant, futures in started:
+            failures = (each for future in futures if (each := future.result()) and each.verdict == Verdict.NO_COMPILE)
+            failure = next(failures, None)
+            verdict = (
+                f"it {failure}" if failure else "it compiles" if futures else "no call was found to compile it for"
+            )
+            yield f"{variant.name}, since it needs a Hopper GPU and has no interpreter; {verdict}"
+
+    return verdicts()

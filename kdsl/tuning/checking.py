@@ -20,14 +20,16 @@ class Outcome:
 
 
 def check_variants(trial: Trial) -> Iterator[Outcome]:
+    for config in usual_configs(trial.built.variants, trial.binding.known):
+        yield Outcome(config, fault_of(trial, config))
+
+
+def usual_configs(variants: tuple[Variant, ...], values: Values) -> Iterator[Config]:
     """Each variant's default, and then other layouts and smaller tiles, so that even a small shape has a tail."""
-    values = trial.binding.known
-    for variant in trial.built.variants:
-        default = configs.variant_default(variant, values)
-        if default is not None:
+    for variant in variants:
+        if (default := configs.variant_default(variant, values)) is not None:
             finer = _finer(variant, default, values)
-            for config in [default] if finer == default else [default, finer]:
-                yield Outcome(config, fault_of(trial, config))
+            yield from [default] if finer == default else [default, finer]
 
 
 def fault_of(trial: Trial, config: Config) -> str | None:

@@ -1,8 +1,10 @@
 """Reads a kernel's formulas to find calls: those on each side of a size threshold, and one that a variant serves."""
 
 import ast
+import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,13 +16,14 @@ from kdsl.runtime.binding import Binding
 from kdsl.runtime.description import Formula, Variant
 from kdsl.runtime.formula import Values, evaluate, variables
 from kdsl.runtime.internals import gpu
-from kdsl.semantics import Case, Kernel
+from kdsl.semantics import Case, Kernel, build, static
+from kdsl.semantics.expr import Index, Load, Reduce, walk
+from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
 from kdsl.semantics.workloads import size_fault
 from kdsl.tuning.offline import case_binding
 
 _DOUBLINGS = 24
-_STEPS = (*(2**power for power in range(11)), *range(3, 16))
 _ROUND_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -47,6 +50,23 @@ class Calls:
     def elements(self, case: Case) -> int:
         return sum(each.count for each in self.binding(case).layouts.values())
 
+    def points(self, case: Case) -> int:
+        """About how many there are in the largest domain. A loaded range counts as all that it could address."""
+        nodes = list(walk(*expressions_of(self.kernel.equations)))
+        longest = max((int(case.values[name]) for name in self.kernel.sizes), default=1)
+        loads = (each for each in nodes if isinstance(each, Load))
+        sizes = {at: size for each in loads for at, size in zip(each.subscripts, each.tensor.shape, strict=True)}
+
+        def length(index: Index) -> int:
+            size = own if (own := build.length(index)).is_static else sizes.get(index)
+            with contextlib.suppress(ArithmeticError, ValueError):
+                return longest if size is None else max(int(static.evaluate(size, case.values, case.given)), 1)
+            return 1
+
+        domains = [{*each.indices, *each.reach} for each in nodes if isinstance(each, Reduce)]
+        domains += [{*each.indices} for each in self.kernel.equations]
+        return max(math.prod(map(length, each)) for each in domains)
+
     def serves(self, variant: Variant, case: Case) -> bool:
         return configs.variant_default(variant, self.binding(case).known) is not None
 
@@ -70,8 +90,9 @@ class Calls:
     def step(self, case: Case, name: str) -> int:
         """How far it is to the next value that the kernel accepts, or 1 if other sizes must change with it."""
         value = int(case.values[name])
-        moved = ((step, replace(case, values={**case.values, name: value + step})) for step in (*_STEPS, value))
-        return next((step for step, each in moved if step > 0 and size_fault(self.kernel, each) is None), 1)
+        steps = (step for step in range(1, max(value, 1024) + 1) if value % step == 0 or step.bit_count() == 1)
+        moved = ((step, replace(case, values={**case.values, name: value + step})) for step in steps)
+        return next((step for step, each in moved if size_fault(self.kernel, each) is None), 1)
 
     def served_by(self, variant: Variant, case: Case) -> Case | None:
         """A small case near this one. Each change is the one that leaves the fewest parts of `applies` failing."""

@@ -84,7 +84,7 @@ def _fault(program, device, folder, outcome):
 def _trial(program, kernel, built, described, device, outcome):
     """Sizes that are moved may leave no legal inputs, as with more rows than there are slots for them."""
     where, rng = "cuda" if device == "cuda" else "cpu", random.Random(program.seed + 1)
-    for moved, *crossed in itertools.islice(crossings(program, kernel, built, described, rng), 3 * program.crosses):
+    for moved, *crossed in itertools.islice(crossings(program, kernel, built, described, rng), 3):
         with contextlib.suppress(SpecError):
             trial = StridedTrial(moved, kernel, built, where)
             trial.expected  # noqa: B018

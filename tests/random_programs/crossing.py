@@ -10,21 +10,25 @@ from kdsl.tuning.thresholds import Calls
 from tests.random_programs.configurations import LARGE_TILES
 from tests.random_programs.inputs import case_of
 
-# The elements of all tensors, and the programs of all launches.
-_MOST_INTERPRETED, _MOST_COMPILED = (2**20, 96), (2**24, 2**20)
+# The elements of all tensors, the points of a domain, and the programs of all launches.
+_MOST_INTERPRETED, _MOST_COMPILED = (2**20, 2**22, 96), (2**24, 2**25, 2**20)
 
 
 def crossings(program, kernel, built, device, rng):
     """Yields (program, condition, side) in a random order. High thresholds tend to come first, since no other
     program is near them."""
+    if not program.crosses:
+        return
     calls, case = Calls(kernel, built, device), case_of(program, kernel)
     variants = [each for each in built.variants if device.target is not None or not each.needs_table]
     found = {(each.name, each.sides): each for variant in variants for each in calls.thresholds(variant, case)}
-    elements, programs = _MOST_INTERPRETED if device.target is None else _MOST_COMPILED
+    elements, points, programs = _MOST_INTERPRETED if device.target is None else _MOST_COMPILED
+    points = max(points, 4 * calls.points(case))
     for each in sorted(found.values(), key=lambda each: rng.expovariate(math.log2(abs(each.sides[1]) + 2) ** 2)):
         side = rng.randrange(2)
         moved = changed(kernel, case, {each.name: each.sides[side]})
-        if moved is not None and calls.elements(moved) <= elements and _programs(calls, moved) <= programs:
+        is_small = moved is not None and calls.elements(moved) <= elements and calls.points(moved) <= points
+        if is_small and _programs(calls, moved) <= programs:
             yield replace(program, values=dict(moved.values), crosses=False), _form(each.condition), side
 
 

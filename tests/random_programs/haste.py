@@ -1,8 +1,7 @@
-"""Remembers what Triton's interpreter works out again at every operation. That takes a third off a long run."""
+"""Remembers what Triton's interpreter works out again at every operation. That takes a quarter off a long run."""
 
 import functools
 import gc
-import inspect
 import sys
 
 import triton.language as tl
@@ -14,7 +13,6 @@ def hasten():
     sys.dont_write_bytecode = True
     gc.freeze()  # or every full collection walks all of PyTorch
     gc.set_threshold(50_000)
-    inspect.getsourcelines = functools.lru_cache(64)(inspect.getsourcelines)
     numpy_type = functools.cache(interpreter._get_np_dtype)
     interpreter._get_np_dtype = lambda each: numpy_type(tl.uint64 if each.scalar.is_ptr() else each.scalar)
     tl.block_type.__init__ = _remembered(

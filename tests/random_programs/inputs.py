@@ -16,7 +16,7 @@ from kdsl.tuning.trial import Trial
 _JUNK = 0xFF  # in every byte, a NaN of each float type, and -1
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_POINTS = 2**24
-_LONGEST_RANGE = 128  # a guess, for one that is loaded
+_LONGEST_RANGE = 128  # a guess for one that is loaded, unless a size is longer
 
 
 class StridedTrial(Trial):
@@ -93,7 +93,8 @@ def _elements_read(binding, tensor):
         if varying and isinstance(last := varying[-1], Index) and (last.lo, last.hi) == (ZERO, tensor.shape[-1]):
             varying = varying if last in promises._indices(access, *varying[:-1], *guards) else varying[:-1]
         indices = promises._indices(access, *varying, *guards)
-        points = math.prod(binding.static(each.hi) if each.hi.is_static else _LONGEST_RANGE for each in indices)
+        longest = max([_LONGEST_RANGE, *(binding.values[name] for name in binding.kernel.sizes)])
+        points = math.prod(binding.static(each.hi) if each.hi.is_static else longest for each in indices)
         if not varying or points > _MOST_POINTS:
             return torch.ones_like(read)
         for frame, live in promises._blocks(binding, indices, guards):
