@@ -6,7 +6,7 @@ from kdsl.semantics.dtypes import DTYPES, Element, ValueType
 from kdsl.semantics.expr import CHOICE, Const, Expr, Option
 from kdsl.semantics.lookup import Place
 from kdsl.semantics.names import Builtin, Def, FunctionChoice
-from kdsl.syntax import tree
+from kdsl.syntax import habits, tree
 
 
 def by_choice(option: Expr, values: dict[str, Expr]) -> Expr:
@@ -31,7 +31,8 @@ def attribute(node: tree.Attribute, place: Place) -> Expr:
     name = f"{node.owner.text}.{member}"
     if isinstance(knob := place.scope.get(name), Expr):
         return knob
-    raise error(f"unknown name '{name}'", node.span, suggest(name, place.scope, "a type T has T.max and T.min"))
+    hint = None if isinstance(element, Element) else habits.for_member(node.owner.text, member, is_called=False)
+    raise error(f"unknown name '{name}'", node.span, hint or suggest(name, place.scope, "a type T has T.max and T.min"))
 
 
 def comparison(node: tree.Operation, place: Place) -> Expr | None:

@@ -13,10 +13,10 @@ from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Tensor
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
-from kdsl.semantics.lookup import FOREIGN_REDUCERS, FOREIGN_VALUES, Place
+from kdsl.semantics.lookup import PYTHON_CONSTANTS, Place
 from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
 from kdsl.semantics.prover import Prover
-from kdsl.syntax import tree
+from kdsl.syntax import habits, tree
 
 
 class Elaborator:
@@ -170,7 +170,7 @@ class Elaborator:
                 return self._let(let, name, place)
             case Tensor() as tensor:
                 return Load(place.readable(name), self.subscripts(name, tensor, (), place))
-            case None if place.range_of is not None and name.text not in FOREIGN_VALUES:
+            case None if place.range_of is not None and name.text not in PYTHON_CONSTANTS:
                 return Index(name.text, ZERO, place.range_of(name))
             case None:
                 raise place.unknown(name)
@@ -222,8 +222,7 @@ class Elaborator:
         kind = node.reducer.text
         if kind not in REDUCER_ARITY:
             hint = suggest(kind, REDUCER_ARITY, f"the reducers are {', '.join(REDUCER_ARITY)}")
-            hint = f"write {FOREIGN_REDUCERS[kind]}" if kind in FOREIGN_REDUCERS else hint
-            raise error(f"unknown reducer '{kind}'", node.span, hint)
+            raise error(f"unknown reducer '{kind}'", node.span, habits.for_function(kind) or hint)
         _check_arity(node.reducer, REDUCER_ARITY[kind], node.args)
         indices, predicate, inside = self.domain(node.domain, place)
         if kind in ("argmax", "argmin") and len(indices) > 1:

@@ -103,13 +103,13 @@ class Case:
 class Gradient:
     """`grad kernel(upstream) -> (inputs) = backward(arguments)`. An argument is a name, or a literal in a tuple.
 
-    `upstream` may stop short of the last outputs, which then have no gradient.
+    `upstream` may stop short of the last outputs. A gradient that reaches one of those is an error.
     """
 
     upstream: tuple[str, ...]
     inputs: tuple[str, ...]
     backward: str
-    arguments: tuple[str | tuple[Value], ...]
+    arguments: tuple[str | tuple[Value | None], ...]
 
 
 @dataclass(frozen=True)

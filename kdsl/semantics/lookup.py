@@ -10,21 +10,11 @@ from kdsl.diagnostics import SpecError, error, suggest
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Tensor
 from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Ambiguous, Builtin, Callee, Def, Let, Meaning, Scope
-from kdsl.syntax import tree
+from kdsl.syntax import habits, tree
 
 CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
 NUMBERS = {"pi": Const(math.pi)}  # unlike the constants, these give way to any name of the spec's own
-# Names from Python and PyTorch, with what to write in their place.
-FOREIGN_VALUES = {"True": "true", "False": "false", "None": "a ?? b to say what an absent argument counts as"}
-FOREIGN_REDUCERS = {"amax": "max(k: x)", "amin": "min(k: x)"}
-_FOREIGN_FUNCTIONS = {
-    "ln": "log(x)",
-    "pow": "a ** b",
-    "where": "a if condition else b",
-    "int": "a cast, such as i32(x), which rounds to nearest even",
-    "clamp": "minimum(maximum(x, lo), hi)",
-    "range": "i < hi or i in lo..hi",
-}
+PYTHON_CONSTANTS = ("True", "False", "None")  # never taken for indices
 
 
 @dataclass(frozen=True)
@@ -92,11 +82,8 @@ class Place:
         return name not in CONSTANTS and isinstance(self.scope.get(name), Def | Ambiguous | None)
 
     def unknown(self, name: tree.Name) -> SpecError:
-        if name.text in FOREIGN_VALUES:
-            return error(f"unknown name '{name.text}'", name.span, f"write {FOREIGN_VALUES[name.text]}")
-        hint = suggest(
-            name.text, [*self.scope, *CONSTANTS, *NUMBERS], "it is not a parameter, size or option that is known here"
-        )
+        otherwise = "it is not a parameter, size or option that is known here"
+        hint = habits.for_value(name.text) or suggest(name.text, [*self.scope, *CONSTANTS, *NUMBERS], otherwise)
         return error(f"unknown name '{name.text}'", name.span, hint)
 
     def _uncallable(self, name: tree.Name, found: Meaning | None) -> SpecError:
@@ -106,13 +93,12 @@ class Place:
             return error(f"'{text}' needs the indices to reduce", name.span, f"write {text}(k: ...){also}")
         if found is not None:
             return error(f"'{text}' is not a function", name.span, "remove the call, or multiply with *")
-        if text in TYPE_CLASSES:
+        if text in TYPE_CLASSES and text != "int":
             hint = f"use one of {', '.join(TYPE_CLASSES[text])}, or a type variable"
             return error(f"'{text}' is a class of types, not a type", name.span, hint)
         functions = [each for each, meaning in self.scope.items() if isinstance(meaning, Callee)]
         hint = suggest(text, [*BUILTIN_ARITY, *DTYPES, *functions], f"define it: def {text}(x) = ...")
-        hint = f"write {_FOREIGN_FUNCTIONS[text]}" if text in _FOREIGN_FUNCTIONS else hint
-        return error(f"unknown function '{text}'", name.span, hint)
+        return error(f"unknown function '{text}'", name.span, habits.for_function(text, tuple(BUILTIN_ARITY)) or hint)
 
 
 def _unambiguous(found: Meaning, name: tree.Name) -> Meaning:

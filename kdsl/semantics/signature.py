@@ -33,7 +33,7 @@ from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_dist
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
-from kdsl.syntax import tree
+from kdsl.syntax import habits, tree
 
 _SHAPE_OPERATORS = {"+": "+", "-": "-", "*": "*", "/": "exact_div", "//": "//", "%": "%", "**": "**"}
 _RESERVED_TYPES = DTYPES.keys() - {"i16", "u16", "u32"}  # those three give way to any name of the spec's own
@@ -331,6 +331,5 @@ def _check_not_a_type(name: tree.Name) -> None:
 
 
 def _unknown_type(name: tree.Name, known: list[str]) -> SpecError:
-    return error(
-        f"unknown type '{name.text}'", name.span, suggest(name.text, known, f"the types are {', '.join(known)}")
-    )
+    hint = habits.for_type(name.text) or suggest(name.text, known, f"the types are {', '.join(known)}")
+    return error(f"unknown type '{name.text}'", name.span, hint)

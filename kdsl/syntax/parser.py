@@ -13,7 +13,7 @@ import lark
 from lark.indenter import DedentError, Indenter
 
 from kdsl.diagnostics import MOST_ERRORS, Diagnostic, Source, Span, SpecError, error, suggest
-from kdsl.syntax import tree
+from kdsl.syntax import habits, tree
 from kdsl.syntax.builder import TreeBuilder
 
 LANGUAGE_VERSION = 1
@@ -55,16 +55,6 @@ _LOOKALIKES = {
     "\u221a": "sqrt(...)",
     "`": "the spec alone, without Markdown's fences",
     "\u2260": "!=",
-}
-# What people write out of habit from other languages, as patterns at the token that does not fit.
-_HABITS = {
-    r"(?<=&)&": "write 'and'",
-    r"(?<=\|)\|": "write 'or'",
-    r"(?<=\bif )|(?<=\breturn )": "a kernel holds equations, let, for and require; to choose, write a if c else b",
-    r"(?<=\])\[": "put all the subscripts in one pair of brackets: x[m, n]",
-    r"(?<=\[):|(?<=, ):": "there are no slices; name an index for each dimension",
-    r"[-*/]=": "an equation has = or +=",
-    r"// ?[^\W\d]|/\*": "a comment starts with #",
 }
 _SOFT_KEYWORDS = {"INOUT", "CONST", "LET", "FOR", "REQUIRE", "WITH", "ORDER"}
 
@@ -205,7 +195,7 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
             hint = f"add '{closer}', or the comma or operator that is missing before line {span.line}"
             return error(f"this '{bracket}' is never closed", Span.at(source, bracket.start_pos or 0), hint)
     found = _TOKEN_NAMES[token.type] if is_layout else f"'{source.text[span.start :][: min(len(token), 40)]}'"
-    if habit := next((hint for text, hint in _HABITS.items() if _is_at(span, text)), None):
+    if habit := habits.for_syntax(source.text, span.start):
         hint = habit
     elif "KERNEL" in expected:
         hint = suggest(str(token), _ITEM_KEYWORDS, f"a file holds these items: {', '.join(_ITEM_KEYWORDS)}")
@@ -221,10 +211,6 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
             expected.add("an operator")
         hint = "expected " + " or ".join(sorted(map(_describe, expected)))
     return error(f"did not expect {found} here", span, hint)
-
-
-def _is_at(span: Span, pattern: str) -> bool:
-    return re.compile(pattern).match(span.source.text, span.start) is not None
 
 
 def _follows_open_signature(source: Source, bracket: lark.Token) -> bool:
