@@ -1,7 +1,7 @@
 """The Triton type that a value is computed in."""
 
 from kdsl.emit.parameters import Parameters
-from kdsl.semantics.expr import BOOL, F32, I64, INT, Expr, Reduce, element_of
+from kdsl.semantics.expr import BOOL, F32, I64, INT, ZERO, Expr, Op, Reduce, element_of
 from kdsl.semantics.printing import call
 
 
@@ -36,6 +36,8 @@ def _typed_sources(node: Expr) -> list[Expr]:
         if element_of(part) is not None or len(part.types) == 1:
             found[part] = None
             continue
+        if isinstance(part, Op) and part.op == "wide":
+            found[Op("wide", (ZERO,))] = None
         operands = (part.body,) if isinstance(part, Reduce) else part.children
         pending += [each for each in operands if each not in seen and each.types != BOOL]
         seen.update(operands)

@@ -18,7 +18,7 @@ _FUNCTIONS = {
     **{name: f"tl.{name}" for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf")},
     **{name: f"tl.{name}" for name in ("sigmoid", "abs", "sqrt_rn", "div_rn")},
     **{name: f"libdevice.{name}" for name in ("tanh", "log1p", "expm1")},
-    "finite_or_zero": "kl.finite_or_zero",
+    **{name: f"kl.{name}" for name in ("finite_or_zero", "i32_if_empty")},
 }
 
 

@@ -24,6 +24,7 @@ from kdsl.semantics.expr import (
     BOOL,
     F32,
     I64,
+    INT,
     TRUE,
     Bitcast,
     Cast,
@@ -158,6 +159,8 @@ class Values:
                 return operators.literal(node)
             case Scalar() if node.types == BOOL:
                 return printing.apply("!=", Text(self._parameters.variable(node)), Text("0"))
+            case Option() if node.types == I64:
+                return call("tl.cast", self._parameters.variable(node), "tl.int64")
             case Variable():
                 return Text(self._parameters.variable(node))
             case Given(name):
@@ -175,7 +178,9 @@ class Values:
             case Select(condition, then, otherwise) if self.is_compile_time(condition):
                 return printing.conditional(self.text(condition), self.text(then), self.text(otherwise))
             case Select(condition, then, otherwise):
-                return call("tl.where", self.text(condition), self.text(then), self.text(otherwise))
+                has_no_width = node.types == INT and self.is_compile_time(then) and self.is_compile_time(otherwise)
+                first = self.tensor if has_no_width else self.text
+                return call("tl.where", self.text(condition), first(then), self.text(otherwise))
             case Reduce(kind):
                 lanes = self.masked_body(node)
                 for dimension in self.tiles.reduced_dimensions(node):
@@ -185,6 +190,12 @@ class Values:
                 if self._is_tensor(value):
                     return method(self.text(value), "to", self.dtype(node))
                 return call("tl.cast", self.text(value), self.dtype(node))
+            case Op("wide", (value,)) if value.is_integer:
+                return call("tl.cast", self.text(value), "tl.int64")
+            case Op("wide", (value,)):
+                return call("kl.widen", self.tensor(value), "tl.int64")
+            case Op("saturate", (value,)):
+                return call("kl.saturate", self.tensor(value), self._parameters.int_type)
             case Op("and" | "or" | "not" as op, args) if self.is_compile_time(node):
                 return printing.apply(op, *map(self.text, args))
             case Op(op, (left, Const(str(name)))) if self._parameters.is_type(left):
@@ -213,7 +224,7 @@ class Values:
         match node:
             case Select(condition, then, otherwise):
                 return not self.is_compile_time(condition) or (self._is_tensor(then) and self._is_tensor(otherwise))
-            case Op("float" | "int"):
+            case Op("float" | "int" | "wide"):
                 return True
             case Op(_, args) if not self.is_compile_time(node):
                 return any(map(self._is_tensor, args))

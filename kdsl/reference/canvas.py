@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kdsl.reference.accumulation import Accumulation
-from kdsl.reference.approx import Approx, Rounded, nan_as_unknown, rounded
+from kdsl.reference.approx import Approx, Rounded, greatest, nan_as_unknown, rounded
 from kdsl.reference.elements import indexable, widen
 from kdsl.reference.frames import Points
 from kdsl.reference.reducers import summation_error
@@ -62,11 +62,20 @@ class Canvas:
         offsets = touched.nonzero().squeeze(1)
         old = Approx(widen(indexable(self.values).view(-1)[offsets].view(self.values.dtype)))
         value, error = old.value + self._sum("integer", torch.int64)[offsets], self._sum("error")[offsets]
+        dtype, even = self.values.dtype, None
         if old.is_float or "float" in self._sums:
+            magnitude = self._sum("magnitude")[offsets]
+            if (
+                not old.is_float and dtype.itemsize >= 4
+            ):  # not even f64 holds every integer, so the floats meet only a bit
+                even, value = value & ~1, value & 1
+            else:
+                magnitude = magnitude + old.magnitude
             value = value + self._sum("float")[offsets]
-            magnitude = old.magnitude + self._sum("magnitude")[offsets]
             error = error + summation_error(magnitude, self._sum("count")[offsets], Accumulation())
-        self._put(offsets, rounded(Approx(value, error), self.values.dtype), torch.ones_like(offsets, dtype=torch.bool))
+        total = Approx(value, error)
+        result = rounded(total, dtype) if even is None else _rounded_onto(even, total, dtype)
+        self._put(offsets, result, torch.ones_like(offsets, dtype=torch.bool))
 
     def _offsets(self, subscripts: list[Tensor]) -> tuple[Tensor, Tensor]:
         offsets = torch.zeros((), dtype=torch.int64, device=self.values.device)
@@ -90,7 +99,8 @@ class Canvas:
         else:
             self._sum("integer", torch.int64).index_add_(0, offsets, terms.value.long())
         self._sum("count").index_add_(0, offsets, torch.ones_like(terms.magnitude))
-        self._sum("magnitude").index_add_(0, offsets, terms.magnitude)
+        if terms.is_float or self.values.is_floating_point() or self.values.itemsize < 4:
+            self._sum("magnitude").index_add_(0, offsets, terms.magnitude)
         if terms.error is not None:
             self._sum("error").index_add_(0, offsets, terms.error)
 
@@ -145,6 +155,13 @@ class TolerantCanvas(Canvas):
             for radius, shift in zip(radii, shifts, strict=True):
                 kept = kept & (radius >= abs(shift))
             yield offsets, kept
+
+
+def _rounded_onto(base: Tensor, x: Approx, dtype: torch.dtype) -> Rounded:
+    """`base + x` for an even integer `base`. It may wrap or saturate where the type does not hold it."""
+    whole, limits = rounded(x, torch.int64), torch.iinfo(dtype)
+    outside = (base + x.low < float(limits.min)) | (base + x.high > float(limits.max)) | ~x.value.isfinite()
+    return Rounded(base + whole.value, base + whole.low, base + whole.high, greatest(whole.unknown, outside))
 
 
 def _scatter(target: Tensor, offsets: Tensor, values: Tensor, mask: Tensor) -> None:

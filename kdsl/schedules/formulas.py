@@ -65,6 +65,8 @@ def _text(node: Expr) -> Text:
             return Text(f"given.{python_name(name)}")
         case Select(condition, then, otherwise):
             return printing.conditional(_text(condition), _text(then), _text(otherwise))
+        case Op("wide" | "saturate", (value,)):
+            return _text(value)
         case Op(name, args):
             renamed = {
                 "exact_div": "/",

@@ -5,28 +5,30 @@ from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
 from kdsl.schedules import reducers, simplify, writes
+from kdsl.schedules.accumulation import lower_accumulation
 from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
 from kdsl.schedules.loaded_bounds import guard_loaded_bounds
 from kdsl.schedules.logsumexp import add_logarithm_last
-from kdsl.schedules.magnitudes import magnitudes
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Missed, Plan, Variant
+from kdsl.schedules.plan import Formula, Missed, Plan, Variant
 from kdsl.schedules.rereading import with_rows_in_l2
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
 from kdsl.schedules.unrolling import unrolled
 from kdsl.schedules.variants import arrangements
+from kdsl.schedules.widening import widen_integers
 from kdsl.semantics.expr import Expr
 from kdsl.semantics.kernel import Kernel
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
-    equations, totals = writes.lower_accumulation(kernel.equations, rewriter)
-    equations = _lower(equations, rewriter)
+    equations, totals = lower_accumulation(kernel.equations, rewriter)
+    magnitudes: list[Formula] = []
+    equations = _lower(equations, rewriter, magnitudes)
     equations, whole = cover_tails(equations, rewriter)
     fast, missed = fast_variants(equations, rewriter)
     equations = without_fast_sums(equations, rewriter)
@@ -44,13 +46,15 @@ def plan_kernel(kernel: Kernel) -> Plan:
     partial = [output for output in kernel.outputs if output.name not in whole]
     cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in partial}
     variants = [with_invariance(variant, kernel) for variant in variants]
-    checks = BoundsChecks(kernel, rewriter, lambda each: without_fast_sums(_lower(each, rewriter), rewriter))
+    checks = BoundsChecks(
+        kernel, rewriter, lambda each: without_fast_sums(_lower(each, rewriter, magnitudes), rewriter)
+    )
     return Plan(
         kernel,
         schedule,
         tuple(map(checks.placed_in, variants)),
         {name: condition for name, condition in cleared.items() if condition is not None},
-        magnitudes(equations),
+        tuple(dict.fromkeys(magnitudes)),
         rewriter.origins,
         rewriter.prover,
         (*warnings, *ignored),
@@ -58,14 +62,18 @@ def plan_kernel(kernel: Kernel) -> Plan:
     )
 
 
-def _lower(equations: Equations, rewriter: Rewriter) -> Equations:
+def _lower(equations: Equations, rewriter: Rewriter, magnitudes: list[Formula]) -> Equations:
+    """Adds to `magnitudes` those that decide whether a call is in 64 bits."""
     equations = simplify.guard_zero_divisors(equations, rewriter)
     equations = guard_loaded_bounds(equations, rewriter)
     equations = writes.store_zeros_inline(equations, rewriter)
     equations = rewriter.apply(equations, simplify.skip_neutral_operand)
     equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
     equations = rewriter.apply(equations, add_logarithm_last)
-    return simplify.divide_exactly_before_rounding(equations, rewriter)
+    equations = simplify.divide_exactly_before_rounding(equations, rewriter)
+    equations, found = widen_integers(equations, rewriter)
+    magnitudes += found
+    return equations
 
 
 def _to_primitives(node: Expr, rewriter: Rewriter) -> Expr:

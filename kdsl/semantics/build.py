@@ -1,5 +1,6 @@
 """Constructors that keep the graph well typed: they insert conversions and fold constants."""
 
+import functools
 from collections.abc import Iterable
 
 from kdsl.semantics.dtypes import ValueType
@@ -21,8 +22,11 @@ from kdsl.semantics.expr import (
     Select,
     promote,
 )
+from kdsl.semantics.magnitudes import estimate, magnitude
 from kdsl.semantics.static import OPERATIONS
 
+_LARGE_SIZE = 2**24
+_NEARLY_64_BITS = Const(2.0**62)
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _RIGHT_IDENTITY = {"+": ZERO, "-": ZERO, "*": ONE, "//": ONE, "cdiv": ONE, "exact_div": ONE}
 
@@ -104,7 +108,42 @@ def as_float(value: Expr) -> Expr:
             return Select(condition, as_float(then), as_float(otherwise))
         case Select(condition, then, otherwise) if _is_extreme(value):
             return Select(condition, as_float(then), as_float(otherwise))
+    exact = _fold(Op("float", (value,)))
+    if not value.is_integer or not _may_pass_64_bits(value):
+        return exact
+    rough = _in_floats(value)
+    return Select(Op(">=", (Op("abs", (rough,)), _NEARLY_64_BITS)), rough, exact)
+
+
+def converted_from(value: Expr) -> Expr | None:
+    """The integer that `as_float` made this of."""
+    if isinstance(value, Select) and _NEARLY_64_BITS in value.condition.children:
+        value = value.otherwise
+    return value.args[0] if isinstance(value, Op) and value.op == "float" and value.args[0].is_integer else None
+
+
+@functools.lru_cache(maxsize=1024)  # terms share values
+def _in_floats(value: Expr) -> Expr:
+    """An integer, with the steps that could pass 64 bits done in floats."""
+    if estimate(magnitude(value), _LARGE_SIZE) >= 2**63:
+        match value:
+            case Op("+" | "-" | "*" | "neg" | "abs" as name, args):
+                return op(name, *map(_in_floats, args))
+            case Op("maximum" | "minimum" as name, args) if any(map(_may_pass_64_bits, args)):
+                return op(name, *map(_in_floats, args))
+            case Op("**", (base, exponent)):
+                return op("**", _in_floats(base), exponent)
+            case Op("<<", (base, bits)):
+                return op("*", _in_floats(base), op("exp2", bits))
+            case Select(condition, then, otherwise) if any(map(_may_pass_64_bits, (then, otherwise))):
+                return Select(condition, _in_floats(then), _in_floats(otherwise))
+            case Reduce(kind, indices, predicate, body) if kind in ("sum", "fast_sum", "prod"):
+                return Reduce(kind, indices, predicate, _in_floats(body))
     return _fold(Op("float", (value,)))
+
+
+def _may_pass_64_bits(value: Expr) -> bool:
+    return _in_floats(value) is not _fold(Op("float", (value,)))
 
 
 def _is_extreme(value: Expr, depth: int = 4) -> bool:

@@ -27,7 +27,7 @@ def bound_for(element: Element, value: Expr) -> Expr:
     if element.value_types == F32:
         converted = build.as_float(value)
         is_plain = isinstance(converted, Op) and converted.op == "float"
-        return value if is_plain or value.is_static else converted
+        return value if is_plain or isinstance(value, Const) else converted
     return value if ValueType.F32 in element.value_types else _with_own_limits(element, value)
 
 

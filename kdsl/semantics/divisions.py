@@ -30,7 +30,7 @@ class ExactDivisions:
                     whole[node] = Const(int(number))
                 case _ if node.is_integer:
                     whole[node] = node
-                case Op("float", (operand,)) if operand.is_integer:
+                case _ if (operand := build.converted_from(node)) is not None:
                     whole[node] = operand
                 case Op("/") if node.is_static and len(parts) == 2 and parts[1] is not ZERO:
                     # The host works out every range, even in a branch that the options do not take.

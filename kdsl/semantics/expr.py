@@ -213,6 +213,8 @@ class Op(Expr):
     Beyond those: `neg` is unary minus, `exact_div` is the `/` of a shape, and `float` and `int` widen without
     rounding. An integer operand of float arithmetic is always wrapped in `float`, and a bool in `int`, except
     that a literal exponent stays an integer. `and` and `or` evaluate their right side only where it matters.
+
+    Schedules add `wide`, which takes an integer to 64 bits, and `saturate`, which takes a bound back.
     """
 
     op: str
@@ -224,7 +226,9 @@ class Op(Expr):
             return BOOL
         if self.op in FLOAT_FUNCTIONS or self.op in ("/", "float"):
             return F32
-        return INT if self.op == "int" else promote(arg.types for arg in self.args)
+        if self.op == "wide":
+            return promote((self.args[0].types, I64))
+        return INT if self.op in ("int", "saturate") else promote(arg.types for arg in self.args)
 
 
 @dataclass(frozen=True, eq=False)

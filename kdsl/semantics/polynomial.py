@@ -149,6 +149,8 @@ def _expand(node: Expr) -> Polynomial:
             return polynomial(a) + polynomial(b)
         case Op("-", (a, b)):
             return polynomial(a) - polynomial(b)
+        case Op("wide" | "saturate", (a,)):
+            return polynomial(a)
         case Op("neg", (a,)):
             return -polynomial(a)
         case Op("*", (a, b)) if _is_small_product(polynomial(a), polynomial(b)):

@@ -91,7 +91,7 @@ def _show(node: Expr, depth: int) -> Text:
             return Text("...")
         case Load(tensor, subscripts):
             return Text(f"{tensor.name}[{', '.join(str(inner(each)) for each in subscripts)}]")
-        case Op("float" | "int", (value,)):
+        case Op("float" | "int" | "wide" | "saturate", (value,)):
             return inner(value)
         case Op(name, args):
             return apply("/" if name == "exact_div" else name, *map(inner, args))

@@ -57,7 +57,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "minimum": min,
     "abs": abs,
     "float": float,
-    "int": int,
+    **dict.fromkeys(("int", "wide", "saturate"), int),
     "floor": lambda x: float(math.floor(x)),
     "ceil": lambda x: float(math.ceil(x)),
     "round": lambda x: float(round(x)),

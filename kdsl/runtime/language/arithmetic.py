@@ -31,6 +31,14 @@ def widen(x: tl.tensor, INT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def saturate(x: tl.tensor, INT: tl.constexpr) -> tl.tensor:
+    """A bound in 64 bits, in the loop's own width, with room to step past it."""
+    if tl.int32 == INT:
+        x = tl.minimum(tl.maximum(x, 2**27 - 2**31), 2**31 - 2**27)
+    return x.to(INT)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds to nearest even, and NaN to the integer 0. A float saturates an integer, and an integer one of 8 bits."""
     if dtype == tl.int1:

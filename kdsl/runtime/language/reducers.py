@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kdsl.runtime.language.arithmetic import LOG2_E, highest, maximum, minimum
+from kdsl.runtime.language.arithmetic import LOG2_E, highest, lowest, maximum, minimum
 
 
 @triton.jit
@@ -52,6 +52,14 @@ def max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 @triton.jit
 def min(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
     return tl.reduce(x, axis, minimum, keep_dims=True)
+
+
+@triton.jit
+def i32_if_empty(x: tl.tensor) -> tl.tensor:
+    """The `max` or `min` of no i32 is the limit of that type, even where it is worked out in 64 bits."""
+    if x.dtype == tl.int64:
+        x = tl.where((x == lowest(tl.int64)) | (x == highest(tl.int64)), x >> 32, x)
+    return x
 
 
 @triton.jit

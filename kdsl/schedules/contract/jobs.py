@@ -11,7 +11,6 @@ from functools import partial
 
 from kdsl.schedules import reducers
 from kdsl.schedules.contract import tallies
-from kdsl.schedules.contract.guards import guards_in, static_part
 from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.products import Product, products_in
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
@@ -38,6 +37,7 @@ from kdsl.semantics.expr import (
     loads_in,
     walk,
 )
+from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _SCRATCH_TYPES = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i64")}

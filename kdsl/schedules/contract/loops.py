@@ -10,7 +10,6 @@ from kdsl.schedules.contract.chains import chained
 from kdsl.schedules.contract.copies import load_copy, store_copy
 from kdsl.schedules.contract.exactness import Residue
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
-from kdsl.schedules.contract.guards import guards_in
 from kdsl.schedules.contract.model import Axis, Blocks, Contraction, Copy, Dot, Factor, Settings, Sweep
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.products import Product
@@ -24,6 +23,7 @@ from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, Select, conjuncts, loads_in, walk
+from kdsl.semantics.guards import guards_in
 from kdsl.semantics.kernel import Equation, expressions_of
 
 _FIRST_TAG = 1000  # clear of those that the checker gives out

@@ -15,6 +15,7 @@ from kdsl.schedules.contract.tails import HAS_TAIL, can_halve_rows, can_have_tai
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
+from kdsl.schedules.widening import short_enough
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, conjuncts, loads_in, walk
 
@@ -242,10 +243,12 @@ class Space:
         )
 
     def applies(self) -> list[Formula]:
-        """A tile of packed words starts with a word, and whole rows fit in a tile."""
+        """A tile of packed words starts with a word, whole rows fit in a tile, and a dot of i8 fits its i32."""
         steps = ((step, grain.run) for grain in self.body.grains if grain.whole for step in grain.steps)
         fits = fits_a_tile(self.body.columns.length) if self.body.has_whole_rows else TRUE
-        return [*(f"{operand(step)} % {operand(run)} == 0" for step, run in steps), *map(formula, conjuncts(fits))]
+        words = (f"{operand(step)} % {operand(run)} == 0" for step, run in steps)
+        exact = (short_enough(dot.products[0], dot.is_integer) for dot in self.body.dots if dot.is_integer != "False")
+        return [*words, *map(formula, conjuncts(fits)), *filter(None, exact)]
 
     def legal(self) -> list[Formula]:
         s, p = self.body.settings, self.prefix

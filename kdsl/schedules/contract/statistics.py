@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from kdsl.schedules import reducers
-from kdsl.schedules.contract.guards import guards_in, static_part
 from kdsl.schedules.contract.products import Product
 from kdsl.schedules.contract.roles import Roles, main_product, roles_of
 from kdsl.schedules.contract.space import fits_a_tile
@@ -18,6 +17,7 @@ from kdsl.schedules.contract.tallies import Tally, narrowed_to, topmost
 from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Index, Reduce, reducers_in, walk
+from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
 
 
