@@ -697,7 +697,7 @@ def attention_looped(
         # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
         value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
         s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
+        score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), s, float("-inf"))
         peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 3), score)
         total_acc = total_acc * rescale + weight
     total = kl.sum(total_acc, 3)
@@ -732,9 +732,9 @@ def attention_looped(
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
+            score_2 = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), s, float("-inf"))
             peak_2, rescale_2, weight_2 = kl.softmax_step(peak_2, kl.max(score_2, 3), score_2)
-            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight_2 * v, 0.0)
+            total_2_acc = total_2_acc * rescale_2 + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), weight_2 * v, 0.0)
         total_2 = kl.sum(total_2_acc, 3)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -749,7 +749,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="b34491a09cb8",
+    code="36d6cfd94b78",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -778,6 +778,8 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "I + J + I",
+            "I + J + I + J",
         ),
     ),
     variants=(

@@ -154,11 +154,12 @@ def general_paged_attention_stream(
                 while kl.any_lane(searching_2):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
                     pos = lens - (cu_q_4 - t)
+                    value = tl.cast(pos, tl.int64)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, pos + ahead if HAS_AHEAD else lens)
-                    condition_6 = (j > pos - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_7 = j >= (kl.floor_div(pos, chunk) - lookback) * chunk if HAS_CHUNK else True
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, value + ahead if HAS_AHEAD else tl.cast(lens, tl.int64))
+                    condition_6 = (j > value - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_7 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk if HAS_CHUNK else True
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
                     span = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
@@ -216,16 +217,17 @@ def general_paged_attention_stream(
                 while kl.any_lane(searching_4):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
                     pos_2 = lens_2 - (cu_q_6 - t_2)
+                    value_2 = tl.cast(pos_2, tl.int64)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, pos_2 + ahead if HAS_AHEAD else lens_2)
-                    condition_16 = (j_2 > pos_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_17 = j_2 >= (kl.floor_div(pos_2, chunk) - lookback) * chunk if HAS_CHUNK else True
+                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, value_2 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64))
+                    condition_16 = (j_2 > value_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_17 = j_2 >= (tl.cast(kl.floor_div(pos_2, chunk), tl.int64) - lookback) * chunk
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
                     span_3 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
                     span_4 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
-                    condition_18 = (j_2 <= last_2) & condition_16 & condition_17 | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
+                    condition_18 = (j_2 <= last_2) & condition_16 & (condition_17 if HAS_CHUNK else True) | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
                     found_4 = found_4 | (searching_4 & condition_18)
                     t_2 = t_2 + 1
                     searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
@@ -300,10 +302,11 @@ def general_paged_attention_stream(
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
     is_causal_3 = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, condition_19, other=0).to(INT) if HAS_IS_CAUSAL else 0
     condition_21 = is_causal_3 != 0 if HAS_IS_CAUSAL else causal
-    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_7 = lens_3 - (cu_q_7 - t_last)
-    bound_8 = tl.where(condition_21, bound_7, bound_7 + ahead if HAS_AHEAD else lens_3)
-    bound_9 = tl.minimum(bound_6, bound_8 + 1)
+    bound_7 = tl.cast(lens_3, tl.int64)
+    last_3 = tl.where(condition_21, pos_3, tl.cast(pos_3, tl.int64) + ahead if HAS_AHEAD else bound_7)
+    bound_8 = last_3 + 1
+    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_8, tl.int64), kl.lowest(tl.int64)))
+    bound_9 = tl.minimum(bound_6, greatest)
     bound_10 = tl.maximum(tl.where(condition_20, tl.minimum(bound_9, -2147483647), bound_9), 0)
     bound_11 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_10)
 
@@ -322,8 +325,8 @@ def general_paged_attention_stream(
     least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.highest(tl.int64)))
     span_6 = tl.load(span_ptr + (t_4 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
     bound_19 = span_6.to(tl.int64)
-    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
-    bound_20 = tl.minimum(bound_6, greatest) if HAS_SPAN else bound_6
+    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
+    bound_20 = tl.minimum(bound_6, greatest_2) if HAS_SPAN else bound_6
     bound_21 = tl.minimum(bound_20, -2147483647) if not HAS_SPAN else bound_20
     bound_22 = tl.maximum(tl.where(condition_20, tl.minimum(bound_21, -2147483647), bound_21), 0)
     bound_23 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_22)
@@ -347,30 +350,30 @@ def general_paged_attention_stream(
     steps += tl.cdiv(j_hi_5 - j_lo_3, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
     bound_31 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
-    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
-    j_inner_lo = tl.maximum(bound_31, greatest_2) if HAS_CHUNK else bound_31
-    bound_32 = lens_3 - (cu_q_7 - t_first)
-    bound_33 = tl.where(condition_21, bound_32, bound_32 + ahead if HAS_AHEAD else lens_3)
-    bound_34 = tl.minimum(bound_6, bound_33 + 1)
-    j_inner_hi = tl.where(condition_20, tl.minimum(bound_34, -2147483647), bound_34)
-    j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
-    bound_35 = tl.minimum(bound_34, bound_12) if HAS_WINDOW and HAS_PREFIX else bound_34
-    bound_36 = tl.minimum(bound_35, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_35
-    j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_36, -2147483647), bound_36)
-    greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.lowest(tl.int64)))
-    j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
-    least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
-    bound_37 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
-    bound_38 = tl.minimum(bound_37, -2147483647) if not HAS_SPAN else bound_37
-    j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_38, -2147483647), bound_38)
+    greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
+    j_inner_lo = tl.maximum(bound_31, greatest_3) if HAS_CHUNK else bound_31
+    least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_8, tl.int64), kl.highest(tl.int64)))
+    bound_32 = tl.minimum(bound_6, least_3)
+    j_inner_hi = tl.where(condition_20, tl.minimum(bound_32, -2147483647), bound_32)
+    j_inner_lo_2 = tl.maximum(bound, greatest_3) if HAS_CHUNK else bound
+    bound_33 = tl.minimum(bound_32, bound_12) if HAS_WINDOW and HAS_PREFIX else bound_32
+    bound_34 = tl.minimum(bound_33, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_33
+    j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_34, -2147483647), bound_34)
+    greatest_4 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.lowest(tl.int64)))
+    j_inner_lo_3 = tl.maximum(bound, greatest_4) if HAS_SPAN else bound
+    least_4 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
+    bound_35 = tl.minimum(bound_6, least_4) if HAS_SPAN else bound_6
+    bound_36 = tl.minimum(bound_35, -2147483647) if not HAS_SPAN else bound_35
+    j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_36, -2147483647), bound_36)
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    value = scale * k_scale if HAS_K_SCALE else scale
-    value_2 = cap if HAS_CAP else value
-    value_3 = 1.0 if HAS_SLOPE else value_2
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+    value_3 = scale * k_scale if HAS_K_SCALE else scale
+    value_4 = cap if HAS_CAP else value_3
+    value_5 = 1.0 if HAS_SLOPE else value_4
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
 
     # let row = t - cu_q[b]
     row_2 = t_3 - cu_q_8
@@ -391,27 +394,28 @@ def general_paged_attention_stream(
     # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
     row_bound_2 = kl.floor_div(pos_4, chunk)
     row_bound_3 = row_bound_2 * chunk_2 - bound_4
+    row_bound_4 = tl.cast(pos_4, tl.int64)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    last_3 = tl.where(condition_21, pos_4, pos_4 + ahead if HAS_AHEAD else lens_3)
-    row_bound_4 = tl.minimum(bound_6, last_3 + 1)
-    row_bound_5 = tl.where(condition_20, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-    row_bound_6 = tl.maximum(row_bound_5, 0)
-    row_bound_7 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_6)
-    row_bound_8 = tl.minimum(row_bound_4, bound_12) if HAS_WINDOW and HAS_PREFIX else row_bound_4
-    row_bound_9 = tl.minimum(row_bound_8, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_8
-    row_bound_10 = tl.where(condition_20, tl.minimum(row_bound_9, -2147483647), row_bound_9)
-    row_bound_11 = tl.maximum(row_bound_10, 0)
-    row_bound_12 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_11)
+    last_4 = tl.where(condition_21, pos_4, row_bound_4 + ahead if HAS_AHEAD else bound_7)
+    row_bound_5 = tl.minimum(bound_6, last_4 + 1)
+    row_bound_6 = tl.where(condition_20, tl.minimum(row_bound_5, -2147483647), row_bound_5)
+    row_bound_7 = tl.maximum(row_bound_6, 0)
+    row_bound_8 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_7)
+    row_bound_9 = tl.minimum(row_bound_5, bound_12) if HAS_WINDOW and HAS_PREFIX else row_bound_5
+    row_bound_10 = tl.minimum(row_bound_9, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_9
+    row_bound_11 = tl.where(condition_20, tl.minimum(row_bound_10, -2147483647), row_bound_10)
+    row_bound_12 = tl.maximum(row_bound_11, 0)
+    row_bound_13 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_12)
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
     span_7 = tl.load(span_ptr + t_3 * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
     span_8 = tl.load(span_ptr + (t_3 * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-    row_bound_13 = tl.minimum(bound_6, span_8.to(tl.int64)) if HAS_SPAN else bound_6
-    row_bound_14 = tl.minimum(row_bound_13, -2147483647) if not HAS_SPAN else row_bound_13
-    row_bound_15 = tl.where(condition_20, tl.minimum(row_bound_14, -2147483647), row_bound_14)
-    row_bound_16 = tl.maximum(row_bound_15, 0)
-    row_bound_17 = tl.minimum(tl.maximum(bound, span_7.to(tl.int64)) if HAS_SPAN else bound, row_bound_16)
+    row_bound_14 = tl.minimum(bound_6, span_8.to(tl.int64)) if HAS_SPAN else bound_6
+    row_bound_15 = tl.minimum(row_bound_14, -2147483647) if not HAS_SPAN else row_bound_14
+    row_bound_16 = tl.where(condition_20, tl.minimum(row_bound_15, -2147483647), row_bound_15)
+    row_bound_17 = tl.maximum(row_bound_16, 0)
+    row_bound_18 = tl.minimum(tl.maximum(bound, span_7.to(tl.int64)) if HAS_SPAN else bound, row_bound_17)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
@@ -465,36 +469,37 @@ def general_paged_attention_stream(
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
             k_scales = tl.load(k_scales_ptr + (page_2 * k_scales_stride_0 + remainder_2 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-            value_4 = qk * k_scales if HAS_K_SCALES else qk
-            value_5 = kl.fast_tanh(value / cap * value_4, HAS_TANH) if HAS_CAP else value_4
+            value_6 = qk * k_scales if HAS_K_SCALES else qk
+            value_7 = kl.fast_tanh(value_3 / cap * value_6, HAS_TANH) if HAS_CAP else value_6
             j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
             difference_2 = (pos_4 - start).to(tl.float32) - j_far
-            value_6 = difference_2 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_3, 0).to(tl.float32))
-            difference_3 = value_2 * value_5 - slope * (tl.abs(difference_2) if alibi == "abs" else value_6)
-            value_7 = difference_3 if HAS_SLOPE else value_5
-            total_2 = value_3 * value_7 + tl.where(condition_22 & ((0 <= column) & (column < drafts)), bias, 0.0)
-            score = total_2 if HAS_BIAS else value_7
+            value_8 = difference_2 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_3, 0).to(tl.float32))
+            difference_3 = value_4 * value_7 - slope * (tl.abs(difference_2) if alibi == "abs" else value_8)
+            value_9 = difference_3 if HAS_SLOPE else value_7
+            total_2 = value_5 * value_9 + tl.where(condition_22 & ((0 <= column) & (column < drafts)), bias, 0.0)
+            score = total_2 if HAS_BIAS else value_9
             if ((start < j_inner_lo) | (start + BLOCK_J > j_inner_hi)) & ((start < j_inner_lo_2) | (start + BLOCK_J > j_inner_hi_2)) & ((start < j_inner_lo_3) | (start + BLOCK_J > j_inner_hi_3)) | (start + BLOCK_J > end) | (sign != 1.0):
                 j_4 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                condition_23 = j_4 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-                condition_24 = (j_4 >= row_bound_12.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_4 < tl.minimum(row_bound_11.to(INT), end))
-                condition_25 = (j_4 >= row_bound_17.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_4 < tl.minimum(row_bound_16.to(INT), end))
-                condition_26 = condition_23 & (j_4 < tl.minimum(row_bound_6, end)) | condition_24 | condition_25
+                condition_23 = j_4 >= row_bound_8.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+                condition_24 = (j_4 >= row_bound_13.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_4 < tl.minimum(row_bound_12.to(INT), end))
+                condition_25 = condition_23 & (j_4 < tl.minimum(row_bound_7.to(INT), end)) | condition_24
+                condition_26 = (j_4 >= row_bound_18.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_4 < tl.minimum(row_bound_17.to(INT), end))
+                seen = condition_25 | condition_26
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(condition_26, score, float("-inf"))
+                score = tl.where(seen, score, float("-inf"))
             score = kl.following(score, qk, start)
             # let stored = vc[page, j % S, h // R, e]
             vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
             stored = kl.widen(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0))), INT)
-            value_8 = stored.to(tl.float32)
+            value_10 = stored.to(tl.float32)
 
             # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
             v_scales = tl.load(v_scales_ptr + (page * v_scales_stride_0 + remainder * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask & ((page >= 0) & (page < P) & (S != 0))) if HAS_V_SCALES else 0.0
-            value_9 = tl.where(j_key_mask & e_mask, value_8 * v_scales if HAS_V_SCALES else value_8, 0.0).to(T)
+            value_11 = tl.where(j_key_mask & e_mask, value_10 * v_scales if HAS_V_SCALES else value_10, 0.0).to(T)
             peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
             total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, value_9, acc * rescale[:, None], F32)
+            acc = kl.weigh(score, value_11, acc * rescale[:, None], F32)
     if SKIP_EMPTY:
         for step in tl.range(first_step, steps, num_stages=STAGES):
             start, end = j_lo + step * BLOCK_J, j_hi_3
@@ -504,12 +509,12 @@ def general_paged_attention_stream(
             end = tl.where(step < steps_before_3, end, j_hi_5)
             start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
             j_5 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            condition_27 = j_5 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-            condition_28 = (j_5 >= row_bound_12.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_11.to(INT), end))
-            condition_29 = (j_5 >= row_bound_17.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_16.to(INT), end))
-            condition_30 = condition_27 & (j_5 < tl.minimum(row_bound_6, end)) | condition_28 | condition_29
-            seen = row_mask & condition_30
-            if kl.greatest(seen.to(tl.int32)):
+            condition_27 = j_5 >= row_bound_8.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+            condition_28 = (j_5 >= row_bound_13.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_12.to(INT), end))
+            condition_29 = condition_27 & (j_5 < tl.minimum(row_bound_7.to(INT), end)) | condition_28
+            condition_30 = (j_5 >= row_bound_18.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_17.to(INT), end))
+            seen_2 = row_mask & (condition_29 | condition_30)
+            if kl.greatest(seen_2.to(tl.int32)):
                 # let column = j - (pos - row)
                 column_2 = j_5 - difference
                 j_mask_2 = j_5 < end
@@ -548,31 +553,31 @@ def general_paged_attention_stream(
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
                 k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-                value_10 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
-                value_11 = kl.fast_tanh(value / cap * value_10, HAS_TANH) if HAS_CAP else value_10
+                value_12 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
+                value_13 = kl.fast_tanh(value_3 / cap * value_12, HAS_TANH) if HAS_CAP else value_12
                 j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 difference_4 = (pos_4 - start).to(tl.float32) - j_far_2
-                value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
-                difference_5 = value_2 * value_11 - slope * (tl.abs(difference_4) if alibi == "abs" else value_12)
-                value_13 = difference_5 if HAS_SLOPE else value_11
+                value_14 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
+                difference_5 = value_4 * value_13 - slope * (tl.abs(difference_4) if alibi == "abs" else value_14)
+                value_15 = difference_5 if HAS_SLOPE else value_13
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                value_14 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
-                score = value_3 * value_13 + value_14 if HAS_BIAS else value_13
+                value_16 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
+                score = value_5 * value_15 + value_16 if HAS_BIAS else value_15
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(seen, score, float("-inf"))
+                score = tl.where(seen_2, score, float("-inf"))
                 # let stored = vc[page, j % S, h // R, e]
                 vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
                 stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
-                value_15 = stored_2.to(tl.float32)
+                value_17 = stored_2.to(tl.float32)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                 v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
-                value_16 = tl.where(j_key_mask_2 & e_mask, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
+                value_18 = tl.where(j_key_mask_2 & e_mask, value_17 * v_scales_2 if HAS_V_SCALES else value_17, 0.0).to(T)
                 peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
                 total = total * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, value_16, acc * rescale[:, None], F32)
+                acc = kl.weigh(score, value_18, acc * rescale[:, None], F32)
     # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
     if kl.nan_from_values(acc, peak_5):
         peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
@@ -586,11 +591,11 @@ def general_paged_attention_stream(
             end = tl.where(step < steps_before_3, end, j_hi_5)
             start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
             j_5 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            condition_27 = j_5 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-            condition_28 = (j_5 >= row_bound_12.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_11.to(INT), end))
-            condition_29 = (j_5 >= row_bound_17.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_16.to(INT), end))
-            condition_30 = condition_27 & (j_5 < tl.minimum(row_bound_6, end)) | condition_28 | condition_29
-            seen = row_mask & condition_30
+            condition_27 = j_5 >= row_bound_8.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+            condition_28 = (j_5 >= row_bound_13.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_12.to(INT), end))
+            condition_29 = condition_27 & (j_5 < tl.minimum(row_bound_7.to(INT), end)) | condition_28
+            condition_30 = (j_5 >= row_bound_18.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_17.to(INT), end))
+            seen_2 = row_mask & (condition_29 | condition_30)
             # let column = j - (pos - row)
             column_2 = j_5 - difference
             j_mask_2 = j_5 < end
@@ -629,34 +634,34 @@ def general_paged_attention_stream(
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
             k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-            value_10 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
-            value_11 = kl.fast_tanh(value / cap * value_10, HAS_TANH) if HAS_CAP else value_10
+            value_12 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
+            value_13 = kl.fast_tanh(value_3 / cap * value_12, HAS_TANH) if HAS_CAP else value_12
             j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
             difference_4 = (pos_4 - start).to(tl.float32) - j_far_2
-            value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
-            difference_5 = value_2 * value_11 - slope * (tl.abs(difference_4) if alibi == "abs" else value_12)
-            value_13 = difference_5 if HAS_SLOPE else value_11
+            value_14 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
+            difference_5 = value_4 * value_13 - slope * (tl.abs(difference_4) if alibi == "abs" else value_14)
+            value_15 = difference_5 if HAS_SLOPE else value_13
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            value_14 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
-            score = value_3 * value_13 + value_14 if HAS_BIAS else value_13
+            value_16 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
+            score = value_5 * value_15 + value_16 if HAS_BIAS else value_15
             if sign != 1.0:
                 score *= sign
-            score = tl.where(seen, score, float("-inf"))
+            score = tl.where(seen_2, score, float("-inf"))
             # let stored = vc[page, j % S, h // R, e]
             vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
             stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
-            value_15 = stored_2.to(tl.float32)
+            value_17 = stored_2.to(tl.float32)
 
             # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
             v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
-            value_16 = tl.where(j_key_mask_2 & e_mask, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
+            value_18 = tl.where(j_key_mask_2 & e_mask, value_17 * v_scales_2 if HAS_V_SCALES else value_17, 0.0).to(T)
             peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
             total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, kl.finite_values(value_16), acc * rescale[:, None], F32)
-            acc = kl.add_other_values(score, value_16, acc, seen)
+            acc = kl.weigh(score, kl.finite_values(value_18), acc * rescale[:, None], F32)
+            acc = kl.add_other_values(score, value_18, acc, seen_2)
     if SPLIT:
-        row_peak = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+        row_peak = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
         partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t_3 * partial_peak_stride_2)
         row_total = total[:, None]
         partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t_3 * partial_total_stride_2)
@@ -666,25 +671,25 @@ def general_paged_attention_stream(
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total[:, None]
-        row_peak_2 = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-        value_17 = kl.finite_or_zero(row_peak_2)
+        row_peak_2 = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
+        value_19 = kl.finite_or_zero(row_peak_2)
 
         # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        value_18 = tl.log(row_total_2)
-        value_19 = tl.sigmoid(value_17 - sink + value_18) if HAS_SINK else 1.0
+        value_20 = tl.log(row_total_2)
+        value_21 = tl.sigmoid(value_19 - sink + value_20) if HAS_SINK else 1.0
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        gain = value_19 * v_scale if HAS_V_SCALE else value_19
-        value_20 = tl.where(condition_19, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
+        gain = value_21 * v_scale if HAS_V_SCALE else value_21
+        value_22 = tl.where(condition_19, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
 
         # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
         o_ptrs = o_ptr + (t_3 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
 
         # let total = logsumexp(j < lens[b] if seen: s)
-        total_3 = value_17 + value_18
+        total_3 = value_19 + value_20
 
         # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-        tl.store(o_ptrs, value_20.to(T), row_mask & e_mask)
+        tl.store(o_ptrs, value_22.to(T), row_mask & e_mask)
 
         # lse[h, t] = total
         if HAS_LSE:
@@ -854,11 +859,12 @@ def general_paged_attention_looped(
                 while kl.any_lane(searching_2):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
                     pos = lens - (cu_q_4 - t)
+                    value = tl.cast(pos, tl.int64)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, pos + ahead if HAS_AHEAD else lens)
-                    condition_6 = (j > pos - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_7 = j >= (kl.floor_div(pos, chunk) - lookback) * chunk if HAS_CHUNK else True
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, value + ahead if HAS_AHEAD else tl.cast(lens, tl.int64))
+                    condition_6 = (j > value - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_7 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk if HAS_CHUNK else True
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
                     span = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
@@ -916,16 +922,17 @@ def general_paged_attention_looped(
                 while kl.any_lane(searching_4):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
                     pos_2 = lens_2 - (cu_q_6 - t_2)
+                    value_2 = tl.cast(pos_2, tl.int64)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, pos_2 + ahead if HAS_AHEAD else lens_2)
-                    condition_16 = (j_2 > pos_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_17 = j_2 >= (kl.floor_div(pos_2, chunk) - lookback) * chunk if HAS_CHUNK else True
+                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, value_2 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64))
+                    condition_16 = (j_2 > value_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
+                    condition_17 = j_2 >= (tl.cast(kl.floor_div(pos_2, chunk), tl.int64) - lookback) * chunk
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
                     span_3 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
                     span_4 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
-                    condition_18 = (j_2 <= last_2) & condition_16 & condition_17 | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
+                    condition_18 = (j_2 <= last_2) & condition_16 & (condition_17 if HAS_CHUNK else True) | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
                     found_4 = found_4 | (searching_4 & condition_18)
                     t_2 = t_2 + 1
                     searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
@@ -996,9 +1003,10 @@ def general_paged_attention_looped(
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
             pos_3 = lens_3 - (cu_q_8 - t_3)
+            value_3 = tl.cast(pos_3, tl.int64)
 
             # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, pos_3 + ahead if HAS_AHEAD else lens_3)
+            last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, value_3 + ahead if HAS_AHEAD else tl.cast(lens_3, tl.int64))
             for j_start in range(0, j_end, BLOCK_J):
                 j_3 = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
                 j_3_mask = j_3 < lens_3
@@ -1040,10 +1048,11 @@ def general_paged_attention_looped(
                 qk = kl.sum(qk_acc, 3)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                in_window = (j_3 > pos_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
+                in_window = (j_3 > value_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
 
                 # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-                in_chunks = j_3 >= (kl.floor_div(pos_3, chunk) - lookback) * chunk if HAS_CHUNK else True
+                condition_20 = j_3 >= (tl.cast(kl.floor_div(pos_3, chunk), tl.int64) - lookback) * chunk
+                in_chunks = condition_20 if HAS_CHUNK else True
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
                 in_span = (span_5 <= j_3) & (j_3 < span_6) if HAS_SPAN else False
@@ -1053,38 +1062,38 @@ def general_paged_attention_looped(
                 z = product_2 * k_scales if HAS_K_SCALES else product_2
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-                value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+                value_4 = cap * libdevice.tanh(z / cap) if HAS_CAP else z
                 difference = pos_3 - j_3
-                value_2 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
-                product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_2)
-                value_3 = value - product_3 if HAS_SLOPE else value
+                value_5 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
+                product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_5)
+                value_6 = value_4 - product_3 if HAS_SLOPE else value_4
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                value_4 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
+                value_7 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-                s = value_3 + value_4 if HAS_BIAS else value_3
+                s = value_6 + value_7 if HAS_BIAS else value_6
                 score = tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), s, float("-inf"))
                 peak_5, rescale, weight = kl.softmax_step(peak_5, kl.max(score, 2), score)
                 total_acc = total_acc * rescale + weight
-                value_5 = stored.to(tl.float32)
+                value_8 = stored.to(tl.float32)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                value_6 = (value_5 * v_scales if HAS_V_SCALES else value_5).to(T).to(tl.float32)
-                total_2_acc = total_2_acc * rescale + tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), weight * value_6, 0.0)
+                value_9 = (value_8 * v_scales if HAS_V_SCALES else value_8).to(T).to(tl.float32)
+                total_2_acc = total_2_acc * rescale + tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), weight * value_9, 0.0)
             total = kl.sum(total_acc, 2)
             total_2 = kl.sum(total_2_acc, 2)
-            value_7 = kl.finite_or_zero(peak_5)
-            value_8 = tl.log(total)
+            value_10 = kl.finite_or_zero(peak_5)
+            value_11 = tl.log(total)
 
             # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
-            value_9 = tl.sigmoid(value_7 - sink + value_8) if HAS_SINK else 1.0
-            gain = value_9 * v_scale if HAS_V_SCALE else value_9
-            value_10 = tl.where(condition_19, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
+            value_12 = tl.sigmoid(value_10 - sink + value_11) if HAS_SINK else 1.0
+            gain = value_12 * v_scale if HAS_V_SCALE else value_12
+            value_13 = tl.where(condition_19, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
             o_ptrs = o_ptr + t_3 * o_stride_0 + h * o_stride_1 + e * o_stride_2
-            tl.store(o_ptrs, value_10.to(T), h_mask & t_3_mask & e_mask, eviction_policy=EVICT_STORES)
+            tl.store(o_ptrs, value_13.to(T), h_mask & t_3_mask & e_mask, eviction_policy=EVICT_STORES)
     t_first = cu_q_7 + t_part * BLOCK_T
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t_3 = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
@@ -1102,9 +1111,10 @@ def general_paged_attention_looped(
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         pos_3 = lens_3 - (cu_q_8 - t_3)
+        value_3 = tl.cast(pos_3, tl.int64)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-        last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, pos_3 + ahead if HAS_AHEAD else lens_3)
+        last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, value_3 + ahead if HAS_AHEAD else tl.cast(lens_3, tl.int64))
         for j_start in range(0, j_end, BLOCK_J):
             j_3 = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
             j_3_mask = j_3 < lens_3
@@ -1139,10 +1149,11 @@ def general_paged_attention_looped(
             qk = kl.sum(qk_acc, 3)
 
             # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            in_window = (j_3 > pos_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
+            in_window = (j_3 > value_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
 
             # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-            in_chunks = j_3 >= (kl.floor_div(pos_3, chunk) - lookback) * chunk if HAS_CHUNK else True
+            condition_20 = j_3 >= (tl.cast(kl.floor_div(pos_3, chunk), tl.int64) - lookback) * chunk
+            in_chunks = condition_20 if HAS_CHUNK else True
 
             # let in_span = span[t, 0] <= j < span[t, 1] ?? false
             in_span = (span_5 <= j_3) & (j_3 < span_6) if HAS_SPAN else False
@@ -1152,26 +1163,26 @@ def general_paged_attention_looped(
             z = product_2 * k_scales if HAS_K_SCALES else product_2
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+            value_4 = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             difference = pos_3 - j_3
-            value_2 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
-            product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_2)
-            value_3 = value - product_3 if HAS_SLOPE else value
+            value_5 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
+            product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_5)
+            value_6 = value_4 - product_3 if HAS_SLOPE else value_4
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            value_4 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
+            value_7 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-            s = value_3 + value_4 if HAS_BIAS else value_3
+            s = value_6 + value_7 if HAS_BIAS else value_6
             score = tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), s, float("-inf"))
             peak_5, rescale, weight = kl.softmax_step(peak_5, kl.max(score, 2), score)
             total_acc = total_acc * rescale + weight
         total = kl.sum(total_acc, 2)
-        value_5 = kl.finite_or_zero(peak_5)
-        value_6 = tl.log(total)
+        value_8 = kl.finite_or_zero(peak_5)
+        value_9 = tl.log(total)
 
         # let total = logsumexp(j < lens[b] if seen: s)
-        total_2 = value_5 + value_6
+        total_2 = value_8 + value_9
 
         # lse[h, t] = total
         if HAS_LSE:
@@ -1181,7 +1192,7 @@ def general_paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="6736bab59c88",
+    code="6bfced5fe99a",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(
@@ -1232,7 +1243,15 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "536870912 + (N + N)",
+            "536870912 + (N + N) + 536870912",
+            "N + N",
+            "536870912 + (536870912 + (N + N) + (N + N))",
             "abs(B + 1)",
+            "abs(S * W)",
+            "abs(max(S, 1)) + abs(max(S, 1)) * W",
+            "W * abs(max(S, 1))",
+            "W * abs(max(S, 1)) + abs(max(S, 1))",
         ),
     ),
     variants=(

@@ -809,10 +809,10 @@ def general_varlen_attention_looped(
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
                 value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
                 s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-                score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
+                score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), s, float("-inf"))
                 peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
                 total_2_acc = total_2_acc * rescale + weight
-                total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight * v, 0.0)
+                total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), weight * v, 0.0)
             total_2 = kl.sum(total_2_acc, 1)
             total_3 = kl.sum(total_3_acc, 1)
             value_2 = tl.where(condition, tl.where(total_2 == 0.0, 0.0, total_3 / total_2), 0.0)
@@ -851,7 +851,7 @@ def general_varlen_attention_looped(
             # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
+            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), s, float("-inf"))
             peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
             total_2_acc = total_2_acc * rescale + weight
         total_2 = kl.sum(total_2_acc, 1)
@@ -864,7 +864,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="5093996d44a9",
+    code="4c73e2ed9427",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -895,6 +895,8 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "L + (N + N)",
+            "L + (N + N) + L",
             "abs(B + 1)",
         ),
     ),

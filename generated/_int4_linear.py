@@ -159,9 +159,6 @@ KERNEL = runtime.Kernel(
         requirements=(
             ("not (0 < M and 0 < N and 0 < K and Z == 0)", "a subscript of scale[k // Z, n] is out of range"),
         ),
-        magnitudes=(
-            "4 * 2",
-        ),
     ),
     variants=(
         runtime.Variant(

@@ -547,6 +547,7 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(E)",
+            "abs(S * W)",
         ),
     ),
     variants=(

@@ -908,13 +908,13 @@ def paged_attention_looped(
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             s = value - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value
-            score = tl.where(j_mask & (j <= pos) & (j > pos - window if HAS_WINDOW else True), s, float("-inf"))
+            score = tl.where(j_mask & (j <= pos) & (j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True), s, float("-inf"))
             peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
             total_acc = total_acc * rescale + weight
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             rounded_5 = vc.to(T).to(tl.float32)
-            total_2_acc = total_2_acc * rescale + tl.where(j_mask & (j <= pos) & (j > pos - window if HAS_WINDOW else True), weight * rounded_5, 0.0)
+            total_2_acc = total_2_acc * rescale + tl.where(j_mask & (j <= pos) & (j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True), weight * rounded_5, 0.0)
         total = kl.sum(total_acc, 0)
         total_2 = kl.sum(total_2_acc, 0)
 
@@ -930,7 +930,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="db11aa332fc8",
+    code="1af3f8c27b8e",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -960,7 +960,12 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "536870912 + (N + N)",
+            "536870912 + (N + N) + 536870912",
             "abs(B + 1)",
+            "abs(S * W)",
+            "abs(max(S, 1)) + abs(max(S, 1)) * W",
+            "abs(max(S, 1)) * W",
         ),
     ),
     variants=(

@@ -232,10 +232,56 @@ def scaled_linear_hopper(
     )
 
 
+@triton.jit(do_not_specialize=["M"])
+def scaled_linear_looped(
+    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
+    M, n_tiles, N, K,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, Q: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Each program loops along its rows. Writes y."""
+    pid = tl.program_id(0).to(INT)
+    pid_m = pid // n_tiles
+    pid_n = pid % n_tiles
+    m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
+    m_mask = m < M
+    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
+    n_mask = (n < N) | EVEN_N
+    if OVERLAP == "prefetch":
+        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask)
+        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask & (pid_m == 0))
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
+    kl.follow_previous_launch(OVERLAP)
+
+    # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
+    x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
+    w_scale = tl.load(w_scale_ptr + n * w_scale_stride_0, n_mask)
+    total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), kl.widest(INT, Q))
+    for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_mask = (k < K) | EVEN_K
+
+        # let p = x[m, k] * w[n, k]
+        x = kl.widen(tl.load(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask), INT)
+        w = kl.widen(tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask), INT)
+        p = x * w
+
+        # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
+        total_acc += tl.where(k_mask, tl.cast(p, kl.widest(INT, Q)), 0)
+    total = kl.sum(total_acc, 2)
+    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
+    tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+
+
 KERNEL = runtime.Kernel(
     format=1,
     name="scaled_linear",
-    code="b9eed08a43a5",
+    code="33c3d39baa8b",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -255,10 +301,14 @@ KERNEL = runtime.Kernel(
             runtime.Option("T", "bf16", choices=("bf16", "f16"), is_type=True),
             runtime.Option("fast", False),
         ),
+        magnitudes=(
+            "(128 if Q == 'i8' else 0) * (128 if Q == 'i8' else 0) * K",
+        ),
     ),
     variants=(
         runtime.Variant(
             name="product",
+            applies="(K < 131072 or not (Q == 'i8'))",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, (64 if launch.height <= 128 and launch.batches * launch.width <= 64 * gpu.sms and not launch.needs_work else 128)), 16)"),
@@ -452,6 +502,54 @@ KERNEL = runtime.Kernel(
                     ),
                     options=(
                         ("maxnreg", "168"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
+            name="looped",
+            applies="not ((K < 131072 or not (Q == 'i8')))",
+            preferred="True",
+            knobs=(
+                runtime.Knob("tile.k", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(K, 1 if K <= 9 else min(2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * (next_power_of_2(N) if N <= 9 else 1)), 64))"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile // ((next_power_of_2(M) if M <= 9 else 1) * tile.k))"),
+                runtime.Knob("tile.m", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(M, min(2 * gpu.tile // (tile.n * tile.k), M * cdiv(N, tile.n) // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+            ),
+            terms=(
+                ("launch.elements", "tile.m * tile.n * tile.k"),
+                ("invariance.batch", "M"),
+                ("invariance.columns", "N"),
+            ),
+            legal=(
+                "launch.elements <= 65536",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.overlaps or config.overlap == 'none'",
+            ),
+            sensible=(
+                "tile.k <= next_power_of_2(K)",
+                "tile.n <= next_power_of_2(N)",
+                "tile.m <= next_power_of_2(M)",
+                "launch.elements >= min(64, next_power_of_2(K) * next_power_of_2(N) * next_power_of_2(M))",
+                "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
+                "launch.elements <= 64 * config.warps * gpu.warp_size",
+            ),
+            launches=(
+                runtime.Launch(
+                    scaled_linear_looped,
+                    programs="tiles(M, tile.m) * tiles(N, tile.n)",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("x", "w", "x_scale", "w_scale", "y"),
+                    scalars=(),
+                    values=(
+                        "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "config.overlap", "divides(tile.k, K)", "tile.k",
+                        "dtype(Q)", "config.stages", "fast", "dtype(T)",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -513,6 +513,7 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "I + J + I",
         ),
     ),
     variants=(

@@ -739,10 +739,10 @@ def varlen_attention_looped(
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
             value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
             s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), s, float("-inf"))
+            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), s, float("-inf"))
             peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
             total_2_acc = total_2_acc * rescale + weight
-            total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - window if HAS_WINDOW else True) & (j <= pos + ahead if HAS_AHEAD else True), weight * v, 0.0)
+            total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), weight * v, 0.0)
         total_2 = kl.sum(total_2_acc, 1)
         total_3 = kl.sum(total_3_acc, 1)
         value_2 = tl.where(condition, tl.where(total_2 == 0.0, 0.0, total_3 / total_2), 0.0)
@@ -755,7 +755,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="d86fad0985ba",
+    code="cd9600c5e115",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -784,6 +784,8 @@ KERNEL = runtime.Kernel(
         ),
         magnitudes=(
             "abs(G * R)",
+            "L + (N + N)",
+            "L + (N + N) + L",
             "abs(B + 1)",
         ),
     ),
