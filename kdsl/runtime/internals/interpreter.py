@@ -6,10 +6,11 @@ and has no libdevice.
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -176,6 +177,8 @@ class _Reduction(interpreter.ReduceOps):
         """A combiner of our own would otherwise be called once for each element."""
         if self.combine_fn is language.maximum or self.combine_fn is language.minimum:
             return self.min_max(inputs[0], np.max if self.combine_fn is language.maximum else np.min)
+        if self.combine_fn is language.times:
+            return self.min_max(inputs[0], functools.partial(np.prod, dtype=inputs[0].handle.data.dtype))
         if self.combine_fn is language.add_both:
             return tuple(map(self.sum, inputs))
         return super().apply_impl(inputs)
@@ -198,8 +201,15 @@ class _Scan(interpreter.ScanOps):
         return super().generic_scan(inputs)
 
 
-def _range(first: Any, second: Any = None, step: Any = 1, **_hints: Any) -> range:
+def _static_range(first: Any, second: Any = None, step: Any = 1) -> range:
     return range(0, first, step) if second is None else range(first, second, step)
+
+
+def _range(first: Any, second: Any = None, step: Any = 1, **_hints: Any) -> Iterator[Any]:
+    """Compiled code has the variable as a tensor, as wide as the widest bound."""
+    bounds = [_SEMANTIC.to_tensor(each) for each in (first, second, step) if each is not None]
+    kind = (np.int64, tl.int64) if any(each.dtype.primitive_bitwidth > 32 for each in bounds) else (np.int32, tl.int32)
+    return (_scalar(value, *kind) for value in _static_range(first, second, step))
 
 
 def _static_assert(condition: Any, message: str = "") -> None:
@@ -209,16 +219,18 @@ def _static_assert(condition: Any, message: str = "") -> None:
 # What would otherwise need the compiler's code generator.
 _CONTROL = {
     "range": _range,
-    "static_range": _range,
+    "static_range": _static_range,
     "static_assert": _static_assert,
     "reduce": lambda inputs, axis, combine_fn, keep_dims=False: _Reduction(axis, combine_fn, keep_dims).apply(inputs),
     "associative_scan": lambda inputs, axis, combine_fn, reverse=False: _Scan(axis, combine_fn, reverse).apply(inputs),
     **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy"), lambda value, _hint: value),
 }
 _BUILDER = _Builder()
+_SEMANTIC = _Semantic(_BUILDER)
 _TRANSLATOR = Translator(
-    _Semantic(_BUILDER),
+    _SEMANTIC,
     {(module, name): function for module in (tl, tl.core) for name, function in _CONTROL.items()}
+    | {(builtins, "range"): _range}
     | {(libdevice, name): functools.partial(_elementwise, function) for name, function in _LIBDEVICE.items()},
 )
 _TL = _TRANSLATOR.translate(tl)

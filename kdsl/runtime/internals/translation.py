@@ -7,6 +7,7 @@ function is compiled again with globals of its own, and values take subclasses w
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
@@ -62,7 +63,8 @@ class Translator:
         jit = as_jit(function)
         tree = ast.parse(jit.src)
         used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & jit.fn.__globals__.keys()
-        scope = vars(interpreter) | {name: self.translate(jit.fn.__globals__[name]) for name in used}
+        scope = vars(interpreter) | {name: each for (at, name), each in self._replacements.items() if at is builtins}
+        scope |= {name: self.translate(jit.fn.__globals__[name]) for name in used}
         scope["interpreter_semantic"] = SimpleNamespace(
             to_tensor=lambda *args: self.adopt(self._semantic.to_tensor(*args))  # for every assignment
         )
