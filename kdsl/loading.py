@@ -8,11 +8,10 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
+from kdsl import loaded
 from kdsl.diagnostics import error
 from kdsl.emit import Package, render_package, write_package
-from kdsl.runtime.tables import home
 from kdsl.semantics import load_files
-from kdsl.tuning.packages import import_package
 
 
 def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> ModuleType:
@@ -25,7 +24,7 @@ def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> Modu
     for warning in package.warnings:
         warnings.warn(str(warning), stacklevel=2)
     # Each version has a folder of its own, since another process may still be using an earlier one.
-    versions = home() / "loaded" / _digest(sorted({os.path.realpath(each) for each in paths}))
+    versions = loaded.cache() / _digest(sorted({os.path.realpath(each) for each in paths}))
     folder = versions / _digest(package.files)
     try:
         (versions / "tuned").mkdir(parents=True, exist_ok=True)
@@ -35,7 +34,7 @@ def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> Modu
         hint = "set KDSL_HOME to a folder that you can write"
         raise error(f"cannot write to {versions.parent}: {failure.strerror}", None, hint) from None
     write_package(package, folder, backup=True)  # changes nothing, unless a file was damaged
-    return import_package(folder)
+    return loaded.import_folder(folder)
 
 
 def _digest(value: object) -> str:

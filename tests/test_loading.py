@@ -1,4 +1,8 @@
 import os
+import pickle
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -59,3 +63,27 @@ def test_faults_say_what_to_do(spec, monkeypatch):
     monkeypatch.setenv("KDSL_HOME", str(spec))
     with pytest.raises(SpecError, match="set KDSL_HOME"):
         kdsl.load(spec)
+
+
+READER = """
+import pickle, sys, torch
+function, module = pickle.loads(sys.stdin.buffer.read()), torch.load(sys.argv[1], weights_only=False)
+assert [each(torch.ones(1)) for each in (function, module.function, module.package.k)] == [2, 2, 2]
+"""
+
+
+def test_a_new_process_reads_what_was_pickled(spec):
+    module = torch.nn.Identity()
+    module.package, module.function = kdsl.load(spec), kdsl.load(spec).k
+    torch.save(module, path := spec.with_name("module.pt"))
+    spec.with_name("defs.kspec").write_text("def grow(x) = x * 3\n")
+    assert kdsl.load(spec).k(torch.ones(1)) == 3
+    subprocess.run([sys.executable, "-c", READER, path], input=pickle.dumps(module.function), check=True)
+
+
+def test_a_pickle_whose_package_is_gone_says_what_to_do(spec, home):
+    pickled = pickle.dumps(package := kdsl.load(spec))
+    del sys.modules[package.__name__]
+    shutil.rmtree(home / "loaded")
+    with pytest.raises(ModuleNotFoundError, match=r"call kdsl\.load on the same specs"):
+        pickle.loads(pickled)
