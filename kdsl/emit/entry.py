@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kdsl.emit.dependence import output_sources
 from kdsl.emit.products import multiplied_types
 from kdsl.emit.templates import python_literal
 from kdsl.semantics.dtypes import ValueType
@@ -22,6 +23,7 @@ class Entry:
     doc: str
     arguments: list[str]
     multiplied: tuple[str, ...]
+    sources: tuple[tuple[str, tuple[str, ...]], ...]
 
 
 def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
@@ -38,7 +40,14 @@ def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
     groups = ([python_name(each.name) for each in group] for group in (kernel.tensors, kernel.scalars, kernel.options))
     arguments = [f"({', '.join(names)}{',' * (len(names) == 1)})" for names in groups]
     return Entry(
-        name, kernel_variable, parameters, _returns(kernel), _docstring(kernel), arguments, multiplied_types(kernel)
+        name,
+        kernel_variable,
+        parameters,
+        _returns(kernel),
+        _docstring(kernel),
+        arguments,
+        multiplied_types(kernel),
+        output_sources(kernel),
     )
 
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from kdsl.runtime import backward
 from kdsl.runtime.binding import exists
-from kdsl.runtime.refusal import refuse_gradient
+from kdsl.runtime.description import Gradient
+from kdsl.runtime.internals import tracing
+from kdsl.runtime.refusal import refuse_gradient, refuse_unless_zero
 
 if TYPE_CHECKING:
     from kdsl.runtime.kernel import Kernel
@@ -51,8 +55,9 @@ class RecordedCall:
                 updated.append(tensor)
         # One at a time, since autograd allows no other result beside a view. First, so that a refusal writes nothing.
         for tensor in updated:
-            _DeadEnd.apply(tensor, _in_place_fault(self.kernel.name), *(each for each in tensors if each is not tensor))
-        return packed(_Function.apply(self, scalars, *tensors))
+            others = (each for each in tensors if each is not tensor)
+            _apply(_DeadEnd, tensor, backward.in_place_fault(self.kernel.name), *others)
+        return packed(_apply(_Function, self, scalars, *tensors))
 
     @property
     def output_names(self) -> list[str]:
@@ -60,55 +65,79 @@ class RecordedCall:
         return [each.name for each in tensors if each.role == "output" and exists(each, self.values)]
 
 
+def _apply(function: Any, *args: Any) -> Any:
+    return tracing.apply_at_one_level(function, *args) if tracing.is_transforming() else function.apply(*args)
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recorded: RecordedCall, scalars: Sequence[Any], *tensors: Any) -> tuple[torch.Tensor, ...]:
         kernel, signature = recorded.kernel, recorded.kernel.signature
-        outputs = as_results(recorded.call(tensors, scalars))
+        with tracing.outer_levels_recording() if tracing.is_transforming() else nullcontext():
+            outputs = as_results(recorded.call(tensors, scalars))
         named = {each.name: tensor for each, tensor in zip(signature.tensors, tensors, strict=True)}
         named.update(zip(recorded.output_names, outputs, strict=True))
         wanted = {source for gradient in kernel.gradients for _, source in gradient.arguments}
         ctx.saved_names = [name for name in named if name in wanted]
         ctx.save_for_backward(*(named[name] for name in ctx.saved_names))
-        ctx.recorded = recorded
+        ctx.set_materialize_grads(False)
+        ctx.recorded, ctx.scalars = recorded, scalars
         ctx.constants = {option.name: recorded.values[option.name] for option in signature.options}
         for scalar, value in zip(signature.scalars, scalars, strict=True):
             ctx.constants[scalar.name] = value if scalar.optional else recorded.defaults.get(scalar.name, value)
         ctx.kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in named.items() if tensor is not None}
-        # An output that no `grad` line names a gradient for is a saved statistic.
-        followed = max((len(gradient.upstream) for gradient in kernel.gradients), default=len(signature.tensors))
-        declared = [each.name for each in signature.tensors if each.role == "output"]
-        ctx.mark_non_differentiable(*(named[name] for name in declared[followed:] if named[name] is not None))
+        constant = (name for name, sources in kernel.sources if not sources and named[name] is not None)
+        ctx.mark_non_differentiable(*(named[name] for name in constant))
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recorded: RecordedCall = ctx.recorded
-        kernel, tensors = recorded.kernel, recorded.kernel.signature.tensors
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        kernel, tensors = ctx.recorded.kernel, ctx.recorded.kernel.signature.tensors
         needed = [each.name for each, needs in zip(tensors, ctx.needs_input_grad[2:], strict=True) if needs]
+        pairs = zip(ctx.recorded.output_names, upstream, strict=True)
+        arrived = {name: gradient for name, gradient in pairs if gradient is not None}
         found: dict[str, torch.Tensor] = {}
-        for name in needed:
-            if not any(name in gradient.inputs for gradient in kernel.gradients):
-                found[name] = refuse_gradient(upstream[0], *ctx.kinds[name], _missing_fault(kernel, name))
-        by_output = dict(zip(recorded.output_names, upstream, strict=True))
-        saved = ctx.saved_tensors
-        with torch.no_grad():
-            for gradient in (each for each in kernel.gradients if set(needed) & set(each.inputs)):
-                known = ctx.constants | dict(zip(ctx.saved_names, saved, strict=True))
-                outputs = (each.name for each in tensors if each.role == "output")
-                known.update(zip(gradient.upstream, map(by_output.get, outputs), strict=False))
-                arguments = {
-                    name: known[each] if isinstance(each, str) else each[0] for name, each in gradient.arguments
-                }
-                for name, result in zip(
-                    gradient.inputs, kernel.call_sibling(gradient.backward, arguments), strict=True
-                ):
-                    if name in needed and result is not None:
-                        found[name] = _shaped(result, ctx.kinds[name][0])
-        if torch.is_grad_enabled():  # once_differentiable would miss a dependence through a saved tensor
-            for result in found.values():
-                _DeadEnd.apply(result, f"{kernel.name} has gradients of the first order only", *upstream, *saved)
+        if arrived:
+            for name in needed:
+                if not any(name in gradient.inputs for gradient in kernel.gradients):
+                    found[name] = _refused(ctx, arrived, name, backward.missing_fault(kernel, name))
+            known = ctx.constants | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+            for gradient in kernel.gradients:
+                if inputs := [name for name in gradient.inputs if name in needed]:
+                    found |= _follow(ctx, gradient, inputs, arrived, dict(known))
         return (None, None, *(found.get(each.name) for each in tensors))
+
+
+def _follow(
+    ctx: Any, gradient: Gradient, inputs: list[str], arrived: dict[str, torch.Tensor], known: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Runs one `grad` line. With `create_graph` the call is recorded like any other, for a second derivative."""
+    kernel: Kernel = ctx.recorded.kernel
+    if omitted := backward.left_out(kernel, gradient, ctx.scalars, ctx.recorded.values):
+        fault = backward.left_out_fault(kernel, gradient, omitted)
+        return {name: _refused(ctx, arrived, name, fault) for name in inputs}
+    checked_zeros = [
+        refuse_unless_zero(arrived[name].detach(), backward.unfollowed_fault(kernel, name))
+        for name in backward.unfollowed(kernel, gradient, inputs)
+        if name in arrived
+    ]
+    outputs = (each.name for each in kernel.signature.tensors if each.role == "output")
+    for name, output in zip(gradient.upstream, outputs, strict=False):
+        known[name] = arrived.get(output)
+        if known[name] is None and output in ctx.kinds:
+            shape, dtype = ctx.kinds[output]
+            known[name] = torch.zeros(shape, dtype=dtype, device=next(iter(arrived.values())).device)
+    arguments = {name: known[each] if isinstance(each, str) else each[0] for name, each in gradient.arguments}
+    results = zip(gradient.inputs, kernel.sibling(gradient.backward).call_by_name(arguments), strict=True)
+    found = {name: _shaped(each, ctx.kinds[name][0]) for name, each in results if name in inputs and each is not None}
+    for zero in checked_zeros:  # a compiled graph would drop a check whose result is not used
+        found = {name: each.float().add(zero).to(each.dtype) for name, each in found.items()}
+    return found
+
+
+def _refused(ctx: Any, arrived: dict[str, torch.Tensor], name: str, fault: str) -> torch.Tensor:
+    refusal: torch.Tensor = refuse_gradient(next(iter(arrived.values())), *ctx.kinds[name], fault)
+    return refusal
 
 
 class _DeadEnd(torch.autograd.Function):
@@ -127,19 +156,8 @@ class _DeadEnd(torch.autograd.Function):
         return tuple(refuse_gradient(upstream[0], *kind, ctx.fault) if needs else None for kind, needs in pairs)
 
 
-def _missing_fault(kernel: Kernel, name: str) -> str:
-    if any(each.role == "inout" for each in kernel.signature.tensors):
-        return _in_place_fault(kernel.name)
-    line = f"grad {kernel.name}(dy) -> ({name}) = BACKWARD(dy, ...)"
-    return f"{kernel.name} has no backward for '{name}'; write one in its spec, and bind it with: {line}"
-
-
-def _in_place_fault(name: str) -> str:
-    return f"{name} updates a tensor in place, so it has no backward; give it outputs instead, and a grad line"
-
-
 def _shaped(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """The backward kernel may not know the leading dimensions, nor those of a tensor of one element."""
     if gradient.dim() != len(shape) and gradient.numel() == shape.numel():
-        return gradient.view(shape).detach()
+        return gradient.view(shape)
     return gradient

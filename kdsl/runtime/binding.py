@@ -258,7 +258,7 @@ def _check_memory(name: str, value: torch.Tensor) -> None:
     if value.device.type not in ("cuda", "cpu"):
         raise ValueError(f"'{name}' is on {value.device}, expected a GPU or the CPU")
     if not _has_memory(value):
-        raise TypeError(f"'{name}' has no memory of its own, as with a wrapper like DTensor, freed storage or vmap")
+        raise TypeError(f"'{name}' has no memory of its own, as with freed storage")
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

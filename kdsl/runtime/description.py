@@ -51,7 +51,7 @@ class Gradient:
     upstream: tuple[str, ...]
     inputs: tuple[str, ...]
     backward: str  # a function of the same package
-    arguments: tuple[tuple[str, str | tuple[Value]], ...]  # by keyword: a name, or a literal in a tuple
+    arguments: tuple[tuple[str, str | tuple[Value | None]], ...]  # by keyword: a name, or a literal in a tuple
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import sys
 import weakref
@@ -25,13 +24,14 @@ from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Gradient, Signature, Variant
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import depends_on_configuration
-from kdsl.runtime.internals.tracing import dispatch_modes, is_any_autocast_enabled, is_shape_only
+from kdsl.runtime.internals.tracing import has_own_ops, is_any_autocast_enabled, is_shape_only, is_watched
 from kdsl.runtime.launches import Program, plan_launches
 from kdsl.runtime.ops import Operator
 
 PACKAGE_FORMAT = 1
 _MOST_WARM_CALLS = 8192
 _NULL = 0.5  # keeps a tensor with no memory apart from every alignment
+_address = torch.Tensor.data_ptr
 
 Arguments = tuple[Sequence[Any], Sequence[Any], Sequence[Any]]  # tensors, scalars and options
 _WarmCall = Callable[[Sequence[Any], Sequence[Any]], Any]
@@ -56,21 +56,25 @@ class Kernel:
         variants: tuple[Variant, ...],
         gradients: tuple[Gradient, ...] = (),
         multiplied: tuple[str, ...] = (),  # the types of a matrix product's factors
+        sources: tuple[tuple[str, tuple[str, ...]], ...] = (),  # the inputs that each output is differentiable in
     ) -> None:
         if format > PACKAGE_FORMAT:
             raise ImportError(f"{module} has package format {format}, which needs a newer kdsl")
         self.name, self.code, self.signature, self.variants = name, code, signature, variants
         self.folder = Path(sys.modules[module].__file__ or "").parent
         self.package, self.gradients, self.multiplied = module.rpartition(".")[0], gradients, multiplied
+        self.sources, self.function = sources, _function_of(module)
+        self.parameters = self.function.__code__.co_varnames[: self.function.__code__.co_argcount]
+        self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
         self._pinned: Config | None = None
         self._warm: dict[tuple[Any, ...], _WarmCall] = {}
-        self._operator = Operator(self, _parameters_of(module))
+        self._operator = Operator(self)
         Kernel._all.add(self)
 
     def __call__(
         self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any], traceable: bool = True
     ) -> Any:
-        if (is_dynamo_compiling() or dispatch_modes()) and traceable:
+        if (is_dynamo_compiling() or is_watched()) and traceable:
             return self._operator.call(tensors, scalars, options)
         key: tuple[Any, ...] = ()  # stays so only for arguments that will be refused
         try:
@@ -80,11 +84,12 @@ class Kernel:
                     None
                     if t is None
                     else (
+                        (_address(t) or _NULL) % 16,  # first, so that it fails before torch.fx records anything
+                        type(t),
                         t.shape,
                         t.stride(),
                         t.dtype,
                         t.device,
-                        (t.data_ptr() or _NULL) % 16,
                         t.requires_grad,
                         t.is_neg(),
                     )
@@ -92,18 +97,21 @@ class Kernel:
                 ],
                 *map(type, (*scalars, *options)),
                 options,
+                traceable,
                 is_any_autocast_enabled() and autocast.state(),
             )
             call = self._warm[key]
         except (KeyError, AttributeError, TypeError, RuntimeError):
             call = None
         if call is None:
-            call = self._warm_up(key, (tensors, scalars, options))
+            call = self._warm_up(key, (tensors, scalars, options), traceable)
         return call(tensors, scalars)
 
-    def _warm_up(self, key: tuple[Any, ...], arguments: Arguments) -> _WarmCall:
-        tensors, _, options = arguments
-        if any(map(is_shape_only, tensors)):
+    def _warm_up(self, key: tuple[Any, ...], arguments: Arguments, traceable: bool) -> _WarmCall:
+        tensors, scalars, options = arguments
+        if proxies := [each for each in (*tensors, *scalars, *options) if isinstance(each, torch.fx.Proxy)]:
+            return functools.partial(self._operator.call_symbolically, proxies[0].tracer, options=options)
+        if any(map(is_shape_only, tensors)) or (traceable and any(map(has_own_ops, tensors))):
             return functools.partial(self._operator.call, options=options)
         call: _WarmCall
         if is_any_autocast_enabled() and (dtypes := autocast.conversions(self.signature, self.multiplied, tensors)):
@@ -136,11 +144,15 @@ class Kernel:
             check(self, (tensors, scalars, options))
         return call(tensors, scalars)
 
-    def call_sibling(self, name: str, named: Mapping[str, Any]) -> list[torch.Tensor | None]:
-        """Calls a kernel of the same package."""
-        function = getattr(importlib.import_module(self.package), name)
-        sibling = kernel_of(function)
-        return sibling.by_output(function(**named), sibling.arrange(named))
+    def sibling(self, name: str) -> Kernel:
+        """A kernel of the same package."""
+        return kernel_of(self._exports[name])
+
+    def siblings(self) -> list[Kernel]:
+        return [self.sibling(name) for name in self._exports["__all__"]]
+
+    def call_by_name(self, named: Mapping[str, Any]) -> list[torch.Tensor | None]:
+        return self.by_output(self.function(**named), self.arrange(named))
 
     def by_output(self, result: Any, arguments: Arguments) -> list[torch.Tensor | None]:
         """A call's result with a place for each output, and None for one that does not exist."""
@@ -226,11 +238,10 @@ class Kernel:
         return Call(self.name, self.signature, binding, self.launches(binding, config))
 
 
-def _parameters_of(module: str) -> tuple[str, ...]:
-    """In the spec's order, from the one plain function that a generated module defines."""
+def _function_of(module: str) -> Callable[..., Any]:
+    """The one plain function that a generated module defines."""
     defined = (each for each in vars(sys.modules[module]).values() if inspect.isfunction(each))
-    code = next(each for each in defined if each.__module__ == module).__code__
-    return code.co_varnames[: code.co_argcount]
+    return next(each for each in defined if each.__module__ == module)
 
 
 def kernel_of(function: Callable[..., Any]) -> Kernel:

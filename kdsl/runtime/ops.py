@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kdsl.runtime import autocast, library, symbolic
+from kdsl.runtime import autocast, batching, library, symbolic, versions
 from kdsl.runtime.autograd import RecordedCall, as_results, packed
 from kdsl.runtime.dtypes import TYPE_NAMES
 from kdsl.runtime.internals import tracing
@@ -22,15 +23,16 @@ class Operator:
     `NAME.into` first takes a buffer or None for each, and returns None for those that had a buffer too.
     """
 
-    def __init__(self, kernel: Kernel, parameters: tuple[str, ...]) -> None:
-        signature = kernel.signature
+    def __init__(self, kernel: Kernel) -> None:
+        signature, parameters = kernel.signature, kernel.parameters
         self._names = tuple(each.name for each in signature.tensors + signature.scalars + signature.options)
         self._outputs = tuple(each.name for each in signature.tensors if each.role == "output")
-        self._parameters = parameters
+        self._kernel, self._parameters = kernel, parameters
         owner, name = library.claim(kernel.package, kernel.name)
-        self._returning = _Overload(kernel, owner, name, parameters).op
+        versioned = f"{name}_{versions.of_interface(kernel)}"
+        self._returning = _Overload(kernel, owner, name, versioned, parameters).op
         if self._outputs:
-            self._into = _Overload(kernel, owner, f"{name}.into", self._outputs + parameters).op
+            self._into = _Overload(kernel, owner, f"{name}.into", f"{versioned}.into", self._outputs + parameters).op
 
     def call(self, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]) -> Any:
         """Gives what the generated function does. Dynamo traces this."""
@@ -43,17 +45,45 @@ class Operator:
         pairs = zip(buffers, results if len(buffers) > 1 else [results], strict=True)
         return packed([result if buffer is None else buffer for buffer, result in pairs])
 
+    def call_symbolically(
+        self, tracer: Any, tensors: Sequence[Any], scalars: Sequence[Any], options: Sequence[Any]
+    ) -> Any:
+        """torch.fx knows no sizes, and so not which outputs exist. It records the generated function itself."""
+        named = dict(zip(self._names, (*tensors, *scalars, *options), strict=True))
+        buffers = {name: named[name] for name in self._outputs if named[name] is not None}
+        if buffers or any(each.role == "inout" for each in self._kernel.signature.tensors):
+            torch.fx.node.has_side_effect(self._kernel.function)
+        args = tuple(named[name] for name in self._parameters)
+        return tracer.create_proxy("call_function", self._kernel.function, args, buffers)
+
 
 class _Overload:
-    def __init__(self, kernel: Kernel, owner: torch.library.Library, name: str, parameters: tuple[str, ...]) -> None:
+    """In a compiled graph a versioned op takes its place, which code compiled for another interface cannot find.
+
+    That one returns an empty tensor in place of None, which AOTInductor does not allow.
+    """
+
+    def __init__(
+        self, kernel: Kernel, owner: torch.library.Library, name: str, versioned: str, parameters: tuple[str, ...]
+    ) -> None:
         self._kernel, self._parameters = kernel, parameters
         self._outputs = [t.name for t in kernel.signature.tensors if t.role == "output"]
-        self.op = library.define(owner, name, library.schema_of(kernel.signature, parameters))
+        schema = library.schema_of(kernel.signature, parameters)
+        self.op, self._versioned = library.define(owner, name, schema), library.define(owner, versioned, schema)
         owner.impl(name, tracing.untraced(lambda *args: self._launch(*args)), "CompositeExplicitAutograd")
         owner.impl(name, self._record, "Autograd", with_keyset=True)
         for key in tracing.AUTOCAST_KEYS:
             owner.impl(name, self._convert, key)
-        torch.library.register_fake(self.op, self._fake, lib=owner)
+        torch.library.register_fake(self.op, self._trace, lib=owner)
+        written = [
+            parameters.index(t.name) for t in kernel.signature.tensors if t.role != "input" and t.name in parameters
+        ]
+        torch.library.register_vmap(self.op, functools.partial(batching.each_sample, self.op, written), lib=owner)
+        tracing.replace_when_compiled(self.op, self._call_versioned, owner)
+        launch = tracing.untraced(lambda *args: self._filled(self._launch(*args), args))
+        owner.impl(versioned, launch, "CompositeExplicitAutograd")
+        owner.impl(versioned, self._record_versioned, "Autograd", with_keyset=True)
+        torch.library.register_fake(self._versioned, lambda *args: self._filled(self._fake(*args), args), lib=owner)
 
     def _arguments(self, args: Sequence[Any]) -> Arguments:
         """The dispatcher leaves out trailing defaults."""
@@ -82,10 +112,43 @@ class _Overload:
         }
         return self._returns([made.get(name) for name in self._outputs], arguments)
 
+    def _trace(self, *args: Any) -> Any:
+        """Dynamo comes here before PyTorch looks for the graph in its caches."""
+        tracing.add_to_cache_keys(f"torch.ops.{self.op}", versions.of_tracing(self._kernel))
+        return self._fake(*args)
+
+    def _filled(self, result: Any, args: Sequence[Any]) -> Any:
+        def filled(each: torch.Tensor | None) -> torch.Tensor:
+            if each is not None:
+                return each
+            return torch.empty(0, dtype=torch.uint8, device=next((a.device for a in args if torch.is_tensor(a)), None))
+
+        return filled(result) if len(self._outputs) == 1 else result and tuple(map(filled, result))
+
+    def _call_versioned(self, *args: Any) -> Any:
+        arguments = self._arguments(args)
+        present = symbolic.outline(self._kernel.name, self._kernel.signature, *arguments).outputs
+        pairs = zip(self._outputs, as_results(self._versioned(*args)), strict=True)
+        return self._returns([each if name in present else None for name, each in pairs], arguments)
+
     def _convert(self, *args: Any) -> Any:
         tensors = self._arguments(args)[0]
         dtypes = autocast.conversions(self._kernel.signature, self._kernel.multiplied, tensors)
         return tracing.below_autocast(self.op, self._with_tensors(args, autocast.converted(tensors, dtypes)))
+
+    def _needs_recording(self, args: Sequence[Any]) -> bool:
+        tensors = [pair for pair in zip(self._parameters, args, strict=False) if isinstance(pair[1], torch.Tensor)]
+        for name, tensor in tensors:
+            if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+                fault = f"'{name}' has a tangent, but there is no forward-mode derivative; use reverse mode"
+                raise NotImplementedError(f"{self._kernel.name}: {fault}")
+        return torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in tensors)
+
+    def _record_versioned(self, keys: Any, *args: Any) -> Any:
+        """A decomposed exported program has this op, and may yet be trained."""
+        if self._needs_recording(args):
+            return self._filled(self._record(keys, *args), args)
+        return tracing.below_autograd(self._versioned, keys, args)
 
     def _record(self, keys: Any, *args: Any) -> Any:
         kernel, (tensors, scalars, options) = self._kernel, (arguments := self._arguments(args))
@@ -96,7 +159,7 @@ class _Overload:
             torch.autograd.graph.increment_version([tensor for each, tensor in pairs if each.role != "input"])
             return result
 
-        if not (torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in pairs)):
+        if not self._needs_recording(args):
             return call(tensors, scalars)
         values = symbolic.outline(kernel.name, kernel.signature, tensors, scalars, options).values
         used = {source for gradient in kernel.gradients for _, source in gradient.arguments}

@@ -13,6 +13,7 @@ from kdsl.semantics.kernel import (
     Kernel,
     KnobSetting,
     OptionParameter,
+    Parameter,
     Requirement,
     ScalarParameter,
     Tuning,
@@ -114,22 +115,25 @@ def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], 
     tensors = {tensor.name: tensor for tensor in forward.tensors}
     tensors |= {name.text: output for name, output in zip(node.upstream, forward.outputs, strict=False)}
     arguments = _backward_arguments(node.backward, backward, [*own, *tensors], tensors, scope)
+    _check_shared(node.backward, forward, backward)
     return Gradient(tuple(n.text for n in node.upstream), tuple(n.text for n in node.inputs), backward.name, arguments)
 
 
 def _backward_arguments(
     call: tree.Call, backward: Kernel, known: list[str], tensors: Mapping[str, Tensor], scope: Scope
-) -> tuple[str | tuple[Value], ...]:
+) -> tuple[str | tuple[Value | None], ...]:
     if len(call.args) > len(backward.parameters):
         message = f"'{backward.name}' takes {count(len(backward.parameters), 'argument')}"
         raise error(message, call.args[len(backward.parameters)].span, "remove the extra ones")
     for parameter in backward.parameters[len(call.args) :]:
-        needed = isinstance(parameter, Tensor) or (isinstance(parameter, ScalarParameter) and parameter.default is None)
-        if needed and not (isinstance(parameter, Tensor | ScalarParameter) and parameter.optional):
+        if not isinstance(parameter, OptionParameter) and not _takes_none(parameter):
             raise error(f"'{backward.name}' also needs '{parameter.name}'", call.span, "pass it")
-    arguments: list[str | tuple[Value]] = []
+    arguments: list[str | tuple[Value | None]] = []
     for arg, parameter in zip(call.args, backward.parameters, strict=False):
         text = arg.span.text
+        if text == "none" and text not in known and _takes_none(parameter):
+            arguments.append((None,))
+            continue
         if (text in tensors) != isinstance(parameter, Tensor):
             wanted = "a tensor" if isinstance(parameter, Tensor) else "a scalar or option"
             raise error(f"'{parameter.name}' must be {wanted}", arg.span, suggest(text, known, "check the order"))
@@ -141,6 +145,22 @@ def _backward_arguments(
             is_choice = isinstance(parameter, OptionParameter) and text in (parameter.choices or ())
             arguments.append((text if is_choice else literal_value(arg, scope, "this argument"),))
     return tuple(arguments)
+
+
+def _takes_none(parameter: Parameter) -> bool:
+    if isinstance(parameter, ScalarParameter):
+        return parameter.optional or parameter.default is not None
+    return isinstance(parameter, Tensor) and parameter.optional
+
+
+def _check_shared(call: tree.Call, forward: Kernel, backward: Kernel) -> None:
+    """The backward kernel would use its own default, whatever the call had. Only the author knows if that is meant."""
+    shared = {each.name for each in forward.parameters}
+    for parameter in backward.parameters[len(call.args) :]:
+        if parameter.name in shared:
+            other = "none" if _takes_none(parameter) else "a literal"
+            message = f"both kernels have '{parameter.name}', but this call of '{backward.name}' leaves it out"
+            raise error(message, call.span, f"pass {parameter.name}, or {other} if the backward must not follow it")
 
 
 def _check_rank(node: tree.Node, own: Tensor, other: Tensor) -> None:

@@ -16,6 +16,7 @@ MOST_INDICES = 64  # each brings knobs
 MOST_LOOPS = 16  # Python compiles no more than 20, and a template may add its own
 
 MOST_PARAMETERS = 256
+MOST_ARGUMENTS = 64  # of an op in PyTorch's dispatcher, which takes a buffer for each output too
 MOST_DIMENSIONS = 16
 MOST_CHOICES = 64
 MOST_EQUATIONS = 128  # every pair of them is checked for overlap
@@ -28,6 +29,8 @@ MOST_CONFIGURATIONS = 1_000_000
 def check_kernel(node: tree.Kernel) -> None:
     declared = (*node.type_variables, *node.parameters, *node.outputs)
     _at_most(MOST_PARAMETERS, declared, "a kernel", "parameters", "join similar tensors along a dimension")
+    arguments = (*node.parameters, *node.outputs)
+    _at_most(MOST_ARGUMENTS, arguments, "a kernel", "parameters and outputs", "join similar tensors along a dimension")
     for each in declared:
         if isinstance(each, tree.Argument | tree.Output):
             _at_most(MOST_DIMENSIONS, each.shape or (), "a tensor", "dimensions", "fold the leading ones: [*M, N]")

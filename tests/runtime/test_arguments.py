@@ -142,10 +142,8 @@ def test_an_absent_output_is_left_out():
 def test_a_tensor_without_memory_is_refused():
     freed = ones(3, 19)[1:]
     freed.untyped_storage().resize_(0)
-    softmax = stock().module.softmax
-    for call in (lambda: softmax(freed), lambda: torch.vmap(softmax)(ones(2, 19))):
-        with pytest.raises(TypeError, match="softmax: 'x' has no memory of its own"):
-            call()
+    with pytest.raises(TypeError, match="softmax: 'x' has no memory of its own"):
+        stock().module.softmax(freed)
 
 
 def test_a_warm_call_notices_a_tensor_that_only_looks_the_same():

@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.building import stock
+from kdsl.diagnostics import SpecError
+from kdsl.runtime.kernel import kernel_of
+from kdsl.semantics import load_text
+from tests.building import build_text, stock
 
 SPEC = """
 kernel scale(x: f32[N], w: f32[N], by: f32 = 2 * N) -> (y: f32[N], total: f32[]):
@@ -64,10 +69,9 @@ def test_a_backward_changes_nothing_that_it_is_given(device):
 
 def test_the_backward_gets_a_default_that_the_forward_worked_out(build):
     x = torch.ones(3, requires_grad=True)
-    y, total = build(SPEC).module.scale(x, torch.tensor([1.0, 2.0, 3.0]))
+    y, _ = build(SPEC).module.scale(x, torch.tensor([1.0, 2.0, 3.0]))
     y.sum().backward()
     assert x.grad.tolist() == [6, 12, 18]
-    assert not total.requires_grad
 
 
 def test_a_missing_backward_is_an_error_and_never_a_zero(build):
@@ -150,3 +154,89 @@ def test_a_view_of_a_leaf_is_refused_before_it_is_written(build):
     with pytest.raises(ValueError, match="'b' is a leaf that requires grad, or a view of one"):
         build(MORE).module.bump(torch.ones(3), torch.zeros(3), leaf[1])
     assert leaf.eq(0).all()
+
+
+SEVERAL = """
+kernel both(x: f32[N], w: f32[N]) -> (y: f32[N], z: f32[N], total: f32[], sign: f32[N]):
+    y[n] = x[n] * w[n]
+    z[n] = 3 * w[n]
+    total = sum(n: x[n] * x[n])
+    sign[n] = 1.0 if x[n] > 0 else floor(w[n])
+
+kernel times(a: f32[N], b: f32[N], more: f32[N]?) -> (c: f32[N]):
+    c[n] = a[n] * b[n] + 3 * (more[n] ?? 0)
+
+grad both(dy) -> (x) = times(dy, w)
+grad both(dy, dz, dtotal) -> (w) = times(dy, x, dz)
+"""
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_loss_on_an_output_that_no_line_follows_is_an_error(build, backend, device):
+    both = build(SEVERAL).module.both
+    both = torch.compile(both, backend=backend, fullgraph=True) if backend else both
+    x, w = (torch.randn(5, device=device, requires_grad=True) for _ in range(2))
+    y, z, total, sign = both(x, w)
+    assert not sign.requires_grad
+    torch.testing.assert_close(torch.autograd.grad((y + z + total.detach()).sum(), (x, w)), (w, x + 3))
+    torch.testing.assert_close(torch.autograd.grad(both(x, w)[1].sum(), (x, w)), (0 * w, 0 * x + 3))
+    y, _, total, _ = both(x, w)
+    with pytest.raises(RuntimeError, match="both has no backward through its output 'total'"):
+        (y + total).sum().backward()
+    y, _, total, _ = both(x.detach(), w)
+    torch.testing.assert_close(torch.autograd.grad(y.sum() + total, w), (x,))
+
+
+@pytest.mark.gpu
+def test_an_output_that_the_loss_ignores_allows_a_cuda_graph(build):
+    both = torch.compile(build(SEVERAL).module.both, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        x, w = (torch.randn(5, device="cuda", requires_grad=True) for _ in range(2))
+        torch.testing.assert_close(torch.autograd.grad(both(x, w)[0].sum(), x), (w,))
+
+
+def shared(parameter, passed=""):
+    return f"""
+kernel f(x: f32[N], {parameter}) -> (y: f32[N]):
+    y[n] = x[n] * {"(t[n] ?? 1)" if "?" in parameter else "t"}
+
+grad f(dy) -> (x) = f(dy{passed})
+"""
+
+
+SHARED = {"t: f32 = 1": 5.0, "t: f32 = N": 5.0, "const t = 1": 5, "t: f32[N]?": torch.tensor([5.0])}
+
+
+@pytest.mark.parametrize("parameter", SHARED)
+def test_a_line_must_pass_what_both_kernels_have(parameter, tmp_path):
+    with pytest.raises(SpecError, match="both kernels have 't', but this call of 'f' leaves it out"):
+        load_text(shared(parameter))
+    f, x = build_text(shared(parameter, ", t"), tmp_path).module.f, torch.ones(1, requires_grad=True)
+    assert torch.autograd.grad(f(x, SHARED[parameter]), x)[0] == 5
+    (line,) = kernel_of(f).gradients
+    kernel_of(f).gradients = (replace(line, arguments=line.arguments[:1]),)  # as earlier builds allowed
+    assert torch.autograd.grad(f(x), x)[0] == 1
+    with pytest.raises(RuntimeError, match="the grad line of f does not pass 't'"):
+        f(x, SHARED[parameter]).backward()
+
+
+def test_none_leaves_out_an_optional_on_purpose(build):
+    f, x = build(shared("t: f32[N]?", ", none").replace("* (t", "+ (t").replace("?? 1", "?? 0")).module.f, torch.ones(1)
+    assert torch.autograd.grad(f(x.requires_grad_(), torch.tensor([5.0])), x)[0] == 1
+
+
+def test_a_backward_with_a_grad_line_gives_second_derivatives(build):
+    cube = build("""
+        kernel cube(x: f32[N]) -> (y: f32[N]):
+            y[n] = x[n] ** 3
+        kernel first(dy: f32[N], x: f32[N]) -> (dx: f32[N]):
+            dx[n] = 3 * x[n] ** 2 * dy[n]
+        kernel second(g: f32[N], dy: f32[N], x: f32[N]) -> (ddy: f32[N], dx: f32[N]):
+            ddy[n] = 3 * x[n] ** 2 * g[n]
+            dx[n] = 6 * x[n] * dy[n] * g[n]
+        grad cube(dy) -> (x) = first(dy, x)
+        grad first(g) -> (dy, x) = second(g, dy, x)
+    """).module.cube
+    x, loss = torch.tensor([1.0, 2.0]), lambda x: cube(x).square().sum()
+    torch.testing.assert_close(torch.autograd.functional.hessian(loss, x), torch.diag(30 * x**4))
+    torch.testing.assert_close(torch.func.jacrev(torch.func.grad(loss))(x), torch.diag(30 * x**4))

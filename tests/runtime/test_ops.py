@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kdsl import kernels, reference
+from kdsl.diagnostics import SpecError
+from kdsl.emit.products import multiplied_types
+from kdsl.semantics import load_text
 from tests.building import build_text, stock
 
 SHAPES = """
@@ -132,14 +135,30 @@ def step(x, residual, w, cache, slot, out):
     return o, lse, kernels.attention(q, q, q, window=2), *kernels.group_quant(x, 8, torch.int8)
 
 
-def test_inductor_keeps_every_update(device):
+class Step(torch.nn.Module):
+    forward = staticmethod(step)
+
+
+def with_aot_inductor(folder):
+    def function(*args):
+        program = torch.export.export(Step(), tuple(each.clone() for each in args))
+        path, quickly = str(folder / "step.pt2"), {"aot_inductor.compile_wrapper_opt_level": "O0"}
+        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=quickly)
+        return torch._inductor.aoti_load_package(path)(*args)
+
+    return function
+
+
+@pytest.mark.parametrize("is_ahead_of_time", [False, True])
+def test_inductor_keeps_every_update(device, is_ahead_of_time, tmp_path):
     def run(function):
         torch.manual_seed(0)
         shapes = (3, 16), (3, 16), (16,), (2, 4, 2, 16), (3, 2, 8)
         x, residual, w, cache, out = (torch.randn(shape, dtype=torch.float16, device=device) for shape in shapes)
         return function(x, residual, w, cache, torch.tensor([5, -1, 2], device=device), out), x, residual, cache, out
 
-    torch.testing.assert_close(run(compiled(step, "inductor")), run(step), rtol=0, atol=0)
+    function = with_aot_inductor(tmp_path) if is_ahead_of_time else compiled(step, "inductor")
+    torch.testing.assert_close(run(function), run(step), rtol=0, atol=0)
 
 
 @pytest.mark.gpu
@@ -232,6 +251,39 @@ def test_autocast(wrap, device):
         function(x, w, norm, None)
 
 
+def lowered_types(value):
+    header = "kernel k<X: float, W: float, S: float>(x: X[M, K], w: W[N, K], r: S[N], s: f32) -> (y: X[M, N]):"
+    value = value.replace("x", "x[m, k]").replace("w", "w[n, k]").replace("r", "r[n]")
+    return multiplied_types(load_text(f"{header}\n    y[m, n] = {value}\n").kernel("k"))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(
+            f"sum(k: {body})"
+            for body in ("s * x * w", "x * w * s", "x * (w * s)", "x * w / s", "-(x * w)", "x / s * -w")
+        ),
+        *(
+            f"sum(k: {body})"
+            for body in ("x * w * r", "r * x * w", "x * (w / r)", "f32(x * w)", "x / w", "(x * w) ** 2")
+        ),
+        *(f"sum(k: {body})" for body in ("s * (x * w + 1)", "1 - w * x", "x * w if k < m else 0", "bf16(x * s) * w")),
+        "r * sum(k: x * w)",
+        "mean(k: x * w)",
+        "fast_sum(k: x * w * s)",
+        "attend(k: x, w)",
+    ],
+)
+def test_autocast_finds_a_product_however_it_is_written(value):
+    assert lowered_types(value) == ("X", "W")
+
+
+@pytest.mark.parametrize("value", ["sum(k: x * x) * r", "sum(k: x * r)", "sum(k: (x - w) * (x - w))", "min(k: x * w)"])
+def test_autocast_leaves_what_is_no_product(value):
+    assert lowered_types(value) == ()
+
+
 def test_autocast_never_converts_what_is_written():
     x, residual = torch.ones(2, 4), torch.ones(2, 4, dtype=torch.bfloat16)
     with torch.autocast("cpu"):
@@ -259,3 +311,15 @@ def test_any_name_makes_an_op(build):
         "kernel name(größe: f32[N], self: f32, Ellipsis: i32) -> (_y: f32[N]):\n    _y[n] = größe[n] * self\n"
     ).module
     assert compiled(lambda x: module.name(x, 2.0, 1))(torch.ones(1)) == 2
+
+
+def test_a_kernel_has_as_many_arguments_as_an_op_may(build):
+    def spec(count):
+        inputs = ", ".join(f"x{at}: f32[N]" for at in range(count))
+        return f"kernel wide({inputs}) -> (y: f32[N]):\n    y[n] = x0[n] + x{count - 1}[n]\n"
+
+    with pytest.raises(SpecError, match="at most 64 parameters and outputs"):
+        load_text(spec(64))
+    wide, inputs, y = build(spec(63)).module.wide, torch.arange(63.0).view(-1, 1).unbind(), torch.empty(1)
+    compiled(lambda: wide(*inputs, y=y))()
+    assert y == wide(*inputs) == 62

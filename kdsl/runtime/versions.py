@@ -1,0 +1,34 @@
+"""Digests that tell a kernel from what it was before a rebuild."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kdsl.runtime.kernel import Kernel
+
+
+def of_interface(kernel: Kernel) -> str:
+    """Of what a compiled graph takes for granted. It outlasts a change to the Triton alone."""
+    tensors = tuple(replace(each, cleared=None) for each in kernel.signature.tensors)
+    signature = replace(kernel.signature, tensors=tensors, requirements=(), magnitudes=())
+    return _digest(signature, kernel.parameters, kernel.gradients, kernel.multiplied)
+
+
+def of_tracing(kernel: Kernel) -> str:
+    """Of all that a trace of a call and its backward may depend on. With constant inputs, that is the Triton too."""
+    kernels = [kernel, *(kernel.sibling(each.backward) for each in kernel.gradients)]
+    return _digest(_of_runtime(), *((of_interface(each), each.signature, each.sources, each.code) for each in kernels))
+
+
+@functools.cache
+def _of_runtime() -> str:
+    return _digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
