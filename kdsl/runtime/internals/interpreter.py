@@ -32,6 +32,7 @@ _RAW_BITS = {TRITON_TYPES[n].name: TORCH_TYPES[n] for n in ("bf16", "e4m3", "e5m
 _LIBDEVICE = {
     "tanh": np.tanh,
     "rint": np.rint,
+    "nearbyint": np.rint,
     "pow": np.power,
     "fmod": np.fmod,
     "log1p": np.log1p,
