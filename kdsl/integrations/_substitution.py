@@ -38,7 +38,7 @@ def substitute(kernel: _Function, own: _Function, *tensors: torch.Tensor | None)
     """`kernel(*tensors)`, with the gradients of `own(*tensors)`."""
     if not _needs_gradient(tensors):
         return kernel(*tensors)
-    result: torch.Tensor = _Recomputed.apply(kernel, own, *tensors)  # type: ignore[no-untyped-call]
+    result: torch.Tensor = _Recomputed.apply(kernel, own, *tensors)
     return result
 
 

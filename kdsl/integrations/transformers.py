@@ -207,7 +207,7 @@ def _subclass(layer: Any, stock: Any, modeling: Any) -> Any:
     return type(stock.__name__, (layer, stock), members)
 
 
-def _subclasses() -> dict[type, Any]:
+def _subclasses() -> dict[Any, Any]:
     layers = {"RMSNorm": _Norm, "MLP": _MLP, "Attention": _Attention, "DecoderLayer": _DecoderLayer}
     made = {}
     for model_type, family in _FAMILIES.items():

@@ -6,6 +6,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.jit._trace import is_tracing
 from torch.nn.modules import module as every_module
 from torch.utils._device import DeviceContext
 
@@ -35,7 +36,7 @@ def is_plain_tensor(value: object) -> bool:
 
 def are_functions_intercepted() -> bool:
     """By `torch.func`, forward-mode AD, `torch.jit.trace`, a function mode, or a replacement in `nn.functional`."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing():
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or is_tracing():
         return True
     # Context parallelism replaces the first, and DeepSpeed the second.
     if F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
