@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kdsl.semantics import Kernel
-from kdsl.semantics.expr import Expr, Index, Load, Reduce, Select, Tensor, loads_in, walk
+from kdsl.semantics.expr import Expr, Index, Reduce, Select, Tensor, loads_in, walk
 from kdsl.semantics.kernel import expressions_of
 
 _MOST_PLAIN_INTEGERS = 2**20  # more than this, if they steer nothing, are quantised weights or a cache
@@ -49,14 +49,15 @@ def contents_to_keep(kernel: Kernel, tensors: dict[str, torch.Tensor]) -> dict[s
 
 
 def subscripts_of(kernel: Kernel) -> list[Expr]:
-    accesses = (*kernel.equations, *(n for n in walk(*expressions_of(kernel.equations)) if isinstance(n, Load)))
-    return [subscript for each in accesses for subscript in each.subscripts]
+    written = [subscript for each in kernel.equations for subscript in each.subscripts]
+    return written + [each for load in loads_in(*expressions_of(kernel.equations)) for each in load.subscripts]
 
 
 def _steering(kernel: Kernel) -> tuple[set[Tensor], set[Tensor]]:
     """The tensors in subscripts and bounds, and those in conditions."""
     nodes = list(walk(*expressions_of(kernel.equations)))
     addresses = [*subscripts_of(kernel), *(node for node in nodes if isinstance(node, Index))]
-    conditions = [each.predicate for each in (*kernel.equations, *(n for n in nodes if isinstance(n, Reduce)))]
+    conditions = [each.predicate for each in kernel.equations]
+    conditions += [node.predicate for node in nodes if isinstance(node, Reduce)]
     conditions += [node.condition for node in nodes if isinstance(node, Select)]
     return {load.tensor for load in loads_in(*addresses)}, {load.tensor for load in loads_in(*conditions)}
