@@ -33,7 +33,7 @@ def test_stock_gradients_match_autograd_of_the_reference(name, device):
     ("types", "arguments", "fault"),
     [
         ("float", "dy, x, row, by", None),
-        ("float", "dy, x, row", "but autograd of the reference gives"),
+        ("float", "dy, x, row, none", "but autograd of the reference gives"),
         ("f32 | f16", "dy, x, row, by", "'dy' has dtype torch.bfloat16"),
     ],
 )
