@@ -85,7 +85,7 @@ def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], T
         case "maximum" | "minimum":
             return call(f"{'tl' if node.is_integer else 'kl'}.{name}", text(first), text(last))
         case "floor" | "ceil" | "round" if node.types == F32:
-            return call("libdevice.rint" if name == "round" else f"tl.{name}", tensor(first))
+            return call("libdevice.nearbyint" if name == "round" else f"tl.{name}", tensor(first))
         case "floor" | "ceil" | "round":
             return call("kl.whole", tensor(first), f'"{name}"')
         case "**" if (times := written_out_power(node)) is not None:

@@ -170,8 +170,8 @@ class Values:
             case Cast(element, Bitcast() as bits) if bits.element == element:
                 return self.text(bits)
             case Bitcast(element, source, value):
-                bits = method(self._in_own_type(value, source), "to", self._parameters.element(element), "bitcast=True")
-                return operators.widened(bits, element, self._parameters.int_type)
+                read = method(self._in_own_type(value, source), "to", self._parameters.element(element), "bitcast=True")
+                return operators.widened(read, element, self._parameters.int_type)
             case Cast(element, value):
                 rounded = operators.narrowed(self.tensor(value), value, element, self._parameters.element(element))
                 return operators.widened(rounded, element, self._parameters.int_type)

@@ -57,9 +57,9 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations,
 
     def step(old: Expr, new: Expr) -> Expr:
         new = _widened(new) if old in widths.wide else new
-        if isinstance(new, Select) and new.condition.is_static and ValueType.I64 in new.types and old in widths.exact:
+        if isinstance(new, Select) and new.condition.is_static and new.types == I64 and old in widths.exact:
             # Only one side is compiled, so it does not take the other's width.
-            new = Select(new.condition, *(Op("wide", (x,)) if x.types == INT else x for x in new.children[1:]))
+            new = Select(new.condition, *(x if x.types == I64 else Op("wide", (x,)) for x in new.children[1:]))
         if isinstance(old, Reduce) and old.kind in ("max", "min") and old.types == INT and old in as_numbers:
             rewriter.moved(old, new)
             new = Op("i32_if_empty", (new,))
@@ -109,6 +109,8 @@ class _Widths:
                         self.exactly(child)
         if isinstance(node, Op) and node.op in ("<<", ">>") and not self._prover.less(node.args[1], Const(32)):
             self._allow_long_shift(node, magnitude(node.args[1]))
+        if isinstance(node, Op) and node.op == "cdiv" and self._prover.nonnegative(node.args[0]):
+            self.wide.update([node] * (estimate(self._magnitude(node.args[0])) >= _LIMIT))  # it adds, then divides
 
     def convert(self, value: Expr, element: Element) -> None:
         if not _WRAPPING_TYPES.issuperset(element.choices):
@@ -141,7 +143,9 @@ class _Widths:
 
     def _magnitude(self, node: Expr) -> Expr:
         """Inside a loop from 0, a loaded end is as small as the index can be large."""
-        ends = {index.hi: index for index in self._loops[node] if isinstance(index.hi, Load) and index.lo is ZERO}
+        ends: dict[Expr, Expr] = {
+            index.hi: index for index in self._loops[node] if isinstance(index.hi, Load) and index.lo is ZERO
+        }
         if not ends:
             return magnitude(node)
         return magnitude(rewrite(node, lambda old, new: old if isinstance(old, Index) else ends.get(old, new)))

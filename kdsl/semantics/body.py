@@ -48,8 +48,8 @@ def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) 
             hint = f"it is known only inside the block of line {lets[name.text].span.line}; move it out"
             raise error(f"let '{name.text}' is not known here", name.span, hint)
         bound_it = f"write {name.text} < N in a for or a reducer, or use it as a whole subscript"
-        hint = habits.for_value(name.text) or habits.for_type(name.text)
-        hint = hint or suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
+        habit = habits.for_value(name.text) or habits.for_type(name.text)
+        hint = habit or suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 
     return _BodyReader(range_of, prover).read(statements, scope)

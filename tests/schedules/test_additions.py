@@ -2,14 +2,20 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from kdsl import reference
+from kdsl.reference.derivatives import differentiate
+from kdsl.runtime.internals.compiler import compile_request
+from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.targets import TARGETS
 from kdsl.schedules.planner import plan_kernel
 from kdsl.semantics import load_text
+from kdsl.tuning.space import Space
 from tests.building import on
 from tests.schedules.exercising import compile_first_case, exercise
 
@@ -156,3 +162,23 @@ def test_a_division_in_a_bound_must_be_exact(build):
 def test_names_of_the_spec_hide_built_ins(text, name):
     (kernel,) = load_text(text.replace("$", name)).kernels
     assert reference.evaluate(kernel, {"x": torch.ones(3)})["y"].tolist() == [1, 2, 3]
+
+
+def test_derivatives_of_the_reference():
+    text = "kernel f(x: f32[N]) -> (y: f32[]):\n    y = prod(n: log(1 + x[n])) + sum(n: exp(x[n]) - 1 + round(x[n]))"
+    x = torch.tensor([0.0, 0.5, 2.0])
+    leaf = x.double().requires_grad_()
+    (wanted,) = torch.autograd.grad(leaf.log1p().prod() + leaf.expm1().sum(), leaf)
+    found = differentiate(load_text(text).kernels[0], {"x": x}, {"y": torch.ones(())}, ["x"])
+    torch.testing.assert_close(found["x"], wanted)
+
+
+@pytest.mark.parametrize("name", ["functions", "widths"])
+def test_it_compiles_for_amd(build, name):
+    built = build(CORPUS)
+    kernel = built.program.kernel(name)
+    trial = built.trial(name, reference.make_inputs(kernel, reference.small_cases(kernel, 1)[0]))
+    gpu = typical(TARGETS["gfx942"])
+    binding = replace(trial.binding, gpu=gpu)
+    (step,) = trial.built.launches(binding, Space(trial.built.variants, binding.known, gpu).default).steps
+    assert compile_request(step.request, gpu.target).asm["amdgcn"]

@@ -43,12 +43,12 @@ EXPRESSIONS = {
         "a + b", "a - b", "a * b", "-a", "abs(a)", "a ** 2", "a // b", "a << 9", "a << (b & 31)", "1 << b % 63",
         "a * s", "s + s", "a * 3000", "(a + b if a > 0 else a - b) | 1", "~(a * b)", "a * b + c", "N * N * k * k",
         "(70000 if a > 0 else 1) * k", "(a & 65535) * (b & 65535)", "u * u * u * u", "u * u * u * N * N",
-        "(a if k > 0 else c) * b", "(a + b if k < 0 else b) + b",
+        "(a if k > 0 else c) * b", "(a + b if k < 0 else b) + b", "(a if k > 0 else u) * N",
     ],
     "i32": [
         "(a + b) // 2", "(a * b) % 1000003", "(a * b) >> 32", "a * b // HIGH // 4", "minimum(maximum(a * b, -5), 5)",
         "a >> 40", "a >> u % 64", "(a << 40) & 255", "i32(a * b + 12345)", "i32(a << 28) >> 28", "cdiv(a - b, 4)",
-        "u * u * u * u % 8",
+        "u * u * u * u % 8", "cdiv(a, 7)", "cdiv(a & HIGH, 7)",
     ],
     "bool": ["a + b > 0", "a - 1 < a", "a * b == 0", "-a > 0", "abs(a) > 0", "(a & 65536) * (b & 65536)", "a + s > b"],
     "i8": ["minimum(maximum(a + b, -128), 127)"],
@@ -65,7 +65,7 @@ def test_an_expression_does_not_wrap(check, element):
     # A kernel for each, since one that needs 64 bits would give them to the rest.
     for line in lines:
         text = f"""
-            kernel f(x: i32[N], z: i32[N], w: i64[N], v: u8[N], s: i32, const k = 1) -> (y: {element}[N]):
+            kernel f<I: int>(x: I[N], z: i32[N], w: i64[N], v: u8[N], s: i32, const k = 1) -> (y: {element}[N]):
                 let a = x[n]
                 let b = z[n]
                 let c = w[n]
@@ -112,7 +112,8 @@ def test_a_long_sum_of_bytes(check):
 def test_a_long_product_of_i8(build, device, term):
     built = build(f"kernel f(x: i8[M, K], w: i8[N, K], s: f32 = 1) -> (y: f32[M, N]):\n    y[m, n] = sum(k: {term})")
     x = torch.full((2, 2**17), -128, dtype=torch.int8, device=device)
-    for result in with_tiles(built, "f", {"x": x, "w": x}, k=2**14):
+    tiles = {"k": 2**14} if device == "cpu" else {}  # the interpreter is slow for each step
+    for result in with_tiles(built, "f", {"x": x, "w": x}, **tiles):
         assert result["y"].tolist() == [[2.0**31] * 2] * 2
 
 

@@ -46,12 +46,12 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     elif dtype.is_floating():
         return x.to(tl.float32).to(dtype)
     elif x.dtype.is_floating() and dtype.primitive_bitwidth > 16:  # f32 does not hold the greatest integer
-        x = tl.maximum(tl.where(x == x, libdevice.rint(x), 0.0), lowest(dtype) * 1.0)
+        x = tl.maximum(tl.where(x == x, libdevice.nearbyint(x), 0.0), lowest(dtype) * 1.0)
         return tl.where(x < highest(dtype) + 1.0, x.to(dtype), tl.full((), highest(dtype), dtype))
     else:
         saturates: tl.constexpr = x.dtype.is_floating() or (dtype.primitive_bitwidth == 8 and x.dtype != tl.int1)
         if x.dtype.is_floating():
-            x = tl.where(x == x, libdevice.rint(x), 0.0)
+            x = tl.where(x == x, libdevice.nearbyint(x), 0.0)
         if saturates:
             x = tl.minimum(tl.maximum(x, lowest(dtype)), highest(dtype))
         return x.to(dtype)
@@ -63,7 +63,7 @@ def whole(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     if not x.dtype.is_floating():
         return x
     elif ROUNDING == "round":
-        return libdevice.rint(x)
+        return libdevice.nearbyint(x)
     else:
         return tl.floor(x) if ROUNDING == "floor" else tl.ceil(x)
 
@@ -128,7 +128,7 @@ def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ceil_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return -floor_div(-a, b)
+    return floor_div(a, b) + (a % nonzero(b) != 0).to(tl.int32)  # negating `a` could wrap
 
 
 @triton.jit
