@@ -161,8 +161,8 @@ def _first_change(holds: Callable[[int], Any], start: int, step: int, least: int
 def _comparisons(variant: Variant) -> list[Formula]:
     """Those of order. `fit(length, limit)` counts as one, since past the limit a loop takes a second tile."""
     formulas = [variant.applies, variant.preferred, *(each.exists or "True" for each in variant.scratch)]
-    for launch in variant.launches:
-        formulas += [launch.programs, *launch.values, *(each.when for each in launch.descriptors)]
+    for launch in (*variant.checks, *variant.launches):
+        formulas += [launch.programs, launch.checkers, *launch.values, *(each.when for each in launch.descriptors)]
     terms = dict(variant.terms)
     formulas += [terms[name] for name in _variables(variant, *formulas) if name in terms]
     return list(dict.fromkeys(found for each in formulas for found in _comparisons_in(each)))

@@ -38,7 +38,9 @@ def report(results):
         print(f"\n{'below':>6}{'above':>6}  programs next to a threshold, by its condition")
         for condition, _ in conditions.most_common():
             print(f"{crossed[condition, 0]:6}{crossed[condition, 1]:6}  {condition[:80]}")
-    print(f"\n{sum(outcome.seconds for _, outcome in results) / max(len(results), 1):.2f} s of one core a program")
+    poisoned, refused = sum(bool(each.poison) for each, _ in results), sum(each.is_refused for _, each in results)
+    print(f"\n{poisoned} programs had NaN or infinity in their inputs, and {refused} had a wrong subscript or offset")
+    print(f"{sum(outcome.seconds for _, outcome in results) / max(len(results), 1):.2f} s of one core a program")
     print(f"\n{'schedule':10}{'meant':>8}{'as meant':>10}{'landed':>8}{'failed':>8}  configurations by variant")
     for schedule in (*SCHEDULES, "none"):
         meant = [outcome for program, outcome in results if program.meant_for == schedule]

@@ -7,7 +7,7 @@ from tests.random_programs.writer import Writer
 class Attention(Writer):
     """`batch`, `rows`, `heads` and `key_heads` are lists of (size, subscript), which may be empty."""
 
-    poisonable = ("k", "v", "kv")
+    poisonable, poisoned_percent = ("k", "v", "kv"), 30
 
     def body(self):
         # Operands that are read as they are stored, which is what the Hopper variant takes.
@@ -212,6 +212,7 @@ class Attention(Writer):
             f"{z} + {self.tensor('key_bias', 'f32', *self.keys)}",
             f"{z} * log(2 + abs({self.position}))",
             f"clamp({z}, 2)",
+            f"log1p(abs({z})) * pi",
         )
 
     def _once(self, name, element, axes, promise=""):

@@ -43,6 +43,7 @@ class Outcome:
     fault: str | None = None  # one line, and then the details
     crossed: tuple | None = None  # a threshold's condition, and 0 or 1 for the side below or above it
     program: object = None  # with the sizes that it ran on
+    is_refused: bool = False  # its inputs break a promise, so the call must fail
     seconds: float = 0  # of one core
 
 
@@ -70,6 +71,7 @@ def _fault(program, device, folder, outcome):
     with mock.patch.object(gpu, "describe", lambda _: described), wide(program.wide), watched(device):
         trial = _trial(program, kernel, built_kernel(folder, "random"), described, device, outcome)
         if device == "cpu":
+            outcome.is_refused = trial.broken_promise is not None
             return _interpreted(trial, rng, outcome)
         outcome.configs.append(config := configurations.to_compile(trial, rng))
         if device == "cuda":
@@ -83,11 +85,12 @@ def _fault(program, device, folder, outcome):
 
 def _trial(program, kernel, built, described, device, outcome):
     """Sizes that are moved may leave no legal inputs, as with more rows than there are slots for them."""
+    program = replace(program, spoils=program.spoils and device == "cpu")  # a failed check ends a GPU's context
     where, rng = "cuda" if device == "cuda" else "cpu", random.Random(program.seed + 1)
     for moved, *crossed in itertools.islice(crossings(program, kernel, built, described, rng), 3):
         with contextlib.suppress(SpecError):
             trial = StridedTrial(moved, kernel, built, where)
-            trial.expected  # noqa: B018
+            trial.broken_promise or trial.expected  # noqa: B018
             outcome.program, outcome.crossed = moved, tuple(crossed)
             return trial
     return StridedTrial(program, kernel, built, where)

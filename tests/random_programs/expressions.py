@@ -15,10 +15,17 @@ _TENSORS = {
     "c": ("i32", "int", "MN"),
     "big": ("i64", "int", "N"),
     "byte": ("u8", "int", "K"),
+    "short": ("S", "int", "MN"),
+    "wide": ("i32", "int", "N"),
     "keep": ("bool", "bool", "MN"),
 }
+_PROMISES = {"wide": f"in {-(2**31)}..{2**31}", "short": "in 0..S.max"}
 _INDICES = {"M": "mp", "N": "nj", "K": "kl"}
-_STORED = {"float": ("f32", "f32", "T", "f16", "Q"), "int": ("i32", "i64", "i8", "f32"), "bool": ("bool", "u8", "f32")}
+_STORED = {
+    "float": ("f32", "f32", "T", "f16", "Q"),
+    "int": ("i32", "i64", "i64", "i8", "f32", "i16", "u16", "u32"),
+    "bool": ("bool", "u8", "f32"),
+}
 
 
 class Expressions(Writer):
@@ -31,11 +38,11 @@ class Expressions(Writer):
     def body(self):
         self.size("M", 3, 1, 2, 5, 8, *(33, 130) * self.large), self.size("K", 3, 1, 2, 4, 7)
         self.size("N", 7, 1, 2, 13, 16, 33, *(128, 257) * self.large)
-        self.type("T", "float"), self.type("Q", "fp8 | i8")
+        self.type("T", "float"), self.type("Q", "fp8 | i8"), self.type("S", "i16 | u16 | u32")
         for name, (element, _, sizes) in _TENSORS.items():
-            self.tensor(name, element, *((size, "") for size in sizes))
+            self.tensor(name, element, *((size, "") for size in sizes), promise=_PROMISES.get(name, ""))
         self.tensor("lens", "i32", ("M", ""), promise="in 0..N + 1")
-        self.tensor("ids", "i64", ("M", ""), promise="in 0..N")
+        self.tensor("ids", self.type("X", "int"), ("M", ""), promise="in 0..N")
         self.tensor("ends", "i64", ("M", ""), promise="? in 0..N + 1")
         self.tensor("bias", "f32", ("N", ""), promise="?"), self.tensor("gain", "f32")
         self.scalar("cap", "f32?"), self.scalar("eps", "f32 = 0.5"), self.scalar("shift", "i32 = -2", -2, 0, 1, 16)
@@ -121,17 +128,32 @@ class Expressions(Writer):
         if kind == "bool":
             return self.pick("flag", "live", "(T == f16)", "(N > 8)", "(step > 1)", "(gamma < 1)")
         if kind == "int":
-            return self.pick(*bound, *bound, "2", "(-3)", "N", "K", "step", "shift")
+            return self.pick(*bound, *bound, "2", "(-3)", "N", "K", "step", "shift", lambda: self.bits(bound, depth))
         bias = f"(bias[{self.subscript('N', bound, 0)}] ?? 1)"
-        return self.pick("0.5", "eps", "gain", "gamma", "(cap ?? 2)", bias, "(N / 4)")
+        return self.pick("0.5", "eps", "gain", "gamma", "(cap ?? 2)", bias, "(N / 4)", "pi")
+
+    def bits(self, bound, depth):
+        n, k = (self.subscript(size, bound, depth) for size in "NK")
+        return self.pick(
+            f"(bitcast(w[{n}], i32) >> 23)",
+            f"bitcast(z[{n}, {k}], {self.pick('i16', 'u16')})",
+            f"i32(8 * bitcast(wide[{n}] & 8388607 | 1065353216, f32))",
+            f"(wide[{n}] * byte[{k}])",
+        )
 
     def reducer(self, kind, bound, depth):
-        kinds = ("sum", "max", "min", "argmax") if kind == "int" else ("sum", "sum", "mean", "max", "min", "softmax")
-        name = self.pick(*kinds, *("logsumexp", "attend") * (kind == "float"))
-        sizes = self.pick("N", "N", "N", "M", "K", *("MN", "KN") * (name != "argmax"))
+        kinds = ("sum", "sum", "mean", "max", "min", "softmax")
+        kinds = ("sum", "sum", "max", "min", "argmax", "argmin") if kind == "int" else kinds
+        others = {"float": ("logsumexp", "attend"), "int": (), "bool": ("any", "all") * 2}[kind]
+        name = self.pick(*kinds, *others, "prod")
+        sizes = self.pick("N", "N", "N", "M", "K", *("MN", "KN") * (not name.startswith("arg")))
         domain, inside = self.domain(sizes, bound, depth - 2)
-        body = self.value("float" if name == "argmax" else self.pick(kind, kind, kind, "bool"), inside, depth - 1)
-        if name == "softmax":
+        body = self.value("float" if name.startswith("arg") else self.pick(kind, kind, kind, "bool"), inside, depth - 1)
+        if name in ("any", "all"):
+            return f"{name}({domain}: {body})"
+        if name == "prod":  # of terms near 1, so that it stays in range
+            text = f"prod({domain}: {f'1 + tanh({body}) / 16' if kind == 'float' else f'{body} % 2 * 2 - 1'})"
+        elif name == "softmax":
             text = f"sum({domain}: exp({body} - max({domain}: {body})))"
         elif name == "attend":
             text = f"attend({domain}: {body}, {self.value('float', inside, depth - 2)})"
@@ -149,13 +171,18 @@ class Expressions(Writer):
                 *("F + F", "F - F", "F * F", "F * F", "F / (1 + abs(F))", "F * I", "-F", "F ** 2", "maximum(F, F)"),
                 *("exp(-abs(F))", "tanh(F)", "sigmoid(F)", "rsqrt(1 + abs(F))", "log(2 + abs(I))", "floor(F * 0.3)"),
                 *("T(F)", "Q(F)", "f16(I)", "F if B else F", "F if B else 0", "B * F", "F % 1.5", "2 ** (I % 3 - 1)"),
+                *("log1p(abs(F))", "expm1(-abs(F))", "round(F * 3)", "log(1 + abs(F))", "exp(tanh(F)) - 1"),
             ),
             "int": (
                 *("I + I", "I - I", "I % 8 * I", "I // 3", "I % -4", "I // (1 + abs(I))", "cdiv(I, step)", "-I", "~I"),
                 *("I & I", "I ^ I", "I >> 1", "(I & 7) << (I & 3)", "minimum(I, I)", "(I % 3) ** (I & 3)", "I or I"),
                 *("i8(F)", "u8(I)", "i64(I)", "I if B else I", "B + B"),
+                *("i16(F)", "u16(I)", "u32(I)", "i32(I)", "round(I)"),
             ),
-            "bool": ("F > F", "I < I", "I == I", "B and B", "B or B", "not B", "B ^ B", "B != B", "B if B else B"),
+            "bool": (
+                *("F > F", "I < I", "I == I", "B and B", "B or B", "not B", "B ^ B", "B != B", "B if B else B"),
+                *("isnan(F)", "isnan(sqrt(F))"),
+            ),
         }
         kinds = {"F": "float", "I": "int", "B": "bool"}
         return re.sub(r"\b[FIB]\b", lambda slot: self.value(kinds[slot[0]], bound, depth - 1), self.pick(*forms[kind]))

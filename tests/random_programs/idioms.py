@@ -14,7 +14,9 @@ class Idiom(Writer):
         self.size("M", 3, 1, 2, 5, 9, *(70, 257) * self.large), self.size("H", 2, 1, 3)
         self.size("N", 12, 1, 7, 16, 33, 40, *(128, 1000) * self.large)
         if self.reduces:
-            return self.pick(self._norm, self._groups, self._segments, self._window, self._loss, self._gradients)
+            return self.pick(
+                self._norm, self._groups, self._segments, self._window, self._loss, self._gradients, self._integers
+            )
         return self.pick(self._rotation, self._cache, self._rearrangement, self._packing, self._positions, self._step)
 
     def _float(self, name, *axes, **named):
@@ -151,12 +153,25 @@ class Idiom(Writer):
 
     def _groups(self):
         self.size("Z", 8, 1, 3, 16, 32), self.type("Q", "fp8 | i8")
-        x, limit = self._float("x", ("M", "m"), ("H * Z", "g * Z + i")), self.pick("Q.max", "7")
+        self.values["W"] = self.values["H"] * self.values["Z"]
+        width, count = self.pick(("H * Z", "H"), ("W", "W / Z"))
+        x, limit = self._float("x", ("M", "m"), (width, "g * Z + i")), self.pick("Q.max", "7")
         scale = self.let("scale", f"maximum(max(i < Z: abs({x})), 1e-4) / {limit}")
         scale = self.pick(scale, f"exp2(ceil(log2({scale})))")
-        codes = self._out("q", ("M", "m"), ("H * Z", "g * Z + i"), element="Q")
-        scales = self.tensor("scales", "f32", ("M", "m"), ("H", "g"), role="output", shuffle=40)
-        return self.under("g < H", [f"{scales} = {scale}", "for i < Z:", f"    {codes} = {x} / {scale}"])
+        codes = self._out("q", ("M", "m"), (width, "g * Z + i"), element="Q")
+        scales = self.tensor("scales", "f32", ("M", "m"), (count, "g"), role="output", shuffle=40)
+        return self.under(f"g < {count}", [f"{scales} = {scale}", "for i < Z:", f"    {codes} = {x} / {scale}"])
+
+    def _integers(self):
+        """The terms fit their types, and the results fit only in 64 bits."""
+        element, low, stop = self.pick(("i32", -(2**31), 2**31), ("u32", 0, 2**32), ("u16", 0, 2**16), ("u8", 200, 256))
+        a = self.tensor("a", element, ("M", "m"), ("N", "n"), promise=f"in {low}..{stop}")
+        b = self.tensor("b", self.pick("i16", "u16", "i32"), ("N", "n"), promise="in 20000..32000")
+        scale = self.scalar("scale", "i32 = 1", 1, 30000, -30000)
+        term = self.pick(a, f"{a} * {b}", f"{a} + {a}", f"abs({a}) * {scale}", f"{a} << 9", f"-{a}", f"{b} ** 3")
+        total = f"{self.pick('sum', 'sum', 'max', 'mean')}(n < N: {term}) + {self.tensor('c', 'i32', ('M', 'm'))}"
+        y = self._out("y", ("M", "m"), element=self.pick("i64", "i64", "f32"), role=self.pick("output", "inout"))
+        return [self.pick(f"{y} = {total}", f"{y} += {total}", f"{y} += {term} + {a}", f"{y} = sqrt(abs({total}))")]
 
     def _segments(self):
         first, end = self._ends()

@@ -24,8 +24,19 @@ class StridedTrial(Trial):
 
     def __init__(self, program, kernel, built, device):
         self._layouts = program.layouts
-        super().__init__(kernel, built, _arguments(program, kernel, device))
+        arguments, self.broken_promise = _arguments(program, kernel, device)
+        super().__init__(kernel, built, arguments)
         self.binding = self._binding_with_outputs
+
+    def mismatch(self, config):
+        if self.broken_promise is None:
+            return super().mismatch(config)
+        try:
+            self.run(config)
+        except ValueError as refusal:
+            names = (f"'{each.name}'" for each in self.kernel.tensors)
+            return None if any(each in str(refusal) for each in names) else f"the error names no argument: {refusal}"
+        return f"the call did not fail, though {self.broken_promise}"
 
     def poisoned_outputs(self):
         return {name: _laid_out(each, self._layouts.get(name)) for name, each in super().poisoned_outputs().items()}
@@ -37,6 +48,7 @@ def case_of(program, kernel):
 
 
 def _arguments(program, kernel, device):
+    """With the promise that they break, if any."""
     arguments = reference.make_inputs(kernel, case_of(program, kernel), seed=program.seed)
     present = [tensor for tensor in kernel.inputs if arguments[tensor.name] is not None]
     layouts = {tensor.name: program.layouts.get(tensor.name) for tensor in present}
@@ -47,8 +59,9 @@ def _arguments(program, kernel, device):
     rng = random.Random(program.seed)
     for name in program.poison:
         _poison(arguments.get(name), rng)
+    broken = _spoil(kernel, arguments, rng) if program.spoils else None
     binding = bind(kernel, arguments)
-    read = {tensor: _elements_read(binding, tensor) for tensor in present if tensor.splits is None}
+    read = {tensor: _elements_read(binding, tensor) for tensor in present if tensor.splits is None and not broken}
     for tensor in present:
         value, layout = arguments[tensor.name], layouts[tensor.name]
         if 0 in value.stride():
@@ -59,7 +72,7 @@ def _arguments(program, kernel, device):
             bits = torch.tensor([junk]).to(value.dtype).view(_BITS[value.element_size()])
             value = value.view(bits.dtype).where(read[tensor].view(value.shape), bits[0]).view(value.dtype)
         arguments[tensor.name] = _laid_out(_unfolded(value.to(device), tensor), layout)
-    return arguments
+    return arguments, broken
 
 
 def _poison(tensor, rng):
@@ -69,6 +82,20 @@ def _poison(tensor, rng):
             has_infinity = tensor.dtype != torch.float8_e4m3fn
             value = rng.choice((math.nan, *(math.inf, -math.inf) * has_infinity))
             tensor[tuple(map(rng.randrange, tensor.shape))] = value
+
+
+def _spoil(kernel, arguments, rng):
+    """Returns the promise that this breaks. An entry may be unused, or its new value legal."""
+    ranged = (each for each in kernel.inputs if each.drawn_from or each.splits is not None)
+    tensors = [each for each in (arguments[tensor.name] for tensor in ranged) if each is not None and each.numel()]
+    if tensors := [each for each in tensors if each.dtype in (torch.int32, torch.int64) and each.max() < 2**20]:
+        tensor = rng.choice(tensors)
+        at, most = tuple(map(rng.randrange, tensor.shape)), int(tensor.max())
+        before, tensor[at] = int(tensor[at]), rng.choice((most + 1, most + 1, most + 40, -1, -2))
+        if (broken := promises.broken_promise(kernel, arguments)) is None or "unique" not in broken:
+            return broken
+        tensor[at] = before  # nothing checks that promise
+    return None
 
 
 def _unfolded(value, tensor):

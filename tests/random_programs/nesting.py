@@ -31,6 +31,8 @@ def statistic(writer, z, domain, has_one_index):
         f"logsumexp({domain}: {z})",
         f"attend({domain}: {z}, {z} ** 2)",
         f"sum({domain}: {z} > 0.1)",
-        *[f"argmax({domain}: {z})", f"argmax({domain}: -abs({z}))"] * has_one_index,
+        f"prod({domain}: 1 + tanh({z}) / 64)",
+        f"{writer.pick('any', 'all')}({domain}: {z} > {writer.pick(-1, 1)})",
+        *[f"argmax({domain}: {z})", f"argmin({domain}: abs({z}))"] * has_one_index,
     )
     return text, "i32" if text.startswith("arg") else "f32"

@@ -63,7 +63,7 @@ class Product(Writer):
         else:
             self.rows = [self._axis("M", "m")]
         if self.form == "gathered" or (self.form == "experts" and self.chance(40)):
-            token = self.tensor("token", self.pick("i32", "i64"), *self.rows, promise=f"in 0..{self._length('V')}")
+            token = self.tensor("token", self.type("X", "int"), *self.rows, promise=f"in 0..{self._length('V')}")
             self.sources = [("V", self.pick(token, token, f"{token} // 2"))]
         self.sources = self.sources or self.rows
         if self.form == "folded":
@@ -244,6 +244,7 @@ class Product(Writer):
             f"{z} if {self.tensor('live', 'bool', *self.rows)} else 0",
             f"{z} if n <= {self.rows[-1][1]} else -1",
             f"relu({z}) ** 2",
+            f"log(1 + exp(minimum({z}, 9)))",
         )
 
     def _equations(self, z):
@@ -307,7 +308,7 @@ class Product(Writer):
         kept, gone = (self.rows, self.columns) if form == "rows" else (self.columns, self.rows)
         over = ", ".join(f"<{index}>" for _, index in gone)
         self.domain = [each for each in self.domain if each not in over]
-        name = self.pick("sum", "max", "mean", "min", "logsumexp", *["argmax"] * (len(gone) == 1))
-        target = self.tensor("stat", "i32" if name == "argmax" else "f32", *kept, role="output")
+        name = self.pick("sum", "max", "mean", "min", "logsumexp", *["argmax", "argmin"] * (len(gone) == 1))
+        target = self.tensor("stat", "i32" if name.startswith("arg") else "f32", *kept, role="output")
         statistic = f"{target} = {name}({over}: {self.pick(z, z, f'abs({z})', f'{z} ** 2')})"
         return self.pick([statistic], [f"for {over}:", f"    {equation}", statistic])

@@ -15,6 +15,7 @@ class Program:
     seed: int = 0  # of the inputs and the configurations
     crosses: bool = False  # one size is moved next to a threshold in the kernel's formulas, on a side that `seed` picks
     poison: list = field(default_factory=list)  # inputs that get NaN and infinity in a few elements that are read
+    spoils: bool = False  # in the interpreter, one entry of an index tensor is changed, most often to a wrong one
 
     def saved(self, fault=""):
         """A spec that builds as it is, with the rest in comments."""

@@ -13,7 +13,7 @@ _DEFINITIONS = {
     "gelu": "def gelu(x) = 0.5 * x * (1 + erf(x * 0.70710678))",
     "clamp": "def clamp(x, limit) = minimum(maximum(x, -limit), limit)",
 }
-_CLASSES = {"half": ("f16", "bf16"), "float": ("f16", "bf16", "f32"), "fp8": ("e4m3", "e5m2")}
+_CLASSES = {"half": ("f16", "bf16"), "float": ("f16", "bf16", "f32"), "fp8": ("e4m3", "e5m2"), "int": ("i32", "i64")}
 _TIDY_LAYOUTS = ("contiguous",) * 5 + ("padded", "padded", "swapped")
 _LAYOUTS = (*_TIDY_LAYOUTS, "reversed", "gaps", "offset", "odd_rows", "broadcast")
 
@@ -30,7 +30,7 @@ def _words(text):
 class Writer:
     """A subclass's `body` returns the lines. Whatever it declares is left out of the signature unless it is used."""
 
-    poisonable = ("x", "w")
+    poisonable, poisoned_percent = ("x", "w"), 10
 
     def __init__(self, draw, large):
         self._draw, self.large = draw, large
@@ -129,8 +129,8 @@ class Writer:
         layouts = {name: self.layout() for name in self.shapes if name in used}
         layouts = {name: layout for name, layout in layouts.items() if layout != "contiguous"}
         wide, seed = self.chance(20), self._draw(_below(2**16))
-        poison = [name for name in self.poisonable if name in used] if self.chance(0) else []
-        return Program(text, meant_for, values, given, layouts, wide, seed, self.chance(35), poison)
+        poison = [name for name in self.poisonable if name in used] if self.chance(self.poisoned_percent) else []
+        return Program(text, meant_for, values, given, layouts, wide, seed, self.chance(35), poison, self.chance(15))
 
     def layout(self):
         return self.pick(*(_TIDY_LAYOUTS if self.is_tidy else _LAYOUTS))
