@@ -279,6 +279,8 @@ class Product(Writer):
         sides = [self.columns] * 2 + [self.rows] * (self.form not in ("experts", "padded"))
         gone, depth = self.pick(*sides), self.pick(1, 1, 2)
         kept, over = self.rows if gone is self.columns else self.columns, self._over(gone)
+        if 0 < self.values[size := gone[-1][0]] < 48:  # a reducer that stays in one tile is the easy case
+            self.values[size] = 80 if self.is_tidy or self.kind == "packed" else 70
         is_whole, indices = self.chance(25), [f"<{index}>" for _, index in gone]
         z = normalised(self, z, lambda: self._over(self.pick(*sides)) if self.chance(15) else over, depth + is_whole)
         whole = f"{self.tensor('y', self.pick('f32', self.element), *self.rows, *self.columns, role='output')} = {z}"
@@ -295,7 +297,7 @@ class Product(Writer):
         others, side = (self.rows, "column") if axes is self.columns else (self.columns, "row")
         kept = (*self.pick([], others), axes[-1])
         last = self.pick(
-            *[f"<{index}>"] * 6,
+            *[f"<{index}>"] * 8,
             f"{index} in 1..{size}",
             f"{index} < {self.tensor(f'{side}_count', 'i32', *others, promise=f'in 0..{size} + 1')}",
             f"<{index}> if {self.tensor(f'{side}_kept{len(kept)}', 'bool', *kept)}",
