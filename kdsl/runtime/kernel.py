@@ -66,6 +66,7 @@ class Kernel:
         self.sources, self.function = sources, _function_of(module)
         self.parameters = self.function.__code__.co_varnames[: self.function.__code__.co_argcount]
         self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
+        self._siblings: dict[str, Kernel] = {}
         self._pinned: Config | None = None
         self._warm: dict[tuple[Any, ...], _WarmCall] = {}
         self._operator = Operator(self)
@@ -146,7 +147,9 @@ class Kernel:
 
     def sibling(self, name: str) -> Kernel:
         """A kernel of the same package."""
-        return kernel_of(self._exports[name])
+        if name not in self._siblings:
+            self._siblings[name] = kernel_of(self._exports[name])
+        return self._siblings[name]
 
     def siblings(self) -> list[Kernel]:
         return [self.sibling(name) for name in self._exports["__all__"]]

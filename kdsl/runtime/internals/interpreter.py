@@ -104,7 +104,7 @@ def _numbers(value: Any) -> Any:
     return TensorHandle(torch.from_numpy(np.array(value.data)).view(stored).float().numpy(), tl.float32)
 
 
-class _Builder(interpreter.InterpreterBuilder, threading.local):
+class _Builder(interpreter.InterpreterBuilder, threading.local):  # type: ignore[misc]
     """Each thread has its own place in its own grid."""
 
     def __init__(self) -> None:
@@ -159,14 +159,14 @@ def _signed(method: Callable[..., Any]) -> Callable[..., Any]:
     return relabelled
 
 
-class _Semantic(TritonSemantic):  # type: ignore[type-arg]
+class _Semantic(TritonSemantic):  # type: ignore[misc]
     cast = _signed(TritonSemantic.cast)
     bitcast = _signed(TritonSemantic.bitcast)
     scalar_constant = _signed(TritonSemantic.scalar_constant)
     minus = _signed(TritonSemantic.minus)
 
 
-class _Reduction(interpreter.ReduceOps):
+class _Reduction(interpreter.ReduceOps):  # type: ignore[misc]
     def __init__(self, axis: int | None, combiner: Function, keep_dims: bool) -> None:
         super().__init__(axis, combiner.original, keep_dims)
         self._combiner = combiner
@@ -189,7 +189,7 @@ class _Reduction(interpreter.ReduceOps):
         return super().generic_reduce(inputs)
 
 
-class _Scan(interpreter.ScanOps):
+class _Scan(interpreter.ScanOps):  # type: ignore[misc]
     def __init__(self, axis: int, combiner: Function, reverse: bool) -> None:
         super().__init__(axis, combiner.original, reverse)
         self._combiner = combiner
