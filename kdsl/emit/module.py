@@ -22,6 +22,7 @@ _MODULE_GLOBALS = (*RESERVED, *contract.MODULES, "torch", "runtime", "int", "boo
 _PURPOSES = {
     "merge": "Merges the partial results",
     "copy": "Copies what will be overwritten",
+    "redo": "Goes through the marked tiles again, keeping NaN and infinity out of the dots",
     "early": "Works out what a later launch needs whole",
 }
 _CHECK_SUMMARY = "Asserts that the subscripts are in range."

@@ -1,14 +1,19 @@
 """Subtracts from a `logsumexp`'s maximum before adding its logarithm, which a large maximum would round away."""
 
+import math
+
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Expr, Op, Reduce
+from kdsl.semantics.expr import F32, Const, Expr, Op, Reduce
 
 _MOST_TERMS = 16
+_LOG2_E = Const(math.log2(math.e))
 
 
 def add_logarithm_last(node: Expr) -> Expr:
     """`(shift + log(total)) - x` as `(shift - x) + log(total)`. A rule for rewriting from the leaves up."""
     match node:
+        case Op("exp", (Op("-", (rest, log)),)) if _is_logarithm(log):  # a multiply-add hides the second subtraction
+            return build.op("exp2", build.op("-", build.op("*", rest, _LOG2_E), build.op("log2", *log.children)))
         case Op("+" | "-" as op, (left, right)) if node.types == F32 and not _is_logarithm(right):
             (a, a_log), (b, b_log) = _parted(left), _parted(right)
             if a_log or b_log:

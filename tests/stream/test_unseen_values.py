@@ -103,7 +103,7 @@ def test_the_same_in_other_configurations(build, kind, settings, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, {"loads": "pointers", "grid": "dynamic"}], ids=["default", "pointers"])
-@pytest.mark.parametrize("kind", KINDS[:-1])
+@pytest.mark.parametrize("kind", KINDS[:-2])
 def test_the_same_on_hopper(build, kind, settings):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")

@@ -147,11 +147,11 @@ class _HopperWriter:
                 pointers = [
                     self._pointers(tile, each, (stream.key, feature), stream.live) for each, feature in operands.items()
                 ]
-                seen = self._keys_of_redone_rows(tile) if self._redoes else None
+                seen = self._keys_of_first_row(tile, start) if self._redoes and stream.leaves_row_tests else None
             return {
                 "task": task,
                 "seen": seen,
-                "rows_alike": self._rows_alike(tile),
+                "rows_alike": tile.rows_alike(),
                 "locating": locating,
                 "setup": values.take(),
                 "query": query,
@@ -159,14 +159,10 @@ class _HopperWriter:
                 "pointers": pointers,
             }
 
-    def _rows_alike(self, tile: TileWriter) -> str:
-        return tile.values.text(self._stream.rows_alike).at_least(operators.ATOM)
-
-    def _keys_of_redone_rows(self, tile: TileWriter) -> tuple[list[steps.Step], str]:
-        """The mask of the rows that a second round takes at one time, with the keys down."""
+    def _keys_of_first_row(self, tile: TileWriter, start: str) -> tuple[list[steps.Step], str]:
+        """Its mask with the keys down, for conditions that the bounds of a run of rows do not capture."""
         stream, values = self._stream, tile.values
-        first = Text(f"{self._names['redone']} * {self._rows_alike(tile)}", printing.PRECEDENCE["*"])
-        values.offer_lanes(stream.row, lambda: first, lambda row: printing.apply(">=", row, Text("0")))
+        values.offer_lanes(stream.row, lambda: Text(start), lambda row: printing.apply(">=", row, Text("0")))
         values.offer_lanes(
             stream.column,
             lambda: values.text(stream.key),
@@ -242,9 +238,6 @@ class _HopperWriter:
             tile.bind_features(_COPY)
             address, mask = values.memory.access(target, equation.subscripts, equation.indices, equation.predicate)
             address = values.memory.named_address(target, address, equation.indices, None)
-            if self._redoes:
-                is_redone = f"{values.text(self._stream.row)} // {self._rows_alike(tile)} == {self._names['redone']}"
-                mask = Text(f"{mask} & (({self._names['round']} == 0) | ({is_redone}))")
             body += [*values.take(), steps.Store(address.text, name, str(mask), False, None)]
         present = self._parameters.presence_of(target)
         return body if present is None else [steps.When(present, body)]

@@ -15,12 +15,12 @@ from kdsl.emit.stores import Stores
 from kdsl.emit.stream.tile import Names, TileWriter, WeightsText
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
-from kdsl.schedules.formulas import formula
+from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.operands import element_of, stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.rewriter import Equations
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
-from kdsl.schedules.stream.geometry import shared_keys, tiles_fit_blocks
+from kdsl.schedules.stream.geometry import DECODES, REDO_LAUNCH, WORKS, shared_keys, tiles_fit_blocks
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, FALSE, TRUE, Expr, Index, Load, walk
 from kdsl.semantics.printing import Text, call
@@ -68,8 +68,10 @@ class _PortableWriter:
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
         parts = stream.parts
-        work = method(self._checkers.program_id, "to", parameters.int_type)
-        row_start, row_count = tile.locate(work.text, parts.index if parts else None)
+        work, marks = method(self._checkers.program_id, "to", parameters.int_type).text, self._body.marks
+        if marks is not None:
+            work = tile.names["work"] if self._body.is_redo else values.assign("work", work)
+        row_start, row_count = tile.locate(work, parts.index if parts else None, self._body.may_decode)
         locating = values.take()
         tile.bind(stream.row, row_start, row_count)
         tile.bind_features()
@@ -89,21 +91,35 @@ class _PortableWriter:
             "row_start": row_start,
             "row_count": row_count,
             "rows": values.tiles.block(stream.row),
+            "is_redo": self._body.is_redo,
+            "work": work,
+            "marks": marks and parameters.pointer(marks).name,
+            "works": self._body.is_redo and parameters.count("works", WORKS),
+            "redo_launch": marks and not self._body.is_redo and parameters.constant("REDO_LAUNCH", REDO_LAUNCH),
             "has_holes": stream.has_holes,
-            "may_leak": stream.may_leak not in (TRUE, FALSE)
-            and parameters.constant("ROW_MASKS", formula(stream.may_leak)),
+            "exact": self._flag("EXACT_REDO", stream.needs_exact_loop),
+            "by_runs": not self._body.is_redo and self._flag("REDO_BY_RUNS", stream.splits_rows),
+            "rows_alike": tile.rows_alike(),
             "fits_blocks": self._fits_blocks,
-            "skips": stream.may_skip and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
+            "skips": stream.may_skip
+            and not self._body.is_redo
+            and parameters.constant("SKIP_EMPTY", "config.empty == 'skip'"),
             "loads_for_scores": any(
                 stream.column in load.axes for load in stream.loads_beside(*stream.scores, *stream.value_scales)
             ),
-            "stages": parameters.constant("STAGES", "config.stages"),
+            "stages": self._body.is_redo or parameters.constant("STAGES", "config.stages"),
             "overlap": parameters.constant("OVERLAP", self._launch.overlap),
         }
         source = template("stream.jinja").render(
             name=name, summary=summary, parameters=parameters, n=tile.names, **text
         )
         return written(name, source, parameters)
+
+    def _flag(self, name: str, when: Expr) -> str:
+        """Empty if it never holds."""
+        if when is not FALSE and self._body.may_decode:
+            return self._parameters.constant(name, f"{operand(when)} and not {DECODES}")
+        return "" if when is FALSE else "True" if when is TRUE else self._parameters.constant(name, formula(when))
 
     def _load_queries(self, dot: Dot) -> None:
         def load(piece: Piece) -> None:
@@ -129,7 +145,11 @@ class _PortableWriter:
     def _pass(self, each: Pass) -> _PassText:
         weights = list(map(self._tile.start_weights, each.weights))
         step = self._step(each, weights, is_masked=False)
-        is_needed = self._stream.may_skip or (each.products and self._stream.may_leak is not FALSE)
+        is_needed = (
+            self._body.is_redo
+            or self._stream.may_skip
+            or (each.products and self._stream.needs_exact_loop is not FALSE)
+        )
         masked = self._step(each, copy.deepcopy(weights), is_masked=True) if is_needed else None
         for source, text in zip(each.weights, weights, strict=True):
             self._tile.offer_results(source, text)

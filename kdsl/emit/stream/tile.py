@@ -15,7 +15,7 @@ from kdsl.schedules.operands import without_tf32
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.schedules.stream.body import Copy, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import UNSCALED
-from kdsl.schedules.stream.geometry import batch_count, row_run, tile_count, unsegmented_batch
+from kdsl.schedules.stream.geometry import DECODES, batch_count, row_run, tile_count, unsegmented_batch
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Expr, Index, Op, Reduce, walk
 from kdsl.semantics.printing import Text, call
@@ -130,15 +130,16 @@ class TileWriter:
         for index in (*stream.features, *stream.held, *(dot.main.feature for dot in stream.dots)):
             self.bind(index, None, layout=layout)
 
-    def counts(self) -> tuple[str, str]:
+    def counts(self, may_decode: bool = False) -> tuple[str, str]:
         """The tiles of rows in each batch element, and the elements."""
-        tiles = tile_count(self.stream, self._launch.tiles[self.stream.rows.each])
+        tiles = tile_count(self.stream, self._launch.tiles[self.stream.rows.each], may_decode)
         return self.parameters.count("row_tiles", tiles), self.parameters.count("batch_count", batch_count(self.stream))
 
-    def locate(self, work: str, parts: Index | None) -> tuple[str, str]:
+    def locate(self, work: str, parts: Index | None, may_decode: bool = False) -> tuple[str, str]:
         """Binds the batch indices for a piece of work. Returns its first row, and how many its batch element has."""
         stream, values, names = self.stream, self.values, self.names
-        block, (tiles, batches) = values.tiles.block(stream.rows.each), self.counts()
+        block, (tiles, batches) = values.tiles.block(stream.rows.each), self.counts(may_decode)
+        decodes = may_decode and self.parameters.constant("DECODES", DECODES)
         tile, element = names["tile"], names["element"]
         split = values.text(parts.hi) if parts else None
         deal = call(
@@ -165,11 +166,17 @@ class TileWriter:
             offsets, segment = self.parameters.pointer(segments.offsets), self.scopes.name(segments.batch.name)
             segment_count = values.text(segments.batch.hi)
             search = (offsets.name, offsets.strides[0], segment_count, tile, per_step, block)
-            found = call("kl.find_segment", *search, values.text(segments.total))
+            found = call("kl.find_segment", *search, values.text(segments.total), *filter(None, [decodes]))
             self.scopes.current.add(steps.Assign(f"{segment}, {tile}", found.text))
             values.bind_scalar(segments.batch, segment)
-        start = values.assign("row_start", f"{tile} * {block}")
+        start = values.assign(
+            "row_start", f"{tile} * ({per_step} if {decodes} else {block})" if decodes else f"{tile} * {block}"
+        )
         count = values.assign("row_count", call("tl.cast", values.text(stream.row.hi), self._int))
+        if decodes:
+            self.scopes.current.add(
+                steps.When(decodes, [steps.Assign(count, f"tl.minimum({count}, {start} + {per_step})")])
+            )
         self.offer_extremes(start, count)
         return start, count
 
@@ -179,6 +186,9 @@ class TileWriter:
     def _per_step(self) -> str:
         per_step = self.stream.rows_per_step
         return "1" if per_step is ONE else self.values.text(per_step).at_least(operators.ATOM)
+
+    def rows_alike(self) -> str:
+        return self.values.text(self.stream.rows_alike).text
 
     def _last_row(self, row: Index, start: str, count: str) -> Text:
         end = call("tl.minimum", f"{start} + {self.values.tiles.block(row)}", count)

@@ -162,16 +162,15 @@ def any_flag(flags: gl.tuple) -> gl.tensor:
 @gluon.jit
 def mark_nan(sums: gl.tensor, is_wanted: gl.tensor, mark: gl.tensor) -> gl.tensor:
     """Which of the wanted rows have a NaN. If any has, `mark` gets this program's number."""
-    total = gl.sum(sums, 1)
-    has_nan = (total != total) & is_wanted
+    has_nan = (gl.max((sums != sums).to(gl.int32), 1) != 0) & is_wanted
     gl.store(mark + has_nan.to(gl.int32) * 0, gl.program_id(0), has_nan)
     return has_nan
 
 
 @gluon.jit
-def runs_to_redo(mark: gl.tensor, start: gl.tensor, count: gl.tensor, BLOCK: gl.constexpr, RUN: gl.tensor) -> gl.tensor:
+def runs_to_redo(mark: gl.tensor, start: gl.tensor, end: gl.tensor, RUN: gl.tensor) -> gl.tensor:
     """How many runs of rows a tile has, if this program marked it. A mark left over from another call does no harm."""
-    runs = (gl.minimum(start + BLOCK, count) - 1) // RUN - start // RUN + 1
+    runs = (end - 1) // RUN - start // RUN + 1
     return gl.where(gl.load(mark) == gl.program_id(0), runs, 0)
 
 
@@ -254,8 +253,20 @@ def start_scores(
 
 
 @gluon.jit
-def start_sums(weights: gl.tensor, values: gl.tuple, number: gl.tensor, sums: gl.tensor, TMA: gl.constexpr) -> Any:
-    return warpgroup_mma(weights, _take(values, number, True, TMA), sums, is_async=True)
+def start_sums(
+    weights: gl.tensor,
+    values: gl.tuple,
+    number: gl.tensor,
+    sums: gl.tensor,
+    TMA: gl.constexpr,
+    rescale: gl.tensor = None,
+) -> Any:
+    """The wait comes before the rescale, or ptxas may put that among the previous product's instructions."""
+    tile = _take(values, number, True, TMA)
+    if rescale is not None:
+        LAYOUT: gl.constexpr = sums.type.layout
+        sums *= as_rows(rescale, LAYOUT)[:, None]
+    return warpgroup_mma(weights, tile, sums, is_async=True)
 
 
 @gluon.jit

@@ -222,6 +222,7 @@ _CONTROL = {
     "range": _range,
     "static_range": _static_range,
     "static_assert": _static_assert,
+    "condition": lambda value, **_hints: value,
     "reduce": lambda inputs, axis, combine_fn, keep_dims=False: _Reduction(axis, combine_fn, keep_dims).apply(inputs),
     "associative_scan": lambda inputs, axis, combine_fn, reverse=False: _Scan(axis, combine_fn, reverse).apply(inputs),
     **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy"), lambda value, _hint: value),

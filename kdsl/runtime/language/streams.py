@@ -4,8 +4,11 @@ import triton
 import triton.language as tl
 
 from kdsl.runtime.language.arithmetic import LOG2_E, maximum
-from kdsl.runtime.language.memory import clamp_offset
+from kdsl.runtime.language.memory import any_lane, clamp_offset
 from kdsl.runtime.language.reducers import finite_or_zero
+
+# Marks are never cleared beforehand. Memory that happens to hold this number costs a second pass, and nothing else.
+_MARK = tl.constexpr(0x7FC5A3E1)
 
 
 @triton.jit
@@ -43,16 +46,20 @@ def find_segment(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     total: tl.tensor = 2**31 - 1,
+    BY_TOKEN: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Which of `count` segments owns a tile, and the tile's number in it. Each step of the offsets is `ROWS` rows.
 
     Segment `b` owns the tiles from `offsets[b] * ROWS // BLOCK + b` on, of which the last may be empty.
+    `BY_TOKEN`, it has one for each step instead.
     """
     low, first = tile * 0, tile * 0
     high = low + count
     while high - low > 1:
         middle = (low + high) // 2
-        start = clamp_offset(tl.load(offsets + middle * stride), total).to(tile.dtype) * ROWS // BLOCK + middle
+        start = clamp_offset(tl.load(offsets + middle * stride), total).to(tile.dtype)
+        if not BY_TOKEN:
+            start = start * ROWS // BLOCK + middle
         high = tl.where(start <= tile, high, middle)
         low, first = tl.where(start <= tile, middle, low), tl.where(start <= tile, start, first)
     return low, tile - first
@@ -118,9 +125,48 @@ def any_nan(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nan_from_values(sums: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    """Whether a row of softmax sums has a NaN that its scores do not account for."""
-    return any_nan(tl.where((peak == peak)[:, None], sums, 0.0))
+def rows_with_nan(sums: tl.tensor, peak: tl.tensor = 0.0) -> tl.tensor:
+    """But for those whose maximum score is NaN, which no second pass could change."""
+    return (tl.max((sums != sums).to(tl.int32), 1) != 0) & (peak == peak)
+
+
+@triton.jit
+def end_of_run(row: tl.tensor, end: tl.tensor, RUN: tl.tensor) -> tl.tensor:
+    """Each `RUN` rows in turn share a mask."""
+    return tl.minimum((row // RUN + 1) * RUN, end).to(row.dtype)
+
+
+@triton.jit
+def has_leak(has_nan: tl.tensor, start: tl.tensor, end: tl.tensor, RUN: tl.tensor) -> tl.tensor:
+    """Whether these rows have a NaN and several masks. The reduction's barrier orders their stores before the next."""
+    leaks = end < end
+    if end_of_run(start, end, RUN) < end:
+        leaks = any_lane(has_nan)
+    return leaks
+
+
+@triton.jit
+def mark(place: tl.tensor, rows: tl.tensor) -> None:
+    """If any of the rows is true."""
+    tl.store(tl.broadcast_to(place, rows.shape), _MARK, rows)
+
+
+@triton.jit
+def any_marked(marks: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Among those that are this program's, when they are dealt out in turn."""
+    is_marked, step = tl.zeros((128,), tl.int1), tl.num_programs(0)
+    for first in range(tl.program_id(0), count, 128 * step):
+        at = first + tl.arange(0, 128) * step
+        is_marked |= tl.load(marks + at, at < count, other=0) == _MARK
+    return any_lane(is_marked)
+
+
+@triton.jit
+def take_mark(place: tl.tensor) -> tl.tensor:
+    is_marked = tl.load(place) == _MARK
+    tl.debug_barrier()
+    tl.store(place, 0, is_marked)
+    return is_marked
 
 
 @triton.jit

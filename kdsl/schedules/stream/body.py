@@ -15,6 +15,7 @@ from kdsl.schedules.segments import Segments
 from kdsl.schedules.stream.parts import Parts
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.views import View
+from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.printing import show, show_domain
 
@@ -99,6 +100,8 @@ class Stream:
     live: Expr  # the keys that may be loaded
     has_holes: bool
     mask_varies: Expr  # the options under which the rows of a tile may see different keys
+    is_prefix: Expr  # the options under which each row sees one interval, and all start at one column
+    leaves_row_tests: bool  # a condition on the row is left over from the intervals
     rows_alike: Expr  # how many rows in turn surely see the same keys
     spans: Spans
     passes: tuple[Pass, ...]
@@ -128,6 +131,20 @@ class Stream:
     def may_leak(self) -> Expr:
         """The options under which a dot may meet a value that a row does not see, which leaves 0 * NaN in its sum."""
         return FALSE if not self.products else TRUE if self.has_holes else self.mask_varies
+
+    @property
+    def splits_rows(self) -> Expr:
+        """When such a tile is redone by the same loop, a run of rows at a time. Its steps and bits stay the same."""
+        return build.op("and", self.may_leak, self.is_prefix) if self.can_store_twice else FALSE
+
+    @property
+    def needs_exact_loop(self) -> Expr:
+        """When it takes a loop that keeps NaN and infinity out of the dots."""
+        return build.op("and", self.may_leak, build.negate(self.is_prefix)) if self.can_store_twice else self.may_leak
+
+    @property
+    def can_store_twice(self) -> bool:
+        return not any(each.accumulates or each.destination in walk(each.value) for each in self.equations)
 
     @property
     def scores(self) -> list[Expr]:
@@ -171,9 +188,15 @@ class Portable:
     stream: Stream
     copies: dict[Expr, Copy]  # by operand; empty unless all of them can be fetched so
     is_deep: bool = False  # each product is a loop of its own, and the results always go through a merge
+    marks: Tensor | None = None  # for each program, whether a later launch should go through its tile again
+    may_decode: bool = False  # some calls give each token a tile
+    is_redo: bool = False  # it is that launch
 
     def describe(self) -> Iterator[str]:
-        return self.stream.describe()
+        if self.is_redo:
+            yield "launch to redo the tiles whose sums have a NaN, if the grid is large"
+        else:
+            yield from self.stream.describe()
 
 
 @dataclass(frozen=True)

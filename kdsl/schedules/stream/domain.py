@@ -128,6 +128,19 @@ def varies_when(roots: tuple[Expr, ...], rows: tuple[Index, ...]) -> Expr:
     return varies if varies.length <= MOST_WRITTEN_OUT else TRUE
 
 
+def prefix_when(domain: Domain, rows: tuple[Index, ...]) -> Expr:
+    """The options under which rows differ only in where their one interval ends, as in causal attention."""
+    if (
+        len(domain.intervals) > 1
+        or domain.has_holes
+        or any(not each.axes.isdisjoint(rows) for each in domain.left_over)
+    ):
+        return FALSE
+    moving = (bound for bound in domain.intervals[0].lows if not bound.value.axes.isdisjoint(rows))
+    applies = (build.all_of(each for each in conjuncts(bound.when) if each.is_static) for bound in moving)
+    return build.negate(build.any_of(applies))
+
+
 def block_length(condition: Expr, index: Index) -> Expr | None:
     """If it sees the index only through one quotient, as `kept[i // 64, j // 64]` does, what that divides by."""
     match [node for node in walk(condition, skipping=condition.axes) if index in node.children]:
@@ -160,6 +173,8 @@ def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None
             return joint(of(a), of(b))
         case Op("-", (a, b)):
             return joint(of(a), of(b, -1))
+        case Op("wide" | "saturate", (a,)):
+            return of(a)
         case Op("neg", (a,)):
             return of(a, -1)
         case Op("*" | "//" | "cdiv", (a, b)) if of(b) == 0 and prover.nonnegative(b):

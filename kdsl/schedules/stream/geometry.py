@@ -9,7 +9,7 @@ from kdsl.schedules.operands import element_of, type_bytes
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling, is_part
 from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
 from kdsl.schedules.stream.copies import streamed_operands
-from kdsl.semantics.expr import ZERO, Expr, Index, substitute
+from kdsl.semantics.expr import FALSE, ZERO, Expr, Index, substitute
 
 Tiles = dict[Index, Formula]
 
@@ -17,6 +17,9 @@ ROWS, COLUMNS = "stream.rows", "stream.columns"  # in a typical batch element
 WIDTH = "stream.width"  # of all the accumulators
 QUERY_BYTES, KEY_BYTES = "stream.query_bytes", "stream.key_bytes"  # for one row, and for one column with its value
 
+WORKS = "stream.works"  # tiles of rows, with their parts
+REDO_LAUNCH = "stream.redo_launch"  # whether a second launch redoes the tiles whose sums have a NaN
+DECODES = "stream.decodes"
 TILES = (16, 32, 64, 128, 256)
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 THREADS = "config.warps * gpu.warp_size"
@@ -26,11 +29,25 @@ _SCANNED_AT_ONCE = 2048
 _LISTED_AT_ONCE = 64  # tiles, one for each bit of an integer
 
 
-def tile_count(stream: Stream, block: Formula) -> Formula:
+def tile_count(stream: Stream, block: Formula, may_decode: bool = False) -> Formula:
     """Of rows, for each element of `unsegmented_batch`."""
     if stream.segments is None:
         return f"tiles({formula(stream.most_rows)}, {block})"
-    return f"({operand(stream.most_rows)} // {block} + {formula(stream.segments.batch.hi)})"
+    count = f"{operand(stream.most_rows)} // {block} + {formula(stream.segments.batch.hi)}"
+    return f"({operand(stream.segments.total)} if {DECODES} else {count})" if may_decode else f"({count})"
+
+
+def when_decoding(stream: Stream, block: Formula) -> Formula | None:
+    """With no more tokens than segments, each token gets a tile. Its rows then share a mask, and nothing is redone."""
+    segments, rows = stream.segments, operand(stream.rows_per_step)
+    if (
+        segments is None
+        or stream.may_leak is FALSE
+        or stream.has_holes
+        or stream.rows_alike is not stream.rows_per_step
+    ):
+        return None
+    return f"{operand(segments.total)} <= {operand(segments.count)} and 0 < {rows} and {rows} <= {block}"
 
 
 def unsegmented_batch(stream: Stream) -> list[Index]:

@@ -10,7 +10,7 @@ from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Hopper, Stream
 from kdsl.schedules.stream.copies import find_copies, streamed_operands
-from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH
+from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
 from kdsl.schedules.views import stride_of
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import F32, FALSE, ZERO, Const, Expr, Index, Knob, Op, Reduce, Tensor, walk
@@ -19,7 +19,6 @@ from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _ROWS = 128  # two warp groups of 64
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another
-_WORKS = "stream.works"
 _IS_DYNAMIC = Op("==", (Knob("grid", ValueType.CHOICE), Const("dynamic")))
 
 
@@ -31,7 +30,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     tiles = geometry.tile_sizes(stream, str(_ROWS), with_rest=False) | {stream.row: str(_ROWS // 2)}
     copies = find_copies(stream, streamed_operands(stream, with_rest=False), tiles)
     claimed = Tensor(rewriter.fresh_name("claimed"), Element.fixed("i32"), (), "scratch")
-    marks = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(_WORKS),), "scratch")
+    marks = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(WORKS),), "scratch")
     works = times((geometry.tile_count(stream, str(_ROWS)), geometry.batch_count(stream)))
     launch = geometry.launch_of(Hopper(stream, copies, claimed, marks), tiles, "4", f"min({works}, gpu.sms)")
     launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
@@ -60,7 +59,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             *loads,
             *overlap,
         ),
-        geometry.terms(stream, tiles, copies, with_rest=False) | {"stream.query_slots": slots, _WORKS: works},
+        geometry.terms(stream, tiles, copies, with_rest=False) | {"stream.query_slots": slots, WORKS: works},
         ("stream.query_slots >= 1", f"2 * {WIDTH} + 3 * {columns} <= 896", *loads_are_legal),
         (f"{ROWS} >= 32", f"{columns} >= 64 or {WIDTH} > 128", distinct_groups, *can_be_dealt),
         "False",
@@ -73,9 +72,7 @@ def _suits_the_kernel(stream: Stream) -> bool:
     """It has rows, and one product each side of one tile of weights."""
     if not stream.rows.indices or stream.held or stream.has_holes or any(each.accumulates for each in stream.equations):
         return False
-    # A tile that is gone through again is stored again, so its first results must not feed the second.
-    is_updated = any(each.destination in walk(each.value) for each in stream.equations)
-    if is_updated and stream.may_leak is not FALSE:
+    if stream.may_leak is not FALSE and not stream.can_store_twice:
         return False
     if (len(stream.passes), len(stream.dots), len(stream.products), len(stream.passes[0].weights)) != (1, 1, 1, 1):
         return False

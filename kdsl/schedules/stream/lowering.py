@@ -11,7 +11,7 @@ from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.rewriter import Rewriter, map_equation
 from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
-from kdsl.schedules.stream.domain import sizes_that_divide, solve_domain, varies_when
+from kdsl.schedules.stream.domain import prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.stream.factors import (
     UNSCALED,
     by_reciprocal,
@@ -98,6 +98,8 @@ class _Lowering:
             self._rewriter.substitute(by_column, {column: self._key}),
             domain.has_holes,
             varies,
+            prefix_when(domain, roles.rows),
+            any(not each.axes.isdisjoint(roles.rows) for each in domain.left_over),
             per_step if by_first_row_index else ONE,
             with_blocks(spans, domain, column, sampled, tile),
             tuple(self._passes()),

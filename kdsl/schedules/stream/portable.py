@@ -10,10 +10,23 @@ from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Portable, Stream
 from kdsl.schedules.stream.copies import find_copies, streamed_operands
-from kdsl.schedules.stream.geometry import COLUMNS, KEY_BYTES, QUERY_BYTES, ROWS, SPLITS, THREADS, TILES, WIDTH
+from kdsl.schedules.stream.geometry import (
+    COLUMNS,
+    DECODES,
+    KEY_BYTES,
+    QUERY_BYTES,
+    REDO_LAUNCH,
+    ROWS,
+    SPLITS,
+    THREADS,
+    TILES,
+    WIDTH,
+    WORKS,
+)
 from kdsl.schedules.tiling import steps_by_one
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.expr import FALSE, ONE, Knob, Tensor
 
 _MERGE_WIDTH = 128
 _NO_LIMIT = 255
@@ -26,8 +39,17 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         tiles[stream.spans.scan.index] = f"min({tiles[stream.spans.scan.index]}, 16 * {THREADS})"
     copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
     split = "1" if parts is None else formula(parts.index.hi)
-    programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
-    main = geometry.launch_of(Portable(stream, copies), tiles, "config.warps", programs)
+    decodes = geometry.when_decoding(stream, rows)
+    programs = times((geometry.tile_count(stream, rows, bool(decodes)), geometry.batch_count(stream), split))
+    marks = None
+    if stream.needs_exact_loop is not FALSE and stream.can_store_twice:
+        condition = Knob(REDO_LAUNCH, ValueType.BOOL)
+        marks = Tensor(
+            rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(WORKS),), "scratch", condition=condition
+        )
+    main = geometry.launch_of(
+        Portable(stream, copies, marks=marks, may_decode=bool(decodes)), tiles, "config.warps", programs
+    )
     main = replace(main, options=(("maxnreg", f"config.registers if config.registers < {_NO_LIMIT} else None"),))
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
@@ -46,13 +68,23 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
             f"{split} > 1 or (config.overlap != 'within'{unused})",
         ]
         scratch = [Scratch(replace(each.target, condition=build.op(">", parts.index.hi, ONE))) for each in parts.stores]
+    terms, redo = geometry.terms(stream, tiles, copies, with_rest=True), []
+    terms |= {DECODES: decodes} if decodes else {}
+    if marks is not None:
+        # The loop that redoes a tile takes every register, which only a grid of one wave can spare.
+        is_large = f"{geometry.busy_programs(stream, rows)} * {split} * config.warps > 8 * gpu.sms"
+        is_large += f" and not {DECODES}" * bool(decodes)
+        terms |= {WORKS: programs, REDO_LAUNCH: f"{operand(stream.needs_exact_loop)} and {is_large}"}
+        scratch.append(Scratch(marks))
+        body, stage = Portable(stream, {}, marks=marks, is_redo=True), replace(main.stage, purpose="redo")
+        redo = [replace(main, body=body, stage=stage, programs=f"min({WORKS}, gpu.sms)", when=REDO_LAUNCH, options=())]
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
-        (main, *(replace(geometry.by_rows(each, split), when=f"{split} > 1") for each in merges)),
+        (main, *redo, *(replace(geometry.by_rows(each, split), when=f"{split} > 1") for each in merges)),
         tuple(scratch),
         (*knobs, *last_knobs),
-        geometry.terms(stream, tiles, copies, with_rest=True),
+        terms,
         (
             f"{rows} * max({WIDTH}, {columns}) <= 65536",
             f"{columns} >= {_fewest_columns(stream)}",
