@@ -100,7 +100,7 @@ def cross_entropy_backward_split(
         kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
     kl.follow_previous_launch(OVERLAP)
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
 
@@ -114,12 +114,14 @@ def cross_entropy_backward_split(
     peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1)
     value = kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 1)
-    p = tl.exp(logits - value - tl.log(total))
+    p = tl.exp2((logits - value) * 1.4426950408889634 - tl.log2(total))
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
-    value_2 = tl.where(label == ignore, 0.0, dloss * (p - (v == label).to(INT).to(tl.float32)))
+    # let own = dloss[m] if v == label[m] else 0
+    own = tl.where(v == label, dloss, 0.0)
+
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, value_2.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -143,7 +145,7 @@ def cross_entropy_backward_row(
         kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
     kl.follow_previous_launch(OVERLAP)
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
 
@@ -153,12 +155,14 @@ def cross_entropy_backward_row(
     peak = kl.max(tl.where(v_mask, logits, float("-inf")), 1)
     difference = logits - kl.finite_or_zero(peak)
     total = kl.sum(tl.where(v_mask, tl.exp(difference), 0.0), 1)
-    p = tl.exp(difference - tl.log(total))
+    p = tl.exp2(difference * 1.4426950408889634 - tl.log2(total))
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
-    value = tl.where(label == ignore, 0.0, dloss * (p - (v == label).to(INT).to(tl.float32)))
+    # let own = dloss[m] if v == label[m] else 0
+    own = tl.where(v == label, dloss, 0.0)
+
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, value.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -192,7 +196,7 @@ def cross_entropy_backward_looped(
         peaks, totals = kl.add_exponentials(peaks, totals, score)
     peak, total = kl.finish_exponentials(peaks, totals)
 
-    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
+    # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
@@ -202,18 +206,20 @@ def cross_entropy_backward_looped(
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-        p = tl.exp(logits - kl.finite_or_zero(peak) - tl.log(total))
+        p = tl.exp2((logits - kl.finite_or_zero(peak)) * 1.4426950408889634 - tl.log2(total))
 
-        # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * (p - (v == label[m]))
-        value = tl.where(label == ignore, 0.0, dloss * (p - (v == label).to(INT).to(tl.float32)))
+        # let own = dloss[m] if v == label[m] else 0
+        own = tl.where(v == label, dloss, 0.0)
+
+        # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
         dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-        tl.store(dlogits_ptrs, value.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+        tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy_backward",
-    code="e996cb54c574",
+    code="6c4c65c55bbd",
     module=__name__,
     signature=runtime.Signature(
         types=(

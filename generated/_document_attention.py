@@ -39,25 +39,34 @@ def document_attention(
     return KERNEL((q, k, v, document, o), (scale,), (causal,))
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group"])
 def document_attention_stream(
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
     o_stride_3, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_peak_stride_3,
     partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_total_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    marks_stride_0,
     row_tiles, batch_count, split_j, group, h_group_count, N, D, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr,
     BLOCK_E: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    work = tl.program_id(0).to(INT)
+    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     b = element // h_group_count
@@ -159,9 +168,12 @@ def document_attention_stream(
         peak, rescale, score = kl.softmax_tile(peak, score, rate)
         total = total * rescale + tl.sum(score, 1)
         acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
-    if ROW_MASKS:
-        if kl.nan_from_values(acc, peak):
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+    if EXACT_REDO:
+        has_nan = kl.rows_with_nan(acc, peak)
+        if REDO_LAUNCH:
+            kl.mark(marks_ptr + work, has_nan)
+        elif kl.any_lane(has_nan):
             peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
             total = tl.full((BLOCK_I,), 0.0, tl.float32)
             acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
@@ -215,6 +227,151 @@ def document_attention_stream(
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+
+
+
+
+
+
+
+
+@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "works"])
+def document_attention_stream_redo(
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
+    o_stride_3, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_peak_stride_3,
+    partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_total_stride_3,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    marks_stride_0,
+    row_tiles, batch_count, split_j, group, h_group_count, N, D, E, works,
+    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, F32: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
+    EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_peak, partial_total, partial_acc."""
+    kl.follow_previous_launch(OVERLAP)
+    if kl.any_marked(marks_ptr, works):
+        for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
+            if kl.take_mark(marks_ptr + work):
+                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+                j_part = tile % split_j
+                tile = tile // split_j
+                b = element // h_group_count
+                h_group = element % h_group_count
+                row_start = tile * BLOCK_I
+                row_count = tl.cast(N * R, INT)
+                row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+
+                # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                h_member = row % R
+                h = h_group * R + h_member
+                i = row // R
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+
+                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+
+                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                j_lo = tl.cast(0, INT)
+                i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+                j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
+                tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
+
+                # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                i_2 = tile_row // R
+                tile_row_mask = tile_row < row_count
+
+                # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                document_ptrs = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
+                document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
+                least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
+                greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
+
+                # Narrow the loop to the columns that some row may see.
+                found = kl.start_lanes((j_hi, j_lo, j_lo * 0), BLOCK_J_SCAN)
+                for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
+                    j_scan = scan_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
+                    j_scan_mask = j_scan < j_hi
+                    document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+                    document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
+                    found = kl.scan_lanes(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
+                found = kl.finish_lanes(found)
+                j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
+                unsure = found[1] - found[0] - found[2]
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                i_first = row_start // R
+                j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
+                sign, rate = kl.sign_and_rate(scale)
+                document_ptrs_3 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
+                peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+                total = tl.full((BLOCK_I,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    condition_2 = j_2 < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
+                    j_mask_2 = j_2 < end
+
+                    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                    document_ptrs_5 = document_ptr + (b * document_stride_0 + j_2 * document_stride_1)
+                    document_5 = tl.load(document_ptrs_5, j_mask_2, other=0).to(INT)
+                    seen_2 = row_mask & (condition_2 & (document_3 == document_5))
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask_2 = j_key_2 < end
+                    k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                    product_2 = kl.dot(q, k_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                        product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                    score = product_2
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen_2, score, float("-inf"))
+                    v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total = total * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(scale)
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+                    row_total = total[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total[:, None]
+
+                    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                    o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+                    tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "split_j"])
@@ -285,9 +442,11 @@ def document_attention_hopper_load(
                 h_group = element % h_group_count
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(N * R, INT)
-                runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
-                for run in range(runs):
-                    redone = row_start // R + run if REDO else work
+                row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                    if REDO:
+                        row_start = tl.where(run == 0, row_start, row_count)
+                        row_count = kl.end_of_run(row_start, row_end, R)
                     j_lo = tl.cast(0, INT)
                     i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
                     j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
@@ -315,7 +474,7 @@ def document_attention_hopper_load(
                     unsure = found[1] - found[0] - found[2]
                     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                     steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, redone, unsure))
+                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, work, unsure))
                     for HALF in gl.static_range(2):
                         row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -343,12 +502,10 @@ def document_attention_hopper_load(
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
                             e_mask = (e < E) | EVEN_E
                             v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                            row_2 = redone * R
-
                             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-                            i_3 = row_2 // R
+                            i_3 = row_start // R
                             condition = j_key < tl.minimum(tl.maximum(tl.minimum(N, i_3 + 1) if causal else N, 0), end)
-                            row_mask_2 = row_2 >= 0
+                            row_mask_2 = row_start >= 0
 
                             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
                             document_ptrs_3 = document_ptr + (b * document_stride_0 + i_3 * document_stride_1)
@@ -391,7 +548,7 @@ def document_attention_hopper_compute(
         product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
         while note[0] > 0:
             hopper.release(keys, number)
-            steps, row_start, row_count, b, h_group, j_lo, j_hi, redone, unsure = note
+            steps, row_start, row_count, b, h_group, j_lo, j_hi, work, unsure = note
             i_first = row_start // R
             j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
             sign, rate = kl.sign_and_rate(scale)
@@ -427,8 +584,7 @@ def document_attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             for step in range(1, steps):
                 scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-                acc *= hopper.as_rows(rescale, SUMS)[:, None]
-                summing = hopper.start_sums(weights, values, number, acc, TMA)
+                summing = hopper.start_sums(weights, values, number, acc, TMA, rescale)
                 product = hopper.finish(scoring, 1)
                 hopper.release(keys, number + 1)
                 start, end = j_lo + step * BLOCK_J, j_hi
@@ -456,8 +612,7 @@ def document_attention_hopper_compute(
                 number += 1
 
             hopper.release(queries, 2 * task + HALF)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+            last_sums = hopper.start_sums(weights, values, number, acc, TMA, rescale)
             task += 1
             note = hopper.read(board, task + round, 9)
             next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
@@ -466,7 +621,7 @@ def document_attention_hopper_compute(
             number += 1
             if ROW_MASKS:
                 is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
             row_total = hopper.as_rows(total, SUMS)[:, None]
 
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -481,7 +636,7 @@ def document_attention_hopper_compute(
             row_mask_2 = row_2 < row_count
             e_mask = (e < E) | EVEN_E
             o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-            tl.store(o_ptrs, o, row_mask_2 & e_mask & ((round == 0) | (row_2 // R == redone)))
+            tl.store(o_ptrs, o, row_mask_2 & e_mask)
             product = hopper.finish(next_scores, 0)
         if ROW_MASKS and round == 0:
             hopper.set_flag(flags, HALF, has_nan)
@@ -627,7 +782,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="bb3e4ece115d",
+    code="6584b26ed8b5",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -677,6 +832,8 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
+                ("stream.redo_launch", "(N > 1) and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j * config.warps > 8 * gpu.sms"),
                 ("invariance.batch", "B + G + R + N"),
             ),
             legal=(
@@ -705,6 +862,7 @@ KERNEL = runtime.Kernel(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "B", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_total", "f32", ("split.j", "B", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
@@ -712,7 +870,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "k", "v", "document", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
                     scalars=("scale",),
                     values=(
                         "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
@@ -721,7 +879,7 @@ KERNEL = runtime.Kernel(
                         "min(2048, 16 * config.warps * gpu.warp_size)", "tile.j",
                         "max(next_power_of_2(E), 16)", "config.loads == 'tma'",
                         "'tf32x3' if gpu.capability else 'ieee'", "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)", "split.j > 1", "N > 1", "config.stages",
+                        "dtype(T)", "split.j > 1", "stream.redo_launch", "N > 1", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
@@ -731,6 +889,23 @@ KERNEL = runtime.Kernel(
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
+                    ),
+                ),
+                runtime.Launch(
+                    document_attention_stream_redo,
+                    programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "document", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
+                        "tiles(G, 1)", "N", "D", "E", "stream.works", "dtype(call.int)", "tile.i", "R",
+                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "causal",
+                        "min(2048, 16 * config.warps * gpu.warp_size)", "tile.j",
+                        "max(next_power_of_2(E), 16)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "split.j > 1", "N > 1",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(

@@ -82,11 +82,17 @@ def general_paged_attention(
     return KERNEL((q, kc, vc, cu_q, lens, table, k_scale, v_scale, k_scales, v_scales, is_causal, first, prefix, span, slope, sink, bias, o, lse), (scale, window, ahead, chunk, lookback, cap), (causal, alibi, drafts, with_lse))
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
     is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_peak_ptr,
-    partial_total_ptr, partial_acc_ptr,
+    partial_total_ptr, partial_acc_ptr, marks_ptr,
     ahead: tl.int32, window: tl.int32, chunk: tl.int32, lookback: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
@@ -95,6 +101,7 @@ def general_paged_attention_stream(
     bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_peak_stride_0,
     partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1,
     partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, row_tiles, batch_count,
     split_j, group, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr,
@@ -105,7 +112,7 @@ def general_paged_attention_stream(
     BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
     HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
-    SPLIT: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
+    SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
     checker = tl.program_id(0).to(INT)
@@ -239,7 +246,8 @@ def general_paged_attention_stream(
             kl.require(~(point_mask_3 & condition_9 & condition_10 & condition_11 & condition_12 & condition_13 & (peak_4 > 0) & condition_15), "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'", TRAPS)
         return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
+    work = (tl.program_id(0) - checkers).to(INT)
+    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     h_group = element
@@ -302,47 +310,47 @@ def general_paged_attention_stream(
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
     is_causal_3 = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, condition_19, other=0).to(INT) if HAS_IS_CAUSAL else 0
     condition_21 = is_causal_3 != 0 if HAS_IS_CAUSAL else causal
-    bound_7 = tl.cast(lens_3, tl.int64)
-    last_3 = tl.where(condition_21, pos_3, tl.cast(pos_3, tl.int64) + ahead if HAS_AHEAD else bound_7)
-    bound_8 = last_3 + 1
-    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_8, tl.int64), kl.lowest(tl.int64)))
-    bound_9 = tl.minimum(bound_6, greatest)
-    bound_10 = tl.maximum(tl.where(condition_20, tl.minimum(bound_9, -2147483647), bound_9), 0)
-    bound_11 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_10)
+    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_7 = lens_3 - (cu_q_7 - t_last)
+    bound_8 = tl.cast(lens_3, tl.int64)
+    bound_9 = tl.where(condition_21, bound_7, tl.cast(bound_7, tl.int64) + ahead if HAS_AHEAD else bound_8)
+    bound_10 = tl.minimum(bound_6, bound_9 + 1)
+    bound_11 = tl.maximum(tl.where(condition_20, tl.minimum(bound_10, -2147483647), bound_10), 0)
+    bound_12 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_11)
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
     prefix_3 = tl.load(prefix_ptr + b_2 * prefix_stride_0, condition_19, other=0).to(INT) if HAS_PREFIX else 0
-    bound_12 = prefix_3.to(tl.int64)
-    bound_13 = tl.minimum(bound_9, bound_12) if HAS_WINDOW and HAS_PREFIX else bound_9
-    bound_14 = tl.minimum(bound_13, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_13
-    bound_15 = tl.maximum(tl.where(condition_20, tl.minimum(bound_14, -2147483647), bound_14), 0)
-    bound_16 = tl.minimum(tl.maximum(bound, least) if HAS_CHUNK else bound, bound_15)
-    bound_17 = tl.minimum(bound_11, bound_16)
+    bound_13 = prefix_3.to(tl.int64)
+    bound_14 = tl.minimum(bound_10, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_10
+    bound_15 = tl.minimum(bound_14, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_14
+    bound_16 = tl.maximum(tl.where(condition_20, tl.minimum(bound_15, -2147483647), bound_15), 0)
+    bound_17 = tl.minimum(tl.maximum(bound, least) if HAS_CHUNK else bound, bound_16)
+    bound_18 = tl.minimum(bound_12, bound_17)
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
     span_5 = tl.load(span_ptr + t_4 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    bound_18 = span_5.to(tl.int64)
-    least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.highest(tl.int64)))
+    bound_19 = span_5.to(tl.int64)
+    least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
     span_6 = tl.load(span_ptr + (t_4 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    bound_19 = span_6.to(tl.int64)
-    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
-    bound_20 = tl.minimum(bound_6, greatest_2) if HAS_SPAN else bound_6
-    bound_21 = tl.minimum(bound_20, -2147483647) if not HAS_SPAN else bound_20
-    bound_22 = tl.maximum(tl.where(condition_20, tl.minimum(bound_21, -2147483647), bound_21), 0)
-    bound_23 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_22)
-    j_lo = tl.cast(tl.minimum(bound_17, bound_23), INT)
-    bound_24 = tl.minimum(bound_10, bound_15)
-    j_hi_3 = tl.cast(tl.minimum(bound_24, bound_22), INT)
-    bound_25 = tl.maximum(bound_11, bound_16)
-    bound_26 = tl.maximum(bound_17, bound_23)
-    bound_27 = tl.maximum(tl.minimum(bound_25, bound_26), tl.minimum(bound_24, bound_22))
-    j_lo_2 = tl.cast(bound_27, INT)
-    bound_28 = tl.maximum(bound_10, bound_15)
-    bound_29 = tl.maximum(bound_24, bound_22)
-    j_hi_4 = tl.cast(tl.minimum(bound_28, bound_29), INT)
-    bound_30 = tl.maximum(tl.maximum(bound_25, bound_26), tl.minimum(bound_28, bound_29))
-    j_lo_3 = tl.cast(bound_30, INT)
-    j_hi_5 = tl.cast(tl.maximum(bound_28, bound_29), INT)
+    bound_20 = span_6.to(tl.int64)
+    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.lowest(tl.int64)))
+    bound_21 = tl.minimum(bound_6, greatest) if HAS_SPAN else bound_6
+    bound_22 = tl.minimum(bound_21, -2147483647) if not HAS_SPAN else bound_21
+    bound_23 = tl.maximum(tl.where(condition_20, tl.minimum(bound_22, -2147483647), bound_22), 0)
+    bound_24 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_23)
+    j_lo = tl.cast(tl.minimum(bound_18, bound_24), INT)
+    bound_25 = tl.minimum(bound_11, bound_16)
+    j_hi_3 = tl.cast(tl.minimum(bound_25, bound_23), INT)
+    bound_26 = tl.maximum(bound_12, bound_17)
+    bound_27 = tl.maximum(bound_18, bound_24)
+    bound_28 = tl.maximum(tl.minimum(bound_26, bound_27), tl.minimum(bound_25, bound_23))
+    j_lo_2 = tl.cast(bound_28, INT)
+    bound_29 = tl.maximum(bound_11, bound_16)
+    bound_30 = tl.maximum(bound_25, bound_23)
+    j_hi_4 = tl.cast(tl.minimum(bound_29, bound_30), INT)
+    bound_31 = tl.maximum(tl.maximum(bound_26, bound_27), tl.minimum(bound_29, bound_30))
+    j_lo_3 = tl.cast(bound_31, INT)
+    j_hi_5 = tl.cast(tl.maximum(bound_29, bound_30), INT)
     steps = tl.cdiv(j_hi_3 - j_lo, BLOCK_J)
     steps_before_2 = steps
     steps += tl.cdiv(j_hi_4 - j_lo_2, BLOCK_J)
@@ -350,23 +358,23 @@ def general_paged_attention_stream(
     steps += tl.cdiv(j_hi_5 - j_lo_3, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_31 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
-    greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
-    j_inner_lo = tl.maximum(bound_31, greatest_3) if HAS_CHUNK else bound_31
-    least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_8, tl.int64), kl.highest(tl.int64)))
-    bound_32 = tl.minimum(bound_6, least_3)
-    j_inner_hi = tl.where(condition_20, tl.minimum(bound_32, -2147483647), bound_32)
-    j_inner_lo_2 = tl.maximum(bound, greatest_3) if HAS_CHUNK else bound
-    bound_33 = tl.minimum(bound_32, bound_12) if HAS_WINDOW and HAS_PREFIX else bound_32
-    bound_34 = tl.minimum(bound_33, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_33
-    j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_34, -2147483647), bound_34)
-    greatest_4 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_18, tl.int64), kl.lowest(tl.int64)))
-    j_inner_lo_3 = tl.maximum(bound, greatest_4) if HAS_SPAN else bound
-    least_4 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
-    bound_35 = tl.minimum(bound_6, least_4) if HAS_SPAN else bound_6
-    bound_36 = tl.minimum(bound_35, -2147483647) if not HAS_SPAN else bound_35
-    j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_36, -2147483647), bound_36)
+    bound_32 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
+    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
+    j_inner_lo = tl.maximum(bound_32, greatest_2) if HAS_CHUNK else bound_32
+    bound_33 = lens_3 - (cu_q_7 - t_first)
+    bound_34 = tl.where(condition_21, bound_33, tl.cast(bound_33, tl.int64) + ahead if HAS_AHEAD else bound_8)
+    bound_35 = tl.minimum(bound_6, bound_34 + 1)
+    j_inner_hi = tl.where(condition_20, tl.minimum(bound_35, -2147483647), bound_35)
+    j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
+    bound_36 = tl.minimum(bound_35, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_35
+    bound_37 = tl.minimum(bound_36, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_36
+    j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_37, -2147483647), bound_37)
+    greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
+    j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
+    least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.highest(tl.int64)))
+    bound_38 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
+    bound_39 = tl.minimum(bound_38, -2147483647) if not HAS_SPAN else bound_38
+    j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_39, -2147483647), bound_39)
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -397,12 +405,12 @@ def general_paged_attention_stream(
     row_bound_4 = tl.cast(pos_4, tl.int64)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    last_4 = tl.where(condition_21, pos_4, row_bound_4 + ahead if HAS_AHEAD else bound_7)
-    row_bound_5 = tl.minimum(bound_6, last_4 + 1)
+    last_3 = tl.where(condition_21, pos_4, row_bound_4 + ahead if HAS_AHEAD else bound_8)
+    row_bound_5 = tl.minimum(bound_6, last_3 + 1)
     row_bound_6 = tl.where(condition_20, tl.minimum(row_bound_5, -2147483647), row_bound_5)
     row_bound_7 = tl.maximum(row_bound_6, 0)
     row_bound_8 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_7)
-    row_bound_9 = tl.minimum(row_bound_5, bound_12) if HAS_WINDOW and HAS_PREFIX else row_bound_5
+    row_bound_9 = tl.minimum(row_bound_5, bound_13) if HAS_WINDOW and HAS_PREFIX else row_bound_5
     row_bound_10 = tl.minimum(row_bound_9, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_9
     row_bound_11 = tl.where(condition_20, tl.minimum(row_bound_10, -2147483647), row_bound_10)
     row_bound_12 = tl.maximum(row_bound_11, 0)
@@ -578,8 +586,11 @@ def general_paged_attention_stream(
                 peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
                 total = total * rescale + tl.sum(score, 1)
                 acc = kl.weigh(score, value_18, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
-    if kl.nan_from_values(acc, peak_5):
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+    has_nan = kl.rows_with_nan(acc, peak_5)
+    if REDO_LAUNCH:
+        kl.mark(marks_ptr + work, has_nan)
+    elif kl.any_lane(has_nan):
         peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
         total = tl.full((BLOCK_T,), 0.0, tl.float32)
         acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
@@ -694,6 +705,333 @@ def general_paged_attention_stream(
         # lse[h, t] = total
         if HAS_LSE:
             tl.store(lse_ptr + (h * lse_stride_0 + t_3 * lse_stride_1), tl.where(condition_19, total_3, 0.0), row_mask)
+
+
+
+
+
+
+
+
+@triton.jit(do_not_specialize=["window", "chunk", "lookback", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "P", "works"])
+def general_paged_attention_stream_redo(
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
+    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_peak_ptr,
+    partial_total_ptr, partial_acc_ptr, marks_ptr,
+    window: tl.int32, chunk: tl.int32, lookback: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
+    k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
+    first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
+    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_peak_stride_0,
+    partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1,
+    partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    marks_stride_0,
+    row_tiles, batch_count, split_j, group, B, N, D, E, W, P, works,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_FIRST: tl.constexpr,
+    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
+    HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_V_SCALES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    kl.follow_previous_launch(OVERLAP)
+    if kl.any_marked(marks_ptr, works):
+        for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
+            if kl.take_mark(marks_ptr + work):
+                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+                j_part = tile % split_j
+                tile = tile // split_j
+                h_group = element
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+                row_start = tile * BLOCK_T
+                condition = b < B
+
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                cu_q_at = b + 1
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT), N)
+                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+                row_count = tl.cast(product, INT)
+                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+
+                # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+                t = cu_q_2 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+                # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+                    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+                # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+                first = tl.load(first_ptr + b * first_stride_0, condition, other=0).to(INT) if HAS_FIRST else 0
+                bound = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+
+                # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+                lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+                bound_2 = lens.to(tl.int64)
+                t_first = cu_q_2 + row_start // R
+                window_2 = window.to(tl.int64)
+                bound_3 = tl.maximum(bound, bound_2 + t_first + 1 - cu_q - window_2) if HAS_WINDOW else bound
+                tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                t_2 = cu_q_2 + tile_row // R
+
+                # let pos = lens[b] - (cu_q[b + 1] - t)
+                pos = lens - (cu_q - t_2)
+                chunk_2 = chunk.to(tl.int64)
+                bound_4 = chunk_2 * lookback.to(tl.int64)
+                bound_5 = kl.floor_div(pos, chunk) * chunk_2 - bound_4
+                tile_row_mask = tile_row < row_count
+                least = kl.least(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.highest(tl.int64)))
+                condition_2 = b >= B
+                bound_6 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), tl.minimum(lens, -2147483647), lens)
+
+                # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, condition, other=0).to(INT) if HAS_IS_CAUSAL else 0
+                condition_3 = is_causal != 0 if HAS_IS_CAUSAL else causal
+                t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                bound_7 = lens - (cu_q - t_last)
+                bound_8 = tl.cast(lens, tl.int64)
+                bound_9 = tl.where(condition_3, bound_7, tl.cast(bound_7, tl.int64) + ahead if HAS_AHEAD else bound_8)
+                bound_10 = tl.minimum(bound_6, bound_9 + 1)
+                bound_11 = tl.maximum(tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10), 0)
+                bound_12 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_11)
+
+                # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                prefix = tl.load(prefix_ptr + b * prefix_stride_0, condition, other=0).to(INT) if HAS_PREFIX else 0
+                bound_13 = prefix.to(tl.int64)
+                bound_14 = tl.minimum(bound_10, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_10
+                bound_15 = tl.minimum(bound_14, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_14
+                bound_16 = tl.maximum(tl.where(condition_2, tl.minimum(bound_15, -2147483647), bound_15), 0)
+                bound_17 = tl.minimum(tl.maximum(bound, least) if HAS_CHUNK else bound, bound_16)
+                bound_18 = tl.minimum(bound_12, bound_17)
+
+                # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                span = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                bound_19 = span.to(tl.int64)
+                least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
+                span_2 = tl.load(span_ptr + (t_2 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                bound_20 = span_2.to(tl.int64)
+                greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.lowest(tl.int64)))
+                bound_21 = tl.minimum(bound_6, greatest) if HAS_SPAN else bound_6
+                bound_22 = tl.minimum(bound_21, -2147483647) if not HAS_SPAN else bound_21
+                bound_23 = tl.maximum(tl.where(condition_2, tl.minimum(bound_22, -2147483647), bound_22), 0)
+                bound_24 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_23)
+                j_lo = tl.cast(tl.minimum(bound_18, bound_24), INT)
+                bound_25 = tl.minimum(bound_11, bound_16)
+                j_hi = tl.cast(tl.minimum(bound_25, bound_23), INT)
+                bound_26 = tl.maximum(bound_12, bound_17)
+                bound_27 = tl.maximum(bound_18, bound_24)
+                bound_28 = tl.maximum(tl.minimum(bound_26, bound_27), tl.minimum(bound_25, bound_23))
+                j_lo_2 = tl.cast(bound_28, INT)
+                bound_29 = tl.maximum(bound_11, bound_16)
+                bound_30 = tl.maximum(bound_25, bound_23)
+                j_hi_2 = tl.cast(tl.minimum(bound_29, bound_30), INT)
+                bound_31 = tl.maximum(tl.maximum(bound_26, bound_27), tl.minimum(bound_29, bound_30))
+                j_lo_3 = tl.cast(bound_31, INT)
+                j_hi_3 = tl.cast(tl.maximum(bound_29, bound_30), INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                steps_before_2 = steps
+                steps += tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
+                steps_before_3 = steps
+                steps += tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                bound_32 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q - window_2) if HAS_WINDOW else bound
+                greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
+                j_inner_lo = tl.maximum(bound_32, greatest_2) if HAS_CHUNK else bound_32
+                bound_33 = lens - (cu_q - t_first)
+                bound_34 = tl.where(condition_3, bound_33, tl.cast(bound_33, tl.int64) + ahead if HAS_AHEAD else bound_8)
+                bound_35 = tl.minimum(bound_6, bound_34 + 1)
+                j_inner_hi = tl.where(condition_2, tl.minimum(bound_35, -2147483647), bound_35)
+                j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
+                bound_36 = tl.minimum(bound_35, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_35
+                bound_37 = tl.minimum(bound_36, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_36
+                j_inner_hi_2 = tl.where(condition_2, tl.minimum(bound_37, -2147483647), bound_37)
+                greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
+                j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
+                least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.highest(tl.int64)))
+                bound_38 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
+                bound_39 = tl.minimum(bound_38, -2147483647) if not HAS_SPAN else bound_38
+                j_inner_hi_3 = tl.where(condition_2, tl.minimum(bound_39, -2147483647), bound_39)
+
+                # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+                k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+                value = scale * k_scale if HAS_K_SCALE else scale
+                value_2 = cap if HAS_CAP else value
+                value_3 = 1.0 if HAS_SLOPE else value_2
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+
+                # let row = t - cu_q[b]
+                row_2 = t - cu_q_2
+
+                # let pos = lens[b] - (cu_q[b + 1] - t)
+                pos_2 = lens - (cu_q - t)
+
+                # let column = j - (pos - row)
+                difference = pos_2 - row_2
+
+                # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+                condition_4 = row_2 < drafts
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+                slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
+                row_bound = tl.maximum(bound, bound_2 + t + 1 - cu_q - window_2) if HAS_WINDOW else bound
+
+                # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
+                row_bound_2 = kl.floor_div(pos_2, chunk)
+                row_bound_3 = row_bound_2 * chunk_2 - bound_4
+                row_bound_4 = tl.cast(pos_2, tl.int64)
+
+                # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                last = tl.where(condition_3, pos_2, row_bound_4 + ahead if HAS_AHEAD else bound_8)
+                row_bound_5 = tl.minimum(bound_6, last + 1)
+                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), 0)
+                row_bound_7 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_6)
+                row_bound_8 = tl.minimum(row_bound_5, bound_13) if HAS_WINDOW and HAS_PREFIX else row_bound_5
+                row_bound_9 = tl.minimum(row_bound_8, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_8
+                row_bound_10 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_9, -2147483647), row_bound_9), 0)
+                row_bound_11 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_10)
+
+                # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                span_3 = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span_4 = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+                row_bound_12 = tl.minimum(bound_6, span_4.to(tl.int64)) if HAS_SPAN else bound_6
+                row_bound_13 = tl.minimum(row_bound_12, -2147483647) if not HAS_SPAN else row_bound_12
+                row_bound_14 = tl.where(condition_2, tl.minimum(row_bound_13, -2147483647), row_bound_13)
+                row_bound_15 = tl.maximum(row_bound_14, 0)
+                row_bound_16 = tl.minimum(tl.maximum(bound, span_3.to(tl.int64)) if HAS_SPAN else bound, row_bound_15)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
+                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                total = tl.full((BLOCK_T,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
+                    end = tl.where(step < steps_before_2, end, j_hi_2)
+                    start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
+                    end = tl.where(step < steps_before_3, end, j_hi_3)
+                    start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                    j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    condition_9 = j_3 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+                    condition_10 = (j_3 >= row_bound_11.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_3 < tl.minimum(row_bound_10.to(INT), end))
+                    condition_11 = condition_9 & (j_3 < tl.minimum(row_bound_6.to(INT), end)) | condition_10
+                    condition_12 = (j_3 >= row_bound_16.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_3 < tl.minimum(row_bound_15.to(INT), end))
+                    seen = row_mask & (condition_11 | condition_12)
+                    # let column = j - (pos - row)
+                    column_2 = j_3 - difference
+                    j_mask_2 = j_3 < end
+
+                    # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+                    bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_4 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+                    # let page = table[b, j // S]
+                    table_at_3 = j_key_2 // S
+                    j_key_mask_2 = j_key_2 < end
+                    table_ptrs_3 = table_ptr + (b * table_stride_0 + table_at_3 * table_stride_1)
+                    page_3 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_3 < W) & (S != 0)), other=0).to(INT)
+
+                    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    remainder_3 = j_key_2 % S
+                    kc_ptrs_3 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                    kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
+                    qk_2 = kl.dot(q, kc_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        kc_ptrs_4 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+
+                        # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                        kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
+                        qk_2 = kl.dot(q_rest, kc_rest_2.T, qk_2, F32)
+
+                    # let page = table[b, j // S]
+                    table_at_4 = j_3 // S
+                    table_ptrs_4 = table_ptr + (b * table_stride_0 + table_at_4 * table_stride_1)
+                    page_4 = tl.load(table_ptrs_4, j_mask_2 & (condition & (table_at_4 < W) & (S != 0)), other=0).to(INT)
+
+                    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    remainder_4 = j_3 % S
+
+                    # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+                    k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
+                    value_10 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
+                    value_11 = kl.fast_tanh(value / cap * value_10, HAS_TANH) if HAS_CAP else value_10
+                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    difference_4 = (pos_2 - start).to(tl.float32) - j_far_2
+                    value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_2 - j_3, 0).to(tl.float32))
+                    difference_5 = value_2 * value_11 - slope * (tl.abs(difference_4) if alibi == "abs" else value_12)
+                    value_13 = difference_5 if HAS_SLOPE else value_11
+
+                    # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+                    value_14 = tl.where(condition_4 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
+                    score = value_3 * value_13 + value_14 if HAS_BIAS else value_13
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen, score, float("-inf"))
+                    # let stored = vc[page, j % S, h // R, e]
+                    vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                    stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
+                    value_15 = stored_2.to(tl.float32)
+
+                    # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
+                    v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
+                    value_16 = tl.where(j_key_mask_2 & e_mask, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total = total * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(value_16), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, value_16, acc, seen)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    row_total = total[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total[:, None]
+                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
+                    value_17 = kl.finite_or_zero(row_peak_2)
+
+                    # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
+                    sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+                    value_18 = tl.log(row_total_2)
+                    value_19 = tl.sigmoid(value_17 - sink + value_18) if HAS_SINK else 1.0
+                    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+                    gain = value_19 * v_scale if HAS_V_SCALE else value_19
+                    value_20 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
+
+                    # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+
+                    # let total = logsumexp(j < lens[b] if seen: s)
+                    total_3 = value_17 + value_18
+
+                    # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+                    tl.store(o_ptrs, value_20.to(T), row_mask & e_mask)
+
+                    # lse[h, t] = total
+                    if HAS_LSE:
+                        tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(condition, total_3, 0.0), row_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
@@ -1192,7 +1530,7 @@ def general_paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="6bfced5fe99a",
+    code="ccbea4129b55",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(
@@ -1277,6 +1615,8 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"),
                 ("stream.key_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"),
+                ("stream.works", "((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j"),
+                ("stream.redo_launch", "True and max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) * split.j * config.warps > 8 * gpu.sms"),
                 ("invariance.batch", "G + R + P + S + B + W"),
                 ("invariance.columns", "N"),
             ),
@@ -1305,6 +1645,7 @@ KERNEL = runtime.Kernel(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
@@ -1313,7 +1654,7 @@ KERNEL = runtime.Kernel(
                     checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
@@ -1333,13 +1674,36 @@ KERNEL = runtime.Kernel(
                         "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.k_scale",
                         "drafts", "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "alibi", "max(next_power_of_2(E), 16) <= E",
-                        "given.v_scale", "with_lse", "split.j > 1", "config.empty == 'skip'",
-                        "config.stages",
+                        "given.v_scale", "with_lse", "split.j > 1", "stream.redo_launch",
+                        "config.empty == 'skip'", "config.stages",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    general_paged_attention_stream_redo,
+                    programs="(min(stream.works, gpu.sms)) if stream.redo_launch and (0 < N) and (0 < G * R) else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
+                    values=(
+                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
+                        "N", "D", "E", "W", "P", "stream.works", "dtype(call.int)", "tile.t", "R",
+                        "main_tile(D, max(32 // bytes_of(T), 16))",
+                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                        "rest_tile(D, max(32 // bytes_of(T), 16))", "given.chunk", "given.window",
+                        "given.first", "with_lse", "given.sink", "given.is_causal", "causal",
+                        "given.ahead", "given.prefix", "given.span", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.cap",
+                        "given.k_scale", "drafts", "S", "dtype(T)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "given.k_scales",
+                        "gpu.capability >= 75", "alibi", "max(next_power_of_2(E), 16) <= E",
+                        "given.v_scales", "given.v_scale", "with_lse", "split.j > 1",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(

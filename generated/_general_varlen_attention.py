@@ -54,23 +54,29 @@ def general_varlen_attention(
     return KERNEL((q, k, v, cu_q, cu_k, slope, o, lse), (scale, window, ahead, cap), (causal, with_lse))
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_varlen_attention_stream(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
-    partial_acc_ptr,
+    partial_acc_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0,
     partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-    partial_acc_stride_3,
+    partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checkers, L, row_tiles, batch_count, split_j, group, B, D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, BLOCK_T: tl.constexpr,
-    R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr,
-    STAGES: tl.constexpr,
+    DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
+    REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, REDO_BY_RUNS: tl.constexpr, STAGES: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
@@ -95,12 +101,13 @@ def general_varlen_attention_stream(
             kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
         return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
+    work = (tl.program_id(0) - checkers).to(INT)
+    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     h_group = element
-    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
-    row_start = tile * BLOCK_T
+    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N, DECODES)
+    row_start = tile * (R if DECODES else BLOCK_T)
     condition = b < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -109,172 +116,355 @@ def general_varlen_attention_stream(
     cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
     product = tl.maximum(tl.where(condition, cu_q_3, N) - cu_q_4, 0) * R
     row_count = tl.cast(product, INT)
-    if row_start >= row_count:
-        return
-    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    t = cu_q_4 + row // R
-    h_member = row % R
-    h = h_group * R + h_member
-    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-
-    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-    if BLOCK_D_REST:
-        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-
-    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
-    t_first = cu_q_4 + row_start // R
-    bound = cu_k_4 + t_first + 1 - cu_q_3
-    window_2 = window.to(tl.int64)
-    ahead_2 = ahead.to(tl.int64)
-    condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-    condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-    condition_4 = b >= B
-    t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_2 = cu_k_4 + t_last + 1 - cu_q_3
-    bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
-    bound_4 = ahead_2 + cu_k_4
-    bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
-    bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-    bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-    bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
-    bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
-    j_lo = tl.cast(bound_9, INT)
-    j_hi = tl.cast(bound_8, INT)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
-    bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
-    bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
-    bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-    bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-    j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-    value = cap if HAS_CAP else scale
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
-    slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
-
-    # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-    pos = cu_k_4 - (cu_q_3 - t)
-    row_bound = cu_k_4 + t + 1 - cu_q_3
-    row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-    row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-    row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-    row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-    row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-    row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-    total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < end
-        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
-
-        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        product_2 = kl.dot(q, k.T, None, F32)
-        if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
-
-            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-            product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
-        value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-        score = value_3
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product_2, start)
-        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-        v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total_2 = total_2 * rescale + tl.sum(score, 1)
-        acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
-    if ROW_MASKS and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-        if kl.nan_from_values(acc, peak):
-            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-            total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                j_key_mask_2 = j_key_2 < end
-                k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
-
-                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                product_3 = kl.dot(q, k_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
-
-                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                    product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
-                value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
-                score = value_5
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total_2 = total_2 * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                acc = kl.add_other_values(score, v_2, acc, seen_2)
-    if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
-        row_total = total_2[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_peak_ptrs, row_peak, row_mask)
-        tl.store(partial_total_ptrs, row_total, row_mask)
-        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-    else:
-        row_total_2 = total_2[:, None]
-        value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
+    if DECODES:
+        row_count = tl.minimum(row_count, row_start + R)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    row_count, tile_steps = row_end, row_start * 0
+    while tl.condition(row_start < row_end, disable_licm=True):
+        row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
-        tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
+        t = cu_q_4 + row // R
+        h_member = row % R
+        h = h_group * R + h_member
+        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+        row_mask = row < row_count
+        d_mask = (d < D) | EVEN_D
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
-        # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
-        if HAS_LSE:
-            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
+        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask = d_rest < D
+            q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+        cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+        cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+        t_first = cu_q_4 + row_start // R
+        bound = cu_k_4 + t_first + 1 - cu_q_3
+        window_2 = window.to(tl.int64)
+        ahead_2 = ahead.to(tl.int64)
+        condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+        condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
+        condition_4 = b >= B
+        t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+        bound_2 = cu_k_4 + t_last + 1 - cu_q_3
+        bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
+        bound_4 = ahead_2 + cu_k_4
+        bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
+        bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
+        bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
+        bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
+        bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
+        j_lo = tl.cast(bound_9, INT)
+        j_hi = tl.cast(bound_8, INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+            tile_steps = tl.maximum(steps, tile_steps)
+            steps = tile_steps
+        first_step = j_part * steps // split_j if SPLIT else 0
+        steps = (j_part + 1) * steps // split_j if SPLIT else steps
+        j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
+        bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
+        bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
+        bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
+        bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
+        j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
+        value = cap if HAS_CAP else scale
+        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+        slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
+
+        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+        pos = cu_k_4 - (cu_q_3 - t)
+        row_bound = cu_k_4 + t + 1 - cu_q_3
+        row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+        row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+        row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+        row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+        row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+        row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+        total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
+        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+        for step in tl.range(first_step, steps, num_stages=STAGES):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            j_key_mask = j_key < end
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            product_2 = kl.dot(q, k.T, None, F32)
+            if BLOCK_D_REST:
+                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_mask_2 = d_rest_2 < D
+                k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
+
+                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+                product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
+            value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+            j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+            value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+            score = value_3
+            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen, score, float("-inf"))
+            score = kl.following(score, product_2, start)
+            v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+            v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            total_2 = total_2 * rescale + tl.sum(score, 1)
+            acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+        # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+        if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+            has_nan = kl.rows_with_nan(acc, peak)
+            if REDO_LAUNCH:
+                kl.mark(marks_ptr + work, has_nan)
+            elif kl.any_lane(has_nan):
+                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask_2 = j_key_2 < end
+                    k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                    product_3 = kl.dot(q, k_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
+
+                        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                        product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
+                    value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
+                    score = value_5
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen_2, score, float("-inf"))
+                    v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total_2 = total_2 * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+        nan_rows = kl.rows_with_nan(acc, peak)
+        if SPLIT:
+            row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+            partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+            row_total = total_2[:, None]
+            partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+            tl.store(partial_peak_ptrs, row_peak, row_mask)
+            tl.store(partial_total_ptrs, row_total, row_mask)
+            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+        else:
+            row_total_2 = total_2[:, None]
+            value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
+
+            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+            o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+            row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+            value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
+            tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
+
+            # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
+            if HAS_LSE:
+                tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
+        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
+        row_start = tl.where(is_redone, row_start, row_count)
+        row_count = kl.end_of_run(row_start, row_end, R)
+
+
+
+
+
+
+
+
+@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "L", "works"])
+def general_varlen_attention_stream_redo(
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
+    partial_acc_ptr, marks_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
+    lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0,
+    partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+    partial_acc_stride_3, marks_stride_0,
+    row_tiles, batch_count, split_j, group, B, N, D, L, E, works,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, F32: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
+    EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    kl.follow_previous_launch(OVERLAP)
+    if kl.any_marked(marks_ptr, works):
+        for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
+            if kl.take_mark(marks_ptr + work):
+                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+                j_part = tile % split_j
+                tile = tile // split_j
+                h_group = element
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+                row_start = tile * BLOCK_T
+                condition = b < B
+
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                total = b + 1
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
+                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+                row_count = tl.cast(product, INT)
+                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                t = cu_q_2 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+                cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+                t_first = cu_q_2 + row_start // R
+                bound = cu_k_2 + t_first + 1 - cu_q
+                window_2 = window.to(tl.int64)
+                ahead_2 = ahead.to(tl.int64)
+                condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+                condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
+                condition_4 = b >= B
+                t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                bound_2 = cu_k_2 + t_last + 1 - cu_q
+                bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
+                bound_4 = ahead_2 + cu_k_2
+                bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
+                bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
+                bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
+                bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
+                bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
+                j_lo = tl.cast(bound_9, INT)
+                j_hi = tl.cast(bound_8, INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                j_inner_lo = tl.maximum(cu_k, bound_2 - window_2) if HAS_WINDOW else cu_k
+                bound_10 = tl.minimum(cu_k_2, bound) if causal else cu_k_2
+                bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_10
+                bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
+                bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
+                j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
+                value = cap if HAS_CAP else scale
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+                slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
+
+                # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+                pos = cu_k_2 - (cu_q - t)
+                row_bound = cu_k_2 + t + 1 - cu_q
+                row_bound_2 = tl.minimum(cu_k_2, row_bound) if causal else cu_k_2
+                row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q) if HAS_AHEAD else row_bound_2
+                row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+                row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k)
+                row_bound_7 = tl.minimum(tl.maximum(cu_k, row_bound - window_2) if HAS_WINDOW else cu_k, row_bound_6)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
+                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask_2 = j_key_2 < end
+                    k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                    product_3 = kl.dot(q, k_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
+
+                        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                        product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
+                    value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
+                    score = value_5
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen_2, score, float("-inf"))
+                    v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total_2 = total_2 * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    row_total = total_2[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total_2[:, None]
+                    value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
+
+                    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                    value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
+                    tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
+
+                    # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
+                    if HAS_LSE:
+                        tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
@@ -392,9 +582,11 @@ def general_varlen_attention_hopper_load(
                 product = tl.maximum(tl.where(condition, cu_q_3, N) - cu_q_4, 0) * R
                 row_count = tl.cast(product, INT)
                 if row_start < row_count:
-                    runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
-                    for run in range(runs):
-                        redone = row_start // R + run if REDO else work
+                    row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                    for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                        if REDO:
+                            row_start = tl.where(run == 0, row_start, row_count)
+                            row_count = kl.end_of_run(row_start, row_end, R)
                         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                         cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
                         cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
@@ -418,7 +610,7 @@ def general_varlen_attention_hopper_load(
                         j_hi = tl.cast(bound_8, INT)
                         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                         steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, redone))
+                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, work))
                         for HALF in gl.static_range(2):
                             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -433,7 +625,7 @@ def general_varlen_attention_hopper_load(
                             hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
                         for step in range(steps):
                             start, end = j_lo + step * BLOCK_J, j_hi
-                            if TMA and not REDO:
+                            if TMA:
                                 hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0))
                                 hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0))
                             else:
@@ -442,23 +634,11 @@ def general_varlen_attention_hopper_load(
                                 j_key_mask = j_key < end
                                 d_mask_2 = (d_2 < D) | EVEN_D
                                 k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
-                                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
+                                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
                                 e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
                                 e_mask = (e < E) | EVEN_E
                                 v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                                row_2 = redone * R
-
-                                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                                t_2 = cu_q_4 + row_2 // R
-                                row_bound = cu_k_4 + t_2 + 1 - cu_q_3
-                                row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-                                row_bound_3 = tl.minimum(row_bound_2, bound_4 + t_2 + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-                                row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-                                row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-                                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-                                row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
-                                seen = (j_key >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_key < tl.minimum(row_bound_6.to(INT), end))
-                                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
+                                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
                             number += 1
                         task += 1
                 turn += 1
@@ -494,7 +674,7 @@ def general_varlen_attention_hopper_compute(
         product_2 = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
         while note[0] > 0:
             hopper.release(keys, number)
-            steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, redone = note
+            steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, work = note
             t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
             bound = cu_k_4 + t_last + 1 - cu_q_3
             window_2 = window.to(tl.int64)
@@ -557,8 +737,7 @@ def general_varlen_attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             for step in range(1, steps):
                 scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-                acc *= hopper.as_rows(rescale, SUMS)[:, None]
-                summing = hopper.start_sums(weights, values, number, acc, TMA)
+                summing = hopper.start_sums(weights, values, number, acc, TMA, rescale)
                 product_2 = hopper.finish(scoring, 1)
                 hopper.release(keys, number + 1)
                 start, end = j_lo + step * BLOCK_J, j_hi
@@ -584,8 +763,7 @@ def general_varlen_attention_hopper_compute(
                 number += 1
 
             hopper.release(queries, 2 * task + HALF)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
+            last_sums = hopper.start_sums(weights, values, number, acc, TMA, rescale)
             task += 1
             note = hopper.read(board, task + round, 12)
             next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
@@ -594,7 +772,7 @@ def general_varlen_attention_hopper_compute(
             number += 1
             if ROW_MASKS:
                 is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
             row_total = hopper.as_rows(total, SUMS)[:, None]
             value_4 = tl.where(condition_4, tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), 0.0)
             o = gl.convert_layout(tl.broadcast_to(value_4, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
@@ -608,7 +786,7 @@ def general_varlen_attention_hopper_compute(
             row_mask_2 = row_2 < row_count
             e_mask = (e < E) | EVEN_E
             o_ptrs = o_ptr + (t_2 * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2)
-            tl.store(o_ptrs, o, row_mask_2 & e_mask & ((round == 0) | (row_2 // R == redone)))
+            tl.store(o_ptrs, o, row_mask_2 & e_mask)
             if HAS_LSE:
                 row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
                 row_total_2 = hopper.as_rows(total, SUMS)[:, None]
@@ -622,7 +800,7 @@ def general_varlen_attention_hopper_compute(
                 t_3 = cu_q_4 + row_3 // R
                 row_mask_3 = row_3 < row_count
                 lse_ptrs = lse_ptr + (h_3 * lse_stride_0 + t_3 * lse_stride_1)
-                tl.store(lse_ptrs, lse, row_mask_3 & ((round == 0) | (row_3 // R == redone)))
+                tl.store(lse_ptrs, lse, row_mask_3)
             product_2 = hopper.finish(next_scores, 0)
         if ROW_MASKS and round == 0:
             hopper.set_flag(flags, HALF, has_nan)
@@ -864,7 +1042,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="4c73e2ed9427",
+    code="91e475a3e1cb",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -924,6 +1102,9 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride3.k > 0 and D > 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride3.v > 0 and E > 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride3.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("stream.decodes", "N <= B and 0 < R and R <= tile.t"),
+                ("stream.works", "(N if stream.decodes else (N * R) // tile.t + B + 1) * tiles(G, 1) * split.j"),
+                ("stream.redo_launch", "((causal or given.window or given.ahead) and given.window) and max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) * split.j * config.warps > 8 * gpu.sms and not stream.decodes"),
                 ("invariance.batch", "G + R + L + B"),
                 ("invariance.columns", "N"),
             ),
@@ -953,28 +1134,32 @@ KERNEL = runtime.Kernel(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
                     general_varlen_attention_stream,
-                    programs="((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j",
+                    programs="(N if stream.decodes else (N * R) // tile.t + B + 1) * tiles(G, 1) * split.j",
                     checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
-                        "L", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group",
-                        "B", "D", "E", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
+                        "L", "(N if stream.decodes else (N * R) // tile.t + B + 1)", "tiles(G, 1)",
+                        "split.j", "config.group", "B", "D", "E", "dtype(call.int)",
+                        "2 * (config.warps) * gpu.warp_size",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.capability == 90 and tile.t >= 64", "tile.t", "R", "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window", "given.ahead",
-                        "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope", "given.cap",
-                        "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
+                        "gpu.capability == 90 and tile.t >= 64", "tile.t", "stream.decodes", "R",
+                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window",
+                        "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
+                        "given.cap", "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
-                        "with_lse", "split.j > 1", "causal or given.window or given.ahead",
+                        "with_lse", "split.j > 1", "stream.redo_launch",
+                        "((causal or given.window or given.ahead) and given.window) and not stream.decodes",
+                        "((causal or given.window or given.ahead) and not given.window) and not stream.decodes",
                         "config.stages",
                     ),
                     descriptors=(
@@ -986,6 +1171,24 @@ KERNEL = runtime.Kernel(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    general_varlen_attention_stream_redo,
+                    programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    scalars=("window", "ahead", "cap", "scale"),
+                    values=(
+                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
+                        "N", "D", "L", "E", "stream.works", "dtype(call.int)", "tile.t", "R",
+                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window",
+                        "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
+                        "given.cap", "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "with_lse", "split.j > 1",
+                        "(causal or given.window or given.ahead) and given.window",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(

@@ -39,6 +39,12 @@ def latent_decode(
     return KERNEL((q, cache, lens, table, o), (scale,), (E,))
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "H"])
 def latent_decode_stream(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
@@ -310,8 +316,7 @@ def latent_decode_hopper_compute(
         weights = hopper.as_operand(score, T, SUMS)
         for step in range(1, steps):
             scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            summing = hopper.start_sums(weights, values, number, acc, False)
+            summing = hopper.start_sums(weights, values, number, acc, False, rescale)
             product = hopper.finish(scoring, 1)
             hopper.release(keys, number + 1)
             start, end = j_lo + step * BLOCK_J, j_hi
@@ -334,8 +339,7 @@ def latent_decode_hopper_compute(
             number += 1
 
         hopper.release(queries, 2 * task + HALF)
-        acc *= hopper.as_rows(rescale, SUMS)[:, None]
-        last_sums = hopper.start_sums(weights, values, number, acc, False)
+        last_sums = hopper.start_sums(weights, values, number, acc, False, rescale)
         task += 1
         note = hopper.read(board, task, 7)
         next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
@@ -519,7 +523,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="9d9f6d65a3b7",
+    code="ec8a8dafda86",
     module=__name__,
     signature=runtime.Signature(
         types=(

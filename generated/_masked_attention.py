@@ -39,26 +39,34 @@ def masked_attention(
     return KERNEL((q, k, v, mask, bias, o), (scale, cap), ())
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I"])
 def masked_attention_stream(
-    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
     cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
     bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_peak_stride_0,
     partial_peak_stride_1, partial_peak_stride_2, partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1,
     partial_total_stride_2, partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-    partial_acc_stride_3, partial_acc_stride_4,
+    partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
     HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, SPLIT: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    T: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    work = tl.program_id(0).to(INT)
+    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     b = element // h_group_count
@@ -185,8 +193,11 @@ def masked_attention_stream(
                 peak, rescale, score = kl.softmax_tile(peak, score, rate)
                 total = total * rescale + tl.sum(score, 1)
                 acc = kl.weigh(score, v_2, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
-    if kl.nan_from_values(acc, peak):
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+    has_nan = kl.rows_with_nan(acc, peak)
+    if REDO_LAUNCH:
+        kl.mark(marks_ptr + work, has_nan)
+    elif kl.any_lane(has_nan):
         peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
         total = tl.full((BLOCK_I,), 0.0, tl.float32)
         acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
@@ -247,6 +258,130 @@ def masked_attention_stream(
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+
+
+
+
+
+
+
+
+@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "works"])
+def masked_attention_stream_redo(
+    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
+    bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_peak_stride_0,
+    partial_peak_stride_1, partial_peak_stride_2, partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1,
+    partial_total_stride_2, partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+    partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
+    row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E, works,
+    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
+    HAS_CAP: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    SPLIT: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_peak, partial_total, partial_acc."""
+    kl.follow_previous_launch(OVERLAP)
+    if kl.any_marked(marks_ptr, works):
+        for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
+            if kl.take_mark(marks_ptr + work):
+                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+                j_part = tile % split_j
+                tile = tile // split_j
+                b = element // h_group_count
+                h_group = element % h_group_count
+                row_start = tile * BLOCK_I
+                row_count = tl.cast(I * R, INT)
+                row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+
+                # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+                h_member = row % R
+                h = h_group * R + h_member
+                i = row // R
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+
+                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                j_lo = tl.cast(0, INT)
+                j_hi = tl.cast(tl.maximum(J, 0), INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
+                peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+                total = tl.full((BLOCK_I,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    j_mask_3 = j_3 < end
+
+                    # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+                    mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
+                    mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
+                    seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
+                    # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+                    bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask_2 = j_key_2 < end
+                    k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                    product_2 = kl.dot(q, k_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                        product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                    z_2 = scale * product_2
+
+                    # let capped = cap * tanh(z / cap) ?? z
+                    capped_2 = cap * kl.fast_tanh(z_2 / cap, HAS_TANH) if HAS_CAP else z_2
+                    value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                    value_3 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else value_2
+                    score = value_3
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen_2, score, float("-inf"))
+                    v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total = total * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+                    row_total = total[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total[:, None]
+
+                    # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+                    o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+                    tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
@@ -380,7 +515,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="c1681a69781e",
+    code="17518ba7d1f6",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -431,6 +566,8 @@ KERNEL = runtime.Kernel(
                 ("stream.query_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2)"),
                 ("stream.key_bytes", "main_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + rest_tile(D, max(32 // bytes_of(T), 16)) * (8 if bytes_of(T) == 4 else 2) + max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"),
                 ("stream.allows_tma", "gpu.tma and aligned.k and stride1.k == 1 and stride2.k > 0 and D > 0 and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0 and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 2 ** 34 and (span.k * bytes.k >= 2 * 131072 or gpu.capability <= 90) and aligned.v and stride1.v == 1 and stride2.v > 0 and E > 0 and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0 and stride2.v * bytes.v % 16 == 0 and (span.v + 256 * stride2.v) * bytes.v < 2 ** 34 and (span.v * bytes.v >= 2 * 131072 or gpu.capability <= 90)"),
+                ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
+                ("stream.redo_launch", "True and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) * split.j * config.warps > 8 * gpu.sms"),
                 ("invariance.batch", "B + G + R + I + J"),
             ),
             legal=(
@@ -460,6 +597,7 @@ KERNEL = runtime.Kernel(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_total", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
@@ -467,7 +605,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "mask", "bias", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "k", "v", "mask", "bias", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
                     scalars=("cap", "scale"),
                     values=(
                         "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
@@ -478,7 +616,7 @@ KERNEL = runtime.Kernel(
                         "max(next_power_of_2(E), 16)", "given.bias", "given.cap",
                         "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
-                        "split.j > 1", "config.empty == 'skip'", "config.stages",
+                        "split.j > 1", "stream.redo_launch", "config.empty == 'skip'", "config.stages",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                     descriptors=(
@@ -488,6 +626,25 @@ KERNEL = runtime.Kernel(
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
+                    ),
+                ),
+                runtime.Launch(
+                    masked_attention_stream_redo,
+                    programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "mask", "bias", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    scalars=("cap", "scale"),
+                    values=(
+                        "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
+                        "tiles(G, 1)", "I", "D", "J", "E", "stream.works", "dtype(call.int)", "tile.i",
+                        "R", "main_tile(D, max(32 // bytes_of(T), 16))",
+                        "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
+                        "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.bias", "given.cap",
+                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "dtype(T)", "split.j > 1",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(

@@ -55,23 +55,31 @@ def paged_attention(
     return KERNEL((q, kc, vc, cu_q, lens, table, k_scale, v_scale, slope, sink, o), (scale, window, cap), ())
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
     partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, split_j,
     group, B, D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    S: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, T: tl.constexpr,
-    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    S: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+    SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
     checker = tl.program_id(0).to(INT)
@@ -119,12 +127,13 @@ def paged_attention_stream(
             kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
         return
     kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
+    work = (tl.program_id(0) - checkers).to(INT)
+    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
     h_group = element
-    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
-    row_start = tile * BLOCK_T
+    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N, DECODES)
+    row_start = tile * (R if DECODES else BLOCK_T)
     condition = b_2 < B
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -133,187 +142,378 @@ def paged_attention_stream(
     cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
     product_2 = tl.maximum(tl.where(condition, cu_q_7, N) - cu_q_8, 0) * R
     row_count = tl.cast(product_2, INT)
-    if row_start >= row_count:
-        return
-    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    t = cu_q_8 + row // R
-    h_member = row % R
-    h = h_group * R + h_member
-    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-
-    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-    if BLOCK_D_REST:
-        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-
-    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
-    bound = lens_3.to(tl.int64)
-    t_first = cu_q_8 + row_start // R
-    bound_2 = bound + t_first + 1 - cu_q_7
-    window_2 = window.to(tl.int64)
-    condition_2 = HAS_WINDOW & (window_2 <= 0)
-    condition_3 = condition & HAS_V_SCALE
-    condition_4 = condition & (not HAS_V_SCALE)
-    condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-    condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
-    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_3 = bound + t_last + 1 - cu_q_7
-    bound_4 = tl.minimum(lens_3, bound_3)
-    bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
-    bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-    bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-    j_lo = tl.cast(bound_7, INT)
-    j_hi = tl.cast(bound_6, INT)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-    bound_8 = tl.minimum(lens_3, bound_2)
-    bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
-    j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
-
-    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    value = scale * k_scale if HAS_K_SCALE else scale
-    value_2 = cap if HAS_CAP else value
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-    # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens_3 - (cu_q_7 - t)
-    row_bound = bound + t + 1 - cu_q_7
-    row_bound_2 = tl.minimum(lens_3, row_bound)
-    row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-    row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-    row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-    total = tl.full((BLOCK_T,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
-        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-        # let page = table[b, j // S]
-        table_at = j_key // S
-        j_key_mask = j_key < end
-        table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-        page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
-
-        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        remainder = j_key % S
-        kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-        kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-        product_3 = kl.dot(q, kc.T, None, F32)
-        if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-            product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
-        value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-        score = value_4
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product_3, start)
-        vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-        vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
-    if (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-        if kl.nan_from_values(acc, peak):
-            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-            total = tl.full((BLOCK_T,), 0.0, tl.float32)
-            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-                # let page = table[b, j // S]
-                table_at_2 = j_key_2 // S
-                j_key_mask_2 = j_key_2 < end
-                table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
-                page_2 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
-
-                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder_2 = j_key_2 % S
-                kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                product_4 = kl.dot(q, kc_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
-
-                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                    product_4 = kl.dot(q_rest, kc_rest_2.T, product_4, F32)
-                value_5 = kl.fast_tanh(value / cap * product_4, HAS_TANH) if HAS_CAP else product_4
-                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
-                score = value_6
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
-                acc = kl.add_other_values(score, vc_2, acc, seen_2)
-    if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
-        row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_peak_ptrs, row_peak, row_mask)
-        tl.store(partial_total_ptrs, row_total, row_mask)
-        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-    else:
-        row_total_2 = total[:, None]
-
-        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
-        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-
-        # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
-        sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        product_5 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
+    if DECODES:
+        row_count = tl.minimum(row_count, row_start + R)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    row_count, tile_steps = row_end, row_start * 0
+    while tl.condition(row_start < row_end, disable_licm=True):
+        row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_7 = product_5 if HAS_SINK else mixed
-        v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
+        t = cu_q_8 + row // R
+        h_member = row % R
+        h = h_group * R + h_member
+        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+        row_mask = row < row_count
+        d_mask = (d < D) | EVEN_D
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask = d_rest < D
+            q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+        lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
+        bound = lens_3.to(tl.int64)
+        t_first = cu_q_8 + row_start // R
+        bound_2 = bound + t_first + 1 - cu_q_7
+        window_2 = window.to(tl.int64)
+        condition_2 = HAS_WINDOW & (window_2 <= 0)
+        condition_3 = condition & HAS_V_SCALE
+        condition_4 = condition & (not HAS_V_SCALE)
+        condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+        condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+        t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+        bound_3 = bound + t_last + 1 - cu_q_7
+        bound_4 = tl.minimum(lens_3, bound_3)
+        bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+        bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+        bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+        j_lo = tl.cast(bound_7, INT)
+        j_hi = tl.cast(bound_6, INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+            tile_steps = tl.maximum(steps, tile_steps)
+            steps = tile_steps
+        first_step = j_part * steps // split_j if SPLIT else 0
+        steps = (j_part + 1) * steps // split_j if SPLIT else steps
+        j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
+        bound_8 = tl.minimum(lens_3, bound_2)
+        bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+        j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+        value = scale * k_scale if HAS_K_SCALE else scale
+        value_2 = cap if HAS_CAP else value
+        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+        # let pos = lens[b] - (cu_q[b + 1] - t)
+        pos = lens_3 - (cu_q_7 - t)
+        row_bound = bound + t + 1 - cu_q_7
+        row_bound_2 = tl.minimum(lens_3, row_bound)
+        row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+        row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+        row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+        total = tl.full((BLOCK_T,), 0.0, tl.float32)
+        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+        for step in tl.range(first_step, steps, num_stages=STAGES):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+            # let page = table[b, j // S]
+            table_at = j_key // S
+            j_key_mask = j_key < end
+            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+            page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            remainder = j_key % S
+            kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+            kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+            product_3 = kl.dot(q, kc.T, None, F32)
+            if BLOCK_D_REST:
+                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_mask_2 = d_rest_2 < D
+                kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
+
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+                product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
+            value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+            j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+            value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
+            score = value_4
+            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(seen, score, float("-inf"))
+            score = kl.following(score, product_3, start)
+            vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+            vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+            peak, rescale, score = kl.softmax_tile(peak, score, rate)
+            total = total * rescale + tl.sum(score, 1)
+            acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
+        # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+        if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+            has_nan = kl.rows_with_nan(acc, peak)
+            if REDO_LAUNCH:
+                kl.mark(marks_ptr + work, has_nan)
+            elif kl.any_lane(has_nan):
+                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                total = tl.full((BLOCK_T,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+                    # let page = table[b, j // S]
+                    table_at_2 = j_key_2 // S
+                    j_key_mask_2 = j_key_2 < end
+                    table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
+                    page_2 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
+
+                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    remainder_2 = j_key_2 % S
+                    kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                    kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                    product_4 = kl.dot(q, kc_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+
+                        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                        kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                        product_4 = kl.dot(q_rest, kc_rest_2.T, product_4, F32)
+                    value_5 = kl.fast_tanh(value / cap * product_4, HAS_TANH) if HAS_CAP else product_4
+                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
+                    score = value_6
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen_2, score, float("-inf"))
+                    vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                    vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total = total * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, vc_2, acc, seen_2)
+        nan_rows = kl.rows_with_nan(acc, peak)
+        if SPLIT:
+            row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+            partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+            row_total = total[:, None]
+            partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+            tl.store(partial_peak_ptrs, row_peak, row_mask)
+            tl.store(partial_total_ptrs, row_total, row_mask)
+            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+        else:
+            row_total_2 = total[:, None]
+
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
+            row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+            # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+            sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+            product_5 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
+
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            value_7 = product_5 if HAS_SINK else mixed
+            v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+            o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+            tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
+        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
+        row_start = tl.where(is_redone, row_start, row_count)
+        row_count = kl.end_of_run(row_start, row_end, R)
+
+
+
+
+
+
+
+
+@triton.jit(do_not_specialize=["window", "row_tiles", "batch_count", "split_j", "group", "B", "N", "P", "works"])
+def paged_attention_stream_redo(
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
+    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
+    row_tiles, batch_count, split_j, group, B, N, D, W, P, E, works,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr,
+    EVEN_E: tl.constexpr, SPLIT: tl.constexpr, EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
+):
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_peak, partial_total, partial_acc."""
+    kl.follow_previous_launch(OVERLAP)
+    if kl.any_marked(marks_ptr, works):
+        for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
+            if kl.take_mark(marks_ptr + work):
+                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+                j_part = tile % split_j
+                tile = tile // split_j
+                h_group = element
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+                row_start = tile * BLOCK_T
+                condition = b < B
+
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                cu_q_at = b + 1
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT), N)
+                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
+                row_count = tl.cast(product, INT)
+                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+
+                # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                t = cu_q_2 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+                # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
+                bound = lens.to(tl.int64)
+                t_first = cu_q_2 + row_start // R
+                bound_2 = bound + t_first + 1 - cu_q
+                window_2 = window.to(tl.int64)
+                condition_2 = HAS_WINDOW & (window_2 <= 0)
+                condition_3 = condition & HAS_V_SCALE
+                condition_4 = condition & (not HAS_V_SCALE)
+                condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+                condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+                t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                bound_3 = bound + t_last + 1 - cu_q
+                bound_4 = tl.minimum(lens, bound_3)
+                bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+                bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+                bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+                j_lo = tl.cast(bound_7, INT)
+                j_hi = tl.cast(bound_6, INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
+                bound_8 = tl.minimum(lens, bound_2)
+                bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+                j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+                value = scale * k_scale if HAS_K_SCALE else scale
+                value_2 = cap if HAS_CAP else value
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+                slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+                # let pos = lens[b] - (cu_q[b + 1] - t)
+                pos = lens - (cu_q - t)
+                row_bound = bound + t + 1 - cu_q
+                row_bound_2 = tl.minimum(lens, row_bound)
+                row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+                row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+                row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
+                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                total = tl.full((BLOCK_T,), 0.0, tl.float32)
+                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
+                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+                    # let page = table[b, j // S]
+                    table_at_2 = j_key_2 // S
+                    j_key_mask_2 = j_key_2 < end
+                    table_ptrs_2 = table_ptr + (b * table_stride_0 + table_at_2 * table_stride_1)
+                    page_2 = tl.load(table_ptrs_2, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
+
+                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    remainder_2 = j_key_2 % S
+                    kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                    kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                    product_3 = kl.dot(q, kc_2.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_3 = d_rest_3 < D
+                        kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+
+                        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                        kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                        product_3 = kl.dot(q_rest, kc_rest_2.T, product_3, F32)
+                    value_5 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
+                    score = value_6
+                    if sign != 1.0:
+                        score *= sign
+                    score = tl.where(seen_2, score, float("-inf"))
+                    vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                    vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                    total = total * rescale + tl.sum(score, 1)
+                    acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
+                    acc = kl.add_other_values(score, vc_2, acc, seen_2)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    row_total = total[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total[:, None]
+
+                    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                    mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
+                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+                    # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+                    sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+                    product_4 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
+
+                    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                    value_7 = product_4 if HAS_SINK else mixed
+                    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+                    tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
@@ -412,9 +612,11 @@ def paged_attention_hopper_load(
                 product_2 = tl.maximum(tl.where(condition, cu_q_7, N) - cu_q_8, 0) * R
                 row_count = tl.cast(product_2, INT)
                 if row_start < row_count:
-                    runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
-                    for run in range(runs):
-                        redone = row_start // R + run if REDO else work
+                    row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                    for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                        if REDO:
+                            row_start = tl.where(run == 0, row_start, row_count)
+                            row_count = kl.end_of_run(row_start, row_end, R)
                         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                         lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
                         bound = lens_3.to(tl.int64)
@@ -436,7 +638,7 @@ def paged_attention_hopper_load(
                         j_hi = tl.cast(bound_6, INT)
                         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                         steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, redone))
+                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, work))
                         for HALF in gl.static_range(2):
                             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -465,21 +667,11 @@ def paged_attention_hopper_load(
                             d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
                             d_mask_2 = (d_2 < D) | EVEN_D
                             kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3)
-                            hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)), False)
+                            hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
                             e_mask = (e < E) | EVEN_E
                             vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                            row_2 = redone * R
-
-                            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-                            t_2 = cu_q_8 + row_2 // R
-                            row_bound = bound + t_2 + 1 - cu_q_7
-                            row_bound_2 = tl.minimum(lens_3, row_bound)
-                            row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-                            row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-                            row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-                            seen = (j_key >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_key < tl.minimum(row_bound_4.to(INT), end))
-                            hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)) & (seen if REDO else True), False)
+                            hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
                             number += 1
                         task += 1
                 turn += 1
@@ -516,7 +708,7 @@ def paged_attention_hopper_compute(
         product_3 = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, False), 0)
         while note[0] > 0:
             hopper.release(keys, number)
-            steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, redone = note
+            steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, work = note
             bound = lens_3.to(tl.int64)
             t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
             bound_2 = bound + t_last + 1 - cu_q_7
@@ -581,8 +773,7 @@ def paged_attention_hopper_compute(
             weights = hopper.as_operand(score, T, SUMS)
             for step in range(1, steps):
                 scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
-                acc *= hopper.as_rows(rescale, SUMS)[:, None]
-                summing = hopper.start_sums(weights, values, number, acc, False)
+                summing = hopper.start_sums(weights, values, number, acc, False, rescale)
                 product_3 = hopper.finish(scoring, 1)
                 hopper.release(keys, number + 1)
                 start, end = j_lo + step * BLOCK_J, j_hi
@@ -609,8 +800,7 @@ def paged_attention_hopper_compute(
                 number += 1
 
             hopper.release(queries, 2 * task + HALF)
-            acc *= hopper.as_rows(rescale, SUMS)[:, None]
-            last_sums = hopper.start_sums(weights, values, number, acc, False)
+            last_sums = hopper.start_sums(weights, values, number, acc, False, rescale)
             task += 1
             note = hopper.read(board, task + round, 11)
             next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
@@ -619,7 +809,7 @@ def paged_attention_hopper_compute(
             number += 1
             if ROW_MASKS:
                 is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
             # o[t, h, e] = mixed * kept * (v_scale ?? 1)
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             row_total = hopper.as_rows(total, SUMS)[:, None]
@@ -652,7 +842,7 @@ def paged_attention_hopper_compute(
             row_mask_3 = row_3 < row_count
             e_mask = (e < E) | EVEN_E
             o_ptrs = o_ptr + (t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2)
-            tl.store(o_ptrs, o, row_mask_3 & e_mask & ((round == 0) | (row_3 // R == redone)))
+            tl.store(o_ptrs, o, row_mask_3 & e_mask)
             product_3 = hopper.finish(next_scores, 0)
         if ROW_MASKS and round == 0:
             hopper.set_flag(flags, HALF, has_nan)
@@ -930,7 +1120,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="1af3f8c27b8e",
+    code="af2965a51f5f",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -990,6 +1180,9 @@ KERNEL = runtime.Kernel(
                 ("stream.width", "max(next_power_of_2(E), 16)"),
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
+                ("stream.decodes", "N <= B and 0 < R and R <= tile.t"),
+                ("stream.works", "(N if stream.decodes else (N * R) // tile.t + B + 1) * tiles(G, 1) * split.j"),
+                ("stream.redo_launch", "given.window and max(tiles(G, 1) * tiles(stream.rows, tile.t) * B, 1) * split.j * config.warps > 8 * gpu.sms and not stream.decodes"),
                 ("invariance.batch", "N + G + R + P + S + B + W"),
             ),
             legal=(
@@ -1017,36 +1210,57 @@ KERNEL = runtime.Kernel(
                 runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
                     paged_attention_stream,
-                    programs="(((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) and (0 < E) else 0",
+                    programs="((N if stream.decodes else (N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) and (0 < E) else 0",
                     checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                         "B", "W",
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
-                        "W * B", "B", "P", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j",
-                        "config.group", "B", "D", "E", "dtype(call.int)",
+                        "W * B", "B", "P", "(N if stream.decodes else (N * R) // tile.t + B + 1)",
+                        "tiles(G, 1)", "split.j", "config.group", "B", "D", "E", "dtype(call.int)",
                         "2 * (config.warps) * gpu.warp_size",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.capability == 90 and tile.t >= 64", "given.window", "S", "tile.t", "R",
-                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)",
-                        "given.v_scale", "given.sink", "tile.j", "max(next_power_of_2(E), 16)",
-                        "given.slope", "given.cap", "given.k_scale", "dtype(T)",
-                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "config.stages",
+                        "gpu.capability == 90 and tile.t >= 64", "given.window", "S", "tile.t",
+                        "stream.decodes", "R", "main_tile(D, 16)", "main_tile(D, 16) <= D",
+                        "rest_tile(D, 16)", "given.v_scale", "given.sink", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale",
+                        "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "stream.redo_launch",
+                        "given.window and not stream.decodes",
+                        "(not given.window) and not stream.decodes", "config.stages",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    paged_attention_stream_redo,
+                    programs="(min(stream.works, gpu.sms)) if stream.redo_launch and (0 < N) and (0 < G * R) and (0 < E) else 0",
+                    warps="config.warps",
+                    overlaps="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    scalars=("window", "cap", "scale"),
+                    values=(
+                        "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
+                        "N", "D", "W", "P", "E", "stream.works", "dtype(call.int)", "tile.t", "R",
+                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window",
+                        "given.v_scale", "given.sink", "tile.j", "max(next_power_of_2(E), 16)",
+                        "given.slope", "given.cap", "given.k_scale", "S", "dtype(T)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "given.window",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(

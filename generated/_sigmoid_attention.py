@@ -39,6 +39,12 @@ def sigmoid_attention(
     return KERNEL((q, k, v, o), (scale, bias), (causal,))
 
 
+
+
+
+
+
+
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "J"])
 def sigmoid_attention_stream(
     q_ptr, k_ptr, v_ptr, o_ptr, partial_acc_ptr,
@@ -49,7 +55,7 @@ def sigmoid_attention_stream(
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
-    F32: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, ROW_MASKS: tl.constexpr,
+    F32: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
     STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
@@ -62,107 +68,85 @@ def sigmoid_attention_stream(
     h_group = element % h_group_count
     row_start = tile * BLOCK_I
     row_count = tl.cast(I * R, INT)
-    row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_I, row_count)
+    row_count, tile_steps = row_end, row_start * 0
+    while tl.condition(row_start < row_end, disable_licm=True):
+        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
 
-    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-    h_member = row % R
-    h = h_group * R + h_member
-    i = row // R
-    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    row_mask = row < row_count
-    d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-
-    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-    if BLOCK_D_REST:
-        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+        h_member = row % R
+        h = h_group * R + h_member
+        i = row // R
+        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+        row_mask = row < row_count
+        d_mask = (d < D) | EVEN_D
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-    j_lo = tl.cast(0, INT)
-    i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
-    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    i_first = row_start // R
-    j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
-    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
-        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < end
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-
-        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        product = kl.dot(q, k.T, None, F32)
+        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
         if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask = d_rest < D
+            q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-            product = kl.dot(q_rest, k_rest.T, product, F32)
-        s = scale * product + bias
-        weight = tl.sigmoid(s)
-        if (start + BLOCK_J > j_inner_hi):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-            seen = j < row_bound
-            weight = tl.where(seen, weight, 0.0)
-        weight = kl.following(weight, product, start)
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        j_lo = tl.cast(0, INT)
+        i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+        j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+            tile_steps = tl.maximum(steps, tile_steps)
+            steps = tile_steps
+        first_step = j_part * steps // split_j if SPLIT else 0
+        steps = (j_part + 1) * steps // split_j if SPLIT else steps
+        i_first = row_start // R
+        j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+        for step in tl.range(first_step, steps, num_stages=STAGES):
+            start, end = j_lo + step * BLOCK_J, j_hi
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            j_key_mask = j_key < end
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
 
-        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        acc = kl.dot(weight.to(T), v, acc, F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. This loop keeps NaN and infinity out of the dot.
-    if ROW_MASKS and j_hi > j_inner_hi:
-        if kl.any_nan(acc):
-            acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                row_bound_2 = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-                seen_2 = row_mask & (j_2 < row_bound_2)
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                j_key_mask_2 = j_key_2 < end
-                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+            k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            product = kl.dot(q, k.T, None, F32)
+            if BLOCK_D_REST:
+                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_mask_2 = d_rest_2 < D
+                k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
 
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                product_2 = kl.dot(q, k_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+                product = kl.dot(q_rest, k_rest.T, product, F32)
+            s = scale * product + bias
+            weight = tl.sigmoid(s)
+            if (start + BLOCK_J > j_inner_hi):
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
+                seen = j < row_bound
+                weight = tl.where(seen, weight, 0.0)
+            weight = kl.following(weight, product, start)
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
 
-                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                s_2 = scale * product_2 + bias
-                weight = tl.sigmoid(s_2)
-                weight = tl.where(seen_2, weight, 0.0)
-                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-
-                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                acc = kl.dot(weight.to(T), kl.finite_values(v_2), acc, F32)
-                acc = kl.add_other_values(weight.to(T), v_2, acc, seen_2)
-    if SPLIT:
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-    else:
-        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            acc = kl.dot(weight.to(T), v, acc, F32)
+        nan_rows = kl.rows_with_nan(acc)
+        if SPLIT:
+            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+        else:
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+            tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
+        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
+        row_start = tl.where(is_redone, row_start, row_count)
+        row_count = kl.end_of_run(row_start, row_end, R)
 
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
@@ -223,15 +207,17 @@ def sigmoid_attention_hopper_load(
                 h_group = element % h_group_count
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(I * R, INT)
-                runs = hopper.runs_to_redo(marks_ptr + work, row_start, row_count, 2 * BLOCK_ROW, R) if REDO else 1
-                for run in range(runs):
-                    redone = row_start // R + run if REDO else work
+                row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
+                for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                    if REDO:
+                        row_start = tl.where(run == 0, row_start, row_count)
+                        row_count = kl.end_of_run(row_start, row_end, R)
                     j_lo = tl.cast(0, INT)
                     i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
                     j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
                     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                     steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, redone))
+                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, work))
                     for HALF in gl.static_range(2):
                         row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -246,7 +232,7 @@ def sigmoid_attention_hopper_load(
                         hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
                     for step in range(steps):
                         start, end = j_lo + step * BLOCK_J, j_hi
-                        if TMA and not REDO:
+                        if TMA:
                             hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
                             hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
                         else:
@@ -255,17 +241,11 @@ def sigmoid_attention_hopper_load(
                             j_key_mask = j_key < end
                             d_mask_2 = (d_2 < D) | EVEN_D
                             k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
-                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
+                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
                             e_mask = (e < E) | EVEN_E
                             v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                            row_2 = redone * R
-
-                            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-                            i_2 = row_2 // R
-                            row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i_2 + 1 - I) if causal else J, 0), end)
-                            seen = j_key < row_bound
-                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
+                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
                         number += 1
                     task += 1
                 turn += 1
@@ -298,7 +278,7 @@ def sigmoid_attention_hopper_compute(
         product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
         while note[0] > 0:
             hopper.release(keys, number)
-            steps, row_start, row_count, b, h_group, j_lo, j_hi, redone = note
+            steps, row_start, row_count, b, h_group, j_lo, j_hi, work = note
             i_first = row_start // R
             j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
@@ -349,7 +329,7 @@ def sigmoid_attention_hopper_compute(
             number += 1
             if ROW_MASKS:
                 is_wanted = (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + redone)
+                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
             # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
             o = gl.convert_layout(acc.to(T), hopper.COPY)
             row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
@@ -362,7 +342,7 @@ def sigmoid_attention_hopper_compute(
             row_mask = row_2 < row_count
             e_mask = (e < E) | EVEN_E
             o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-            tl.store(o_ptrs, o, row_mask & e_mask & ((round == 0) | (row_2 // R == redone)))
+            tl.store(o_ptrs, o, row_mask & e_mask)
             product = hopper.finish(next_scores, 0)
         if ROW_MASKS and round == 0:
             hopper.set_flag(flags, HALF, has_nan)
@@ -489,7 +469,7 @@ def sigmoid_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="sigmoid_attention",
-    code="3a039508a855",
+    code="e665c5d84f67",
     module=__name__,
     signature=runtime.Signature(
         types=(
