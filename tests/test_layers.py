@@ -13,10 +13,10 @@ ALLOWED = {
     "semantics": {"diagnostics", "syntax"},
     "reference": {"diagnostics", "semantics"},
     "schedules": {"diagnostics", "semantics"},
-    "emit": {"diagnostics", "semantics", "schedules"},
+    "emit": {"diagnostics", "processes", "semantics", "schedules"},
     "runtime": set(),
-    "tuning": {"diagnostics", "semantics", "reference", "schedules", "emit", "runtime"},
-    "integrations": {"kernels"},
+    "tuning": {"diagnostics", "processes", "semantics", "reference", "schedules", "emit", "runtime"},
+    "integrations": {"kernels", "runtime"},
     "report": {"diagnostics", "semantics", "reference", "schedules", "emit", "runtime", "tuning"},
 }
 
@@ -36,6 +36,11 @@ def test_imports_go_one_way(folder):
     names = imported((ROOT / "kdsl" / folder).rglob("*.py"))
     layers = {name.split(".")[1] for name in names if name.startswith("kdsl.")} - {"__version__"}
     assert layers <= ALLOWED[folder] | {folder}
+
+
+@pytest.mark.parametrize("module", ["diagnostics", "processes"])
+def test_what_the_folders_share_imports_none_of_them(module):
+    assert not [name for name in imported([ROOT / "kdsl" / f"{module}.py"]) if name.startswith("kdsl.")]
 
 
 def test_generated_code_needs_only_the_runtime():

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -192,6 +193,7 @@ def prune_store(
 
 
 def main() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)  # Triton could compile nothing, and CPU calls do not need it
     if isinstance(sys.stdout, io.TextIOWrapper):  # a path or a name may be beyond the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

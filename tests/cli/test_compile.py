@@ -1,4 +1,7 @@
+import os
 import struct
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -33,6 +36,13 @@ def test_the_default_is_compiled_and_its_assembly_written(kdsl, tmp_path):
     assert "M=512" not in printed
     assert ".target sm_80" in (tmp_path / "out/peak/wide-M=4/sm80/0-peak_row.ptx").read_text()
     assert "s_endpgm" in (tmp_path / "out/peak/wide-M=4/gfx942/0-peak_row.amdgcn").read_text()
+
+
+def test_it_compiles_where_triton_is_set_to_interpret(tmp_path):
+    (tmp_path / "narrow.kspec").write_text(NARROW)
+    line = [sys.executable, "-m", "kdsl", "compile", "narrow.kspec", "--target", "sm90", "--assembly", "out"]
+    subprocess.run(line, cwd=tmp_path, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    assert ".target sm_90" in next(tmp_path.glob("out/**/*.ptx")).read_text()
 
 
 def test_a_type_that_the_target_lacks_is_refused(kdsl, kdsl_json, tmp_path):
