@@ -17,8 +17,9 @@ from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import nest, plan_kernel
-from kdsl.schedules.plan import KnobRange, Launch, Plan, Strided, Variant
+from kdsl.schedules.plan import BoundsCheck, KnobRange, Launch, Plan, Strided, Variant
 from kdsl.semantics import Kernel
+from kdsl.semantics.kernel import Equation
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
 from kdsl.tuning.offline import case_binding
@@ -102,8 +103,9 @@ def _variant(variant: Variant) -> Iterator[str]:
         yield fixed.get(variant.preferred, f"the default if {variant.preferred}")
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
-    for launch in variant.launches:
+    for launch in (*variant.checks, *variant.launches):
         yield from _launch(launch)
+        yield from (f"  in extra programs, {_action(check)}" for check in launch.checks)
     yield "knobs: " + "; ".join(map(_knob, variant.knobs))
 
 
@@ -124,7 +126,13 @@ def _block(block: nest.Block) -> Iterator[str]:
         results = f": {', '.join(reducer.kind for reducer in loop.reducers)}" if loop.reducers else ""
         yield f"loop over {share}{show_domain((loop.index,))}{results}"
         yield from (f"  {line}" for line in _block(loop.body))
-    yield from (f"{'add atomically to' if each.accumulates else 'store'} {each.target.name}" for each in block.stores)
+    yield from map(_action, block.stores)
+
+
+def _action(equation: Equation) -> str:
+    if isinstance(equation, BoundsCheck):
+        return f'check for "{equation.message}"'
+    return f"{'add atomically to' if equation.accumulates else 'store'} {equation.target.name}"
 
 
 def _knob(knob: KnobRange) -> str:
