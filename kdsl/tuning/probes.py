@@ -88,7 +88,7 @@ class Probes:
         for variant in calls.built.variants:
             if variant.needs_table and not self._has_run(variant):
                 case = next(filter(None, (calls.served_by(variant, each) for each in self._small)), None)
-                yield variant, case and calls.binding(case)
+                yield variant, None if case is None else calls.binding(case)
 
     def _usual_runs(self) -> Iterator[Run]:
         for case in (*map(self._with_other_scalars, self._least), *self._workloads):
