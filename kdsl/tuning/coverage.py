@@ -14,7 +14,7 @@ from kdsl.runtime.description import Formula, Knob, Value, Variant
 from kdsl.runtime.formula import Values, evaluate
 from kdsl.schedules.formulas import formula, knob_name
 from kdsl.semantics import Case, Kernel, build
-from kdsl.semantics.expr import Expr, Index, Size, Tensor, walk
+from kdsl.semantics.expr import Index, Size, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.tuning.thresholds import Calls, value_at, without_knobs
 
@@ -35,7 +35,7 @@ class Run:
 
 def with_few_rows(calls: Calls, case: Case) -> Case:
     """Two of each size that only multiplies the number of rows, which leaves room for others to be large."""
-    in_rows = _sizes_in(*(each.shape[-1] for each in calls.kernel.inputs if _has_rows(each)))
+    in_rows = _row_lengths(calls.kernel)
     for name in calls.kernel.sizes:
         if in_rows and name not in in_rows and (fewer := changed(calls.kernel, case, {name: 2})) is not None:
             case = min(case, fewer, key=calls.elements)
@@ -44,7 +44,9 @@ def with_few_rows(calls: Calls, case: Case) -> Case:
 
 def with_several_tiles(calls: Calls, variant: Variant, case: Case) -> Case:
     """Sizes grow until each index has three of its smallest tiles, so far as the variant still serves the call."""
-    for number, (knob, extent) in enumerate(_extents(calls.kernel, variant).items()):
+    # A length that is one size goes first, since the products that have it may then be long enough.
+    extents = sorted(_extents(calls.kernel, variant).items(), key=lambda e: len(calls.sizes_in(variant, e[1] or "0")))
+    for number, (knob, extent) in enumerate(extents):
         known, wanted = calls.binding(case).known, 2 * int(knob.values[0]) + 1 + 2 * number * (knob.values[0] != 1)
         if extent is not None and evaluate(extent, without_knobs(variant, known)) < wanted:
             grown = []
@@ -60,7 +62,7 @@ def with_several_tiles(calls: Calls, variant: Variant, case: Case) -> Case:
 
 def with_round_sizes(calls: Calls, variant: Variant, case: Case) -> Case:
     """Rows that the copy engine can read, and tiles with no lane to spare."""
-    in_rows = _sizes_in(*(each.shape[-1] for each in calls.kernel.inputs if _has_rows(each)))
+    in_rows = _row_lengths(calls.kernel)
     for name in calls.kernel.sizes:
         value = int(case.values[name])
         if value > _ALIGNMENT or name in in_rows:
@@ -97,13 +99,11 @@ def covering_runs(calls: Calls, variant: Variant, cases: list[tuple[Case, bool]]
         yield run
 
 
-def _has_rows(tensor: Tensor) -> bool:
-    """Not a list, nor a table of subscripts."""
-    return len(tensor.shape) > 1 and (tensor.drawn_from is None or not tensor.drawn_from[1].is_integer)
-
-
-def _sizes_in(*nodes: Expr) -> set[str]:
-    return {each.name for each in walk(*nodes) if isinstance(each, Size)}
+def _row_lengths(kernel: Kernel) -> set[str]:
+    """The sizes of the last dimensions, but not of a list, a table of subscripts, or an optional argument."""
+    matrices = (each for each in kernel.inputs if len(each.shape) > 1 and not each.optional)
+    lengths = (each.shape[-1] for each in matrices if each.drawn_from is None or not each.drawn_from[1].is_integer)
+    return {each.name for each in walk(*lengths) if isinstance(each, Size)}
 
 
 @functools.cache

@@ -113,10 +113,9 @@ class Probes:
     def _threshold_runs(self) -> Iterator[Run]:
         """On each side, the default of the variant whose threshold it is, and of the one that the call gets."""
         calls, on_the_device = self._strict, Calls(self.kernel, self._strict.built, self._gpu)
-        for variant in calls.built.variants:
-            if self._is_interpreted and variant.needs_table:
-                continue
-            base = next(self._served(variant, self._least), self._least[0])
+        for lenient in self._variants:
+            variant = next(each for each in calls.built.variants if each.name == lenient.name)
+            base = next(self._served(lenient, self._least), self._least[0])
             sides = {(each.name, side): None for each in on_the_device.thresholds(variant, base) for side in each.sides}
             for name, side in sides:
                 if (case := changed(self.kernel, base, {name: side})) is not None:

@@ -17,7 +17,7 @@ from kdsl.runtime.description import Formula, Variant
 from kdsl.runtime.formula import Values, evaluate, variables
 from kdsl.runtime.internals import gpu
 from kdsl.semantics import Case, Kernel, build, static
-from kdsl.semantics.expr import Index, Load, Reduce, walk
+from kdsl.semantics.expr import Index, Load, Reduce, Size, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
 from kdsl.semantics.workloads import size_fault
@@ -51,17 +51,18 @@ class Calls:
         return sum(each.count for each in self.binding(case).layouts.values())
 
     def points(self, case: Case) -> int:
-        """About how many there are in the largest domain. A loaded range counts as all that it could address."""
+        """About how many are in the largest domain. A loaded range counts as the longest dimension it is in."""
         nodes = list(walk(*expressions_of(self.kernel.equations)))
-        longest = max((int(case.values[name]) for name in self.kernel.sizes), default=1)
         loads = (each for each in nodes if isinstance(each, Load))
-        sizes = {at: size for each in loads for at, size in zip(each.subscripts, each.tensor.shape, strict=True)}
+        dimensions = [pair for each in loads for pair in zip(each.subscripts, each.tensor.shape, strict=True)]
 
         def length(index: Index) -> int:
-            size = own if (own := build.length(index)).is_static else sizes.get(index)
-            with contextlib.suppress(ArithmeticError, ValueError):
-                return longest if size is None else max(int(static.evaluate(size, case.values, case.given)), 1)
-            return 1
+            own, addressed = build.length(index), [size for at, size in dimensions if index in at.axes]
+            lengths = [1]
+            for size in [own] if own.is_static else addressed or [Size(name) for name in self.kernel.sizes]:
+                with contextlib.suppress(ArithmeticError, ValueError):  # in a branch that the options do not take
+                    lengths.append(int(static.evaluate(size, case.values, case.given)))
+            return max(lengths)
 
         domains = [{*each.indices, *each.reach} for each in nodes if isinstance(each, Reduce)]
         domains += [{*each.indices} for each in self.kernel.equations]
