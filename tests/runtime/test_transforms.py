@@ -67,6 +67,26 @@ def in_a_dual_level(function, x, w):
         return function(x, w)
 
 
+class Tape(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.steps = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.steps.append((function, args, kwargs or {}, result))
+        return result
+
+
+def replayed(function, x, w):
+    example = x + 1
+    with Tape() as tape:
+        function(example, w)
+    values = {id(example): x}
+    for step, args, named, result in tape.steps:
+        values[id(result)] = step(*(values.get(id(each), each) for each in args), **named)
+    return values[id(result)]
+
+
 class Halved(torch.Tensor):
     """Its memory holds half of its value."""
 
@@ -80,6 +100,8 @@ WAYS = {
     "jit.trace": lambda f, x, w: gradients(saved(torch.jit.trace(f, (x + 1, 2 * w))), x, w),
     "symbolic_trace": lambda f, x, w: gradients(torch.fx.symbolic_trace(lambda a, b: f(a, b)), x, w),
     "make_fx of a backward": lambda f, x, w: make_fx(lambda *a: gradients(f, *a))(x + 1, 2 * w)(x, w),
+    "make_fx before dispatch": lambda f, x, w: gradients(make_fx(f, pre_dispatch=True)(x + 1, 2 * w), x, w),
+    "function mode": replayed,
     "decomposed export": lambda f, x, w: gradients(
         torch.export.export(Module(f), (x + 1, 2 * w)).run_decompositions().module(), x, w
     ),

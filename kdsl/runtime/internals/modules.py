@@ -8,7 +8,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.jit._trace import is_tracing
 from torch.nn.modules import module as every_module
-from torch.utils._device import DeviceContext
+
+from kdsl.runtime.internals.tracing import are_functions_watched
 
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 
@@ -43,6 +44,4 @@ def are_functions_intercepted() -> bool:
         return True
     if F.linear is not torch._C._nn.linear:
         return True
-    if torch.compiler.is_compiling() or not torch._C._is_torch_function_mode_enabled():
-        return False
-    return not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
+    return not torch.compiler.is_compiling() and are_functions_watched()

@@ -11,9 +11,11 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 # Not zero under torch.export, make_fx and whatever else watches each op.
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_has_function_modes: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # under torch.func
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -26,7 +28,18 @@ _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch.
 
 def is_watched() -> Any:
     """Whether a tracer, a transform or forward-mode AD must see each op."""
-    return dispatch_modes() or is_jit_tracing() or is_transforming() or forward_ad._current_level >= 0
+    return (
+        dispatch_modes()
+        or is_jit_tracing()
+        or is_transforming()
+        or forward_ad._current_level >= 0
+        or (_has_function_modes() and are_functions_watched())
+    )
+
+
+def are_functions_watched() -> bool:
+    """By a function mode, as under `make_fx(pre_dispatch=True)`. The one that sets a default device does not count."""
+    return not all(isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def is_shape_only(value: object) -> bool:
