@@ -83,6 +83,8 @@ class _Norm(_Layer):
             return self.stock.forward(self, *args, **named)
         is_gemma = self.stock.__name__.startswith("Gemma")
         eps = self.eps if is_gemma else self.variance_epsilon
+        if isinstance(eps, torch.Tensor) or tensors[1].shape != tensors[0].shape[-1:]:
+            return self.stock.forward(self, *args)
         return substitute(
             lambda x, weight: kernels.rms_norm(x, weight, eps, is_gemma),
             lambda x, weight: self.stock.forward(_Overlay(self, weight=weight), x),
@@ -92,10 +94,10 @@ class _Norm(_Layer):
 
 class _MLP(_Layer):
     def forward(self: Any, *args: Any, **named: Any) -> Any:
-        parameters = (
-            _plain_parameters(self) if len(args) == 1 and not named and _has_stock_forward(self.stock) else None
-        )
-        if parameters is None or (tensors := operands(self.training, args[0], *parameters, autocast=True)) is None:
+        is_usual = len(args) == 1 and not named and _has_stock_forward(self.stock)
+        parameters = _plain_parameters(self) if is_usual else None
+        tensors = None if parameters is None else operands(self.training, args[0], *parameters, autocast=True)
+        if tensors is None or _is_broadcast(tensors[1:]):
             return self.stock.forward(self, *args, **named)
         fused = functools.partial(_mlp, _ACTIVATIONS[type(self.act_fn)])
         return substitute(fused, functools.partial(_own_mlp, self.act_fn.forward), *tensors)
@@ -109,6 +111,14 @@ def _plain_parameters(mlp: Any) -> list[Any] | None:
     if not all(_is_bare(each) and _has_stock_forward(type(each)) for each in (*linears, activation)):
         return None
     return [tensor for each in linears for tensor in (each.weight, each.bias)]
+
+
+def _is_broadcast(parameters: list[Any]) -> bool:
+    """As when one gate or one bias serves every neuron."""
+    weights, biases = parameters[::2], parameters[1::2]
+    return weights[0].shape != weights[1].shape or any(
+        bias is not None and bias.shape != weight.shape[:1] for weight, bias in zip(weights, biases, strict=True)
+    )
 
 
 def _mlp(activation: str, x: torch.Tensor, *parameters: Any) -> Any:
@@ -129,9 +139,14 @@ class _DecoderLayer(_Layer):
     """It drops eager attention's weights, but a hook may read them. That is how `output_attentions` works."""
 
     def forward(self: Any, *args: Any, **named: Any) -> Any:
-        if _has_stock_forward(self.stock) and isinstance(self.self_attn, _Attention) and _is_bare(self.self_attn):
+        if _has_stock_forward(self.stock) and _is_plain_attention(self.self_attn):
             named["needs_weights"] = False
         return self.stock.forward(self, *args, **named)
+
+
+def _is_plain_attention(module: Any) -> bool:
+    """Whether its caller's arguments and its results meet no code in between."""
+    return isinstance(module, _Attention) and _has_stock_forward(type(module)) and _is_bare(module)
 
 
 class _Attention(_Layer):
@@ -154,12 +169,14 @@ def _attention(layer: _Overlay, q: Any, k: Any, v: Any, attention_mask: Any, **n
     extras = ("position_bias",) if is_eager else ("position_bias", "softcap")
     if named.get("dropout") or named.get("output_attentions") or any(named.get(each) is not None for each in extras):
         return own(q, k, v, mask)
-    if mask is not None and not _is_usual_mask(mask, q, k, is_eager):
+    scale, cap = named.get("scaling"), named.get("softcap")
+    is_learned = isinstance(scale, torch.Tensor) or isinstance(cap, torch.Tensor)
+    if is_learned or (mask is not None and not _is_usual_mask(mask, q, k, is_eager)):
         return own(q, k, v, mask)
     if (tensors := operands(module.training, q, k, v, mask if is_eager else None, autocast=True)) is None:
         return own(q, k, v, mask)
     is_causal = module.is_causal if named.get("is_causal") is None else named["is_causal"]
-    fused = functools.partial(_attend, named.get("scaling"), named.get("softcap"), is_causal and not is_eager)
+    fused = functools.partial(_attend, scale, cap, is_causal and not is_eager)
     return substitute(fused, lambda *inputs: own(*inputs)[0], *tensors[:3], mask), None
 
 
@@ -230,6 +247,7 @@ _PATCHED = _subclasses()
 globals().update({each.__name__: each for each in _PATCHED.values()})  # where pickle looks for them
 # Other libraries replace these for the whole process, before this module is imported or after.
 _STOCK_FORWARDS = {kind: kind.forward for kind in (*_PATCHED, *_ACTIVATIONS, nn.Linear) if _is_stock(kind.forward)}
+_STOCK_FORWARDS |= {kind: kind.forward for kind in _PATCHED.values()}
 _EAGER_ATTENTION = {each.modeling.eager_attention_forward for each in _PATCHED.values()}
 _STOCK_ATTENTION = tuple(filter(_is_stock, [AttentionInterface()["sdpa"], *_EAGER_ATTENTION]))
 AttentionInterface.register(_INTERFACE, _attention)

@@ -66,6 +66,33 @@ def hook_that_reads_the_attention_weights(model, layer):
 
 
 @change
+def subclass_that_reads_the_attention_weights(model, layer):
+    class Reader(type(layer.self_attn)):
+        def forward(self, *args, **named):
+            result, weights = super().forward(*args, **named)
+            return result * weights.std(), weights
+
+    layer.self_attn.__class__ = Reader
+
+
+@change
+def tensors_for_numbers(model, layer):
+    layer.input_layernorm.variance_epsilon = torch.tensor(0.5)
+    layer.self_attn.scaling = nn.Parameter(torch.tensor(0.9))
+
+
+@change
+def broadcast_weights(model, layer):
+    layer.input_layernorm.weight = nn.Parameter(torch.tensor(1.5))
+    layer.mlp.gate_proj = nn.Linear(model.config.hidden_size, 1)
+
+
+@change
+def broadcast_bias(model, layer):
+    layer.mlp.down_proj.bias = nn.Parameter(torch.ones(1))
+
+
+@change
 def layer_that_reads_the_attention_weights(model, layer):
     def forward(hidden, position_embeddings, attention_mask, **_):
         return hidden * layer.self_attn(hidden, position_embeddings, attention_mask)[1].std()
