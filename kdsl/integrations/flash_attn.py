@@ -197,6 +197,7 @@ def _scoring(scale: float | None, causal: bool, window: _Window, cap: float, slo
     if slopes is not None and slopes.dim() == 2 and (len(slopes) == 1 or slopes.stride(0) == 0):
         slopes = slopes[0]
     ahead = None if causal else ahead_of(window[1])
+    scale, cap = None if scale is None else float(scale), float(cap)  # FlashAttention takes tensors of one element too
     return _Scoring(scale, bool(causal), window_of(window[0]), ahead, cap if cap > 0 else None, slopes)
 
 

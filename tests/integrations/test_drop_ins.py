@@ -16,6 +16,7 @@ FLASH_OPTIONS = [
     {"window_size": (3, 1), "softcap": 1.5, "alibi_slopes": SLOPES},
     {"window_size": (2**31 - 1, 0), "alibi_slopes": SLOPES[None], "deterministic": True},
     {"window_size": torch.tensor([4, 2]), "alibi_slopes": torch.stack([SLOPES, SLOPES.flip(0)])},
+    {"softmax_scale": torch.tensor(0.7), "softcap": torch.tensor(1.5)},
 ]
 
 
