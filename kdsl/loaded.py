@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kdsl.runtime.tables import home
+from kdsl.runtime.places import home
 
 __path__: list[str] = []
 

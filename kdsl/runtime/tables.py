@@ -21,8 +21,6 @@ from kdsl.runtime.description import Value
 from kdsl.runtime.dtypes import TORCH_TYPES
 from kdsl.runtime.internals.gpu import Device
 from kdsl.runtime.places import folders_to_read
-from kdsl.runtime.places import home as home
-from kdsl.runtime.places import stand_in as stand_in
 
 TABLE_FORMAT = 1
 # An entry serves shapes within this many doublings of its own, summed over the sizes.

@@ -11,7 +11,7 @@ import triton
 from triton.runtime.errors import PTXASError
 
 import kdsl
-from kdsl.runtime import configs, controls, tables
+from kdsl.runtime import configs, controls, places, tables
 from kdsl.runtime.choice import tuned_choices
 from kdsl.runtime.controls import contiguous_call
 from kdsl.runtime.internals.compiler import nvidia_target
@@ -96,8 +96,8 @@ def test_an_early_start_is_not_extended_to_a_grid_that_would_crowd(tmp_path, tun
 
 def test_a_fresh_entry_beats_a_stale_one_that_the_user_tuned(package):
     path = tune(package, torch.ones(8, 256), LOOPED | {"tile.m": 4}, code="older")
-    tables.stand_in(package.folder).mkdir(parents=True)
-    path.parent.rename(tables.stand_in(package.folder) / "tuned")
+    places.stand_in(package.folder).mkdir(parents=True)
+    path.parent.rename(places.stand_in(package.folder) / "tuned")
     tune(package, torch.ones(8, 256), LOOPED)
     assert choice(package, torch.ones(8, 256)).config == LOOPED
 
