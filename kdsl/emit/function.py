@@ -217,6 +217,7 @@ class _FunctionWriter:
             bounds.append((">=", lo))
         end = hi
         if live.text != "True" or index.hi.types != INT or self._is_tile(index.hi):
+            hi = hi if index.hi.types == INT else call("kl.saturate", values.tensor(index.hi), self.parameters.int_type)
             end = self._assign(f"{index.name}_end", call("kl.loop_end", start, hi, live, self.parameters.int_type))
         return start, end, bounds
 

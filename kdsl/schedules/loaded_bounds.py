@@ -5,12 +5,13 @@ So a reducer with such a bound gains, in its predicate, the conditions under whi
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices, map_equation
 from kdsl.schedules.simplify import load_along
+from kdsl.schedules.stream.domain import Interval, solve_domain
 from kdsl.schedules.stream.roles import streams_in
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
@@ -20,6 +21,7 @@ from kdsl.semantics.expr import (
     ZERO,
     Expr,
     Index,
+    Load,
     Op,
     Reduce,
     axes_in_order,
@@ -54,6 +56,7 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         found = conjuncts(_without(later, build.all_of(each for each in found if each.reach.isdisjoint(indices))))
         implied = {*known, *map(_has_points, (*shared, *indices))}  # a loop is masked by the ranges that it is in
         found = tuple(each for each in found if each not in implied and not _is_certain(each, rewriter))
+        found += tuple(_has_points(each) for each in _inner_ranges(indices))
         searches = [each for each in found if not set(reducers_in(each)).issubset(written)]
         if searches and not products.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
             found = tuple(each for each in found if each not in searches)
@@ -70,6 +73,47 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
 
     done: dict[Expr, Expr] = {}
     return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
+
+
+def _inner_ranges(indices: tuple[Index, ...]) -> Iterator[Index]:
+    """The loaded ranges of a reducer that, by being empty, leave an earlier one's bounds unused."""
+    for place, index in enumerate(indices):
+        if (
+            not index.is_rectangular
+            and index.reach.isdisjoint(indices[:place])
+            and any(map(may_be_junk, indices[:place]))
+        ):
+            yield index
+
+
+def end_capped_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
+    """In `j < lens[b] if j < N`, the greatest integer is a fair length. No loop may run to it, nor step past it."""
+    streams = set(streams_in(equations))  # they solve their own domains
+
+    def capped(binder: Equation | Reduce) -> set[Index]:
+        def bounds(index: Index, seen: Expr) -> tuple[Interval, ...]:
+            return solve_domain(index, seen, (), rewriter.prover).intervals
+
+        loaded = filter(may_be_junk, binder.indices)
+        return {each for each in loaded if bounds(each, binder.predicate) != bounds(each, TRUE)}
+
+    def ended(node: Expr) -> Expr:
+        assert isinstance(node, Reduce)
+        return _within_its_tensors(node, rewriter)
+
+    reducers = reducers_in(*expressions_of(equations))
+    equations = rewriter.apply(
+        equations, ended, only={each for each in reducers if each not in streams and capped(each)}
+    )
+    return tuple(_within_its_target(each, capped(each), rewriter) for each in equations)
+
+
+def _within_its_target(equation: Equation, indices: set[Index], rewriter: Rewriter) -> Equation:
+    for index in reversed(equation.indices):
+        if index in indices and index in equation.subscripts:
+            changes = {index: _ended(index, equation.destination)}
+            equation = map_equation(equation, functools.partial(rewriter.substitute, changes=changes))
+    return equation
 
 
 def launch_conditions(equations: Equations) -> Conditions:
@@ -167,12 +211,16 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
         index = node.indices[place]
         load = load_along(node.body, index) or load_along(node.predicate, index)
         if load is not None and may_be_junk(index):
-            size = load.tensor.shape[load.subscripts.index(index)]
-            lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
-            changes = {index: replace(index, lo=lo, hi=build.op("minimum", index.hi, size))}
+            changes = {index: _ended(index, load)}
             parts = [rewriter.substitute(part, changes) for part in node.children]
             node = Reduce(node.kind, as_indices(*parts[: len(node.indices)]), *parts[len(node.indices) :])
     return node
+
+
+def _ended(index: Index, along: Load) -> Index:
+    size = along.tensor.shape[along.subscripts.index(index)]
+    lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
+    return replace(index, lo=lo, hi=build.op("minimum", index.hi, size))
 
 
 def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:

@@ -9,7 +9,7 @@ from kdsl.schedules.accumulation import lower_accumulation
 from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
 from kdsl.schedules.knobs import make_variant
-from kdsl.schedules.loaded_bounds import guard_loaded_bounds
+from kdsl.schedules.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.schedules.logsumexp import add_logarithm_last
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Formula, Missed, Plan, Variant
@@ -26,7 +26,7 @@ from kdsl.semantics.kernel import Kernel
 
 def plan_kernel(kernel: Kernel) -> Plan:
     rewriter = Rewriter(kernel)
-    equations, totals = lower_accumulation(kernel.equations, rewriter)
+    equations, totals = lower_accumulation(end_capped_ranges(kernel.equations, rewriter), rewriter)
     magnitudes: list[Formula] = []
     equations = _lower(equations, rewriter, magnitudes)
     equations, whole = cover_tails(equations, rewriter)

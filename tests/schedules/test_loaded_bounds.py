@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kdsl.schedules import plan_kernel
+from kdsl.tuning.checking import usual_configs
 from tests.building import on
 from tests.schedules.exercising import watched
 
@@ -154,3 +155,32 @@ def test_a_guard_does_not_cost_a_product_the_tensor_cores(build):
             lse[b, i] = logsumexp(j < lens[b]: s) if keep[b, 0] else 0
     """)
     assert plan_kernel(built.program.kernel("f")).schedule == "stream"
+
+
+def outputs(built, device, inputs):
+    """Of each variant, without the reference, which would go through the whole of these ranges."""
+    trial = built.trial("f", on(device, inputs))
+    with watched(device):
+        return [trial.run(config)["y"] for config in usual_configs(trial.built.variants, trial.binding.known)]
+
+
+def test_before_a_loaded_range_that_is_empty(build, device):
+    built = build(f"kernel f({SIGNATURE}) -> (y: f32[M]):\n    y[m] = sum(k < ends[m], j < lens[m]: k + j)\n")
+    assert {tuple(each.tolist()) for each in outputs(built, device, arguments())} == {(9, 0)}
+
+
+@pytest.mark.parametrize(("dtype", "greatest"), [("i32", 2**31 - 1), ("i64", 2**63 - 1)])
+@pytest.mark.parametrize(
+    ("line", "term"),
+    [
+        ("y[b, m, n] = sum(k < lens[b] if k < N: x[b, m, k])", 1),
+        ("y[b, m, n] = sum(k in -lens[b]..N if k >= 0: x[b, m, k])", 1),
+        ("y[b, m, n] = sum(k < lens[b] if k < N: x[b, m, k] * x[b, n, k])", 2),
+        ("for b, m < lens[b] if m < N:\n        y[b, m, n] = sum(k: x[b, m, k] * x[b, n, k])", 2),
+    ],
+)
+def test_the_greatest_integer_as_a_length_that_a_condition_caps(build, device, dtype, greatest, line, term):
+    built = build(f"kernel f(x: f16[B, N, N], lens: {dtype}[B]) -> (y: f32[B, N, N]):\n    {line}\n")
+    lens = torch.tensor([greatest], dtype=torch.int32 if dtype == "i32" else torch.int64)
+    results = outputs(built, device, {"x": torch.full((1, 5, 5), 2.0).half(), "lens": lens})
+    assert set(torch.stack(results).flatten().tolist()) == {5 * 2**term}
