@@ -1,6 +1,6 @@
 """Rewrites equations while remembering which spec line each value came from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ class Rewriter:
     def __init__(self, kernel: Kernel) -> None:
         self.origins = dict(kernel.origins)
         self.prover = Prover().assuming(requirement.condition for requirement in kernel.requirements)
+        self._replaced: dict[Expr, set[Expr]] = {}  # by each value that `apply` has made
         self._taken = set(map(python_name, (*(e.name for e in (*kernel.parameters, *kernel.outputs)), *kernel.sizes)))
 
     def fresh_name(self, wanted: str) -> str:
@@ -41,10 +42,19 @@ class Rewriter:
             new = rule(rebuilt) if only is None or old in only else rebuilt
             if new is not old:
                 self.moved(old, new)
+                self._replaced.setdefault(new, set()).add(old)
             return new
 
         done: dict[Expr, Expr] = {}
         return tuple(map_equation(equation, lambda part: rewrite(part, step, done)) for equation in equations)
+
+    def replaced_by(self, node: Expr) -> Iterator[Expr]:
+        """The values that `apply` turned into this one, latest first, for as long as there is no doubt of which."""
+        seen = {node}
+        while len(earlier := self._replaced.get(node, set()) - seen) == 1:
+            (node,) = earlier
+            seen.add(node)
+            yield node
 
     def substitute(self, node: Expr, changes: Mapping[Any, Expr]) -> Expr:
         return substitute(node, changes, self.moved)

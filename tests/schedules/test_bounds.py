@@ -168,6 +168,56 @@ def test_what_cannot_miss_costs_nothing(build):
         built.module.f(**{**inputs, "book": torch.randn(3, 2)})
 
 
+@pytest.mark.parametrize("name", ["best_of_prefix", "nearest", "last_kept"])
+def test_a_reducer_in_a_subscript_is_not_worked_out_again(build, name):
+    assert not any(variant.checks for variant in plan_kernel(build(TEXT).program.kernel(name)).variants)
+
+
+@pytest.mark.parametrize("size", [9, 2**32 + 1, 2**40, 2**63 - 1])
+def test_a_length_does_not_wrap_into_range(build, size):
+    inputs = {"x": torch.ones(8), "start": torch.tensor([0]), "size": torch.tensor([size])}
+    trial = build(TEXT).trial("spans", inputs)
+    for config in defaults(trial):
+        with watched("cpu"), pytest.raises(ValueError, match="'start' and 'size'"):
+            trial.run(config)
+
+
+def launches_that_only_check(trial):
+    steps = trial.built.launches(trial.binding, defaults(trial)[0]).steps
+    return sum(step.launch in trial.built.variants[0].checks for step in steps)
+
+
+def test_a_great_many_subscripts_are_checked_in_a_launch_of_their_own(build):
+    built = build("""
+        kernel f(x: f16[M, K], codes: i16[N, K], book: f16[C]) -> (y: f32[M, N]):
+            y[m, n] = sum(k: x[m, k] * book[codes[n, k]])
+    """)
+
+    def trial(rows):
+        codes = torch.zeros(rows, 512, dtype=torch.int16)
+        codes[0, 5] = 3
+        return built.trial("f", {"x": torch.ones(1, 512).half(), "codes": codes, "book": torch.ones(3).half()})
+
+    assert [launches_that_only_check(trial(rows)) for rows in (512, 513)] == [0, 1]
+    for rows in (512, 513):
+        with pytest.raises(ValueError, match="'codes'"):
+            trial(rows).run(defaults(trial(rows))[0])
+
+
+def test_a_clamped_subscript_is_checked_only_if_the_table_is_too_short(build):
+    built = build("""
+        kernel f(q: f16[I, D], at: i32[I], bias: f32[R], const far = 4) -> (o: f32[I, D]):
+            let distance = minimum(maximum(at[i] - at[j], -far), far)
+            o[i, e] = attend(j: sum(d: q[i, d] * q[j, d]) + bias[distance + far], q[j, e])
+    """)
+    enough, short = ({"q": torch.ones(3, 16).half(), "at": i32(0, 1, 9), "bias": torch.ones(n)} for n in (9, 8))
+    assert [launches_that_only_check(built.trial("f", each)) for each in (enough, short)] == [0, 1]
+    assert built.module.f(**enough).eq(1).all()
+    assert built.module.f(**{**short, "at": i32(0, 1, 3)}).eq(1).all()
+    with pytest.raises(ValueError, match="'at'"):
+        built.module.f(**short)
+
+
 FAILING = {
     "cross_entropy": (
         "bad = torch.zeros(4, dtype=torch.int64, device='cuda')",

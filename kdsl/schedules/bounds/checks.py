@@ -24,6 +24,7 @@ from kdsl.semantics.expr import (
     Select,
     Tensor,
     conjuncts,
+    loads_in,
     rewrite,
     walk,
 )
@@ -153,10 +154,11 @@ def _subscript_faults(access: Load, evaluated: Conditions, span: Span, name: str
             groups.setdefault(own, {})[build.negate(test)] = subscript
     for indices, tested in groups.items():
         subscripts = tuple(dict.fromkeys(tested.values()))
-        direct, with_bounds = walk(*subscripts, skipping=access.axes), walk(*subscripts)
-        sources = next(
-            filter(None, ([n for n in nodes if isinstance(n, Load | Scalar)] for nodes in (direct, with_bounds))), []
-        )
+        # An index's bounds count too, unless the index only picks what is loaded.
+        outside_loads = walk(*tested, skipping={*access.axes, *loads_in(*tested)})
+        ranged = (child for each in outside_loads for child in each.children if child in access.axes)
+        nodes = (*walk(*subscripts, skipping=access.axes), *walk(*ranged))
+        sources = [each for each in nodes if isinstance(each, Load | Scalar)]
         names = dict.fromkeys(f"'{each.tensor.name if isinstance(each, Load) else each.name}'" for each in sources)
         message = f"{name}: a subscript of {show(access, 4)} is out of range"
         message += f"; check the values of {' and '.join(names)}" * bool(names)

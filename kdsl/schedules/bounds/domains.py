@@ -14,6 +14,7 @@ from kdsl.semantics.expr import (
     ONE,
     TRUE,
     ZERO,
+    Cast,
     Const,
     Expr,
     Index,
@@ -22,6 +23,7 @@ from kdsl.semantics.expr import (
     Reduce,
     axes_in_order,
     conjuncts,
+    loads_in,
     rewrite,
     substitute,
     walk,
@@ -29,6 +31,7 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.prover import Prover
 
 _LARGEST_CODE = 2**16
+_SMALLEST_PAGE = 16
 _CODE, _WHOLE = -101, -102  # tags
 
 
@@ -42,10 +45,40 @@ def possible_when(fault: Fault, prover: Prover) -> Expr:
             if index.is_rectangular:
                 lo = build.select(build.op("<", index.lo, index.hi), index.lo, Const(-1))
                 unknowns[node] = Index("position", lo, build.op("maximum", index.hi, build.op("+", lo, ONE)), tag)
+        elif (ends := _clamped_between(node)) is not None:
+            unknowns[node] = Index("clamped", ends[0], build.op("+", ends[1], ONE), tag)
         elif node.is_integer and not isinstance(node, Const) and max(map(abs, span := limits(node))) < _LARGEST_CODE:
             unknowns[node] = Index("code", Const(int(span[0])), Const(int(span[1]) + 1), tag)
     conditions = _without_indices((rewrite(fault.happens, lambda _, new: new, dict(unknowns)),), prover)
-    return build.all_of(each for each in conditions if each.is_static)
+    unwidened = (rewrite(each, _as_on_the_host) for each in conditions)
+    return build.all_of(each for each in unwidened if each.is_static)
+
+
+def _as_on_the_host(_old: Expr, new: Expr) -> Expr:
+    """Solving casts an option to i64, which Python's integers have no need of."""
+    is_widening = isinstance(new, Cast) and new.element.choices == ("i64",) and new.value.is_integer
+    return new.value if isinstance(new, Cast) and is_widening else new
+
+
+def _clamped_between(node: Expr) -> tuple[Expr, Expr] | None:
+    """The least and the greatest value of data that is clamped on both sides, to limits that the host knows."""
+    limits_by_side: dict[str, Expr] = {}
+    inner = node
+    while node.is_integer and isinstance(inner, Op) and inner.op in {"minimum", "maximum"} - set(limits_by_side):
+        data, limit = sorted(inner.args, key=lambda each: each.is_static)
+        if not limit.is_static:
+            return None
+        limits_by_side[inner.op], inner = limit, data
+    if len(limits_by_side) < 2 or not loads_in(inner):
+        return None
+    low, high = limits_by_side["maximum"], limits_by_side["minimum"]
+    return build.op("minimum", low, high), build.op("maximum", low, high)
+
+
+def may_be_large(fault: Fault, indices: tuple[Index, ...]) -> bool:
+    """Whether its points can be a fair share of the work. Those of a list, or of a table of pages, cannot."""
+    lengths = filter(None, (block_length(fault.happens, index) for index in fault.happens.axes))
+    return len(indices) > 1 and all(isinstance(each, Const) and int(each.value) < _SMALLEST_PAGE for each in lengths)
 
 
 def compacted(fault: Fault, prover: Prover) -> Conditions:

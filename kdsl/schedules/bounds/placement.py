@@ -3,16 +3,18 @@
 - inline, in a loop nest that loads all that the check needs anyway;
 - in extra programs at the front of a launch's grid, beside those that do the work;
 - in a launch of its own, ahead of the others.
+
+Extra programs take as much of the GPU as those that do the work, so a great many points are better off in a launch.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.bounds.checks import Fault, find_faults
-from kdsl.schedules.bounds.domains import compacted, possible_when
+from kdsl.schedules.bounds.domains import compacted, may_be_large, possible_when
 from kdsl.schedules.contract.hopper import Specialised
 from kdsl.schedules.contract.tails import Again
 from kdsl.schedules.formulas import renamed
@@ -27,6 +29,7 @@ from kdsl.semantics.expr import (
     FALSE,
     ONE,
     TRUE,
+    Const,
     Expr,
     Index,
     Load,
@@ -39,6 +42,7 @@ from kdsl.semantics.expr import (
     loads_in,
     reducers_in,
     reduces,
+    rewrite,
     substitute,
     walk,
 )
@@ -47,6 +51,7 @@ from kdsl.semantics.limits import MOST_WRITTEN_OUT
 
 Lowering = Callable[[Equations], Equations]
 _ASSERTS = (("debug", "True"), ("sanitize_overflow", "False"))  # Triton drops an assertion unless it is debugging
+_MOST_POINTS_BESIDE = 2**18  # about 1,000 programs, or several waves of a GEMM's
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class _Forms:
     inline: BoundsCheck | None  # over the spec's own indices
     compact: BoundsCheck
     is_flat: bool  # it suits extra programs
+    may_be_large: bool
 
 
 class BoundsChecks:
@@ -81,7 +87,12 @@ class BoundsChecks:
             if is_stable and (host := next(((at, new) for at, new in hosts if new), None)):
                 launches[host[0]] = host[1]
             elif is_stable and each.is_flat and not isinstance(launches[0].body, Specialised):
-                beside.append(each.compact)
+                if each.may_be_large and launches[0].body is not None:
+                    few, many = _by_size(each.compact)
+                    beside.append(few)
+                    ahead.append(self._own_launch(many))
+                else:
+                    beside.append(each.compact)
             else:
                 ahead.append(self._own_launch(each.compact))
         for at, launch in enumerate(launches[:2] if beside else ()):
@@ -98,14 +109,22 @@ def _forms(fault: Fault, rewriter: Rewriter, lower: Lowering) -> _Forms | None:
         _as_check(fault, (*each, *conjuncts(possible)), lower) for each in ((*fault.evaluated, fault.happens), compact)
     )
     # A bad bound has to be found before any loop runs to it.
-    is_of_data = any(
+    is_of_data = any(map(reduces, fault.subscripts)) or any(
         load.axes <= fault.happens.axes for each in fault.subscripts for load in loads_in(each, skipping=each.axes)
     )
     smallest = replace(smallest, value=_lazily(smallest.value))
     is_flat = all(each.is_rectangular for each in smallest.indices) and _only_searches(smallest.value)
     # One that the sizes usually rule out, or alone decide, should not weigh on another launch.
     is_flat &= possible is TRUE and _reads_data(smallest)
-    return _Forms(exact if is_of_data else None, smallest, is_flat)
+    return _Forms(exact if is_of_data else None, smallest, is_flat, may_be_large(fault, smallest.indices))
+
+
+def _by_size(check: BoundsCheck) -> Iterator[BoundsCheck]:
+    """For the calls in which it has few points, and for the others."""
+    points = functools.reduce(functools.partial(build.op, "*"), map(build.length, check.indices))
+    is_small = build.op("<=", points, Const(_MOST_POINTS_BESIDE))
+    for when in (is_small, build.negate(is_small)):
+        yield replace(check, target=replace(check.target, condition=build.all_of((check.target.condition, when))))
 
 
 def _only_searches(value: Expr) -> bool:
@@ -137,7 +156,12 @@ def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch |
         return None
     shared = {Index(each.name, each.lo, each.hi, each.tag): each for each in stage.indices if isinstance(each, Strided)}
     shared = {index: own for index, own in shared.items() if index not in stage.indices}
-    moved = map_equation(check, lambda part: substitute(part, shared))
+    # The launch may have a reducer in another form, such as a merge of its parts.
+    forms = {
+        old: new for new in walk(*stage.expressions) for old in rewriter.replaced_by(new) if old.reach == new.reach
+    }
+    forms = {old: new for old, new in forms.items() if isinstance(old, Reduce) and old not in stage.reducers}
+    moved = map_equation(check, lambda part: substitute(rewrite(part, lambda _, new: new, dict(forms)), shared))
     indices = set(axes_in_order(*moved.indices))
     spans = [set(each.indices) for each in stage.equations] + [{*each.reach, *each.indices} for each in stage.reducers]
     if not any(indices <= span for span in spans) or not set(reducers_in(moved.value)) <= set(stage.reducers):
