@@ -17,6 +17,7 @@ from kdsl.emit.values import Values
 from kdsl.emit.written import Written, written
 from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, operand, times
+from kdsl.schedules.loaded_bounds import may_be_any
 from kdsl.schedules.plan import Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, reduces
@@ -194,7 +195,10 @@ class _FunctionWriter:
         """This program's start, end and step. Where each has one tile, the compiler is shown that there is no loop."""
         assert isinstance(index.part, Index)
         block = Text(self.values.tiles.block(index))
-        start = self._assign(f"{index.name}_first", self._first_tile(index, start))
+        first = self._first_tile(index, start)
+        if may_be_any(index.lo):  # an empty range may start at the greatest integer, where an offset would wrap
+            first = call("tl.where", printing.apply("<", start, end), first, start)
+        start = self._assign(f"{index.name}_first", first)
         step = printing.apply("*", self.values.text(index.part.hi), block)
         if index.lo.is_static and index.hi.is_static:
             is_single = f"{_tile_count(index, self.launch)} == {formula(index.part.hi)}"

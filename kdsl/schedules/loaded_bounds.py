@@ -24,6 +24,7 @@ from kdsl.semantics.expr import (
     Load,
     Op,
     Reduce,
+    Scalar,
     axes_in_order,
     conjuncts,
     loads_in,
@@ -241,3 +242,9 @@ def _may_run_long(node: Expr) -> bool:
 def may_be_junk(index: Index) -> bool:
     """Offsets that split a dimension are promised to lie within it, whether or not they are read."""
     return any(load.tensor.splits is None for load in loads_in(index))
+
+
+def may_be_any(bound: Expr) -> bool:
+    """Whether the caller's data can take it to the limits of its type."""
+    found = walk(bound, skipping=bound.axes)
+    return any(isinstance(each, Scalar) or (isinstance(each, Load) and each.tensor.splits is None) for each in found)

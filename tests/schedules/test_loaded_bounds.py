@@ -184,3 +184,18 @@ def test_the_greatest_integer_as_a_length_that_a_condition_caps(build, device, d
     lens = torch.tensor([greatest], dtype=torch.int32 if dtype == "i32" else torch.int64)
     results = outputs(built, device, {"x": torch.full((1, 5, 5), 2.0).half(), "lens": lens})
     assert set(torch.stack(results).flatten().tolist()) == {5 * 2**term}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "y[b, m, n] = sum(k in min(j if x[b, j, 0] > 1: j)..N: x[b, m, k])",
+        "y[b, m, n] = sum(k in lo[b]..hi[b]: x[b, m, k])",
+        "for b, m in lo[b]..hi[b]:\n        y[b, m, n] = sum(k: x[b, m, k] * x[b, n, k])",
+    ],
+)
+def test_an_empty_range_at_the_limits_of_its_type(build, device, line):
+    built = build(f"kernel f(x: f16[B, N, N], lo: i32[B], hi: i32[B]) -> (y: f32[B, N, N]):\n    {line}\n")
+    lo, hi = torch.tensor([[2**31 - 1, 100], [5, -(2**31)]]).int()
+    results = outputs(built, device, {"x": torch.ones(2, 5, 5).half(), "lo": lo, "hi": hi})
+    assert set(torch.stack(results).flatten().tolist()) == {0}

@@ -39,7 +39,7 @@ def tile_start(tile: tl.tensor, BLOCK: tl.constexpr, length: tl.tensor, BACKS_UP
 
 @triton.jit
 def count_tiles(lo: tl.tensor, hi: tl.tensor, live: tl.tensor, BLOCK: tl.constexpr, INT: tl.constexpr) -> tl.tensor:
-    return tl.where(live, tl.cdiv(tl.maximum(hi - lo, 0), BLOCK), 0).to(INT)
+    return tl.where(live, tl.cdiv(tl.maximum(hi, lo) - lo, BLOCK), 0).to(INT)
 
 
 @triton.jit
