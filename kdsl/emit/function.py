@@ -18,7 +18,7 @@ from kdsl.emit.written import Written, written
 from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, operand, times
 from kdsl.schedules.loaded_bounds import may_be_any
-from kdsl.schedules.plan import Formula, Launch, Plan, Strided
+from kdsl.schedules.plan import BoundsCheck, Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, reduces
 from kdsl.semantics.printing import Text, call
@@ -42,6 +42,12 @@ def program_count(launch: Launch, has_work: Iterable[Expr]) -> Formula:
 
 def _tile_count(index: Index, launch: Launch) -> Formula:
     return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
+
+
+def _stages(launch: Launch) -> Formula:
+    """For AMD, Triton 3.6 fails to pipeline a loop that has an assertion."""
+    checks = (each for each in launch.stage.equations if isinstance(each, BoundsCheck))
+    return "config.stages if gpu.capability else 1" if any(map(launch.stage.looped, checks)) else "config.stages"
 
 
 class _FunctionWriter:
@@ -187,7 +193,7 @@ class _FunctionWriter:
             self._bind_tile(index, Text(variable), bounds)
             self._block(loop.body)
         pipelined = "stages" in self.launch.knobs and not loop.body.loops
-        stages = self.parameters.constant("STAGES", "config.stages") if pipelined else None
+        stages = self.parameters.constant("STAGES", _stages(self.launch)) if pipelined else None
         self.scopes.current.add(steps.Loop(variable, start.text, end.text, step.text, stages, scope.body))
         self._accumulators.pop().finish()
 

@@ -11,6 +11,9 @@ import torch
 from kdsl import reference
 from kdsl.reference.promises import broken_promise
 from kdsl.runtime import configs
+from kdsl.runtime.internals.compiler import compile_request
+from kdsl.runtime.internals.gpu import typical
+from kdsl.runtime.targets import TARGETS
 from kdsl.schedules import plan_kernel
 from tests.building import ROOT, on, stock
 from tests.schedules.exercising import watched
@@ -180,6 +183,13 @@ def test_a_length_does_not_wrap_into_range(build, size):
     for config in defaults(trial):
         with watched("cpu"), pytest.raises(ValueError, match="'start' and 'size'"):
             trial.run(config)
+
+
+def test_a_check_in_a_loop_compiles_for_amd(build):
+    gpu, trial = typical(TARGETS["gfx942"]), build(TEXT).trial("bag", made_up(build(TEXT), "bag"))
+    config = {**defaults(trial)[-1], "stages": 3}
+    (step,) = trial.built.launches(replace(trial.binding, gpu=gpu), config).steps
+    assert "num_stages = 1" in compile_request(step.request, gpu.target).asm["ttir"]
 
 
 def launches_that_only_check(trial):
