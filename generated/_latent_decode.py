@@ -759,7 +759,7 @@ KERNEL = runtime.Kernel(
                         "B", "W", "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "P", "D",
                         "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap", "S",
                         "tile.h", "tile.e", "E", "divides(tile.e, E)", "tile.j", "tile.d",
-                        "divides(tile.d, D)", "config.stages", "dtype(T)",
+                        "divides(tile.d, D)", "config.stages if gpu.capability else 1", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "0 < H and 0 < E",
                     ),
                     options=(
