@@ -72,7 +72,7 @@ class _HopperWriter:
         self._stream, self._copies = launch.body.stream, launch.body.copies
         self._claimed, self._marks = launch.body.claimed, launch.body.marks
         self._redoes = self._stream.may_leak is not FALSE
-        self._namer = Namer((*RESERVED, *BINDER_NAMES, f"{name}_load", f"{name}_compute"))
+        self._namer = Namer((*RESERVED, *BINDER_NAMES, "kp", f"{name}_load", f"{name}_compute"))
         self._parameters = Parameters(plan.kernel, launch.stage, self._namer)
         self._names = Names(self._namer)
         (self._dot,), (self._product,) = self._stream.dots, self._stream.products

@@ -50,7 +50,7 @@ def write_portable(plan: Plan, launch: Launch, name: str, summary: str) -> Writt
 class _PortableWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         assert isinstance(launch.body, Portable)
-        namer = Namer(RESERVED + BINDER_NAMES)
+        namer = Namer((*RESERVED, *BINDER_NAMES, "kp"))
         self._launch, self._body, self._stream = launch, launch.body, launch.body.stream
         self._is_deep = launch.body.is_deep
         self._parameters = Parameters(plan.kernel, launch.stage, namer)

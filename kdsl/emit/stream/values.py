@@ -100,6 +100,8 @@ class TileValues(Values):
                 return self.memory.load(node, self.span_of(node))
             case Op("call_int", (operand,)):
                 return method(self.tensor(operand), "to", self._parameters.int_type)
+            case Op("sigmoid", (operand,)):
+                return call("kp.sigmoid", self.tensor(operand))
             case Op("fast_tanh", (operand,)):
                 return call(
                     "kl.fast_tanh", self.tensor(operand), self._parameters.constant("HAS_TANH", "gpu.capability >= 75")

@@ -162,7 +162,8 @@ def any_flag(flags: gl.tuple) -> gl.tensor:
 @gluon.jit
 def mark_nan(sums: gl.tensor, is_wanted: gl.tensor, mark: gl.tensor) -> gl.tensor:
     """Which of the wanted rows have a NaN. If any has, `mark` gets this program's number."""
-    has_nan = (gl.max((sums != sums).to(gl.int32), 1) != 0) & is_wanted
+    total = gl.sum(sums, 1)
+    has_nan = (total != total) & is_wanted
     gl.store(mark + has_nan.to(gl.int32) * 0, gl.program_id(0), has_nan)
     return has_nan
 
@@ -225,7 +226,7 @@ def release(queue: gl.tuple, number: gl.tensor) -> None:
 
 @gluon.jit
 def hold_back(number: gl.tensor) -> None:
-    """A branch that is never taken. The assembler would otherwise move the next wait above the work before it."""
+    """A branch that is never taken. The assembler moves nothing across it, such as a wait above earlier work."""
     NEVER: gl.constexpr = (
         "{ .reg .pred p; setp.lt.s32 p, $1, 0; @!p bra.uni on; back: nanosleep.u32 1; bra.uni back; on: } // $0"
     )
@@ -261,9 +262,9 @@ def start_sums(
     TMA: gl.constexpr,
     rescale: gl.tensor = None,
 ) -> Any:
-    """The wait comes before the rescale, or ptxas may put that among the previous product's instructions."""
     tile = _take(values, number, True, TMA)
     if rescale is not None:
+        hold_back(number)  # or ptxas may put the rescale among the previous product's instructions
         LAYOUT: gl.constexpr = sums.type.layout
         sums *= as_rows(rescale, LAYOUT)[:, None]
     return warpgroup_mma(weights, tile, sums, is_async=True)

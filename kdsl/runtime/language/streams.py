@@ -126,8 +126,9 @@ def any_nan(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_with_nan(sums: tl.tensor, peak: tl.tensor = 0.0) -> tl.tensor:
-    """But for those whose maximum score is NaN, which no second pass could change."""
-    return (tl.max((sums != sums).to(tl.int32), 1) != 0) & (peak == peak)
+    """Those with a NaN or both infinities, unless their maximum score is NaN, which no second pass could change."""
+    total = tl.sum(sums, 1)  # a third of the instructions that testing each takes
+    return (total != total) & (peak == peak)
 
 
 @triton.jit
