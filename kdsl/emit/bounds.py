@@ -20,7 +20,6 @@ from kdsl.semantics.printing import Text, call
 
 _POINTS_A_THREAD = 2  # more would raise the whole kernel's count of registers
 ON_HOPPER = "gpu.capability == 90"
-_ARANGE = "tl.arange(0, {})"
 
 
 @dataclass(frozen=True)
@@ -51,31 +50,45 @@ def checker_count(launch: Launch, checks: tuple[BoundsCheck, ...] | None = None)
 
 
 def write_checkers(
-    plan: Plan,
-    launch: Launch,
-    parameters: Parameters,
-    namer: Namer,
-    wgmma: Formula | None = None,
-    arange: str = _ARANGE,
+    plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, wgmma: Formula | None = None
 ) -> Checkers:
-    """`wgmma` says when the launch may use that instruction. `arange` is for Gluon, where a range needs a layout."""
+    """`wgmma` says when the launch may use that instruction."""
     if not launch.checks:
         return Checkers([])
-    program, block = namer.claim("checker"), parameters.constant("BLOCK_CHECK", _block(launch))
-    body: list[steps.Step] = [steps.Follow(parameters.constant("OVERLAP", launch.overlap))]
+    program = namer.claim("checker")
+    body, count = _write_tile(plan, launch, parameters, namer, program, wgmma, "tl.arange(0, {})")
+    follow = steps.Follow(parameters.constant("OVERLAP", launch.overlap))
+    opening = steps.Assign(program, f"tl.program_id(0).to({parameters.int_type})")
+    return Checkers([opening, steps.When(f"{program} < {count}", [follow, *body, steps.Return()])], count)
+
+
+def write_for_idle_warps(plan: Plan, launch: Launch, parameters: Parameters, namer: Namer) -> list[steps.Step]:
+    """In Gluon, for a warp group that is waiting for its first operands. An extra program would take a whole SM."""
+    if not launch.checks:
+        return []
+    tile = namer.claim("check_tile")
+    body, count = _write_tile(plan, launch, parameters, namer, tile, "True", "gl.arange(0, {}, hopper.FLAT)")
+    return [steps.Loop(tile, f"tl.program_id(0).to({parameters.int_type})", count, "tl.num_programs(0)", None, body)]
+
+
+def _write_tile(
+    plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, tile: str, wgmma: Formula | None, arange: str
+) -> tuple[list[steps.Step], str]:
+    """The steps for one tile of points, and the count of tiles, which are numbered through all the checks."""
+    block = parameters.constant("BLOCK_CHECK", _block(launch))
     traps = wgmma and parameters.constant("TRAPS", wgmma)
+    body: list[steps.Step] = []
     first, end = None, ""
     for number, check in enumerate(launch.checks, 1):
         end = parameters.count(
             "checkers" if check is launch.checks[-1] else "checks_end", checker_count(launch, launch.checks[:number])
         )
-        start = f"{program} * {block}" if first is None else f"({program} - {first}) * {block}"
-        is_own = f"{program} < {end}" if first is None else f"({program} >= {first}) & ({program} < {end})"
+        start = f"{tile} * {block}" if first is None else f"({tile} - {first}) * {block}"
+        is_own = f"{tile} < {end}" if first is None else f"({tile} >= {first}) & ({tile} < {end})"
         lanes = f"{start} + {arange.format(block)}.to({parameters.int_type})"
         body.append(steps.When(is_own, _write_check(plan, launch, check, parameters, namer, lanes, traps)))
         first = end
-    opening = steps.Assign(program, f"tl.program_id(0).to({parameters.int_type})")
-    return Checkers([opening, steps.When(f"{program} < {end}", [*body, steps.Return()])], end)
+    return body, end
 
 
 def _block(launch: Launch) -> Formula:

@@ -281,6 +281,8 @@ class Attention(Writer):
         (over, inner), raw = self._mask(), self._score("q")
         spellings = (f"({raw} if {inner} else -inf)", f"({raw} + (0 if {inner} else -inf))")
         s = raw if inner is None else self.pick(*spellings, f"(-inf if not {inner} else {raw})")
+        if inner is not None:  # a kernel may leave such keys out, where the reference has 0 * NaN
+            self.poisonable = ()
         lse, top = f"logsumexp({over}: {s})", f"max({over}: {s})"
         statistics = [
             f"{self._statistic('lse', self.pick('', 'if ' + self.option('with_lse', True, False)))} = {lse}",

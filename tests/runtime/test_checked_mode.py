@@ -76,12 +76,13 @@ def test_warm_and_compiled_calls_are_checked_but_only_inside_the_block(build):
     shift = build("kernel shift(x: f32[N], by: i32) -> (y: f32[N]):\n    y[n] = x[n + by]\n").module.shift
     x = torch.ones(3)
     for function in (shift, torch.compile(lambda x, by: shift(x, by), backend="eager", fullgraph=True)):
-        function(x, 1)
+        function(x, 0)
         with kdsl.checked():
             assert function(x, 0).equal(x)
             with pytest.raises(ValueError, match=r"outside 0\.\.3, at n = 2, where by is 1"):
                 function(x, 1)
-        assert function(x, 1)[:2].equal(x[:2])
+        with pytest.raises(ValueError, match=r"out of range; check the values of 'by'$"):
+            function(x, 1)
 
 
 @pytest.mark.gpu

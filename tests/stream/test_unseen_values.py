@@ -83,7 +83,9 @@ def check(build, kind, device, variant, settings):
     config = configuration(trials[0], variant, settings)
     clean, dirty = (each.run(config)["o"].cpu() for each in trials)
     is_reached = (sees & (torch.arange(64) < 3)).expand_as(clean)
-    assert torch.equal(dirty[~is_reached], clean[~is_reached])
+    # A run of rows whose keys start later than its tile's has other tiles of keys, and so rounds differently.
+    slack = 1e-3 * (variant == "hopper" and kind in ("window", "documents"))
+    torch.testing.assert_close(dirty[~is_reached], clean[~is_reached], rtol=slack, atol=slack / 4)
     first, second, third = dirty[is_reached].view(-1, 3).T
     assert first.isnan().all() and second.isinf().all() and torch.equal(third, -second)
     assert kind == "signed" or (second > 0).all()
@@ -108,6 +110,16 @@ def test_the_same_on_hopper(build, kind, settings):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     check(build, kind, "cuda", "hopper", settings)
+
+
+def test_a_step_of_decoding_with_several_tokens_in_one_sequence(device):
+    q, k = torch.zeros(3, 2, 16).half(), torch.zeros(2, 8, 1, 16).half()
+    v = torch.ones_like(k)
+    v[1, 5] = math.nan
+    tables = {"cu_q": [0, 0, 3, 3], "lens": [4, 6, 4], "table": [[0], [1], [0]]}
+    inputs = {"q": q, "kc": k, "vc": v} | {name: torch.tensor(each).int() for name, each in tables.items()}
+    o = stock().module.paged_attention(**on(device, inputs))
+    assert (o[:2] == 1).all() and o[2].isnan().all()
 
 
 def test_an_infinity_in_another_document(device):

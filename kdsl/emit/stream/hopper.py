@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kdsl.emit import operators, steps
-from kdsl.emit.bounds import write_checkers
+from kdsl.emit.bounds import write_for_idle_warps
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
@@ -83,12 +83,10 @@ class _HopperWriter:
         assert query is not None and self._product.feature is not None
         tile = self._tile()
         tiles = tile.values.tiles
-        checkers = write_checkers(
-            self._plan, self._launch, parameters, self._namer, "True", "gl.arange(0, {}, hopper.FLAT)"
-        )
+        checks = write_for_idle_warps(self._plan, self._launch, parameters, self._namer)
         load = self._load()
         text = {
-            "checkers": checkers,
+            "checks": checks,
             "load": load,
             "task": load["task"],
             "compute": self._compute(load["task"]),

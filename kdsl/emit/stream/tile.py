@@ -166,7 +166,7 @@ class TileWriter:
             offsets, segment = self.parameters.pointer(segments.offsets), self.scopes.name(segments.batch.name)
             segment_count = values.text(segments.batch.hi)
             search = (offsets.name, offsets.strides[0], segment_count, tile, per_step, block)
-            found = call("kl.find_segment", *search, values.text(segments.total), *filter(None, [decodes]))
+            found = call("kl.find_segment", *search, values.text(segments.total), *([decodes] if decodes else []))
             self.scopes.current.add(steps.Assign(f"{segment}, {tile}", found.text))
             values.bind_scalar(segments.batch, segment)
         start = values.assign(

@@ -37,9 +37,9 @@ def registers(is_light: bool) -> list[int]:
 
 
 @gluon.jit
-def next_work(turn: gl.tensor, claimed: gl.tensor, IS_DYNAMIC: gl.constexpr, checkers: gl.tensor = 0) -> gl.tensor:
+def next_work(turn: gl.tensor, claimed: gl.tensor, IS_DYNAMIC: gl.constexpr) -> gl.tensor:
     """Claimed, or else dealt back and forth, which evens out pieces that come longest first."""
-    programs, program = gl.num_programs(0) - checkers, gl.program_id(0) - checkers
+    programs, program = gl.num_programs(0), gl.program_id(0)
     if IS_DYNAMIC:
         return programs + gl.atomic_add(claimed, 1, sem="relaxed")
     else:
@@ -226,7 +226,7 @@ def release(queue: gl.tuple, number: gl.tensor) -> None:
 
 @gluon.jit
 def hold_back(number: gl.tensor) -> None:
-    """A branch that is never taken. The assembler moves nothing across it, such as a wait above earlier work."""
+    """A branch that is never taken. The assembler would otherwise move the next wait above the work before it."""
     NEVER: gl.constexpr = (
         "{ .reg .pred p; setp.lt.s32 p, $1, 0; @!p bra.uni on; back: nanosleep.u32 1; bra.uni back; on: } // $0"
     )
@@ -262,9 +262,9 @@ def start_sums(
     TMA: gl.constexpr,
     rescale: gl.tensor = None,
 ) -> Any:
+    """The wait comes before the rescale, or ptxas may put that among the previous product's instructions."""
     tile = _take(values, number, True, TMA)
     if rescale is not None:
-        hold_back(number)  # or ptxas may put the rescale among the previous product's instructions
         LAYOUT: gl.constexpr = sums.type.layout
         sums *= as_rows(rescale, LAYOUT)[:, None]
     return warpgroup_mma(weights, tile, sums, is_async=True)
