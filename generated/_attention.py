@@ -56,6 +56,7 @@ def attention(
 
 
 
+
 @triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "J"])
 def attention_stream(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
@@ -85,178 +86,297 @@ def attention_stream(
     h_group = element % h_group_count
     row_start = tile * BLOCK_I
     row_count = tl.cast(I * R, INT)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_I, row_count)
-    row_count, tile_steps = row_end, row_start * 0
-    while tl.condition(row_start < row_end, disable_licm=True):
-        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+    row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
 
-        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        h_member = row % R
-        h = h_group * R + h_member
-        i = row // R
-        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        row_mask = row < row_count
-        d_mask = (d < D) | EVEN_D
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+    h_member = row % R
+    h = h_group * R + h_member
+    i = row // R
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    row_mask = row < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+
+    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+    i_first = row_start // R
+    bound = J + i_first + 1 - I
+    window_2 = window.to(tl.int64)
+    ahead_2 = ahead.to(tl.int64)
+    condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+    condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+    i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+    bound_2 = J + i_last + 1 - I
+    bound_3 = tl.minimum(J, bound_2) if causal else J
+    bound_4 = ahead_2 + J
+    bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+    bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+    bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
+    bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
+    j_lo = tl.cast(bound_8, INT)
+    j_hi = tl.cast(bound_7, INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    tile_steps = steps
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+    bound_9 = tl.minimum(J, bound) if causal else J
+    bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
+    bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
+    j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
+    value = cap if HAS_CAP else scale
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+    # let pos = i + J - I
+    pos = i + J - I
+    row_bound = J + i + 1 - I
+    row_bound_2 = tl.minimum(J, row_bound) if causal else J
+    row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
+    row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+    row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+    row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+    total = tl.full((BLOCK_I,), 0.0, tl.float32)
+    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        j_key_mask = j_key < end
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+
+        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        product = kl.dot(q, k.T, None, F32)
         if BLOCK_D_REST:
-            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask = d_rest < D
-            q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-        i_first = row_start // R
-        bound = J + i_first + 1 - I
-        window_2 = window.to(tl.int64)
-        ahead_2 = ahead.to(tl.int64)
-        condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-        bound_2 = J + i_last + 1 - I
-        bound_3 = tl.minimum(J, bound_2) if causal else J
-        bound_4 = ahead_2 + J
-        bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
-        bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
-        j_lo = tl.cast(bound_8, INT)
-        j_hi = tl.cast(bound_7, INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-            tile_steps = tl.maximum(steps, tile_steps)
-            steps = tile_steps
-        first_step = j_part * steps // split_j if SPLIT else 0
-        steps = (j_part + 1) * steps // split_j if SPLIT else steps
-        j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
-        bound_9 = tl.minimum(J, bound) if causal else J
-        bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
-        bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
-        j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
-        value = cap if HAS_CAP else scale
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            product = kl.dot(q_rest, k_rest.T, product, F32)
+        value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+        score = value_3
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-        # let pos = i + J - I
-        pos = i + J - I
-        row_bound = J + i + 1 - I
-        row_bound_2 = tl.minimum(J, row_bound) if causal else J
-        row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
-        row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-        row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
-        row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
-        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
-        peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-        total = tl.full((BLOCK_I,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            j_key_mask = j_key < end
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-
-            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-            product = kl.dot(q, k.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_2 = d_rest_2 < D
-                k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
-
-                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-                product = kl.dot(q_rest, k_rest.T, product, F32)
-            value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-            j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-            value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-            score = value_3
-            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+            seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product, start)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+    if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+        has_nan = kl.rows_with_nan(acc, peak)
+        if REDO_LAUNCH:
+            kl.mark(marks_ptr + work, has_nan)
+        elif kl.any_lane(has_nan):
+            peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+            total = tl.full((BLOCK_I,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
                 # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
-                seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
+                seen_2 = row_mask & ((j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end)))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_2 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+
+                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
+                value_4 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
+                score = value_5
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            score = kl.following(score, product, start)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-            v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-        # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-        if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-            has_nan = kl.rows_with_nan(acc, peak)
-            if REDO_LAUNCH:
-                kl.mark(marks_ptr + work, has_nan)
-            elif kl.any_lane(has_nan):
+                score = tl.where(seen_2, score, float("-inf"))
+                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, v_2, acc, seen_2)
+    if SPLIT:
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+        row_total = total[:, None]
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+        tl.store(partial_peak_ptrs, row_peak, row_mask)
+        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+    else:
+        row_total_2 = total[:, None]
+
+        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+        tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+
+        # lse[b, h, i] = logsumexp(j if seen: s)
+        if HAS_LSE:
+            tl.store(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), row_mask)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_I, row_count)
+    if REDO_BY_RUNS:
+        has_nan = kl.rows_with_nan(acc, peak)
+        if kl.has_leak(has_nan, row_start, row_end, R):
+            while tl.condition(row_start < row_end, disable_licm=True):
+                row_count = kl.end_of_run(row_start, row_end, R)
+                row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+
+                # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                h_member = row % R
+                h = h_group * R + h_member
+                i = row // R
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+
+                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                i_first = row_start // R
+                bound = J + i_first + 1 - I
+                window_2 = window.to(tl.int64)
+                ahead_2 = ahead.to(tl.int64)
+                condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+                condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
+                i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+                bound_2 = J + i_last + 1 - I
+                bound_3 = tl.minimum(J, bound_2) if causal else J
+                bound_4 = ahead_2 + J
+                bound_5 = tl.minimum(bound_3, bound_4 + i_last + 1 - I) if HAS_AHEAD else bound_3
+                bound_6 = tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5)
+                bound_7 = tl.maximum(tl.where(condition, tl.minimum(bound_6, -2147483647), bound_6), 0)
+                bound_8 = tl.minimum(tl.maximum(0, bound - window_2) if HAS_WINDOW else 0, bound_7)
+                j_lo = tl.cast(bound_8, INT)
+                j_hi = tl.cast(bound_7, INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+                    steps = tile_steps
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+                bound_9 = tl.minimum(J, bound) if causal else J
+                bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
+                bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
+                j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
+                value = cap if HAS_CAP else scale
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+                slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+                # let pos = i + J - I
+                pos = i + J - I
+                row_bound = J + i + 1 - I
+                row_bound_2 = tl.minimum(J, row_bound) if causal else J
+                row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
+                row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+                row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+                row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
                 peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
                 total = tl.full((BLOCK_I,), 0.0, tl.float32)
                 acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
                 for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
                     start, end = j_lo + step * BLOCK_J, j_hi
-                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-
-                    # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
-                    seen_2 = row_mask & ((j_2 >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_5.to(INT), end)))
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask_2 = j_key_2 < end
-                    k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask = j_key < end
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
 
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                    product_2 = kl.dot(q, k_2.T, None, F32)
+                    k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    product = kl.dot(q, k.T, None, F32)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
+                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_2 = d_rest_2 < D
+                        k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
 
                         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                        product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                    value_4 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
-                    score = value_5
-                    if sign != 1.0:
-                        score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                        k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+                        product = kl.dot(q_rest, k_rest.T, product, F32)
+                    value_2 = kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
+                    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+                    score = value_3
+                    if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+
+                        # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
+                        seen = (j >= row_bound_6.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_5.to(INT), end))
+                        if sign != 1.0:
+                            score *= sign
+                        score = tl.where(seen, score, float("-inf"))
+                    score = kl.following(score, product, start)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     peak, rescale, score = kl.softmax_tile(peak, score, rate)
                     total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, v_2, acc, seen_2)
-        nan_rows = kl.rows_with_nan(acc, peak)
-        if SPLIT:
-            row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
-            row_total = total[:, None]
-            partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
-            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-            tl.store(partial_peak_ptrs, row_peak, row_mask)
-            tl.store(partial_total_ptrs, row_total, row_mask)
-            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-        else:
-            row_total_2 = total[:, None]
+                    acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+                    row_total = total[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total[:, None]
 
-            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-            row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+                    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                    o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                    tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
 
-            # lse[b, h, i] = logsumexp(j if seen: s)
-            if HAS_LSE:
-                tl.store(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), row_mask)
-        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
-        row_start = tl.where(is_redone, row_start, row_count)
-        row_count = kl.end_of_run(row_start, row_end, R)
+                    # lse[b, h, i] = logsumexp(j if seen: s)
+                    if HAS_LSE:
+                        tl.store(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), row_mask)
+                row_start = row_count
+
 
 
 
@@ -912,7 +1032,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="fb5103aa4e58",
+    code="0523ebf3c220",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -1035,6 +1155,7 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     attention_stream_redo,
                     programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),

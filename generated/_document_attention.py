@@ -45,6 +45,7 @@ def document_attention(
 
 
 
+
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group"])
 def document_attention_stream(
     q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
@@ -227,6 +228,7 @@ def document_attention_stream(
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+
 
 
 
@@ -782,7 +784,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="6584b26ed8b5",
+    code="fd5f7d30b2f3",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -894,6 +896,7 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     document_attention_stream_redo,
                     programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "document", "o", "partial_peak", "partial_total", "partial_acc", "marks"),

@@ -39,7 +39,7 @@ def expert_linear_product(
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     checks_end, points, P, checkers, points_2, E, M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, BLOCK_P: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr, SPLIT: tl.constexpr, E_LANES: tl.constexpr, GROUP: tl.constexpr, HALVES: tl.constexpr,
     SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr,
     F32: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
@@ -243,7 +243,7 @@ def expert_linear_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="expert_linear",
-    code="0b482df3214e",
+    code="a485d59323ae",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -350,11 +350,11 @@ KERNEL = runtime.Kernel(
                         "tiles((E + 1), 2 * (config.warps) * gpu.warp_size)", "(E + 1)", "P",
                         "tiles((E + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(P, 2 * (config.warps) * gpu.warp_size) if (0 < N and 0 < K) else 0)",
                         "P", "E", "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)",
-                        "2 * (config.warps) * gpu.warp_size",
+                        "2 * (config.warps) * gpu.warp_size", "gpu.capability == 90",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "gpu.capability == 90", "tile.p", "tile.n", "split.k", "next_power_of_2(E + 1)",
-                        "config.group", "config.tail == 'halved'", "launch.swap", "divides(tile.n, N)",
-                        "tile.k", "divides(tile.k, K)", "launch.tma and (stride2.w == 1)",
+                        "tile.p", "tile.n", "split.k", "next_power_of_2(E + 1)", "config.group",
+                        "config.tail == 'halved'", "launch.swap", "divides(tile.n, N)", "tile.k",
+                        "divides(tile.k, K)", "launch.tma and (stride2.w == 1)",
                         "'tf32x3' if gpu.capability else 'ieee'", "config.stages", "config.pieces",
                         "dtype(T)",
                     ),

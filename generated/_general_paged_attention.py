@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime import products as kp
 
 
 def general_paged_attention(
@@ -88,6 +89,7 @@ def general_paged_attention(
 
 
 
+
 @triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
@@ -104,11 +106,11 @@ def general_paged_attention_stream(
     marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, row_tiles, batch_count,
     split_j, group, B,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr,
-    S: tl.constexpr, R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr,
-    HAS_SPAN: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
+    R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
     HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
     HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
@@ -688,7 +690,7 @@ def general_paged_attention_stream(
         # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
         value_20 = tl.log(row_total_2)
-        value_21 = tl.sigmoid(value_19 - sink + value_20) if HAS_SINK else 1.0
+        value_21 = kp.sigmoid(value_19 - sink + value_20) if HAS_SINK else 1.0
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         gain = value_21 * v_scale if HAS_V_SCALE else value_21
         value_22 = tl.where(condition_19, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
@@ -705,6 +707,7 @@ def general_paged_attention_stream(
         # lse[h, t] = total
         if HAS_LSE:
             tl.store(lse_ptr + (h * lse_stride_0 + t_3 * lse_stride_1), tl.where(condition_19, total_3, 0.0), row_mask)
+
 
 
 
@@ -1015,7 +1018,7 @@ def general_paged_attention_stream_redo(
                     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
                     sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
                     value_18 = tl.log(row_total_2)
-                    value_19 = tl.sigmoid(value_17 - sink + value_18) if HAS_SINK else 1.0
+                    value_19 = kp.sigmoid(value_17 - sink + value_18) if HAS_SINK else 1.0
                     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
                     gain = value_19 * v_scale if HAS_V_SCALE else value_19
                     value_20 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
@@ -1141,11 +1144,11 @@ def general_paged_attention_looped(
     bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1,
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, b_tiles, t_part_tiles, B,
     split_t,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
-    R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_CAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr, R: tl.constexpr,
+    HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_CAP: tl.constexpr,
     HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
     EVICT: tl.constexpr, drafts: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     T: tl.constexpr, STAGES: tl.constexpr, alibi: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
@@ -1530,7 +1533,7 @@ def general_paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="ccbea4129b55",
+    code="133c9c23682e",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(
@@ -1663,12 +1666,12 @@ KERNEL = runtime.Kernel(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
                         "W * B", "B", "P", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j",
                         "config.group", "B", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "gpu.capability == 90 and tile.t >= 64", "given.first", "S", "R",
                         "given.v_scales", "with_lse", "given.sink", "given.cap", "given.k_scales",
                         "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix",
-                        "given.chunk", "given.span", "tile.t",
-                        "main_tile(D, max(32 // bytes_of(T), 16))",
+                        "given.chunk", "given.span",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "tile.t", "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j",
                         "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.k_scale",
@@ -1686,6 +1689,7 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_stream_redo,
                     programs="(min(stream.works, gpu.sms)) if stream.redo_launch and (0 < N) and (0 < G * R) else 0",
+                    is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
@@ -1791,10 +1795,10 @@ KERNEL = runtime.Kernel(
                         "B", "W", "G", "E", "D",
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
                         "W * B", "B", "P", "tiles(B + 1, 1)", "tiles(split.t, 1)", "B", "split.t",
-                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap",
-                        "given.first", "S", "R", "given.v_scales", "with_lse", "given.sink",
-                        "given.cap", "given.k_scales", "given.is_causal", "causal", "given.ahead",
-                        "given.window", "given.prefix", "given.chunk", "given.span", "tile.h", "tile.e",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "given.first", "S",
+                        "R", "given.v_scales", "with_lse", "given.sink", "given.cap", "given.k_scales",
+                        "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix",
+                        "given.chunk", "given.span", "config.overlap", "tile.h", "tile.e",
                         "divides(tile.e, E)", "tile.t", "given.v_scale", "tile.j", "given.k_scale",
                         "given.slope", "'' if config.cache == 'default' else 'evict_first'", "drafts",
                         "given.bias", "tile.d", "divides(tile.d, D)", "dtype(T)", "config.stages",

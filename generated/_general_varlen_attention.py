@@ -60,6 +60,7 @@ def general_varlen_attention(
 
 
 
+
 @triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_varlen_attention_stream(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
@@ -71,7 +72,7 @@ def general_varlen_attention_stream(
     partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
     partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checkers, L, row_tiles, batch_count, split_j, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, BLOCK_T: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
     DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
     BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr,
@@ -118,184 +119,313 @@ def general_varlen_attention_stream(
     row_count = tl.cast(product, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_T, row_count)
-    row_count, tile_steps = row_end, row_start * 0
-    while tl.condition(row_start < row_end, disable_licm=True):
-        row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    if row_start >= row_count:
+        return
+    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        t = cu_q_4 + row // R
-        h_member = row % R
-        h = h_group * R + h_member
-        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        row_mask = row < row_count
-        d_mask = (d < D) | EVEN_D
-        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+    t = cu_q_4 + row // R
+    h_member = row % R
+    h = h_group * R + h_member
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    row_mask = row < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+    cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+    t_first = cu_q_4 + row_start // R
+    bound = cu_k_4 + t_first + 1 - cu_q_3
+    window_2 = window.to(tl.int64)
+    ahead_2 = ahead.to(tl.int64)
+    condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+    condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
+    condition_4 = b >= B
+    t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_2 = cu_k_4 + t_last + 1 - cu_q_3
+    bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
+    bound_4 = ahead_2 + cu_k_4
+    bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
+    bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
+    bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
+    bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
+    bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
+    j_lo = tl.cast(bound_9, INT)
+    j_hi = tl.cast(bound_8, INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    tile_steps = steps
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
+    bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
+    bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
+    bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
+    bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
+    j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
+    value = cap if HAS_CAP else scale
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
+
+    # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+    pos = cu_k_4 - (cu_q_3 - t)
+    row_bound = cu_k_4 + t + 1 - cu_q_3
+    row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+    row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+    row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+    row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+    row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+    row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
+    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        j_key_mask = j_key < end
+        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+
+        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+        k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        product_2 = kl.dot(q, k.T, None, F32)
         if BLOCK_D_REST:
-            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask = d_rest < D
-            q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-
-        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-        cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
-        t_first = cu_q_4 + row_start // R
-        bound = cu_k_4 + t_first + 1 - cu_q_3
-        window_2 = window.to(tl.int64)
-        ahead_2 = ahead.to(tl.int64)
-        condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-        condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-        condition_4 = b >= B
-        t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-        bound_2 = cu_k_4 + t_last + 1 - cu_q_3
-        bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
-        bound_4 = ahead_2 + cu_k_4
-        bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
-        bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-        bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-        bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
-        bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
-        j_lo = tl.cast(bound_9, INT)
-        j_hi = tl.cast(bound_8, INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-            tile_steps = tl.maximum(steps, tile_steps)
-            steps = tile_steps
-        first_step = j_part * steps // split_j if SPLIT else 0
-        steps = (j_part + 1) * steps // split_j if SPLIT else steps
-        j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
-        bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
-        bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
-        bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-        bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-        j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-        value = cap if HAS_CAP else scale
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
-        slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
-
-        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-        pos = cu_k_4 - (cu_q_3 - t)
-        row_bound = cu_k_4 + t + 1 - cu_q_3
-        row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-        row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-        row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-        row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-        row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-        row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
-        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
-        peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-        total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            j_key_mask = j_key < end
-            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
-
-            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-            product_2 = kl.dot(q, k.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_2 = d_rest_2 < D
-                k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
+            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
+        value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+        score = value_3
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product_2, start)
+        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+        v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total_2 = total_2 * rescale + tl.sum(score, 1)
+        acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+    if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+        has_nan = kl.rows_with_nan(acc, peak)
+        if REDO_LAUNCH:
+            kl.mark(marks_ptr + work, has_nan)
+        elif kl.any_lane(has_nan):
+            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+            total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                j_key_mask_2 = j_key_2 < end
+                k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
 
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-                product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
-            value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-            j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-            value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-            score = value_3
-            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
+                product_3 = kl.dot(q, k_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
+                    product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
+                value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
+                score = value_5
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            score = kl.following(score, product_2, start)
-            v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-            v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total_2 = total_2 * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-        # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-        if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-            has_nan = kl.rows_with_nan(acc, peak)
-            if REDO_LAUNCH:
-                kl.mark(marks_ptr + work, has_nan)
-            elif kl.any_lane(has_nan):
+                score = tl.where(seen_2, score, float("-inf"))
+                v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total_2 = total_2 * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, v_2, acc, seen_2)
+    if SPLIT:
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+        row_total = total_2[:, None]
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+        tl.store(partial_peak_ptrs, row_peak, row_mask)
+        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+    else:
+        row_total_2 = total_2[:, None]
+        value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
+
+        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+        value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
+        tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
+
+        # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
+        if HAS_LSE:
+            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    if REDO_BY_RUNS:
+        has_nan = kl.rows_with_nan(acc, peak)
+        if kl.has_leak(has_nan, row_start, row_end, R):
+            while tl.condition(row_start < row_end, disable_licm=True):
+                row_count = kl.end_of_run(row_start, row_end, R)
+                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                t = cu_q_4 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+                cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+                t_first = cu_q_4 + row_start // R
+                bound = cu_k_4 + t_first + 1 - cu_q_3
+                window_2 = window.to(tl.int64)
+                ahead_2 = ahead.to(tl.int64)
+                condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
+                condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
+                condition_4 = b >= B
+                t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                bound_2 = cu_k_4 + t_last + 1 - cu_q_3
+                bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
+                bound_4 = ahead_2 + cu_k_4
+                bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
+                bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
+                bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
+                bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
+                bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
+                j_lo = tl.cast(bound_9, INT)
+                j_hi = tl.cast(bound_8, INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+                    steps = tile_steps
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
+                bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
+                bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
+                bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
+                bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
+                j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
+                value = cap if HAS_CAP else scale
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+                slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
+
+                # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+                pos = cu_k_4 - (cu_q_3 - t)
+                row_bound = cu_k_4 + t + 1 - cu_q_3
+                row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+                row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+                row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+                row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+                row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
                 peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
                 total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
                 acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
                 for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
                     start, end = j_lo + step * BLOCK_J, j_hi
-                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask_2 = j_key_2 < end
-                    k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask = j_key < end
+                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
 
                     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                    product_3 = kl.dot(q, k_2.T, None, F32)
+                    k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    product_2 = kl.dot(q, k.T, None, F32)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
+                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_2 = d_rest_2 < D
+                        k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
 
                         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                        product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
-                    value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
-                    score = value_5
-                    if sign != 1.0:
-                        score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
+                        k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+                        product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
+                    value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
+                    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
+                    score = value_3
+                    if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                        seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+                        if sign != 1.0:
+                            score *= sign
+                        score = tl.where(seen, score, float("-inf"))
+                    score = kl.following(score, product_2, start)
+                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                    v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     peak, rescale, score = kl.softmax_tile(peak, score, rate)
                     total_2 = total_2 * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, v_2, acc, seen_2)
-        nan_rows = kl.rows_with_nan(acc, peak)
-        if SPLIT:
-            row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
-            row_total = total_2[:, None]
-            partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
-            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-            tl.store(partial_peak_ptrs, row_peak, row_mask)
-            tl.store(partial_total_ptrs, row_total, row_mask)
-            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-        else:
-            row_total_2 = total_2[:, None]
-            value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
+                    acc = kl.weigh(score, v, acc * rescale[:, None], F32)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    row_total = total_2[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total_2[:, None]
+                    value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
 
-            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-            row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
-            tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
+                    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                    value_7 = tl.where(condition, kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), 0.0)
+                    tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
 
-            # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
-            if HAS_LSE:
-                tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
-        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
-        row_start = tl.where(is_redone, row_start, row_count)
-        row_count = kl.end_of_run(row_start, row_end, R)
+                    # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
+                    if HAS_LSE:
+                        tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
+                row_start = row_count
+
 
 
 
@@ -555,19 +685,19 @@ def general_varlen_attention_hopper_load(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1, marks_stride_0,
     checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
+    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Finds each tile's keys, and keeps the queues full."""
     task, number = 0, 0
     for REDO in gl.static_range(2 if ROW_MASKS else 1):
         if not REDO or hopper.any_flag(flags):
-            work, turn = 0 if REDO else tl.program_id(0) - checkers, 0
+            work, turn = 0 if REDO else tl.program_id(0), 0
             while work < row_tiles * batch_count:
                 tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
                 h_group = element
@@ -642,7 +772,7 @@ def general_varlen_attention_hopper_load(
                             number += 1
                         task += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC, checkers)
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
             hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
@@ -655,15 +785,33 @@ def general_varlen_attention_hopper_compute(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1, marks_stride_0,
     checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
+    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """Takes half of each tile's rows through their keys."""
+    if HALF == 0:
+        for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
+            if check_tile < checks_end:
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask = point < points
+                cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+                cu_q_at = point - 1
+                cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+                kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+            if (check_tile >= checks_end) & (check_tile < checkers):
+                point_2 = (check_tile - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask_2 = point_2 < points
+                cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
+                cu_k_at = point_2 - 1
+                cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
+                cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
+                kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
@@ -816,35 +964,15 @@ def general_varlen_attention_hopper(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1, marks_stride_0,
     checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    T: tl.constexpr, HAS_LSE: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr,
+    ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr,
+    UNDER: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, v_desc,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o, lse."""
-    checker = tl.program_id(0).to(INT)
-    if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
-        if checker < checks_end:
-            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask = point < points
-            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
-        if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask_2 = point_2 < points
-            cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-            cu_k_at = point_2 - 1
-            cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
-            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "general_varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
-        return
     flags = hopper.make_flags()
     board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
@@ -859,9 +987,9 @@ def general_varlen_attention_hopper(
                 k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0,
                 cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
                 lse_stride_1, marks_stride_0, checks_end, points, N, checkers, L, row_tiles, batch_count, group, B,
-                D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, k_desc, v_desc,
+                D, E, INT, BLOCK_CHECK, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW,
+                BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS, DYNAMIC,
+                STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (general_varlen_attention_hopper_compute, (
                 0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
@@ -869,9 +997,9 @@ def general_varlen_attention_hopper(
                 k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0,
                 cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
                 lse_stride_1, marks_stride_0, checks_end, points, N, checkers, L, row_tiles, batch_count, group, B,
-                D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, k_desc, v_desc,
+                D, E, INT, BLOCK_CHECK, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW,
+                BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS, DYNAMIC,
+                STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
             (general_varlen_attention_hopper_compute, (
                 1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
@@ -879,9 +1007,9 @@ def general_varlen_attention_hopper(
                 k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0,
                 cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
                 lse_stride_1, marks_stride_0, checks_end, points, N, checkers, L, row_tiles, batch_count, group, B,
-                D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, k_desc, v_desc,
+                D, E, INT, BLOCK_CHECK, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW,
+                BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_LSE, ROW_MASKS, DYNAMIC,
+                STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
             )),
         ],
         [4, 4],
@@ -1042,7 +1170,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="91e475a3e1cb",
+    code="78a028511479",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -1150,12 +1278,12 @@ KERNEL = runtime.Kernel(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
                         "L", "(N if stream.decodes else (N * R) // tile.t + B + 1)", "tiles(G, 1)",
                         "split.j", "config.group", "B", "D", "E", "dtype(call.int)",
-                        "2 * (config.warps) * gpu.warp_size",
+                        "2 * (config.warps) * gpu.warp_size", "gpu.capability == 90 and tile.t >= 64",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.capability == 90 and tile.t >= 64", "tile.t", "stream.decodes", "R",
-                        "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window",
-                        "given.ahead", "causal", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
-                        "given.cap", "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
+                        "tile.t", "stream.decodes", "R", "main_tile(D, 16)", "main_tile(D, 16) <= D",
+                        "rest_tile(D, 16)", "given.window", "given.ahead", "causal", "tile.j",
+                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap",
+                        "config.loads == 'tma'", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "dtype(T)",
                         "with_lse", "split.j > 1", "stream.redo_launch",
                         "((causal or given.window or given.ahead) and given.window) and not stream.decodes",
@@ -1176,6 +1304,7 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_varlen_attention_stream_redo,
                     programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
@@ -1269,7 +1398,6 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_varlen_attention_hopper,
                     programs="min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)",
-                    checkers="tiles((B + 1), 2 * 4 * gpu.warp_size) + tiles((B + 1), 2 * 4 * gpu.warp_size)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "claimed", "marks"),
@@ -1278,14 +1406,14 @@ KERNEL = runtime.Kernel(
                         "tiles((B + 1), 2 * 4 * gpu.warp_size)", "(B + 1)", "N",
                         "tiles((B + 1), 2 * 4 * gpu.warp_size) + tiles((B + 1), 2 * 4 * gpu.warp_size)",
                         "L", "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group", "B", "D", "E",
-                        "dtype(call.int)", "2 * 4 * gpu.warp_size", "config.overlap", "True", "128",
-                        "R", "given.window", "given.ahead", "causal", "tile.j", "64",
-                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "dtype(call.int)", "2 * 4 * gpu.warp_size", "True", "128", "R", "given.window",
+                        "given.ahead", "causal", "tile.j", "64", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
                         "max(next_power_of_2(E), 16) <= E", "given.slope", "given.cap",
                         "gpu.capability >= 75", "dtype(T)", "with_lse",
                         "causal or given.window or given.ahead", "config.grid == 'dynamic'",
                         "config.stages", "stream.query_slots", "config.loads == 'tma'",
-                        "config.weights == 'under'",
+                        "config.weights == 'under'", "config.overlap",
                     ),
                     descriptors=(
                         runtime.Descriptor("k", "config.loads == 'tma'", ("2 ** 30 + 1", "2 ** 31 - 1", "tile.j", "D"), ("(2 ** 34 - 16) // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"), ("1", "1", "tile.j", "next_power_of_2(D)"), "0"),

@@ -39,7 +39,7 @@ def kv_write_split(
     k_ptr, kc_ptr, slot_ptr, k_scale_ptr,
     k_stride_0, k_stride_1, k_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, slot_stride_0,
     checkers, points, P, N, g_tiles, G, d_tiles, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr,
     C: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
@@ -258,7 +258,7 @@ def kv_write_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="kv_write",
-    code="3017adb104d3",
+    code="630e28d5ba5b",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -324,7 +324,7 @@ KERNEL = runtime.Kernel(
                     values=(
                         "(tiles(N, 2 * (config.warps) * gpu.warp_size) if (0 < G and (0 < D or 0 < E)) else 0)",
                         "N", "P", "N", "tiles(G, tile.g)", "G", "tiles(D, tile.d)", "D",
-                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap", "S",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "S", "config.overlap",
                         "tile.t", "tile.g", "tile.d", "divides(tile.d, D)", "given.k_scale",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(C)",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -45,6 +45,7 @@ def latent_decode(
 
 
 
+
 @triton.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "H"])
 def latent_decode_stream(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
@@ -54,7 +55,7 @@ def latent_decode_stream(
     partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, split_j, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, F32: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
     KEY_IS_VALUE: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
@@ -219,14 +220,14 @@ def latent_decode_hopper_load(
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the queues full."""
     task, number = 0, 0
-    work, turn = tl.program_id(0) - checkers, 0
+    work, turn = tl.program_id(0), 0
     while work < row_tiles * batch_count:
         tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
         b_2 = element
@@ -271,7 +272,7 @@ def latent_decode_hopper_load(
             number += 1
         task += 1
         turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC, checkers)
+        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
     hopper.post(board, task, (0,))  # no steps: the end
 
 
@@ -283,12 +284,32 @@ def latent_decode_hopper_compute(
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
+    if HALF == 0:
+        for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
+            if check_tile < checks_end:
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask = point < points
+
+                # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+                lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+                kl.require(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+            if (check_tile >= checks_end) & (check_tile < checkers):
+                point_2 = (check_tile - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask_2 = point_2 < points_2
+                b = point_2 % b_count
+                j_block = point_2 // b_count
+
+                # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+                lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
+                table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+                table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
+                kl.require(~(point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2) & ((table >= P) | (table < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'", TRAPS)
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
@@ -366,34 +387,12 @@ def latent_decode_hopper(
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    checker = tl.program_id(0).to(INT)
-    if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
-        if checker < checks_end:
-            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask = point < points
-
-            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            kl.require(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
-        if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask_2 = point_2 < points_2
-            b = point_2 % b_count
-            j_block = point_2 // b_count
-
-            # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
-            kl.require(~(point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2) & ((table >= P) | (table < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'", TRAPS)
-        return
     board = hopper.make_board(INT, 8)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D, False, 1)
     keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
@@ -405,25 +404,25 @@ def latent_decode_hopper(
                 board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
                 q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
                 table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
-                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, OVERLAP, TRAPS, S,
+                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, TRAPS, S,
                 BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER,
+                QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (latent_decode_hopper_compute, (
                 0, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
                 q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
                 table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
-                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, OVERLAP, TRAPS, S,
+                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, TRAPS, S,
                 BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER,
+                QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (latent_decode_hopper_compute, (
                 1, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
                 q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
                 table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
-                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, OVERLAP, TRAPS, S,
+                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, TRAPS, S,
                 BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER,
+                QUERY_SLOTS, UNDER, OVERLAP,
             )),
         ],
         [4, 4],
@@ -438,7 +437,7 @@ def latent_decode_looped(
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1, o_stride_0, o_stride_1, o_stride_2,
     checkers, points, W, h_tiles, H, e_tiles, P, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_D: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
@@ -523,7 +522,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="ec8a8dafda86",
+    code="ab4a023ff2cb",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -619,10 +618,11 @@ KERNEL = runtime.Kernel(
                         "(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                         "W * B", "B", "P", "tiles(H, tile.h)", "tiles(B, 1)", "split.j", "config.group",
                         "H", "D", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
+                        "gpu.capability == 90 and tile.h >= 64", "S",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.capability == 90 and tile.h >= 64", "S", "tile.h", "main_tile(D, 16)",
-                        "main_tile(D, 16) <= D", "rest_tile(D, 16)", "tile.j",
-                        "max(next_power_of_2(E), 16)", "'tf32x3' if gpu.capability else 'ieee'", "E",
+                        "tile.h", "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)",
+                        "tile.j", "max(next_power_of_2(E), 16)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "E",
                         "max(next_power_of_2(E), 16) <= E",
                         "max(next_power_of_2(E), 16) == main_tile(D, 16) and E == min(D, main_tile(D, 16))",
                         "dtype(T)", "split.j > 1", "config.stages",
@@ -690,7 +690,6 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     latent_decode_hopper,
                     programs="(min(tiles(H, 128) * tiles(B, 1), gpu.sms)) if (0 < B) and (0 < H) and (0 < E) else 0",
-                    checkers="(tiles(B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "cache", "lens", "table", "o", "claimed"),
@@ -699,11 +698,11 @@ KERNEL = runtime.Kernel(
                         "(tiles(B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0)", "B", "W",
                         "(tiles(B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                         "W * B", "B", "P", "tiles(H, 128)", "tiles(B, 1)", "config.group", "H", "D",
-                        "dtype(call.int)", "2 * 4 * gpu.warp_size", "config.overlap", "True", "S",
-                        "128", "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16)", "E", "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)", "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
-                        "config.weights == 'under'",
+                        "dtype(call.int)", "2 * 4 * gpu.warp_size", "True", "S", "128", "tile.j", "64",
+                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "E", "max(next_power_of_2(E), 16) <= E", "dtype(T)", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.weights == 'under'",
+                        "config.overlap",
                     ),
                     options=(
                         ("maxnreg", "168"),
@@ -757,7 +756,7 @@ KERNEL = runtime.Kernel(
                     values=(
                         "(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                         "B", "W", "tiles(H, tile.h)", "H", "tiles(E, tile.e)", "P", "D",
-                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "config.overlap", "S",
+                        "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "S", "config.overlap",
                         "tile.h", "tile.e", "E", "divides(tile.e, E)", "tile.j", "tile.d",
                         "divides(tile.d, D)", "config.stages if gpu.capability else 1", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "0 < H and 0 < E",

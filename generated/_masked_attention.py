@@ -45,6 +45,7 @@ def masked_attention(
 
 
 
+
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I"])
 def masked_attention_stream(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
@@ -258,6 +259,7 @@ def masked_attention_stream(
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+
 
 
 
@@ -515,7 +517,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="17518ba7d1f6",
+    code="a414a136e5eb",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -631,6 +633,7 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     masked_attention_stream_redo,
                     programs="(min(stream.works, gpu.sms)) if stream.redo_launch else 0",
+                    is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "k", "v", "mask", "bias", "o", "partial_peak", "partial_total", "partial_acc", "marks"),

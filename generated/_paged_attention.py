@@ -8,6 +8,7 @@ from triton.language.extra import libdevice
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime import products as kp
 from kdsl.runtime.internals import hopper
 
 
@@ -61,6 +62,7 @@ def paged_attention(
 
 
 
+
 @triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
@@ -73,8 +75,8 @@ def paged_attention_stream(
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, split_j,
     group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    S: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
     HAS_K_SCALE: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
@@ -144,199 +146,336 @@ def paged_attention_stream(
     row_count = tl.cast(product_2, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_T, row_count)
-    row_count, tile_steps = row_end, row_start * 0
-    while tl.condition(row_start < row_end, disable_licm=True):
-        row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    if row_start >= row_count:
+        return
+    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
 
-        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        t = cu_q_8 + row // R
-        h_member = row % R
-        h = h_group * R + h_member
-        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        row_mask = row < row_count
-        d_mask = (d < D) | EVEN_D
-        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+    t = cu_q_8 + row // R
+    h_member = row % R
+    h = h_group * R + h_member
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    row_mask = row < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
+    bound = lens_3.to(tl.int64)
+    t_first = cu_q_8 + row_start // R
+    bound_2 = bound + t_first + 1 - cu_q_7
+    window_2 = window.to(tl.int64)
+    condition_2 = HAS_WINDOW & (window_2 <= 0)
+    condition_3 = condition & HAS_V_SCALE
+    condition_4 = condition & (not HAS_V_SCALE)
+    condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+    condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    bound_3 = bound + t_last + 1 - cu_q_7
+    bound_4 = tl.minimum(lens_3, bound_3)
+    bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+    bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+    bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+    j_lo = tl.cast(bound_7, INT)
+    j_hi = tl.cast(bound_6, INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    tile_steps = steps
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
+    bound_8 = tl.minimum(lens_3, bound_2)
+    bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+    j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+    value = scale * k_scale if HAS_K_SCALE else scale
+    value_2 = cap if HAS_CAP else value
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+    # let pos = lens[b] - (cu_q[b + 1] - t)
+    pos = lens_3 - (cu_q_7 - t)
+    row_bound = bound + t + 1 - cu_q_7
+    row_bound_2 = tl.minimum(lens_3, row_bound)
+    row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+    row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+    row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    total = tl.full((BLOCK_T,), 0.0, tl.float32)
+    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+
+        # let page = table[b, j // S]
+        table_at = j_key // S
+        j_key_mask = j_key < end
+        table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+        page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        remainder = j_key % S
+        kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+        kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+        product_3 = kl.dot(q, kc.T, None, F32)
         if BLOCK_D_REST:
-            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask = d_rest < D
-            q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+            kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+            product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
+        value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
+        score = value_4
+        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+            if sign != 1.0:
+                score *= sign
+            score = tl.where(seen, score, float("-inf"))
+        score = kl.following(score, product_3, start)
+        vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+        vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+        peak, rescale, score = kl.softmax_tile(peak, score, rate)
+        total = total * rescale + tl.sum(score, 1)
+        acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+    if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
+        has_nan = kl.rows_with_nan(acc, peak)
+        if REDO_LAUNCH:
+            kl.mark(marks_ptr + work, has_nan)
+        elif kl.any_lane(has_nan):
+            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+            total = tl.full((BLOCK_T,), 0.0, tl.float32)
+            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
+            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                start, end = j_lo + step * BLOCK_J, j_hi
+                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
+                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
-        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
-        bound = lens_3.to(tl.int64)
-        t_first = cu_q_8 + row_start // R
-        bound_2 = bound + t_first + 1 - cu_q_7
-        window_2 = window.to(tl.int64)
-        condition_2 = HAS_WINDOW & (window_2 <= 0)
-        condition_3 = condition & HAS_V_SCALE
-        condition_4 = condition & (not HAS_V_SCALE)
-        condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-        condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
-        t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-        bound_3 = bound + t_last + 1 - cu_q_7
-        bound_4 = tl.minimum(lens_3, bound_3)
-        bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
-        bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-        bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-        j_lo = tl.cast(bound_7, INT)
-        j_hi = tl.cast(bound_6, INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-            tile_steps = tl.maximum(steps, tile_steps)
-            steps = tile_steps
-        first_step = j_part * steps // split_j if SPLIT else 0
-        steps = (j_part + 1) * steps // split_j if SPLIT else steps
-        j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-        bound_8 = tl.minimum(lens_3, bound_2)
-        bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
-        j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
-
-        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-        value = scale * k_scale if HAS_K_SCALE else scale
-        value_2 = cap if HAS_CAP else value
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-        # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens_3 - (cu_q_7 - t)
-        row_bound = bound + t + 1 - cu_q_7
-        row_bound_2 = tl.minimum(lens_3, row_bound)
-        row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-        row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-        row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
-        peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-        total = tl.full((BLOCK_T,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-            # let page = table[b, j // S]
-            table_at = j_key // S
-            j_key_mask = j_key < end
-            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-            page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j_key % S
-            kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-            kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-            product_3 = kl.dot(q, kc.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_2 = d_rest_2 < D
-                kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
+                # let page = table[b, j // S]
+                table_at_2 = j_key_2 // S
+                j_key_mask_2 = j_key_2 < end
+                table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
+                page_2 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-                product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
-            value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-            j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-            value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-            score = value_4
-            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+                remainder_2 = j_key_2 % S
+                kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                product_4 = kl.dot(q, kc_2.T, None, F32)
+                if BLOCK_D_REST:
+                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask_3 = d_rest_3 < D
+                    kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+
+                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                    product_4 = kl.dot(q_rest, kc_rest_2.T, product_4, F32)
+                value_5 = kl.fast_tanh(value / cap * product_4, HAS_TANH) if HAS_CAP else product_4
+                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
+                score = value_6
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            score = kl.following(score, product_3, start)
-            vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-            vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
-        # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-        if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-            has_nan = kl.rows_with_nan(acc, peak)
-            if REDO_LAUNCH:
-                kl.mark(marks_ptr + work, has_nan)
-            elif kl.any_lane(has_nan):
+                score = tl.where(seen_2, score, float("-inf"))
+                vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                peak, rescale, score = kl.softmax_tile(peak, score, rate)
+                total = total * rescale + tl.sum(score, 1)
+                acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
+                acc = kl.add_other_values(score, vc_2, acc, seen_2)
+    if SPLIT:
+        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+        row_total = total[:, None]
+        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+        tl.store(partial_peak_ptrs, row_peak, row_mask)
+        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+    else:
+        row_total_2 = total[:, None]
+
+        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+        mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
+        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+        # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+        sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+        product_5 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
+
+        # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+        value_7 = product_5 if HAS_SINK else mixed
+        v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+        tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    if REDO_BY_RUNS:
+        has_nan = kl.rows_with_nan(acc, peak)
+        if kl.has_leak(has_nan, row_start, row_end, R):
+            while tl.condition(row_start < row_end, disable_licm=True):
+                row_count = kl.end_of_run(row_start, row_end, R)
+                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+
+                # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                t = cu_q_8 + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+
+                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+
+                # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
+                bound = lens_3.to(tl.int64)
+                t_first = cu_q_8 + row_start // R
+                bound_2 = bound + t_first + 1 - cu_q_7
+                window_2 = window.to(tl.int64)
+                condition_2 = HAS_WINDOW & (window_2 <= 0)
+                condition_3 = condition & HAS_V_SCALE
+                condition_4 = condition & (not HAS_V_SCALE)
+                condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
+                condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+                t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                bound_3 = bound + t_last + 1 - cu_q_7
+                bound_4 = tl.minimum(lens_3, bound_3)
+                bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+                bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
+                bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
+                j_lo = tl.cast(bound_7, INT)
+                j_hi = tl.cast(bound_6, INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+                    steps = tile_steps
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
+                bound_8 = tl.minimum(lens_3, bound_2)
+                bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+                j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+
+                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+                k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+                value = scale * k_scale if HAS_K_SCALE else scale
+                value_2 = cap if HAS_CAP else value
+                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+                slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+                # let pos = lens[b] - (cu_q[b + 1] - t)
+                pos = lens_3 - (cu_q_7 - t)
+                row_bound = bound + t + 1 - cu_q_7
+                row_bound_2 = tl.minimum(lens_3, row_bound)
+                row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+                row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+                row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
                 peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
                 total = tl.full((BLOCK_T,), 0.0, tl.float32)
                 acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
                 for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
                     start, end = j_lo + step * BLOCK_J, j_hi
                     start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
 
                     # let page = table[b, j // S]
-                    table_at_2 = j_key_2 // S
-                    j_key_mask_2 = j_key_2 < end
-                    table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
-                    page_2 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
+                    table_at = j_key // S
+                    j_key_mask = j_key < end
+                    table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
+                    page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
 
                     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    remainder_2 = j_key_2 % S
-                    kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                    kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                    product_4 = kl.dot(q, kc_2.T, None, F32)
+                    remainder = j_key % S
+                    kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                    kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+                    product_3 = kl.dot(q, kc.T, None, F32)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_2 = d_rest_2 < D
+                        kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
 
                         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                        kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                        product_4 = kl.dot(q_rest, kc_rest_2.T, product_4, F32)
-                    value_5 = kl.fast_tanh(value / cap * product_4, HAS_TANH) if HAS_CAP else product_4
-                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
-                    score = value_6
-                    if sign != 1.0:
-                        score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                    vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
+                        kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
+                        product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
+                    value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
+                    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+                    value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
+                    score = value_4
+                    if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
+                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                        seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+                        if sign != 1.0:
+                            score *= sign
+                        score = tl.where(seen, score, float("-inf"))
+                    score = kl.following(score, product_3, start)
+                    vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                    vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
                     peak, rescale, score = kl.softmax_tile(peak, score, rate)
                     total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, vc_2, acc, seen_2)
-        nan_rows = kl.rows_with_nan(acc, peak)
-        if SPLIT:
-            row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-            partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
-            row_total = total[:, None]
-            partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
-            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-            tl.store(partial_peak_ptrs, row_peak, row_mask)
-            tl.store(partial_total_ptrs, row_total, row_mask)
-            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-        else:
-            row_total_2 = total[:, None]
+                    acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
+                if SPLIT:
+                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    row_total = total[:, None]
+                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
+                    tl.store(partial_peak_ptrs, row_peak, row_mask)
+                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    row_total_2 = total[:, None]
 
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
-            row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+                    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                    mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
+                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
 
-            # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
-            sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-            product_5 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
+                    # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+                    sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+                    product_5 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
 
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            value_7 = product_5 if HAS_SINK else mixed
-            v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-            o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-            tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
-        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
-        row_start = tl.where(is_redone, row_start, row_count)
-        row_count = kl.end_of_run(row_start, row_end, R)
+                    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+                    value_7 = product_5 if HAS_SINK else mixed
+                    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+                    tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
+                row_start = row_count
+
 
 
 
@@ -507,7 +646,7 @@ def paged_attention_stream_redo(
 
                     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
                     sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-                    product_4 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
+                    product_4 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
 
                     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
                     value_7 = product_4 if HAS_SINK else mixed
@@ -586,18 +725,18 @@ def paged_attention_hopper_load(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
     D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
     HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the queues full."""
     task, number = 0, 0
     for REDO in gl.static_range(2 if ROW_MASKS else 1):
         if not REDO or hopper.any_flag(flags):
-            work, turn = 0 if REDO else tl.program_id(0) - checkers, 0
+            work, turn = 0 if REDO else tl.program_id(0), 0
             while work < row_tiles * batch_count:
                 tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
                 h_group = element
@@ -675,7 +814,7 @@ def paged_attention_hopper_load(
                             number += 1
                         task += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC, checkers)
+                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
             hopper.post(board, task + REDO, (0,))  # no steps: the end
 
 
@@ -690,14 +829,56 @@ def paged_attention_hopper_compute(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
     D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
     HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
+    if HALF == 0:
+        for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
+            if check_tile < checks_end:
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask = point < points
+                cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
+                cu_q_at = point - 1
+                cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
+                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
+                kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+            if (check_tile >= checks_end) & (check_tile < checks_end_2):
+                point_2 = (check_tile - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask_2 = point_2 < points_2
+
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+                cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
+                rounded = window.to(tl.int64)
+
+                # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+                rounded_2 = lens.to(tl.int64)
+                kl.require(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+            if (check_tile >= checks_end_2) & (check_tile < checkers):
+                point_3 = (check_tile - checks_end_2) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point_mask_3 = point_3 < points_3
+                b = point_3 % b_count
+                j_block = point_3 // b_count
+
+                # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+
+                # for b < B, t in cu_q[b]..cu_q[b + 1]:
+                cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+                cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
+                rounded_3 = window.to(tl.int64)
+                rounded_4 = lens_2.to(tl.int64)
+                difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
+                product = tl.maximum(S, 1) * j_block
+                table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+                table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
+                kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
     SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
     SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
     task, number = 0, 0
@@ -826,7 +1007,7 @@ def paged_attention_hopper_compute(
 
             # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
             sink = tl.load(sink_ptr + h_2 * sink_stride_0, row_mask_2) if HAS_SINK else 0.0
-            product_2 = mixed * tl.sigmoid(kl.finite_or_zero(row_peak) - sink + tl.log(row_total))
+            product_2 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak) - sink + tl.log(row_total))
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1)
             value_5 = product_2 if HAS_SINK else mixed
@@ -860,58 +1041,14 @@ def paged_attention_hopper(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
     D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
     BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
     EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
     HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    checker = tl.program_id(0).to(INT)
-    if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
-        if checker < checks_end:
-            point = checker * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask = point < points
-            cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
-        if (checker >= checks_end) & (checker < checks_end_2):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask_2 = point_2 < points_2
-
-            # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            rounded = window.to(tl.int64)
-
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            rounded_2 = lens.to(tl.int64)
-            kl.require(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
-        if (checker >= checks_end_2) & (checker < checkers):
-            point_3 = (checker - checks_end_2) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
-            point_mask_3 = point_3 < points_3
-            b = point_3 % b_count
-            j_block = point_3 // b_count
-
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
-
-            # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            rounded_3 = window.to(tl.int64)
-            rounded_4 = lens_2.to(tl.int64)
-            difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
-            product = tl.maximum(S, 1) * j_block
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-            kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
-        return
     flags = hopper.make_flags()
     board = hopper.make_board(INT, 16)
     queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
@@ -927,9 +1064,9 @@ def paged_attention_hopper(
                 vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
                 points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK,
-                BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
-                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER,
+                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
                 0, board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
@@ -938,9 +1075,9 @@ def paged_attention_hopper(
                 vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
                 points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK,
-                BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
-                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER,
+                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
                 1, board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
@@ -949,9 +1086,9 @@ def paged_attention_hopper(
                 vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
                 points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, OVERLAP, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK,
-                BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
-                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER,
+                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK, BLOCK_J,
+                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
         ],
         [4, 4],
@@ -968,7 +1105,7 @@ def paged_attention_looped(
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, h_tiles, G, e_tiles, E,
     t_part_tiles, B, split_t, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr,
     HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr,
@@ -1120,7 +1257,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="af2965a51f5f",
+    code="43d5baebcf16",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -1228,10 +1365,10 @@ KERNEL = runtime.Kernel(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                         "W * B", "B", "P", "(N if stream.decodes else (N * R) // tile.t + B + 1)",
                         "tiles(G, 1)", "split.j", "config.group", "B", "D", "E", "dtype(call.int)",
-                        "2 * (config.warps) * gpu.warp_size",
+                        "2 * (config.warps) * gpu.warp_size", "gpu.capability == 90 and tile.t >= 64",
+                        "given.window", "S",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "gpu.capability == 90 and tile.t >= 64", "given.window", "S", "tile.t",
-                        "stream.decodes", "R", "main_tile(D, 16)", "main_tile(D, 16) <= D",
+                        "tile.t", "stream.decodes", "R", "main_tile(D, 16)", "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)", "given.v_scale", "given.sink", "tile.j",
                         "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale",
                         "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
@@ -1248,6 +1385,7 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     paged_attention_stream_redo,
                     programs="(min(stream.works, gpu.sms)) if stream.redo_launch and (0 < N) and (0 < G * R) and (0 < E) else 0",
+                    is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
@@ -1321,7 +1459,6 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     paged_attention_hopper,
                     programs="(min(((N * R) // 128 + B + 1) * tiles(G, 1), gpu.sms)) if (0 < N) and (0 < G * R) and (0 < E) else 0",
-                    checkers="tiles((B + 1), 2 * 4 * gpu.warp_size) + (tiles(B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "claimed", "marks"),
@@ -1332,13 +1469,13 @@ KERNEL = runtime.Kernel(
                         "B", "W",
                         "tiles((B + 1), 2 * 4 * gpu.warp_size) + (tiles(B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                         "W * B", "B", "P", "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group",
-                        "B", "D", "E", "dtype(call.int)", "2 * 4 * gpu.warp_size", "config.overlap",
-                        "True", "given.window", "S", "128", "R", "given.v_scale", "given.sink",
-                        "tile.j", "64", "next_power_of_2(D)", "next_power_of_2(D) <= D",
-                        "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
-                        "given.slope", "given.cap", "given.k_scale", "gpu.capability >= 75", "dtype(T)",
-                        "True", "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
-                        "config.weights == 'under'",
+                        "B", "D", "E", "dtype(call.int)", "2 * 4 * gpu.warp_size", "True",
+                        "given.window", "S", "128", "R", "given.v_scale", "given.sink", "tile.j", "64",
+                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16) <= E", "given.slope", "given.cap", "given.k_scale",
+                        "gpu.capability >= 75", "dtype(T)", "True", "config.grid == 'dynamic'",
+                        "config.stages", "stream.query_slots", "config.weights == 'under'",
+                        "config.overlap",
                     ),
                     options=(
                         ("maxnreg", "168"),
@@ -1401,7 +1538,7 @@ KERNEL = runtime.Kernel(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                         "W * B", "B", "P", "tiles(G * R, tile.h)", "G", "tiles(E, tile.e)", "E",
                         "tiles(split.t, 1)", "B", "split.t", "D", "dtype(call.int)",
-                        "2 * (config.warps) * gpu.warp_size", "config.overlap", "given.window", "S",
+                        "2 * (config.warps) * gpu.warp_size", "given.window", "S", "config.overlap",
                         "tile.h", "R", "tile.e", "divides(tile.e, E)", "tile.t", "given.sink",
                         "given.v_scale", "tile.j", "given.k_scale", "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'", "tile.d",

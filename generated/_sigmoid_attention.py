@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 from kdsl.runtime import language as kl
+from kdsl.runtime import products as kp
 from kdsl.runtime.internals import hopper
 
 
@@ -45,6 +46,7 @@ def sigmoid_attention(
 
 
 
+
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "J"])
 def sigmoid_attention_stream(
     q_ptr, k_ptr, v_ptr, o_ptr, partial_acc_ptr,
@@ -68,85 +70,153 @@ def sigmoid_attention_stream(
     h_group = element % h_group_count
     row_start = tile * BLOCK_I
     row_count = tl.cast(I * R, INT)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_I, row_count)
-    row_count, tile_steps = row_end, row_start * 0
-    while tl.condition(row_start < row_end, disable_licm=True):
-        row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+    row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
 
-        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        h_member = row % R
-        h = h_group * R + h_member
-        i = row // R
-        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        row_mask = row < row_count
-        d_mask = (d < D) | EVEN_D
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+    h_member = row % R
+    h = h_group * R + h_member
+    i = row // R
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    row_mask = row < row_count
+    d_mask = (d < D) | EVEN_D
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+
+    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+    q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    if BLOCK_D_REST:
+        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        d_rest_mask = d_rest < D
+        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+    j_lo = tl.cast(0, INT)
+    i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+    j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    tile_steps = steps
+    first_step = j_part * steps // split_j if SPLIT else 0
+    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    i_first = row_start // R
+    j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+    for step in tl.range(first_step, steps, num_stages=STAGES):
+        start, end = j_lo + step * BLOCK_J, j_hi
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        j_key_mask = j_key < end
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+
+        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        product = kl.dot(q, k.T, None, F32)
         if BLOCK_D_REST:
-            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask = d_rest < D
-            q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            d_rest_mask_2 = d_rest_2 < D
+            k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-            q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-        j_lo = tl.cast(0, INT)
-        i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-        j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
-        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-            tile_steps = tl.maximum(steps, tile_steps)
-            steps = tile_steps
-        first_step = j_part * steps // split_j if SPLIT else 0
-        steps = (j_part + 1) * steps // split_j if SPLIT else steps
-        i_first = row_start // R
-        j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
-        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
-        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            j_key_mask = j_key < end
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+            product = kl.dot(q_rest, k_rest.T, product, F32)
+        s = scale * product + bias
+        weight = kp.sigmoid(s)
+        if (start + BLOCK_J > j_inner_hi):
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
+            seen = j < row_bound
+            weight = tl.where(seen, weight, 0.0)
+        weight = kl.following(weight, product, start)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
 
-            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-            k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-            product = kl.dot(q, k.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_2 = d_rest_2 < D
-                k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
+        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        acc = kl.dot(weight.to(T), v, acc, F32)
+    if SPLIT:
+        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+    else:
+        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+        o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+        tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
+    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
+    row_end = tl.minimum(row_start + BLOCK_I, row_count)
+    if REDO_BY_RUNS:
+        has_nan = kl.rows_with_nan(acc)
+        if kl.has_leak(has_nan, row_start, row_end, R):
+            while tl.condition(row_start < row_end, disable_licm=True):
+                row_count = kl.end_of_run(row_start, row_end, R)
+                row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+
+                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                h_member = row % R
+                h = h_group * R + h_member
+                i = row // R
+                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                row_mask = row < row_count
+                d_mask = (d < D) | EVEN_D
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-                product = kl.dot(q_rest, k_rest.T, product, F32)
-            s = scale * product + bias
-            weight = tl.sigmoid(s)
-            if (start + BLOCK_J > j_inner_hi):
-                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-                seen = j < row_bound
-                weight = tl.where(seen, weight, 0.0)
-            weight = kl.following(weight, product, start)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_mask = d_rest < D
+                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
 
-            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-            v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-            acc = kl.dot(weight.to(T), v, acc, F32)
-        nan_rows = kl.rows_with_nan(acc)
-        if SPLIT:
-            partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-        else:
-            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-            tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
-        is_redone = REDO_BY_RUNS and kl.has_leak(nan_rows, row_start, row_count, R)
-        row_start = tl.where(is_redone, row_start, row_count)
-        row_count = kl.end_of_run(row_start, row_end, R)
+                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                j_lo = tl.cast(0, INT)
+                i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+                j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
+                    steps = tile_steps
+                first_step = j_part * steps // split_j if SPLIT else 0
+                steps = (j_part + 1) * steps // split_j if SPLIT else steps
+                i_first = row_start // R
+                j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+                e_mask = (e < E) | EVEN_E
+                acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
+                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
+                    start, end = j_lo + step * BLOCK_J, j_hi
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    j_key_mask = j_key < end
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+
+                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+                    k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    product = kl.dot(q, k.T, None, F32)
+                    if BLOCK_D_REST:
+                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        d_rest_mask_2 = d_rest_2 < D
+                        k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
+
+                        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+                        k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
+                        product = kl.dot(q_rest, k_rest.T, product, F32)
+                    s = scale * product + bias
+                    weight = kp.sigmoid(s)
+                    if (start + BLOCK_J > j_inner_hi):
+                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                        row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
+                        seen = j < row_bound
+                        weight = tl.where(seen, weight, 0.0)
+                    weight = kl.following(weight, product, start)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+
+                    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                    v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    acc = kl.dot(weight.to(T), v, acc, F32)
+                if SPLIT:
+                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
+                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                else:
+                    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                    o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+                    tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
+                row_start = row_count
 
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
@@ -289,7 +359,7 @@ def sigmoid_attention_hopper_compute(
             start, end = j_lo, j_hi
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             s = scale * product + bias
-            weight = tl.sigmoid(s)
+            weight = kp.sigmoid(s)
             if (start + BLOCK_J > j_inner_hi):
                 j_near = hopper.near(start, BLOCK_J, SCORES)
                 j = j_near + hopper.far(BLOCK_J, SCORES)
@@ -305,7 +375,7 @@ def sigmoid_attention_hopper_compute(
                 start, end = j_lo + step * BLOCK_J, j_hi
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
                 s = scale * product + bias
-                weight = tl.sigmoid(s)
+                weight = kp.sigmoid(s)
                 if (start + BLOCK_J > j_inner_hi):
                     j_near = hopper.near(start, BLOCK_J, SCORES)
                     j = j_near + hopper.far(BLOCK_J, SCORES)
@@ -469,7 +539,7 @@ def sigmoid_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="sigmoid_attention",
-    code="e665c5d84f67",
+    code="01250c301361",
     module=__name__,
     signature=runtime.Signature(
         types=(

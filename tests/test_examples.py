@@ -62,5 +62,5 @@ def test_keys_that_fit_one_tile_compile_to_no_loop():
     with temporary_package(PROGRAM, (kernel,)) as folder:
         built = built_kernel(folder, kernel.name)
         binding = case_binding(kernel, built, kernel.cases[0], typical(TARGETS["sm90"]))
-        (step,) = built.launches(binding, built.choose(binding).config).steps
+        step, _redo = built.launches(binding, built.choose(binding).config).steps
         assert resources(compile_request(step.request, binding.gpu.target)).registers <= 128  # 182 with a loop

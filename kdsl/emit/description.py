@@ -76,6 +76,7 @@ def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...
         "programs": own(program_count(launch, has_work)),
         "checkers": "0" if isinstance(launch.body, Hopper) else own(checker_count(launch)),
         "once": launch.once,
+        "is_rare": launch.stage.purpose == "redo",
         "warps": own(launch.warps),
         "overlaps": launch.starts_early,
         "options": [own(python_literal(each)) for each in launch.options],

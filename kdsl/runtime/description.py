@@ -98,6 +98,7 @@ class Launch:
     options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
     checkers: Formula = "0"  # programs that make bounds checks, at the front of the grid and on top of `programs`
     once: bool = False  # a check that depends on sizes alone
+    is_rare: bool = False  # it has work only where there is a NaN, so its spills cost nothing
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
             options = tuple((name, v) for name, each in launch.options if (v := evaluate(each, values)) is not None)
             options += _target_options(launch, config, binding.gpu)
             warps, overlaps = evaluate(launch.warps, values), evaluate(launch.overlaps, values)
-            request = Request(launch.function, tuple(args), warps, overlaps, wide, options)
+            request = Request(launch.function, tuple(args), warps, overlaps, wide, options, launch.is_rare)
             steps.append(Step(launch, programs, request))
     cleared = (
         name for name, each in tensors.items() if name in layouts and each.cleared and evaluate(each.cleared, values)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from kdsl.schedules.reducers import is_matrix_product
 from kdsl.schedules.rewriter import Equations, Rewriter, as_indices, map_equation
+from kdsl.schedules.segments import may_be_junk
 from kdsl.schedules.simplify import load_along
 from kdsl.schedules.stream.domain import Interval, solve_domain
 from kdsl.schedules.stream.roles import streams_in
@@ -27,7 +28,6 @@ from kdsl.semantics.expr import (
     Scalar,
     axes_in_order,
     conjuncts,
-    loads_in,
     reducers_in,
     rewrite,
     walk,
@@ -237,11 +237,6 @@ def _has_points(index: Index) -> Expr:
 
 def _may_run_long(node: Expr) -> bool:
     return isinstance(node, Reduce) and any(map(may_be_junk, node.indices))
-
-
-def may_be_junk(index: Index) -> bool:
-    """Offsets that split a dimension are promised to lie within it, whether or not they are read."""
-    return any(load.tensor.splits is None for load in loads_in(index))
 
 
 def may_be_any(bound: Expr) -> bool:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kdsl.schedules.loaded_bounds import either, may_be_junk
+from kdsl.schedules.loaded_bounds import either
 from kdsl.schedules.plan import Stage
+from kdsl.schedules.segments import may_be_junk
 from kdsl.schedules.simplify import inside_range
 from kdsl.schedules.tiling import scalar_indices
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
 from kdsl.schedules.writes import is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 
@@ -36,6 +36,11 @@ def segments_of(rows: Index) -> Segments | None:
                 if rows.hi is build.select(build.op("<", batch, count), end, offsets.splits):
                     return Segments(batch, rows, offsets, offsets.splits, count)
     return None
+
+
+def may_be_junk(index: Index) -> bool:
+    """Offsets that split a dimension are promised to lie within it, whether or not they are read."""
+    return any(load.tensor.splits is None for load in loads_in(index))
 
 
 def _is_same_load(node: Expr, wanted: Load) -> bool:
@@ -93,6 +98,14 @@ def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Eq
     rows = replace(segments.rows, lo=Load(segments.offsets, (batch,)), hi=end)
     changes: dict[Index, Expr] = {segments.batch: batch, segments.rows: rows}
     moved = map_equation(equation, lambda part: rewriter.substitute(part, changes))
+
+    def guarded(node: Expr) -> Expr:
+        """A bound that is loaded for a row of the tail may be any number."""
+        if isinstance(node, Reduce) and any(may_be_junk(each) and rows in each.reach for each in node.indices):
+            return replace(node, predicate=build.all_of((is_real, *conjuncts(node.predicate))))
+        return node
+
+    (moved,) = rewriter.apply((moved,), guarded)
     return replace(moved, value=build.select(is_real, moved.value, ZERO))
 
 

@@ -57,10 +57,11 @@ def compile_configs(
         binaries = [compiler.compile_request(request, binding.gpu.target) for request in own]  # from the disk cache
         listings = list(map(compiler.listing, binaries))
         used = list(map(compiler.resources, binaries))
+        usual = [each for each, request in zip(used, own, strict=True) if not request.is_rare]
         instructions = [each for listing in listings for each in instructions_in(listing.text, listing.language)]
         footprint = Footprint(
-            max((each.registers for each in used), default=0),
-            max((each.spilled_bytes for each in used), default=0),
+            max((each.registers for each in usual), default=0),
+            max((each.spilled_bytes for each in usual), default=0),
             max((each.shared_bytes for each in used), default=0),
             any(map(is_matrix_instruction, instructions)),
             len(instructions),

@@ -110,7 +110,7 @@ class _Compiler:
         shared, spilled = used.shared_bytes, used.spilled_bytes
         if shared > device.shared_bytes:
             return Result(Verdict.TOO_LARGE, detail=f"{shared} bytes of shared memory, of {device.shared_bytes}")
-        if spilled > _MOST_SPILLED_BYTES:
+        if spilled > _MOST_SPILLED_BYTES and not order.request.is_rare:
             return Result(Verdict.TOO_LARGE, detail=f"each thread spills {spilled} bytes")
         gpu.build_launch_stub(compiled)
         return None

@@ -199,3 +199,25 @@ def test_an_empty_range_at_the_limits_of_its_type(build, device, line):
     lo, hi = torch.tensor([[2**31 - 1, 100], [5, -(2**31)]]).int()
     results = outputs(built, device, {"x": torch.ones(2, 5, 5).half(), "lo": lo, "hi": hi})
     assert set(torch.stack(results).flatten().tolist()) == {0}
+
+
+def test_a_bound_in_a_row_past_the_last_segment(build, device):
+    built = build("""
+        kernel f(starts: i32[E + 1] splits M, x: f32[M, N], count: i32[M]) -> (y: f32[M, N]):
+            for e < E, m in starts[e]..starts[e + 1], n:
+                y[m, n] = x[m, n] / sum(n < count[m]: x[m, n])
+    """)
+    inputs = {"starts": torch.arange(3).int(), "x": torch.ones(3, 4), "count": torch.tensor([4, 2, JUNK]).int()}
+    assert {tuple(each[:, 0].tolist()) for each in outputs(built, device, inputs)} == {(0.25, 0.5, 0)}
+
+
+def test_no_bounds_check_runs_to_a_bound_that_is_unused_or_wrong(build):
+    f = build("""
+        kernel f(x: f32[N], pages: i32[B, W], rows: i32[B], lens: i32[B], const S = 2) -> (y: f32[B, W]):
+            for b < B, i < rows[b]:
+                y[b, i] = sum(j < lens[b]: x[pages[b, j // S] * S + j - j // S * S])
+    """).module.f
+    x, pages, lens = torch.arange(4.0), torch.tensor([[1, 0]] * 2).int(), torch.tensor([3, JUNK]).int()
+    assert f(x, pages, torch.tensor([1, 0]).int(), lens).tolist() == [[5, 0], [0, 0]]
+    with pytest.raises(ValueError, match="'lens'"):
+        f(x, pages, torch.tensor([1, 1]).int(), lens)

@@ -106,9 +106,13 @@ def test_statistics_of_a_product_of_any_length(build, device, depth):
         built.compile("linear_cross_entropy", inputs)
 
 
-@pytest.mark.parametrize("name", ["chunked", "flat_heads", "into_a_residual", "gated_terms", "divided_inside"])
+@pytest.mark.parametrize("name", ["chunked", "flat_heads", "gated_terms", "divided_inside"])
 def test_other_spellings_keep_the_fast_paths(build, name):
     assert "hopper" in [variant.name for variant in built_kernel(build(TEXT).folder, name).variants]
+
+
+def test_an_update_under_a_mask_has_no_variant_that_would_store_twice(build):
+    assert [each.name for each in built_kernel(build(TEXT).folder, "into_a_residual").variants] == ["stream", "looped"]
 
 
 @pytest.mark.parametrize("name", ["scaled_bytes", "scaled_both_ways", "after_a_cache"])

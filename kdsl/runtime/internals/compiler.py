@@ -49,6 +49,7 @@ class Request:
     overlaps: bool  # it may start before the launch ahead of it has ended
     wide: bool  # every integer is 64 bits
     options: tuple[tuple[str, Any], ...] = ()
+    is_rare: bool = False  # as in `Launch`
 
     def key(self, target: GPUTarget) -> tuple[Any, ...]:
         """Equal for requests that one binary serves."""

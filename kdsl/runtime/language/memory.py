@@ -53,7 +53,10 @@ def any_lane(flags: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def require(condition: tl.tensor, MESSAGE: tl.constexpr, TRAPS: tl.constexpr) -> None:
-    """An assertion is a call, and ptxas serialises every wgmma of a kernel that has one. Such a kernel `TRAPS`."""
+    """An assertion is a call, and ptxas serialises every wgmma of a kernel that has one. Such a kernel `TRAPS`.
+
+    Whole warps trap, or ptxas would use no uniform register after it.
+    """
     if TRAPS:
         TRAP: tl.constexpr = "{ .reg .pred p; setp.eq.b32 p, $1, 0; vote.sync.any.pred p, p, -1; @p trap; } // $0"
         tl.inline_asm_elementwise(TRAP, "=r,r", [condition.to(tl.int32)], dtype=tl.int32, is_pure=False, pack=1)

@@ -22,6 +22,7 @@ from kdsl.schedules.knobs import untuned_launch
 from kdsl.schedules.loaded_bounds import Conditions, search
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided, Variant, is_part
 from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
+from kdsl.schedules.segments import may_be_junk
 from kdsl.schedules.stages import group_into_stages, holding
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
@@ -94,6 +95,8 @@ class BoundsChecks:
                 else:
                     beside.append(each.compact)
             else:
+                if any(map(may_be_junk, each.compact.indices)):  # a bad bound has to be found before this runs to it
+                    ahead, beside = [*ahead, *map(self._own_launch, beside)], []
                 ahead.append(self._own_launch(each.compact))
         for at, launch in enumerate(launches[:2] if beside else ()):
             if at == 0 or isinstance(launch.body, Again):
@@ -143,6 +146,9 @@ def _as_check(fault: Fault, conditions: Conditions, lower: Lowering) -> BoundsCh
     check = BoundsCheck(target, (), fails, axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
     (lowered,) = lower((check,))
     assert isinstance(lowered, BoundsCheck)
+    if loaded := list(filter(may_be_junk, lowered.indices)):  # as the predicate, these keep an unused bound from a loop
+        outside = (each for each in conjuncts(lowered.value) if loaded[-1] not in each.reach)
+        return replace(lowered, predicate=build.all_of(outside))
     return lowered
 
 

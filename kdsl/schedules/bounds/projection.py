@@ -2,7 +2,8 @@
 
 import itertools
 
-from kdsl.schedules.loaded_bounds import Conditions, may_be_junk, search
+from kdsl.schedules.loaded_bounds import Conditions, search
+from kdsl.schedules.segments import may_be_junk
 from kdsl.schedules.stream.domain import NEVER, Interval, expression_from, solve_domain
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Index, axes_in_order, conjuncts
