@@ -23,7 +23,7 @@ class _Watcher:
     """Its arrays have an entry for each element of the call's tensors, in order of address."""
 
     def __init__(self):
-        self.program = self.fence = 0
+        self.program = self.fence = self.first_fence = 0
         self.start_call()
 
     def start_call(self):
@@ -37,11 +37,11 @@ class _Watcher:
 
     def start_program(self, program):
         if program == 0:
-            self.first_reader, self.last_fence = np.full((2, len(self.addresses)), -1)
+            self.first_reader, self.last_fence, self.store_fence = np.full((3, len(self.addresses)), -1)
             self.written = np.zeros(len(self.addresses), bool)
             self.bits = np.zeros(len(self.addresses), np.uint64)
-        self.program = program
         self.barrier()
+        self.program, self.first_fence = program, self.fence
 
     def barrier(self):
         self.fence += 1
@@ -61,14 +61,15 @@ class _Watcher:
         self.first_reader[elements[self.first_reader[elements] < 0]] = self.program
 
     def store(self, what, pointers, mask, value=None):
-        """Tiles that overlap may both store an element, if they store the same bits."""
+        """Tiles that overlap may both store an element, if they store the same bits or a barrier orders them."""
         elements = self.touched(what, pointers, mask)
         if value is not None:
             values, lanes = (np.broadcast_to(each.data, pointers.data.shape) for each in (value, mask))
             bits = values[lanes.astype(bool)].view(f"u{values.itemsize}")
-            if (self.written[elements] & (self.bits[elements] != bits)).any():
+            is_ordered = (self.store_fence[elements] >= self.first_fence) & (self.store_fence[elements] < self.fence)
+            if (self.written[elements] & ~is_ordered & (self.bits[elements] != bits)).any():
                 raise MemoryFault("an element is stored twice, with different values")
-            self.bits[elements] = bits
+            self.bits[elements], self.store_fence[elements] = bits, self.fence
         if not np.isin(self.first_reader[elements], (-1, self.program)).all():
             raise MemoryFault(f"a {what} overwrites what another program reads")
         if (self.last_fence[elements] == self.fence).any():

@@ -139,7 +139,7 @@ def end_of_run(row: tl.tensor, end: tl.tensor, RUN: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def has_leak(has_nan: tl.tensor, start: tl.tensor, end: tl.tensor, RUN: tl.tensor) -> tl.tensor:
-    """Whether these rows have a NaN and several masks. The reduction's barrier orders their stores before the next."""
+    """Whether these rows have a NaN and several masks."""
     leaks = end < end
     if end_of_run(start, end, RUN) < end:
         leaks = any_lane(has_nan)
