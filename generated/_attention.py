@@ -253,6 +253,7 @@ def attention_stream(
     if REDO_BY_RUNS:
         has_nan = kl.rows_with_nan(acc, peak)
         if kl.has_leak(has_nan, row_start, row_end, R):
+            tl.debug_barrier()  # other threads will overwrite what has been stored
             while tl.condition(row_start < row_end, disable_licm=True):
                 row_count = kl.end_of_run(row_start, row_end, R)
                 row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
@@ -1032,7 +1033,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="0523ebf3c220",
+    code="30a1be322a06",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -294,6 +294,7 @@ def general_varlen_attention_stream(
     if REDO_BY_RUNS:
         has_nan = kl.rows_with_nan(acc, peak)
         if kl.has_leak(has_nan, row_start, row_end, R):
+            tl.debug_barrier()  # other threads will overwrite what has been stored
             while tl.condition(row_start < row_end, disable_licm=True):
                 row_count = kl.end_of_run(row_start, row_end, R)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
@@ -1170,7 +1171,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="78a028511479",
+    code="d99952534c0d",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -336,6 +336,7 @@ def paged_attention_stream(
     if REDO_BY_RUNS:
         has_nan = kl.rows_with_nan(acc, peak)
         if kl.has_leak(has_nan, row_start, row_end, R):
+            tl.debug_barrier()  # other threads will overwrite what has been stored
             while tl.condition(row_start < row_end, disable_licm=True):
                 row_count = kl.end_of_run(row_start, row_end, R)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
@@ -1257,7 +1258,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="43d5baebcf16",
+    code="c87c6e3e5454",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -144,6 +144,7 @@ def sigmoid_attention_stream(
     if REDO_BY_RUNS:
         has_nan = kl.rows_with_nan(acc)
         if kl.has_leak(has_nan, row_start, row_end, R):
+            tl.debug_barrier()  # other threads will overwrite what has been stored
             while tl.condition(row_start < row_end, disable_licm=True):
                 row_count = kl.end_of_run(row_start, row_end, R)
                 row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
@@ -539,7 +540,7 @@ def sigmoid_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="sigmoid_attention",
-    code="01250c301361",
+    code="d235edfb5da8",
     module=__name__,
     signature=runtime.Signature(
         types=(
