@@ -52,11 +52,6 @@ def attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "J"])
 def attention_stream(
     q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
@@ -190,7 +185,28 @@ def attention_stream(
         has_nan = kl.rows_with_nan(acc, peak)
         if REDO_LAUNCH:
             kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_lane(has_nan):
+        elif kl.any_of_rows(has_nan):
+            j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
+            bound_9 = tl.minimum(J, bound) if causal else J
+            bound_10 = tl.minimum(bound_9, bound_4 + i_first + 1 - I) if HAS_AHEAD else bound_9
+            bound_11 = tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10)
+            j_inner_hi = tl.where(condition, tl.minimum(bound_11, -2147483647), bound_11)
+            value = cap if HAS_CAP else scale
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+            # let pos = i + J - I
+            pos = i + J - I
+            row_bound = J + i + 1 - I
+            row_bound_2 = tl.minimum(J, row_bound) if causal else J
+            row_bound_3 = tl.minimum(row_bound_2, bound_4 + i + 1 - I) if HAS_AHEAD else row_bound_2
+            row_bound_4 = tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+            row_bound_5 = tl.maximum(tl.where(condition, tl.minimum(row_bound_4, -2147483647), row_bound_4), 0)
+            row_bound_6 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_5)
+            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+            e_mask = (e < E) | EVEN_E
             peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
             total = tl.full((BLOCK_I,), 0.0, tl.float32)
             acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
@@ -377,11 +393,6 @@ def attention_stream(
                     if HAS_LSE:
                         tl.store(lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2), kl.finite_or_zero(row_peak_2) + tl.log(row_total_2), row_mask)
                 row_start = row_count
-
-
-
-
-
 
 
 
@@ -1033,7 +1044,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="30a1be322a06",
+    code="a8c3edc76b82",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -41,11 +41,6 @@ def document_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group"])
 def document_attention_stream(
     q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
@@ -174,7 +169,14 @@ def document_attention_stream(
         has_nan = kl.rows_with_nan(acc, peak)
         if REDO_LAUNCH:
             kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_lane(has_nan):
+        elif kl.any_of_rows(has_nan):
+            i_first = row_start // R
+            j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
+            sign, rate = kl.sign_and_rate(scale)
+            document_ptrs_3 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+            document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
+            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+            e_mask = (e < E) | EVEN_E
             peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
             total = tl.full((BLOCK_I,), 0.0, tl.float32)
             acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
@@ -228,11 +230,6 @@ def document_attention_stream(
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
-
-
-
-
-
 
 
 
@@ -784,7 +781,7 @@ def document_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="document_attention",
-    code="fd5f7d30b2f3",
+    code="7f52b73759d2",
     module=__name__,
     signature=runtime.Signature(
         types=(

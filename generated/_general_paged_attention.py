@@ -85,11 +85,6 @@ def general_paged_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
@@ -592,7 +587,75 @@ def general_paged_attention_stream(
     has_nan = kl.rows_with_nan(acc, peak_5)
     if REDO_LAUNCH:
         kl.mark(marks_ptr + work, has_nan)
-    elif kl.any_lane(has_nan):
+    elif kl.any_of_rows(has_nan):
+        bound_32 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
+        greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
+        j_inner_lo = tl.maximum(bound_32, greatest_2) if HAS_CHUNK else bound_32
+        bound_33 = lens_3 - (cu_q_7 - t_first)
+        bound_34 = tl.where(condition_21, bound_33, tl.cast(bound_33, tl.int64) + ahead if HAS_AHEAD else bound_8)
+        bound_35 = tl.minimum(bound_6, bound_34 + 1)
+        j_inner_hi = tl.where(condition_20, tl.minimum(bound_35, -2147483647), bound_35)
+        j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
+        bound_36 = tl.minimum(bound_35, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_35
+        bound_37 = tl.minimum(bound_36, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_36
+        j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_37, -2147483647), bound_37)
+        greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
+        j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
+        least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.highest(tl.int64)))
+        bound_38 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
+        bound_39 = tl.minimum(bound_38, -2147483647) if not HAS_SPAN else bound_38
+        j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_39, -2147483647), bound_39)
+
+        # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+        value_3 = scale * k_scale if HAS_K_SCALE else scale
+        value_4 = cap if HAS_CAP else value_3
+        value_5 = 1.0 if HAS_SLOPE else value_4
+        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
+
+        # let row = t - cu_q[b]
+        row_2 = t_3 - cu_q_8
+
+        # let pos = lens[b] - (cu_q[b + 1] - t)
+        pos_4 = lens_3 - (cu_q_7 - t_3)
+
+        # let column = j - (pos - row)
+        difference = pos_4 - row_2
+
+        # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+        condition_22 = row_2 < drafts
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+        slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & condition_19) if HAS_SLOPE else 0.0
+        row_bound = tl.maximum(bound, bound_2 + t_3 + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
+
+        # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
+        row_bound_2 = kl.floor_div(pos_4, chunk)
+        row_bound_3 = row_bound_2 * chunk_2 - bound_4
+        row_bound_4 = tl.cast(pos_4, tl.int64)
+
+        # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+        last_3 = tl.where(condition_21, pos_4, row_bound_4 + ahead if HAS_AHEAD else bound_8)
+        row_bound_5 = tl.minimum(bound_6, last_3 + 1)
+        row_bound_6 = tl.where(condition_20, tl.minimum(row_bound_5, -2147483647), row_bound_5)
+        row_bound_7 = tl.maximum(row_bound_6, 0)
+        row_bound_8 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_7)
+        row_bound_9 = tl.minimum(row_bound_5, bound_13) if HAS_WINDOW and HAS_PREFIX else row_bound_5
+        row_bound_10 = tl.minimum(row_bound_9, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_9
+        row_bound_11 = tl.where(condition_20, tl.minimum(row_bound_10, -2147483647), row_bound_10)
+        row_bound_12 = tl.maximum(row_bound_11, 0)
+        row_bound_13 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_12)
+
+        # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+        span_7 = tl.load(span_ptr + t_3 * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_8 = tl.load(span_ptr + (t_3 * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+        row_bound_14 = tl.minimum(bound_6, span_8.to(tl.int64)) if HAS_SPAN else bound_6
+        row_bound_15 = tl.minimum(row_bound_14, -2147483647) if not HAS_SPAN else row_bound_14
+        row_bound_16 = tl.where(condition_20, tl.minimum(row_bound_15, -2147483647), row_bound_15)
+        row_bound_17 = tl.maximum(row_bound_16, 0)
+        row_bound_18 = tl.minimum(tl.maximum(bound, span_7.to(tl.int64)) if HAS_SPAN else bound, row_bound_17)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
         peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
         total = tl.full((BLOCK_T,), 0.0, tl.float32)
         acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
@@ -707,11 +770,6 @@ def general_paged_attention_stream(
         # lse[h, t] = total
         if HAS_LSE:
             tl.store(lse_ptr + (h * lse_stride_0 + t_3 * lse_stride_1), tl.where(condition_19, total_3, 0.0), row_mask)
-
-
-
-
-
 
 
 
@@ -1533,7 +1591,7 @@ def general_paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="133c9c23682e",
+    code="ee41c833e50e",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(

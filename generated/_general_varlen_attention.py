@@ -56,11 +56,6 @@ def general_varlen_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_varlen_attention_stream(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
@@ -231,7 +226,30 @@ def general_varlen_attention_stream(
         has_nan = kl.rows_with_nan(acc, peak)
         if REDO_LAUNCH:
             kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_lane(has_nan):
+        elif kl.any_of_rows(has_nan):
+            j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
+            bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
+            bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
+            bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
+            bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
+            j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
+            value = cap if HAS_CAP else scale
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * abs(pos - j) ?? 0)
+            slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
+
+            # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+            pos = cu_k_4 - (cu_q_3 - t)
+            row_bound = cu_k_4 + t + 1 - cu_q_3
+            row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+            row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+            row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+            row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+            row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+            row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+            e_mask = (e < E) | EVEN_E
             peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
             total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
             acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
@@ -426,11 +444,6 @@ def general_varlen_attention_stream(
                     if HAS_LSE:
                         tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), value_7, row_mask)
                 row_start = row_count
-
-
-
-
-
 
 
 
@@ -1171,7 +1184,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="d99952534c0d",
+    code="66e39d8e9f39",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -41,11 +41,6 @@ def latent_decode(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "H"])
 def latent_decode_stream(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
@@ -522,7 +517,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="ab4a023ff2cb",
+    code="48b6a6be2248",
     module=__name__,
     signature=runtime.Signature(
         types=(

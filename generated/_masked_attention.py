@@ -41,11 +41,6 @@ def masked_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I"])
 def masked_attention_stream(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
@@ -198,7 +193,10 @@ def masked_attention_stream(
     has_nan = kl.rows_with_nan(acc, peak)
     if REDO_LAUNCH:
         kl.mark(marks_ptr + work, has_nan)
-    elif kl.any_lane(has_nan):
+    elif kl.any_of_rows(has_nan):
+        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
         peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
         total = tl.full((BLOCK_I,), 0.0, tl.float32)
         acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
@@ -259,11 +257,6 @@ def masked_attention_stream(
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
-
-
-
-
-
 
 
 
@@ -517,7 +510,7 @@ def masked_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="masked_attention",
-    code="a414a136e5eb",
+    code="34d4d9c60b36",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(

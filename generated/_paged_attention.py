@@ -58,11 +58,6 @@ def paged_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
@@ -263,7 +258,30 @@ def paged_attention_stream(
         has_nan = kl.rows_with_nan(acc, peak)
         if REDO_LAUNCH:
             kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_lane(has_nan):
+        elif kl.any_of_rows(has_nan):
+            j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
+            bound_8 = tl.minimum(lens_3, bound_2)
+            bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+            j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+            value = scale * k_scale if HAS_K_SCALE else scale
+            value_2 = cap if HAS_CAP else value
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+            # let pos = lens[b] - (cu_q[b + 1] - t)
+            pos = lens_3 - (cu_q_7 - t)
+            row_bound = bound + t + 1 - cu_q_7
+            row_bound_2 = tl.minimum(lens_3, row_bound)
+            row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+            row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
+            row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+            e_mask = (e < E) | EVEN_E
             peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
             total = tl.full((BLOCK_T,), 0.0, tl.float32)
             acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
@@ -476,11 +494,6 @@ def paged_attention_stream(
                     o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
                     tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
                 row_start = row_count
-
-
-
-
-
 
 
 
@@ -1258,7 +1271,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="c87c6e3e5454",
+    code="287b91b2c36d",
     module=__name__,
     signature=runtime.Signature(
         types=(

@@ -42,11 +42,6 @@ def sigmoid_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "J"])
 def sigmoid_attention_stream(
     q_ptr, k_ptr, v_ptr, o_ptr, partial_acc_ptr,
@@ -540,7 +535,7 @@ def sigmoid_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="sigmoid_attention",
-    code="d235edfb5da8",
+    code="3690b58abc0b",
     module=__name__,
     signature=runtime.Signature(
         types=(

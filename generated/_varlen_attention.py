@@ -52,11 +52,6 @@ def varlen_attention(
 
 
 
-
-
-
-
-
 @triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "N", "checkers", "L", "row_tiles", "batch_count", "split_j", "group"])
 def varlen_attention_stream(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
@@ -227,7 +222,30 @@ def varlen_attention_stream(
         has_nan = kl.rows_with_nan(acc, peak)
         if REDO_LAUNCH:
             kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_lane(has_nan):
+        elif kl.any_of_rows(has_nan):
+            j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
+            bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
+            bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
+            bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
+            bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
+            j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
+            value = cap if HAS_CAP else scale
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+
+            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+            # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+            pos = cu_k_4 - (cu_q_3 - t)
+            row_bound = cu_k_4 + t + 1 - cu_q_3
+            row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
+            row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
+            row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
+            row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
+            row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
+            row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+            e_mask = (e < E) | EVEN_E
             peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
             total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
             acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
@@ -410,11 +428,6 @@ def varlen_attention_stream(
                     o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
                     tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
                 row_start = row_count
-
-
-
-
-
 
 
 
@@ -1053,7 +1066,7 @@ def varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="varlen_attention",
-    code="231607efa088",
+    code="39ab4cb5c10b",
     module=__name__,
     signature=runtime.Signature(
         types=(

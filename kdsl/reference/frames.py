@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kdsl.diagnostics import SpecError
 from kdsl.reference import reducers
 from kdsl.reference.accumulation import accumulation_of
 from kdsl.reference.approx import Approx, bitcast, cast, distance, greatest, only_where, total, unknown_where
@@ -80,7 +81,10 @@ class Points:
         """Leaves out the points that surely fail a condition. It reports no faults, so any order will do."""
         points = self
         for condition in conditions:
-            truth = self.frame.value(condition, points.live(live))
+            try:
+                truth = self.frame.value(condition, points.live(live))
+            except SpecError:  # a wild bound in it ends its loop so. If a point does evaluate it, that is raised again.
+                continue
             points = points.narrowed(
                 Approx(truth.possibly if truth.fault is None else truth.possibly | (truth.fault > 0))
             )

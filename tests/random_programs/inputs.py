@@ -23,7 +23,7 @@ class StridedTrial(Trial):
     """Its outputs are laid out as the program says, too."""
 
     def __init__(self, program, kernel, built, device):
-        self._layouts = program.layouts
+        self._layouts, self._has_poison = program.layouts, bool(program.poison)
         arguments, self.broken_promise = _arguments(program, kernel, device)
         super().__init__(kernel, built, arguments)
         self.binding = self._binding_with_outputs
@@ -32,11 +32,21 @@ class StridedTrial(Trial):
         if self.broken_promise is None:
             return super().mismatch(config)
         try:
-            self.run(config)
+            written = self.run(config)
         except ValueError as refusal:
-            names = (f"'{each.name}'" for each in self.kernel.tensors)
+            names = (form.format(each.name) for each in self.kernel.tensors for form in ("'{}'", " of {}["))
             return None if any(each in str(refusal) for each in names) else f"the error names no argument: {refusal}"
-        return f"the call did not fail, though {self.broken_promise}"
+        is_empty = not any(each.numel() for each in written.values())
+        return None if is_empty else f"the call did not fail, though {self.broken_promise}"
+
+    def run(self, config):
+        """An infinity times what is tiny in the reference, and 0 in fewer bits, is NaN."""
+        written = super().run(config)
+        for each in self.expected._tensors if self._has_poison and not self.broken_promise else ():
+            if (found := written[each.name]).is_floating_point() and found.itemsize > 1 and each.subscripts is None:
+                wanted = each.wanted.to(found).view(found.shape)
+                written[each.name] = wanted.where(each.wanted.isinf().view(found.shape) & found.isnan(), found)
+        return written
 
     def poisoned_outputs(self):
         return {name: _laid_out(each, self._layouts.get(name)) for name, each in super().poisoned_outputs().items()}
@@ -122,7 +132,7 @@ def _elements_read(binding, tensor):
         indices = promises._indices(access, *varying, *guards)
         longest = max([_LONGEST_RANGE, *(binding.values[name] for name in binding.kernel.sizes)])
         points = math.prod(binding.static(each.hi) if each.hi.is_static else longest for each in indices)
-        if not varying or points > _MOST_POINTS:
+        if not varying or not read.numel() or points > _MOST_POINTS:
             return torch.ones_like(read)
         for frame, live in promises._blocks(binding, indices, guards):
             read[tuple(frame.value(each, live).value.expand(live.shape)[live] for each in varying)] = True

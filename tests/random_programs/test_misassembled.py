@@ -8,6 +8,7 @@ import pytest
 import triton
 
 from kdsl.runtime.internals import assembler, compiler
+from kdsl.tuning.packages import built_kernel
 from tests.assembly import assembly, stray_descriptors
 from tests.contract.support import HOPPER
 from tests.random_programs.inputs import StridedTrial
@@ -22,7 +23,8 @@ def saved_trial(build, path, device):
     text = path.read_text(encoding="utf-8")
     (config,) = ast.literal_eval(next(line for line in text.splitlines() if line.startswith("# [{"))[2:])
     program = Program.read(text)
-    return StridedTrial(program, build(program.text), device), config
+    built = build(program.text)
+    return StridedTrial(program, built.program.kernel("random"), built_kernel(built.folder, "random"), device), config
 
 
 def strays(trial, config):

@@ -132,6 +132,12 @@ def rows_with_nan(sums: tl.tensor, peak: tl.tensor = 0.0) -> tl.tensor:
 
 
 @triton.jit
+def any_of_rows(flags: tl.tensor) -> tl.tensor:
+    """By way of two dimensions: for sm100, Triton 3.6 cannot reduce what one reduction leaves of a dot's result."""
+    return tl.max(flags.to(tl.int32)[:, None]) != 0
+
+
+@triton.jit
 def end_of_run(row: tl.tensor, end: tl.tensor, RUN: tl.tensor) -> tl.tensor:
     """Each `RUN` rows in turn share a mask."""
     return tl.minimum((row // RUN + 1) * RUN, end).to(row.dtype)
@@ -142,7 +148,7 @@ def has_leak(has_nan: tl.tensor, start: tl.tensor, end: tl.tensor, RUN: tl.tenso
     """Whether these rows have a NaN and several masks."""
     leaks = end < end
     if end_of_run(start, end, RUN) < end:
-        leaks = any_lane(has_nan)
+        leaks = any_of_rows(has_nan)
     return leaks
 
 

@@ -134,7 +134,7 @@ class Stream:
 
     @property
     def splits_rows(self) -> Expr:
-        """When such a tile is redone by the same loop, a run of rows at a time. Its steps and bits stay the same."""
+        """When a copy of its loop redoes such a tile, a run of rows at a time. Its steps and bits stay the same."""
         return build.op("and", self.may_leak, self.is_prefix) if self.can_store_twice else FALSE
 
     @property
