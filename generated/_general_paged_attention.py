@@ -102,14 +102,15 @@ def general_paged_attention_stream(
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, row_tiles, batch_count,
     split_j, group, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
-    R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_CAP: tl.constexpr,
+    R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
     HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
-    HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
-    SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr,
+    F32: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_LSE: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, SKIP_EMPTY: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
     checker = tl.program_id(0).to(INT)
@@ -150,7 +151,7 @@ def general_paged_attention_stream(
             prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
             j = tl.zeros_like(point_2) + 0
             found = j < j
-            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
+            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
             while kl.any_lane(searching):
                 t = tl.zeros_like(point_2) + cu_q_3
                 found_2 = t < t
@@ -173,7 +174,7 @@ def general_paged_attention_stream(
                     t = t + 1
                     searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
                 peak = found_2.to(INT)
-                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
+                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
                 j = j + 1
                 searching = searching & ~found & (j < j_hi)
             peak_2 = found.to(INT)
@@ -213,7 +214,7 @@ def general_paged_attention_stream(
             product = j_block * tl.maximum(S, 1)
             j_2 = tl.zeros_like(point_3) + 0
             found_3 = j_2 < j_2
-            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
+            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
             while kl.any_lane(searching_3):
                 t_2 = tl.zeros_like(point_3) + cu_q_5
                 found_4 = t_2 < t_2
@@ -236,7 +237,7 @@ def general_paged_attention_stream(
                     t_2 = t_2 + 1
                     searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
                 peak_3 = found_4.to(INT)
-                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
+                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
                 j_2 = j_2 + 1
                 searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
             peak_4 = found_3.to(INT)
@@ -1203,13 +1204,14 @@ def general_paged_attention_looped(
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, b_tiles, t_part_tiles, B,
     split_t,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr, R: tl.constexpr,
-    HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
+    HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr,
+    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
     EVICT: tl.constexpr, drafts: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    T: tl.constexpr, STAGES: tl.constexpr, alibi: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     checker = tl.program_id(0).to(INT)
@@ -1250,7 +1252,7 @@ def general_paged_attention_looped(
             prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
             j = tl.zeros_like(point_2) + 0
             found = j < j
-            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
+            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
             while kl.any_lane(searching):
                 t = tl.zeros_like(point_2) + cu_q_3
                 found_2 = t < t
@@ -1273,7 +1275,7 @@ def general_paged_attention_looped(
                     t = t + 1
                     searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
                 peak = found_2.to(INT)
-                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
+                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
                 j = j + 1
                 searching = searching & ~found & (j < j_hi)
             peak_2 = found.to(INT)
@@ -1313,7 +1315,7 @@ def general_paged_attention_looped(
             product = j_block * tl.maximum(S, 1)
             j_2 = tl.zeros_like(point_3) + 0
             found_3 = j_2 < j_2
-            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
+            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
             while kl.any_lane(searching_3):
                 t_2 = tl.zeros_like(point_3) + cu_q_5
                 found_4 = t_2 < t_2
@@ -1336,7 +1338,7 @@ def general_paged_attention_looped(
                     t_2 = t_2 + 1
                     searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
                 peak_3 = found_4.to(INT)
-                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (not HAS_V_SCALES or HAS_V_SCALES) & (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (not HAS_CAP or HAS_CAP) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
+                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
                 j_2 = j_2 + 1
                 searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
             peak_4 = found_3.to(INT)
@@ -1591,7 +1593,7 @@ def general_paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="ee41c833e50e",
+    code="b4c1deebabbc",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(
@@ -1712,28 +1714,28 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_stream,
                     programs="(((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) else 0",
-                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "B", "W", "G", "E", "D",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "W * B", "B", "P", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j",
                         "config.group", "B", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64", "given.first", "S", "R",
-                        "given.v_scales", "with_lse", "given.sink", "given.cap", "given.k_scales",
-                        "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix",
-                        "given.chunk", "given.span",
+                        "given.v_scales", "with_lse", "given.sink", "given.k_scales", "given.is_causal",
+                        "causal", "given.ahead", "given.window", "given.prefix", "given.chunk",
+                        "given.span",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.t", "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.k_scale",
-                        "drafts", "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.cap",
+                        "given.k_scale", "drafts", "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "alibi", "max(next_power_of_2(E), 16) <= E",
                         "given.v_scale", "with_lse", "split.j > 1", "stream.redo_launch",
                         "config.empty == 'skip'", "config.stages",
@@ -1842,25 +1844,26 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_looped,
                     programs="(tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)) if (0 < N) and (0 < G * R) else 0",
-                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse"),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "B", "W", "G", "E", "D",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or (not given.v_scales or given.v_scales) and 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and (not given.cap or given.cap) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "W * B", "B", "P", "tiles(B + 1, 1)", "tiles(split.t, 1)", "B", "split.t",
                         "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "given.first", "S",
-                        "R", "given.v_scales", "with_lse", "given.sink", "given.cap", "given.k_scales",
+                        "R", "given.v_scales", "with_lse", "given.sink", "given.k_scales",
                         "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix",
                         "given.chunk", "given.span", "config.overlap", "tile.h", "tile.e",
                         "divides(tile.e, E)", "tile.t", "given.v_scale", "tile.j", "given.k_scale",
                         "given.slope", "'' if config.cache == 'default' else 'evict_first'", "drafts",
                         "given.bias", "tile.d", "divides(tile.d, D)", "dtype(T)", "config.stages",
-                        "alibi", "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
+                        "given.cap", "alibi", "'evict_first' if config.cache == 'bypass' else ''",
+                        "with_lse",
                     ),
                     options=(
                         ("debug", "True"),

@@ -53,7 +53,8 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
     launches = (*variant.checks, *variant.launches)
     counts = [evaluate(launch.programs, values) for launch in launches]
     for launch, programs in zip(launches, counts, strict=True):
-        programs += evaluate(launch.checkers, values) if any(counts) else 0
+        if programs or (launch is variant.launches[0] and any(counts)):
+            programs += evaluate(launch.checkers, values)
         if programs > _MOST_PROGRAMS:
             raise ValueError(f"{config} needs {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
         if programs:

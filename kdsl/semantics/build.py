@@ -76,7 +76,9 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def any_of(conditions: Iterable[Expr]) -> Expr:
-    return _chain("or", dict.fromkeys(conditions), FALSE)
+    parts = dict.fromkeys(conditions)
+    is_certain = any(each.is_static and negate(each) in parts for each in parts)
+    return TRUE if is_certain else _chain("or", parts, FALSE)
 
 
 def product(factors: Iterable[Expr]) -> Expr:

@@ -74,3 +74,13 @@ def test_a_loaded_condition_on_positions_compiles(build, condition):
     inputs = made_up(built, "f", "cpu", M=35, N=40, K=96)
     built.check("f", inputs)
     assert built.compile("f", inputs)
+
+
+def test_bounds_checks_do_not_launch_a_tail_that_has_no_tiles(build):
+    built = build("""
+        kernel f(token: i32[M] in 0..V, x: i8[V, K], w: i8[K, N]) -> (y: f32[M, N]):
+            y[m, n] = sum(k: x[token[m], k] * w[k, n])
+    """)
+    trial = built.trial("f", made_up(built, "f", "cpu"))
+    config = configuration(trial, {"tile": 16, "loads": "tma", "split": 1, "tail": "whole"})
+    assert len(trial.built.launches(trial.binding, config).steps) == 1 and trial.mismatch(config) is None

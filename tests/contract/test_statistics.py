@@ -131,3 +131,16 @@ def test_a_reducer_inside_another_runs_over_the_whole_row(build, depth, device):
     entropy = torch.distributions.Categorical(logits=torch.arange(256.0) / 64).entropy().item()
     for result in build(NESTED).results("nested", on(device, {"x": x, "w": w})):
         assert [each[2].item() for each in result.values()] == pytest.approx([5461.25, entropy, 255, 255], rel=1e-5)
+
+
+def test_a_reducer_that_a_later_one_needs_is_merged_first(build, device):
+    built = build("""
+        kernel f(x: f16[M, K], w: f16[K, N]) -> (y: f32[M, N]):
+            let z = sum(k: x[m, k] * w[k, n]) if n <= m else -1
+            let once = exp(z - max(n in 1..N: z))
+            let twice = exp(once - max(n in 1..N: once))
+            y[m, n] = twice - attend(n if n <= m: twice, twice)
+    """)
+    trial = built.trial("f", made_up(built, "f", device, K=16))
+    with watched(device):
+        assert trial.mismatch(configuration(trial, {}, "kept")) is None

@@ -1,7 +1,9 @@
 """A program's arguments, laid out as it says, with junk wherever the spec does not read."""
 
+import functools
 import math
 import random
+from dataclasses import replace
 
 import torch
 
@@ -38,6 +40,14 @@ class StridedTrial(Trial):
             return None if any(each in str(refusal) for each in names) else f"the error names no argument: {refusal}"
         is_empty = not any(each.numel() for each in written.values())
         return None if is_empty else f"the call did not fail, though {self.broken_promise}"
+
+    @functools.cached_property
+    def expected(self):
+        """A sample may miss the few elements that a NaN in the inputs reaches."""
+        tensors = reference.expect(self.kernel, self.inputs)._tensors
+        return reference.Expectation(
+            [replace(each, scans_for_nan=False) for each in tensors] if self._has_poison else tensors
+        )
 
     def run(self, config):
         """An infinity times what is tiny in the reference, and 0 in fewer bits, is NaN."""

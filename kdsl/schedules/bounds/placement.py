@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.schedules.bounds.checks import Fault, find_faults
 from kdsl.schedules.bounds.domains import compacted, may_be_large, possible_when
+from kdsl.schedules.bounds.projection import apart_from
 from kdsl.schedules.contract.hopper import Specialised
 from kdsl.schedules.contract.tails import Again
 from kdsl.schedules.formulas import renamed
@@ -147,16 +148,8 @@ def _as_check(fault: Fault, conditions: Conditions, lower: Lowering) -> BoundsCh
     (lowered,) = lower((check,))
     assert isinstance(lowered, BoundsCheck)
     if loaded := list(filter(may_be_junk, lowered.indices)):  # as the predicate, these keep an unused bound from a loop
-        return replace(lowered, predicate=_apart_from(loaded[-1], lowered.value))
+        return replace(lowered, predicate=apart_from(loaded[-1], lowered.value))
     return lowered
-
-
-def _apart_from(index: Index, condition: Expr) -> Expr:
-    """A condition without the index, which holds wherever this one does."""
-    match condition:
-        case Op("and" | "or" as op, args) if index in condition.reach:
-            return (build.all_of if op == "and" else build.any_of)(_apart_from(index, each) for each in args)
-    return TRUE if index in condition.reach else condition
 
 
 def _asserting(launch: Launch) -> Launch:

@@ -6,7 +6,7 @@ from kdsl.schedules.loaded_bounds import Conditions, search
 from kdsl.schedules.segments import may_be_junk
 from kdsl.schedules.stream.domain import NEVER, Interval, expression_from, solve_domain
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Index, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Index, Op, axes_in_order, conjuncts
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
 
@@ -28,6 +28,14 @@ def eliminated(conditions: Conditions, index: Index, prover: Prover) -> Conditio
         return None
     has_points = build.any_of(_has_points(each, prover) for each in domain.intervals)
     return tuple(dict.fromkeys((*(each for each in conditions if index not in each.axes), *conjuncts(has_points))))
+
+
+def apart_from(index: Index, condition: Expr) -> Expr:
+    """A condition without the index, which holds wherever this one does."""
+    match condition:
+        case Op("and" | "or" as op, args) if index in condition.reach:
+            return (build.all_of if op == "and" else build.any_of)(apart_from(index, each) for each in args)
+    return TRUE if index in condition.reach else condition
 
 
 def _has_points(interval: Interval, prover: Prover) -> Expr:
@@ -52,4 +60,6 @@ def _searched(conditions: Conditions, index: Index, prover: Prover) -> Condition
     varying = tuple(each for each in conditions if index in each.axes)
     left_over = solve_domain(index, build.all_of(varying), (), prover).left_over
     needed = eliminated(tuple(each for each in conditions if each not in left_over), index, prover) or ()
+    if may_be_junk(index):
+        needed = tuple(dict.fromkeys((*needed, *conjuncts(apart_from(index, build.all_of(left_over))))))
     return (*needed, search(index, build.all_of((*needed, *varying) if may_be_junk(index) else varying)))

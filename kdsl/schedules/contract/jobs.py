@@ -61,6 +61,8 @@ def plan_jobs(
         planner.store(node, user)
     jobs = planner.jobs_for(equations)
     jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
+    if any(_waits_for(job, jobs[at + 1 :]) for at, job in enumerate(jobs)):
+        raise Missed(products_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
     if not is_race_free(tuple(job.stage for job in jobs), rewriter.prover):
         raise Missed(products_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
     return jobs, tuple(map(Scratch, planner.scratch))
@@ -75,8 +77,11 @@ class _Planner:
         self.scratch: list[Tensor] = []
 
     def jobs_for(self, equations: Equations) -> list[Job]:
+        return self._grouped(pair for equation in equations for pair in self._lower(equation))
+
+    def _grouped(self, pairs: Iterable[tuple[Roles | None, Equation]]) -> list[Job]:
         groups: dict[Roles | None, list[Equation]] = {}
-        for roles, lowered in (pair for equation in equations for pair in self._lower(equation)):
+        for roles, lowered in pairs:
             groups.setdefault(roles and _join(groups, roles, lowered), []).append(lowered)
         general = group_into_stages(tuple(groups.pop(None, ())), self._rewriter)
         return [
@@ -122,7 +127,12 @@ class _Planner:
         first, merged = tallies.in_tiles(reducer, roles, scratch, self._when(reducer), equation.span)
         self.scratch += [each.target for each in first]
         rest = self._rewriter.apply((equation,), lambda _: merged, only={reducer})[0]
-        return [*(pair for each in first for pair in self._lower(each, roles)), *self._lower(rest)]
+        by_tile = [pair for each in first for pair in self._lower(each, roles)]
+        place, after, jobs = len(self.earlier), self._lower(rest), self._grouped(by_tile)
+        if any(_waits_for(job, jobs) for job in self.earlier[place:]):  # the rest needs the merged result early
+            self.earlier[place:place] = map(_as_early, jobs)
+            return after
+        return by_tile + after
 
     def _when(self, node: Expr) -> Expr:
         return static_part(self._guards.get(node, ()))
@@ -150,7 +160,7 @@ class _Planner:
         value = node.value if isinstance(node, Cast) else node
         equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
         jobs = self.jobs_for((equation if products_in(node) else self._over_all_rows(equation),))
-        self.earlier += [replace(job, stage=replace(job.stage, purpose="early")) for job in jobs]
+        self.earlier += map(_as_early, jobs)
         self.stored[node] = equation.destination
 
     def _over_all_rows(self, equation: Equation) -> Equation:
@@ -266,6 +276,10 @@ def _places_or_miss(node: Expr, domain: tuple[Index, ...]) -> dict[Expr, Expr]:
 def _in_order(node: Expr, user: Equation) -> list[Index]:
     """As the equation has them, and then those that it sums over."""
     return list(dict.fromkeys((*user.indices, *axes_in_order(node))))
+
+
+def _as_early(job: Job) -> Job:
+    return replace(job, stage=replace(job.stage, purpose="early"))
 
 
 def _waits_for(job: Job, others: list[Job]) -> bool:
