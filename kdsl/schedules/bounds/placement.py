@@ -202,6 +202,8 @@ def _lazily(fails: Expr) -> Expr:
             case Op("and" | "or"):
                 return condition.map_children(lazy)
             case Op(">", (Reduce(_, (index,), predicate), _)) if condition is search(index, predicate):
+                if any(not cheap.reach.isdisjoint(each.indices) for each in reducers_in(predicate)):
+                    return condition  # that search would capture an index of the new bound
                 short = replace(index, hi=build.select(cheap, index.hi, index.lo))
                 return search(short, substitute(predicate, {index: short}))
         return condition
