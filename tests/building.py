@@ -2,6 +2,7 @@
 
 import functools
 import textwrap
+from collections import namedtuple
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from kdsl.runtime.kernel import Kernel
 from kdsl.runtime.launches import plan_launches
 from kdsl.runtime.targets import TARGETS
 from kdsl.semantics import Program, load_files, load_text
-from kdsl.tuning.checking import check_variants
+from kdsl.tuning.checking import fault_of, usual_configs
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.trial import Trial
 
@@ -94,3 +95,11 @@ def failing(monkeypatch, failure, when):
 
     monkeypatch.setattr(Kernel, "prepare", prepare)
     return tried
+
+
+Outcome = namedtuple("Outcome", ["config", "fault"])
+
+
+def check_variants(trial):
+    for config in usual_configs(trial.built.variants, trial.binding.known):
+        yield Outcome(config, fault_of(trial, config))

@@ -1,7 +1,6 @@
 """Every variant of a kernel against the reference."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from kdsl.runtime import configs
 from kdsl.runtime.configs import Config
@@ -11,17 +10,6 @@ from kdsl.tuning.results import describe_failure
 from kdsl.tuning.trial import Trial
 
 _LAYOUT_CHOICES = ("order", "loads", "swap", "grid", "pieces")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    config: Config
-    fault: str | None
-
-
-def check_variants(trial: Trial) -> Iterator[Outcome]:
-    for config in usual_configs(trial.built.variants, trial.binding.known):
-        yield Outcome(config, fault_of(trial, config))
 
 
 def usual_configs(variants: tuple[Variant, ...], values: Values) -> Iterator[Config]:

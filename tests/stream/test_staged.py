@@ -9,8 +9,7 @@ from kdsl.diagnostics import SpecError
 from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
-from kdsl.tuning.checking import check_variants
-from tests.building import ROOT
+from tests.building import ROOT, check_variants
 from tests.schedules.exercising import watched
 from tests.stream.support import made_up
 

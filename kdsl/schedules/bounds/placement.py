@@ -125,8 +125,7 @@ def _forms(fault: Fault, rewriter: Rewriter, lower: Lowering) -> _Forms | None:
 
 def _by_size(check: BoundsCheck) -> Iterator[BoundsCheck]:
     """For the calls in which it has few points, and for the others."""
-    points = functools.reduce(functools.partial(build.op, "*"), map(build.length, check.indices))
-    is_small = build.op("<=", points, Const(_MOST_POINTS_BESIDE))
+    is_small = build.op("<=", build.product(map(build.length, check.indices)), Const(_MOST_POINTS_BESIDE))
     for when in (is_small, build.negate(is_small)):
         yield replace(check, target=replace(check.target, condition=build.all_of((check.target.condition, when))))
 
