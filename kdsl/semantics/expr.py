@@ -1,17 +1,13 @@
-"""The typed expression graph.
-
-Nodes are interned: two that mean the same are one object, so `is`, `==` and hashing cost nothing however
-deep the graph, and a repeated subexpression is shared. `let`, `def` and `??` are gone by this stage.
-"""
+"""The typed expression graph. `let`, `def` and `??` are gone by this stage."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
+from kdsl.semantics import graph
 from kdsl.semantics.dtypes import Element, ValueType
 
 Types = frozenset[ValueType]
@@ -25,35 +21,13 @@ FLOAT_FUNCTIONS = (
 ROUNDINGS = ("floor", "ceil", "round")
 
 
-class _Interned(type):
-    nodes: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Any]] = weakref.WeakValueDictionary()
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        node = super().__call__(*args, **kwargs)
-        # repr keeps 1, 1.0, true and the two zeros apart.
-        parts = (repr(part) if isinstance(part, int | float) else part for part in vars(node).values())
-        return _Interned.nodes.setdefault((cls, *parts), node)
-
-
 @dataclass(frozen=True, eq=False)
-class Expr(metaclass=_Interned):
-    @cached_property
-    def children(self) -> tuple[Expr, ...]:
-        flat = (item for part in self._parts() for item in (part if isinstance(part, tuple) else (part,)))
-        return tuple(item for item in flat if isinstance(item, Expr))
+class Expr(graph.Node):
+    if TYPE_CHECKING:
 
-    def map_children(self, change: Callable[[Expr], Expr]) -> Expr:
-        def apply(part: Any) -> Any:
-            if isinstance(part, tuple):
-                return tuple(map(apply, part))
-            return change(part) if isinstance(part, Expr) else part
-
-        parts = self._parts() if self.children else []
-        changed = list(map(apply, parts))
-        return self if changed == parts else type(self)(*changed)
-
-    def _parts(self) -> list[Any]:
-        return [getattr(self, name) for name in self.__dataclass_fields__]
+        @cached_property
+        def children(self) -> tuple[Expr, ...]: ...
+        def map_children(self, change: Callable[[Expr], Expr]) -> Expr: ...  # type: ignore[override]
 
     @cached_property
     def types(self) -> Types:
@@ -308,22 +282,7 @@ def promote(operands: Iterable[Types]) -> Types:
 
 def walk(*roots: Expr, skipping: Iterable[Expr] = ()) -> Iterator[Expr]:
     """Every distinct node under the roots, bounds of indices included, children first."""
-    seen = set(skipping)
-    parents: list[Expr] = []
-    unvisited = [iter(roots)]
-    while unvisited:
-        for node in unvisited[-1]:
-            if node not in seen:
-                seen.add(node)
-                if node.children:
-                    parents.append(node)
-                    unvisited.append(iter(node.children))
-                    break
-                yield node
-        else:
-            unvisited.pop()
-            if parents:
-                yield parents.pop()
+    return graph.walk(*roots, skipping=skipping)
 
 
 def loads_in(*roots: Expr, skipping: Iterable[Expr] = ()) -> list[Load]:
