@@ -20,7 +20,7 @@ import triton
 import kdsl
 from examples import formulas
 from kdsl import reference
-from kdsl.emit import render_package, write_package
+from kdsl.package import render_package, write_package
 from kdsl.semantics import Case, Kernel, load_files
 from kdsl.tuning import timing
 from kdsl.tuning.packages import import_package

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from kdsl.emit import render_package, write_package
+from kdsl.package import render_package, write_package
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS

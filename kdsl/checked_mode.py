@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from kdsl import semantics
-from kdsl.emit import read_manifest
+from kdsl.package import read_manifest
 from kdsl.reference.promises import broken_promise
 from kdsl.runtime.kernel import Arguments, Kernel
 from kdsl.semantics.names import python_name

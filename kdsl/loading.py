@@ -10,7 +10,7 @@ from types import ModuleType
 
 from kdsl import loaded
 from kdsl.diagnostics import error
-from kdsl.emit import Package, render_package, write_package
+from kdsl.package import Package, render_package, write_package
 from kdsl.semantics import load_files
 
 

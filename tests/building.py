@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import triton
 
-from kdsl.emit import render_package, write_package
+from kdsl.package import render_package, write_package
 from kdsl.runtime import configs, tables
 from kdsl.runtime.internals.compiler import compile_request, nvidia_target
 from kdsl.runtime.internals.gpu import typical

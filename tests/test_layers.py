@@ -13,11 +13,13 @@ ALLOWED = {
     "semantics": {"diagnostics", "syntax"},
     "reference": {"diagnostics", "semantics"},
     "schedules": {"diagnostics", "semantics"},
-    "emit": {"diagnostics", "processes", "semantics", "schedules"},
+    "emit": {"diagnostics", "semantics", "schedules"},
+    "device": {"runtime"},
+    "package": {"diagnostics", "processes", "semantics", "schedules", "emit"},
     "runtime": set(),
-    "tuning": {"diagnostics", "processes", "semantics", "reference", "schedules", "emit", "runtime"},
+    "tuning": {"diagnostics", "processes", "semantics", "reference", "schedules", "package", "runtime"},
     "integrations": {"kernels", "runtime"},
-    "report": {"diagnostics", "semantics", "reference", "schedules", "emit", "runtime", "tuning"},
+    "report": {"diagnostics", "semantics", "reference", "schedules", "package", "runtime", "tuning"},
 }
 
 
@@ -45,7 +47,7 @@ def test_what_the_folders_share_imports_none_of_them(module):
 
 def test_generated_code_needs_only_the_runtime():
     names = imported((ROOT / "generated").glob("*.py"))
-    assert [name for name in names if not name.startswith(("torch", "triton", "kdsl.runtime"))] == []
+    assert [name for name in names if not name.startswith(("torch", "triton", "kdsl.runtime", "kdsl.device"))] == []
 
 
 def test_importing_the_stock_library_loads_no_compiler():

@@ -10,7 +10,8 @@ from unittest import mock
 import jinja2
 
 from benchmarks.subjects import Subject, caption
-from kdsl.emit import render_package, templates
+from kdsl.emit import templates
+from kdsl.package import render_package
 from kdsl.report.lines import count_lines, lines_of
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS

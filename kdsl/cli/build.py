@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from kdsl.cli import specs
-from kdsl.emit import Package, render_package, write_package
+from kdsl.package import Package, render_package, write_package
 
 
 def run(

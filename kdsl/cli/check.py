@@ -12,7 +12,7 @@ from rich.progress import track
 from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, show_config
-from kdsl.emit import render_package
+from kdsl.package import render_package
 from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
 from kdsl.schedules.plan import Plan

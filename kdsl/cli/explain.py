@@ -10,8 +10,8 @@ import torch
 from kdsl import runtime
 from kdsl.cli import specs
 from kdsl.cli.display import console, error_console, print_json, show_config
-from kdsl.emit import render_package
-from kdsl.emit.entry import describe
+from kdsl.package import render_package
+from kdsl.package.entry import describe
 from kdsl.runtime import configs, tables
 from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu

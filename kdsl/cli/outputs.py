@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from kdsl.diagnostics import error
-from kdsl.emit.manifest import digest_of
+from kdsl.package.manifest import digest_of
 
 _STAMP = "Written by kdsl, which replaces this file only while it has the digest "
 

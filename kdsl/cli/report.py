@@ -6,8 +6,8 @@ from pathlib import Path
 from kdsl.cli.extras import require_extra
 from kdsl.cli.outputs import write_output
 from kdsl.diagnostics import error, suggest
-from kdsl.emit import read_manifest
-from kdsl.emit.folder import refuse_standalone
+from kdsl.package import read_manifest
+from kdsl.package.folder import refuse_standalone
 from kdsl.report.evidence import gather
 from kdsl.report.lines import lines_of
 from kdsl.semantics import load_files

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, error
-from kdsl.emit import read_manifest
+from kdsl.package import read_manifest
 from kdsl.semantics import Kernel, Program, load_files
 
 

@@ -6,9 +6,9 @@ from kdsl.cli import build, specs
 from kdsl.cli.progress import tune_with_progress
 from kdsl.cli.workloads import require_gpu, with_workloads
 from kdsl.diagnostics import SpecError, error
-from kdsl.emit import Package, read_manifest, render_package
-from kdsl.emit.folder import refuse_standalone
-from kdsl.emit.manifest import Manifest
+from kdsl.package import Package, read_manifest, render_package
+from kdsl.package.folder import refuse_standalone
+from kdsl.package.manifest import Manifest
 from kdsl.runtime.places import installed_name
 from kdsl.semantics import Kernel, Program, load_files
 from kdsl.tuning.driver import Settings

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import kdsl
 from kdsl.diagnostics import SpecError, error
-from kdsl.emit import read_manifest
+from kdsl.package import read_manifest
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import gpu
 from kdsl.tuning.child import Stopped

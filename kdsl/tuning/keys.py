@@ -58,5 +58,7 @@ def _source(function: Any) -> str:
 @functools.cache
 def _helpers() -> list[str]:
     """The runtime's own Triton, which kernels call."""
-    texts = (path.read_text(encoding="utf-8") for path in sorted(Path(runtime.__file__).parent.rglob("*.py")))
+    texts = (
+        path.read_text(encoding="utf-8") for path in sorted(Path(runtime.__file__).parent.parent.glob("device/**/*.py"))
+    )
     return [text for text in texts if ".jit\n" in text]

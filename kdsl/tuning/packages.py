@@ -13,7 +13,7 @@ from types import ModuleType
 
 from kdsl import runtime
 from kdsl.diagnostics import error
-from kdsl.emit import Package, render_package, write_package
+from kdsl.package import Package, render_package, write_package
 from kdsl.runtime.kernel import kernel_of
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from kdsl.diagnostics import SpecError
-from kdsl.emit import read_manifest
+from kdsl.package import read_manifest
 from kdsl.runtime import Kernel, tables
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.kernel import Arguments

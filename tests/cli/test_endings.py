@@ -14,7 +14,7 @@ import pytest
 BUILD = """
 import os, time
 from kdsl.cli import main
-from kdsl.emit import package
+from kdsl.package import package
 os.sched_getaffinity = lambda _: range(3)
 package.render_module = lambda *_: print("busy", flush=True) or time.sleep(600)
 main()

@@ -4,7 +4,7 @@ import pytest
 
 from kdsl.tuning.store import Store
 from tests.cli.conftest import SPEC
-from tests.emit.test_package import contents
+from tests.package.test_package import contents
 
 REPORT = "report --kernel double --store store -o "
 

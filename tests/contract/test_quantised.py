@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kdsl.runtime.products import packed
+from kdsl.device.products import packed
 from kdsl.schedules import plan_kernel
 from tests.building import ROOT
 from tests.contract.support import HOPPER, configuration, made_up, on_hopper

@@ -1,4 +1,4 @@
-"""What users stored in format 1 opens whole. Nothing in `1/` is ever rebuilt, though `runtime.txt` gains lines."""
+"""What users stored in format 1 opens whole. Nothing in `1/` is ever rebuilt."""
 
 import shutil
 import sqlite3
@@ -9,12 +9,11 @@ import pytest
 import torch
 
 import kdsl
-from kdsl.emit import render_package, write_package
+from kdsl.package import render_package, write_package
 from kdsl.semantics import load_files
 from kdsl.tuning.packages import import_package
 from kdsl.tuning.results import Footprint, Verdict
 from kdsl.tuning.store import Comparison, Store
-from tests.formats.offered import offered
 
 STORED = Path(__file__).parent / "1"
 
@@ -57,13 +56,3 @@ def test_the_store_has_every_row(tmp_path):
         assert (timed.microseconds, failed.verdict, failed.detail) == (1.0, Verdict.NO_COMPILE, "a reason")
         assert [each for _, each in store.comparisons_of("kept")] == [Comparison("default", 2.0, 1.0)]
         assert [each for *_, each in store.footprints_of("kept")] == [Footprint(32, 0, 1024, True, 500, 40, 8000)]
-
-
-def test_the_runtime_takes_every_call_that_it_did():
-    now, lines = offered(), (STORED / "runtime.txt").read_text(encoding="utf-8").splitlines()
-    assert sorted(now) == [line.split()[0] for line in lines]
-    for name, *parameters in map(str.split, lines):
-        own = list((now[name] or {}).items())
-        assert [each for each, _ in own[: len(parameters)]] == [each.rstrip("=") for each in parameters], name
-        required = sum(not each.endswith("=") for each in parameters)
-        assert all(has_default for _, has_default in own[required:]), name

@@ -17,7 +17,7 @@ import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
 from kdsl.diagnostics import SpecError
-from kdsl.emit import render_package, write_package
+from kdsl.package import render_package, write_package
 from kdsl.runtime import configs
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.internals.compiler import compile_request

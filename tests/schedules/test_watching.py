@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kdsl.emit import Package, render_package, write_package
+from kdsl.package import Package, render_package, write_package
 from kdsl.semantics import load_text
 from kdsl.tuning.packages import import_package
 from tests.schedules.watching import MemoryFault, watching

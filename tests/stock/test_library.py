@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kdsl import reference
-from kdsl.emit import render_package
+from kdsl.package import render_package
 from kdsl.runtime.kernel import kernel_of
 from tests.building import ROOT, stock
 from tests.stock_models import MODELS, assert_close

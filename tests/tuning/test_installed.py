@@ -13,7 +13,7 @@ from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import Kernel, places, tables
 from tests.building import ROOT, build_text
-from tests.emit.test_package import contents
+from tests.package.test_package import contents
 from tests.tuning.test_driver import SPEC, pretend, tune
 
 

@@ -22,7 +22,6 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from kdsl.runtime import language
 from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES, TYPE_NAMES
 from kdsl.runtime.internals.compiler import Launcher, Pointer, Request
 from kdsl.runtime.internals.descriptors import Box
@@ -174,19 +173,17 @@ class _Reduction(interpreter.ReduceOps):  # type: ignore[misc]
     def to_tensor(self, data: Any, dtype: Any) -> Any:
         return _TRANSLATOR.adopt(super().to_tensor(data, dtype))
 
-    def apply_impl(self, inputs: Any) -> Any:
-        """A combiner of our own would otherwise be called once for each element."""
-        if self.combine_fn is language.maximum or self.combine_fn is language.minimum:
-            return self.min_max(inputs[0], np.max if self.combine_fn is language.maximum else np.min)
-        if self.combine_fn is language.times:
-            return self.min_max(inputs[0], functools.partial(np.prod, dtype=inputs[0].handle.data.dtype))
-        if self.combine_fn is language.add_both:
-            return tuple(map(self.sum, inputs))
-        return super().apply_impl(inputs)
-
     def generic_reduce(self, inputs: Any) -> Any:
-        self.combine_fn: Any = SimpleNamespace(fn=self._combiner)
-        return super().generic_reduce(inputs)
+        """A tree reduction. Triton's own calls the combiner once for each element."""
+        parts, axis = self.unravel(inputs, self.axis)
+        arrays = [np.moveaxis(each.handle.data, axis, 0) for each in parts]
+        while half := len(arrays[0]) // 2:  # every side of a tile is a power of two
+            sides = (slice(half), slice(half, None))
+            pairs = list(zip(arrays, inputs, strict=True))
+            merged = self._combiner(*(self.to_tensor(data[side], each.dtype) for side in sides for data, each in pairs))
+            arrays = [each.handle.data for each in (merged if len(inputs) > 1 else [merged])]
+        shape = np.any(inputs[0].handle.data, self.axis, keepdims=self.keep_dims).shape
+        return [self.to_tensor(data.reshape(shape), each.dtype) for data, each in zip(arrays, inputs, strict=True)]
 
 
 class _Scan(interpreter.ScanOps):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """A seeded slice of the mutation fuzzer. mutants.py runs any number."""
 
-from tests.emit.mutants import builds, mutant
+from tests.package.mutants import builds, mutant
 
 COUNT = 100
 

@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass
 
 from kdsl.emit import contract, stream
-from kdsl.emit.description import describe_gradient, describe_launch, describe_signature, describe_variant
-from kdsl.emit.entry import make_entry
 from kdsl.emit.function import RESERVED, write_function
 from kdsl.emit.names import Namer
 from kdsl.emit.templates import template
 from kdsl.emit.written import Writer, Written
+from kdsl.package.description import describe_gradient, describe_launch, describe_signature, describe_variant
+from kdsl.package.entry import make_entry
 from kdsl.schedules.contract.tails import Again
 from kdsl.schedules.loaded_bounds import launch_conditions
 from kdsl.schedules.plan import Launch, Plan, Stage, Variant

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from kdsl.diagnostics import MOST_ERRORS, SpecError
-from kdsl.emit import render_package
+from kdsl.package import render_package
 from kdsl.semantics import limits, load_text
-from tests.emit.mutants import ROOT, builds
+from tests.package.mutants import ROOT, builds
 from tests.syntax.faults import HEAD, KERNEL
 
 

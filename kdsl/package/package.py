@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
-from kdsl.emit.forking import attempt_in_parallel
-from kdsl.emit.manifest import MANIFEST, Manifest, digest_of
-from kdsl.emit.module import Module, render_module
 from kdsl.emit.names import Namer
-from kdsl.emit.standalone import RUNTIME, with_own_runtime
 from kdsl.emit.templates import template
+from kdsl.package.forking import attempt_in_parallel
+from kdsl.package.manifest import MANIFEST, Manifest, digest_of
+from kdsl.package.module import Module, render_module
+from kdsl.package.standalone import RUNTIME, with_own_runtime
 from kdsl.schedules import Plan, plan_kernel
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name

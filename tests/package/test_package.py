@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kdsl.diagnostics import SpecError
-from kdsl.emit import MANIFEST, render_package, write_package
+from kdsl.package import MANIFEST, render_package, write_package
 from kdsl.semantics import load_files, load_text
 from kdsl.semantics.names import python_name
 from kdsl.tuning.packages import import_package
@@ -18,7 +18,7 @@ from tests.building import ROOT
 
 DIGEST = """
 import hashlib, pathlib, sys
-from kdsl.emit import render_package
+from kdsl.package import render_package
 from kdsl.semantics import load_files
 files = render_package(load_files(map(pathlib.Path, sys.argv[1:]))).files
 print(hashlib.sha256(repr(files).encode()).hexdigest())
@@ -211,7 +211,7 @@ def test_a_files_name_stays_a_comment(tmp_path, name):
 FORKED = """
 import sys
 from kdsl.diagnostics import SpecError
-from kdsl.emit import render_package
+from kdsl.package import render_package
 from kdsl.semantics import load_text
 text = "".join(f"kernel k{n}(x: f32[N]) -> (y: f32[N]):\\n    y[n] = x[n] * {n}\\n" for n in range(12))
 program = load_text(text + "tune k3:\\n    stages in {2}\\n")

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from kdsl.runtime.language.arithmetic import LOG2_E, maximum
-from kdsl.runtime.language.memory import any_lane, clamp_offset
-from kdsl.runtime.language.reducers import finite_or_zero
+from kdsl.device.language.arithmetic import LOG2_E, maximum
+from kdsl.device.language.memory import any_lane, clamp_offset
+from kdsl.device.language.reducers import finite_or_zero
 
 # Marks are never cleared beforehand. Memory that happens to hold this number costs a second pass, and nothing else.
 _MARK = tl.constexpr(0x7FC5A3E1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kdsl.runtime import language as kl
+from kdsl.device import language as kl
 
 # Both look up the eight 4-bit codes of $4, and leave two 16-bit entries in each of $0 to $3. `prmt` picks four bytes
 # from eight, so the entries' low and high bytes are picked apart and then woven. Each input after $4 comes four times.

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from kdsl.emit.manifest import MANIFEST, Manifest, digest_of
-from kdsl.emit.package import Package
+from kdsl.package.manifest import MANIFEST, Manifest, digest_of
+from kdsl.package.package import Package
 
 
 def is_as_built(folder: Path, name: str, previous: Manifest) -> bool:

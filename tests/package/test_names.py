@@ -8,8 +8,9 @@ from string import Template
 import pytest
 
 from kdsl import reference
-from kdsl.emit import contract, names, render_package
+from kdsl.emit import contract, names
 from kdsl.emit.function import RESERVED
+from kdsl.package import render_package
 from kdsl.semantics.names import python_name
 from tests.building import on, stock
 

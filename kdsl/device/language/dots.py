@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kdsl.runtime.language.arithmetic import _exactly
+from kdsl.device.language.arithmetic import _exactly
 
 
 @triton.jit

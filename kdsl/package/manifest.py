@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kdsl.diagnostics import error
-from kdsl.emit.module import PACKAGE_FORMAT
+from kdsl.package.module import PACKAGE_FORMAT
 
 MANIFEST = "kdsl-package.json"
 _ENTRY_KEYS = ("module", "spec", "code")

@@ -6,7 +6,7 @@ import pytest
 
 from kdsl.cli import build
 from kdsl.diagnostics import SpecError
-from kdsl.emit import render_package, write_package
+from kdsl.package import render_package, write_package
 from tests.building import ROOT, stock
 
 WITHOUT_KDSL = """

@@ -6,7 +6,7 @@ Both factors have the summed axis last. With `SWAP` they change places, so the s
 import triton
 import triton.language as tl
 
-from kdsl.runtime import language as kl
+from kdsl.device import language as kl
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import shutil
 import pytest
 
 from kdsl.diagnostics import SpecError
-from kdsl.emit import MANIFEST, render_package, write_package
+from kdsl.package import MANIFEST, render_package, write_package
 from kdsl.semantics import load_files
-from tests.emit.test_package import contents
+from tests.package.test_package import contents
 
 NOTE = b"# mine\n"
 

@@ -1,6 +1,6 @@
 """Mangles the project's own specs, and takes each through the whole build.
 
-python -m tests.emit.mutants FIRST_SEED COUNT
+python -m tests.package.mutants FIRST_SEED COUNT
 """
 
 import ast
@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from kdsl.diagnostics import SpecError
-from kdsl.emit import render_package
+from kdsl.package import render_package
 from kdsl.semantics import load_text
 
 ROOT = Path(__file__).parents[2]

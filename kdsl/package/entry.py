@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kdsl.emit.dependence import output_sources
 from kdsl.emit.products import multiplied_types
 from kdsl.emit.templates import python_literal
+from kdsl.package.dependence import output_sources
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Const, Tensor
 from kdsl.semantics.kernel import Kernel, OptionParameter, Parameter, ScalarParameter

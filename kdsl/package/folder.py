@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kdsl.diagnostics import error
-from kdsl.emit import edits
-from kdsl.emit.manifest import MANIFEST, Manifest, digest_of, read_manifest
-from kdsl.emit.package import Package
-from kdsl.emit.standalone import RUNTIME
+from kdsl.package import edits
+from kdsl.package.manifest import MANIFEST, Manifest, digest_of, read_manifest
+from kdsl.package.package import Package
+from kdsl.package.standalone import RUNTIME
 
 _STAGING = ".kdsl-staging"
 _Step = tuple[str, bytes | None]  # a file, and what it is to hold, or None to remove it

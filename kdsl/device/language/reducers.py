@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kdsl.runtime.language.arithmetic import LOG2_E, highest, lowest, maximum, minimum
+from kdsl.device.language.arithmetic import LOG2_E, highest, lowest, maximum, minimum
 
 
 @triton.jit
