@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from kdsl import runtime
-from kdsl.runtime import language as kl
-from kdsl.runtime import products as kp
+from kdsl.device import language as kl
+from kdsl.device import products as kp
 
 
 def batched_product(

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kdsl import runtime
-from kdsl.runtime import language as kl
+from kdsl.device import language as kl
 
 
 def kv_write(

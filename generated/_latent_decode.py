@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
-from kdsl.runtime import language as kl
-from kdsl.runtime.internals import hopper
+from kdsl.device import language as kl
+from kdsl.device import hopper
 
 
 def latent_decode(

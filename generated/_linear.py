@@ -5,8 +5,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
-from kdsl.runtime import language as kl
-from kdsl.runtime import products as kp
+from kdsl.device import language as kl
+from kdsl.device import products as kp
 
 
 def linear(

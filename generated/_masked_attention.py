@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
-from kdsl.runtime import language as kl
+from kdsl.device import language as kl
 
 
 def masked_attention(

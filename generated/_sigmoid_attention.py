@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
-from kdsl.runtime import language as kl
-from kdsl.runtime import products as kp
-from kdsl.runtime.internals import hopper
+from kdsl.device import language as kl
+from kdsl.device import products as kp
+from kdsl.device import hopper
 
 
 def sigmoid_attention(
