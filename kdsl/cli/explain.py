@@ -16,7 +16,8 @@ from kdsl.runtime import configs, tables
 from kdsl.runtime.choice import refuse_old_gpu
 from kdsl.runtime.internals import gpu
 from kdsl.runtime.targets import TARGETS
-from kdsl.schedules import nest, plan_kernel
+from kdsl.schedules import plan_kernel
+from kdsl.schedules.nest import loops as nest
 from kdsl.schedules.plan import BoundsCheck, KnobRange, Launch, Plan, Strided, Variant
 from kdsl.semantics import Kernel
 from kdsl.semantics.kernel import Equation

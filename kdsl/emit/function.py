@@ -15,13 +15,13 @@ from kdsl.emit.stores import Stores
 from kdsl.emit.templates import template
 from kdsl.emit.values import Values
 from kdsl.emit.written import Written, written
-from kdsl.schedules import nest
 from kdsl.schedules.formulas import extent, formula, operand, times
-from kdsl.schedules.loaded_bounds import may_be_any
+from kdsl.schedules.nest import loops as nest
 from kdsl.schedules.plan import BoundsCheck, Formula, Launch, Plan, Strided
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, reduces
 from kdsl.semantics.printing import Text, call
+from kdsl.transforms.loaded_bounds import may_be_any
 
 # Globals that generated kernels use, and one that Triton's interpreter adds.
 RESERVED = ("tl", "kl", "gl", "gluon", "hopper", "libdevice", "triton", "range", "float", "interpreter_semantic")

@@ -1,6 +1,6 @@
 """What a block should start on first, so that it waits for memory and for barriers as few times as it can."""
 
-from kdsl.schedules.nest import Block
+from kdsl.schedules.nest.loops import Block
 from kdsl.schedules.plan import Launch, Stage, is_part
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import expressions_of

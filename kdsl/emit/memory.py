@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterable
 from typing import Protocol
 
+from kdsl.analysis.range_tests import range_tests
 from kdsl.diagnostics import Span
 from kdsl.emit import operators, steps
 from kdsl.emit.parameters import Parameters
@@ -17,7 +18,6 @@ from kdsl.emit.scopes import Scopes
 from kdsl.emit.tiles import Tiles
 from kdsl.schedules.bounds.checks import UnclampedLoad
 from kdsl.schedules.plan import Launch, is_part
-from kdsl.schedules.range_tests import range_tests
 from kdsl.semantics import printing
 from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Select, Tensor
 from kdsl.semantics.printing import Text, call

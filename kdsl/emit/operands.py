@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
+from kdsl.analysis.operands import stored_alternatives, stored_operand, without_tf32
 from kdsl.emit import operators
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.values import Values
-from kdsl.schedules.operands import stored_alternatives, stored_operand, without_tf32
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Load, Select
 from kdsl.semantics.printing import Text, call

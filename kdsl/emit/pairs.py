@@ -7,7 +7,7 @@ from kdsl.emit import steps
 from kdsl.emit.memory import Memory, Renderer
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
-from kdsl.schedules.pairs import Pair, find_pairs
+from kdsl.schedules.nest.pairs import Pair, find_pairs
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, loads_in

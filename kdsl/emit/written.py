@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kdsl.emit.parameters import Parameters
 from kdsl.schedules.plan import Formula, Launch, Plan
-from kdsl.schedules.views import View
+from kdsl.schedules.tma import View
 from kdsl.semantics.names import python_name
 
 

@@ -11,11 +11,11 @@ from kdsl.emit.templates import template
 from kdsl.emit.written import Writer, Written
 from kdsl.package.description import describe_gradient, describe_launch, describe_signature, describe_variant
 from kdsl.package.entry import make_entry
-from kdsl.schedules.contract.tails import Again
-from kdsl.schedules.loaded_bounds import launch_conditions
+from kdsl.schedules.contract.wave_tail import Again
 from kdsl.schedules.plan import Launch, Plan, Stage, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
+from kdsl.transforms.loaded_bounds import launch_conditions
 
 PACKAGE_FORMAT = 1
 _MODULE_GLOBALS = (*RESERVED, *contract.MODULES, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")

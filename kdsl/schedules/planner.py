@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, warning
-from kdsl.schedules import reducers, simplify, writes
-from kdsl.schedules.accumulation import lower_accumulation
 from kdsl.schedules.bounds.placement import BoundsChecks
 from kdsl.schedules.invariance import with_invariance
-from kdsl.schedules.knobs import make_variant
-from kdsl.schedules.loaded_bounds import end_capped_ranges, guard_loaded_bounds
-from kdsl.schedules.logsumexp import add_logarithm_last
+from kdsl.schedules.nest.knobs import make_variant
+from kdsl.schedules.nest.l2_resident import with_rows_in_l2
+from kdsl.schedules.nest.variants import arrangements
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Formula, Missed, Plan, Variant
-from kdsl.schedules.rereading import with_rows_in_l2
-from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.schedules.segments import cover_tails
 from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
-from kdsl.schedules.unrolling import unrolled
-from kdsl.schedules.variants import arrangements
-from kdsl.schedules.widening import widen_integers
 from kdsl.semantics.expr import Expr
 from kdsl.semantics.kernel import Kernel
+from kdsl.transforms import reducers, simplify, writes
+from kdsl.transforms.accumulation import lower_accumulation
+from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
+from kdsl.transforms.logsumexp import add_logarithm_last
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.segments import cover_tails
+from kdsl.transforms.unrolling import unrolled
+from kdsl.transforms.widening import widen_integers
 
 
 def plan_kernel(kernel: Kernel) -> Plan:

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-from kdsl.schedules import reducers
+from kdsl.analysis.tiny_matmul import when_slight
 from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import FILLS_TILES, contract_variants, has_product_as_result, sums_whole_products
 from kdsl.schedules.formulas import formula, operand
-from kdsl.schedules.knobs import make_variant
+from kdsl.schedules.nest.knobs import make_variant
+from kdsl.schedules.nest.variants import arrangements, fallback_arrangement
 from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
-from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.schedules.slightness import when_slight
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.stream.roles import streams_in
-from kdsl.schedules.variants import arrangements, fallback_arrangement
-from kdsl.schedules.views import scratch_facts
+from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms import reducers
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 _MOST_PEELS = 3
 _Found = tuple[list[tuple[str, Variant]], Missed | None]

@@ -8,11 +8,11 @@ from typing import Any
 from kdsl.reference import binding as reference_binding
 from kdsl.reference.frames import Context, Frame, Points, sweep
 from kdsl.runtime.binding import Binding
-from kdsl.schedules.reducers import is_matrix_product
 from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.expr import TRUE, Expr, Index, Reduce, axes_in_order, conjuncts
 from kdsl.semantics.names import python_name
+from kdsl.transforms.reducers import is_matrix_product
 
 _MOST_POINTS_TESTED = 2**33
 

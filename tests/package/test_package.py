@@ -35,7 +35,7 @@ def contents(folder):
 
 
 def test_the_bytes_depend_on_neither_hashing_nor_the_order_of_files():
-    paths = [*sorted((ROOT / "specs").glob("*.kspec")), ROOT / "tests/schedules/awkward.kspec"]
+    paths = [*sorted((ROOT / "specs").glob("*.kspec")), ROOT / "tests/schedules/nest/awkward.kspec"]
     digests = {
         subprocess.check_output([sys.executable, "-c", DIGEST, *order], env=os.environ | {"PYTHONHASHSEED": seed})
         for seed, order in (("1", paths), ("2", paths[::-1]))

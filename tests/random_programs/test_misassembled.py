@@ -10,9 +10,9 @@ import triton
 from kdsl.runtime.internals import assembler, compiler
 from kdsl.tuning.packages import built_kernel
 from tests.assembly import assembly, stray_descriptors
-from tests.contract.support import HOPPER
 from tests.random_programs.inputs import StridedTrial
 from tests.random_programs.program import Program
+from tests.schedules.contract.support import HOPPER
 
 FILES = sorted((Path(__file__).parent / "misassembled").glob("*.kspec"))
 each_file = pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)

@@ -10,7 +10,7 @@ import torch
 from kdsl.runtime import Kernel, configs
 from kdsl.runtime.internals import gpu
 from tests.building import on, stock
-from tests.contract.support import COPIED, configuration, on_hopper
+from tests.schedules.contract.support import COPIED, configuration, on_hopper
 
 
 def outputs(name, output, device, **inputs):

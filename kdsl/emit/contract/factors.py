@@ -3,10 +3,10 @@
 from kdsl.emit import operators
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.halves import in_half_arithmetic
+from kdsl.schedules.contract.dual_gemm import EitherLoad
 from kdsl.schedules.contract.factors import element_in_dot, unwidened
+from kdsl.schedules.contract.lookup_tables import Table
 from kdsl.schedules.contract.model import Axis, Factor
-from kdsl.schedules.contract.stacking import EitherLoad
-from kdsl.schedules.contract.tables import Table
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, loads_in
 from kdsl.semantics.printing import Text, call

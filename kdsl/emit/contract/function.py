@@ -13,7 +13,7 @@ from kdsl.emit.scopes import Scope
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.contract.model import Contraction, Merge, points
-from kdsl.schedules.contract.tails import Again, backs_up, can_halve_rows, can_have_tail
+from kdsl.schedules.contract.wave_tail import Again, backs_up, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.semantics import printing

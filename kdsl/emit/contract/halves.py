@@ -1,11 +1,11 @@
 """Dequantising in 16-bit arithmetic, where that gives the same bits as f32 and a cast."""
 
 from kdsl.emit.contract.context import Context
+from kdsl.schedules.contract.dual_gemm import EitherLoad
 from kdsl.schedules.contract.exactness import Residue, half_factors, is_exact
 from kdsl.schedules.contract.factors import element_in_dot, unwidened
+from kdsl.schedules.contract.lookup_tables import Table
 from kdsl.schedules.contract.packing import Fields, Spread
-from kdsl.schedules.contract.stacking import EitherLoad
-from kdsl.schedules.contract.tables import Table
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import Cast, Const, Expr, Load, Op, Select

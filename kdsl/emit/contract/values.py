@@ -9,11 +9,11 @@ from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.values import Values
+from kdsl.schedules.contract.dual_gemm import EitherLoad
 from kdsl.schedules.contract.factors import element_in_dot
+from kdsl.schedules.contract.lookup_tables import Table
 from kdsl.schedules.contract.packing import Fields, Grain, Spread, is_look_up
-from kdsl.schedules.contract.stacking import EitherLoad
-from kdsl.schedules.contract.tables import Table
-from kdsl.schedules.pairs import Pair
+from kdsl.schedules.nest.pairs import Pair
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, Expr, Index, Load, Op

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from kdsl.analysis.operands import stored_operand
 from kdsl.emit import operators, steps
 from kdsl.emit.bounds import write_for_idle_warps
 from kdsl.emit.function import BINDER_NAMES, RESERVED
@@ -14,7 +15,6 @@ from kdsl.emit.stream.tile import Names, SpansText, TileWriter
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.formulas import formula
-from kdsl.schedules.operands import stored_operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import Hopper
 from kdsl.semantics import printing

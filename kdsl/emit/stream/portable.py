@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.operands import element_of, stored_operand
 from kdsl.emit import steps
 from kdsl.emit.bounds import ON_HOPPER, write_checkers
 from kdsl.emit.function import BINDER_NAMES, RESERVED
@@ -16,14 +17,13 @@ from kdsl.emit.stream.tile import Names, TileWriter, WeightsText
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.formulas import formula, operand
-from kdsl.schedules.operands import element_of, stored_operand
 from kdsl.schedules.plan import Launch, Plan
-from kdsl.schedules.rewriter import Equations
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
 from kdsl.schedules.stream.geometry import DECODES, REDO_LAUNCH, WORKS, shared_keys, tiles_fit_blocks
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, FALSE, TRUE, Expr, Index, Load, walk
 from kdsl.semantics.printing import Text, call
+from kdsl.transforms.rewriter import Equations
 
 
 @dataclass(frozen=True)

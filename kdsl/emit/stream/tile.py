@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from kdsl.analysis.operands import without_tf32
 from kdsl.emit import operators, steps
 from kdsl.emit.names import Namer
 from kdsl.emit.operands import Operands
@@ -11,7 +12,6 @@ from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.stream.values import TileValues
 from kdsl.schedules.formulas import extent
-from kdsl.schedules.operands import without_tf32
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.schedules.stream.body import Copy, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import UNSCALED

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from kdsl.analysis.range_tests import range_tests
 from kdsl.diagnostics import Span
 from kdsl.schedules.bounds.projection import projected
-from kdsl.schedules.loaded_bounds import Conditions
-from kdsl.schedules.range_tests import range_tests
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.contradiction import is_contradictory
@@ -32,6 +31,7 @@ from kdsl.semantics.kernel import Equation, Kernel, expressions_of
 from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
+from kdsl.transforms.loaded_bounds import Conditions
 
 
 class UnclampedLoad(Load):

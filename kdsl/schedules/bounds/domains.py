@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
+from kdsl.analysis.intervals import limits
+from kdsl.analysis.mask_solver import block_length
 from kdsl.schedules.bounds.checks import Fault
 from kdsl.schedules.bounds.projection import eliminated, projected
-from kdsl.schedules.contract.ranges import limits
-from kdsl.schedules.loaded_bounds import Conditions
-from kdsl.schedules.segments import segments_of
-from kdsl.schedules.simplify import inside_range, load_along
-from kdsl.schedules.stream.domain import block_length
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     ONE,
@@ -29,6 +26,9 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.prover import Prover
+from kdsl.transforms.loaded_bounds import Conditions
+from kdsl.transforms.segments import segments_of
+from kdsl.transforms.simplify import inside_range, load_along
 
 _LARGEST_CODE = 2**16
 _SMALLEST_PAGE = 16

@@ -17,14 +17,11 @@ from kdsl.schedules.bounds.checks import Fault, find_faults
 from kdsl.schedules.bounds.domains import compacted, may_be_large, possible_when
 from kdsl.schedules.bounds.projection import apart_from
 from kdsl.schedules.contract.hopper import Specialised
-from kdsl.schedules.contract.tails import Again
+from kdsl.schedules.contract.wave_tail import Again
 from kdsl.schedules.formulas import renamed
-from kdsl.schedules.knobs import untuned_launch
-from kdsl.schedules.loaded_bounds import Conditions, search
+from kdsl.schedules.nest.knobs import untuned_launch
+from kdsl.schedules.nest.stages import group_into_stages, holding
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided, Variant, is_part
-from kdsl.schedules.rewriter import Equations, Rewriter, map_equation
-from kdsl.schedules.segments import may_be_junk
-from kdsl.schedules.stages import group_into_stages, holding
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
@@ -50,6 +47,9 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import Kernel, Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
+from kdsl.transforms.loaded_bounds import Conditions, search
+from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.segments import may_be_junk
 
 Lowering = Callable[[Equations], Equations]
 _ASSERTS = (("debug", "True"), ("sanitize_overflow", "False"))  # Triton drops an assertion unless it is debugging

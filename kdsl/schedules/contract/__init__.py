@@ -4,27 +4,27 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from kdsl.schedules.contract.groups import missed_products, with_products
+from kdsl.schedules.contract.epilogue_reduction import tile_size, topmost
+from kdsl.schedules.contract.grouped_gemm import missed_products, with_products
 from kdsl.schedules.contract.hopper import hopper_variant
-from kdsl.schedules.contract.jobs import Job, has_product_as_result, plan_jobs, sums_whole_products
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
+from kdsl.schedules.contract.matmul import products_in, with_sum_inside
 from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
-from kdsl.schedules.contract.products import products_in, with_sum_inside
+from kdsl.schedules.contract.partition import Job, has_product_as_result, plan_jobs, sums_whole_products
 from kdsl.schedules.contract.roles import main_product
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
-from kdsl.schedules.contract.statistics import Statistics, find_statistics, within_tiles, worth_keeping
-from kdsl.schedules.contract.tails import can_have_tail, tail_launch, tail_terms
-from kdsl.schedules.contract.tallies import tile_size, topmost
+from kdsl.schedules.contract.two_pass import Statistics, find_statistics, within_tiles, worth_keeping
+from kdsl.schedules.contract.wave_tail import can_have_tail, tail_launch, tail_terms
 from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.invariance import FOLLOWS_SIZES
-from kdsl.schedules.knobs import BODY_OVERLAP, OVERLAP_IS_LEGAL, untuned_launch
+from kdsl.schedules.nest.knobs import BODY_OVERLAP, OVERLAP_IS_LEGAL, untuned_launch
 from kdsl.schedules.plan import Formula, Launch, Missed, Scratch, Variant
-from kdsl.schedules.rewriter import Equations, Rewriter
-from kdsl.schedules.views import scratch_facts
+from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 __all__ = ["FILLS_TILES", "contract_variants", "has_product_as_result", "sums_whole_products"]
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kdsl.analysis.intervals import limits
+from kdsl.schedules.contract.dual_gemm import EitherLoad
 from kdsl.schedules.contract.factors import unwidened
+from kdsl.schedules.contract.lookup_tables import Table, as_table
 from kdsl.schedules.contract.packing import Fields, Spread
-from kdsl.schedules.contract.ranges import limits
-from kdsl.schedules.contract.stacking import EitherLoad
-from kdsl.schedules.contract.tables import Table, as_table
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import Cast, Const, Expr, Load, Op

@@ -1,8 +1,8 @@
 """What a factor is made of."""
 
-from kdsl.schedules.contract.stacking import EitherLoad
-from kdsl.schedules.contract.tables import Table
-from kdsl.schedules.operands import without_tf32
+from kdsl.analysis.operands import without_tf32
+from kdsl.schedules.contract.dual_gemm import EitherLoad
+from kdsl.schedules.contract.lookup_tables import Table
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, Element
 from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select

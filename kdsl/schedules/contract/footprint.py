@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from kdsl.schedules.contract.arithmetic import linear_in
+from kdsl.analysis.operands import type_bytes, type_name, without_tf32
+from kdsl.analysis.subscripts import linear_in
+from kdsl.schedules.contract.dual_gemm import EitherLoad
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored, stored_choices
 from kdsl.schedules.contract.model import Blocks, Contraction, Dot, Factor, Sweep, points
 from kdsl.schedules.contract.packing import Fields, Spread, is_look_up
-from kdsl.schedules.contract.stacking import EitherLoad
 from kdsl.schedules.formulas import formula, largest, operand, times
-from kdsl.schedules.operands import type_bytes, type_name, without_tf32
 from kdsl.schedules.plan import Formula
-from kdsl.schedules.segments import segments_of
 from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial
+from kdsl.transforms.segments import segments_of
 
 _UNKNOWN_LENGTH = "1024"
 _VECTOR = 8  # elements of 16 bits

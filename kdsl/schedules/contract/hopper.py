@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.operands import type_bytes, type_name
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
-from kdsl.schedules.contract.jobs import Job
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import Blocks, Contraction, Copy, Settings
+from kdsl.schedules.contract.partition import Job
 from kdsl.schedules.formulas import formula
-from kdsl.schedules.operands import type_bytes, type_name
 from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
-from kdsl.schedules.rewriter import Rewriter
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr
+from kdsl.transforms.rewriter import Rewriter
 
 SLAB_ROWS, WIDTH = 64, 128  # also the terms in one step
 

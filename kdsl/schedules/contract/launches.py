@@ -7,11 +7,11 @@ from kdsl.schedules.contract.model import Blocks, Contraction, Merge, points
 from kdsl.schedules.contract.packing import Grain
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Stage, Tiling
-from kdsl.schedules.rewriter import Rewriter
-from kdsl.schedules.segments import segments_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Knob, Load, Tensor
+from kdsl.transforms.rewriter import Rewriter
+from kdsl.transforms.segments import segments_of
 
 _MERGE_COLUMNS = 128
 _PIPELINED_BYTES = 4  # Triton loads ahead only what gives each thread this much

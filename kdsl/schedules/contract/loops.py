@@ -5,26 +5,26 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from kdsl.schedules.contract.arithmetic import flattened
-from kdsl.schedules.contract.chains import chained
-from kdsl.schedules.contract.copies import load_copy, store_copy
+from kdsl.analysis.operands import type_name
+from kdsl.analysis.subscripts import flattened
+from kdsl.schedules.contract.accumulator_init import chained
+from kdsl.schedules.contract.dual_gemm import stacked
+from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.exactness import Residue
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
+from kdsl.schedules.contract.lookup_tables import as_table
+from kdsl.schedules.contract.matmul import Product
 from kdsl.schedules.contract.model import Axis, Blocks, Contraction, Copy, Dot, Factor, Settings, Sweep
 from kdsl.schedules.contract.packing import Packing
-from kdsl.schedules.contract.products import Product
 from kdsl.schedules.contract.roles import Roles, blocks_of
-from kdsl.schedules.contract.stacking import stacked
-from kdsl.schedules.contract.tables import as_table
-from kdsl.schedules.contract.tallies import topmost
+from kdsl.schedules.contract.tma import load_copy, store_copy
 from kdsl.schedules.formulas import formula, operand
-from kdsl.schedules.operands import type_name
 from kdsl.schedules.plan import Formula, Missed
-from kdsl.schedules.rewriter import Equations, Rewriter, as_indices
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, Select, conjuncts, loads_in, walk
 from kdsl.semantics.guards import guards_in
 from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
 
 _FIRST_TAG = 1000  # clear of those that the checker gives out
 _UNPROMOTED_TERMS = 128

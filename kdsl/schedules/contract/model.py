@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from kdsl.schedules.contract.epilogue_reduction import Tally
+from kdsl.schedules.contract.matmul import Product
 from kdsl.schedules.contract.packing import Grain
-from kdsl.schedules.contract.products import Product
-from kdsl.schedules.contract.tallies import Tally
 from kdsl.schedules.plan import Formula
-from kdsl.schedules.views import View
+from kdsl.schedules.tma import View
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, walk
 from kdsl.semantics.kernel import Equation, expressions_of

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from kdsl.schedules.contract.arithmetic import as_division, expression_of, linear_in, replaced
-from kdsl.schedules.contract.ranges import Limits, limits
-from kdsl.schedules.contract.stacking import EitherLoad
-from kdsl.schedules.contract.tables import Table, as_table
+from kdsl.analysis.intervals import Limits, limits
+from kdsl.analysis.subscripts import as_division, expression_of, linear_in, replaced
+from kdsl.schedules.contract.dual_gemm import EitherLoad
+from kdsl.schedules.contract.lookup_tables import Table, as_table
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, loads_in, rewrite, walk

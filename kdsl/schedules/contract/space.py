@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
+from kdsl.analysis.operands import type_bytes
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
+from kdsl.schedules.contract.lookup_tables import Table
+from kdsl.schedules.contract.matmul import SHORT_RUN
 from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
-from kdsl.schedules.contract.products import SHORT_RUN
-from kdsl.schedules.contract.tables import Table
-from kdsl.schedules.contract.tails import HAS_TAIL, can_halve_rows, can_have_tail
+from kdsl.schedules.contract.wave_tail import HAS_TAIL, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
-from kdsl.schedules.operands import type_bytes
 from kdsl.schedules.plan import Formula, KnobRange
-from kdsl.schedules.widening import short_enough
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, conjuncts, loads_in, walk
+from kdsl.transforms.widening import short_enough
 
 _TILES = (16, 32, 64, 128, 256)
 _DEPTHS = (16, 32, 64, 128, 256, 512)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from kdsl.schedules.formulas import operand
 from kdsl.schedules.plan import Missed, Variant
-from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.deep import deep_variant
 from kdsl.schedules.stream.hopper import hopper_variant
@@ -14,6 +13,7 @@ from kdsl.schedules.stream.roles import Roles, find_roles
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, Expr, Select, conjuncts, walk
 from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 
 def stream_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kdsl.schedules.plan import Formula
-from kdsl.schedules.rewriter import Equations
-from kdsl.schedules.segments import Segments
-from kdsl.schedules.stream.parts import Parts
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
-from kdsl.schedules.views import View
+from kdsl.schedules.stream.split_kv import Parts
+from kdsl.schedules.tma import View
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.printing import show, show_domain
+from kdsl.transforms.rewriter import Equations
+from kdsl.transforms.segments import Segments
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The deep stream variant, for statistics of a product too long to hold, such as a vocabulary's logits."""
 
+from kdsl.analysis.operands import element_of, type_bytes
 from kdsl.schedules.formulas import formula, knob_name, times
-from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.operands import element_of, type_bytes
+from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
-from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Portable, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, THREADS, TILES
 from kdsl.semantics.expr import walk
+from kdsl.transforms.rewriter import Rewriter
 
 
 def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:

@@ -5,9 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from kdsl.schedules import reducers
-from kdsl.schedules.operands import element_of, stored_operand
-from kdsl.schedules.rewriter import Rewriter
+from kdsl.analysis.operands import element_of, stored_operand
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     F32,
@@ -27,6 +25,8 @@ from kdsl.semantics.expr import (
     substitute,
 )
 from kdsl.semantics.polynomial import polynomial
+from kdsl.transforms import reducers
+from kdsl.transforms.rewriter import Rewriter
 
 UNSCALED = Const(1.0)
 _MOST_FACTORS = 16

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kdsl.analysis.operands import element_of, type_bytes
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, operand, times
-from kdsl.schedules.operands import element_of, type_bytes
 from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling, is_part
 from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
-from kdsl.schedules.stream.copies import streamed_operands
+from kdsl.schedules.stream.tma import streamed_operands
 from kdsl.semantics.expr import FALSE, ZERO, Expr, Index, substitute
 
 Tiles = dict[Index, Formula]

@@ -2,20 +2,20 @@
 
 from dataclasses import replace
 
+from kdsl.analysis.operands import element_of, stored_operand, type_name
 from kdsl.schedules.formulas import extent, times
-from kdsl.schedules.knobs import with_merges
-from kdsl.schedules.operands import element_of, stored_operand, type_name
+from kdsl.schedules.nest.knobs import with_merges
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
-from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Hopper, Stream
-from kdsl.schedules.stream.copies import find_copies, streamed_operands
 from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
-from kdsl.schedules.views import stride_of
+from kdsl.schedules.stream.tma import find_copies, streamed_operands
+from kdsl.schedules.tma import stride_of
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import F32, FALSE, ZERO, Const, Expr, Index, Knob, Op, Reduce, Tensor, walk
 from kdsl.semantics.names import python_name
 from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.transforms.rewriter import Rewriter
 
 _ROWS = 128  # two warp groups of 64
 _SPARE_BYTES = 2048  # barriers, and what the warp groups pass to one another

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kdsl.schedules import reducers
+from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.formulas import extent, formula, operand
 from kdsl.schedules.plan import Formula, Missed
-from kdsl.schedules.rewriter import Rewriter, map_equation
-from kdsl.schedules.segments import segments_of
 from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
-from kdsl.schedules.stream.domain import prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.stream.factors import (
     UNSCALED,
     by_reciprocal,
@@ -20,14 +17,17 @@ from kdsl.schedules.stream.factors import (
     with_fast_tanh,
     with_float_distances,
 )
-from kdsl.schedules.stream.parts import split_keys
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
 from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, with_blocks
+from kdsl.schedules.stream.split_kv import split_keys
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Op, Reduce, rewrite, walk
 from kdsl.semantics.kernel import Equation, Origin
 from kdsl.semantics.prover import Prover
+from kdsl.transforms import reducers
+from kdsl.transforms.rewriter import Rewriter, map_equation
+from kdsl.transforms.segments import segments_of
 
 _UNKNOWN_COLUMNS = "1024"
 # Tags of the copies of an index that lie along different dimensions of a tile, or cover different parts of its range.

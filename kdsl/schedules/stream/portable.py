@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
+from kdsl.analysis.operands import element_of, stored_operand, type_bytes
 from kdsl.schedules.formulas import formula, operand, times
-from kdsl.schedules.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.operands import element_of, stored_operand, type_bytes
+from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
+from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
-from kdsl.schedules.rewriter import Rewriter
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import Portable, Stream
-from kdsl.schedules.stream.copies import find_copies, streamed_operands
 from kdsl.schedules.stream.geometry import (
     COLUMNS,
     DECODES,
@@ -23,10 +22,11 @@ from kdsl.schedules.stream.geometry import (
     WIDTH,
     WORKS,
 )
-from kdsl.schedules.tiling import steps_by_one
+from kdsl.schedules.stream.tma import find_copies, streamed_operands
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import FALSE, ONE, Knob, Tensor
+from kdsl.transforms.rewriter import Rewriter
 
 _MERGE_WIDTH = 128
 _NO_LIMIT = 255

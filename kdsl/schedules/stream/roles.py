@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from kdsl.schedules import reducers
 from kdsl.schedules.plan import Missed
-from kdsl.schedules.rewriter import Equations, Rewriter
 from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of, with_scale_outside
 from kdsl.schedules.stream.uses import wanted_when
 from kdsl.semantics import build
@@ -28,6 +26,8 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
+from kdsl.transforms import reducers
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 
 @dataclass(frozen=True)

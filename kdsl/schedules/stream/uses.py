@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from kdsl.schedules.rewriter import Equations
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, reduces
+from kdsl.transforms.rewriter import Equations
 
 _Ways = list[tuple[Expr, ...]]  # wanted if all the conditions of any one hold
 _MOST_WAYS = 8

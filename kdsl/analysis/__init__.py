@@ -1,0 +1,1 @@
+"""Questions about equations. An analysis rewrites no kernel, and knows nothing of launches or tiles."""

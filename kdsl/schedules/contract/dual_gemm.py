@@ -1,0 +1,54 @@
+"""Two products that share their left factor, as one dot over a tile that holds both right factors."""
+
+from dataclasses import dataclass
+
+from kdsl.analysis.subscripts import expression_of, replaced
+from kdsl.schedules.contract.lookup_tables import as_table
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, TRUE, Cast, Expr, Index, Load, Op, Select
+from kdsl.semantics.polynomial import polynomial
+
+
+@dataclass(frozen=True, eq=False)
+class EitherLoad(Select):
+    """A choice between two loads of one type, which is made between their addresses."""
+
+
+def stacked(first: Expr, second: Expr, half: Index) -> Expr:
+    """`first` where `half` is 0 and `second` where it is 1, with the choice as near to the loads as it will go."""
+    is_second = build.op("==", half, ONE)
+    done: dict[tuple[Expr, Expr], Expr] = {}
+
+    def merge(a: Expr, b: Expr) -> Expr:
+        if a is not b and (a, b) not in done:
+            done[a, b] = merge_differing(a, b)
+        return a if a is b else done[a, b]
+
+    def merge_differing(a: Expr, b: Expr) -> Expr:
+        if (one := as_table(a)) and (other := as_table(b)) and one.entries == other.entries:
+            return replaced(a, {one.code: merge(one.code, other.code)})
+        match a, b:
+            case Load(), Load() if a.tensor == b.tensor:
+                return Load(a.tensor, tuple(map(merge_subscripts, a.subscripts, b.subscripts)))
+            case Load(), Load() if a.tensor.element == b.tensor.element and _is_certain(a) and _is_certain(b):
+                return EitherLoad(is_second, b, a)
+            case Op(), Op() if a.op == b.op and a.op != "**" and a.types == b.types:
+                return Op(a.op, tuple(map(merge, a.args, b.args)))
+            case Cast(), Cast() if a.element == b.element:
+                return Cast(a.element, merge(a.value, b.value))
+            case Select(), Select() if a.condition is b.condition:
+                return Select(a.condition, merge(a.then, b.then), merge(a.otherwise, b.otherwise))
+        return build.select(is_second, b, a)
+
+    def merge_subscripts(a: Expr, b: Expr) -> Expr:
+        gap = polynomial(b) - polynomial(a)
+        step = expression_of(gap)
+        if a is b or step is None or not step.is_static:
+            return merge(a, b)
+        return build.op("+", a, build.op("*", step, half))
+
+    return merge(first, second)
+
+
+def _is_certain(load: Load) -> bool:
+    return not load.tensor.optional and load.tensor.condition is TRUE

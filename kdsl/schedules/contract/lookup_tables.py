@@ -1,0 +1,112 @@
+"""A function of one small code, such as a 4-bit float's value, as a table that fits in registers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+
+from kdsl.analysis.intervals import is_within, limits
+from kdsl.semantics.dtypes import TYPE_CLASSES
+from kdsl.semantics.expr import CHOICE, F32, TRUE, Const, Expr, Load, Op, Select, Variable, rewrite, walk
+from kdsl.semantics.static import OPERATIONS, evaluate
+
+_MOST_ENTRIES = 16
+_MOST_NODES = 256  # the search for a code takes their square
+_SAME_OPERATION = {"div_rn": "/", "sqrt_rn": "sqrt"}
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Expr):
+    """`entries[code]`. The entries are constants, or the first elements of a tensor."""
+
+    code: Expr
+    entries: tuple[Expr, ...]
+    types = F32
+
+    @cached_property
+    def constants(self) -> tuple[float, ...]:
+        return tuple(float(each.value) for each in self.entries if isinstance(each, Const))
+
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether the highest of four bits is a sign."""
+        half = _MOST_ENTRIES // 2
+        return self.entries[half:] == tuple(Const(-each) for each in self.constants[:half]) != ()
+
+
+def as_table(node: Expr) -> Table | None:
+    """None unless it is a float that one code decides, and that takes more than converting the code."""
+    if node.types != F32 or isinstance(node, Table):
+        return None
+    if isinstance(node, Load):
+        return _stored_table(node)
+    code = _code_of(node)
+    if code is None or _is_conversion(node, code):
+        return None
+    try:
+        table = Table(code, _entries(node, code))
+    except (ArithmeticError, ValueError):
+        return None
+    # Triton has no literal for a negative zero.
+    is_writable = table.is_mirrored or Const(-0.0) not in table.entries
+    return table if is_writable and table.entries[0] is not Const(-0.0) else None
+
+
+def _entry_count(code: Expr) -> int:
+    return 1 << max(int(limits(code)[1]), 1).bit_length()
+
+
+def _stored_table(load: Load) -> Table | None:
+    tensor = load.tensor
+    is_plain = tensor.role == "input" and tensor.condition is TRUE and not tensor.optional and not tensor.folded
+    match load.subscripts, tensor.shape:
+        case (code,), (Const(int(size)),) if is_plain and set(tensor.element.choices) <= set(TYPE_CLASSES["half"]):
+            if code.axes and is_within(code, 0, _MOST_ENTRIES - 1) and _entry_count(code) <= size:
+                return Table(code, tuple(Load(tensor, (Const(at),)) for at in range(_entry_count(code))))
+    return None
+
+
+def _code_of(node: Expr) -> Expr | None:
+    """The innermost small integer through which alone the node sees anything but constants."""
+    nodes = list(itertools.islice(walk(node), _MOST_NODES))
+    for code in nodes if nodes[-1] is node else ():
+        may_be_one = code.is_integer and code.axes == node.axes and code.axes and is_within(code, 0, _MOST_ENTRIES - 1)
+        if may_be_one and all(map(_is_arithmetic, walk(node, skipping=[code]))):
+            return code
+    return None
+
+
+def _is_arithmetic(node: Expr) -> bool:
+    if isinstance(node, Op):
+        return node.op != "tf32" and node.op in (*OPERATIONS, *_SAME_OPERATION, "and", "or")
+    return isinstance(node, Const | Select)
+
+
+def _is_conversion(node: Expr, code: Expr) -> bool:
+    match node:
+        case Op("float", (Op("-", (value, Const())),)) | Op("float", (value,)):
+            return value is code
+    return False
+
+
+def _entries(root: Expr, code: Expr) -> tuple[Expr, ...]:
+    """Its value for each code. It raises for a step that is not a finite number."""
+    plain = rewrite(root, _as_plain_operation, {code: Variable("code")})
+    return tuple(Const(evaluate(plain, {"code": at}, rounded=_as_in_a_kernel)) for at in range(_entry_count(code)))
+
+
+def _as_plain_operation(_old: Expr, node: Expr) -> Expr:
+    return Op(_SAME_OPERATION.get(node.op, node.op), node.args) if isinstance(node, Op) else node
+
+
+def _as_in_a_kernel(node: Expr, value: float) -> float:
+    if node.types == CHOICE:
+        raise ValueError
+    if node.types == F32:
+        (value,) = struct.unpack("f", struct.pack("f", value))
+    if not math.isfinite(value) or (node.is_integer and abs(value) >= 2**31):
+        raise OverflowError
+    return value

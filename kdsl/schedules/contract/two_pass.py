@@ -1,0 +1,87 @@
+"""Results that need a reducer over their own product, as a norm or a softmax after a projection does.
+
+A tile's sums are gone before such a reducer has ended, so the product would have to be worked out again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from kdsl.schedules.contract.epilogue_reduction import Tally, narrowed_to, topmost
+from kdsl.schedules.contract.matmul import Product
+from kdsl.schedules.contract.roles import Roles, main_product, roles_of
+from kdsl.schedules.contract.space import fits_a_tile
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Index, Reduce, reducers_in, walk
+from kdsl.semantics.guards import guards_in, static_part
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.transforms import reducers
+from kdsl.transforms.rewriter import Equations, Rewriter
+
+
+@dataclass(frozen=True)
+class Statistics:
+    user: Equation  # which has both
+    totals: tuple[Reduce, ...]  # the products
+    reducers: tuple[Reduce, ...]  # over those, in any equation
+    roles: Roles
+    needed: Expr  # under other options, no result uses a reducer
+
+
+def find_statistics(equations: Equations) -> Statistics | None:
+    """Only those along the columns, which leave the rows to be shared among programs."""
+    everywhere = reducers_in(*expressions_of(equations))
+    for equation in equations:
+        tops = topmost(*equation.expressions)
+        totals = tuple(each for each in tops if main_product(each) and set(tops).isdisjoint(walk(*each.children)))
+        over = tuple(each for each in everywhere if _runs_over(each, totals))
+        others = set(everywhere) - {*over, *totals}
+        if set(over).isdisjoint(tops) or not set(totals).isdisjoint(walk(*others)):
+            continue
+        roles = roles_of(equation, totals[0])
+        products = filter(None, map(main_product, totals))
+        if all(map(roles.sides, products)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
+            guards = guards_in(equations)
+            needed = build.any_of(static_part(guards[each]) for each in over)
+            return Statistics(equation, totals, over, roles, needed)
+    return None
+
+
+def _is_along_columns(reducer: Reduce, shared: tuple[Index, ...], roles: Roles) -> bool:
+    is_second_product = isinstance(reducer, Product) or not reducer.axes <= {*roles.batch, *roles.rows, *roles.columns}
+    return reducer.indices == shared and set(shared) <= set(roles.columns) and not is_second_product
+
+
+def _runs_over(reducer: Reduce, totals: tuple[Reduce, ...]) -> bool:
+    return any(not each.axes.isdisjoint(reducer.indices) for each in walk(*reducer.children) if each in totals)
+
+
+def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) -> tuple[Equations, Roles] | None:
+    """For tiles that are as wide as the one index that the reducers run along."""
+    roles = narrowed_to(found.roles, found.reducers[0])
+    users = (each for each in equations if not set(found.reducers).isdisjoint(walk(*each.expressions)))
+    has_other_rows = any(set(each.indices) - set(roles.columns) != {*roles.batch, *roles.rows} for each in users)
+    if has_other_rows or len(found.reducers[0].indices) > 1 or fits_a_tile(build.length(roles.columns[0])) is FALSE:
+        return None
+    equations = rewriter.apply(equations, partial(reducers.to_two_passes, is_looped=lambda _: False), {*found.reducers})
+    over = {each for each in reducers_in(*expressions_of(equations)) if _runs_over(each, found.totals)}
+    return rewriter.apply(equations, _in_one_tile, only=set(over)), roles
+
+
+def _in_one_tile(node: Expr) -> Tally:
+    assert isinstance(node, Reduce)
+    return Tally(node.kind, node.indices, node.predicate, node.body)
+
+
+def worth_keeping(equations: Equations, found: Statistics) -> Iterator[tuple[Expr, Equation]]:
+    """The largest values that every use of their products goes through, such as a product plus its bias."""
+    roots, totals = expressions_of(equations), set(found.totals)
+    for node in reversed(list(walk(found.user.value))):
+        inside = set(topmost(node))
+        is_plain = bool(inside) and inside <= totals and all(node.axes == each.axes for each in inside)
+        is_storable = node in totals or isinstance(node, Cast) or node.types == F32
+        if is_plain and is_storable and inside.isdisjoint(walk(*roots, skipping=[node])):
+            yield node, found.user
+            totals -= inside

@@ -1,0 +1,59 @@
+"""Whether stages keep the promise that every read sees memory as it was on entry.
+
+Within a program, all loads of a tile come before a barrier and all its stores after. Loops that only reduce
+come before loops that store. What is left to check is other programs, later iterations and later launches.
+"""
+
+import functools
+
+from kdsl.schedules.plan import Stage, Strided
+from kdsl.semantics.accesses import Access, reads_of, write_of
+from kdsl.semantics.aliasing import shared_indices
+from kdsl.semantics.expr import Index, Load, Reduce, walk
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.prover import Prover
+from kdsl.transforms.rewriter import Equations
+
+Conflict = tuple[Access, frozenset[Index]]
+
+
+def conflicts(readers: Equations, writers: Equations, prover: Prover) -> list[Conflict]:
+    """Each read that may touch what a write does, with the indices that the two then agree on."""
+    return [found for reader in readers for writer in writers for found in _conflicts(reader, writer, prover)]
+
+
+@functools.lru_cache(maxsize=256)
+def _conflicts(reader: Equation, writer: Equation, prover: Prover) -> tuple[Conflict, ...]:
+    found = []
+    for read in reads_of(reader) if writer.target.role == "inout" else ():
+        shared = shared_indices(read, write_of(writer), prover) if read.tensor == writer.target else None
+        if shared is not None:
+            shared -= set(read.inner)
+            parts = {part for index in shared if isinstance(index, Strided) for part in index.part.axes}
+            found.append((read, shared | parts))
+    return tuple(found)
+
+
+def is_race_free(stages: tuple[Stage, ...], prover: Prover) -> bool:
+    for position, stage in enumerate(stages):
+        if any(conflicts(later.equations, stage.equations, prover) for later in stages[position + 1 :]):
+            return False
+        found = conflicts(stage.equations, stage.equations, prover)
+        if not all(shared.issuperset(stage.grid) for _, shared in found):
+            return False
+        nests = {stage.looped(equation) for equation in stage.equations} - {()}
+        if found and len(nests) > 1:
+            return False
+        looping = tuple(equation for equation in stage.equations if stage.looped(equation))
+        for read, shared in conflicts(looping, looping, prover):
+            if _is_inside_loops(read, stage) and not shared.issuperset(stage.looped(read.equation)):
+                return False
+    return True
+
+
+def _is_inside_loops(read: Access, stage: Stage) -> bool:
+    looped = set(stage.looped(read.equation))
+    if not read.inner:
+        return not looped.isdisjoint(read.load.reach)
+    repeated = [n for n in walk(*read.equation.expressions) if isinstance(n, Reduce) and not looped.isdisjoint(n.reach)]
+    return any(isinstance(node, Load) and node is read.load for node in walk(*repeated))

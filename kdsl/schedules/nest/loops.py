@@ -1,0 +1,138 @@
+"""Orders a stage's work into loops.
+
+A reducer is computed in the outermost loop that has all its axes. Work over one index shares a loop, unless
+some of it needs the result of the rest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kdsl.schedules.nest.tiling import scalar_indices
+from kdsl.schedules.plan import Stage
+from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
+from kdsl.semantics.kernel import Equation
+from kdsl.transforms.loaded_bounds import either
+from kdsl.transforms.segments import may_be_junk
+from kdsl.transforms.simplify import inside_range
+
+
+@dataclass(frozen=True)
+class Block:
+    loops: tuple[Loop, ...]
+    updates: tuple[Reduce, ...]  # reducers that take in one tile here
+    stores: tuple[Equation, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: Index
+    reducers: tuple[Reduce, ...]  # those that start before this loop and are complete after it
+    conditions: tuple[Expr, ...]  # where one fails, no work in the loop needs the index's bounds
+    body: Block
+
+    @property
+    def stores(self) -> bool:
+        return bool(self.body.stores) or any(loop.stores for loop in self.body.loops)
+
+
+@dataclass(frozen=True)
+class _Task:
+    work: Equation | Reduce
+    remaining: tuple[Index, ...]  # the loops still to be opened around it
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        bounds = tuple(bound for index in self.remaining for bound in (index.lo, index.hi))
+        if isinstance(self.work, Reduce):
+            return bounds + self.work.children
+        return bounds + self.work.expressions
+
+
+def build_nest(stage: Stage) -> Block:
+    return _block(stage, [_Task(equation, stage.looped(equation)) for equation in stage.equations], frozenset())
+
+
+def _block(stage: Stage, tasks: list[_Task], ready: frozenset[Reduce]) -> Block:
+    rounds: dict[_Task, int] = {}
+
+    def schedule(task: _Task) -> int:
+        if task not in rounds:
+            needed = [_Task(each, stage.looped(each)) for each in _reducers_needed(stage, task, ready)]
+            rounds[task] = 1 + max(map(schedule, needed), default=0)
+        return rounds[task]
+
+    for task in tasks:
+        schedule(task)
+    in_place = any(equation.target.role == "inout" for equation in stage.equations)
+    last_round = max(rounds.values()) + in_place
+    groups: dict[tuple[int, Index], list[_Task]] = {}
+    for task, earliest in rounds.items():
+        if task.remaining:
+            # Work that was asked for goes last, so that as much of it as possible shares a loop.
+            is_last = task in tasks or (not in_place and _only_stored(task, tasks))
+            groups.setdefault((last_round if is_last else earliest, task.remaining[0]), []).append(task)
+    loops = []
+    for (_, index), members in sorted(groups.items(), key=lambda group: group[0][0]):
+        started = tuple(task.work for task in members if task not in tasks and isinstance(task.work, Reduce))
+        inside = [_Task(task.work, task.remaining[1:]) for task in members]
+        body = _block(stage, inside, frozenset(each for each in ready if index not in each.reach))
+        loops.append(Loop(index, started, _conditions(stage, index, members), body))
+        ready = ready.union(started)
+    here = [task.work for task in tasks if not task.remaining]
+    updates = tuple(work for work in here if isinstance(work, Reduce))
+    return Block(tuple(loops), updates, tuple(work for work in here if isinstance(work, Equation)))
+
+
+def _only_stored(task: _Task, tasks: list[_Task]) -> bool:
+    """Whether the reducer is just the value of an equation here, which no other loop waits for."""
+    stored = any(isinstance(t.work, Equation) and not t.remaining and t.work.value is task.work for t in tasks)
+    others = [t for t in tasks if not (isinstance(t.work, Equation) and t.work.value is task.work and not t.remaining)]
+    return stored and not any(node is task.work for other in others for node in walk(*other.expressions))
+
+
+def _reducers_needed(stage: Stage, task: _Task, ready: frozenset[Reduce]) -> list[Reduce]:
+    """The looped reducers in a task that do not depend on any loop that is still to be opened."""
+    found: list[Reduce] = []
+    seen: set[tuple[Expr, frozenset[Index]]] = set()
+
+    def visit(node: Expr, unopened: frozenset[Index]) -> None:
+        unopened &= node.reach
+        if (node, unopened) in seen or isinstance(node, Index) or node.is_static:
+            return
+        seen.add((node, unopened))
+        parts = node.children
+        if isinstance(node, Reduce) and (looped := stage.looped(node)):
+            if not unopened:
+                found.extend(() if node in ready else (node,))
+                return
+            parts, unopened = _Task(node, looped).expressions, unopened.union(looped)
+        for part in parts:
+            visit(part, unopened)
+
+    for expression in task.expressions:
+        visit(expression, frozenset(task.remaining))
+    return found
+
+
+def _conditions(stage: Stage, index: Index, tasks: list[_Task]) -> tuple[Expr, ...]:
+    if may_be_junk(index):
+        return either(_when_needed(stage, index, task) for task in tasks)
+    known = list(map(_known_ahead, tasks))
+    return tuple(condition for condition in known[0] if all(condition in others for others in known))
+
+
+def _known_ahead(task: _Task) -> tuple[Expr, ...]:
+    return tuple(each for each in conjuncts(task.work.predicate) if each.reach.isdisjoint(task.remaining))
+
+
+def _when_needed(stage: Stage, index: Index, task: _Task) -> tuple[Expr, ...]:
+    """The lanes that have work in the loop. A range that is held, or differs among lanes, may have no points."""
+    work, known, scalars = task.work, _known_ahead(task), scalar_indices(stage)
+    exists = conjuncts(work.target.condition) if isinstance(work, Equation) else ()
+    around = set(work.indices).union(() if isinstance(work, Equation) else work.reach) - set(task.remaining)
+    tiled = index.reach - scalars  # the bound has a lane for each of their values
+    doubtful = (each for each in around if each in stage.held or not tiled.isdisjoint(each.reach))
+    masked = frozenset().union(*(each.reach for each in (*doubtful, *known))) - index.reach - scalars
+    inside = (test for each in stage.indices if each in masked for test in inside_range(each, each))
+    return (*exists, *known, *inside)

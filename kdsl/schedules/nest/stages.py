@@ -1,0 +1,130 @@
+"""Groups equations into launches, and picks the indices that programs divide among themselves."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from kdsl.schedules.nest.hazards import conflicts
+from kdsl.schedules.plan import Stage, Strided, is_part
+from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, loads_in
+from kdsl.semantics.kernel import Equation
+from kdsl.transforms import reducers
+from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+
+
+def outermost_reducers(*roots: Expr) -> list[Reduce]:
+    """The reducers that do not depend on a reducer around them, inner ones first."""
+    found: dict[Reduce, None] = {}
+    seen: set[tuple[Expr, frozenset[Index]]] = set()
+
+    def visit(node: Expr, bound: frozenset[Index]) -> None:
+        bound &= node.reach
+        if (node, bound) in seen or isinstance(node, Index) or node.is_static:
+            return
+        seen.add((node, bound))
+        for child in node.children:
+            visit(child, bound.union(node.indices) if isinstance(node, Reduce) else bound)
+        if isinstance(node, Reduce) and not bound:
+            found[node] = None
+
+    for root in roots:
+        visit(root, frozenset())
+    return list(found)
+
+
+def natural_grid(equation: Equation) -> set[Index]:
+    """The indices that can be divided among programs without repeating a reduction."""
+    free = {index for index in equation.indices if index.is_rectangular}
+    found = [each for each in outermost_reducers(*equation.expressions) if not _merges_parts(each)]
+    if not found:
+        return free
+    used = free & frozenset().union(*(each.reach for each in found))
+    used -= {index for a, b in itertools.permutations(found, 2) if _covers_groups(a, b) for index in b.reach - a.reach}
+    reduced = {index for each in found for index in each.indices}
+    # Rows and columns are both reduced: one of the two has to be repeated.
+    rows = used - reduced or free & max((each.reach for each in found), key=len)
+    return rows.union(filter(is_part, free))
+
+
+def _covers_groups(row: Reduce, group: Reduce) -> bool:
+    """Whether one reads a whole row of a tensor that the other reads in groups, so a program had best take them all."""
+    tensors = ({load.tensor for load in loads_in(each.body) if load.reach > each.reach} for each in (row, group))
+    return (
+        bool(row.reach)
+        and row.reach < group.reach
+        and row.indices != group.indices
+        and bool(set.intersection(*tensors))
+    )
+
+
+def _merges_parts(reducer: Reduce) -> bool:
+    return all(is_part(index) for index in reducer.indices)
+
+
+def group_into_stages(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Stage]:
+    """With `fuse`, equations that share any index of their grids share a launch; without, they must share all."""
+    groups: list[tuple[list[Equation], set[Index]]] = []
+    for equation in sorted(
+        equations, key=lambda each: (bool(_scratch_read(each) & _targets(equations)), each.target.role == "inout")
+    ):
+        own = natural_grid(equation)
+        for members, grid in groups:
+            # A part picks the tiles of a loop, so it cannot leave the grid.
+            fusible = fuse and own & grid and not any(map(is_part, own ^ grid))
+            if (own == grid or fusible) and not _scratch_read(equation) & _targets(tuple(members)):
+                members.append(equation)
+                grid &= own
+                break
+        else:
+            groups.append(([equation], own))
+    stages = []
+    for members, grid in groups:
+        found = conflicts(tuple(members), tuple(members), rewriter.prover)
+        divisible = set(members[0].indices).intersection(
+            *(m.indices for m in members), *(shared for _, shared in found)
+        )
+        stage = Stage("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
+        ragged = next((index for index in members[0].indices if not index.is_rectangular), None)
+        stages.append(deal_out(stage, (ragged,), rewriter) if ragged in divisible and ragged is not None else stage)
+    return stages
+
+
+def _targets(equations: Equations) -> set[Tensor]:
+    return {equation.target for equation in equations}
+
+
+def _scratch_read(equation: Equation) -> set[Tensor]:
+    return {load.tensor for load in loads_in(*equation.expressions) if load.tensor.role == "scratch"}
+
+
+def part_of(index: Index) -> Index:
+    return Index(f"{index.name}_part", ZERO, Knob(f"split.{index.name}"), index.tag)
+
+
+def strided(index: Index) -> Strided:
+    return Strided(index.name, index.lo, index.hi, index.tag, part_of(index))
+
+
+def deal_out(stage: Stage, indices: tuple[Index, ...], rewriter: Rewriter) -> Stage:
+    """Shares the loops over `indices` among several programs."""
+    changes: dict[Index, Expr] = {index: strided(index) for index in indices}
+    parts = tuple(map(part_of, indices))
+    equations = (map_equation(each, lambda part: rewriter.substitute(part, changes)) for each in stage.equations)
+    return replace(
+        stage,
+        equations=tuple(replace(each, indices=parts + each.indices) for each in equations),
+        grid=stage.grid + parts,
+    )
+
+
+def holding(stage: Stage, wanted: Callable[[Index], bool], rewriter: Rewriter) -> Stage:
+    """Holds the wanted indices in registers where it can, and gives each reducer the form that then suits it."""
+    held = frozenset(i for i in stage.indices if i.is_rectangular and i not in stage.grid and wanted(i))
+
+    def is_looped(reducer: Reduce) -> bool:
+        return not held.issuperset(reducer.indices)
+
+    def suit(node: Expr) -> Expr:
+        return reducers.to_two_passes(reducers.to_one_pass(node, is_looped, rewriter.prover), is_looped)
+
+    return replace(stage, equations=rewriter.apply(stage.equations, suit), held=held)

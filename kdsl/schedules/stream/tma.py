@@ -1,0 +1,92 @@
+"""Keys and values that the copy engine (TMA) can fetch.
+
+A tile must be 0 from the loop's end on, wherever that is, since 0 times NaN is NaN. So the view is one tile high, and
+slides along the tensor until its last row is the last that is wanted. What lies past that is outside the view.
+
+One dimension, in steps of 16 bytes, does the sliding. Near the tensor's start it has to go backwards, so it counts
+from 2 ** 30, and a further dimension brings that to 2 ** 64, which is 0. The base itself stays inside the tensor: the
+engine reads there in place of what is outside a view. `kl.clipped_rows` gives the coordinates.
+"""
+
+from collections.abc import Mapping
+
+from kdsl.analysis.operands import stored_operand
+from kdsl.schedules.formulas import extent, formula, operand
+from kdsl.schedules.plan import Formula
+from kdsl.schedules.stream.body import Copy, Stream
+from kdsl.schedules.tma import View, bytes_of, is_aligned, span_of, stride_of
+from kdsl.semantics import build
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op
+from kdsl.semantics.prover import Prover
+
+_REACH = "2 ** 34"  # bytes
+_STAND_INS = 131072  # after Hopper, the bytes from the base that the engine may read for what is outside a view
+
+
+def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
+    """Each with its feature."""
+    pieces = [piece for dot in stream.dots for piece in (dot.main, dot.rest)[: 1 + with_rest]]
+    values = {each.value: each.feature for each in stream.products if each.value and each.feature}
+    return {piece.key: piece.feature for piece in pieces} | values
+
+
+def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, Copy]:
+    """For all of the operands, or else for none."""
+    if stream.live is not TRUE:
+        return {}
+    found = {}
+    for node, feature in operands.items():
+        load = stored_operand(node)
+        copy = None if load is None else _copy(load, stream.key, feature, tiles, stream.rows.prover)
+        if copy is None:
+            return {}
+        found[node] = copy
+    return found
+
+
+def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula], prover: Prover) -> Copy | None:
+    tensor, (*outer, last) = load.tensor, load.subscripts
+    along = [place for place, each in enumerate(outer) if key in each.axes]
+    if len(along) != 1 or any(feature in each.axes for each in outer):
+        return None
+    (place,) = along
+    shift, start = _shift(outer[place], key), _shift(last, feature)
+    if shift is None or start is None or not start.is_static or not prover.nonnegative(outer[place]):
+        return None
+    if "i64" in tensor.element.choices or "bool" in tensor.element.choices:
+        return None
+    size, strides = bytes_of(tensor), [stride_of(tensor, each) for each in range(len(tensor.shape))]
+    view = View(
+        tensor,
+        ("2 ** 30 + 1", "2 ** 31 - 1", tiles[key], extent(feature)),
+        (f"({_REACH} - 16) // {size}", f"16 // {size}", strides[place], strides[-1]),
+        ("1", "1", tiles[key], tiles[feature]),
+        formula(build.op("+", start, feature.lo)),
+    )
+    legal = [
+        f"{is_aligned(tensor)} and {strides[-1]} == 1 and {strides[place]} > 0 and {extent(feature)} > 0",
+        *(f"{stride} * {size} % 16 == 0" for stride in strides[:-1]),
+        *([] if view.offset == "0" else [f"{operand(build.op('+', start, feature.lo))} * {size} % 16 == 0"]),
+        f"({span_of(tensor)} + 256 * {strides[place]}) * {size} < {_REACH}",
+        f"({span_of(tensor)} * {size} >= 2 * {_STAND_INS} or gpu.capability <= 90)",
+    ]
+    others = {at: each for at, each in enumerate(outer) if at != place}
+    checks = (
+        check
+        for at, each in others.items()
+        for check, holds in (
+            (build.op(">=", each, ZERO), prover.nonnegative(each)),
+            (build.op("<", each, tensor.shape[at]), prover.less(each, tensor.shape[at])),
+        )
+        if not holds
+    )
+    return Copy(view, " and ".join(legal), others, build.all_of(checks), place, shift)
+
+
+def _shift(subscript: Expr, index: Index) -> Expr | None:
+    match subscript:
+        case Op("+", (a, b)) if a is index and index not in b.axes:
+            return b
+        case Op("+", (a, b)) if b is index and index not in a.axes:
+            return a
+    return ZERO if subscript is index else None

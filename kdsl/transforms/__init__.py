@@ -1,0 +1,1 @@
+"""Rewrites from equations to equations."""

@@ -1,0 +1,98 @@
+"""`+=` in terms of sums and plain stores, or else of atomic sums in 32 bits or more."""
+
+from dataclasses import replace
+
+from kdsl.schedules.plan import Scratch
+from kdsl.semantics import build
+from kdsl.semantics.accesses import reads_of
+from kdsl.semantics.dtypes import DTYPES, Element, ValueType
+from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Const, Expr, Load, Reduce, Tensor, axes_in_order, conjuncts
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.legality import determined_indices
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.writes import every_element, is_dense
+
+_F32, _I32, _I64 = map(Element.fixed, ("f32", "i32", "i64"))
+
+
+def lower_accumulation(equations: Equations, rewriter: Rewriter) -> tuple[Equations, tuple[Scratch, ...]]:
+    """A `+=` whose targets cannot collide becomes a sum. The others add atomically."""
+    result: list[Equation] = []
+    scratch: list[Scratch] = []
+    read = {access.tensor for equation in equations for access in reads_of(equation)}
+    for target in dict.fromkeys(equation.target for equation in equations):
+        own = [equation for equation in equations if equation.target == target]
+        adding = {equation: _accumulator(equation) for equation in own if equation.accumulates}
+        if len(adding) == 1 and (plain := _as_sum(next(iter(adding)), rewriter)) is not None:
+            result += [plain if equation.accumulates else equation for equation in own]
+        elif not adding or (
+            {each.choices for each in adding.values()} == {target.element.choices} and target not in read
+        ):
+            result += own
+        else:
+            totals = {
+                each: Tensor(
+                    rewriter.reserve(f"{target.name}_total"), each, target.shape, "scratch", condition=target.condition
+                )
+                for each in sorted(set(adding.values()), key=lambda element: element.name, reverse=True)  # floats last
+            }
+            scratch += [Scratch(total, zeroed=True) for total in totals.values()]
+            result += [replace(equation, target=totals[element]) for equation, element in adding.items()]
+            result += [*(each for each in own if not each.accumulates), _settle(list(totals.values()), own)]
+    return tuple(result), tuple(scratch)
+
+
+def _accumulator(equation: Equation) -> Element:
+    """The types that wrap need only their own bits of the total. Those that saturate need them all."""
+    element = equation.target.element
+    if ValueType.F32 in element.value_types | equation.value.types:
+        return _F32
+    return _I32 if set(element.choices) <= {"i16", "u16", "i32"} else _I64
+
+
+def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
+    kept = axes_in_order(*equation.subscripts)
+    if not determined_indices(equation, rewriter.prover).issuperset(kept):
+        return None
+    summed = tuple(index for index in equation.indices if index not in kept)
+    conditions = conjuncts(equation.predicate)
+    inner = [condition for condition in conditions if not condition.reach.isdisjoint(summed)]
+    if inner and not is_dense(equation.subscripts, equation.target):
+        return None  # the condition may be what keeps the targets apart, or in range
+    value = build.as_number(equation.value)
+    if equation.target.element.value_types == F32:
+        value = build.as_float(value)
+    if summed:
+        value = Reduce("sum", summed, build.all_of(inner), value)
+    if equation.target.role == "inout":
+        value = _added(equation.destination, value, equation.target.element)
+    indices = tuple(index for index in equation.indices if index in kept)
+    predicate = build.all_of(condition for condition in conditions if condition not in inner)
+    return replace(equation, value=value, indices=indices, predicate=predicate, accumulates=False)
+
+
+def _settle(totals: list[Tensor], equations: list[Equation]) -> Equation:
+    """Rounds the totals into their tensor, leaving alone what an `=` may have written."""
+    target = equations[0].target
+    indices = every_element(target)
+    parts = [Load(total, indices) for total in totals]
+    alone = target.role == "output" and all(equation.accumulates for equation in equations)
+    predicate = TRUE if alone else build.any_of(build.op("!=", part, ZERO) for part in parts)
+    first, *others = [Load(target, indices)] * (target.role == "inout") + parts
+    value: Expr = first
+    for part in others:
+        value = _added(value, part, target.element)
+    return Equation(target, indices, value, indices, predicate, False, equations[0].span)
+
+
+def _added(old: Expr, total: Expr, element: Element) -> Expr:
+    """f32 does not hold every i32, so the total is rounded first. A tie still goes to the even result."""
+    if not old.is_integer or total.is_integer or all(DTYPES[name].size < 4 for name in element.choices):
+        return build.op("+", old, total)
+    rounded = build.op("round", total)
+    rest = build.op("-", total, rounded)
+    is_tie = build.op("==", build.op("abs", rest), Const(0.5))
+    step = build.select(build.op(">", rest, ZERO), ONE, Const(-1))
+    return build.total(
+        (old, Cast(_I64, rounded), build.select(is_tie, build.op("*", build.op("&", old, ONE), step), ZERO))
+    )

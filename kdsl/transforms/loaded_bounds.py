@@ -1,0 +1,245 @@
+"""Keeps a loaded bound that the spec never reads, and so may be any number, from setting a long loop going.
+
+Both sides of a condition are computed, and a reducer is worked out ahead of the ranges that it does not depend on.
+So a reducer with such a bound gains, in its predicate, the conditions under which its result is used.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from kdsl.analysis.mask_solver import Interval, solve_domain
+from kdsl.schedules.stream.roles import streams_in
+from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.expr import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Scalar,
+    axes_in_order,
+    conjuncts,
+    reducers_in,
+    rewrite,
+    walk,
+)
+from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.transforms.reducers import is_matrix_product
+from kdsl.transforms.rewriter import Equations, Rewriter, as_indices, map_equation
+from kdsl.transforms.segments import may_be_junk
+from kdsl.transforms.simplify import load_along
+
+Conditions = tuple[Expr, ...]  # all of which hold. Leaving one out never changes a result.
+
+_LONGEST_ALTERNATIVES = 512  # in nodes written out, which could double with each use of a shared value
+
+
+def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
+    written = reducers_in(*expressions_of(equations))
+    groups: dict[tuple[Index, ...], list[Reduce]] = {}  # each must keep one domain, to share a loop
+    for reducer in filter(_may_run_long, written):
+        groups.setdefault(reducer.indices, []).append(reducer)
+    if not groups:
+        return equations
+    used, known = _when_used(equations), launch_conditions(equations)
+    products = {*streams_in(equations), *filter(is_matrix_product, written)}
+    guards: dict[Expr, Conditions] = {}
+    clamped: set[Expr] = set()
+    for indices, alike in groups.items():
+        shared = frozenset.intersection(*(each.reach for each in alike))
+        found = either(_for_some(used[each], each.reach - shared) for each in alike)
+        later = set(filter(_may_run_long, written[written.index(alike[0]) :]))  # or two might guard each other
+        found = conjuncts(_without(later, build.all_of(each for each in found if each.reach.isdisjoint(indices))))
+        implied = {*known, *map(_has_points, (*shared, *indices))}  # a loop is masked by the ranges that it is in
+        found = tuple(each for each in found if each not in implied and not _is_certain(each, rewriter))
+        found += tuple(_has_points(each) for each in _inner_ranges(indices))
+        searches = [each for each in found if not set(reducers_in(each)).issubset(written)]
+        if searches and not products.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
+            found = tuple(each for each in found if each not in searches)
+            clamped.update(alike)
+        guards |= dict.fromkeys(alike, found)
+
+    def guard(old: Expr, new: Expr) -> Expr:
+        if isinstance(new, Reduce) and old in guards:
+            conditions = (rewrite(each, guard, done) for each in guards[old])
+            new = replace(new, predicate=build.all_of((*conditions, *conjuncts(new.predicate))))
+            new = _within_its_tensors(new, rewriter) if old in clamped else new
+        rewriter.moved(old, new)
+        return new
+
+    done: dict[Expr, Expr] = {}
+    return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
+
+
+def _inner_ranges(indices: tuple[Index, ...]) -> Iterator[Index]:
+    """The loaded ranges of a reducer that, by being empty, leave an earlier one's bounds unused."""
+    for place, index in enumerate(indices):
+        if (
+            not index.is_rectangular
+            and index.reach.isdisjoint(indices[:place])
+            and any(map(may_be_junk, indices[:place]))
+        ):
+            yield index
+
+
+def end_capped_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
+    """In `j < lens[b] if j < N`, the greatest integer is a fair length. No loop may run to it, nor step past it."""
+    streams = set(streams_in(equations))  # they solve their own domains
+
+    def capped(binder: Equation | Reduce) -> set[Index]:
+        def bounds(index: Index, seen: Expr) -> tuple[Interval, ...]:
+            return solve_domain(index, seen, (), rewriter.prover).intervals
+
+        loaded = filter(may_be_junk, binder.indices)
+        return {each for each in loaded if bounds(each, binder.predicate) != bounds(each, TRUE)}
+
+    def ended(node: Expr) -> Expr:
+        assert isinstance(node, Reduce)
+        return _within_its_tensors(node, rewriter)
+
+    reducers = reducers_in(*expressions_of(equations))
+    equations = rewriter.apply(
+        equations, ended, only={each for each in reducers if each not in streams and capped(each)}
+    )
+    return tuple(_within_its_target(each, capped(each), rewriter) for each in equations)
+
+
+def _within_its_target(equation: Equation, indices: set[Index], rewriter: Rewriter) -> Equation:
+    for index in reversed(equation.indices):
+        if index in indices and index in equation.subscripts:
+            changes = {index: _ended(index, equation.destination)}
+            equation = map_equation(equation, functools.partial(rewriter.substitute, changes=changes))
+    return equation
+
+
+def launch_conditions(equations: Equations) -> Conditions:
+    """Where one fails there is no element to write. The host tests them, so that no loop has to."""
+    if not any(isinstance(node, Index) and may_be_junk(node) for node in walk(*expressions_of(equations))):
+        return ()
+    sizes = (size for size in equations[0].target.shape if all(size in each.target.shape for each in equations))
+    return conjuncts(build.all_of(build.op("<", ZERO, size) for size in sizes))
+
+
+def _when_used(equations: Equations) -> dict[Expr, Conditions]:
+    """For each value that has a long loop in it, conditions on its own indices that hold wherever it is used."""
+    uses: dict[Expr, list[Conditions]] = {}
+    for node in walk(*expressions_of(equations)):
+        if _may_run_long(node) or any(child in uses for child in node.children):
+            uses[node] = []
+
+    def note(node: Expr, conditions: Conditions, around: Iterable[Index]) -> None:
+        if node in uses and not isinstance(node, Index):
+            uses[node].append(_for_some(conditions, frozenset(around) - node.reach))
+
+    def enter(binder: Equation | Reduce, conditions: Conditions, around: frozenset[Index]) -> Conditions:
+        """Notes the uses in its bounds, and gives what holds inside its ranges."""
+        conditions = tuple(each for each in conditions if each.reach.isdisjoint(binder.indices))
+        for place, index in enumerate(binder.indices):
+            earlier = (each for each in conjuncts(binder.predicate) if each.reach.isdisjoint(binder.indices[place:]))
+            ahead = (*conditions, *earlier)
+            for bound in index.children:
+                note(bound, ahead, around.union(binder.indices[:place]))
+            conditions += conjuncts(_has_points(index))
+        return conditions
+
+    for equation in equations:
+        inside = enter(equation, conjuncts(equation.target.condition), frozenset())
+        note(equation.predicate, inside, equation.indices)
+        for part in (*equation.subscripts, equation.value):
+            note(part, inside + conjuncts(equation.predicate), equation.indices)
+    used: dict[Expr, Conditions] = {}
+    for node in reversed(uses):
+        if uses[node]:
+            inside = used[node] = either(uses[node])
+            around = node.reach
+            if isinstance(node, Reduce):
+                inside, around = enter(node, inside, around), around.union(node.indices)
+            for child, needed in guarded_children(node):
+                note(child, inside + needed, around)
+    return used
+
+
+def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
+    """That they hold at some point of these indices. They already say that the ranges have points."""
+    for index in reversed(axes_in_order(*conditions)):
+        varying = tuple(each for each in conditions if index in each.reach)
+        if index in indices and varying:
+            rest = tuple(each for each in conditions if each not in varying)
+            conditions = (*rest, search(index, build.all_of(conditions if may_be_junk(index) else varying)))
+    return tuple(dict.fromkeys(conditions))
+
+
+def search(index: Index, condition: Expr) -> Expr:
+    """Whether the condition holds for some value of the index."""
+    return build.op(">", Reduce("max", (index,), condition, ONE), ZERO)
+
+
+def _without(reducers: set[Reduce], condition: Expr) -> Expr:
+    """A condition that does not use them, and holds wherever this one does."""
+
+    @functools.cache
+    def weakened(part: Expr) -> Expr:
+        match part:
+            case _ if reducers.isdisjoint(walk(part)):
+                return part
+            case Op("and" | "or" as op, args):
+                return (build.all_of if op == "and" else build.any_of)(map(weakened, args))
+            case Op(">", (Reduce(_, (index,), predicate) as found, _)) if part is search(index, predicate):
+                if reducers.isdisjoint((found, *walk(index))):
+                    return search(index, weakened(predicate))
+        return TRUE
+
+    return weakened(condition)
+
+
+def either(alternatives: Iterable[Conditions]) -> Conditions:
+    """Conditions that hold wherever any of these do."""
+    first, *others = alternatives
+    common = tuple(each for each in first if all(each in other for other in others))
+    rests = [build.all_of(each for each in one if each not in common) for one in (first, *others)]
+    some = TRUE if any(build.negate(each) in rests for each in rests) else build.any_of(rests)
+    return common if some.length > _LONGEST_ALTERNATIVES else (*common, *conjuncts(some))
+
+
+def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
+    """Ends a loaded range with a dimension that it runs along, which changes no result that is used."""
+    for place in range(len(node.indices)):
+        index = node.indices[place]
+        load = load_along(node.body, index) or load_along(node.predicate, index)
+        if load is not None and may_be_junk(index):
+            changes = {index: _ended(index, load)}
+            parts = [rewriter.substitute(part, changes) for part in node.children]
+            node = Reduce(node.kind, as_indices(*parts[: len(node.indices)]), *parts[len(node.indices) :])
+    return node
+
+
+def _ended(index: Index, along: Load) -> Index:
+    size = along.tensor.shape[along.subscripts.index(index)]
+    lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
+    return replace(index, lo=lo, hi=build.op("minimum", index.hi, size))
+
+
+def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:
+    match condition:
+        case Op("<", (a, b)) if condition.is_static and a.is_integer and b.is_integer:
+            return rewriter.prover.less(a, b)
+    return False
+
+
+def _has_points(index: Index) -> Expr:
+    return build.op("<", index.lo, index.hi)
+
+
+def _may_run_long(node: Expr) -> bool:
+    return isinstance(node, Reduce) and any(map(may_be_junk, node.indices))
+
+
+def may_be_any(bound: Expr) -> bool:
+    """Whether the caller's data can take it to the limits of its type."""
+    found = walk(bound, skipping=bound.axes)
+    return any(isinstance(each, Scalar) or (isinstance(each, Load) and each.tensor.splits is None) for each in found)

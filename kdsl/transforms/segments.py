@@ -1,0 +1,122 @@
+"""Ragged batches: `for b < B, t in cu[b]..cu[b + 1]`, where `cu` splits a dimension."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
+from kdsl.semantics.kernel import Equation
+from kdsl.semantics.polynomial import polynomial
+from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.writes import is_dense
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Segment `b` owns the tiles from `cu[b] // BLOCK + b` on, so `total // BLOCK + batch.hi` tiles cover them all."""
+
+    batch: Index
+    rows: Index
+    offsets: Tensor
+    total: Expr
+    count: Expr  # `batch` runs one further if the rows past the last segment are a segment too
+
+    @property
+    def has_tail(self) -> bool:
+        return self.batch.hi is not self.count
+
+
+def segments_of(rows: Index) -> Segments | None:
+    match rows.lo:
+        case Load(offsets, (Index() as batch,)) if offsets.splits is not None and batch.lo is ZERO:
+            end = Load(offsets, (build.op("+", batch, ONE),))
+            if polynomial(batch.hi) + 1 == polynomial(offsets.shape[0]) and _is_same_load(rows.hi, end):
+                return Segments(batch, rows, offsets, offsets.splits, batch.hi)
+            for count in batch.hi.children[:1]:
+                if rows.hi is build.select(build.op("<", batch, count), end, offsets.splits):
+                    return Segments(batch, rows, offsets, offsets.splits, count)
+    return None
+
+
+def may_be_junk(index: Index) -> bool:
+    """Offsets that split a dimension are promised to lie within it, whether or not they are read."""
+    return any(load.tensor.splits is None for load in loads_in(index))
+
+
+def _is_same_load(node: Expr, wanted: Load) -> bool:
+    return (
+        isinstance(node, Load)
+        and node.tensor == wanted.tensor
+        and polynomial(node.subscripts[0]) == polynomial(wanted.subscripts[0])
+    )
+
+
+def scratch_places(indices: tuple[Index, ...], length: Callable[[Index], Expr]) -> dict[Expr, Expr] | None:
+    """A buffer's subscripts, each with its dimension. None if no buffer has a place for each point."""
+    ragged = {index: segments_of(index) for index in indices if not index.is_rectangular}
+    if None in ragged.values():
+        return None
+    batches = {each.batch for each in ragged.values() if each}  # a row says which segment it is in
+    places: dict[Expr, Expr] = {}
+    for index in indices:
+        if (segments := ragged.get(index)) is not None:
+            places[index] = segments.total
+        elif index not in batches:
+            places[build.op("-", index, index.lo)] = length(index)
+    return places
+
+
+def cover_tails(equations: Equations, rewriter: Rewriter) -> tuple[Equations, set[str]]:
+    """Makes the rows past the last segment one more segment, of zeros. Also names the outputs that are then whole."""
+    covered: set[str] = set()
+    for segments in filter(None, map(segments_of, dict.fromkeys(i for each in equations for i in each.indices))):
+        users = [equation for equation in equations if segments.batch in equation.indices]
+        if all(_fills_all_but_the_tail(equation, segments, equations) for equation in users):
+            equations = tuple(_with_tail(each, segments, rewriter) if each in users else each for each in equations)
+            covered |= {equation.target.name for equation in users}
+    return equations, covered
+
+
+def _fills_all_but_the_tail(equation: Equation, segments: Segments, equations: Equations) -> bool:
+    whole = Index(segments.rows.name, ZERO, segments.total)
+    return (
+        equation.target.role == "output"
+        and sum(other.target == equation.target for other in equations) == 1
+        and not equation.accumulates
+        and equation.predicate is TRUE
+        and segments.rows in equation.subscripts
+        and set(equation.indices) == {segments.batch, *equation.subscripts}
+        and segments.batch not in equation.subscripts
+        and is_dense(tuple(whole if each is segments.rows else each for each in equation.subscripts), equation.target)
+    )
+
+
+def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
+    batch = replace(segments.batch, hi=build.op("+", segments.count, ONE))
+    is_real = build.op("<", batch, segments.count)
+    end = build.select(is_real, Load(segments.offsets, (build.op("+", batch, ONE),)), segments.total)
+    rows = replace(segments.rows, lo=Load(segments.offsets, (batch,)), hi=end)
+    changes: dict[Index, Expr] = {segments.batch: batch, segments.rows: rows}
+    moved = map_equation(equation, lambda part: rewriter.substitute(part, changes))
+
+    def guarded(node: Expr) -> Expr:
+        """A bound that is loaded for a row of the tail may be any number."""
+        if isinstance(node, Reduce) and any(may_be_junk(each) and rows in each.reach for each in node.indices):
+            return replace(node, predicate=build.all_of((is_real, *conjuncts(node.predicate))))
+        return node
+
+    (moved,) = rewriter.apply((moved,), guarded)
+    return replace(moved, value=build.select(is_real, moved.value, ZERO))
+
+
+def over_all_rows(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
+    """The same equation on a rectangular domain, in which each row counts the segments that end before it."""
+    rows, earlier = Index(segments.rows.name, ZERO, segments.total), Index("segment", ZERO, segments.count)
+    has_ended = build.op("<=", Load(segments.offsets, (build.op("+", earlier, ONE),)), rows)
+    batch = Reduce("sum", (earlier,), TRUE, build.as_number(has_ended))
+    is_real = build.op("<", rows, Load(segments.offsets, (segments.count,)))
+    changes = {segments.batch: batch, segments.rows: rows, build.op("<", segments.batch, segments.count): is_real}
+    unbatched = replace(equation, indices=tuple(each for each in equation.indices if each is not segments.batch))
+    moved = map_equation(unbatched, lambda part: rewriter.substitute(part, changes))
+    is_inside = TRUE if segments.has_tail else is_real
+    return replace(moved, predicate=build.op("and", is_inside, moved.predicate))

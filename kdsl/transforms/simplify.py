@@ -1,0 +1,118 @@
+"""Rewrites of values that every variant starts from."""
+
+from kdsl.semantics import build
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import (
+    COMPARISONS,
+    ROUNDINGS,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Select,
+    conjuncts,
+    walk,
+)
+from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
+
+_NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
+_EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
+_FINE_TYPES = {"f32", "f16", "bf16"}
+
+
+def skip_neutral_operand(node: Expr) -> Expr:
+    """`x * (w ?? 1)` as `x * w ?? x`."""
+    match node:
+        case Op(op, (value, Select(condition, then, otherwise))) if condition.is_static and op in _NEUTRAL:
+            if otherwise is _NEUTRAL[op]:
+                return Select(condition, Op(op, (value, then)), value)
+    return node
+
+
+def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A GPU's quick division can be an ulp short of 6 / 3, which a floor or a coarse cast turns into a whole step."""
+    pending = [equation.value for equation in equations if _is_coarse(equation.target.element)]
+    for node in walk(*expressions_of(equations)):
+        if isinstance(node, Op) and node.op in (*ROUNDINGS, *COMPARISONS):
+            pending += node.args
+        elif isinstance(node, Cast) and _is_coarse(node.element):
+            pending.append(node.value)
+    reached: set[Expr] = set()
+    while pending:
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
+            if isinstance(node, Select) or (isinstance(node, Op) and node.op in ("+", "-", "maximum", "minimum")):
+                pending += node.children
+    return rewriter.apply(equations, _exact_division, only=reached)
+
+
+def _exact_division(node: Expr) -> Expr:
+    return Op(_EXACT[node.op], node.args) if isinstance(node, Op) and node.op in _EXACT else node
+
+
+def _is_coarse(element: Element) -> bool:
+    return not _FINE_TYPES.issuperset(element.choices)
+
+
+def guard_zero_divisors(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Makes the range of `sum(g < N // k: ...) if k > 0 else 0` empty where `k` is 0.
+
+    The host sizes tiles and scratch from every range, whichever branch the options take.
+    """
+    nodes = list(walk(*expressions_of(equations)))
+    conditions = [each.predicate for each in equations] + [n.condition for n in nodes if isinstance(n, Select)]
+    tested = set(walk(*(part for each in conditions for part in conjuncts(each) if part.is_static)))
+
+    def guard(node: Expr) -> Expr:
+        if not isinstance(node, Index) or not node.is_rectangular:
+            return node
+        if any(isinstance(part, Select) for part in walk(node)):
+            return node  # the spec has seen to it
+        divisors = (n.args[1] for n in walk(node) if isinstance(n, Op) and n.op in ("//", "%", "cdiv"))
+        doubtful = [each for each in divisors if each in tested and not rewriter.prover.less(ZERO, each)]
+        defined = build.all_of(build.op("!=", each, ZERO) for each in doubtful)
+        return node.map_children(lambda bound: build.select(defined, bound, ZERO))
+
+    return rewriter.apply(equations, guard)
+
+
+def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
+    """`sum(n < lens[m]: x[m, n])` as `sum(n < N if n < lens[m]: x[m, n])`, whose range can be held in a tile."""
+    if not isinstance(node, Reduce) or len(node.indices) > 1 or node.indices[0].is_rectangular:
+        return node
+    (index,) = node.indices
+    if any(index in condition.reach for condition in conjuncts(node.predicate)):
+        return node  # it may be the predicate that keeps the subscript in range
+    load = load_along(node.body, index)
+    if load is None or not index.lo.axes <= load.axes:
+        return node  # a segment or a window is a small part of a dimension that others share
+    whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)])
+    if whole in node.reach:
+        return node
+    parts = [rewriter.substitute(part, {index: whole}) for part in (node.body, node.value) if part is not None]
+    return Reduce(node.kind, as_indices(whole), build.all_of((node.predicate, *inside_range(whole, index))), *parts)
+
+
+def inside_range(whole: Index, index: Index) -> list[Expr]:
+    """The conditions under which `whole`, which starts at 0, is one of the values of `index`."""
+    return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
+
+
+def load_along(body: Expr, index: Index) -> Load | None:
+    """A load that every point of the body makes, with this index as a whole subscript."""
+    pending, seen = [body], {body}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Load) and index in node.subscripts:
+            return node
+        if not isinstance(node, Reduce | Index):
+            certain = [child for child, needed in guarded_children(node) if not needed and child not in seen]
+            seen.update(certain)
+            pending += certain
+    return None

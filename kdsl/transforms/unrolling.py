@@ -1,0 +1,45 @@
+"""Writes out a reducer over a few points, such as a convolution's taps, so that each point loads a plain tile."""
+
+import functools
+import itertools
+import math
+
+from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
+from kdsl.schedules.nest.tiling import steps_by_one
+from kdsl.semantics import build
+from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, walk
+from kdsl.transforms.rewriter import Rewriter
+
+_MOST_NODES = 60
+_MERGES = {"sum": ("+", 0.0), "prod": ("*", 1.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
+
+
+def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
+    if not isinstance(node, Reduce) or node.kind not in _MERGES or node.types != F32:
+        return node
+    ranges = list(map(_values_of, node.indices))
+    parts = list(walk(node.predicate, node.body))
+    if not 1 < math.prod(map(len, ranges)) <= MOST_POINTS or len(parts) > _MOST_NODES:
+        return node
+    if any(isinstance(part, Reduce) for part in parts) or _reads_runs(node):
+        return node
+    operator, identity = _MERGES[node.kind]
+    term = build.select(node.predicate, build.as_float(node.body), Const(identity))
+    points = (dict(zip(node.indices, map(Const, point), strict=True)) for point in itertools.product(*ranges))
+    return functools.reduce(functools.partial(build.op, operator), (rewriter.substitute(term, at) for at in points))
+
+
+def _values_of(index: Index) -> range:
+    """Empty unless the spec gives its bounds as numbers."""
+    match index.lo, index.hi:
+        case Const(int(lo)), Const(int(hi)):
+            return range(lo, hi)
+    return range(0)
+
+
+def _reads_runs(reducer: Reduce) -> bool:
+    """Whether its points lie side by side in the largest tensors, and are best loaded together."""
+    loads = barely_reused(reducer) or loads_in(reducer.body)
+    lasts = (each.subscripts[-1] for each in loads if each.subscripts and not any(each.axes < o.axes for o in loads))
+    along = ({index for index in last.axes if steps_by_one(last, index)} for last in lasts)
+    return any(indices and indices <= set(reducer.indices) for indices in along)

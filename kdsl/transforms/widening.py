@@ -1,0 +1,232 @@
+"""Keeps integers from wrapping, and in 32 bits wherever that is enough.
+
+An integer may wrap only where just its low 32 bits are used. Elsewhere, if its operands' types alone could take it
+past 32 bits, an operand is made `wide`. If it depends on the sizes and options, its magnitude goes to the runtime,
+which has all integers in 64 bits in the calls that need it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kdsl.schedules.formulas import formula, operand
+from kdsl.schedules.plan import Formula
+from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.expr import (
+    COMPARISONS,
+    I64,
+    INT,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Reduce,
+    Scalar,
+    Select,
+    Size,
+    rewrite,
+    walk,
+)
+from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.magnitudes import LONGEST_LOOP, estimate, magnitude, points
+from kdsl.semantics.prover import Prover
+from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+
+_LIMIT = 2**31 - 2**27  # the runtime's, from which a call is in 64 bits
+_NEARLY_AN_I32 = 2**31 + 2**27
+_MOST_I8_PRODUCTS = 2**31 // 128**2
+_WRAPPING_TYPES = {"i16", "u16", "i32", "u32"}
+_GROWING = ("+", "-", "*", "neg", "abs", "<<", "**")
+_MODULAR = ("+", "-", "*", "neg", "~", "&", "|", "^")  # the low bits of their results follow from their operands'
+_SUMS = ("sum", "fast_sum", "prod")
+
+
+def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations, tuple[Formula, ...]]:
+    """The equations, and the magnitudes that each call compares with 2 ** 31."""
+    widths = _Widths(equations, rewriter.prover)
+    for equation in equations:
+        widths.convert(equation.value, equation.target.element)
+        widths.access(equation.destination)
+    nodes = list(walk(*expressions_of(equations)))
+    for node in nodes:
+        widths.use_operands_of(node)
+    as_numbers = {child for node in nodes if not _is_sign_test(node) for child in node.children}
+    as_numbers.update(expressions_of(equations))
+
+    def step(old: Expr, new: Expr) -> Expr:
+        new = _widened(new) if old in widths.wide else new
+        if isinstance(new, Select) and new.condition.is_static and new.types == I64 and old in widths.exact:
+            # Only one side is compiled, so it does not take the other's width.
+            new = Select(new.condition, *(x if x.types == I64 else Op("wide", (x,)) for x in new.children[1:]))
+        if isinstance(old, Reduce) and old.kind in ("max", "min") and old.types == INT and old in as_numbers:
+            rewriter.moved(old, new)
+            new = Op("i32_if_empty", (new,))
+        if isinstance(old, Index) and isinstance(new, Index):  # loops count in the call's own width
+            new = replace(new, lo=_as_bound(old.lo, new.lo), hi=_as_bound(old.hi, new.hi))
+        if new is not old:
+            rewriter.moved(old, new)
+        return new
+
+    done: dict[Expr, Expr] = {}
+    widened = tuple(map_equation(each, lambda part: rewrite(part, step, done)) for each in equations)
+    return widened, tuple(dict.fromkeys(map(formula, widths.magnitudes)))
+
+
+def short_enough(product: Reduce, is_integer: Formula) -> Formula | None:
+    """When tensor cores, which add products of i8 in an i32, can take the sum. None if they always can."""
+    terms = points(product)
+    if isinstance(terms, Const) and int(terms.value) < _MOST_I8_PRODUCTS:
+        return None
+    fits = f"{operand(terms)} < {_MOST_I8_PRODUCTS}"
+    return fits if is_integer == "True" else f"({fits} or not ({is_integer}))"
+
+
+class _Widths:
+    def __init__(self, equations: Equations, prover: Prover) -> None:
+        self.wide: set[Expr] = set()
+        self.magnitudes: list[Expr] = []
+        self._prover = prover
+        self.exact: set[Expr] = set()
+        self._loops = _loops_around(equations)
+
+    def use_operands_of(self, node: Expr) -> None:
+        """Notes what the node needs exactly, even if only its own low bits are used."""
+        match node:
+            case Cast(element, value):
+                self.convert(value, element)
+            case Load():
+                self.access(node)
+            case Index(_, lo, hi):
+                self.position(lo, is_bound=True)
+                self.position(hi, is_bound=True)
+                self._count_to(lo, hi)
+            case _ if not _has_low_mask(node):
+                modular = set(_modular_operands(node))
+                for child in node.children[len(node.indices) if isinstance(node, Reduce) else 0 :]:
+                    if child not in modular or (child.is_integer and not node.is_integer):
+                        self.exactly(child)
+        if isinstance(node, Op) and node.op in ("<<", ">>") and not self._prover.less(node.args[1], Const(32)):
+            self._allow_long_shift(node, magnitude(node.args[1]))
+        if isinstance(node, Op) and node.op == "cdiv" and self._prover.nonnegative(node.args[0]):
+            self.wide.update([node] * (estimate(self._magnitude(node.args[0])) >= _LIMIT))  # it adds, then divides
+
+    def convert(self, value: Expr, element: Element) -> None:
+        if not _WRAPPING_TYPES.issuperset(element.choices):
+            self.exactly(value)
+
+    def access(self, element: Load) -> None:
+        for subscript, size in zip(element.subscripts, element.tensor.shape, strict=True):
+            self.position(subscript)
+            if isinstance(subscript, Index) and Const(LONGEST_LOOP) in walk(magnitude(subscript)):
+                self.magnitudes.append(Op("*", (Const(2**31 // LONGEST_LOOP), size)))  # or the loop could be longer
+
+    def position(self, node: Expr, is_bound: bool = False) -> None:
+        """One that is in range has the right low bits, but data far out of range must not wrap into it.
+
+        What passes an i32 by only a little wraps to the other end, and is still out of range.
+        """
+        has_data = any(isinstance(part, Load | Scalar) for part in walk(node, skipping=node.reach))
+        if (has_data or is_bound) and not _LIMIT <= estimate(self._magnitude(node)) < _NEARLY_AN_I32:
+            self.exactly(node)
+
+    def exactly(self, root: Expr) -> None:
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if node in self.exact or node.types.isdisjoint((ValueType.INT, ValueType.I64)):
+                continue
+            self.exact.add(node)
+            if not (self._may_grow(node) and self._hold(node)) and not _has_low_mask(node):
+                pending += _modular_operands(node)
+
+    def _magnitude(self, node: Expr) -> Expr:
+        """Inside a loop from 0, a loaded end is as small as the index can be large."""
+        ends: dict[Expr, Expr] = {
+            index.hi: index for index in self._loops[node] if isinstance(index.hi, Load) and index.lo is ZERO
+        }
+        if not ends:
+            return magnitude(node)
+        return magnitude(rewrite(node, lambda old, new: old if isinstance(old, Index) else ends.get(old, new)))
+
+    def _count_to(self, lo: Expr, hi: Expr) -> None:
+        """An index has the call's own width. The runtime already allows for the sizes, and for each tensor's extent."""
+        if lo.types == I64:
+            self.magnitudes.append(Const(2**63))
+        elif ValueType.I64 in lo.types:  # only the calls in which it is an i64
+            self.magnitudes.append(Op("//", (magnitude(lo), Const(2**4))))
+        if lo.is_static and hi.is_static:
+            ends = (magnitude(end) for end in (lo, hi) if not isinstance(end, Size))
+            self.magnitudes += [end for end in ends if not isinstance(end, Const) or int(end.value) >= _LIMIT]
+
+    def _hold(self, node: Expr) -> bool:
+        """Sees that the node has enough bits. Returns whether the call's own width will do."""
+        if ValueType.INT not in node.types:
+            return False
+        if estimate(bound := self._magnitude(node)) >= _LIMIT:
+            self.wide.add(node)
+        elif not isinstance(bound, Const):
+            self.magnitudes.append(bound)
+        return node not in self.wide
+
+    def _allow_long_shift(self, node: Expr, count: Expr) -> None:
+        """A shift by the whole width or more has no result."""
+        if estimate(count) >= 32:
+            self.wide.add(node)
+        elif not isinstance(count, Const):
+            self.magnitudes.append(Select(Op(">=", (count, Const(32))), Const(_LIMIT), ZERO))
+
+    def _may_grow(self, node: Expr) -> bool:
+        if isinstance(node, Op) and node.op in ("//", "cdiv"):  # the least i32 over -1
+            return not any(map(self._prover.nonnegative, node.args))
+        return (isinstance(node, Op) and node.op in _GROWING) or (isinstance(node, Reduce) and node.kind in _SUMS)
+
+
+def _loops_around(equations: Equations) -> dict[Expr, frozenset[Index]]:
+    """For each node, the indices of the reducers that every use of it is inside."""
+    loops: dict[Expr, frozenset[Index]] = dict.fromkeys(expressions_of(equations), frozenset())
+    for node in reversed(list(walk(*loops))):
+        own = node.indices if isinstance(node, Reduce) else ()
+        for child in node.children:
+            around = frozenset() if isinstance(node, Index) else loops[node].union(own)
+            loops[child] = loops.get(child, around) & around
+    return loops
+
+
+def _modular_operands(node: Expr) -> Iterator[Expr]:
+    match node:
+        case Op(name, args) if name in _MODULAR:
+            yield from args
+        case Op("<<" | "**", (base, exponent)) if base is not exponent:
+            yield base
+        case Select(_, then, otherwise):
+            yield from (then, otherwise)
+        case Reduce(kind, _, _, body) if kind in _SUMS:
+            yield body
+
+
+def _is_sign_test(node: Expr) -> bool:
+    return isinstance(node, Op) and node.op in COMPARISONS and ZERO in node.args
+
+
+def _has_low_mask(node: Expr) -> bool:
+    """Whether it keeps no more than the low 31 bits of its operand."""
+    masks = node.args if isinstance(node, Op) and node.op == "&" else ()
+    return any(isinstance(each, Const) and 0 <= int(each.value) < 2**31 for each in masks)
+
+
+def _widened(node: Expr) -> Expr:
+    if ValueType.INT not in node.types:  # an operand is wide already
+        return node
+    if isinstance(node, Reduce):
+        return replace(node, body=Op("wide", (node.body,)))
+    assert isinstance(node, Op)
+    # The larger operand, since the other may be a factor that fits the tensor cores.
+    sizes = [estimate(magnitude(each)) for each in node.args]
+    at = sizes.index(max(sizes)) if node.op in _MODULAR else 0
+    return Op(node.op, (*node.args[:at], Op("wide", (node.args[at],)), *node.args[at + 1 :]))
+
+
+def _as_bound(old: Expr, new: Expr) -> Expr:
+    return new if new.types == old.types else Op("saturate", (new,))
