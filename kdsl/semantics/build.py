@@ -1,4 +1,7 @@
-"""Constructors that keep the graph well typed: they insert conversions and fold constants."""
+"""Constructors that keep the graph well typed: they insert conversions and fold constants.
+
+They are also the operators of `Expr`: `a + 1` is `op("+", a, ONE)`.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -17,10 +20,14 @@ from kdsl.semantics.expr import (
     Const,
     Expr,
     Index,
+    Knob,
     Op,
+    Operand,
     Reduce,
     Select,
+    Term,
     promote,
+    walk,
 )
 from kdsl.semantics.magnitudes import estimate, magnitude
 from kdsl.semantics.static import OPERATIONS
@@ -28,6 +35,10 @@ from kdsl.semantics.static import OPERATIONS
 _LARGE_SIZE = 2**24
 _NEARLY_64_BITS = Const(2.0**62)
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_METHODS = {
+    "add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "neg": "neg",
+    "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "and": "and", "or": "or", "invert": "not",
+}  # fmt: skip
 _RIGHT_IDENTITY = {"+": ZERO, "-": ZERO, "*": ONE, "//": ONE, "cdiv": ONE, "exact_div": ONE}
 
 
@@ -50,6 +61,15 @@ def op(name: str, *args: Expr) -> Expr:
     if name in ("+", "*") and args[0] is _RIGHT_IDENTITY[name]:
         return args[1]
     return _fold(Op(name, args))
+
+
+@functools.lru_cache(maxsize=2**14, typed=True)  # kernels have most of their formulas in common
+def apply(name: str, *args: Operand) -> Expr:
+    return op(name, *map(as_node, args))
+
+
+def as_node(value: Operand) -> Expr:
+    return value if isinstance(value, Expr) else Const(value)
 
 
 def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
@@ -180,3 +200,22 @@ def _fold(node: Op) -> Expr:
     except (ArithmeticError, ValueError):
         return node  # log(0) and the like keep their IEEE meaning
     return node if isinstance(result, int) and not -(2**63) <= result < 2**63 else Const(result)
+
+
+def _truth(node: Expr) -> bool:
+    """Code may test an optional expression for None, but not a condition on knobs and terms."""
+    is_condition = isinstance(node, Term) or (node.is_static and node.types == BOOL)
+    if is_condition and any(isinstance(each, Knob | Term) for each in walk(node)):
+        raise TypeError("only a call gives this condition a value; use &, |, ~ and select")
+    return True
+
+
+def _overload(method: str, name: str) -> None:
+    setattr(Expr, f"__{method}__", lambda *args: apply(name, *args))
+    if name in _RIGHT_IDENTITY:
+        setattr(Expr, f"__r{method}__", lambda right, left: apply(name, left, right))
+
+
+for _method, _name in _METHODS.items():
+    _overload(_method, _name)
+Expr.__bool__ = _truth  # type: ignore[attr-defined]  # hidden, so that mypy reports any other truth test

@@ -29,6 +29,14 @@ class Expr(graph.Node):
         def children(self) -> tuple[Expr, ...]: ...
         def map_children(self, change: Callable[[Expr], Expr]) -> Expr: ...  # type: ignore[override]
 
+        # Set by build.py. `&`, `|` and `~` are `and`, `or` and `not`, and `==` stays identity.
+        def __add__(self, other: Operand) -> Expr: ...
+        def __neg__(self) -> Expr: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = __mod__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __add__
+        __invert__ = __neg__
+
     @cached_property
     def types(self) -> Types:
         """The value's type, or several if it depends on a type variable."""
@@ -74,6 +82,9 @@ class Expr(graph.Node):
     @property
     def is_integer(self) -> bool:
         return self.types <= INT | I64
+
+
+Operand = Expr | bool | int | str
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +133,10 @@ class OptionalScalar(Scalar):
 
 class Knob(Variable):
     """A value that the tuner picks, such as `tile.m`."""
+
+
+class Term(Variable):
+    """A formula that a variant has named, or a fact that the runtime supplies, such as `gpu.sms` or `stride1.x`."""
 
 
 @dataclass(frozen=True, eq=False)
