@@ -111,14 +111,14 @@ def _variant(variant: Variant) -> Iterator[str]:
 
 
 def _launch(launch: Launch) -> Iterator[str]:
-    stage = launch.stage
+    fusion = launch.fusion
     if launch.body is not None:
         yield from launch.body.describe()
         return
-    grid = ", ".join(f"{'tiles of ' * (index in launch.tiles)}{index.name}" for index in stage.grid)
-    held = tuple(index for index in stage.indices if index in stage.held)
+    grid = ", ".join(f"{'tiles of ' * (index in launch.tiles)}{index.name}" for index in fusion.grid)
+    held = tuple(index for index in fusion.indices if index in fusion.held)
     yield f"launch over {grid or 'one program'}" + (f", holding {show_domain(held)}" if held else "")
-    yield from (f"  {line}" for line in _block(nest.build_nest(stage)))
+    yield from (f"  {line}" for line in _block(nest.build_nest(fusion)))
 
 
 def _block(block: nest.Block) -> Iterator[str]:

@@ -13,7 +13,7 @@ from kdsl.emit.stores import assertion
 from kdsl.emit.values import Values
 from kdsl.schedules.contract.model import points
 from kdsl.schedules.formulas import formula, operand, times
-from kdsl.schedules.plan import BoundsCheck, Formula, Launch, Plan, Stage, Tiling
+from kdsl.schedules.plan import BoundsCheck, Formula, Fusion, Launch, Plan, Tiling
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, conjuncts
 from kdsl.semantics.printing import Text, call
@@ -102,13 +102,13 @@ def _points(check: BoundsCheck) -> Formula:
 def _write_check(
     plan: Plan, host: Launch, check: BoundsCheck, parameters: Parameters, namer: Namer, lanes: str, traps: str | None
 ) -> list[steps.Step]:
-    stage, scopes = Stage("check", (check,), ()), Scopes(namer)
-    tiling = Tiling(dict.fromkeys(stage.indices, 0), (), frozenset())
+    fusion, scopes = Fusion("check", (check,), ()), Scopes(namer)
+    tiling = Tiling(dict.fromkeys(fusion.indices, 0), (), frozenset())
     launch = replace(
-        host, stage=stage, tiling=tiling, tiles=dict.fromkeys(stage.indices, _block(host)), knobs=frozenset()
+        host, fusion=fusion, tiling=tiling, tiles=dict.fromkeys(fusion.indices, _block(host)), knobs=frozenset()
     )
     values = _FlatValues(plan, launch, parameters, scopes)
-    values.tiles.resized |= dict.fromkeys(stage.indices, parameters.constant("BLOCK_CHECK", _block(host)))
+    values.tiles.resized |= dict.fromkeys(fusion.indices, parameters.constant("BLOCK_CHECK", _block(host)))
     position = values.point = values.assign("point", Text(lanes))
     mask = values.assign("point_mask", printing.apply("<", position, Text(parameters.count("points", _points(check)))))
     for index in reversed(check.indices):

@@ -34,8 +34,8 @@ def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> Writt
 
 
 def program_count(launch: Launch, has_work: Iterable[Expr]) -> Formula:
-    count = launch.programs or times(_tile_count(index, launch) for index in launch.stage.grid)
-    needed = build.any_of(equation.target.condition for equation in launch.stage.equations)
+    count = launch.programs or times(_tile_count(index, launch) for index in launch.fusion.grid)
+    needed = build.any_of(equation.target.condition for equation in launch.fusion.equations)
     conditions = [*filter(None, [launch.when]), *([] if needed is TRUE else [operand(needed)]), *map(operand, has_work)]
     return f"({count}) if {' and '.join(conditions)} else 0" if conditions else count
 
@@ -46,15 +46,15 @@ def _tile_count(index: Index, launch: Launch) -> Formula:
 
 def _stages(launch: Launch) -> Formula:
     """For AMD, Triton 3.6 fails to pipeline a loop that has an assertion."""
-    checks = (each for each in launch.stage.equations if isinstance(each, BoundsCheck))
-    return "config.stages if gpu.capability else 1" if any(map(launch.stage.looped, checks)) else "config.stages"
+    checks = (each for each in launch.fusion.equations if isinstance(each, BoundsCheck))
+    return "config.stages if gpu.capability else 1" if any(map(launch.fusion.looped, checks)) else "config.stages"
 
 
 class _FunctionWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
         namer = Namer(RESERVED + BINDER_NAMES)
         self.launch = launch
-        self.parameters = Parameters(plan.kernel, launch.stage, namer)
+        self.parameters = Parameters(plan.kernel, launch.fusion, namer)
         self._checkers = write_checkers(plan, launch, self.parameters, namer)
         self.scopes = Scopes(namer)
         self.values = Values(plan, launch, self.parameters, self.scopes)
@@ -63,14 +63,14 @@ class _FunctionWriter:
         self._positions: dict[Index, Text] = {}  # this program's, in the grid
 
     def write(self, name: str, summary: str) -> Written:
-        stage, parameters = self.launch.stage, self.parameters
+        fusion, parameters = self.launch.fusion, self.parameters
         program = self.scopes.name("pid")
         reorders = "order" in self.launch.knobs
-        grid = [self._bind_grid_index(index, counted=reorders or at > 0) for at, index in enumerate(stage.grid)]
-        for index in stage.indices:
-            if index in stage.held:
+        grid = [self._bind_grid_index(index, counted=reorders or at > 0) for at, index in enumerate(fusion.grid)]
+        for index in fusion.indices:
+            if index in fusion.held:
                 self._bind_tile(index, None if index.lo is ZERO else self.values.text(index.lo))
-        block = nest.build_nest(stage)
+        block = nest.build_nest(fusion)
         self._follow_previous_launch(block)
         self._block(block)
         reversed_if = parameters.constant("OUTER_FIRST", "config.order == 'outer'") if reorders else None
@@ -121,7 +121,7 @@ class _FunctionWriter:
         if (
             index.lo.is_static
             and index.hi.is_static
-            and (index in tiling.contiguous or index in self.launch.stage.held)
+            and (index in tiling.contiguous or index in self.launch.fusion.held)
         ):
             even = self.parameters.constant(
                 f"EVEN_{index.name.upper()}", f"divides({self.launch.tiles[index]}, {extent(index)})"
@@ -134,9 +134,9 @@ class _FunctionWriter:
         self.values.define(index, name)
 
     def _block(self, block: nest.Block) -> None:
-        for load in latency.early_loads(block, self.launch.stage):
+        for load in latency.early_loads(block, self.launch.fusion):
             self.values.text(load)
-        for pair in latency.paired_sums(block, self.launch.stage):
+        for pair in latency.paired_sums(block, self.launch.fusion):
             self.values.sum_together(*pair)
         reducing = [loop for loop in block.loops if not loop.stores or loop.reducers]
         for loop in reducing:
@@ -155,9 +155,9 @@ class _FunctionWriter:
         """All that needs no memory comes first, since it can be done while the previous launch still runs."""
         mode = self.parameters.constant("OVERLAP", self.launch.overlap)
         with self.scopes.branch() as scope:
-            self._prefetch(latency.direct_loads(block, self.launch.stage))
+            self._prefetch(latency.direct_loads(block, self.launch.fusion))
             for loop in block.loops[:1]:
-                index, loads = loop.index, latency.direct_loads(loop.body, self.launch.stage)
+                index, loads = loop.index, latency.direct_loads(loop.body, self.launch.fusion)
                 if any(index in load.reach for load in loads) and index.lo.is_static and index.hi.is_static:
                     start = self._first_tile(index, self.values.text(index.lo))
                     self._bind_tile(index, None if start.text == "0" else start, wanted=f"{index.name}_ahead")

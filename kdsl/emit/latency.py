@@ -1,40 +1,40 @@
 """What a block should start on first, so that it waits for memory and for barriers as few times as it can."""
 
 from kdsl.schedules.nest.loops import Block
-from kdsl.schedules.plan import Launch, Stage, is_part
+from kdsl.schedules.plan import Fusion, Launch, is_part
 from kdsl.semantics.expr import F32, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
 
 
-def early_loads(block: Block, stage: Stage) -> list[Load]:
+def early_loads(block: Block, fusion: Fusion) -> list[Load]:
     """Loads are issued in order, so one that waits for a reduction or for another load holds up those after it."""
-    loads = [node for node in _computed_in(block, stage) if isinstance(node, Load) and not _contains(node, Reduce)]
+    loads = [node for node in _computed_in(block, fusion) if isinstance(node, Load) and not _contains(node, Reduce)]
     return sorted(loads, key=lambda load: sum(isinstance(part, Load) for part in walk(*load.subscripts)))
 
 
-def direct_loads(block: Block, stage: Stage) -> list[Load]:
+def direct_loads(block: Block, fusion: Fusion) -> list[Load]:
     """The loads of arguments whose addresses are known before anything is read."""
-    return [load for load in early_loads(block, stage) if load.tensor.role != "scratch" and not _contains(load, Load)]
+    return [load for load in early_loads(block, fusion) if load.tensor.role != "scratch" and not _contains(load, Load)]
 
 
 def rows_that_share(load: Load, launch: Launch) -> list[Index]:
     """The grid's rows, if all read this one vector. Only the first should prefetch it, or they queue for its lines."""
-    rows = {index for index in launch.stage.grid if index not in launch.tiling.contiguous and not is_part(index)}
+    rows = {index for index in launch.fusion.grid if index not in launch.tiling.contiguous and not is_part(index)}
     is_shared = bool(load.reach) and rows.isdisjoint(load.reach)
-    return [index for index in launch.stage.grid if is_shared and index not in load.reach]
+    return [index for index in launch.fusion.grid if is_shared and index not in load.reach]
 
 
-def paired_sums(block: Block, stage: Stage) -> list[tuple[Reduce, Reduce]]:
+def paired_sums(block: Block, fusion: Fusion) -> list[tuple[Reduce, Reduce]]:
     """Sums of held rows that can cross the warps together."""
     alike: dict[object, list[Reduce]] = {}
-    for node in _computed_in(block, stage):
+    for node in _computed_in(block, fusion):
         if (
             isinstance(node, Reduce)
             and (node.kind, node.types, len(node.indices)) == ("sum", F32, 1)
-            and not stage.looped(node)
+            and not fusion.looped(node)
             and not _contains(node, Reduce)
             # Triton would force the layout of paired parts on the larger tile that uses their sums.
-            and (stage.purpose == "merge" or not is_part(node.indices[0]))
+            and (fusion.purpose == "merge" or not is_part(node.indices[0]))
         ):
             alike.setdefault((node.indices, node.reach), []).append(node)
     return [pair for sums in alike.values() for pair in zip(sums[::2], sums[1::2], strict=False)]
@@ -44,7 +44,7 @@ def _contains(node: Expr, kind: type[Expr]) -> bool:
     return any(isinstance(part, kind) for part in walk(*node.children))
 
 
-def _computed_in(block: Block, stage: Stage) -> list[Expr]:
+def _computed_in(block: Block, fusion: Fusion) -> list[Expr]:
     roots = [part for each in block.updates for part in each.children]
     roots += expressions_of(block.stores)
     found: dict[Expr, None] = {}
@@ -53,6 +53,6 @@ def _computed_in(block: Block, stage: Stage) -> list[Expr]:
         node = pending.pop()
         if node not in found:
             found[node] = None
-            if not isinstance(node, Index) and not (isinstance(node, Reduce) and stage.looped(node)):
+            if not isinstance(node, Index) and not (isinstance(node, Reduce) and fusion.looped(node)):
                 pending += reversed(node.children)
     return list(found)

@@ -110,10 +110,10 @@ class Memory:
 
     def is_streamed(self, node: Load) -> bool:
         """Whether the launch has no further use for what this load reads."""
-        stage = self._launch.stage
-        own = {index for index in stage.grid if not is_part(index)}
-        wide = len(node.reach) > 1 or len(stage.indices) == 1
-        last = self._scopes.home(node.reach).is_last_pass and stage.purpose != "copy"
+        fusion = self._launch.fusion
+        own = {index for index in fusion.grid if not is_part(index)}
+        wide = len(node.reach) > 1 or len(fusion.indices) == 1
+        last = self._scopes.home(node.reach).is_last_pass and fusion.purpose != "copy"
         return "cache" in self._launch.knobs and wide and last and node.reach >= own and node.tensor.role != "scratch"
 
     def _surely_spans(self, node: Expr) -> frozenset[Index]:

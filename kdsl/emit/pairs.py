@@ -30,7 +30,7 @@ class PairedMemory:
         self._values = values
         self._memory = memory
         self._tiles = values.tiles
-        loads = loads_in(*launch.stage.expressions)
+        loads = loads_in(*launch.fusion.expressions)
         self._pairs = {
             half: pair for pair in find_pairs(loads, launch.tiling, prover) for half in (pair.even, pair.odd)
         }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kdsl.emit.names import Namer
 from kdsl.schedules.formulas import formula
-from kdsl.schedules.plan import INT_ELEMENT, Formula, Stage
+from kdsl.schedules.plan import INT_ELEMENT, Formula, Fusion
 from kdsl.schedules.tma import View
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import TRUE, Expr, Given, Knob, Op, Option, Scalar, Size, Tensor, Variable, walk
@@ -38,14 +38,14 @@ class Pointer:
 
 
 class Parameters:
-    def __init__(self, kernel: Kernel, stage: Stage, namer: Namer) -> None:
+    def __init__(self, kernel: Kernel, fusion: Fusion, namer: Namer) -> None:
         self._kernel = kernel
         self._namer = namer
         declared = [each.name for each in kernel.parameters if not isinstance(each, Tensor)]
         declared += [each.name for each in kernel.type_variables]
         self._spec_names = {name: namer.claim(name) for name in (*kernel.sizes, *declared)}
         self._types = {each.name for each in kernel.type_variables} | {o.name for o in kernel.options if o.is_type}
-        self._divisors = _divisors(stage)
+        self._divisors = _divisors(fusion)
         self.pointers: dict[Tensor, Pointer] = {}
         self.scalars: dict[Scalar, str] = {}
         self.runtime: dict[str, Formula] = {}
@@ -148,7 +148,7 @@ class Parameters:
         return integers + [name for name in self.runtime if name in counts]
 
 
-def _divisors(stage: Stage) -> set[Expr]:
-    divisions = (n for n in walk(*stage.expressions) if isinstance(n, Op) and n.op in ("//", "%", "cdiv", "exact_div"))
+def _divisors(fusion: Fusion) -> set[Expr]:
+    divisions = (n for n in walk(*fusion.expressions) if isinstance(n, Op) and n.op in ("//", "%", "cdiv", "exact_div"))
     divisors = (node.args[1] for node in divisions if node.is_integer and node.args[1].is_static)
     return {node for node in walk(*divisors) if isinstance(node, Size)}

@@ -18,7 +18,7 @@ class Stores:
         self._launch = launch
         self._parameters = parameters
         self._values = values
-        self._loaded = {load.tensor for load in loads_in(*launch.stage.expressions)}
+        self._loaded = {load.tensor for load in loads_in(*launch.fusion.expressions)}
 
     def prepare(self, equations: tuple[Equation, ...]) -> list[tuple[steps.Step, Span | None]]:
         """Computes the values and addresses here, and returns the steps that store them, each with its spec line."""
@@ -58,7 +58,7 @@ class Stores:
         value = self._rounded(equation)
         present = self._parameters.presence_of(target)
         address, mask = values.memory.access(target, equation.subscripts, equation.indices, equation.predicate)
-        if self._launch.stage.reducers and self._launch.tiling.dimensions.keys().isdisjoint(equation.indices):
+        if self._launch.fusion.reducers and self._launch.tiling.dimensions.keys().isdisjoint(equation.indices):
             address = call("tl.broadcast_to", address, values.tiles.shape(()))  # reductions keep their dimensions
         if present is None and len(f"{address}{value}{mask}") > _LONGEST_STORE:
             address = values.memory.named_address(target, address, equation.indices, _span_of(equation))

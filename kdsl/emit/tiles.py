@@ -58,19 +58,19 @@ class Tiles:
 
         It does with one of several sums of parts, and with a row that lies along the same dimension as a group.
         """
-        stage, own = self._launch.stage, self.reduced_dimensions(reducer)
+        fusion, own = self._launch.fusion, self.reduced_dimensions(reducer)
         if self._launch.body is not None:
             return False
         if any(map(is_part, reducer.indices)):
-            sums = [each for each in stage.reducers if each.kind == "sum" and each.indices == reducer.indices]
-            return stage.purpose != "merge" and reducer in sums and len(sums) > 1
-        groups = (each for each in stage.reducers if reducer.reach < each.reach and each.indices != reducer.indices)
+            sums = [each for each in fusion.reducers if each.kind == "sum" and each.indices == reducer.indices]
+            return fusion.purpose != "merge" and reducer in sums and len(sums) > 1
+        groups = (each for each in fusion.reducers if reducer.reach < each.reach and each.indices != reducer.indices)
         return any(self.reduced_dimensions(each) == own for each in groups)
 
     def in_order(self, indices: Iterable[Index]) -> list[Index]:
         """Scalars first, then from the outermost dimension in."""
         wanted = set(indices)
-        found = (index for index in self._launch.stage.indices if index in wanted)
+        found = (index for index in self._launch.fusion.indices if index in wanted)
         return sorted(found, key=lambda index: self._dimensions.get(index, -1))
 
     def tiled(self, indices: Iterable[Index]) -> list[Index]:

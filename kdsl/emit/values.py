@@ -64,8 +64,8 @@ class Values:
         self.tiles = Tiles(launch, parameters)
         self.memory = Memory(launch, plan.prover, parameters, scopes, self)
         self.pairs = PairedMemory(launch, plan.prover, parameters, scopes, self, self.memory)
-        self._uses = Counter(part for each in launch.stage.equations for part in (each.predicate, each.value))
-        for node in walk(*launch.stage.expressions):
+        self._uses = Counter(part for each in launch.fusion.equations for part in (each.predicate, each.value))
+        for node in walk(*launch.fusion.expressions):
             repeats = isinstance(node, Op) and operators.written_out_power(node) is not None
             self._uses.update(node.children * (1 + repeats))
         self._variables: set[Text] = set()

@@ -9,7 +9,7 @@ from kdsl.emit.templates import python_literal
 from kdsl.emit.written import Written
 from kdsl.schedules.formulas import formula, renamed
 from kdsl.schedules.plan import INT_ELEMENT, Launch, Plan, Variant
-from kdsl.schedules.stream.body import Hopper
+from kdsl.schedules.stream.body import HopperStream
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Expr, Tensor
 from kdsl.semantics.kernel import Gradient, Kernel
@@ -74,9 +74,9 @@ def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...
     return {
         "function": replace(function, formulas=list(map(own, function.formulas))),
         "programs": own(program_count(launch, has_work)),
-        "checkers": "0" if isinstance(launch.body, Hopper) else own(checker_count(launch)),
+        "checkers": "0" if isinstance(launch.body, HopperStream) else own(checker_count(launch)),
         "once": launch.once,
-        "is_rare": launch.stage.purpose == "redo",
+        "is_rare": launch.fusion.purpose == "redo",
         "warps": own(launch.warps),
         "overlaps": launch.starts_early,
         "options": [own(python_literal(each)) for each in launch.options],

@@ -11,8 +11,8 @@ from kdsl.emit.templates import template
 from kdsl.emit.written import Writer, Written
 from kdsl.package.description import describe_gradient, describe_launch, describe_signature, describe_variant
 from kdsl.package.entry import make_entry
-from kdsl.schedules.contract.wave_tail import Again
-from kdsl.schedules.plan import Launch, Plan, Stage, Variant
+from kdsl.schedules.contract.wave_tail import TailLaunch
+from kdsl.schedules.plan import Fusion, Launch, Plan, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
 from kdsl.transforms.loaded_bounds import launch_conditions
@@ -45,21 +45,21 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         namer.claim(python_name(each.name))
     entry = make_entry(kernel, function_name, namer.claim("KERNEL"))
     sources, variants = [], []
-    checks: dict[Stage, Written] = {}  # the variants share them
+    checks: dict[Fusion, Written] = {}  # the variants share them
     has_work = launch_conditions(kernel.equations)
     for variant in plan.variants:
         functions: list[Written] = []
         for launch in variant.launches:
-            if isinstance(launch.body, Again):
+            if isinstance(launch.body, TailLaunch):
                 functions.append(contract.written_again(functions[-1], launch.body))
             else:
-                name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.stage.purpose))))
+                name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.fusion.purpose))))
                 functions.append(_WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch)))
                 sources.append(functions[-1].source)
         launches = [describe_launch(*each, has_work) for each in zip(variant.launches, functions, strict=True)]
-        for launch in (launch for launch in variant.checks if launch.stage not in checks):
-            checks[launch.stage] = write_function(plan, launch, namer.claim(f"{kernel.name}_check"), _CHECK_SUMMARY)
-        ahead = [describe_launch(launch, checks[launch.stage], ()) for launch in variant.checks]
+        for launch in (launch for launch in variant.checks if launch.fusion not in checks):
+            checks[launch.fusion] = write_function(plan, launch, namer.claim(f"{kernel.name}_check"), _CHECK_SUMMARY)
+        ahead = [describe_launch(launch, checks[launch.fusion], ()) for launch in variant.checks]
         variants.append(describe_variant(variant, launches, ahead))
     description = template("description.jinja").render(
         signature=describe_signature(plan),
@@ -92,10 +92,10 @@ def _as_first_comment(path: str) -> str:
 
 def _summary(variant: Variant, launch: Launch) -> str:
     written = ", ".join(
-        dict.fromkeys(equation.target.name for equation in launch.stage.equations if equation.target.role != "check")
+        dict.fromkeys(equation.target.name for equation in launch.fusion.equations if equation.target.role != "check")
     )
-    if launch.stage.purpose in _PURPOSES:
-        return f"{_PURPOSES[launch.stage.purpose]}. Writes {written}."
+    if launch.fusion.purpose in _PURPOSES:
+        return f"{_PURPOSES[launch.fusion.purpose]}. Writes {written}."
     if launch.body is None and any(each.body is not None for each in variant.launches):
         return f"Writes {written}."
     return f"{variant.summary.capitalize()}. Writes {written}."

@@ -21,7 +21,7 @@ def chained(earlier: Variant, later: Variant, name: str, least: int) -> Variant:
     return replace(
         later,
         name=name,
-        launches=(replace(main, stage=replace(main.stage, purpose="early")), *merges, *later.launches),
+        launches=(replace(main, fusion=replace(main.fusion, purpose="early")), *merges, *later.launches),
         scratch=(*(replace(each, renames=names) for each in earlier.scratch), *later.scratch),
         knobs=(*knobs, *later.knobs),
         terms={**{renamed(name, names): renamed(term, names) for name, term in earlier.terms.items()}, **later.terms},

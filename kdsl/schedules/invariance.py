@@ -20,7 +20,7 @@ def with_invariance(variant: Variant, kernel: Kernel) -> Variant:
     terms = {"invariance.batch": _listed(size for size in sizes if size not in last)}
     if columns := [size for size in sizes if size in last and size not in widths]:
         terms["invariance.columns"] = _listed(columns)
-    if any(equation.accumulates for launch in variant.launches for equation in launch.stage.equations):
+    if any(equation.accumulates for launch in variant.launches for equation in launch.fusion.equations):
         terms["invariance.has_atomics"] = "True"
     return replace(variant, terms={**variant.terms, **terms})
 

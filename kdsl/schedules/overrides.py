@@ -63,7 +63,7 @@ def _in_terms_of(variant: Variant, condition: Expr) -> Expr | None:
     own = {knob.name for knob in variant.knobs}
     held: dict[str, list[Expr]] = {}
     for launch in variant.launches:
-        for index in (index for index in launch.stage.indices if index in launch.stage.held):
+        for index in (index for index in launch.fusion.indices if index in launch.fusion.held):
             held.setdefault(f"tile.{index.name}", []).append(Op("next_power_of_2", (Op("-", (index.hi, index.lo)),)))
 
     def supply(_old: Expr, node: Expr) -> Expr:

@@ -39,7 +39,7 @@ class BoundsCheck(Equation):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Fusion:
     """One launch. Programs divide up `grid`. Any other index is `held` whole in a tile, or else looped over."""
 
     purpose: str
@@ -77,7 +77,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a stage's indices map to tiles. An index that has no dimension is a scalar."""
+    """How a fusion's indices map to tiles. An index that has no dimension is a scalar."""
 
     dimensions: Mapping[Index, int]
     # The sets of indices that some one value spans, which decide the registers needed.
@@ -106,7 +106,7 @@ class Missed(Exception):
 
 @dataclass(frozen=True)
 class Launch:
-    stage: Stage
+    fusion: Fusion
     tiling: Tiling
     tiles: Mapping[Index, Formula]
     warps: Formula

@@ -41,7 +41,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)
     variants = variants if fast else with_rows_in_l2(variants)
-    general = "reduce" if any(launch.stage.reducers for launch in variants[-1].launches) else "map"
+    general = "reduce" if any(launch.fusion.reducers for launch in variants[-1].launches) else "map"
     schedule = next((name for name, variant in fast if variant.name == variants[0].name), general)
     partial = [output for output in kernel.outputs if output.name not in whole]
     cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in partial}

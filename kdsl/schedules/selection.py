@@ -63,7 +63,7 @@ def _is_masked(reducer: Reduce) -> bool:
 
 
 def slow_product(variant: Variant) -> Reduce | None:
-    general = (reducer for launch in variant.launches if launch.body is None for reducer in launch.stage.reducers)
+    general = (reducer for launch in variant.launches if launch.body is None for reducer in launch.fusion.reducers)
     return next(filter(reducers.is_matrix_product, general), None)
 
 

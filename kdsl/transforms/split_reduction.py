@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kdsl.diagnostics import Span
-from kdsl.schedules.nest.stages import part_of, strided
+from kdsl.schedules.nest.fusion import part_of, strided
 from kdsl.schedules.plan import INT_ELEMENT, Scratch
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element

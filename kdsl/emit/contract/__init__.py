@@ -4,9 +4,9 @@ from kdsl.emit.contract.context import MODULES
 from kdsl.emit.contract.function import write_contraction, write_merge, written_again
 from kdsl.emit.contract.hopper import write_specialised
 from kdsl.emit.written import Writer
-from kdsl.schedules.contract.hopper import Specialised
-from kdsl.schedules.contract.model import Contraction, Merge
+from kdsl.schedules.contract.hopper import HopperGemm
+from kdsl.schedules.contract.model import Contraction, SplitKMerge
 
 __all__ = ["MODULES", "WRITERS", "written_again"]
 
-WRITERS: dict[type, Writer] = {Contraction: write_contraction, Merge: write_merge, Specialised: write_specialised}
+WRITERS: dict[type, Writer] = {Contraction: write_contraction, SplitKMerge: write_merge, HopperGemm: write_specialised}

@@ -10,7 +10,7 @@ from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
-from kdsl.schedules.contract.model import Axis, Contraction, Copy, points
+from kdsl.schedules.contract.model import Axis, Contraction, TmaAccess, points
 from kdsl.schedules.contract.packing import Grain
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Formula, Launch, Plan
@@ -28,7 +28,7 @@ class Context:
     def __init__(self, plan: Plan, launch: Launch, body: Contraction) -> None:
         namer = Namer((*RESERVED, *BINDER_NAMES, *MODULES))
         self.launch, self.body = launch, body
-        self.parameters = Parameters(plan.kernel, launch.stage, namer)
+        self.parameters = Parameters(plan.kernel, launch.fusion, namer)
         self.checkers = write_checkers(plan, launch, self.parameters, namer, ON_HOPPER)
         self.scopes = Scopes(namer)
         self.values = self.VALUES(plan, launch, self.parameters, self.scopes, body.grains)
@@ -78,7 +78,7 @@ class Context:
         if len(axis.members) == 1:
             self.bind(first, name, mask)
             return
-        is_summed = any(axis == sweep.axis for sweep in self.body.sweeps)  # so each step divides afresh
+        is_summed = any(axis == k_loop.axis for k_loop in self.body.k_loops)  # so each step divides afresh
         for index, digit in self.digits(axis.members, name, is_fixed=is_summed).items():
             self.bind(index, self.assign(index.name + suffix, digit), mask)
 
@@ -114,5 +114,5 @@ class Context:
         in_range = printing.apply("<", name, self.values.text(grain.coarse.hi))
         self.bind(grain.coarse, name, self.assign(f"{name}_mask", printing.apply("|", in_range, even or Text("False"))))
 
-    def coordinates(self, copy: Copy, *last: Text | str) -> str:
+    def coordinates(self, copy: TmaAccess, *last: Text | str) -> str:
         return f"({', '.join(map(str, (*map(self.values.text, copy.leading), *last)))})"

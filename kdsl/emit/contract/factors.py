@@ -54,8 +54,8 @@ class FactorWriter:
             return loaded
         descriptor = context.parameters.descriptor(copy.view, copy.when)
         flipped = "False"
-        if copy.flipped != "False":
-            flipped = context.constant(f"{copy.view.tensor.name.upper()}_FLIPPED", copy.flipped).text
+        if copy.transposed != "False":
+            flipped = context.constant(f"{copy.view.tensor.name.upper()}_FLIPPED", copy.transposed).text
         copied = call("kp.fetch", descriptor, context.coordinates(copy, *self._at), flipped)
         by_pointers = Text(f"{descriptor} is None")
         if context.is_short is not None and self._own == context.body.rows:  # a descriptor has one size of tile

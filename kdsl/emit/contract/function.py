@@ -12,8 +12,8 @@ from kdsl.emit.contract.results import ResultWriter
 from kdsl.emit.scopes import Scope
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
-from kdsl.schedules.contract.model import Contraction, Merge, points
-from kdsl.schedules.contract.wave_tail import Again, backs_up, can_halve_rows, can_have_tail
+from kdsl.schedules.contract.model import Contraction, SplitKMerge, points
+from kdsl.schedules.contract.wave_tail import TailLaunch, backs_up, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.semantics import printing
@@ -61,7 +61,7 @@ def write_contraction(plan: Plan, launch: Launch, name: str, summary: str) -> Wr
 
 
 def write_merge(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
-    assert isinstance(launch.body, Merge)
+    assert isinstance(launch.body, SplitKMerge)
     body = launch.body.contraction
     context = Context(plan, launch, body)
     walk = Walk(
@@ -87,7 +87,7 @@ def write_merge(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
     )
 
 
-def written_again(function: Written, again: Again) -> Written:
+def written_again(function: Written, again: TailLaunch) -> Written:
     views = [(replace(view, block=tuple(map(again.changed, view.block))), when) for view, when in function.descriptors]
     return replace(function, formulas=list(map(again.changed, function.formulas)), descriptors=views)
 
@@ -128,7 +128,7 @@ def _heights(context: Context, tile: Tile) -> Heights:
     left = context.assign(f"{rows.name}_left", printing.apply("-", context.values.text(rows.hi), tile.row))
     context.is_short, height = Text(context.scopes.name("short")), context.scopes.name("HEIGHT")
     context.values.tiles.resized[rows] = height
-    return Heights(context.constant("HALVES", context.body.settings.halves), left, context.is_short, Text(height))
+    return Heights(context.constant("HALVES", context.body.settings.halved_tail), left, context.is_short, Text(height))
 
 
 class Walk:
@@ -175,7 +175,7 @@ class Walk:
         start = printing.apply("*", row, self.height)
         if body.rows.is_ragged:
             start = context.from_start(body.rows.members[0], start)
-        elif not isinstance(context.launch.body, Merge) and (when := backs_up(body)) != "False":
+        elif not isinstance(context.launch.body, SplitKMerge) and (when := backs_up(body)) != "False":
             length = context.values.text(body.rows.length)
             start = call("kp.tile_start", row, self.height, length, context.constant("BACKS_UP", when))
         column = column if self._first is None else printing.apply("+", self._first, column)

@@ -9,8 +9,8 @@ from kdsl.emit.contract.function import Walk, render
 from kdsl.emit.contract.results import ResultWriter
 from kdsl.emit.contract.values import TileValues
 from kdsl.emit.written import Written
-from kdsl.schedules.contract.hopper import SLAB_ROWS, WIDTH, Specialised
-from kdsl.schedules.contract.model import Blocks
+from kdsl.schedules.contract.hopper import WGMMA_ROWS, WIDTH, HopperGemm
+from kdsl.schedules.contract.model import BlockLoop
 from kdsl.schedules.contract.packing import Spread
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics import printing
@@ -33,17 +33,17 @@ class _SlabContext(Context):
 
 
 def write_specialised(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
-    assert isinstance(launch.body, Specialised)
+    assert isinstance(launch.body, HopperGemm)
     return _Writer(_SlabContext(plan, launch, launch.body.contraction), launch.body).write(name, summary)
 
 
 class _Writer:
-    def __init__(self, context: Context, specialised: Specialised) -> None:
+    def __init__(self, context: Context, specialised: HopperGemm) -> None:
         self._context, self._specialised, self._body = context, specialised, context.body
         settings = self._body.settings
         self._walk = Walk(context, settings.rows, settings.columns, is_split=False, has_tail=False)
         self._names = {each: Text(context.scopes.name(each)) for each in _NAMES}
-        self._slabs = context.constant("SLABS", f"{settings.rows} // {2 * SLAB_ROWS}")
+        self._slabs = context.constant("SLABS", f"{settings.rows} // {2 * WGMMA_ROWS}")
 
     def write(self, name: str, summary: str) -> Written:
         context, specialised, loop = self._context, self._specialised, self._body.loops[0]
@@ -51,10 +51,10 @@ class _Writer:
         descriptors = [context.parameters.descriptor(each.view, "True") for each in copies]
         with context.scopes.loop(is_last_pass=False) as scope:
             tile = self._walk.find_tile(context.constant("GROUP", self._body.settings.group))
-            is_blocked, counter = isinstance(loop, Blocks), self._names["counter"]
-            bounds = (loop.index.lo, loop.index.hi) if isinstance(loop, Blocks) else (ZERO, loop.axis.length)
+            is_blocked, counter = isinstance(loop, BlockLoop), self._names["counter"]
+            bounds = (loop.index.lo, loop.index.hi) if isinstance(loop, BlockLoop) else (ZERO, loop.axis.length)
             with context.scopes.loop(is_last_pass=False) as step:
-                if isinstance(loop, Blocks):
+                if isinstance(loop, BlockLoop):
                     context.bind(loop.index, counter)
                 depth = "0" if is_blocked else counter
                 at = [
@@ -85,7 +85,7 @@ class _Writer:
         context, values, loop = self._context, self._context.values, self._body.loops[0]
         term, product = self._specialised.term, self._body.dots[0].products[0]
         with context.scopes.loop(is_last_pass=False) as scope:
-            if isinstance(loop, Blocks):
+            if isinstance(loop, BlockLoop):
                 self._bind_slab(row, column, "")
                 for grain in loop.grains:
                     context.bind(grain.coarse, printing.apply("//", column, values.text(grain.run)))
@@ -96,9 +96,9 @@ class _Writer:
             block = context.assign(
                 "block", call("slabs.multiply", names["ring"], names["step"], names["HALF"], names["slab"], self._slabs)
             )
-            if isinstance(loop, Blocks):
+            if isinstance(loop, BlockLoop):
                 values.define(product, block.text)
-            value = values.text(term) if isinstance(loop, Blocks) else block
+            value = values.text(term) if isinstance(loop, BlockLoop) else block
         return {"steps": scope.body, "value": value}
 
     def _store(self, row: Text, column: Text) -> dict[str, Any]:
@@ -109,16 +109,16 @@ class _Writer:
                 context.values.name_for(total), Text(f"{self._names['totals']}[{self._names['slab']}]")
             )
             context.values.define(total, name.text)
-            value = ResultWriter(context, start, Text(str(SLAB_ROWS))).rounded(equation)
+            value = ResultWriter(context, start, Text(str(WGMMA_ROWS))).rounded(equation)
             at = context.coordinates(self._specialised.result, start, column)
         return {"steps": scope.body, "at": at, "value": value}
 
     def _bind_slab(self, row: Text, column: Text, suffix: str) -> Text:
         context, body, names = self._context, self._body, self._names
         start = context.assign(
-            f"slab{suffix}_start", Text(f"{row} + ({names['HALF']} * {self._slabs} + {names['slab']}) * {SLAB_ROWS}")
+            f"slab{suffix}_start", Text(f"{row} + ({names['HALF']} * {self._slabs} + {names['slab']}) * {WGMMA_ROWS}")
         )
-        context.bind_axis(body.rows, printing.apply("+", start, context.arange(Text(str(SLAB_ROWS)), 0)), None, suffix)
+        context.bind_axis(body.rows, printing.apply("+", start, context.arange(Text(str(WGMMA_ROWS)), 0)), None, suffix)
         even = context.even(body.columns, body.settings.columns)
         context.bind_axis(body.columns, printing.apply("+", column, context.arange(self._walk.width, 1)), even, suffix)
         return start

@@ -6,7 +6,7 @@ from kdsl.emit.contract.factors import FactorWriter
 from kdsl.emit.operands import Operands
 from kdsl.emit.operators import both
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import Axis, Blocks, Dot, Sweep
+from kdsl.schedules.contract.model import Axis, BlockLoop, Dot, KLoop
 from kdsl.schedules.formulas import formula
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Load, Reduce, conjuncts, walk
@@ -45,8 +45,8 @@ class Loops:
             self._bind_columns(dot)
         totals: dict[Reduce, Text] = {}
         for loop in body.loops:
-            totals |= self._blocks(loop) if isinstance(loop, Blocks) else self._sweep(loop, is_outermost=True)
-            if body.starts and loop is body.loops[0]:
+            totals |= self._blocks(loop) if isinstance(loop, BlockLoop) else self._sweep(loop, is_outermost=True)
+            if body.inits and loop is body.loops[0]:
                 self._bind_columns_across()
                 for total, tile in totals.items():
                     self._values.define(total, context.assign("earlier", as_value(total, tile, context)).text)
@@ -66,9 +66,9 @@ class Loops:
         even = context.even(self._body.columns, self._body.settings.columns)
         start, width = self._start_of(dot), self._width_of(dot)
         offsets = context.arange(width, 0)
-        if dot.half is not None:
+        if dot.selector is not None:
             lanes = context.assign("lanes", offsets)
-            context.bind(dot.half, printing.apply("//", lanes, self._width))
+            context.bind(dot.selector, printing.apply("//", lanes, self._width))
             offsets = printing.apply("%", lanes, self._width)
         context.bind_axis(dot.columns, printing.apply("+", start, offsets), even)
         for grain in dot.grains:
@@ -76,28 +76,28 @@ class Loops:
                 context.bind_grain(grain, start, width, even)
 
     def _start_of(self, dot: Dot) -> Text:
-        return printing.apply("*", Text("2"), self._column) if dot.takes_turns else self._column
+        return printing.apply("*", Text("2"), self._column) if dot.is_interleaved else self._column
 
     def _width_of(self, dot: Dot) -> Text:
         return printing.apply("*", Text("2"), self._width) if len(dot.products) == 2 else self._width
 
-    def _sweep(self, sweep: Sweep, is_outermost: bool) -> dict[Reduce, Text]:
-        context, axis = self._context, sweep.axis
-        block = context.block(axis, sweep.tile)
-        sums = [self._start(dot) for dot in sweep.dots]
+    def _sweep(self, k_loop: KLoop, is_outermost: bool) -> dict[Reduce, Text]:
+        context, axis = self._context, k_loop.axis
+        block = context.block(axis, k_loop.tile)
+        sums = [self._start(dot) for dot in k_loop.dots]
         bounds = (axis.members[0].lo, axis.members[0].hi) if axis.is_ragged else (ZERO, axis.length)
         if is_outermost:
-            first, end = self._share(axis.name, bounds, block, sweep.needed)
+            first, end = self._share(axis.name, bounds, block, k_loop.needed)
         elif axis.is_ragged:
             first, end = map(self._values.text, bounds)
         else:  # so that a block of one tile has no loop, which would keep the one around it from loading ahead
             first, end = Text("0"), context.constant(f"{axis.name.upper()}_LENGTH", formula(axis.length))
         with context.scopes.loop(is_last_pass=False) as scope:
-            start, even = Text(context.scopes.name(f"{axis.name}_start")), context.even(axis, sweep.tile)
+            start, even = Text(context.scopes.name(f"{axis.name}_start")), context.even(axis, k_loop.tile)
             context.bind_axis(axis, printing.apply("+", start, context.arange(block, 1)), even)
-            for grain in (grain for dot in sweep.dots for grain in dot.grains if grain.fine in axis.members):
+            for grain in (grain for dot in k_loop.dots for grain in dot.grains if grain.fine in axis.members):
                 context.bind_grain(grain, start, block, even)
-            for dot, total in zip(sweep.dots, sums, strict=True):
+            for dot, total in zip(k_loop.dots, sums, strict=True):
                 self._multiply(dot, axis, start, total)
         stages = self._stages() if is_outermost else None
         loop: steps.Step = steps.Loop(start.text, first.text, end.text, block.text, stages, scope.body)
@@ -105,12 +105,12 @@ class Loops:
             # Without the test, the assembler sees a way round the loop to its last wait, and waits after every dot.
             flatten = context.flatten()
             loop = steps.When(f"{f'{flatten} or ' if flatten else ''}{first} < {end}", [loop])
-        self._add_loop(loop, sweep.needed)
+        self._add_loop(loop, k_loop.needed)
         totals: dict[Reduce, Text] = {}
-        for dot, total in zip(sweep.dots, sums, strict=True):
+        for dot, total in zip(k_loop.dots, sums, strict=True):
             totals |= self._finish(dot, total)
             for product in dot.products if self._body.may_hide_nan(dot) else ():
-                self._add_loop(self._redo(product, totals[product], axis, first, end), sweep.needed)
+                self._add_loop(self._redo(product, totals[product], axis, first, end), k_loop.needed)
         return totals
 
     def _redo(self, product: Reduce, total: Text, axis: Axis, first: Text, end: Text) -> steps.Step:
@@ -148,7 +148,7 @@ class Loops:
     def _start(self, dot: Dot) -> Text:
         width = self._width_of(dot)
         zeros = call("kp.zeros", self._height, width, sum_type(dot.products[0], self._context), self._swap)
-        if (start := self._body.starts.get(dot.products[0])) is not None:
+        if (start := self._body.inits.get(dot.products[0])) is not None:
             zeros = call("kp.starting_at", self._values.text(start), self._height, width, self._swap)
         return self._context.assign("acc", zeros, self._values.span_of(dot.products[0]))
 
@@ -157,7 +157,7 @@ class Loops:
         writers = (
             FactorWriter(context, dot.left, self._body.rows, summed, (self._row, start)),
             FactorWriter(
-                context, dot.right, dot.columns, summed, (*["0"] * bool(dot.half), self._start_of(dot), start)
+                context, dot.right, dot.columns, summed, (*["0"] * bool(dot.selector), self._start_of(dot), start)
             ),
         )
         left, right = (context.assign(each.name, each.text()) for each in writers)
@@ -175,11 +175,11 @@ class Loops:
     def _finish(self, dot: Dot, total: Text) -> dict[Reduce, Text]:
         upright = call("kp.upright", total, self._swap)
         names = tuple(f"{self._values.name_for(each)}_tile" for each in dot.products)
-        parted = call("kp.halves" if dot.half else "kp.turns_of", upright)
+        parted = call("kp.halves" if dot.selector else "kp.turns_of", upright)
         tiles = self._context.assign_several(names, parted if len(names) == 2 else upright)
         return dict(zip(dot.products, tiles, strict=True))
 
-    def _blocks(self, blocks: Blocks) -> dict[Reduce, Text]:
+    def _blocks(self, blocks: BlockLoop) -> dict[Reduce, Text]:
         context, values, body = self._context, self._values, self._body
         even = context.even(body.columns, body.settings.columns)
         self._bind_columns_across()
@@ -194,8 +194,8 @@ class Loops:
         with context.scopes.loop(is_last_pass=False) as scope:
             counter = Text(context.scopes.name(index.name))
             context.bind(index, counter)
-            for sweep in blocks.sweeps:
-                for product, tile in self._sweep(sweep, is_outermost=False).items():
+            for k_loop in blocks.k_loops:
+                for product, tile in self._sweep(k_loop, is_outermost=False).items():
                     value = as_value(product, tile, context)
                     values.define(product, (value if value == tile else context.assign("block", value)).text)
             for total, term in blocks.terms:

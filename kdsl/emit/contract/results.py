@@ -7,7 +7,7 @@ from kdsl.emit import steps
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.loops import as_value, sum_type
 from kdsl.emit.stores import Stores
-from kdsl.schedules.contract.model import Copy
+from kdsl.schedules.contract.model import TmaAccess
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, ZERO, Reduce
 from kdsl.semantics.kernel import Equation
@@ -98,7 +98,7 @@ class ResultWriter(Stores):
         name = self._context.assign(self._values.name_for(total), as_value(total, tile, self._context))
         self._values.define(total, name.text)
 
-    def _outputs(self, column: Text, copies: Sequence[Copy | None]) -> list[Output]:
+    def _outputs(self, column: Text, copies: Sequence[TmaAccess | None]) -> list[Output]:
         equations = self._body.equations
         for equation in equations:
             self._values.variable(equation.value, equation.target.name)
@@ -109,7 +109,7 @@ class ResultWriter(Stores):
             outputs.append(Output(store) if copy is None else self._copied(equation, store, copy, column))
         return outputs
 
-    def _copied(self, equation: Equation, store: steps.Step, copy: Copy, column: Text) -> Output:
+    def _copied(self, equation: Equation, store: steps.Step, copy: TmaAccess, column: Text) -> Output:
         descriptor = self._parameters.descriptor(copy.view, copy.when)
         return Output(
             store, descriptor, self._context.coordinates(copy, self._row, column), self._rounded(equation).text

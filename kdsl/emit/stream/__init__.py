@@ -3,6 +3,6 @@
 from kdsl.emit.stream.hopper import write_hopper
 from kdsl.emit.stream.portable import write_portable
 from kdsl.emit.written import Writer
-from kdsl.schedules.stream.body import Hopper, Portable
+from kdsl.schedules.stream.body import HopperStream, PortableStream
 
-WRITERS: dict[type, Writer] = {Portable: write_portable, Hopper: write_hopper}
+WRITERS: dict[type, Writer] = {PortableStream: write_portable, HopperStream: write_hopper}

@@ -16,7 +16,7 @@ from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Launch, Plan
-from kdsl.schedules.stream.body import Hopper
+from kdsl.schedules.stream.body import HopperStream
 from kdsl.semantics import printing
 from kdsl.semantics.expr import FALSE, INT, TRUE, Expr, Index, Load, Reduce, walk
 from kdsl.semantics.kernel import Equation
@@ -67,13 +67,13 @@ def write_hopper(plan: Plan, launch: Launch, name: str, summary: str) -> Written
 
 class _HopperWriter:
     def __init__(self, plan: Plan, launch: Launch, name: str) -> None:
-        assert isinstance(launch.body, Hopper)
+        assert isinstance(launch.body, HopperStream)
         self._plan, self._launch, self._name = plan, launch, name
         self._stream, self._copies = launch.body.stream, launch.body.copies
-        self._claimed, self._marks = launch.body.claimed, launch.body.marks
+        self._claimed, self._marks = launch.body.tile_counter, launch.body.redo_flags
         self._redoes = self._stream.may_leak is not FALSE
         self._namer = Namer((*RESERVED, *BINDER_NAMES, "kp", f"{name}_load", f"{name}_compute"))
-        self._parameters = Parameters(plan.kernel, launch.stage, self._namer)
+        self._parameters = Parameters(plan.kernel, launch.fusion, self._namer)
         self._names = Names(self._namer)
         (self._dot,), (self._product,) = self._stream.dots, self._stream.products
 

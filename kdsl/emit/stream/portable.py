@@ -18,7 +18,7 @@ from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.plan import Launch, Plan
-from kdsl.schedules.stream.body import Dot, Pass, Piece, Portable, Sum, Weights
+from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, PortableStream, Sum, Weights
 from kdsl.schedules.stream.geometry import DECODES, REDO_LAUNCH, WORKS, shared_keys, tiles_fit_blocks
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, FALSE, TRUE, Expr, Index, Load, walk
@@ -49,11 +49,11 @@ def write_portable(plan: Plan, launch: Launch, name: str, summary: str) -> Writt
 
 class _PortableWriter:
     def __init__(self, plan: Plan, launch: Launch) -> None:
-        assert isinstance(launch.body, Portable)
+        assert isinstance(launch.body, PortableStream)
         namer = Namer((*RESERVED, *BINDER_NAMES, "kp"))
         self._launch, self._body, self._stream = launch, launch.body, launch.body.stream
         self._is_deep = launch.body.is_deep
-        self._parameters = Parameters(plan.kernel, launch.stage, namer)
+        self._parameters = Parameters(plan.kernel, launch.fusion, namer)
         wgmma = f"{ON_HOPPER} and {launch.tiles[self._stream.row]} >= 64"
         self._checkers = write_checkers(plan, launch, self._parameters, namer, wgmma)
         self._tile = TileWriter(plan, launch, self._stream, self._parameters, namer, Names(namer))
@@ -61,14 +61,14 @@ class _PortableWriter:
         self._shared = shared_keys(self._stream, dict(launch.tiles))
         fits = tiles_fit_blocks(self._stream, launch.tiles[self._stream.row])
         self._fits_blocks = fits != "False" and self._parameters.constant("FITS_BLOCKS", fits)
-        self._queries: dict[Piece, str] = {}
+        self._queries: dict[FeatureTile, str] = {}
         self._keys: dict[Expr, str] = {}
         self._copies = self._body.copies  # in the step that is being written
 
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
         parts = stream.parts
-        work, marks = method(self._checkers.program_id, "to", parameters.int_type).text, self._body.marks
+        work, marks = method(self._checkers.program_id, "to", parameters.int_type).text, self._body.redo_flags
         if marks is not None:
             work = tile.names["work"] if self._body.is_redo else values.assign("work", work)
         row_start, row_count = tile.locate(work, parts.index if parts else None, self._body.may_decode)
@@ -122,7 +122,7 @@ class _PortableWriter:
         return "" if when is FALSE else "True" if when is TRUE else self._parameters.constant(name, formula(when))
 
     def _load_queries(self, dot: Dot) -> None:
-        def load(piece: Piece) -> None:
+        def load(piece: FeatureTile) -> None:
             tile = self._tile.operands.tile(piece.query, {self._stream.row, piece.feature, *piece.query.reach})
             self._queries[piece] = self._values.assign(
                 self._name_of(piece.query, "query", piece is dot.rest), tile, dot.node
@@ -166,7 +166,7 @@ class _PortableWriter:
                 seen = tile.seen(with_rows=True)
                 sighting = values.take()
             # Loads of whole tiles go before the dots, or Triton gives the softmax their layout.
-            elif self._stream.whole_tiles(self._stream.seen):
+            elif self._stream.whole_tiles(self._stream.mask):
                 with values.nested():
                     tile.bind_columns()
                     seen, early = tile.seen(), values.take()
@@ -198,7 +198,7 @@ class _PortableWriter:
     def _multiply(self, dot: Dot) -> None:
         values = self._values
 
-        def product(piece: Piece, total: str, start: str) -> Text:
+        def product(piece: FeatureTile, total: str, start: str) -> Text:
             fetched = self._fetch(piece.key, piece.feature, start)
             key = self._keys[piece.key] = values.assign(
                 self._name_of(piece.key, "key", piece is dot.rest), fetched, dot.node

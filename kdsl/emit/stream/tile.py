@@ -13,7 +13,7 @@ from kdsl.emit.scopes import Scopes
 from kdsl.emit.stream.values import TileValues
 from kdsl.schedules.formulas import extent
 from kdsl.schedules.plan import Formula, Launch, Plan
-from kdsl.schedules.stream.body import Copy, Stream, Sum, Weights
+from kdsl.schedules.stream.body import Stream, Sum, TmaLoad, Weights
 from kdsl.schedules.stream.factors import UNSCALED
 from kdsl.schedules.stream.geometry import DECODES, batch_count, row_run, tile_count, unsegmented_batch
 from kdsl.semantics import printing
@@ -205,7 +205,7 @@ class TileWriter:
         values.offer(rows.first, rows.first.name, lambda: first_index_at(Text(start)))
         values.offer(rows.last, rows.last.name, lambda: first_index_at(last))
         self.bind(rows.each, start, count, "hopper.SCAN")
-        for node in walk(*self._launch.stage.derived):
+        for node in walk(*self._launch.fusion.derived):
             if isinstance(node, Reduce) and node.indices == (rows.each,):
                 self._offer_reduced(node)
 
@@ -224,7 +224,7 @@ class TileWriter:
                 scan = ScanText(values.take(), values.tiles.block(index), column, may, surely)
         divides = any(
             isinstance(node, Op) and node.op in ("//", "%") and self.stream.key in node.axes
-            for node in walk(*self._launch.stage.derived)
+            for node in walk(*self._launch.fusion.derived)
         )
         is_unsigned = divides and self.stream.rows.prover.nonnegative(self.stream.column.lo)
         return SpansText(
@@ -289,10 +289,10 @@ class TileWriter:
         stream, values = self.stream, self.values
         values.define(stream.end, self.names["end"])
         with values.naming("row_bound"):
-            mask = values.mask([stream.row] * with_rows, [stream.within_bounds if by_bounds_alone else stream.seen])
-        return mask.text if mask and mask.text.isidentifier() else values.assign("seen", str(mask), stream.seen)
+            mask = values.mask([stream.row] * with_rows, [stream.within_bounds if by_bounds_alone else stream.mask])
+        return mask.text if mask and mask.text.isidentifier() else values.assign("seen", str(mask), stream.mask)
 
-    def descriptor(self, copy: Copy, when: Formula, feature_start: str = "0") -> tuple[str, Text]:
+    def descriptor(self, copy: TmaLoad, when: Formula, feature_start: str = "0") -> tuple[str, Text]:
         """Its name, and the coordinates of the loop's current tile."""
         values, tensor = self.values, copy.view.tensor
         name, strides = self.parameters.descriptor(copy.view, when), self.parameters.pointer(tensor).strides
@@ -309,10 +309,10 @@ class TileWriter:
     def start_weights(self, weights: Weights) -> WeightsText:
         """Names its state, and works out its scale."""
         text = WeightsText(
-            self.scopes.name("weight" if weights.peak is None else "score"), list(map(self._start_sum, weights.sums))
+            self.scopes.name("weight" if weights.row_max is None else "score"), list(map(self._start_sum, weights.sums))
         )
         text.may_round = weights.may_round
-        if weights.peak is not None:
+        if weights.row_max is not None:
             text.peak = self.scopes.name("peak")
         if weights.scale is not UNSCALED:
             text.sign, text.rate = self.scopes.name("sign"), self.scopes.name("rate")
@@ -328,9 +328,9 @@ class TileWriter:
 
     def render_weights(self, weights: Weights, text: WeightsText) -> None:
         rest, values = weights.rest, self.values
-        if weights.peak is None and all(each.feature for each in weights.sums):
+        if weights.row_max is None and all(each.feature for each in weights.sums):
             rest = without_tf32(rest)
-        if weights.peak is None and isinstance(rest, Cast) and rest.value.types == F32:
+        if weights.row_max is None and isinstance(rest, Cast) and rest.value.types == F32:
             rounded = operators.narrowed(Text("{}"), rest.value, rest.element, self.parameters.element(rest.element))
             rest, text.rounding = rest.value, rounded.text
         value = values.tensor(rest) if rest.types == F32 else call("tl.cast", values.text(rest), values.dtype(rest))
@@ -340,8 +340,10 @@ class TileWriter:
 
     def offer_results(self, weights: Weights, text: WeightsText, as_rows: str = "{}[:, None]") -> None:
         """`as_rows` lays a result that has one number for each row down a tile."""
-        if weights.peak is not None:
-            self.values.offer(weights.peak, "row_peak", lambda: self._scaled(Text(as_rows.format(text.peak)), weights))
+        if weights.row_max is not None:
+            self.values.offer(
+                weights.row_max, "row_peak", lambda: self._scaled(Text(as_rows.format(text.peak)), weights)
+            )
         for each, state in zip(weights.sums, text.sums, strict=True):
             result = Text(state.name if each.feature else as_rows.format(state.name))
             self.values.offer(each.node, f"row_{state.name.partition('_')[0]}", lambda result=result: result)  # type: ignore[misc]

@@ -16,11 +16,11 @@ from dataclasses import dataclass, replace
 from kdsl.schedules.bounds.checks import Fault, find_faults
 from kdsl.schedules.bounds.domains import compacted, may_be_large, possible_when
 from kdsl.schedules.bounds.projection import apart_from
-from kdsl.schedules.contract.hopper import Specialised
-from kdsl.schedules.contract.wave_tail import Again
+from kdsl.schedules.contract.hopper import HopperGemm
+from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.schedules.formulas import renamed
+from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.knobs import untuned_launch
-from kdsl.schedules.nest.stages import group_into_stages, holding
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided, Variant, is_part
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
@@ -88,7 +88,7 @@ class BoundsChecks:
             )
             if is_stable and (host := next(((at, new) for at, new in hosts if new), None)):
                 launches[host[0]] = host[1]
-            elif is_stable and each.is_flat and not isinstance(launches[0].body, Specialised):
+            elif is_stable and each.is_flat and not isinstance(launches[0].body, HopperGemm):
                 if each.may_be_large and launches[0].body is not None:
                     few, many = _by_size(each.compact)
                     beside.append(few)
@@ -100,7 +100,7 @@ class BoundsChecks:
                     ahead, beside = [*ahead, *map(self._own_launch, beside)], []
                 ahead.append(self._own_launch(each.compact))
         for at, launch in enumerate(launches[:2] if beside else ()):
-            if at == 0 or isinstance(launch.body, Again):
+            if at == 0 or isinstance(launch.body, TailLaunch):
                 launches[at] = _asserting(replace(launch, checks=tuple(beside)))
         return replace(variant, launches=tuple(launches), checks=tuple(ahead))
 
@@ -156,34 +156,38 @@ def _asserting(launch: Launch) -> Launch:
 
 
 def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch | None:
-    stage = launch.stage
+    fusion = launch.fusion
     if launch.body is not None or launch.when is not None:
         return None
-    shared = {Index(each.name, each.lo, each.hi, each.tag): each for each in stage.indices if isinstance(each, Strided)}
-    shared = {index: own for index, own in shared.items() if index not in stage.indices}
+    shared = {
+        Index(each.name, each.lo, each.hi, each.tag): each for each in fusion.indices if isinstance(each, Strided)
+    }
+    shared = {index: own for index, own in shared.items() if index not in fusion.indices}
     # The launch may have a reducer in another form, such as a merge of its parts.
     forms = {
-        old: new for new in walk(*stage.expressions) for old in rewriter.replaced_by(new) if old.reach == new.reach
+        old: new for new in walk(*fusion.expressions) for old in rewriter.replaced_by(new) if old.reach == new.reach
     }
-    forms = {old: new for old, new in forms.items() if isinstance(old, Reduce) and old not in stage.reducers}
+    forms = {old: new for old, new in forms.items() if isinstance(old, Reduce) and old not in fusion.reducers}
     moved = map_equation(check, lambda part: substitute(rewrite(part, lambda _, new: new, dict(forms)), shared))
     indices = set(axes_in_order(*moved.indices))
-    spans = [set(each.indices) for each in stage.equations] + [{*each.reach, *each.indices} for each in stage.reducers]
-    if not any(indices <= span for span in spans) or not set(reducers_in(moved.value)) <= set(stage.reducers):
+    spans = [set(each.indices) for each in fusion.equations] + [
+        {*each.reach, *each.indices} for each in fusion.reducers
+    ]
+    if not any(indices <= span for span in spans) or not set(reducers_in(moved.value)) <= set(fusion.reducers):
         return None
-    if not set(loads_in(moved.value)) <= set(loads_in(*stage.expressions)):
+    if not set(loads_in(moved.value)) <= set(loads_in(*fusion.expressions)):
         return None
     # The launch must have programs whenever the check has points.
     knowing = rewriter.prover.assuming(conjuncts(check.target.condition))
-    if not all(each in indices or is_part(each) or knowing.less(each.lo, each.hi) for each in stage.grid):
+    if not all(each in indices or is_part(each) or knowing.less(each.lo, each.hi) for each in fusion.grid):
         return None
     moved = replace(moved, indices=(*filter(is_part, indices), *moved.indices))
-    return _asserting(replace(launch, stage=replace(stage, equations=(*stage.equations, moved))))
+    return _asserting(replace(launch, fusion=replace(fusion, equations=(*fusion.equations, moved))))
 
 
 def _own_launch(check: BoundsCheck, rewriter: Rewriter) -> Launch:
-    (stage,) = group_into_stages((check,), rewriter)
-    launch, splits = untuned_launch(replace(holding(stage, is_part, rewriter), purpose="check"))
+    (fusion,) = fuse_equations((check,), rewriter)
+    launch, splits = untuned_launch(replace(holding(fusion, is_part, rewriter), purpose="check"))
     renames: dict[str, str] = {}
     for name, default in splits.items():
         renames[name] = f"({renamed(default, renames)})"

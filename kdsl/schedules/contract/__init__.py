@@ -74,16 +74,16 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
     applies: list[Formula] = []
     for number, job in enumerate(jobs, 1):
         if job.roles is None:
-            launch, splits = untuned_launch(job.stage)
+            launch, splits = untuned_launch(job.fusion)
             launches.append(launch)
             terms = splits | terms
             continue
         prefix, suffix = ("launch", "") if job is tuned else (f"launch{number}", str(number))
         settings = _knob_settings(job) if job is tuned else untuned_settings(prefix)
-        body = arrange(job.stage.equations, job.roles, settings, rewriter)
+        body = arrange(job.fusion.equations, job.roles, settings, rewriter)
         body = with_partials(body, f"partial{suffix}", rewriter)
         scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
-        main, *merges = launches_of(body, job.stage, prefix)
+        main, *merges = launches_of(body, job.fusion, prefix)
         space = Space(body, prefix)
         terms |= space.terms() | _tile_sizes(body)
         has_tail = job is tuned and can_have_tail(body)
@@ -95,8 +95,8 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
             tuned_space = space
         else:
             terms |= {getattr(settings, name): default for name, default in space.defaults().items()}
-    untuned = [job.stage for job in jobs if job is not tuned and _order_matters(job)]
-    if (is_run := build.any_of(each.target.condition for stage in untuned for each in stage.equations)) is not FALSE:
+    untuned = [job.fusion for job in jobs if job is not tuned and _order_matters(job)]
+    if (is_run := build.any_of(each.target.condition for fusion in untuned for each in fusion.equations)) is not FALSE:
         terms[FOLLOWS_SIZES] = formula(is_run)
     terms["estimate.cost"] = tuned_space.cost()
     hopper = hopper_variant(tuned, tuned_space.body, BODY_OVERLAP, rewriter) if len(jobs) == 1 else None
@@ -119,12 +119,12 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
 
 def _order_matters(job: Job) -> bool:
     """Integers, such as a count of terms, add up to the same bits in any order."""
-    return any(isinstance(node, Reduce) and not node.is_integer for node in walk(*job.stage.expressions))
+    return any(isinstance(node, Reduce) and not node.is_integer for node in walk(*job.fusion.expressions))
 
 
 def _knob_settings(job: Job) -> Settings:
     assert job.roles is not None
-    total = topmost(*job.stage.expressions)[0]
+    total = topmost(*job.fusion.expressions)[0]
     axes = (job.roles.rows, job.roles.columns, (main_product(total) or total).indices, total.indices)
     return tuned_settings(*(Axis(each).name for each in axes))
 

@@ -6,7 +6,7 @@ from kdsl.analysis.operands import type_bytes, type_name, without_tf32
 from kdsl.analysis.subscripts import linear_in
 from kdsl.schedules.contract.dual_gemm import EitherLoad
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored, stored_choices
-from kdsl.schedules.contract.model import Blocks, Contraction, Dot, Factor, Sweep, points
+from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
 from kdsl.schedules.contract.packing import Fields, Spread, is_look_up
 from kdsl.schedules.formulas import formula, largest, operand, times
 from kdsl.schedules.plan import Formula
@@ -53,7 +53,7 @@ def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
 
 def held_tiles(body: Contraction) -> int:
     """How many tiles of sums there are at once."""
-    in_a_block = (len(sweep.totals) for loop in body.loops if isinstance(loop, Blocks) for sweep in loop.sweeps)
+    in_a_block = (len(k_loop.totals) for loop in body.loops if isinstance(loop, BlockLoop) for k_loop in loop.k_loops)
     return len(body.totals) + max(in_a_block, default=any(map(body.may_hide_nan, body.dots)))
 
 
@@ -86,14 +86,14 @@ def needs_work(body: Contraction) -> Formula:
 def gathers(body: Contraction) -> Formula:
     """Whether some factor's elements are loaded one by one, each from an address that takes registers."""
     found = []
-    for sweep in body.sweeps:
-        last = sweep.axis.members[-1]
-        for own, factor in ((axis, f) for d in sweep.dots for axis, f in ((body.rows, d.left), (d.columns, d.right))):
+    for k_loop in body.k_loops:
+        last = k_loop.axis.members[-1]
+        for own, factor in ((axis, f) for d in k_loop.dots for axis, f in ((body.rows, d.left), (d.columns, d.right))):
             for load in loads_in(factor.value) if not factor.copies else ():
-                if load.axes.isdisjoint(own.members) or load.axes.isdisjoint(sweep.axis.members):
+                if load.axes.isdisjoint(own.members) or load.axes.isdisjoint(k_loop.axis.members):
                     continue
                 if _steps_by_one(load, last):
-                    found += [f"{operand(points(last))} % {_VECTOR} != 0"] if len(sweep.axis.members) > 1 else []
+                    found += [f"{operand(points(last))} % {_VECTOR} != 0"] if len(k_loop.axis.members) > 1 else []
                 elif load is stored(factor.value) and not _steps_by_one(load, own.members[-1]):
                     return "True"
     return " or ".join(dict.fromkeys(found)) or "False"
@@ -111,7 +111,7 @@ def accumulators(body: Contraction) -> Formula:
     count = held_tiles(body)
     dot = body.dots[0]
     element = element_in_dot(dot.left.value)
-    if isinstance(body.loops[0], Blocks) or not {"e4m3", "e5m2", "f32"}.intersection(element.choices):
+    if isinstance(body.loops[0], BlockLoop) or not {"e4m3", "e5m2", "f32"}.intersection(element.choices):
         return str(count)
     # Partial sums of fp8, and those of the three products that make one of f32, have registers of their own.
     plain = [f"{type_bytes(element)} == 2", f"{type_bytes(element_in_dot(dot.right.value))} == 2"]
@@ -127,12 +127,12 @@ def widest_operand(body: Contraction) -> Formula:
 
 def stage_bytes(body: Contraction) -> Formula:
     """The shared memory for one step's loads."""
-    return largest(_for_each_factor(sweep, body, _loaded_bits) for sweep in body.sweeps)
+    return largest(_for_each_factor(k_loop, body, _loaded_bits) for k_loop in body.k_loops)
 
 
 def staging_bytes(body: Contraction) -> Formula:
     """The shared memory through which factors that are not used as loaded reach the tensor cores."""
-    return largest(_for_each_factor(sweep, body, _staged_bits) for sweep in body.sweeps)
+    return largest(_for_each_factor(k_loop, body, _staged_bits) for k_loop in body.k_loops)
 
 
 def stored_bytes(body: Contraction) -> Formula:
@@ -141,26 +141,26 @@ def stored_bytes(body: Contraction) -> Formula:
     return " + ".join(type_bytes(equation.target.element) for equation in whole) or "0"
 
 
-def _for_each_factor(sweep: Sweep, body: Contraction, size: Callable[[Factor, Dot, Sweep], Formula]) -> Formula:
+def _for_each_factor(k_loop: KLoop, body: Contraction, size: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
     terms, seen = [], set[Factor]()
-    for dot in sweep.dots:
+    for dot in k_loop.dots:
         columns = times([str(len(dot.products)), body.settings.columns])
         lengths = {dot.left: body.settings.rows, dot.right: columns}
         for factor, length in lengths.items():
-            if factor not in seen and (bits := size(factor, dot, sweep)) != "0":
+            if factor not in seen and (bits := size(factor, dot, k_loop)) != "0":
                 terms.append(times([length, bits]))
         seen.update(lengths)
-    return f"({' + '.join(terms)}) * {sweep.tile} // 8" if terms else "0"
+    return f"({' + '.join(terms)}) * {k_loop.tile} // 8" if terms else "0"
 
 
-def _loaded_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
+def _loaded_bits(factor: Factor, dot: Dot, k_loop: KLoop) -> Formula:
     if is_as_loaded(factor.value):
         sides: list[Expr] = [load for _, load in stored_choices(factor.value)]
         return f"8 * {largest(type_bytes(element_in_dot(each)) for each in sides or [factor.value])}"
     terms = []
     seen, pending = set[Expr](), [factor.value]
     while pending:
-        if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(sweep.axis.members):
+        if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(k_loop.axis.members):
             continue
         seen.add(node)
         if isinstance(node, Load) and is_look_up(node):
@@ -174,7 +174,7 @@ def _loaded_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
     return f"({' + '.join(terms)})" if len(terms) > 1 else (terms or ["0"])[0]
 
 
-def _staged_bits(factor: Factor, dot: Dot, sweep: Sweep) -> Formula:
+def _staged_bits(factor: Factor, dot: Dot, k_loop: KLoop) -> Formula:
     size = largest(type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
     is_loaded = is_as_loaded(factor.value) and factor.kept is TRUE
     direct = f"{type_bytes(element_in_dot(factor.value))} == {size}" if is_loaded else "False"
@@ -190,7 +190,7 @@ def is_first_in_registers(dot: Dot, body: Contraction) -> Formula:
         if not is_as_loaded(own.value) or own.kept is not TRUE:
             return "True"
         if without_tf32(own.value) is not own.value:  # the dot cannot turn 32-bit elements round itself
-            return " or ".join(copy.flipped for _, copy in own.copies) or "True"
+            return " or ".join(copy.transposed for _, copy in own.copies) or "True"
         size, other_size = (type_bytes(element_in_dot(each.value)) for each in (own, other))
         return "False" if size == other_size else f"{size} < {other_size}"
 

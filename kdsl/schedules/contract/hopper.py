@@ -13,7 +13,7 @@ from kdsl.analysis.operands import type_bytes, type_name
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.loops import arrange
-from kdsl.schedules.contract.model import Blocks, Contraction, Copy, Settings
+from kdsl.schedules.contract.model import BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
@@ -22,15 +22,15 @@ from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr
 from kdsl.transforms.rewriter import Rewriter
 
-SLAB_ROWS, WIDTH = 64, 128  # also the terms in one step
+WGMMA_ROWS, WIDTH = 64, 128  # also the terms in one step
 
 
 @dataclass(frozen=True)
-class Specialised:
+class HopperGemm:
     contraction: Contraction
-    left: Copy
-    right: Copy
-    result: Copy
+    left: TmaAccess
+    right: TmaAccess
+    result: TmaAccess
     term: Expr  # what one step adds to the sum
 
     def describe(self) -> Iterator[str]:
@@ -57,30 +57,36 @@ def hopper_variant(job: Job, portable: Contraction, overlap: KnobRange, rewriter
         first_tile="0",
         column_tiles=across,
     )
-    body = arrange(job.stage.equations, job.roles, settings, rewriter)
+    body = arrange(job.fusion.equations, job.roles, settings, rewriter)
     (dot,), (store,) = body.dots, body.copies
     assert store is not None
     left, right = dot.left.copies[0][1], dot.right.copies[0][1]
-    result = replace(store, view=replace(store.view, block=(*store.view.block[:-2], str(SLAB_ROWS), str(WIDTH))))
+    result = replace(store, view=replace(store.view, block=(*store.view.block[:-2], str(WGMMA_ROWS), str(WIDTH))))
     term = _term(body)
-    tiles = dict.fromkeys(body.rows.members, str(SLAB_ROWS)) | dict.fromkeys(body.columns.members, str(WIDTH))
+    tiles = dict.fromkeys(body.rows.members, str(WGMMA_ROWS)) | dict.fromkeys(body.columns.members, str(WIDTH))
     launch = Launch(
-        replace(job.stage, derived=(term,)),
+        replace(job.fusion, derived=(term,)),
         Tiling({index: int(index in body.columns.members) for index in tiles}, (), frozenset()),
         tiles,
         "4",
         frozenset(),
-        body=Specialised(body, left, right, result, term),
+        body=HopperGemm(body, left, right, result, term),
         programs="min(launch.tiles, gpu.sms)",
         options=(("maxnreg", "168"),),
     )
     height = formula(body.rows.length)
     stage = f"({rows} + {WIDTH}) * {WIDTH}"
-    room = f"gpu.shared_bytes - 1024 - {2 * SLAB_ROWS * WIDTH} * {type_bytes(body.equations[0].target.element)}"
+    room = f"gpu.shared_bytes - 1024 - {2 * WGMMA_ROWS * WIDTH} * {type_bytes(body.equations[0].target.element)}"
     elements = dict.fromkeys(element_in_dot(each.value) for each in (dot.left, dot.right))
-    applies = ["gpu.capability == 90", left.when, right.when, result.when, f"not ({left.flipped} or {right.flipped})"]
+    applies = [
+        "gpu.capability == 90",
+        left.when,
+        right.when,
+        result.when,
+        f"not ({left.transposed} or {right.transposed})",
+    ]
     applies += [f"{type_name(each)} != 'i8'" for each in elements if "i8" in each.choices]
-    applies += [f"{formula(body.sweeps[0].axis.length)} <= {WIDTH}"] * body.has_blocks
+    applies += [f"{formula(body.k_loops[0].axis.length)} <= {WIDTH}"] * body.has_blocks
     is_large = f"{footprint.tile_count(body, '256', str(WIDTH))} > gpu.sms // 2"
     return Variant(
         "hopper",
@@ -114,14 +120,14 @@ def _suits(body: Contraction) -> bool:
     return (
         len(dot.products) == 1
         and loop.needed is TRUE
-        and not (isinstance(loop, Blocks) and not loop.index.is_rectangular)
+        and not (isinstance(loop, BlockLoop) and not loop.index.is_rectangular)
     )
 
 
 def _term(body: Contraction) -> Expr:
     """A scale that a whole tile shares is one number. Any other is loaded for each lane."""
     loop = body.loops[0]
-    if not isinstance(loop, Blocks):
+    if not isinstance(loop, BlockLoop):
         return loop.totals[0]
     total, term = loop.terms[0]
     is_shared = all(isinstance(g.run, Const) and int(g.run.value) % WIDTH == 0 and not g.steps for g in loop.grains)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import Blocks, Contraction, Merge, points
+from kdsl.schedules.contract.model import BlockLoop, Contraction, SplitKMerge, points
 from kdsl.schedules.contract.packing import Grain
 from kdsl.schedules.formulas import formula, operand, times
-from kdsl.schedules.plan import Formula, Launch, Stage, Tiling
+from kdsl.schedules.plan import Formula, Fusion, Launch, Tiling
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Knob, Load, Tensor
@@ -21,7 +21,7 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     """Gives each sum a place for its parts, if a buffer can hold them."""
     rows, segments = body.rows.members[0], segments_of(body.rows.members[0])
     has_integer_blocks = any(
-        total.types != F32 for loop in body.loops if isinstance(loop, Blocks) for total in loop.totals
+        total.types != F32 for loop in body.loops if isinstance(loop, BlockLoop) for total in loop.totals
     )
     if (body.rows.is_ragged and segments is None) or has_integer_blocks or body.tallies:
         return body
@@ -39,12 +39,12 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     return replace(body, partials=tuple(Load(tensor, (Const(at), *places)) for at in range(len(body.totals))))
 
 
-def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
+def launches_of(body: Contraction, fusion: Fusion, prefix: str) -> list[Launch]:
     settings = body.settings
     tiling, tiles = _tiling(body, settings.rows, f"{settings.columns} // {settings.pieces}")
     count = times([settings.split, footprint.strip_count(body, settings.rows), settings.column_tiles])
     main = Launch(
-        replace(stage, derived=_derived(body)),
+        replace(fusion, derived=_derived(body)),
         tiling,
         tiles,
         settings.warps,
@@ -58,11 +58,11 @@ def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
     rows = f"fit({prefix}.height, 4 if {prefix}.height <= 64 else 16)"
     columns = settings.columns if body.has_whole_rows else f"fit({prefix}.width, {_MERGE_COLUMNS})"
     merge = Launch(
-        replace(stage, purpose="merge", derived=body.partials),
+        replace(fusion, purpose="merge", derived=body.partials),
         *_tiling(body, rows, columns),
         "4",
         frozenset(),
-        body=Merge(body),
+        body=SplitKMerge(body),
         programs=footprint.tile_count(body, rows, columns),
         when=f"{settings.split} > 1",
     )
@@ -70,28 +70,28 @@ def launches_of(body: Contraction, stage: Stage, prefix: str) -> list[Launch]:
 
 
 def _derived(body: Contraction) -> tuple[Expr, ...]:
-    found: list[Expr] = [*body.partials, *body.starts.values()]
+    found: list[Expr] = [*body.partials, *body.inits.values()]
     for dot in body.dots:
         found += [part for each in (dot.left, dot.right) for part in (each.value, each.live, each.kept)]
         found += dot.columns.members
-    return (*found, *(term for loop in body.loops if isinstance(loop, Blocks) for _, term in loop.terms))
+    return (*found, *(term for loop in body.loops if isinstance(loop, BlockLoop) for _, term in loop.terms))
 
 
 def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling, dict[Index, Formula]]:
     """A result has its rows first and its columns second. A factor has its own axis first and the summed one second."""
     placed: dict[Index, tuple[int, Formula]] = dict.fromkeys(body.rows.members, (0, rows))
     placed |= dict.fromkeys(body.columns.members, (1, columns))
-    for sweep in body.sweeps:
-        placed |= dict.fromkeys(sweep.axis.members, (1, sweep.tile))
-        for dot in sweep.dots:
+    for k_loop in body.k_loops:
+        placed |= dict.fromkeys(k_loop.axis.members, (1, k_loop.tile))
+        for dot in k_loop.dots:
             width = f"2 * {body.settings.columns}" if len(dot.products) == 2 else body.settings.columns
-            placed |= dict.fromkeys((*dot.columns.members, *filter(None, [dot.half])), (0, width))
+            placed |= dict.fromkeys((*dot.columns.members, *filter(None, [dot.selector])), (0, width))
             for grain in dot.grains:
                 dimension, tile = placed[grain.fine]
                 threads = f"{body.settings.warps} * gpu.warp_size"
                 fewest = f"{_PIPELINED_BYTES // grain.narrowest} * {threads} // ({width})" if dimension else "0"
                 placed[grain.coarse] = (dimension, _lanes(grain, tile, fewest))
-    for grain in (grain for loop in body.loops if isinstance(loop, Blocks) for grain in loop.grains):
+    for grain in (grain for loop in body.loops if isinstance(loop, BlockLoop) for grain in loop.grains):
         placed[grain.coarse] = (1, _lanes(grain, body.settings.columns, "0"))
     tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()}, (), frozenset())
     return tiling, {index: tile for index, (_, tile) in placed.items()}

@@ -14,7 +14,7 @@ from kdsl.schedules.contract.exactness import Residue
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.schedules.contract.lookup_tables import as_table
 from kdsl.schedules.contract.matmul import Product
-from kdsl.schedules.contract.model import Axis, Blocks, Contraction, Copy, Dot, Factor, Settings, Sweep
+from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings, TmaAccess
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.roles import Roles, blocks_of
 from kdsl.schedules.contract.tma import load_copy, store_copy
@@ -51,7 +51,7 @@ class _Arranger:
         self._is_only_loop = is_only_loop
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
-    def loop(self, totals: list[Reduce], needed: Expr) -> Sweep | Blocks:
+    def loop(self, totals: list[Reduce], needed: Expr) -> KLoop | BlockLoop:
         if products := [each for each in totals if isinstance(each, Product)]:
             return self._sweep(products, needed, frozenset(self._roles.batch))
         (index,) = totals[0].indices
@@ -59,20 +59,20 @@ class _Arranger:
         groups: dict[object, dict[Product, None]] = {}
         for product in (each for total in totals for each in blocks_of(total)):
             groups.setdefault(product.indices, {})[product] = None
-        sweeps = tuple(self._sweep(list(each), TRUE, counters) for each in groups.values())
+        k_loops = tuple(self._sweep(list(each), TRUE, counters) for each in groups.values())
         bodies = [build.select(total.predicate, total.body, ZERO) for total in totals]
         packing = self._packing(self.columns, counters)
         terms = tuple(zip(totals, map(packing.spread, bodies) if packing else bodies, strict=True))
-        return Blocks(index, sweeps, terms, tuple(packing.grains.values()) if packing else (), needed)
+        return BlockLoop(index, k_loops, terms, tuple(packing.grains.values()) if packing else (), needed)
 
-    def store(self, equation: Equation) -> Copy | None:
+    def store(self, equation: Equation) -> TmaAccess | None:
         if equation.accumulates or equation.predicate is not TRUE:
             return None
         settings = self._settings
         tiles = (self.rows, settings.rows), (self.columns, f"{settings.columns} // {settings.pieces}")
         return store_copy(equation.destination, *tiles, settings.tma, self._rewriter.prover)
 
-    def _sweep(self, products: list[Product], needed: Expr, counters: frozenset[Index]) -> Sweep:
+    def _sweep(self, products: list[Product], needed: Expr, counters: frozenset[Index]) -> KLoop:
         axis, tile = Axis(products[0].indices), self._settings.depth
         if not self._is_only_loop and not axis.is_ragged:
             tile = f"max(fit({formula(axis.length)}, {tile}), 32)"
@@ -82,7 +82,7 @@ class _Arranger:
             kind = (element_in_dot(right), isinstance(right, Residue))
             alike.setdefault((left, kind, product.predicate, product.fast), []).append(product)
         pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
-        return Sweep(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
+        return KLoop(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
 
     def _dot(self, products: list[Product], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
         settings, tag = self._settings, next(self._tags)

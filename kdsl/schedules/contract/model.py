@@ -49,13 +49,13 @@ def _is_count(node: Expr) -> bool:
 
 
 @dataclass(frozen=True)
-class Copy:
+class TmaAccess:
     """How the copy engine moves a tile: `leading` are its first coordinates, and the tile's two come last."""
 
     view: View
     when: Formula
     leading: tuple[Expr, ...]
-    flipped: Formula = "False"  # whether those two change places
+    transposed: Formula = "False"  # whether those two change places
 
 
 @dataclass(frozen=True)
@@ -63,32 +63,32 @@ class Factor:
     value: Expr
     live: Expr  # it is not loaded elsewhere, and counts as 0
     kept: Expr  # it is set to 0 elsewhere, after a load that this would have cut into single elements
-    copies: tuple[tuple[Load, Copy], ...]
+    copies: tuple[tuple[Load, TmaAccess], ...]
 
 
 @dataclass(frozen=True)
 class Dot:
     """Both factors have the summed axis last.
 
-    With two products, `half` tells their columns apart. Without it they take turns, as they do in memory.
+    With two products, `selector` tells their columns apart. Without it they take turns, as they do in memory.
     """
 
     products: tuple[Product, ...]
     left: Factor
     right: Factor
     columns: Axis  # the right factor's own
-    half: Index | None
+    selector: Index | None
     grains: tuple[Grain, ...]
     fast: Expr
     is_integer: Formula  # whether it adds up in i32
 
     @property
-    def takes_turns(self) -> bool:
-        return len(self.products) == 2 and self.half is None
+    def is_interleaved(self) -> bool:
+        return len(self.products) == 2 and self.selector is None
 
 
 @dataclass(frozen=True)
-class Sweep:
+class KLoop:
     """A loop along the summed axis."""
 
     axis: Axis
@@ -102,11 +102,11 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockLoop:
     """A loop that adds up some function of each block's products."""
 
     index: Index
-    sweeps: tuple[Sweep, ...]
+    k_loops: tuple[KLoop, ...]
     terms: tuple[tuple[Reduce, Expr], ...]  # each sum, with what one block adds to it
     grains: tuple[Grain, ...]
     needed: Expr
@@ -133,7 +133,7 @@ class Settings:
     group: Formula
     first_tile: Formula  # along the columns
     column_tiles: Formula
-    halves: Formula = "False"  # whether the last tile of a ragged range may be half as high
+    halved_tail: Formula = "False"  # whether the last tile of a ragged range may be half as high
 
 
 @dataclass(frozen=True)
@@ -143,29 +143,29 @@ class Contraction:
     batch: tuple[Index, ...]
     rows: Axis
     columns: Axis
-    loops: tuple[Sweep | Blocks, ...]
+    loops: tuple[KLoop | BlockLoop, ...]
     equations: tuple[Equation, ...]
-    copies: tuple[Copy | None, ...]  # for each equation's store
+    copies: tuple[TmaAccess | None, ...]  # for each equation's store
     settings: Settings
-    starts: Mapping[Reduce, Expr]  # what a sum starts from, which takes in the sums of the loops before it
+    inits: Mapping[Reduce, Expr]  # what a sum starts from, which takes in the sums of the loops before it
     partials: tuple[Load, ...] = ()  # for each sum, where a part of it goes
 
     @property
-    def sweeps(self) -> tuple[Sweep, ...]:
-        return tuple(each for loop in self.loops for each in (loop.sweeps if isinstance(loop, Blocks) else (loop,)))
+    def k_loops(self) -> tuple[KLoop, ...]:
+        return tuple(each for loop in self.loops for each in (loop.k_loops if isinstance(loop, BlockLoop) else (loop,)))
 
     @property
     def dots(self) -> tuple[Dot, ...]:
-        return tuple(dot for sweep in self.sweeps for dot in sweep.dots)
+        return tuple(dot for k_loop in self.k_loops for dot in k_loop.dots)
 
     @property
     def totals(self) -> tuple[Reduce, ...]:
         """The sums that the equations use."""
-        return tuple(total for loop in self.loops[len(self.starts) :] for total in loop.totals)
+        return tuple(total for loop in self.loops[len(self.inits) :] for total in loop.totals)
 
     @property
     def grains(self) -> tuple[Grain, ...]:
-        blocks = (loop for loop in self.loops if isinstance(loop, Blocks))
+        blocks = (loop for loop in self.loops if isinstance(loop, BlockLoop))
         return (*(grain for dot in self.dots for grain in dot.grains), *(g for loop in blocks for g in loop.grains))
 
     @cached_property
@@ -182,7 +182,7 @@ class Contraction:
     def has_pieces(self) -> bool:
         """Whether a tile's results may be worked out a few columns at a time."""
         reduces = self.tallies or self.has_whole_rows
-        return not (self.has_blocks or self.starts or reduces or any(map(self.may_hide_nan, self.dots)))
+        return not (self.has_blocks or self.inits or reduces or any(map(self.may_hide_nan, self.dots)))
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""
@@ -193,18 +193,18 @@ class Contraction:
 
     @property
     def has_blocks(self) -> bool:
-        return any(isinstance(loop, Blocks) for loop in self.loops)
+        return any(isinstance(loop, BlockLoop) for loop in self.loops)
 
     @property
     def is_flat(self) -> bool:
         """Whether every tile runs the same one loop, so that its loads can start while the tile before is stored."""
         loop = self.loops[0]
-        is_single = len(self.loops) == 1 and isinstance(loop, Sweep) and loop.needed.is_static
+        is_single = len(self.loops) == 1 and isinstance(loop, KLoop) and loop.needed.is_static
         return (
             is_single
             and not self.rows.is_ragged
             and not any(map(self.may_hide_nan, self.dots))
-            and not self.sweeps[0].axis.is_ragged
+            and not self.k_loops[0].axis.is_ragged
         )
 
     @property
@@ -220,9 +220,9 @@ class Contraction:
         roles = {"rows": self.rows.members, "columns": self.columns.members, "batch": self.batch}
         yield "launch over " + "; ".join(f"{role} {show_domain(each)}" for role, each in roles.items() if each)
         for loop in self.loops:
-            if isinstance(loop, Blocks):
+            if isinstance(loop, BlockLoop):
                 yield f"  loop over the blocks {show_domain((loop.index,))}"
-                yield from (f"    {line}" for sweep in loop.sweeps for line in _describe(sweep))
+                yield from (f"    {line}" for k_loop in loop.k_loops for line in _describe(k_loop))
             else:
                 yield from (f"  {line}" for line in _describe(loop))
         for equation, copy in zip(self.equations, self.copies, strict=True):
@@ -231,7 +231,7 @@ class Contraction:
 
 
 @dataclass(frozen=True)
-class Merge:
+class SplitKMerge:
     """Adds up the parts of a contraction's sums in order, and then does what is left of its equations."""
 
     contraction: Contraction
@@ -240,11 +240,11 @@ class Merge:
         yield "launch to merge the parts, if the sums are split"
 
 
-def _describe(sweep: Sweep) -> Iterator[str]:
-    yield f"loop over {show_domain(sweep.axis.members)}" + (
-        "" if sweep.needed is TRUE else f", if {show(sweep.needed)}"
+def _describe(k_loop: KLoop) -> Iterator[str]:
+    yield f"loop over {show_domain(k_loop.axis.members)}" + (
+        "" if k_loop.needed is TRUE else f", if {show(k_loop.needed)}"
     )
-    for dot in sweep.dots:
+    for dot in k_loop.dots:
         kind = "one wide dot for" if len(dot.products) == 2 else "dot"
         yield f"  {kind} {' and '.join(show(each.body) for each in dot.products)}"
         if copied := dict.fromkeys(load.tensor.name for load, _ in dot.left.copies + dot.right.copies):

@@ -14,9 +14,9 @@ from kdsl.schedules.contract.epilogue_reduction import Tally, topmost
 from kdsl.schedules.contract.matmul import Product, products_in
 from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
+from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.hazards import is_race_free
-from kdsl.schedules.nest.stages import group_into_stages, holding
-from kdsl.schedules.plan import INT_ELEMENT, Missed, Scratch, Stage, is_part
+from kdsl.schedules.plan import INT_ELEMENT, Fusion, Missed, Scratch, is_part
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
     F32,
@@ -45,7 +45,7 @@ _SCRATCH_TYPES = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixe
 
 @dataclass(frozen=True)
 class Job:
-    stage: Stage
+    fusion: Fusion
     roles: Roles | None = None  # None for a launch of the general schedule
 
 
@@ -63,7 +63,7 @@ def plan_jobs(
     jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
     if any(_waits_for(job, jobs[at + 1 :]) for at, job in enumerate(jobs)):
         raise Missed(products_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
-    if not is_race_free(tuple(job.stage for job in jobs), rewriter.prover):
+    if not is_race_free(tuple(job.fusion for job in jobs), rewriter.prover):
         raise Missed(products_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
     return jobs, tuple(map(Scratch, planner.scratch))
 
@@ -83,10 +83,10 @@ class _Planner:
         groups: dict[Roles | None, list[Equation]] = {}
         for roles, lowered in pairs:
             groups.setdefault(roles and _join(groups, roles, lowered), []).append(lowered)
-        general = group_into_stages(tuple(groups.pop(None, ())), self._rewriter)
+        general = fuse_equations(tuple(groups.pop(None, ())), self._rewriter)
         return [
-            *(Job(Stage("", tuple(each), r.batch + r.rows + r.columns), r) for r, each in groups.items() if r),
-            *(Job(holding(stage, is_part, self._rewriter)) for stage in general),
+            *(Job(Fusion("", tuple(each), r.batch + r.rows + r.columns), r) for r, each in groups.items() if r),
+            *(Job(holding(fusion, is_part, self._rewriter)) for fusion in general),
         ]
 
     def _lower(self, equation: Equation, roles: Roles | None = None) -> list[tuple[Roles | None, Equation]]:
@@ -281,14 +281,14 @@ def _in_order(node: Expr, user: Equation) -> list[Index]:
 
 
 def _as_early(job: Job) -> Job:
-    return replace(job, stage=replace(job.stage, purpose="early"))
+    return replace(job, fusion=replace(job.fusion, purpose="early"))
 
 
 def _waits_for(job: Job, others: list[Job]) -> bool:
-    written = {equation.target for other in others for equation in other.stage.equations}
-    loads = loads_in(*job.stage.expressions)
+    written = {equation.target for other in others for equation in other.fusion.equations}
+    loads = loads_in(*job.fusion.expressions)
     return any(load.tensor.role == "scratch" and load.tensor in written for load in loads)
 
 
 def _updates(job: Job) -> bool:
-    return any(equation.target.role == "inout" for equation in job.stage.equations)
+    return any(equation.target.role == "inout" for equation in job.fusion.equations)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kdsl.schedules.contract.matmul import Product, products_in
-from kdsl.schedules.nest.stages import outermost_reducers
+from kdsl.schedules.nest.fusion import outermost_reducers
 from kdsl.schedules.plan import Missed
 from kdsl.semantics.expr import Expr, Index, Reduce, walk
 from kdsl.semantics.kernel import Equation

@@ -10,7 +10,7 @@ from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.lookup_tables import Table
 from kdsl.schedules.contract.matmul import SHORT_RUN
-from kdsl.schedules.contract.model import Blocks, Contraction, Settings, points
+from kdsl.schedules.contract.model import BlockLoop, Contraction, Settings, points
 from kdsl.schedules.contract.packing import Fields
 from kdsl.schedules.contract.wave_tail import HAS_TAIL, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
@@ -55,7 +55,7 @@ def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings
         group="config.group",
         first_tile="launch.first_tile",
         column_tiles="launch.column_tiles",
-        halves=HAS_TAIL,
+        halved_tail=HAS_TAIL,
     )
 
 
@@ -83,9 +83,9 @@ class Space:
     def terms(self) -> dict[str, Formula]:
         body, s, p = self.body, self.body.settings, self.prefix
         first = body.loops[0]
-        lengths = (times(footprint.likely_length(i, body) for i in each.axis.members) for each in body.sweeps)
+        lengths = (times(footprint.likely_length(i, body) for i in each.axis.members) for each in body.k_loops)
         steps = f"cdiv({p}.length, {s.depth})"
-        steps = footprint.likely_length(first.index, body) if isinstance(first, Blocks) else steps
+        steps = footprint.likely_length(first.index, body) if isinstance(first, BlockLoop) else steps
         pipeline = f"{s.stages} * {p}.stage_bytes + {p}.other_bytes"
         return {
             f"{p}.height": times(footprint.likely_length(index, body) for index in body.rows.members),
@@ -163,7 +163,7 @@ class Space:
             "pieces": f"2 if {s.resident} and {s.columns} > 128 else 1" if body.has_pieces else "1",
             "stages": f"max(min(({room}) // {p}.stage_bytes, {most_stages}, {p}.steps + 1), 1)",
             "group": "8",
-            "halves": self._default_halves,
+            "halved_tail": self._default_halves,
         }
 
     @property
@@ -207,7 +207,7 @@ class Space:
         s, p = self.body.settings, self.prefix
         if can_halve_rows(self.body):
             return f"{s.rows} >= 128 and {p}.height <= 256 and not {p}.needs_work"
-        if not can_have_tail(self.body) or s.halves != HAS_TAIL:  # only a knob brings the second launch
+        if not can_have_tail(self.body) or s.halved_tail != HAS_TAIL:  # only a knob brings the second launch
             return "False"
         # That costs a few microseconds, so the half wave that it saves must take longer. Programs of fewer warps
         # come in pairs, and one alone on a multiprocessor is as quick as a halved one.
@@ -224,7 +224,7 @@ class Space:
 
     def knobs(self) -> tuple[KnobRange, ...]:
         s, default = self.body.settings, self.defaults()
-        tail = KnobRange("tail", ("whole", "halved"), f"'halved' if {default['halves']} else 'whole'")
+        tail = KnobRange("tail", ("whole", "halved"), f"'halved' if {default['halved_tail']} else 'whole'")
         return (
             KnobRange(s.rows, _TILES, default["rows"]),
             KnobRange(s.columns, _TILES, default["columns"]),
@@ -253,7 +253,7 @@ class Space:
     def legal(self) -> list[Formula]:
         s, p = self.body.settings, self.prefix
         words = (grain for dot in self.body.dots for grain in dot.grains if grain.whole)
-        summed = {index for sweep in self.body.sweeps for index in sweep.axis.members}
+        summed = {index for k_loop in self.body.k_loops for index in k_loop.axis.members}
         return [
             f"{p}.shared_bytes <= gpu.shared_bytes",
             f"{p}.registers <= 512",
@@ -300,7 +300,9 @@ class Space:
 
     @property
     def _has_short_blocks(self) -> bool:
-        lengths = (sweep.axis.length for loop in self.body.loops if isinstance(loop, Blocks) for sweep in loop.sweeps)
+        lengths = (
+            k_loop.axis.length for loop in self.body.loops if isinstance(loop, BlockLoop) for k_loop in loop.k_loops
+        )
         return any(isinstance(each, Const) and int(each.value) <= SHORT_RUN for each in lengths)
 
     @property
@@ -319,7 +321,7 @@ class Space:
 
     @property
     def _least_depth(self) -> Formula:
-        summed = {index for sweep in self.body.sweeps for index in sweep.axis.members}
+        summed = {index for k_loop in self.body.k_loops for index in k_loop.axis.members}
         runs = (formula(grain.run) for grain in self.body.grains if grain.whole and grain.fine in summed)
         # Triton gives each of four threads 8 neighbours from unpacked bytes, and is wrong if a tile has fewer than 32.
         factors = (each.value for dot in self.body.dots for each in (dot.left, dot.right))
@@ -335,5 +337,7 @@ class Space:
         left, right = (type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
         if left != right:
             return f"({rows} >= 64 if {right} < {left} else {rows} < 64)"
-        flipped = (" or ".join(copy.flipped for _, copy in each.copies) or "False" for each in (dot.right, dot.left))
-        return "({} < 64 or {} == 4 and ({}) and not ({}))".format(rows, left, *flipped)
+        transposed = (
+            " or ".join(copy.transposed for _, copy in each.copies) or "False" for each in (dot.right, dot.left)
+        )
+        return "({} < 64 or {} == 4 and ({}) and not ({}))".format(rows, left, *transposed)

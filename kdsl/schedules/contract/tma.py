@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kdsl.analysis.subscripts import expression_of, linear_in
-from kdsl.schedules.contract.model import Axis, Copy, points
+from kdsl.schedules.contract.model import Axis, TmaAccess, points
 from kdsl.schedules.formulas import operand, times
 from kdsl.schedules.plan import INT_ELEMENT, Formula
 from kdsl.schedules.tma import MOST_DIMENSIONS, View, bytes_of, stride_of
@@ -24,26 +24,28 @@ class _Dimension:
     block: Formula = "1"
 
 
-def load_copy(load: Load, own: Tile, summed: Tile, half: Index | None, wanted: Formula, prover: Prover) -> Copy | None:
+def load_copy(
+    load: Load, own: Tile, summed: Tile, half: Index | None, wanted: Formula, prover: Prover
+) -> TmaAccess | None:
     """Either of the tile's axes may be the contiguous one."""
     if summed[0].is_ragged or (layout := _Layout.of(load, (own, summed), half, prover)) is None:
         return None
     first, second = layout.tiled
-    flipped = f"({first.stride} == 1)" if first.stride != second.stride else "False"
+    transposed = f"({first.stride} == 1)" if first.stride != second.stride else "False"
 
     def either(a: _Dimension, b: _Dimension) -> _Dimension:
         return _Dimension(
-            *(f"({y} if {flipped} else {x})" for x, y in zip(vars(a).values(), vars(b).values(), strict=True))
+            *(f"({y} if {transposed} else {x})" for x, y in zip(vars(a).values(), vars(b).values(), strict=True))
         )
 
     # The two halves of a wide tile cannot be side by side in one row of it.
     tiled = [*layout.half, first, second] if half else [either(first, second), either(second, first)]
     # A tile must start on a multiple of 16 bytes, which ragged rows do not if they are the contiguous axis.
-    conditions = [f"not {flipped}"] if own[0].is_ragged else []
-    return layout.copy(tiled, wanted, "False" if half else flipped, *conditions)
+    conditions = [f"not {transposed}"] if own[0].is_ragged else []
+    return layout.copy(tiled, wanted, "False" if half else transposed, *conditions)
 
 
-def store_copy(target: Load, rows: Tile, columns: Tile, wanted: Formula, prover: Prover) -> Copy | None:
+def store_copy(target: Load, rows: Tile, columns: Tile, wanted: Formula, prover: Prover) -> TmaAccess | None:
     if rows[0].is_ragged or (layout := _Layout.of(target, (rows, columns), None, prover)) is None:
         return None
     # The engine writes a row's last 16 bytes whole.
@@ -79,7 +81,9 @@ class _Layout:
         layout.half = [layout._along(Axis((half,)), "2")] if half else []
         return layout
 
-    def copy(self, tiled: list[_Dimension], wanted: Formula, flipped: Formula, *conditions: Formula) -> Copy | None:
+    def copy(
+        self, tiled: list[_Dimension], wanted: Formula, transposed: Formula, *conditions: Formula
+    ) -> TmaAccess | None:
         tensor, dimensions = self._access.tensor, [*(dimension for _, dimension in self._leading), *tiled]
         if len(dimensions) > MOST_DIMENSIONS:
             return None
@@ -88,8 +92,8 @@ class _Layout:
         exists = Given(tensor.name) if tensor.optional else tensor.condition
         possible = [wanted, *([operand(exists)] if exists is not TRUE else [])]
         when = [*possible, *self._conditions, *conditions, view.legal]
-        flipped = flipped if flipped == "False" else " and ".join([*possible, flipped])
-        return Copy(view, " and ".join(when), tuple(coordinate for coordinate, _ in self._leading), flipped)
+        transposed = transposed if transposed == "False" else " and ".join([*possible, transposed])
+        return TmaAccess(view, " and ".join(when), tuple(coordinate for coordinate, _ in self._leading), transposed)
 
     def _add(self, dimension: int, prover: Prover) -> bool:
         tensor, subscript = self._access.tensor, self._access.subscripts[dimension]

@@ -18,7 +18,7 @@ HAS_TAIL = "config.tail == 'halved'"
 
 
 @dataclass(frozen=True)
-class Again:
+class TailLaunch:
     """The function of the launch before, with other formulas in place of some variables."""
 
     changes: Mapping[str, Formula]
@@ -48,8 +48,8 @@ def backs_up(body: Contraction) -> Formula:
     if not copies or body.rows.is_ragged or body.tallies or not can_repeat:
         return "False"
     # Contiguous rows must start on a multiple of 16 bytes.
-    flipped = dict.fromkeys(copy.flipped for copy in copies if copy.flipped != "False")
-    return " and ".join([body.settings.tma, *(f"not ({each})" for each in flipped)])
+    transposed = dict.fromkeys(copy.transposed for copy in copies if copy.transposed != "False")
+    return " and ".join([body.settings.tma, *(f"not ({each})" for each in transposed)])
 
 
 def tail_terms(body: Contraction) -> dict[str, Formula]:
@@ -71,9 +71,9 @@ def tail_launch(main: Launch, body: Contraction) -> Launch:
     return replace(main, body=again, programs="launch.row_tiles * launch.tail_tiles", when=HAS_TAIL, options=options)
 
 
-def _again(body: Contraction) -> Again:
+def _again(body: Contraction) -> TailLaunch:
     settings = body.settings
-    return Again(
+    return TailLaunch(
         {
             settings.columns: f"({settings.columns} // 2)",
             settings.column_tiles: "launch.tail_tiles",

@@ -1,4 +1,4 @@
-"""Whether stages keep the promise that every read sees memory as it was on entry.
+"""Whether fusions keep the promise that every read sees memory as it was on entry.
 
 Within a program, all loads of a tile come before a barrier and all its stores after. Loops that only reduce
 come before loops that store. What is left to check is other programs, later iterations and later launches.
@@ -6,7 +6,7 @@ come before loops that store. What is left to check is other programs, later ite
 
 import functools
 
-from kdsl.schedules.plan import Stage, Strided
+from kdsl.schedules.plan import Fusion, Strided
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.aliasing import shared_indices
 from kdsl.semantics.expr import Index, Load, Reduce, walk
@@ -34,25 +34,25 @@ def _conflicts(reader: Equation, writer: Equation, prover: Prover) -> tuple[Conf
     return tuple(found)
 
 
-def is_race_free(stages: tuple[Stage, ...], prover: Prover) -> bool:
-    for position, stage in enumerate(stages):
-        if any(conflicts(later.equations, stage.equations, prover) for later in stages[position + 1 :]):
+def is_race_free(fusions: tuple[Fusion, ...], prover: Prover) -> bool:
+    for position, fusion in enumerate(fusions):
+        if any(conflicts(later.equations, fusion.equations, prover) for later in fusions[position + 1 :]):
             return False
-        found = conflicts(stage.equations, stage.equations, prover)
-        if not all(shared.issuperset(stage.grid) for _, shared in found):
+        found = conflicts(fusion.equations, fusion.equations, prover)
+        if not all(shared.issuperset(fusion.grid) for _, shared in found):
             return False
-        nests = {stage.looped(equation) for equation in stage.equations} - {()}
+        nests = {fusion.looped(equation) for equation in fusion.equations} - {()}
         if found and len(nests) > 1:
             return False
-        looping = tuple(equation for equation in stage.equations if stage.looped(equation))
+        looping = tuple(equation for equation in fusion.equations if fusion.looped(equation))
         for read, shared in conflicts(looping, looping, prover):
-            if _is_inside_loops(read, stage) and not shared.issuperset(stage.looped(read.equation)):
+            if _is_inside_loops(read, fusion) and not shared.issuperset(fusion.looped(read.equation)):
                 return False
     return True
 
 
-def _is_inside_loops(read: Access, stage: Stage) -> bool:
-    looped = set(stage.looped(read.equation))
+def _is_inside_loops(read: Access, fusion: Fusion) -> bool:
+    looped = set(fusion.looped(read.equation))
     if not read.inner:
         return not looped.isdisjoint(read.load.reach)
     repeated = [n for n in walk(*read.equation.expressions) if isinstance(n, Reduce) and not looped.isdisjoint(n.reach)]

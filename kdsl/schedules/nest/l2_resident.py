@@ -25,7 +25,7 @@ def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
     looped = next((each for each in variants if each.name == "looped" and len(each.launches) == 1), None)
     if looped is None or (index := _row_index(launch := looped.launches[0])) is None:
         return variants
-    loops = build_nest(launch.stage).loops
+    loops = build_nest(launch.fusion).loops
     is_reread = len(loops) > 1 and loops[-1].stores
     if not is_reread or not _has_the_values(looped, index):
         return variants
@@ -36,7 +36,7 @@ def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
         replace(knob, default=f"{wanted[knob.name]} else {knob.default}") if knob.name in wanted else knob
         for knob in looped.knobs
     )
-    rows = times(f"({extent(each)})" for each in grid_rows(launch.stage))
+    rows = times(f"({extent(each)})" for each in grid_rows(launch.fusion))
     leaves_waves_empty = f"10 * {rows} < 7 * gpu.sms * cdiv({rows}, gpu.sms)"
 
     def revised(variant: Variant) -> Variant:
@@ -53,11 +53,11 @@ def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
 
 def _row_index(launch: Launch) -> Index | None:
     """The one index that the launch loops over, if it reads along that and every access has it side by side."""
-    stage = launch.stage
-    match [index for index in stage.indices if index not in stage.grid]:
+    fusion = launch.fusion
+    match [index for index in fusion.indices if index not in fusion.grid]:
         case [index] if launch.tiling.contiguous == {index} and index.lo.is_static and index.hi.is_static:
-            is_read = any(index in load.reach for load in largest_loads(stage))
-            is_direct = all(_runs_along(access, index) for access in stage.accesses if index in access.reach)
+            is_read = any(index in load.reach for load in largest_loads(fusion))
+            is_direct = all(_runs_along(access, index) for access in fusion.accesses if index in access.reach)
             return index if is_read and is_direct else None
     return None
 
@@ -74,9 +74,9 @@ def _has_the_values(variant: Variant, index: Index) -> bool:
 
 
 def _lone_tile(launch: Launch, index: Index, loops: tuple[Loop, ...]) -> Formula:
-    stage, length = launch.stage, f"({extent(index)})"
-    read = " + ".join(type_bytes(load.tensor.element) for load in largest_loads(stage) if index in load.reach)
-    widths = (type_bytes(access.tensor.element) for access in stage.accesses if index in access.reach)
+    fusion, length = launch.fusion, f"({extent(index)})"
+    read = " + ".join(type_bytes(load.tensor.element) for load in largest_loads(fusion) if index in load.reach)
+    widths = (type_bytes(access.tensor.element) for access in fusion.accesses if index in access.reach)
     # In bytes, where two stand for each value that a loop carries.
     width = largest([read, *widths, str(2 * max(map(_carried, loops)))])
     is_long = f"{_SHORTEST_ROW} < {length} and {length} * ({read}) <= {_MOST_ROW_BYTES}"

@@ -1,4 +1,4 @@
-"""Orders a stage's work into loops.
+"""Orders a fusion's work into loops.
 
 A reducer is computed in the outermost loop that has all its axes. Work over one index shares a loop, unless
 some of it needs the result of the rest.
@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kdsl.schedules.nest.tiling import scalar_indices
-from kdsl.schedules.plan import Stage
+from kdsl.schedules.plan import Fusion
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.loaded_bounds import either
@@ -49,22 +49,22 @@ class _Task:
         return bounds + self.work.expressions
 
 
-def build_nest(stage: Stage) -> Block:
-    return _block(stage, [_Task(equation, stage.looped(equation)) for equation in stage.equations], frozenset())
+def build_nest(fusion: Fusion) -> Block:
+    return _block(fusion, [_Task(equation, fusion.looped(equation)) for equation in fusion.equations], frozenset())
 
 
-def _block(stage: Stage, tasks: list[_Task], ready: frozenset[Reduce]) -> Block:
+def _block(fusion: Fusion, tasks: list[_Task], ready: frozenset[Reduce]) -> Block:
     rounds: dict[_Task, int] = {}
 
     def schedule(task: _Task) -> int:
         if task not in rounds:
-            needed = [_Task(each, stage.looped(each)) for each in _reducers_needed(stage, task, ready)]
+            needed = [_Task(each, fusion.looped(each)) for each in _reducers_needed(fusion, task, ready)]
             rounds[task] = 1 + max(map(schedule, needed), default=0)
         return rounds[task]
 
     for task in tasks:
         schedule(task)
-    in_place = any(equation.target.role == "inout" for equation in stage.equations)
+    in_place = any(equation.target.role == "inout" for equation in fusion.equations)
     last_round = max(rounds.values()) + in_place
     groups: dict[tuple[int, Index], list[_Task]] = {}
     for task, earliest in rounds.items():
@@ -76,8 +76,8 @@ def _block(stage: Stage, tasks: list[_Task], ready: frozenset[Reduce]) -> Block:
     for (_, index), members in sorted(groups.items(), key=lambda group: group[0][0]):
         started = tuple(task.work for task in members if task not in tasks and isinstance(task.work, Reduce))
         inside = [_Task(task.work, task.remaining[1:]) for task in members]
-        body = _block(stage, inside, frozenset(each for each in ready if index not in each.reach))
-        loops.append(Loop(index, started, _conditions(stage, index, members), body))
+        body = _block(fusion, inside, frozenset(each for each in ready if index not in each.reach))
+        loops.append(Loop(index, started, _conditions(fusion, index, members), body))
         ready = ready.union(started)
     here = [task.work for task in tasks if not task.remaining]
     updates = tuple(work for work in here if isinstance(work, Reduce))
@@ -91,7 +91,7 @@ def _only_stored(task: _Task, tasks: list[_Task]) -> bool:
     return stored and not any(node is task.work for other in others for node in walk(*other.expressions))
 
 
-def _reducers_needed(stage: Stage, task: _Task, ready: frozenset[Reduce]) -> list[Reduce]:
+def _reducers_needed(fusion: Fusion, task: _Task, ready: frozenset[Reduce]) -> list[Reduce]:
     """The looped reducers in a task that do not depend on any loop that is still to be opened."""
     found: list[Reduce] = []
     seen: set[tuple[Expr, frozenset[Index]]] = set()
@@ -102,7 +102,7 @@ def _reducers_needed(stage: Stage, task: _Task, ready: frozenset[Reduce]) -> lis
             return
         seen.add((node, unopened))
         parts = node.children
-        if isinstance(node, Reduce) and (looped := stage.looped(node)):
+        if isinstance(node, Reduce) and (looped := fusion.looped(node)):
             if not unopened:
                 found.extend(() if node in ready else (node,))
                 return
@@ -115,9 +115,9 @@ def _reducers_needed(stage: Stage, task: _Task, ready: frozenset[Reduce]) -> lis
     return found
 
 
-def _conditions(stage: Stage, index: Index, tasks: list[_Task]) -> tuple[Expr, ...]:
+def _conditions(fusion: Fusion, index: Index, tasks: list[_Task]) -> tuple[Expr, ...]:
     if may_be_junk(index):
-        return either(_when_needed(stage, index, task) for task in tasks)
+        return either(_when_needed(fusion, index, task) for task in tasks)
     known = list(map(_known_ahead, tasks))
     return tuple(condition for condition in known[0] if all(condition in others for others in known))
 
@@ -126,13 +126,13 @@ def _known_ahead(task: _Task) -> tuple[Expr, ...]:
     return tuple(each for each in conjuncts(task.work.predicate) if each.reach.isdisjoint(task.remaining))
 
 
-def _when_needed(stage: Stage, index: Index, task: _Task) -> tuple[Expr, ...]:
+def _when_needed(fusion: Fusion, index: Index, task: _Task) -> tuple[Expr, ...]:
     """The lanes that have work in the loop. A range that is held, or differs among lanes, may have no points."""
-    work, known, scalars = task.work, _known_ahead(task), scalar_indices(stage)
+    work, known, scalars = task.work, _known_ahead(task), scalar_indices(fusion)
     exists = conjuncts(work.target.condition) if isinstance(work, Equation) else ()
     around = set(work.indices).union(() if isinstance(work, Equation) else work.reach) - set(task.remaining)
     tiled = index.reach - scalars  # the bound has a lane for each of their values
-    doubtful = (each for each in around if each in stage.held or not tiled.isdisjoint(each.reach))
+    doubtful = (each for each in around if each in fusion.held or not tiled.isdisjoint(each.reach))
     masked = frozenset().union(*(each.reach for each in (*doubtful, *known))) - index.reach - scalars
-    inside = (test for each in stage.indices if each in masked for test in inside_range(each, each))
+    inside = (test for each in fusion.indices if each in masked for test in inside_range(each, each))
     return (*exists, *known, *inside)

@@ -1,24 +1,24 @@
-"""Gives a stage's indices their tile dimensions, in the order that memory has them."""
+"""Gives a fusion's indices their tile dimensions, in the order that memory has them."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kdsl.schedules.plan import Stage, Tiling, is_part
+from kdsl.schedules.plan import Fusion, Tiling, is_part
 from kdsl.semantics.expr import Expr, Index, Load, Select, loads_in
 from kdsl.semantics.polynomial import Polynomial, polynomial
 
 _MOST_TILED_GRID_INDICES = 3
 
 
-def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
+def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
-    depths = _depths(stage) | {index: -1 for index in stage.grid if is_part(index)}
-    order = sorted(stage.indices, key=lambda index: -depths.get(index, len(depths) + 1))
-    stage = replace(stage, grid=tuple(index for index in order if index in stage.grid))
-    scalars = scalar_indices(stage)
-    spans = [frozenset(equation.indices) for equation in stage.equations]
-    spans += [reducer.reach.union(reducer.indices) for reducer in stage.reducers]
+    depths = _depths(fusion) | {index: -1 for index in fusion.grid if is_part(index)}
+    order = sorted(fusion.indices, key=lambda index: -depths.get(index, len(depths) + 1))
+    fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))
+    scalars = scalar_indices(fusion)
+    spans = [frozenset(equation.indices) for equation in fusion.equations]
+    spans += [reducer.reach.union(reducer.indices) for reducer in fusion.reducers]
     spans = [span - scalars for span in dict.fromkeys(spans)]
     spans = [span for span in dict.fromkeys(spans) if not any(span < other for other in spans)]
     # Indices that never meet in one value share a dimension. They are counted from the innermost.
@@ -29,13 +29,13 @@ def tile_stage(stage: Stage) -> tuple[Stage, Tiling]:
     last = max(from_end.values(), default=0)
     dimensions = {index: last - position for index, position in from_end.items()}
     footprints = tuple(tuple(index for index in order if index in span) for span in spans if span)
-    return stage, Tiling(dimensions, footprints, frozenset(index for index in dimensions if depths.get(index) == 0))
+    return fusion, Tiling(dimensions, footprints, frozenset(index for index in dimensions if depths.get(index) == 0))
 
 
-def _depths(stage: Stage) -> dict[Index, float]:
+def _depths(fusion: Fusion) -> dict[Index, float]:
     """How far each index is from the last dimension of the largest accesses. 0 is unit stride."""
-    own = [access for access in stage.accesses if access.tensor.role != "scratch"]
-    return _depths_in(stage.accesses) | _depths_in(own)
+    own = [access for access in fusion.accesses if access.tensor.role != "scratch"]
+    return _depths_in(fusion.accesses) | _depths_in(own)
 
 
 def _depths_in(accesses: Sequence[Load]) -> dict[Index, float]:
@@ -58,10 +58,10 @@ def steps_by_one(subscript: Expr, index: Index) -> bool:
     return expanded.powers_of(index) == {1} and expanded.split(index)[0] == Polynomial.constant(1)
 
 
-def scalar_indices(stage: Stage) -> frozenset[Index]:
+def scalar_indices(fusion: Fusion) -> frozenset[Index]:
     """Grid indices that a program takes one value of: parts, those that pick a ragged range, and the outermost."""
-    reduced = {index for reducer in stage.reducers for index in reducer.indices}
-    bounds = [bound for index in stage.indices for bound in (index.lo, index.hi)]
+    reduced = {index for reducer in fusion.reducers for index in reducer.indices}
+    bounds = [bound for index in fusion.indices for bound in (index.lo, index.hi)]
     ragged = {index for load in loads_in(*bounds) for index in load.reach}
-    tiled = [index for index in stage.grid if index not in ragged and not is_part(index)]
-    return frozenset(stage.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], reduced)
+    tiled = [index for index in fusion.grid if index not in ragged and not is_part(index)]
+    return frozenset(fusion.grid).difference(tiled[-_MOST_TILED_GRID_INDICES:], reduced)

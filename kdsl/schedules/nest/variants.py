@@ -1,13 +1,13 @@
-"""The variants of the map and reduce schedules: ways to arrange one set of equations into stages."""
+"""The variants of the map and reduce schedules: ways to arrange one set of equations into fusions."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kdsl.schedules.nest.fusion import deal_out, fuse_equations, holding, natural_grid, outermost_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
-from kdsl.schedules.nest.stages import deal_out, group_into_stages, holding, natural_grid, outermost_reducers
-from kdsl.schedules.plan import Scratch, Stage, is_part
+from kdsl.schedules.plan import Fusion, Scratch, is_part
 from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms import reducers
@@ -23,14 +23,14 @@ _MOST_SPLIT_ROUNDS = 4
 class Arrangement:
     name: str
     summary: str
-    stages: tuple[Stage, ...]
+    fusions: tuple[Fusion, ...]
     scratch: tuple[Scratch, ...] = ()
     has_looped_rival: bool = True  # not so if a loop would read what it has overwritten
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
     """In the order that an untuned call considers them. At least one holds nothing, and so suits any size."""
-    offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.stages, rewriter.prover)]
+    offered = [each for each in _candidates(equations, rewriter) if is_race_free(each.fusions, rewriter.prover)]
     if any(each.name in ("tiled", "looped") for each in offered):
         return offered
     last = next((each for each in offered if each.name == "split"), None) or _snapshot(equations, rewriter)
@@ -39,39 +39,39 @@ def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
 
 def fallback_arrangement(equations: Equations, rewriter: Rewriter) -> Arrangement:
     """One that suits any size."""
-    looped = _looped(group_into_stages(equations, rewriter), rewriter)
-    return looped if is_race_free(looped.stages, rewriter.prover) else _snapshot(equations, rewriter)
+    looped = _looped(fuse_equations(equations, rewriter), rewriter)
+    return looped if is_race_free(looped.fusions, rewriter.prover) else _snapshot(equations, rewriter)
 
 
 def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangement]:
-    plain = group_into_stages(equations, rewriter)
-    if all(set(stage.indices) <= set(stage.grid) and not stage.reducers for stage in plain):
+    plain = fuse_equations(equations, rewriter)
+    if all(set(fusion.indices) <= set(fusion.grid) and not fusion.reducers for fusion in plain):
         yield Arrangement("tiled", "each program computes one tile", tuple(plain))
         return
     columns = _columns(equations, rewriter)
-    columns = columns if columns is not None and is_race_free(columns.stages, rewriter.prover) else None
+    columns = columns if columns is not None and is_race_free(columns.fusions, rewriter.prover) else None
     if columns is not None:
         yield columns
     if (split := _split(equations, plain, rewriter)) is not None:
         yield split
     whole_rows = rewriter.apply(equations, lambda node: to_whole_rows(node, rewriter))
-    stages = plain if whole_rows == equations else group_into_stages(whole_rows, rewriter)
-    held = tuple(holding(stage, _any_index, rewriter) for stage in stages)
-    if any(stage.held for stage in held) and columns is None:
+    fusions = plain if whole_rows == equations else fuse_equations(whole_rows, rewriter)
+    held = tuple(holding(fusion, _any_index, rewriter) for fusion in fusions)
+    if any(fusion.held for fusion in held) and columns is None:
         yield Arrangement("row", "each row is read once and held in registers", held)
     yield _looped(plain, rewriter)
 
 
-def _looped(stages: list[Stage], rewriter: Rewriter) -> Arrangement:
-    return Arrangement("looped", "each program loops along its rows", _looping(stages, rewriter))
+def _looped(fusions: list[Fusion], rewriter: Rewriter) -> Arrangement:
+    return Arrangement("looped", "each program loops along its rows", _looping(fusions, rewriter))
 
 
 def _any_index(_index: Index) -> bool:
     return True
 
 
-def _looping(stages: list[Stage], rewriter: Rewriter) -> tuple[Stage, ...]:
-    return tuple(holding(stage, is_part, rewriter) for stage in stages)
+def _looping(fusions: list[Fusion], rewriter: Rewriter) -> tuple[Fusion, ...]:
+    return tuple(holding(fusion, is_part, rewriter) for fusion in fusions)
 
 
 def _unsplit_reducers(equations: Equations) -> list[Reduce]:
@@ -83,11 +83,11 @@ def _one_pass(equations: Equations, rewriter: Rewriter, only: set[Expr] | None =
     return rewriter.apply(equations, lambda node: reducers.to_one_pass(node, lambda _: True, rewriter.prover), only)
 
 
-def _split(equations: Equations, plain: list[Stage], rewriter: Rewriter) -> Arrangement | None:
+def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:
     """Each round of reducers that need only earlier rounds is a launch, and the equations are then a map."""
     equations = _one_pass(equations, rewriter)
     splitter = Splitter(rewriter, equations[0].span)
-    stages: list[Stage] = []
+    fusions: list[Fusion] = []
     for _ in range(_MOST_SPLIT_ROUNDS):
         waiting = [reducer for reducer in _unsplit_reducers(equations) if can_split(reducer)]
         ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
@@ -96,24 +96,24 @@ def _split(equations: Equations, plain: list[Stage], rewriter: Rewriter) -> Arra
         earlier = len(splitter.partials)
         equations = rewriter.apply(equations, splitter.merged, only=set(ready))
         fresh = tuple(partial.equation for partial in list(splitter.partials.values())[earlier:])
-        stages += [replace(stage, purpose="partials") for stage in group_into_stages(fresh, rewriter)]
-    final = group_into_stages(equations, rewriter, fuse=False)
-    if not stages and len(final) == len(plain):
+        fusions += [replace(fusion, purpose="partials") for fusion in fuse_equations(fresh, rewriter)]
+    final = fuse_equations(equations, rewriter, fuse=False)
+    if not fusions and len(final) == len(plain):
         return None
     scratch = tuple(partial.scratch for partial in splitter.partials.values())
     summary = "several programs share each row" + (", and their partial results are merged" if scratch else "")
-    return Arrangement("split", summary, _looping(stages + _label_merges(final), rewriter), scratch)
+    return Arrangement("split", summary, _looping(fusions + _label_merges(final), rewriter), scratch)
 
 
-def _label_merges(stages: list[Stage]) -> list[Stage]:
-    """A stage that does little but merge parts gets no knobs of its own."""
+def _label_merges(fusions: list[Fusion]) -> list[Fusion]:
+    """A fusion that does little but merge parts gets no knobs of its own."""
 
-    def only_merges(stage: Stage) -> bool:
-        split = {index.name.removesuffix("_parts") for index in stage.indices if is_part(index)}
-        others = [index for index in stage.indices if not is_part(index)]
-        return bool(split) and all(index in stage.grid and index.name not in split for index in others)
+    def only_merges(fusion: Fusion) -> bool:
+        split = {index.name.removesuffix("_parts") for index in fusion.indices if is_part(index)}
+        others = [index for index in fusion.indices if not is_part(index)]
+        return bool(split) and all(index in fusion.grid and index.name not in split for index in others)
 
-    return [replace(stage, purpose="merge") if only_merges(stage) else stage for stage in stages]
+    return [replace(fusion, purpose="merge") if only_merges(fusion) else fusion for fusion in fusions]
 
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
@@ -132,7 +132,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     splitter = Splitter(rewriter, equations[0].span)
     rest = tuple(equation for equation in equations if equation not in along)
     rest = rewriter.apply(rest, splitter.merged, only=set(alike))
-    dealt = deal_out(Stage("", along, ()), rows, rewriter)
+    dealt = deal_out(Fusion("", along, ()), rows, rewriter)
     members = dealt.equations + tuple(partial.equation for partial in splitter.partials.values())
     nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
@@ -140,8 +140,8 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     grid = tuple(
         index for index in members[0].indices if index in shared and index not in dealt.grid and index.is_rectangular
     )
-    first = holding(Stage("partials", members, grid + dealt.grid), _any_index, rewriter)
-    final = _looping(_label_merges(group_into_stages(rest, rewriter, fuse=False)), rewriter)
+    first = holding(Fusion("partials", members, grid + dealt.grid), _any_index, rewriter)
+    final = _looping(_label_merges(fuse_equations(rest, rewriter, fuse=False)), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
     return Arrangement("columns", summary, (first, *final), tuple(each.scratch for each in splitter.partials.values()))
 
@@ -169,17 +169,17 @@ def _runs_down_columns(reducer: Reduce) -> bool:
 def _snapshot(equations: Equations, rewriter: Rewriter) -> Arrangement:
     """The last resort for an in-place kernel whose slice is too long to hold: read from a copy."""
     copies: dict[Tensor, Tensor] = {}
-    stages = []
+    fusions = []
     for tensor in dict.fromkeys(read.tensor for read, _ in conflicts(equations, equations, rewriter.prover)):
         name = rewriter.fresh_name(f"{tensor.name}_before")
         copies[tensor] = Tensor(name, tensor.element, tensor.shape, "scratch", condition=tensor.condition)
         indices = every_element(tensor)
         copy = Equation(copies[tensor], indices, Load(tensor, indices), indices, TRUE, False, equations[0].span)
-        stages.append(Stage("copy", (copy,), indices))
+        fusions.append(Fusion("copy", (copy,), indices))
 
     def redirect(node: Expr) -> Expr:
         return Load(copies[node.tensor], node.subscripts) if isinstance(node, Load) and node.tensor in copies else node
 
-    stages += group_into_stages(rewriter.apply(equations, redirect), rewriter)
+    fusions += fuse_equations(rewriter.apply(equations, redirect), rewriter)
     summary = "reads from a copy of what it overwrites"
-    return Arrangement("snapshot", summary, _looping(stages, rewriter), tuple(map(Scratch, copies.values())))
+    return Arrangement("snapshot", summary, _looping(fusions, rewriter), tuple(map(Scratch, copies.values())))

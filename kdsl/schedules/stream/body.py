@@ -21,7 +21,7 @@ from kdsl.transforms.segments import Segments
 
 
 @dataclass(frozen=True)
-class Piece:
+class FeatureTile:
     """A power of two of a dot's features."""
 
     feature: Index
@@ -32,8 +32,8 @@ class Piece:
 @dataclass(frozen=True)
 class Dot:
     node: Reduce
-    main: Piece
-    rest: Piece  # for a head size such as 80 or 576
+    main: FeatureTile
+    rest: FeatureTile  # for a head size such as 80 or 576
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Weights:
     rest: Expr
     scale: Expr
     sums: tuple[Sum, ...]
-    peak: Reduce | None = None  # the running maximum, if the weights are exponentials
+    row_max: Reduce | None = None  # the running maximum, if the weights are exponentials
     may_round: bool = False
 
 
@@ -68,7 +68,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Copy:
+class TmaLoad:
     """How the copy engine fetches a tile of keys or values."""
 
     view: View
@@ -91,7 +91,7 @@ class Stream:
     most_rows: Expr  # in one batch element, or in all the segments together
     column: Index
     key: Index
-    seen: Expr
+    mask: Expr
     within_bounds: Expr  # the same, without the conditions that are left over
     end: Local  # of the columns that a step may take
     # A column is `near + far`: an integer that a thread's elements of a tile share, and a small float.
@@ -184,11 +184,11 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Portable:
+class PortableStream:
     stream: Stream
-    copies: dict[Expr, Copy]  # by operand; empty unless all of them can be fetched so
+    copies: dict[Expr, TmaLoad]  # by operand; empty unless all of them can be fetched so
     is_deep: bool = False  # each product is a loop of its own, and the results always go through a merge
-    marks: Tensor | None = None  # for each program, whether a later launch should go through its tile again
+    redo_flags: Tensor | None = None  # for each program, whether a later launch should go through its tile again
     may_decode: bool = False  # some calls give each token a tile
     is_redo: bool = False  # it is that launch
 
@@ -200,11 +200,11 @@ class Portable:
 
 
 @dataclass(frozen=True)
-class Hopper:
+class HopperStream:
     stream: Stream
-    copies: dict[Expr, Copy]
-    claimed: Tensor  # counts the tiles that programs have taken, if they are not dealt out
-    marks: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again
+    copies: dict[Expr, TmaLoad]
+    tile_counter: Tensor  # counts the tiles that programs have taken, if they are not dealt out
+    redo_flags: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again
 
     def describe(self) -> Iterator[str]:
         yield "the same roles and bounds, on a grid that may be persistent"

@@ -5,7 +5,7 @@ from kdsl.schedules.formulas import formula, knob_name, times
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.plan import KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
-from kdsl.schedules.stream.body import Portable, Stream
+from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, THREADS, TILES
 from kdsl.semantics.expr import walk
 from kdsl.transforms.rewriter import Rewriter
@@ -19,8 +19,8 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     depth, split = knob_name(f"tile.{stream.dots[0].main.feature.name}"), formula(stream.parts.index.hi)
     tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {dot.main.feature: depth for dot in stream.dots}
     programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
-    main = geometry.launch_of(Portable(stream, {}, is_deep=True), tiles, "config.warps", programs)
-    if depth in (rows, columns) or not stream.held.keys().isdisjoint(walk(*main.stage.derived)):
+    main = geometry.launch_of(PortableStream(stream, {}, is_deep=True), tiles, "config.warps", programs)
+    if depth in (rows, columns) or not stream.held.keys().isdisjoint(walk(*main.fusion.derived)):
         return None
     (main, *merges), last_knobs = with_merges(main, stream.parts.merges, rewriter)
     group, distinct_groups = geometry.group_knob(stream, 1)

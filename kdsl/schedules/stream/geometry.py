@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kdsl.analysis.operands import element_of, type_bytes
 from kdsl.schedules.formulas import extent, formula, knob_name, largest, operand, times
-from kdsl.schedules.plan import Formula, KnobRange, Launch, Stage, Tiling, is_part
-from kdsl.schedules.stream.body import Copy, Hopper, Portable, Stream
+from kdsl.schedules.plan import Formula, Fusion, KnobRange, Launch, Tiling, is_part
+from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
 from kdsl.schedules.stream.tma import streamed_operands
 from kdsl.semantics.expr import FALSE, ZERO, Expr, Index, substitute
 
@@ -90,7 +90,7 @@ def empty_knob(stream: Stream) -> list[KnobRange]:
     return [KnobRange("empty", ("skip", "compute"), "'compute'")] if stream.may_skip else []
 
 
-def loads_knob(copies: dict[Expr, Copy]) -> tuple[list[KnobRange], list[Formula]]:
+def loads_knob(copies: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], list[Formula]]:
     """With what makes a setting legal."""
     if not copies:
         return [], []
@@ -143,7 +143,7 @@ def shared_keys(stream: Stream, tiles: Tiles) -> dict[Expr, tuple[Expr, Formula]
     return found
 
 
-def terms(stream: Stream, tiles: Tiles, copies: dict[Expr, Copy], with_rest: bool) -> dict[str, Formula]:
+def terms(stream: Stream, tiles: Tiles, copies: dict[Expr, TmaLoad], with_rest: bool) -> dict[str, Formula]:
     def row_bytes(operands: dict[Expr, Index]) -> Formula:
         return " + ".join(f"{tiles[feature]} * {_shared_bytes(node)}" for node, feature in operands.items())
 
@@ -179,10 +179,10 @@ def assumptions(stream: Stream) -> list[Formula]:
     return [f"{operand(each)} > 0" for each in dict.fromkeys(stream.positive)]
 
 
-def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
+def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
     stream = body.stream
     spans, scan = stream.spans, stream.spans.scan
-    derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.seen, stream.live]
+    derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.mask, stream.live]
     derived += [stream.within_bounds] if spans.blocks else []
     derived += [bound for span in (*spans.looped, *spans.inner) for bound in (span.lo, span.hi)]
     derived += [scan.some_row_may_see, scan.every_row_sees, scan.index] if scan else []
@@ -194,21 +194,21 @@ def launch_of(body: Portable | Hopper, tiles: Tiles, warps: Formula, programs: F
             weights.scale,
             *(part for each in weights.sums for part in (each.value, each.scale) if part),
         ]
-    equations = () if isinstance(body, Portable) and body.is_deep else stream.equations
-    equations += stream.parts.stores if stream.parts and isinstance(body, Portable) else ()
+    equations = () if isinstance(body, PortableStream) and body.is_deep else stream.equations
+    equations += stream.parts.stores if stream.parts and isinstance(body, PortableStream) else ()
     dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held
     dimensions |= {spans.blocks.row: 0} if spans.blocks else {}
-    stage = Stage("", equations, stream.batch, frozenset(dimensions), tuple(derived))
-    return Launch(stage, Tiling(dimensions, (), frozenset()), tiles, warps, frozenset(), body=body, programs=programs)
+    fusion = Fusion("", equations, stream.batch, frozenset(dimensions), tuple(derived))
+    return Launch(fusion, Tiling(dimensions, (), frozenset()), tiles, warps, frozenset(), body=body, programs=programs)
 
 
 def by_rows(merge: Launch, split: Formula) -> Launch:
     """A merge is all latency, so each row has a program, and one warp if that can hold it."""
     tiles = dict(merge.tiles)
     for index in (index for index in tiles if not is_part(index)):
-        is_across = index in merge.tiling.contiguous and index in merge.stage.grid
+        is_across = index in merge.tiling.contiguous and index in merge.fusion.grid
         tiles[index] = (
-            f"fit({extent(index)}, config.merge)" if is_across else "1" if index in merge.stage.grid else "128"
+            f"fit({extent(index)}, config.merge)" if is_across else "1" if index in merge.fusion.grid else "128"
         )
-    across = times(tiles[index] for index in merge.stage.grid if index in tiles)
+    across = times(tiles[index] for index in merge.fusion.grid if index in tiles)
     return replace(merge, tiles=tiles, warps=f"fit(8, {split} * {across} // 1024)")

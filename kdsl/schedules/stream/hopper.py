@@ -7,7 +7,7 @@ from kdsl.schedules.formulas import extent, times
 from kdsl.schedules.nest.knobs import with_merges
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
-from kdsl.schedules.stream.body import Hopper, Stream
+from kdsl.schedules.stream.body import HopperStream, Stream
 from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_copies, streamed_operands
 from kdsl.schedules.tma import stride_of
@@ -32,7 +32,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     claimed = Tensor(rewriter.fresh_name("claimed"), Element.fixed("i32"), (), "scratch")
     marks = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(WORKS),), "scratch")
     works = times((geometry.tile_count(stream, str(_ROWS)), geometry.batch_count(stream)))
-    launch = geometry.launch_of(Hopper(stream, copies, claimed, marks), tiles, "4", f"min({works}, gpu.sms)")
+    launch = geometry.launch_of(HopperStream(stream, copies, claimed, marks), tiles, "4", f"min({works}, gpu.sms)")
     launches, overlap = with_merges(replace(launch, options=(("maxnreg", "168"),)), (), rewriter)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)

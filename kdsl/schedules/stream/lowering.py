@@ -8,7 +8,7 @@ from dataclasses import replace
 from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.formulas import extent, formula, operand
 from kdsl.schedules.plan import Formula, Missed
-from kdsl.schedules.stream.body import Dot, Pass, Piece, Stream, Sum, Weights
+from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import (
     UNSCALED,
     by_reciprocal,
@@ -227,7 +227,7 @@ class _Lowering:
             sides = (
                 self._inside(self._rewriter.substitute(side, {index: feature}), self._key) for side in (query, key)
             )
-            pieces.append(Piece(feature, *sides))
+            pieces.append(FeatureTile(feature, *sides))
         return Dot(_reducer(self._inside(node, self._column)), *pieces)
 
     def _weights(self, loops: list[Reduce]) -> Iterator[Weights]:

@@ -8,7 +8,7 @@ from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
 from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
-from kdsl.schedules.stream.body import Portable, Stream
+from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.geometry import (
     COLUMNS,
     DECODES,
@@ -48,7 +48,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
             rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(WORKS),), "scratch", condition=condition
         )
     main = geometry.launch_of(
-        Portable(stream, copies, marks=marks, may_decode=bool(decodes)), tiles, "config.warps", programs
+        PortableStream(stream, copies, redo_flags=marks, may_decode=bool(decodes)), tiles, "config.warps", programs
     )
     main = replace(main, options=(("maxnreg", f"config.registers if config.registers < {_NO_LIMIT} else None"),))
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
@@ -76,8 +76,10 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
         is_large += f" and not {DECODES}" * bool(decodes)
         terms |= {WORKS: programs, REDO_LAUNCH: f"{operand(stream.needs_exact_loop)} and {is_large}"}
         scratch.append(Scratch(marks))
-        body, stage = Portable(stream, {}, marks=marks, is_redo=True), replace(main.stage, purpose="redo")
-        redo = [replace(main, body=body, stage=stage, programs=f"min({WORKS}, gpu.sms)", when=REDO_LAUNCH, options=())]
+        body, fusion = PortableStream(stream, {}, redo_flags=marks, is_redo=True), replace(main.fusion, purpose="redo")
+        redo = [
+            replace(main, body=body, fusion=fusion, programs=f"min({WORKS}, gpu.sms)", when=REDO_LAUNCH, options=())
+        ]
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
@@ -101,7 +103,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
 
 def _fewest_columns(stream: Stream) -> int:
     """Weights that reach the tensor cores in 8 bits go 32 at a time."""
-    plain = (weights.rest for each in stream.passes for weights in each.weights if weights.peak is None)
+    plain = (weights.rest for each in stream.passes for weights in each.weights if weights.row_max is None)
     return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_of(each).choices) for each in plain) else 16
 
 
@@ -140,7 +142,7 @@ def _loads_plain_rows(stream: Stream) -> bool:
 def _most_stages(stream: Stream, rows: str, has_copies: bool) -> Formula:
     """A third stage, or tiles of a bias or a mask that are loaded ahead too, must not crowd out a second program."""
     columns, is_always_masked = geometry.column_knob(stream), stream.spans.certain is None
-    if not (loads := stream.whole_tiles(*stream.scores, *[stream.seen] * is_always_masked)):
+    if not (loads := stream.whole_tiles(*stream.scores, *[stream.mask] * is_always_masked)):
         two, three = (_for_two_programs(rows, f"{n} * {columns} * {KEY_BYTES}") for n in (2, 3))
         is_crowded = f"stream.allows_tma and {rows} == 64 and {two} <= gpu.shared_bytes and gpu.shared_bytes < {three}"
         return f"2 if {is_crowded} else 3" if has_copies else "3"

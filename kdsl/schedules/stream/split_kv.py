@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kdsl.schedules.nest.stages import part_of
+from kdsl.schedules.nest.fusion import part_of
 from kdsl.schedules.stream.roles import Roles
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element

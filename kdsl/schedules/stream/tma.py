@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from kdsl.analysis.operands import stored_operand
 from kdsl.schedules.formulas import extent, formula, operand
 from kdsl.schedules.plan import Formula
-from kdsl.schedules.stream.body import Copy, Stream
+from kdsl.schedules.stream.body import Stream, TmaLoad
 from kdsl.schedules.tma import View, bytes_of, is_aligned, span_of, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op
@@ -30,7 +30,7 @@ def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
     return {piece.key: piece.feature for piece in pieces} | values
 
 
-def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, Copy]:
+def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, TmaLoad]:
     """For all of the operands, or else for none."""
     if stream.live is not TRUE:
         return {}
@@ -44,7 +44,7 @@ def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Inde
     return found
 
 
-def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula], prover: Prover) -> Copy | None:
+def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula], prover: Prover) -> TmaLoad | None:
     tensor, (*outer, last) = load.tensor, load.subscripts
     along = [place for place, each in enumerate(outer) if key in each.axes]
     if len(along) != 1 or any(feature in each.axes for each in outer):
@@ -80,7 +80,7 @@ def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula]
         )
         if not holds
     )
-    return Copy(view, " and ".join(legal), others, build.all_of(checks), place, shift)
+    return TmaLoad(view, " and ".join(legal), others, build.all_of(checks), place, shift)
 
 
 def _shift(subscript: Expr, index: Index) -> Expr | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.schedules.nest.hazards import conflicts
-from kdsl.schedules.plan import Stage, Strided, is_part
+from kdsl.schedules.plan import Fusion, Strided, is_part
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms import reducers
@@ -61,7 +61,7 @@ def _merges_parts(reducer: Reduce) -> bool:
     return all(is_part(index) for index in reducer.indices)
 
 
-def group_into_stages(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Stage]:
+def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Fusion]:
     """With `fuse`, equations that share any index of their grids share a launch; without, they must share all."""
     groups: list[tuple[list[Equation], set[Index]]] = []
     for equation in sorted(
@@ -77,16 +77,16 @@ def group_into_stages(equations: Equations, rewriter: Rewriter, fuse: bool = Tru
                 break
         else:
             groups.append(([equation], own))
-    stages = []
+    fusions = []
     for members, grid in groups:
         found = conflicts(tuple(members), tuple(members), rewriter.prover)
         divisible = set(members[0].indices).intersection(
             *(m.indices for m in members), *(shared for _, shared in found)
         )
-        stage = Stage("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
+        fusion = Fusion("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
         ragged = next((index for index in members[0].indices if not index.is_rectangular), None)
-        stages.append(deal_out(stage, (ragged,), rewriter) if ragged in divisible and ragged is not None else stage)
-    return stages
+        fusions.append(deal_out(fusion, (ragged,), rewriter) if ragged in divisible and ragged is not None else fusion)
+    return fusions
 
 
 def _targets(equations: Equations) -> set[Tensor]:
@@ -105,21 +105,21 @@ def strided(index: Index) -> Strided:
     return Strided(index.name, index.lo, index.hi, index.tag, part_of(index))
 
 
-def deal_out(stage: Stage, indices: tuple[Index, ...], rewriter: Rewriter) -> Stage:
+def deal_out(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:
     """Shares the loops over `indices` among several programs."""
     changes: dict[Index, Expr] = {index: strided(index) for index in indices}
     parts = tuple(map(part_of, indices))
-    equations = (map_equation(each, lambda part: rewriter.substitute(part, changes)) for each in stage.equations)
+    equations = (map_equation(each, lambda part: rewriter.substitute(part, changes)) for each in fusion.equations)
     return replace(
-        stage,
+        fusion,
         equations=tuple(replace(each, indices=parts + each.indices) for each in equations),
-        grid=stage.grid + parts,
+        grid=fusion.grid + parts,
     )
 
 
-def holding(stage: Stage, wanted: Callable[[Index], bool], rewriter: Rewriter) -> Stage:
+def holding(fusion: Fusion, wanted: Callable[[Index], bool], rewriter: Rewriter) -> Fusion:
     """Holds the wanted indices in registers where it can, and gives each reducer the form that then suits it."""
-    held = frozenset(i for i in stage.indices if i.is_rectangular and i not in stage.grid and wanted(i))
+    held = frozenset(i for i in fusion.indices if i.is_rectangular and i not in fusion.grid and wanted(i))
 
     def is_looped(reducer: Reduce) -> bool:
         return not held.issuperset(reducer.indices)
@@ -127,4 +127,4 @@ def holding(stage: Stage, wanted: Callable[[Index], bool], rewriter: Rewriter) -
     def suit(node: Expr) -> Expr:
         return reducers.to_two_passes(reducers.to_one_pass(node, is_looped, rewriter.prover), is_looped)
 
-    return replace(stage, equations=rewriter.apply(stage.equations, suit), held=held)
+    return replace(fusion, equations=rewriter.apply(fusion.equations, suit), held=held)
