@@ -353,7 +353,7 @@ KERNEL = runtime.Kernel(
                 ("launch1.pieces", "2 if launch1.resident and launch1.columns > 128 else 1"),
                 ("launch1.stages", "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and launch1.split * launch1.tiles > gpu.sms and launch1.warps < 8 and 32 < launch1.rows and launch1.rows <= 128 else 1) - launch1.other_bytes - (16384 if launch1.resident and (True) else 0)) // launch1.stage_bytes, (8 if launch1.rows > 32 and not (launch1.split * launch1.tiles > gpu.sms) else 4), launch1.steps + 1), 1)"),
                 ("launch1.group", "8"),
-                ("launch1.halves", "False"),
+                ("launch1.halved_tail", "False"),
                 ("launch.height", "M"),
                 ("launch.width", "K"),
                 ("launch.length", "N"),
