@@ -3,6 +3,7 @@
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce
+from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.prover import Prover
 
 
@@ -27,7 +28,7 @@ def _doubtful_divisors(subscript: Expr, prover: Prover) -> dict[Expr, bool]:
         if each in seen or isinstance(node, Load):
             continue
         seen.add(each)
-        if isinstance(node, Op) and node.op in ("//", "%", "cdiv") and node.is_integer:
+        if isinstance(node, Op) and node.op in DIVISIONS and node.is_integer:
             divisor = node.args[1]
             if not isinstance(divisor, Const) and not prover.less(ZERO, divisor):
                 found[divisor] = always or found.get(divisor, False)

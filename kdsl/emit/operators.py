@@ -7,19 +7,13 @@ from collections.abc import Callable
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import DTYPES, Element
 from kdsl.semantics.expr import F32, I64, INT, ZERO, Const, Expr, Op
+from kdsl.semantics.ops import OPS
 from kdsl.semantics.printing import Text, call
 from kdsl.semantics.prover import Prover
 
 ATOM = printing.PRECEDENCE["atom"]
 _SMALLEST_NORMAL = 2.0**-126
 _LONGEST_WRITTEN_POWER = 4
-_FLOORED = {"//": "kl.floor_div", "%": "kl.floor_mod", "cdiv": "kl.ceil_div"}
-_FUNCTIONS = {
-    **{name: f"tl.{name}" for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "erf")},
-    **{name: f"tl.{name}" for name in ("sigmoid", "abs", "sqrt_rn", "div_rn")},
-    **{name: f"libdevice.{name}" for name in ("tanh", "log1p", "expm1")},
-    **{name: f"kl.{name}" for name in ("finite_or_zero", "i32_if_empty")},
-}
 
 
 def literal(node: Const) -> Text:
@@ -64,42 +58,33 @@ def widened(value: Text, element: Element, int_type: str) -> Text:
 def operation(node: Op, text: Callable[[Expr], Text], tensor: Callable[[Expr], Text], prover: Prover) -> Text:
     """`text` may give a Python number. `tensor` never does."""
     name, first, last = node.op, node.args[0], node.args[-1]
+    plain = OPS[name].triton or name
     match name:
-        case "and" | "or":
-            return printing.apply("&" if name == "and" else "|", text(first), text(last))
         case "not":
             return printing.apply("~", tensor(first))
         case "tf32":
             return text(first)
-        case "exact_div":
-            return printing.apply("//", text(first), text(last))
         # Python would raise on these, even in a branch that the options do not take.
         case "<<" | ">>" if node.is_static and not prover.nonnegative(last):
             return printing.apply(name, tensor(first), tensor(last))
         case "//" | "%" | "cdiv" if node.is_static and node.is_integer and not prover.less(ZERO, last):
-            return call(_FLOORED[name], tensor(first), text(last))
+            return call(plain, tensor(first), text(last))
         case "//" | "%" | "cdiv" if node.is_integer and prover.nonnegative(first) and _is_plain_divisor(last, prover):
             return printing.apply("tl.cdiv" if name == "cdiv" else name, text(first), text(last))
         case "//" | "%" | "cdiv":
-            return call(_FLOORED[name], tensor(first), text(last))
+            return call(plain, tensor(first), text(last))
         case "maximum" | "minimum":
             return call(f"{'tl' if node.is_integer else 'kl'}.{name}", text(first), text(last))
-        case "floor" | "ceil" | "round" if node.types == F32:
-            return call("libdevice.nearbyint" if name == "round" else f"tl.{name}", tensor(first))
-        case "floor" | "ceil" | "round":
+        case "floor" | "ceil" | "round" if node.types != F32:
             return call("kl.whole", tensor(first), f'"{name}"')
         case "**" if (times := written_out_power(node)) is not None:
             power = functools.reduce(lambda a, b: printing.apply("*", a, b), [tensor(first)] * abs(times))
             return power if times > 0 else printing.apply("/", Text("1.0"), power)
-        case "**":
-            return call("kl.power", tensor(first), tensor(last))
         case "div_rn" if last.reach < first.reach:
             return call("kl.divide", tensor(first), tensor(last))
         case "/" if first.is_static and last.is_static:  # Python would raise on a zero
             return printing.apply("/", text(first), tensor(last))
-        case _ if name in _FUNCTIONS:
-            return call(_FUNCTIONS[name], *map(tensor, node.args))
-    return printing.apply(name, *map(text, node.args))
+    return printing.apply(plain, *map(text if plain in printing.PRECEDENCE else tensor, node.args))
 
 
 def _is_plain_divisor(divisor: Expr, prover: Prover) -> bool:

@@ -4,8 +4,7 @@ from kdsl.semantics import Kernel
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import Load, Op, Tensor, walk
 from kdsl.semantics.names import python_name
-
-_STEPS = ("floor", "ceil", "round")
+from kdsl.semantics.ops import ROUNDINGS
 
 
 def output_sources(kernel: Kernel) -> tuple[tuple[str, tuple[str, ...]], ...]:
@@ -22,5 +21,5 @@ def _sources(kernel: Kernel, output: Tensor) -> tuple[str, ...]:
     if ValueType.F32 not in output.element.value_types:
         return ()
     values = [each.value for each in kernel.equations if each.target.name == output.name]
-    flat = (n for n in walk(*values) if ValueType.F32 not in n.types or (isinstance(n, Op) and n.op in _STEPS))
+    flat = (n for n in walk(*values) if ValueType.F32 not in n.types or (isinstance(n, Op) and n.op in ROUNDINGS))
     return tuple(sorted({python_name(n.tensor.name) for n in walk(*values, skipping=flat) if isinstance(n, Load)}))

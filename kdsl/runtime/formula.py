@@ -5,6 +5,7 @@
 
 import ast
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -69,13 +70,11 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Not: operator.not_,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: each for name, each in vars(math).items() if inspect.isbuiltin(each)},  # so a new built-in needs no entry
     **{each.__name__: each for each in (min, max, abs, int, float)},
-    **{name: getattr(math, name) for name in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "erf")},
     "floor": lambda x: float(math.floor(x)),
     "ceil": lambda x: float(math.ceil(x)),
     "round": lambda x: float(round(x)),
-    "expm1": math.expm1,
-    "log1p": math.log1p,
     "rsqrt": lambda x: 1 / math.sqrt(x),
     "sigmoid": lambda x: (1 + math.tanh(x / 2)) / 2,
     "cdiv": _cdiv,

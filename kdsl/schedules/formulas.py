@@ -8,6 +8,7 @@ from kdsl.semantics import build, printing
 from kdsl.semantics.expr import Const, Expr, Given, Index, Knob, Op, Select, Variable
 from kdsl.semantics.limits import check_written_out
 from kdsl.semantics.names import python_name
+from kdsl.semantics.ops import OPS
 from kdsl.semantics.printing import Text
 
 _ATOM = printing.PRECEDENCE["atom"]
@@ -65,16 +66,8 @@ def _text(node: Expr) -> Text:
             return Text(f"given.{python_name(name)}")
         case Select(condition, then, otherwise):
             return printing.conditional(_text(condition), _text(then), _text(otherwise))
-        case Op("wide" | "saturate", (value,)):
+        case Op(name, (value,)) if OPS[name].formula == "":
             return _text(value)
         case Op(name, args):
-            renamed = {
-                "exact_div": "/",
-                "maximum": "max",
-                "minimum": "min",
-                "tf32": "float",
-                "div_rn": "/",
-                "sqrt_rn": "sqrt",
-            }
-            return printing.apply(renamed.get(name, name), *map(_text, args))
+            return printing.apply(OPS[name].formula or name, *map(_text, args))
     raise TypeError(f"{type(node).__name__} is not static")

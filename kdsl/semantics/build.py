@@ -12,9 +12,7 @@ from kdsl.semantics.expr import (
     CHOICE,
     F32,
     FALSE,
-    FLOAT_FUNCTIONS,
     ONE,
-    ROUNDINGS,
     TRUE,
     ZERO,
     Const,
@@ -30,7 +28,7 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.magnitudes import estimate, magnitude
-from kdsl.semantics.static import OPERATIONS
+from kdsl.semantics.ops import OPS, ROUNDINGS, Rule, apply_on_host
 
 _LARGE_SIZE = 2**24
 _NEARLY_64_BITS = Const(2.0**62)
@@ -50,7 +48,7 @@ def op(name: str, *args: Expr) -> Expr:
     if name == "**" and isinstance(args[1], Const) and args[1].is_integer:
         base = as_number(args[0])
         args = (base if int(args[1].value) >= 0 else as_float(base), args[1])
-    elif name in FLOAT_FUNCTIONS or name == "/":
+    elif OPS[name].rule is Rule.FLOAT:
         args = tuple(map(as_float, args))
     elif not (name in ("&", "|", "^", "==", "!=") and promote(arg.types for arg in args) in (BOOL, CHOICE)):
         args = _unify(*map(as_number, args))
@@ -196,7 +194,7 @@ def _fold(node: Op) -> Expr:
     if len(values) < len(node.args) or any(value != value for value in values):
         return node
     try:
-        result = OPERATIONS[node.op](*values)
+        result = apply_on_host(node.op, *values)
     except (ArithmeticError, ValueError):
         return node  # log(0) and the like keep their IEEE meaning
     return node if isinstance(result, int) and not -(2**63) <= result < 2**63 else Const(result)

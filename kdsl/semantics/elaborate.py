@@ -14,7 +14,8 @@ from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, Opti
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
 from kdsl.semantics.lookup import PYTHON_CONSTANTS, Place
-from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
+from kdsl.semantics.names import REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
+from kdsl.semantics.ops import OPS
 from kdsl.semantics.prover import Prover
 from kdsl.syntax import habits, tree
 
@@ -198,7 +199,7 @@ class Elaborator:
 
     def _apply(self, function: Def | Builtin, args: tuple[Callee | Expr, ...], node: tree.Call) -> Expr:
         if isinstance(function, Builtin):
-            _check_arity(node.function, BUILTIN_ARITY[function.name], node.args)
+            _check_arity(node.function, OPS[function.name].arity, node.args)
             if function.name == "bitcast":
                 if not isinstance(args[0], Expr) or not isinstance(args[1], Element):
                     raise error("bitcast takes a value and then a type", node.span, "write bitcast(x, i32)")

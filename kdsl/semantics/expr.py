@@ -9,16 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from kdsl.semantics import graph
 from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.ops import FIXED_RESULTS, OPS, Rule
 
 Types = frozenset[ValueType]
 BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
-
-COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-LOGICAL = ("and", "or", "not")
-FLOAT_FUNCTIONS = (
-    "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "tf32",
-)  # fmt: skip
-ROUNDINGS = ("floor", "ceil", "round")
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,27 +191,18 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """An operator or built-in function, by its name in the language.
-
-    Beyond those: `neg` is unary minus, `exact_div` is the `/` of a shape, and `float` and `int` widen without
-    rounding. An integer operand of float arithmetic is always wrapped in `float`, and a bool in `int`, except
-    that a literal exponent stays an integer. `and` and `or` evaluate their right side only where it matters.
-
-    Schedules add `wide`, which takes an integer to 64 bits, and `saturate`, which takes a bound back.
-    """
+    """An operator or built-in function, by its name in the op table."""
 
     op: str
     args: tuple[Expr, ...]
 
     @cached_property
     def types(self) -> Types:
-        if self.op in COMPARISONS or self.op in LOGICAL:
-            return BOOL
-        if self.op in FLOAT_FUNCTIONS or self.op in ("/", "float"):
-            return F32
-        if self.op == "wide":
-            return promote((self.args[0].types, I64))
-        return INT if self.op in ("int", "saturate") else promote(arg.types for arg in self.args)
+        rule = OPS[self.op].rule
+        if rule in FIXED_RESULTS:
+            return frozenset({FIXED_RESULTS[rule]})
+        operands = promote(arg.types for arg in self.args)
+        return promote((operands, I64)) if rule is Rule.TO_I64 else operands
 
 
 @dataclass(frozen=True, eq=False)

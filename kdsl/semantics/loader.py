@@ -6,7 +6,8 @@ from pathlib import Path
 
 from kdsl.diagnostics import ErrorList, Source, error, suggest
 from kdsl.semantics.lookup import Place
-from kdsl.semantics.names import BUILTIN_ARITY, Ambiguous, Def, Scope, check_distinct
+from kdsl.semantics.names import Ambiguous, Def, Scope, check_distinct
+from kdsl.semantics.ops import BUILTINS
 from kdsl.syntax import find_path, parse, read_source, tree
 
 MOST_USE_DEPTH = 32
@@ -88,7 +89,7 @@ def _check_def(function: tree.Function, place: Place) -> None:
                     raise error(f"'{name.text}' is defined in terms of itself", name.span, "a def cannot be recursive")
             case tree.Reduction(_, name) | tree.Attribute(_, _, name):
                 checked.add(name)
-            case tree.Name(span, text) if part not in checked and text not in local and text not in BUILTIN_ARITY:
+            case tree.Name(span, text) if part not in checked and text not in local and text not in BUILTINS:
                 if place.meaning(part) is None:
                     hint = suggest(text, local, "a def sees only its parameters; pass the value in")
                     raise error(f"unknown name '{text}'", span, hint)

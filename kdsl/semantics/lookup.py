@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from kdsl.diagnostics import SpecError, error, suggest
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Tensor
-from kdsl.semantics.names import BUILTIN_ARITY, REDUCER_ARITY, Ambiguous, Builtin, Callee, Def, Let, Meaning, Scope
+from kdsl.semantics.names import REDUCER_ARITY, Ambiguous, Builtin, Callee, Def, Let, Meaning, Scope
+from kdsl.semantics.ops import BUILTINS
 from kdsl.syntax import habits, tree
 
 CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
@@ -46,7 +47,7 @@ class Place:
         if not isinstance(node, tree.Name):
             return None
         found = self.meaning(node)
-        if found is None and node.text in BUILTIN_ARITY and node.text not in self.subscripts:
+        if found is None and node.text in BUILTINS and node.text not in self.subscripts:
             return Builtin(node.text)
         return found if isinstance(found, Callee) else None
 
@@ -58,7 +59,7 @@ class Place:
         for names in self.scope.maps:
             if name.text in names and isinstance(outer := _unambiguous(names[name.text], name), Callee):
                 return outer
-        if name.text in BUILTIN_ARITY:
+        if name.text in BUILTINS:
             return Builtin(name.text)
         if name.text in DTYPES:
             return Element.fixed(name.text)
@@ -97,8 +98,8 @@ class Place:
             hint = f"use one of {', '.join(TYPE_CLASSES[text])}, or a type variable"
             return error(f"'{text}' is a class of types, not a type", name.span, hint)
         functions = [each for each, meaning in self.scope.items() if isinstance(meaning, Callee)]
-        hint = suggest(text, [*BUILTIN_ARITY, *DTYPES, *functions], f"define it: def {text}(x) = ...")
-        return error(f"unknown function '{text}'", name.span, habits.for_function(text, tuple(BUILTIN_ARITY)) or hint)
+        hint = suggest(text, [*BUILTINS, *DTYPES, *functions], f"define it: def {text}(x) = ...")
+        return error(f"unknown function '{text}'", name.span, habits.for_function(text, BUILTINS) or hint)
 
 
 def _unambiguous(found: Meaning, name: tree.Name) -> Meaning:

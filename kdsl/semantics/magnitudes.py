@@ -26,8 +26,9 @@ from kdsl.semantics.expr import (
     element_of,
     walk,
 )
+from kdsl.semantics.ops import apply_on_host
 from kdsl.semantics.polynomial import polynomial
-from kdsl.semantics.static import OPERATIONS, evaluate
+from kdsl.semantics.static import evaluate
 
 _BEYOND_64_BITS = 2**100
 _UNBOUNDED = Const(_BEYOND_64_BITS)
@@ -54,7 +55,7 @@ def estimate(bound: Expr, size: int = 1) -> int:
             values = [min(estimate(each, size), _BEYOND_64_BITS) for each in args]
             if name == "**":  # Python's limit on the bits of a result is lower than this needs
                 return int(min(values[0] ** min(values[1], 100), _BEYOND_64_BITS))
-            return int(OPERATIONS[name](*values))
+            return int(apply_on_host(name, *values))
     sizes = {node.name: size for node in walk(bound) if isinstance(node, Size)}
     try:
         return int(evaluate(bound, defaultdict(lambda: 1, sizes)))
@@ -182,7 +183,7 @@ def _of(name: str, a: Expr, b: Expr) -> Expr:
     """Unlike `build.op`, it folds constants beyond 64 bits."""
     if isinstance(a, Const) and isinstance(b, Const):
         too_large = name == "**" and math.log2(int(a.value)) * int(b.value) > 100
-        return _UNBOUNDED if too_large else Const(OPERATIONS[name](a.value, b.value))
+        return _UNBOUNDED if too_large else Const(apply_on_host(name, a.value, b.value))
     neutral = {"+": ZERO, "maximum": ZERO, "*": ONE}.get(name)
     if b is neutral or (a is b and name == "maximum"):
         return a

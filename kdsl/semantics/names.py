@@ -9,13 +9,9 @@ from dataclasses import dataclass, field
 
 from kdsl.diagnostics import error
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import FLOAT_FUNCTIONS, ROUNDINGS, Expr, Option, Tensor
+from kdsl.semantics.expr import Expr, Option, Tensor
 from kdsl.syntax import tree
 
-BUILTIN_ARITY = {
-    **dict.fromkeys((*FLOAT_FUNCTIONS, *ROUNDINGS, "abs", "isnan"), 1),
-    **dict.fromkeys(("cdiv", "maximum", "minimum", "bitcast"), 2),
-}
 REDUCER_ARITY = {
     **dict.fromkeys(
         ("sum", "fast_sum", "mean", "prod", "max", "min", "argmax", "argmin", "any", "all", "logsumexp"), 1

@@ -6,9 +6,8 @@ from kdsl.diagnostics import Span, SpecError, error
 from kdsl.semantics import build, shorthands
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import BOOL, CHOICE, ZERO, Const, Expr, Given, Op, Select
+from kdsl.semantics.ops import DIVISIONS, OPS, Rule
 from kdsl.semantics.prover import Prover
-
-_INTEGER_ONLY = ("&", "|", "^", "<<", ">>", "~", "cdiv")
 
 
 def number(value: Expr, span: Span) -> Expr:
@@ -63,10 +62,10 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
         return build.select(decides, *(values[::-1] if operator == "and" else values))  # an operand, as in Python
     if operator == "^" and not values[0].is_integer and values[0].types != BOOL:
         raise error("'^' is the exclusive or of integers", operands[0][1], "write a power with **")
-    if operator in _INTEGER_ONLY:
+    if OPS[operator].rule is Rule.INTEGER:
         for value, span in operands:
             integer(value, span, f"an operand of '{operator}'")
-    if operator in ("//", "%", "cdiv") and values[1] is ZERO:
+    if operator in DIVISIONS and values[1] is ZERO:
         raise error("division by zero", operands[1][1], "divide by something else")
     if operator in ("<<", ">>") and isinstance(values[1], Const) and not 0 <= int(values[1].value) < 64:
         raise error("a shift must be by 0 to 63 bits", operands[1][1], "to scale a float, multiply by 2.0 ** n")

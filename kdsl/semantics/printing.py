@@ -2,22 +2,8 @@
 
 from dataclasses import dataclass
 
-from kdsl.semantics.expr import (
-    COMPARISONS,
-    TRUE,
-    ZERO,
-    Bitcast,
-    Cast,
-    Const,
-    Expr,
-    Given,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    Select,
-)
-from kdsl.semantics.expr import Variable as Named
+from kdsl.semantics.expr import TRUE, ZERO, Bitcast, Cast, Const, Expr, Given, Index, Load, Op, Reduce, Select, Variable
+from kdsl.semantics.ops import BUILTINS, COMPARISONS, OPS
 
 _LEVELS = (
     ("if",), ("or",), ("and",), ("not",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"),
@@ -83,7 +69,7 @@ def _show(node: Expr, depth: int) -> Text:
     match node:
         case Const(value):
             return literal(str(value).lower() if isinstance(value, bool) else str(value))
-        case Named(name) | Index(name):
+        case Variable(name) | Index(name):
             return Text(name)
         case Given(name):
             return call("given", name)
@@ -94,7 +80,7 @@ def _show(node: Expr, depth: int) -> Text:
         case Op("float" | "int" | "wide" | "saturate", (value,)):
             return inner(value)
         case Op(name, args):
-            return apply("/" if name == "exact_div" else name, *map(inner, args))
+            return apply(name if name in BUILTINS else OPS[name].formula or name, *map(inner, args))
         case Cast(element, value):
             return call(element.name, inner(value))
         case Bitcast(element, _, value):

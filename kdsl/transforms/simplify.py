@@ -4,8 +4,6 @@ from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
-    COMPARISONS,
-    ROUNDINGS,
     ZERO,
     Cast,
     Const,
@@ -19,6 +17,7 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.ops import COMPARISONS, DIVISIONS, ROUNDINGS
 from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
 
 _NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
@@ -74,7 +73,7 @@ def guard_zero_divisors(equations: Equations, rewriter: Rewriter) -> Equations:
             return node
         if any(isinstance(part, Select) for part in walk(node)):
             return node  # the spec has seen to it
-        divisors = (n.args[1] for n in walk(node) if isinstance(n, Op) and n.op in ("//", "%", "cdiv"))
+        divisors = (n.args[1] for n in walk(node) if isinstance(n, Op) and n.op in DIVISIONS)
         doubtful = [each for each in divisors if each in tested and not rewriter.prover.less(ZERO, each)]
         defined = build.all_of(build.op("!=", each, ZERO) for each in doubtful)
         return node.map_children(lambda bound: build.select(defined, bound, ZERO))

@@ -12,7 +12,6 @@ from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.plan import Formula
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import (
-    COMPARISONS,
     I64,
     INT,
     ZERO,
@@ -31,6 +30,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.magnitudes import LONGEST_LOOP, estimate, magnitude, points
+from kdsl.semantics.ops import COMPARISONS, Trait, ops_with
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 
@@ -38,8 +38,7 @@ _LIMIT = 2**31 - 2**27  # the runtime's, from which a call is in 64 bits
 _NEARLY_AN_I32 = 2**31 + 2**27
 _MOST_I8_PRODUCTS = 2**31 // 128**2
 _WRAPPING_TYPES = {"i16", "u16", "i32", "u32"}
-_GROWING = ("+", "-", "*", "neg", "abs", "<<", "**")
-_MODULAR = ("+", "-", "*", "neg", "~", "&", "|", "^")  # the low bits of their results follow from their operands'
+_GROWING, _MODULAR = ops_with(Trait.GROWS), ops_with(Trait.MODULAR)
 _SUMS = ("sum", "fast_sum", "prod")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import Cast, Const, Expr, Given, Index, Load, Op, Reduce, Select, Tensor, Variable
 from kdsl.semantics.kernel import Kernel
-from kdsl.semantics.static import OPERATIONS
+from kdsl.semantics.ops import apply_on_host
 
 Point = Mapping[Index, int]
 Elements = dict[tuple[int, ...], Any]
@@ -46,7 +46,7 @@ class Machine:
             case Op("or", args):
                 return any(self.value(arg, point) for arg in args)
             case Op(op, args):
-                return OPERATIONS[op](*(self.value(arg, point) for arg in args))
+                return apply_on_host(op, *(self.value(arg, point) for arg in args))
             case Cast(element, inner):
                 return (float if ValueType.F32 in element.value_types else round)(self.value(inner, point))
             case Reduce():

@@ -11,11 +11,11 @@ from functools import cached_property
 from kdsl.analysis.intervals import is_within, limits
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import CHOICE, F32, TRUE, Const, Expr, Load, Op, Select, Variable, rewrite, walk
-from kdsl.semantics.static import OPERATIONS, evaluate
+from kdsl.semantics.ops import OPS
+from kdsl.semantics.static import evaluate
 
 _MOST_ENTRIES = 16
 _MOST_NODES = 256  # the search for a code takes their square
-_SAME_OPERATION = {"div_rn": "/", "sqrt_rn": "sqrt"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ def _code_of(node: Expr) -> Expr | None:
 
 def _is_arithmetic(node: Expr) -> bool:
     if isinstance(node, Op):
-        return node.op != "tf32" and node.op in (*OPERATIONS, *_SAME_OPERATION, "and", "or")
+        return node.op != "tf32" and OPS[node.op].evaluate is not None
     return isinstance(node, Const | Select)
 
 
@@ -94,12 +94,8 @@ def _is_conversion(node: Expr, code: Expr) -> bool:
 
 def _entries(root: Expr, code: Expr) -> tuple[Expr, ...]:
     """Its value for each code. It raises for a step that is not a finite number."""
-    plain = rewrite(root, _as_plain_operation, {code: Variable("code")})
+    plain = rewrite(root, lambda _, node: node, {code: Variable("code")})
     return tuple(Const(evaluate(plain, {"code": at}, rounded=_as_in_a_kernel)) for at in range(_entry_count(code)))
-
-
-def _as_plain_operation(_old: Expr, node: Expr) -> Expr:
-    return Op(_SAME_OPERATION.get(node.op, node.op), node.args) if isinstance(node, Op) else node
 
 
 def _as_in_a_kernel(node: Expr, value: float) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kdsl.schedules.plan import Tiling
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, rewrite, walk
+from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
 
@@ -56,7 +57,7 @@ def _pairings(even: Load, odd: Load, tiling: Tiling, prover: Prover) -> Iterator
 
 def _is_in_range(first: Expr, size: Expr, prover: Prover) -> bool:
     """A proof takes it that no divisor is 0, which only a mask could ensure."""
-    divisors = (n.args[1] for n in walk(first) if isinstance(n, Op) and n.op in ("//", "%", "cdiv"))
+    divisors = (n.args[1] for n in walk(first) if isinstance(n, Op) and n.op in DIVISIONS)
     sure = all(isinstance(each, Const) for each in divisors)
     return sure and prover.nonnegative(first) and prover.less(build.op("+", first, ONE), size)
 

@@ -1,0 +1,53 @@
+"""Every row of the op table against the runtime's formulas, the reference and the generated kernels."""
+
+import itertools
+
+import pytest
+import torch
+
+from kdsl.runtime import formula
+from kdsl.semantics import printing
+from kdsl.semantics.ops import BUILTINS, OPS, Rule, apply_on_host
+from kdsl.semantics.printing import Text
+from tests.building import build_text
+
+FLOATS, INTEGERS = (0.25, 2.5, 7.0, -1.5), (3, 12, 1, -6)
+OPERATORS = [name for name in OPS if name in printing.PRECEDENCE]
+
+
+def outcome(function, *args):
+    try:
+        return function(*args)
+    except (ArithmeticError, ValueError):
+        return None
+
+
+@pytest.mark.parametrize("name", [name for name, row in OPS.items() if row.evaluate])
+def test_a_formula_gives_what_the_compiler_folds(name):
+    row = OPS[name]
+    samples = {Rule.LOGICAL: [(True, False)], Rule.NUMERIC: [FLOATS, INTEGERS], Rule.COMPARISON: [FLOATS, INTEGERS]}
+    is_float = row.rule in (Rule.FLOAT, Rule.ROUNDING)
+    operands = [Text("a"), Text("b")][: row.arity]
+    text = "a" if row.formula == "" else printing.apply(row.formula or name, *operands).text
+    for values in samples.get(row.rule, [FLOATS if is_float else INTEGERS]):
+        for args in itertools.product(values, repeat=row.arity):
+            folded = outcome(apply_on_host, name, *args)
+            assert outcome(formula.evaluate, text, dict(zip("ab", args, strict=False))) == pytest.approx(folded), args
+
+
+def use_of(name):
+    row = OPS[name]
+    if name == "bitcast":
+        return "bitcast(x[i], i32)"
+    operands = {Rule.INTEGER: ("k[i]", "k[N - 1 - i]"), Rule.LOGICAL: ("k[i] > 2", "x[i] > 1")}
+    return printing.apply(name, *(Text(f"({each})") for each in operands.get(row.rule, ("x[i]", "k[i]"))[: row.arity]))
+
+
+def test_all_that_a_spec_can_write_has_a_reference_and_a_lowering(tmp_path):
+    names = [*OPERATORS, *BUILTINS]
+    outputs = ", ".join(f"y{at}: f32[N]" for at in range(len(names)))
+    equations = "".join(f"    y{at}[i] = {use_of(name)}\n" for at, name in enumerate(names))
+    built = build_text(f"kernel every(x: f32[N], k: i32[N]) -> ({outputs}):\n{equations}", tmp_path)
+    inputs = {"x": torch.linspace(0.1, 2.9, 13), "k": torch.arange(13, dtype=torch.int32) % 5 + 1}
+    built.check("every", inputs)
+    assert built.compile("every", inputs)
