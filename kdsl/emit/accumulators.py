@@ -4,9 +4,9 @@ from kdsl.emit import steps
 from kdsl.emit.operators import ATOM
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.values import Values
+from kdsl.semantics import reducers
 from kdsl.semantics.expr import F32, Reduce
 from kdsl.semantics.printing import call
-from kdsl.transforms import reducers
 
 
 class Accumulators:

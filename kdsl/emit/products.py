@@ -7,6 +7,7 @@ from kdsl.semantics import Kernel
 from kdsl.semantics.expr import Cast, Expr, Op, Reduce, Select, loads_in, reducers_in
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
+from kdsl.semantics.reducers import ADDITIVE
 
 
 def multiplied_types(kernel: Kernel) -> tuple[str, ...]:
@@ -17,7 +18,7 @@ def multiplied_types(kernel: Kernel) -> tuple[str, ...]:
 
 def _matrix_factors(reducer: Reduce) -> Iterator[Expr]:
     """A scale that could as well stand outside the sum is not one of them."""
-    if reducer.kind not in ("sum", "fast_sum", "mean", "attend"):
+    if reducer.kind not in ADDITIVE:
         return
     summed = set(reducer.indices)
     pending = [reducer.body if reducer.value is None else Op("*", (Op("exp", (reducer.body,)), reducer.value))]

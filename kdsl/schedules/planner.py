@@ -12,9 +12,10 @@ from kdsl.schedules.nest.variants import arrangements
 from kdsl.schedules.overrides import apply_tuning
 from kdsl.schedules.plan import Formula, Missed, Plan, Variant
 from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
+from kdsl.semantics import reducers
 from kdsl.semantics.expr import Expr
 from kdsl.semantics.kernel import Kernel
-from kdsl.transforms import reducers, simplify, writes
+from kdsl.transforms import simplify, writes
 from kdsl.transforms.accumulation import lower_accumulation
 from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
 from kdsl.transforms.logsumexp import add_logarithm_last

@@ -13,9 +13,9 @@ from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.stream.roles import streams_in
 from kdsl.schedules.tma import scratch_facts
+from kdsl.semantics import reducers
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, walk
 from kdsl.semantics.kernel import expressions_of
-from kdsl.transforms import reducers
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _MOST_PEELS = 3

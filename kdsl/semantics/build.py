@@ -27,8 +27,9 @@ from kdsl.semantics.expr import (
     promote,
     walk,
 )
-from kdsl.semantics.magnitudes import estimate, magnitude
+from kdsl.semantics.index_width import estimate, magnitude
 from kdsl.semantics.ops import OPS, ROUNDINGS, Rule, apply_on_host
+from kdsl.semantics.primitives import EXTREMES, GROWING
 
 _LARGE_SIZE = 2**24
 _NEARLY_64_BITS = Const(2.0**62)
@@ -120,7 +121,7 @@ def as_float(value: Expr) -> Expr:
     match value:
         case _ if value.types == F32:
             return value
-        case Reduce("max" | "min"):  # so that an empty domain gives an infinity
+        case Reduce(kind) if kind in EXTREMES:  # so that an empty domain gives an infinity
             return Reduce(value.kind, value.indices, value.predicate, as_float(value.body))
         case Op("**", (base, exponent)):  # so that 10 ** i need not fit an integer
             return op("**", as_float(base), exponent)
@@ -157,7 +158,7 @@ def _in_floats(value: Expr) -> Expr:
                 return op("*", _in_floats(base), op("exp2", bits))
             case Select(condition, then, otherwise) if any(map(_may_pass_64_bits, (then, otherwise))):
                 return Select(condition, _in_floats(then), _in_floats(otherwise))
-            case Reduce(kind, indices, predicate, body) if kind in ("sum", "fast_sum", "prod"):
+            case Reduce(kind, indices, predicate, body) if kind in GROWING:
                 return Reduce(kind, indices, predicate, _in_floats(body))
     return _fold(Op("float", (value,)))
 
@@ -169,7 +170,7 @@ def _may_pass_64_bits(value: Expr) -> bool:
 def _is_extreme(value: Expr, depth: int = 4) -> bool:
     if isinstance(value, Select) and depth:
         return _is_extreme(value.then, depth - 1) or _is_extreme(value.otherwise, depth - 1)
-    return isinstance(value, Reduce) and value.kind in ("max", "min")
+    return isinstance(value, Reduce) and value.kind in EXTREMES
 
 
 def _chain(name: str, operands: Iterable[Expr], result: Expr) -> Expr:

@@ -1,7 +1,7 @@
 """Conversions to an element type: by a cast or a store, and of the bits alone."""
 
 from kdsl.diagnostics import Span, error
-from kdsl.semantics import build, choices, shorthands
+from kdsl.semantics import build, choices, reducers
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
 from kdsl.semantics.expr import (
     BOOL,
@@ -20,6 +20,7 @@ from kdsl.semantics.expr import (
     element_of,
     walk,
 )
+from kdsl.semantics.primitives import EXTREMES
 
 
 def bound_for(element: Element, value: Expr) -> Expr:
@@ -35,7 +36,7 @@ def _with_own_limits(element: Element, value: Expr, depth: int = 4) -> Expr:
     """An empty `max` or `min` gives the limit of a narrower type, where its own would wrap."""
     if isinstance(value, Select) and depth:
         return build.select(value.condition, *(_with_own_limits(element, x, depth - 1) for x in value.children[1:]))
-    if not isinstance(value, Reduce) or value.kind not in ("max", "min") or not value.is_integer:
+    if not isinstance(value, Reduce) or value.kind not in EXTREMES or not value.is_integer:
         return value
     if set(element.choices) <= {"i8", "u8", "i64", *["i32"] * (value.types == INT)}:
         return value
@@ -47,7 +48,7 @@ def _has_points(reducer: Reduce) -> Expr:
     indices = reducer.indices
     if reducer.predicate is TRUE and all(index.reach.isdisjoint(set(indices) - {index}) for index in indices):
         return build.all_of(build.op("<", index.lo, index.hi) for index in indices)
-    return shorthands.reduction("any", indices, reducer.predicate, [TRUE])
+    return reducers.reduction("any", indices, reducer.predicate, TRUE)
 
 
 def bitcast(value: Expr, target: Element, span: Span) -> Expr:

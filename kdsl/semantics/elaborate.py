@@ -7,16 +7,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from kdsl.diagnostics import Span, count, error, suggest
-from kdsl.semantics import build, casts, choices, operators, shorthands
+from kdsl.semantics import build, casts, choices, operators
 from kdsl.semantics.divisions import ExactDivisions
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Tensor
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
 from kdsl.semantics.lookup import PYTHON_CONSTANTS, Place
-from kdsl.semantics.names import REDUCER_ARITY, Builtin, Callee, Def, FunctionChoice, Let, Meaning
-from kdsl.semantics.ops import OPS
+from kdsl.semantics.names import Builtin, Callee, Def, FunctionChoice, Let, Meaning
+from kdsl.semantics.ops import OPS, Rule
 from kdsl.semantics.prover import Prover
+from kdsl.semantics.reducers import REDUCERS, reduction
 from kdsl.syntax import habits, tree
 
 
@@ -221,18 +222,20 @@ class Elaborator:
 
     def _reduction(self, node: tree.Reduction, place: Place) -> Expr:
         kind = node.reducer.text
-        if kind not in REDUCER_ARITY:
-            hint = suggest(kind, REDUCER_ARITY, f"the reducers are {', '.join(REDUCER_ARITY)}")
+        if kind not in REDUCERS:
+            hint = suggest(kind, REDUCERS, f"the reducers are {', '.join(REDUCERS)}")
             raise error(f"unknown reducer '{kind}'", node.span, habits.for_function(kind) or hint)
-        _check_arity(node.reducer, REDUCER_ARITY[kind], node.args)
+        row = REDUCERS[kind]
+        usage = f"write {kind}(j: {', '.join(row.arguments)})" if len(row.arguments) > 1 else None
+        _check_arity(node.reducer, len(row.arguments), node.args, usage)
         indices, predicate, inside = self.domain(node.domain, place)
-        if kind in ("argmax", "argmin") and len(indices) > 1:
+        if row.has_one_index and len(indices) > 1:
             raise error(f"{kind} takes one index", node.domain.span, "run one index over both, with // and %")
         args = [self.number(arg, inside) for arg in node.args]
-        if kind in ("any", "all"):
+        if row.rule is Rule.LOGICAL:
             is_float = ValueType.F32 in args[0].types
             args = [build.op("!=", args[0], ZERO) if is_float else operators.truth(args[0], node.span)]
-        return shorthands.reduction(kind, indices, predicate, args)
+        return reduction(kind, indices, predicate, *args)
 
     @contextmanager
     def _expanding_once(self, definition: Let | Def, use: tree.Name) -> Iterator[None]:
@@ -267,7 +270,7 @@ def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: 
             raise error(message, binder.span, f"list '{name}' first")
 
 
-def _check_arity(name: tree.Name, wanted: int, args: tuple[tree.Node, ...]) -> None:
+def _check_arity(name: tree.Name, wanted: int, args: tuple[tree.Node, ...], usage: str | None = None) -> None:
     if len(args) != wanted:
-        hint = "write attend(j: score, value)" if name.text == "attend" else f"give it {wanted}"
+        hint = usage or f"give it {wanted}"
         raise error(f"'{name.text}' takes {count(wanted, 'argument')}, not {len(args)}", name.span, hint)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kdsl.semantics import graph
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.ops import FIXED_RESULTS, OPS, Rule
+from kdsl.semantics.primitives import POSITIONS
 
 Types = frozenset[ValueType]
 BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
@@ -258,7 +259,7 @@ class Reduce(Expr):
 
     @cached_property
     def types(self) -> Types:
-        return INT if self.kind in ("argmax", "first_at_max") else self.body.types
+        return INT if self.kind in POSITIONS else self.body.types
 
     @cached_property
     def axes(self) -> frozenset[Index]:

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from kdsl.diagnostics import SpecError, error, suggest
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Tensor
-from kdsl.semantics.names import REDUCER_ARITY, Ambiguous, Builtin, Callee, Def, Let, Meaning, Scope
+from kdsl.semantics.names import Ambiguous, Builtin, Callee, Def, Let, Meaning, Scope
 from kdsl.semantics.ops import BUILTINS
+from kdsl.semantics.primitives import EXTREMES
+from kdsl.semantics.reducers import REDUCERS
 from kdsl.syntax import habits, tree
 
 CONSTANTS = {"true": TRUE, "false": FALSE, "inf": Const(math.inf)}
@@ -89,8 +91,8 @@ class Place:
 
     def _uncallable(self, name: tree.Name, found: Meaning | None) -> SpecError:
         text = name.text
-        if text in REDUCER_ARITY:
-            also = f", or {text}imum(a, b) for two values" if text in ("max", "min") else ""
+        if text in REDUCERS:
+            also = f", or {text}imum(a, b) for two values" if text in EXTREMES else ""
             return error(f"'{text}' needs the indices to reduce", name.span, f"write {text}(k: ...){also}")
         if found is not None:
             return error(f"'{text}' is not a function", name.span, "remove the call, or multiply with *")

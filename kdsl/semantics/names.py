@@ -12,13 +12,6 @@ from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import Expr, Option, Tensor
 from kdsl.syntax import tree
 
-REDUCER_ARITY = {
-    **dict.fromkeys(
-        ("sum", "fast_sum", "mean", "prod", "max", "min", "argmax", "argmin", "any", "all", "logsumexp"), 1
-    ),
-    "attend": 2,
-}
-
 
 @dataclass(frozen=True)
 class Builtin:

@@ -3,7 +3,7 @@
 import math
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import BOOL, F32, FALSE, ZERO, Const, Expr, Index, Op, Reduce
+from kdsl.semantics.expr import BOOL, F32, FALSE, Const, Expr, Op
 
 _ZERO, _ONE, _MINUS_ONE = Const(0.0), Const(1.0), Const(-1.0)
 _MOST_TERMS = 6
@@ -11,18 +11,6 @@ _MOST_TERMS = 6
 
 def isnan(value: Expr) -> Expr:
     return FALSE if value.is_integer or value.types == BOOL else build.op("!=", value, value)
-
-
-def reduction(kind: str, indices: tuple[Index, ...], predicate: Expr, args: list[Expr]) -> Expr:
-    body = args[0]
-    if body.types == BOOL and kind in ("any", "all", "max", "min"):
-        extreme = Reduce("max" if kind in ("any", "max") else "min", indices, predicate, build.as_number(body))
-        return build.op(">", extreme, ZERO)
-    if kind == "argmin":  # unlike negation, ~ reverses the order of every integer
-        body = build.as_number(body)
-        return Reduce("argmax", indices, predicate, build.op("~" if body.is_integer else "neg", body))
-    convert = build.as_float if kind in ("mean", "logsumexp", "attend") else build.as_number
-    return Reduce(kind, indices, predicate, *map(convert, args))
 
 
 def without_cancellation(node: Expr) -> Expr:

@@ -29,7 +29,7 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms.reducers import is_matrix_product
+from kdsl.semantics.reducers import is_matrix_product
 from kdsl.transforms.rewriter import Equations, Rewriter, as_indices, map_equation
 from kdsl.transforms.segments import may_be_junk
 from kdsl.transforms.simplify import load_along

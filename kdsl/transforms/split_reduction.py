@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from kdsl.diagnostics import Span
 from kdsl.schedules.nest.fusion import part_of, strided
 from kdsl.schedules.plan import INT_ELEMENT, Scratch
-from kdsl.semantics import build
+from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, INT, TRUE, Expr, Index, Load, Reduce, Tensor, axes_in_order, substitute
 from kdsl.semantics.kernel import Equation
-from kdsl.transforms import reducers
+from kdsl.semantics.primitives import ONLINE
 from kdsl.transforms.rewriter import Rewriter, as_indices
 
 _MOST_SPLIT_INDICES = 2
@@ -44,7 +44,7 @@ class Splitter:
         assert isinstance(reducer, Reduce)
         # A launch may merge all the parts of one reducer while it works on one part of the next.
         every = {part: replace(part, name=f"{part.name}s") for part in map(part_of, split_indices(reducer))}
-        needed = (reducers.maximum_of(reducer), reducer) if reducer.kind in reducers.ONLINE else (reducer,)
+        needed = (reducers.maximum_of(reducer), reducer) if reducer.kind in ONLINE else (reducer,)
         loads = (substitute(self._partial(each).load, every) for each in needed)
         return Reduce(reducer.kind, tuple(every.values()), TRUE, *loads)
 

@@ -8,14 +8,14 @@ from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, walk
+from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Rewriter
 
 _MOST_NODES = 60
-_MERGES = {"sum": ("+", 0.0), "prod": ("*", 1.0), "max": ("maximum", -math.inf), "min": ("minimum", math.inf)}
 
 
 def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
-    if not isinstance(node, Reduce) or node.kind not in _MERGES or node.types != F32:
+    if not isinstance(node, Reduce) or node.value is not None or node.types != F32:
         return node
     ranges = list(map(_values_of, node.indices))
     parts = list(walk(node.predicate, node.body))
@@ -23,7 +23,7 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
         return node
     if any(isinstance(part, Reduce) for part in parts) or _reads_runs(node):
         return node
-    operator, identity = _MERGES[node.kind]
+    operator, identity = PRIMITIVES[node.kind].merge, PRIMITIVES[node.kind].identity
     term = build.select(node.predicate, build.as_float(node.body), Const(identity))
     points = (dict(zip(node.indices, map(Const, point), strict=True)) for point in itertools.product(*ranges))
     return functools.reduce(functools.partial(build.op, operator), (rewriter.substitute(term, at) for at in points))

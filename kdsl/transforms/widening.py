@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.plan import Formula
+from kdsl.semantics import primitives
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import (
     I64,
@@ -28,8 +29,8 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
+from kdsl.semantics.index_width import LONGEST_LOOP, estimate, magnitude, points
 from kdsl.semantics.kernel import expressions_of
-from kdsl.semantics.magnitudes import LONGEST_LOOP, estimate, magnitude, points
 from kdsl.semantics.ops import COMPARISONS, Trait, ops_with
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
@@ -39,7 +40,6 @@ _NEARLY_AN_I32 = 2**31 + 2**27
 _MOST_I8_PRODUCTS = 2**31 // 128**2
 _WRAPPING_TYPES = {"i16", "u16", "i32", "u32"}
 _GROWING, _MODULAR = ops_with(Trait.GROWS), ops_with(Trait.MODULAR)
-_SUMS = ("sum", "fast_sum", "prod")
 
 
 def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations, tuple[Formula, ...]]:
@@ -59,7 +59,7 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations,
         if isinstance(new, Select) and new.condition.is_static and new.types == I64 and old in widths.exact:
             # Only one side is compiled, so it does not take the other's width.
             new = Select(new.condition, *(x if x.types == I64 else Op("wide", (x,)) for x in new.children[1:]))
-        if isinstance(old, Reduce) and old.kind in ("max", "min") and old.types == INT and old in as_numbers:
+        if isinstance(old, Reduce) and old.kind in primitives.EXTREMES and old.types == INT and old in as_numbers:
             rewriter.moved(old, new)
             new = Op("i32_if_empty", (new,))
         if isinstance(old, Index) and isinstance(new, Index):  # loops count in the call's own width
@@ -179,7 +179,9 @@ class _Widths:
     def _may_grow(self, node: Expr) -> bool:
         if isinstance(node, Op) and node.op in ("//", "cdiv"):  # the least i32 over -1
             return not any(map(self._prover.nonnegative, node.args))
-        return (isinstance(node, Op) and node.op in _GROWING) or (isinstance(node, Reduce) and node.kind in _SUMS)
+        return (isinstance(node, Op) and node.op in _GROWING) or (
+            isinstance(node, Reduce) and node.kind in primitives.GROWING
+        )
 
 
 def _loops_around(equations: Equations) -> dict[Expr, frozenset[Index]]:
@@ -201,7 +203,7 @@ def _modular_operands(node: Expr) -> Iterator[Expr]:
             yield base
         case Select(_, then, otherwise):
             yield from (then, otherwise)
-        case Reduce(kind, _, _, body) if kind in _SUMS:
+        case Reduce(kind, _, _, body) if kind in primitives.GROWING:
             yield body
 
 

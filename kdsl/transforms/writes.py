@@ -9,7 +9,7 @@ from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, Tensor, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
-from kdsl.transforms.reducers import points_in
+from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 from kdsl.transforms.simplify import inside_range
 

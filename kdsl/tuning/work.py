@@ -12,7 +12,7 @@ from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.expr import TRUE, Expr, Index, Reduce, axes_in_order, conjuncts
 from kdsl.semantics.names import python_name
-from kdsl.transforms.reducers import is_matrix_product
+from kdsl.semantics.reducers import is_matrix_product
 
 _MOST_POINTS_TESTED = 2**33
 

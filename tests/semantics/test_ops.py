@@ -1,4 +1,4 @@
-"""Every row of the op table against the runtime's formulas, the reference and the generated kernels."""
+"""Every row of the op and reducer tables, against the runtime's formulas, the reference and generated kernels."""
 
 import itertools
 
@@ -9,6 +9,7 @@ from kdsl.runtime import formula
 from kdsl.semantics import printing
 from kdsl.semantics.ops import BUILTINS, OPS, Rule, apply_on_host
 from kdsl.semantics.printing import Text
+from kdsl.semantics.reducers import REDUCERS
 from tests.building import build_text
 
 FLOATS, INTEGERS = (0.25, 2.5, 7.0, -1.5), (3, 12, 1, -6)
@@ -43,11 +44,23 @@ def use_of(name):
     return printing.apply(name, *(Text(f"({each})") for each in operands.get(row.rule, ("x[i]", "k[i]"))[: row.arity]))
 
 
-def test_all_that_a_spec_can_write_has_a_reference_and_a_lowering(tmp_path):
-    names = [*OPERATORS, *BUILTINS]
-    outputs = ", ".join(f"y{at}: f32[N]" for at in range(len(names)))
-    equations = "".join(f"    y{at}[i] = {use_of(name)}\n" for at, name in enumerate(names))
-    built = build_text(f"kernel every(x: f32[N], k: i32[N]) -> ({outputs}):\n{equations}", tmp_path)
-    inputs = {"x": torch.linspace(0.1, 2.9, 13), "k": torch.arange(13, dtype=torch.int32) % 5 + 1}
+def check_kernel(values, folder):
+    """Every variant of a kernel with these outputs is checked against the reference, and compiled."""
+    outputs = ", ".join(f"y{at}: f32[N]" for at in range(len(values)))
+    equations = "".join(f"    y{at}[i] = {value}\n" for at, value in enumerate(values))
+    built = build_text(f"kernel every(x: f32[N], k: i32[N], w: f32[N, J]) -> ({outputs}):\n{equations}", folder)
+    w = torch.randn(13, 37, generator=torch.Generator().manual_seed(0))
+    inputs = {"x": torch.linspace(0.1, 2.9, 13), "k": torch.arange(13, dtype=torch.int32) % 5 + 1, "w": w}
     built.check("every", inputs)
     assert built.compile("every", inputs)
+
+
+def test_every_operator_and_built_in_has_a_reference_and_a_lowering(tmp_path):
+    check_kernel([use_of(name) for name in (*OPERATORS, *BUILTINS)], tmp_path)
+
+
+def test_every_reducer_has_a_reference_and_a_lowering(tmp_path):
+    terms = {name: ["w[i, j] > -2" if row.rule is Rule.LOGICAL else "w[i, j]"] for name, row in REDUCERS.items()}
+    check_kernel(
+        [f"{name}(j: {', '.join(terms[name] * len(row.arguments))})" for name, row in REDUCERS.items()], tmp_path
+    )

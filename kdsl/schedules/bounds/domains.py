@@ -40,7 +40,7 @@ def possible_when(fault: Fault, prover: Prover) -> Expr:
     unknowns: dict[Expr, Expr] = {}
     for node in walk(*fault.subscripts):
         tag = _CODE - 2 * len(unknowns)
-        if isinstance(node, Reduce) and node.kind in ("argmax", "argmin") and node.predicate is TRUE:
+        if isinstance(node, Reduce) and node.kind == "argmax" and node.predicate is TRUE:
             (index,) = node.indices
             if index.is_rectangular:
                 lo = build.select(build.op("<", index.lo, index.hi), index.lo, Const(-1))

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.roles import Roles
-from kdsl.semantics import build
+from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Op, Reduce, Scalar, Tensor, reduces, rewrite
 from kdsl.semantics.kernel import Equation
-from kdsl.transforms import reducers
+from kdsl.semantics.primitives import ONLINE
+from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations
 
 
@@ -79,12 +80,12 @@ def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
             return Tally(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
         return new
 
-    passes = reducers.to_two_passes(replace(reducer, value=hidden or reducer.value), lambda _: False)
+    passes = online.to_two_passes(replace(reducer, value=hidden or reducer.value), lambda _: False)
     return rewrite(passes, cut, kept | {index: index for index in reducer.indices})
 
 
 def needed(reducer: Reduce) -> tuple[Reduce, ...]:
-    return (reducers.maximum_of(reducer), reducer) if reducer.kind in reducers.ONLINE else (reducer,)
+    return (reducers.maximum_of(reducer), reducer) if reducer.kind in ONLINE else (reducer,)
 
 
 def narrowed_to(roles: Roles, reducer: Reduce) -> Roles:

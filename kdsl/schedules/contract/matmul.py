@@ -35,6 +35,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.primitives import SUMS
 from kdsl.transforms.rewriter import Rewriter, as_indices
 from kdsl.transforms.simplify import inside_range
 
@@ -74,7 +75,7 @@ def to_product(node: Expr, rewriter: Rewriter) -> Expr:
     """A rule for rewriting from the leaves up."""
     if isinstance(node, Select) and node.condition.is_static:
         return _choice_of_precision(node)
-    if not isinstance(node, Reduce) or node.kind not in ("sum", "fast_sum"):
+    if not isinstance(node, Reduce) or node.kind not in SUMS:
         return node
     result = _Normaliser(node, rewriter).sum_of(node.body)
     for product in products_in(result) if result else ():

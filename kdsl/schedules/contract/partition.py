@@ -17,6 +17,7 @@ from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_
 from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.hazards import is_race_free
 from kdsl.schedules.plan import INT_ELEMENT, Fusion, Missed, Scratch, is_part
+from kdsl.semantics import reducers
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
     F32,
@@ -36,7 +37,6 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms import reducers
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 from kdsl.transforms.segments import over_all_rows, scratch_places, segments_of
 

@@ -8,7 +8,7 @@ from kdsl.schedules.nest.hazards import conflicts
 from kdsl.schedules.plan import Fusion, Strided, is_part
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, loads_in
 from kdsl.semantics.kernel import Equation
-from kdsl.transforms import reducers
+from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 
 
@@ -125,6 +125,6 @@ def holding(fusion: Fusion, wanted: Callable[[Index], bool], rewriter: Rewriter)
         return not held.issuperset(reducer.indices)
 
     def suit(node: Expr) -> Expr:
-        return reducers.to_two_passes(reducers.to_one_pass(node, is_looped, rewriter.prover), is_looped)
+        return online.to_two_passes(online.to_one_pass(node, is_looped, rewriter.prover), is_looped)
 
     return replace(fusion, equations=rewriter.apply(fusion.equations, suit), held=held)

@@ -12,7 +12,7 @@ from kdsl.schedules.nest.loops import Loop, build_nest
 from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.schedules.plan import Formula, Launch, Variant
 from kdsl.semantics.expr import Index, Load
-from kdsl.transforms.reducers import maximum_of
+from kdsl.semantics.reducers import maximum_of
 
 _TILE = "launch.lone_tile"  # the term for that program's tile, which is 0 where the row does not suit
 _SHORT_TILE, _LONG_TILE = 16384, 32768  # as much as 32 warps hold without spilling, at 4 and 2 bytes an element

@@ -10,7 +10,7 @@ from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.plan import Fusion, Scratch, is_part
 from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms import reducers
+from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.simplify import to_whole_rows
 from kdsl.transforms.split_reduction import Splitter, can_split, split_indices
@@ -80,7 +80,7 @@ def _unsplit_reducers(equations: Equations) -> list[Reduce]:
 
 
 def _one_pass(equations: Equations, rewriter: Rewriter, only: set[Expr] | None = None) -> Equations:
-    return rewriter.apply(equations, lambda node: reducers.to_one_pass(node, lambda _: True, rewriter.prover), only)
+    return rewriter.apply(equations, lambda node: online.to_one_pass(node, lambda _: True, rewriter.prover), only)
 
 
 def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:

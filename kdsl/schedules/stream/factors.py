@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.analysis.operands import element_of, stored_operand
-from kdsl.semantics import build
+from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import (
     F32,
     INT,
@@ -25,7 +25,6 @@ from kdsl.semantics.expr import (
     substitute,
 )
 from kdsl.semantics.polynomial import polynomial
-from kdsl.transforms import reducers
 from kdsl.transforms.rewriter import Rewriter
 
 UNSCALED = Const(1.0)

@@ -20,12 +20,13 @@ from kdsl.schedules.stream.factors import (
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
 from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, with_blocks
 from kdsl.schedules.stream.split_kv import split_keys
-from kdsl.semantics import build
+from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Op, Reduce, rewrite, walk
 from kdsl.semantics.kernel import Equation, Origin
+from kdsl.semantics.primitives import ONLINE
 from kdsl.semantics.prover import Prover
-from kdsl.transforms import reducers
+from kdsl.transforms import online
 from kdsl.transforms.rewriter import Rewriter, map_equation
 from kdsl.transforms.segments import segments_of
 
@@ -144,8 +145,8 @@ class _Lowering:
         def hold(old: Expr, new: Expr) -> Expr:
             if not isinstance(old, Reduce) or not isinstance(new, Reduce) or old in self._own:
                 return old if isinstance(old, Reduce) else self._moved(old, new)
-            if new.kind in reducers.ONLINE:
-                return self._moved(old, self._with_held_reducers(reducers.to_two_passes(old, lambda _: False)))
+            if new.kind in ONLINE:
+                return self._moved(old, self._with_held_reducers(online.to_two_passes(old, lambda _: False)))
             index = new.indices[0]
             taken = {self._dimension(each) for each in new.axes} - {None}
             if len(new.indices) > 1 or not index.is_rectangular or len(taken) > 1:

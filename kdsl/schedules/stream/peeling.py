@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.stream.roles import in_memory_order, streams_in
+from kdsl.semantics import reducers
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Reduce, Tensor, reducers_in, reduces, rewrite, walk
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms import reducers
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import scratch_places, segments_of
 

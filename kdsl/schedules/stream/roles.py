@@ -8,7 +8,7 @@ from typing import TypeGuard
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of, with_scale_outside
 from kdsl.schedules.stream.uses import wanted_when
-from kdsl.semantics import build
+from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import (
     F32,
     TRUE,
@@ -26,7 +26,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
-from kdsl.transforms import reducers
+from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 
@@ -70,7 +70,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     equations = _with_masks_as_predicates(equations, first.indices, rewriter)
     rounded = {node.body for node in _reducers(equations) if node.kind == "sum_of_exp"}
     marked = {node for node in _reducers(equations) if node.body in rounded}
-    equations = rewriter.apply(equations, lambda node: reducers.to_one_pass(node, lambda _: True, rewriter.prover))
+    equations = rewriter.apply(equations, lambda node: online.to_one_pass(node, lambda _: True, rewriter.prover))
     is_exact = any(each.kind == "sum_of_exp" and each not in marked for each in _reducers(equations))
     flat = _flattened(first, rewriter)
     (column,) = flat.indices

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 
 from kdsl.schedules.nest.fusion import part_of
 from kdsl.schedules.stream.roles import Roles
-from kdsl.semantics import build
+from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, TRUE, Expr, Index, Load, Reduce, Tensor, walk
 from kdsl.semantics.kernel import Equation
-from kdsl.transforms import reducers
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.segments import Segments, over_all_rows
 

@@ -28,6 +28,7 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.ops import apply_on_host
 from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.primitives import EXTREMES, POSITIONS, SUMS
 from kdsl.semantics.static import evaluate
 
 _BEYOND_64_BITS = 2**100
@@ -135,15 +136,14 @@ def _of_element(element: Element) -> Expr:
 
 
 def _of_reducer(node: Reduce) -> Expr:
-    match node.kind:
-        case "sum" | "fast_sum":
-            return _of("*", magnitude(node.body), points(node))
-        case "prod":
-            return ONE if magnitude(node.body) in (ZERO, ONE) else _UNBOUNDED
-        case "argmax" | "first_at_max":
-            return _of("maximum", magnitude(node.value or node.indices[0]), ONE)
-    limit = Const(2**31 if node.body.types == INT else 2**63)  # what an empty domain gives
-    return _of("maximum", magnitude(node.body), limit)
+    if node.kind in SUMS:
+        return _of("*", magnitude(node.body), points(node))
+    if node.kind in POSITIONS:
+        return _of("maximum", magnitude(node.value or node.indices[0]), ONE)
+    if node.kind in EXTREMES:
+        limit = Const(2**31 if node.body.types == INT else 2**63)  # what an empty domain gives
+        return _of("maximum", magnitude(node.body), limit)
+    return ONE if node.kind == "prod" and magnitude(node.body) in (ZERO, ONE) else _UNBOUNDED
 
 
 def _of_operation(name: str, args: tuple[Expr, ...]) -> Expr:

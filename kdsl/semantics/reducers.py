@@ -1,0 +1,140 @@
+"""The language's reducers: one row for each, with its type rule and its rewrite to the primitive reducers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kdsl.semantics import build
+from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, reduces
+from kdsl.semantics.ops import Rule
+from kdsl.semantics.primitives import EXTREMES, SUMS
+from kdsl.semantics.prover import Prover
+
+UNWEIGHTED = Const(1.0)
+_DEEPEST_FACTOR = 3
+
+
+def over(domain: Reduce, kind: str, body: Expr, value: Expr | None = None) -> Reduce:
+    """Another reducer over the same points."""
+    return Reduce(kind, domain.indices, domain.predicate, body, value)
+
+
+def maximum_of(reducer: Reduce) -> Reduce:
+    return over(reducer, "max", reducer.body)
+
+
+def is_matrix_product(reducer: Reduce) -> bool:
+    """A sum of two factors that each have an axis that the other lacks."""
+    if reducer.kind not in SUMS or not isinstance(reducer.body, Op) or reducer.body.op != "*":
+        return False
+    left, right = (factor.axes for factor in reducer.body.args)
+    return (
+        bool(left - right - set(reducer.indices)) and bool(right - left - set(reducer.indices)) and bool(left & right)
+    )
+
+
+def shift_of(reducer: Reduce) -> Expr:
+    return Op("finite_or_zero", (maximum_of(reducer),))
+
+
+def points_in(index: Index, prover: Prover) -> Expr:
+    length = build.length(index)
+    return length if prover.nonnegative(length) else build.op("maximum", length, ZERO)
+
+
+def _count(reducer: Reduce, prover: Prover) -> Expr:
+    lengths = [points_in(index, prover) for index in reducer.indices]
+    if reducer.predicate is not TRUE or any(length.reach.intersection(reducer.indices) for length in lengths):
+        return over(reducer, "sum", ONE)
+    return lengths[0] if len(lengths) == 1 else build.product(map(build.as_float, lengths))
+
+
+def has_points(reducer: Reduce, prover: Prover) -> Expr:
+    return build.op(">", _count(reducer, prover), ZERO)
+
+
+def _sum(node: Reduce, prover: Prover) -> Expr:
+    """`sum(n: a * r)` as `sum(n: a) * r`, where `r` comes from a reducer that the sum then need not wait for."""
+    varying, invariant = _factor(node.body, node.indices, _DEEPEST_FACTOR)
+    if node.types != F32 or varying is None or invariant is None:
+        return over(node, "sum", node.body)
+    return build.select(has_points(node, prover), build.op("*", over(node, "sum", varying), invariant), ZERO)
+
+
+def _factor(node: Expr, indices: tuple[Index, ...], depth: int) -> tuple[Expr | None, Expr | None]:
+    """A product as its varying factors, and its reductions that the indices do not change. None stands for 1."""
+    if node.reach.isdisjoint(indices) and reduces(node):
+        return None, node
+    if not isinstance(node, Op) or node.op != "*" or depth == 0 or node.args[0] is node.args[1]:
+        return node, None
+    (left, a), (right, b) = (_factor(arg, indices, depth - 1) for arg in node.args)
+    return _times(left, right), _times(a, b)
+
+
+def _times(a: Expr | None, b: Expr | None) -> Expr | None:
+    return a if b is None else b if a is None else build.op("*", a, b)
+
+
+def _mean(node: Reduce, prover: Prover) -> Expr:
+    return build.op("/", _sum(node, prover), build.op("maximum", _count(node, prover), ONE))
+
+
+def _logsumexp(node: Reduce, _: Prover) -> Expr:
+    return build.op("+", shift_of(node), build.op("log", over(node, "sum_of_exp", node.body, UNWEIGHTED)))
+
+
+def _attend(node: Reduce, _: Prover) -> Expr:
+    total, weighted = (over(node, "sum_of_exp", node.body, value) for value in (UNWEIGHTED, node.value))
+    return build.select(build.op("==", total, ZERO), ZERO, build.op("/", weighted, total))
+
+
+def _argmax(node: Reduce, prover: Prover) -> Expr:
+    return build.select(has_points(node, prover), over(node, "first_at_max", node.body, node.indices[0]), Const(-1))
+
+
+def _argmin(node: Reduce) -> Expr:
+    """Unlike negation, ~ reverses the order of every integer."""
+    return over(node, "argmax", build.op("~" if node.body.is_integer else "neg", node.body))
+
+
+@dataclass(frozen=True)
+class ReducerInfo:
+    """A reducer that the reference evaluates has a `rewrite`, unless it is primitive. Any other is a `macro`."""
+
+    rule: Rule  # NUMERIC, FLOAT or LOGICAL, as for an op
+    rewrite: Callable[[Reduce, Prover], Expr] | None = None
+    macro: Callable[[Reduce], Expr] | None = None  # the checker writes it as other reducers
+    arguments: tuple[str, ...] = ("term",)
+    has_one_index: bool = False
+    is_additive: bool = False  # it adds up its last argument, perhaps with weights, so it can hold a matmul
+
+
+REDUCERS = {
+    "sum": ReducerInfo(Rule.NUMERIC, _sum, is_additive=True),
+    "fast_sum": ReducerInfo(Rule.NUMERIC, _sum, is_additive=True),
+    "mean": ReducerInfo(Rule.FLOAT, _mean, is_additive=True),
+    "prod": ReducerInfo(Rule.NUMERIC),
+    "max": ReducerInfo(Rule.NUMERIC),
+    "min": ReducerInfo(Rule.NUMERIC),
+    "argmax": ReducerInfo(Rule.NUMERIC, _argmax, has_one_index=True),
+    "argmin": ReducerInfo(Rule.NUMERIC, macro=_argmin, has_one_index=True),
+    "any": ReducerInfo(Rule.LOGICAL, macro=lambda node: build.op(">", replace(node, kind="max"), ZERO)),
+    "all": ReducerInfo(Rule.LOGICAL, macro=lambda node: build.op(">", replace(node, kind="min"), ZERO)),
+    "logsumexp": ReducerInfo(Rule.FLOAT, _logsumexp),
+    "attend": ReducerInfo(Rule.FLOAT, _attend, arguments=("score", "value"), is_additive=True),
+}
+ADDITIVE = tuple(name for name, row in REDUCERS.items() if row.is_additive)
+
+
+def reduction(name: str, indices: tuple[Index, ...], predicate: Expr, *args: Expr) -> Expr:
+    """The checked form of a reducer as a spec writes it."""
+    if name in EXTREMES and args[0].types == BOOL:
+        name = "any" if name == "max" else "all"
+    row = REDUCERS[name]
+    node = Reduce(name, indices, predicate, *map(build.as_float if row.rule is Rule.FLOAT else build.as_number, args))
+    return row.macro(node) if row.macro else node
+
+
+def to_primitives(node: Expr, prover: Prover) -> Expr:
+    if isinstance(node, Reduce) and (row := REDUCERS.get(node.kind)) and row.rewrite:
+        return row.rewrite(node, prover)
+    return node

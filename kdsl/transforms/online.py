@@ -1,0 +1,42 @@
+"""Chooses between the online form of a reducer, which takes one pass, and its form in two passes."""
+
+import math
+from collections.abc import Callable
+
+from kdsl.semantics import build
+from kdsl.semantics.expr import ZERO, Const, Expr, Op, Reduce
+from kdsl.semantics.prover import Prover
+from kdsl.semantics.reducers import UNWEIGHTED, has_points, maximum_of, over, shift_of
+
+
+def to_one_pass(node: Expr, is_looped: Callable[[Reduce], bool], prover: Prover) -> Expr:
+    """`sum(exp(s - max(s)) * v)` without waiting for the maximum first."""
+    if not isinstance(node, Reduce) or node.kind != "sum" or not is_looped(node):
+        return node
+    orders = [(node.body, UNWEIGHTED)]
+    if isinstance(node.body, Op) and node.body.op == "*":
+        orders += [node.body.args, node.body.args[::-1]]  # type: ignore[list-item]
+    for factor, weight in orders:
+        match factor:
+            case Op("exp", (Op("-", (score, row_max)),)) if row_max is over(node, "max", score):
+                # As written, an infinite maximum makes a term inf - inf.
+                undefined = build.select(has_points(node, prover), Const(math.nan), ZERO)
+                return build.select(_is_finite(row_max), over(node, "sum_of_exp", score, weight), undefined)
+    return node
+
+
+def to_two_passes(node: Expr, is_looped: Callable[[Reduce], bool]) -> Expr:
+    """A body that is held in registers can simply be gone over twice."""
+    if not isinstance(node, Reduce) or node.value is None or is_looped(node):
+        return node
+    if node.kind == "sum_of_exp":
+        weight = build.op("exp", build.op("-", node.body, shift_of(node)))
+        return over(node, "sum", weight if node.value is UNWEIGHTED else build.op("*", weight, node.value))
+    greatest = build.op("==", node.body, maximum_of(node))
+    if not node.body.is_integer:
+        greatest = build.op("or", greatest, build.op("!=", node.body, node.body))
+    return Reduce("min", node.indices, build.op("and", node.predicate, greatest), node.value)
+
+
+def _is_finite(value: Expr) -> Expr:
+    return build.op("<", build.op("abs", value), Const(math.inf))
