@@ -34,10 +34,10 @@ from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import gpu
 from kdsl.tuning import driver, timing
 from kdsl.tuning.child import start_server
+from kdsl.tuning.devices import Device, local_devices, visible_gpus
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import Verdict, describe_failure
 from kdsl.tuning.space import key_of
-from kdsl.tuning.stations import Station, local_stations, visible_gpus
 from kdsl.tuning.store import Store
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
@@ -119,8 +119,8 @@ class Record:
 
 def search(subject: Subject, shapes: tuple[str, ...], settings: driver.Settings, record: Record) -> Searched:
     searched, started = Searched(subject), time.monotonic()
-    with local_stations(visible_gpus()[:1]) as stations:
-        driver.tune_jobs(list(map(subject.job, shapes)), stations, settings, searched)
+    with local_devices(visible_gpus()[:1]) as devices:
+        driver.tune_jobs(list(map(subject.job, shapes)), devices, settings, searched)
     # Starting the workers is charged to the first shape.
     overhead = time.monotonic() - started - sum(each.seconds for each in searched.tuned.values())
     for shape in shapes:
@@ -166,10 +166,10 @@ def space_size(subject: Subject, shape: str, device: gpu.Device | None = None) -
 
 
 def follow_up(
-    searches: dict[Family, Searched], station: Station, store: Path, arguments: argparse.Namespace, record: Record
+    searches: dict[Family, Searched], device: Device, store: Path, arguments: argparse.Namespace, record: Record
 ) -> None:
     with closing(Store(store)) as opened:
-        workshop = Workshop(station.executor, station.pool, opened)
+        workshop = Workshop(device.executor, device.pool, opened)
         # First, since exhaustive search would compile what their searches need.
         for family, searched in searches.items() if "unseen" in arguments.words else ():
             for shape in family.unseen:
@@ -274,8 +274,8 @@ def main() -> None:
                 shapes = family.tuned if "unseen" in parts else family.tuned[:_COMPARED]
                 searches[family] = search(subject, shapes, settings, record)
         if searches:
-            with local_stations(visible_gpus()[:1]) as (station,):
-                follow_up(searches, station, store, arguments, record)
+            with local_devices(visible_gpus()[:1]) as (device,):
+                follow_up(searches, device, store, arguments, record)
         if "helion" in parts:
             against_helion(Path(room, "helion"), record)
 

@@ -25,12 +25,12 @@ from kdsl.runtime.internals.compiler import Request
 from kdsl.semantics import Case
 from kdsl.tuning import driver, timing
 from kdsl.tuning.checking import fault_of
+from kdsl.tuning.devices import local_devices, visible_gpus
 from kdsl.tuning.executor import Stopwatch
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.results import describe_failure
 from kdsl.tuning.space import key_of
-from kdsl.tuning.stations import local_stations, visible_gpus
 from kdsl.tuning.trial import Trial
 from kdsl.tuning.tuner import Tuned
 from kdsl.tuning.work import operations_of, work_of
@@ -68,8 +68,8 @@ class _Keeper(driver.Listener):
 def tune(subjects: list[Subject], settings: driver.Settings, keep: Keep) -> None:
     jobs = [subject.job(shape) for subject in subjects for shape in subject.cases]
     try:
-        with local_stations(visible_gpus()[:1]) as stations:
-            driver.tune_jobs(jobs, stations, settings, _Keeper(subjects, settings, keep))
+        with local_devices(visible_gpus()[:1]) as devices:
+            driver.tune_jobs(jobs, devices, settings, _Keeper(subjects, settings, keep))
     except SpecError as failure:  # the shapes that were tuned can still race
         print(failure, flush=True)
 

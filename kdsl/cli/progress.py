@@ -11,9 +11,9 @@ from kdsl.cli.display import console, error_console, print_json, show_config
 from kdsl.cli.extras import require_extra
 from kdsl.runtime.internals import gpu
 from kdsl.tuning import driver
+from kdsl.tuning.devices import Device, local_devices, visible_gpus
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import Verdict
-from kdsl.tuning.stations import Station, local_stations, visible_gpus
 from kdsl.tuning.tuner import Tuned
 
 _SHOWN_FAULTS = 3
@@ -28,8 +28,8 @@ def tune_with_progress(
     bar = Progress(*columns, console=shown, transient=True, disable=not shown.is_terminal)
     listener = _Printer(bar)
     try:
-        with bar, _stations(ray_address) as stations:
-            driver.tune_jobs(jobs, stations, settings, listener)
+        with bar, _devices(ray_address) as devices:
+            driver.tune_jobs(jobs, devices, settings, listener)
     finally:
         for path, name in listener.tables.items():
             shown.print(f"Wrote {path} for {name}.", soft_wrap=True)
@@ -37,13 +37,13 @@ def tune_with_progress(
             print_json(tuned=listener.records)
 
 
-def _stations(ray_address: str | None) -> AbstractContextManager[Sequence[Station]]:
+def _devices(ray_address: str | None) -> AbstractContextManager[Sequence[Device]]:
     if ray_address is None:
-        return local_stations(visible_gpus())
+        return local_devices(visible_gpus())
     require_extra("ray", "--ray", "ray")
-    from kdsl.tuning.cluster import cluster_stations
+    from kdsl.tuning.cluster import cluster_devices
 
-    return cluster_stations(ray_address)
+    return cluster_devices(ray_address)
 
 
 class _Printer(driver.Listener):

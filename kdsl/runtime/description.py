@@ -69,7 +69,7 @@ class Knob:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A view of one of a launch's tensors, in elements, for the copy engine. It is None unless `when` holds."""
+    """A view of one of a launch's tensors, in elements, for TMA. It is None unless `when` holds."""
 
     tensor: str
     when: Formula

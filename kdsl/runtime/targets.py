@@ -10,15 +10,15 @@ from kdsl.runtime.description import Knob
 class Target:
     name: str
     card: str  # the one that stands for it where there is no GPU
-    multiprocessors: int  # of that card
+    multiprocessors: int  # the SMs of that card
     warp_size: int
     shared_bytes: int  # the most that one program may have
     matrix_fp8: tuple[str, ...] = ()  # the formats that its matrix units multiply as they are
     lacks: tuple[str, ...] = ()  # element types
-    tma: bool = False  # a copy engine moves tiles
-    overlaps: bool = False  # a launch may start before the one ahead of it ends
+    tma: bool = False  # the Tensor Memory Accelerator moves tiles
+    overlaps: bool = False  # it has programmatic dependent launch (PDL)
     knobs: tuple[Knob, ...] = ()  # options of its compiler, for launches that use the matrix units
-    matrix_units: bool = True  # that Triton uses; without them a product's tiles spill kilobytes for each thread
+    matrix_units: bool = True  # that Triton uses; without them a GEMM's tiles spill kilobytes for each thread
     is_supported: bool = True  # by every version of Triton that kdsl takes
 
     @property

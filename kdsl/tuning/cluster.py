@@ -1,4 +1,4 @@
-"""Stations on a Ray cluster: an actor for each GPU. The search and the store stay here, so losing one loses nothing."""
+"""Devices on a Ray cluster: an actor for each GPU. The search and the store stay here, so losing one loses nothing."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from kdsl.package import read_manifest
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import gpu
 from kdsl.tuning.child import Stopped
+from kdsl.tuning.devices import Device, Disconnected
 from kdsl.tuning.executor import Executor, GpuExecutor, Opened
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.pool import CompilePool, Order
 from kdsl.tuning.results import Result
-from kdsl.tuning.stations import Disconnected, Station
 from kdsl.tuning.worker import Worker
 
 _MOST_CONNECTIONS = 4  # to one GPU; a node that keeps failing is given up
@@ -38,7 +38,7 @@ _OWN_GPU = functools.partial(GpuExecutor, 0)  # Ray shows an actor only its own
 
 
 @contextmanager
-def cluster_stations(address: str, make_executor: Callable[[], Executor] = _OWN_GPU) -> Iterator[Sequence[Station]]:
+def cluster_devices(address: str, make_executor: Callable[[], Executor] = _OWN_GPU) -> Iterator[Sequence[Device]]:
     """Joins a cluster that is running. It never starts one."""
     _check_answers(address)
     with ExitStack() as stack:
@@ -47,15 +47,15 @@ def cluster_stations(address: str, make_executor: Callable[[], Executor] = _OWN_
         except (ConnectionError, RuntimeError, ValueError, RayError) as failure:
             raise error(f"cannot join the Ray cluster at {address}: {failure}", None, _ADDRESS_HINT) from None
         stack.callback(ray.shutdown)
-        stations = []
+        devices = []
         for node in (each for each in ray.nodes() if each["Alive"]):
             gpus, cores = (int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU"))
             for _ in range(gpus):
-                station = _RemoteStation(node["NodeID"], max(cores // gpus, 1), make_executor)
-                stations.append(stack.enter_context(closing(station)))
-        if not stations:
+                device = _RemoteDevice(node["NodeID"], max(cores // gpus, 1), make_executor)
+                devices.append(stack.enter_context(closing(device)))
+        if not devices:
             raise error(f"the Ray cluster at {address} has no GPU", None, "ray status lists what it has")
-        yield stations
+        yield devices
 
 
 def _check_answers(address: str) -> None:
@@ -71,7 +71,7 @@ def _check_answers(address: str) -> None:
         raise error(f"there is no Ray cluster at '{address}': {failure}", None, _ADDRESS_HINT) from None
 
 
-class _RemoteStation:
+class _RemoteDevice:
     def __init__(self, node: str, cores: int, make_executor: Callable[[], Executor]) -> None:
         self._node, self._cores, self._make_executor = node, cores, make_executor
         self._actor: Any = None

@@ -61,7 +61,7 @@ def with_several_tiles(calls: Calls, variant: Variant, case: Case) -> Case:
 
 
 def with_round_sizes(calls: Calls, variant: Variant, case: Case) -> Case:
-    """Rows that the copy engine can read, and tiles with no lane to spare."""
+    """Rows that TMA can read, and tiles with no lane to spare."""
     in_rows = _row_lengths(calls.kernel)
     for name in calls.kernel.sizes:
         value = int(case.values[name])

@@ -17,10 +17,10 @@ from kdsl.runtime.internals import gpu
 from kdsl.semantics.names import python_name
 from kdsl.tuning.child import Stopped
 from kdsl.tuning.cover import cover
+from kdsl.tuning.devices import Device, Disconnected
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.results import describe_failure
 from kdsl.tuning.search import SEARCHES
-from kdsl.tuning.stations import Disconnected, Station
 from kdsl.tuning.store import Store, default_store
 from kdsl.tuning.tuner import Tuned, Tuner, Workshop
 
@@ -54,28 +54,28 @@ class Listener:
         pass
 
 
-def tune_jobs(jobs: Sequence[Job], stations: Sequence[Station], settings: Settings, listener: Listener) -> None:
+def tune_jobs(jobs: Sequence[Job], devices: Sequence[Device], settings: Settings, listener: Listener) -> None:
     """A shape that cannot be tuned does not stop the others. Its error is raised at the end."""
     Store(settings.store).close()
     driver = _Driver(settings, listener)
-    with ThreadPoolExecutor(max(len(stations), 1)) as threads, ExitStack() as ending:
-        for station in stations:
-            ending.callback(station.stop)
+    with ThreadPoolExecutor(max(len(devices), 1)) as threads, ExitStack() as ending:
+        for device in devices:
+            ending.callback(device.stop)
         ending.callback(driver.stopping.set)
-        starting = threads.map(_device_of, stations)
+        starting = threads.map(_model_of, devices)
         SEARCHES[settings.strategy].import_ahead()
-        devices = {at: device for at, device in enumerate(starting) if device is not None}
-        if not devices:
+        models = {at: model for at, model in enumerate(starting) if model is not None}
+        if not models:
             raise error("none of the GPUs could be reached", None, "they may be in use, or lack kdsl")
-        queues = {device.name: deque(jobs) for device in devices.values()}
+        queues = {model.name: deque(jobs) for model in models.values()}
         listener.planned(len(jobs) * len(queues))
-        # A station that is lost hands its shape back, perhaps after the others have run out of work.
-        while busy := {at: device for at, device in devices.items() if queues[device.name]}:
+        # A device that is lost hands its shape back, perhaps after the others have run out of work.
+        while busy := {at: model for at, model in models.items() if queues[model.name]}:
             shifts = {
-                at: threads.submit(driver.work_through, stations[at], device, queues[device.name])
-                for at, device in busy.items()
+                at: threads.submit(driver.work_through, devices[at], model, queues[model.name])
+                for at, model in busy.items()
             }
-            devices = {at: device for at, device in devices.items() if at not in shifts or shifts[at].result()}
+            models = {at: model for at, model in models.items() if at not in shifts or shifts[at].result()}
     for name, queue in queues.items():
         if queue:
             hint = "run the same command again; it resumes from the store"
@@ -84,10 +84,10 @@ def tune_jobs(jobs: Sequence[Job], stations: Sequence[Station], settings: Settin
         raise SpecError(*dict.fromkeys(each for failure in driver.failures for each in failure.diagnostics))
 
 
-def _device_of(station: Station) -> gpu.Device | None:
-    while station.connect():
+def _model_of(device: Device) -> gpu.Device | None:
+    while device.connect():
         with suppress(Disconnected):
-            return station.executor.describe()
+            return device.executor.describe()
     return None
 
 
@@ -99,8 +99,8 @@ class _Driver:
         self.failures: list[SpecError] = []
         self.stopping = threading.Event()
 
-    def work_through(self, station: Station, device: gpu.Device, queue: deque[Job]) -> bool:
-        """False if the station was lost for good."""
+    def work_through(self, device: Device, model: gpu.Device, queue: deque[Job]) -> bool:
+        """False if the device was lost for good."""
         with closing(Store(self._settings.store)) as store:
             while not self.stopping.is_set():
                 try:
@@ -108,42 +108,42 @@ class _Driver:
                 except IndexError:
                     break
                 try:
-                    self._tune(job, Workshop(station.executor, station.pool, store), device)
+                    self._tune(job, Workshop(device.executor, device.pool, store), model)
                 except Stopped:
                     raise
                 except Disconnected:
                     queue.appendleft(job)
-                    if _device_of(station) != device:
+                    if _model_of(device) != model:
                         return False
                 except Exception as failure:
                     self.failures.append(_failure_of(job, failure))
-        station.rest()
+        device.rest()
         return True
 
-    def _tune(self, job: Job, workshop: Workshop, device: gpu.Device) -> None:
+    def _tune(self, job: Job, workshop: Workshop, model: gpu.Device) -> None:
         def on_progress(tried: int, best: float) -> None:
             if self.stopping.is_set():
                 raise Stopped
-            self._listener.progressed(job, device, tried, best)
+            self._listener.progressed(job, model, tried, best)
 
         name, own_entries = python_name(job.kernel), []
         home = places.folder_to_write(job.package)
-        ties = self._ties.setdefault((job.package, job.kernel, device.name), [])
+        ties = self._ties.setdefault((job.package, job.kernel, model.name), [])
         known = [entry for tied in ties for entry in tied[:_SEEDS_FROM_TIES]]
-        for table in _known_tables(job.package, own=tables.table_path(home, device.name)):
+        for table in _known_tables(job.package, own=tables.table_path(home, model.name)):
             known = table.kernels.get(name, []) + known
-            own_entries += table.kernels.get(name, []) if table.gpu == device.name else []
+            own_entries += table.kernels.get(name, []) if table.gpu == model.name else []
         tuner = Tuner(job, workshop, self._settings.strategy, known, on_progress)
         tuned = tuner.tune(self._settings.seconds(is_first=not ties))
         with self._writing:
             ties.append(tuned.tied)
             entries = cover(ties, own_entries)
             try:
-                path = tables.add_entry(home, device, name, *entries)
+                path = tables.add_entry(home, model, name, *entries)
             except (OSError, tables.DamagedTable) as failure:
                 message = f"cannot keep the result for '{job}': {failure}"
                 raise error(message, None, "its measurements are in the store") from None
-        self._listener.finished(job, device, replace(tuned, entry=entries[-1]), path)
+        self._listener.finished(job, model, replace(tuned, entry=entries[-1]), path)
 
 
 def _failure_of(job: Job, failure: Exception) -> SpecError:

@@ -30,14 +30,14 @@ from kdsl.tuning.trial import Trial
 # The elements of all tensors, the points of a domain, and the programs of all launches. Each takes a few seconds.
 _MOST_INTERPRETED, _MOST_ON_A_GPU = (2**22, 2**24, 512), (2**26, 2**32, 2**24)
 # On so small a GPU, a small call takes several waves of programs, and several tiles where there is no knob for them.
-_MULTIPROCESSORS, _TILE = 3, 512
+_SMS, _TILE = 3, 512
 
 
 class Probes:
     def __init__(self, plan: Plan, built: runtime.Kernel, device: str) -> None:
         self.kernel, self._device, self._is_interpreted = plan.kernel, device, device == "cpu"
         real = gpu.describe(torch.empty(0, device=device).device)
-        self._gpu = replace(real, multiprocessors=_MULTIPROCESSORS, tile=_TILE) if self._is_interpreted else real
+        self._gpu = replace(real, sms=_SMS, tile=_TILE) if self._is_interpreted else real
         # Defaults keep the interpreter's large tiles, since its cost is by the tile.
         self._strict = Calls(self.kernel, built, replace(self._gpu, tile=real.tile))
         self._calls = Calls(self.kernel, _with_general_everywhere(plan, built), self._strict.device)

@@ -15,9 +15,9 @@ from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
 from kdsl.emit import operators
 from kdsl.tuning import timing
+from kdsl.tuning.devices import local_devices
 from kdsl.tuning.packages import built_kernel, import_package
 from kdsl.tuning.results import Result, Verdict
-from kdsl.tuning.stations import local_stations
 from kdsl.tuning.store import Comparison, Problem, Store
 from tests.cli.conftest import SPEC
 from tests.tuning.executors import Pretend
@@ -88,7 +88,7 @@ def test_explain_as_json(kdsl_json):
 def test_tune_as_json_prints_nothing_else(kdsl_json, monkeypatch):
     executor = functools.partial(Pretend, {"split": 30, "row": 20, "looped": 1})
     monkeypatch.setattr("kdsl.cli.tune.require_gpu", lambda command: None)
-    monkeypatch.setattr("kdsl.cli.progress.local_stations", lambda _: local_stations([executor], compiles_ahead=False))
+    monkeypatch.setattr("kdsl.cli.progress.local_devices", lambda _: local_devices([executor], compiles_ahead=False))
     status, printed = kdsl_json("tune mine.kspec --kernel peak --budget 0")
     assert status == 0
     assert [(each["workload"], each["config"]["variant"], each["measured"]) for each in printed["tuned"]] == [

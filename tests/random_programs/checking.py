@@ -103,13 +103,13 @@ def _misassembly(lines):
 
 
 def _described(device, rng):
-    """With few multiprocessors, a small shape takes several waves, as a large one does on the real number.
+    """With few SMs, a small shape takes several waves, as a large one does on the real number.
 
     Likewise with a small usual tile, launches that have no knobs take several tiles in the interpreter.
     """
     real = gpu.typical(TARGETS[device]) if device in TARGETS else gpu.describe(torch.empty(0, device=device).device)
     tile = rng.choice((real.tile, 2048, 256)) if device == "cpu" else real.tile
-    return replace(real, tile=tile, multiprocessors=rng.choice((real.multiprocessors, 2, 3, 5)))
+    return replace(real, tile=tile, sms=rng.choice((real.sms, 2, 3, 5)))
 
 
 def _interpreted(trial, rng, outcome):

@@ -136,5 +136,5 @@ def _launch(step: Step, tensors: dict[str, str]) -> Launch:
         )
     passed = zip(request.function.params, values, strict=True)
     arguments = tuple(str(value) for parameter, value in passed if not parameter.is_constexpr and value is not None)
-    options = {"warps": request.warps, "PDL": bool(request.overlaps), "i64": request.wide, "once": launch.once}
+    options = {"warps": request.warps, "PDL": bool(request.pdl), "i64": request.wide, "once": launch.once}
     return Launch(request.function.__name__, step.programs, arguments, options | dict(request.options))

@@ -11,11 +11,11 @@ from kdsl.report import analysis
 from kdsl.report.evidence import Run, gather
 from kdsl.runtime.tables import Shape
 from kdsl.tuning import driver
+from kdsl.tuning.devices import local_devices
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Footprint
 from kdsl.tuning.space import key_of
-from kdsl.tuning.stations import local_stations
 from kdsl.tuning.store import Comparison, Store
 from tests.building import build_text
 from tests.tuning.executors import PretendByRows
@@ -67,8 +67,8 @@ def tuned(tmp_path_factory):
     folder = build_text(SPEC, tmp_path_factory.mktemp("package")).folder
     jobs = [Job((folder / "specs/spec.kspec",), folder, "centre", f"rows M={rows}") for rows in COSTS]
     path = tmp_path_factory.mktemp("store") / "store"
-    with local_stations([functools.partial(PretendByRows, COSTS, name=MARKUP)], compiles_ahead=False) as stations:
-        driver.tune_jobs(jobs, stations, driver.Settings(store=path), driver.Listener())
+    with local_devices([functools.partial(PretendByRows, COSTS, name=MARKUP)], compiles_ahead=False) as devices:
+        driver.tune_jobs(jobs, devices, driver.Settings(store=path), driver.Listener())
     with closing(Store(path)) as store:
         problem, code, config, _ = store.measurements_of("centre")[0]
         store.add_comparison(problem, Comparison(MARKUP, 8.0, 2.0), Comparison("roofline", 1.0, 2.0))

@@ -73,7 +73,7 @@ def cluster(ray_settings):
 
 
 def test_a_cluster_that_loses_a_worker_and_a_node_still_makes_a_table_for_each_model(cluster, tmp_path):
-    from kdsl.tuning.cluster import cluster_stations
+    from kdsl.tuning.cluster import cluster_devices
 
     package, log = build_text(SPEC, tmp_path / "package").folder, tmp_path / "log"
     unharmed = {"A", "B"}
@@ -90,8 +90,8 @@ def test_a_cluster_that_loses_a_worker_and_a_node_still_makes_a_table_for_each_m
                     cluster.remove_node(cluster.by_gpu[node], allow_graceful=False)
 
     jobs = [Job((tmp_path / "only-here.kspec",), package, "centre", label) for label in ("rows M=3", "rows M=4")]
-    with cluster_stations(cluster.address, functools.partial(ReplaysForNode, TIMES, log)) as stations:
-        driver.tune_jobs(jobs, stations, driver.Settings("exhaustive"), Saboteur())
+    with cluster_devices(cluster.address, functools.partial(ReplaysForNode, TIMES, log)) as devices:
+        driver.tune_jobs(jobs, devices, driver.Settings("exhaustive"), Saboteur())
     assert not unharmed
     found = map(tables.read_table, tables.table_paths(package))
     winners = {table.gpu: [entry.config["variant"] for entry in table.kernels["centre"]] for table in found}
@@ -105,11 +105,11 @@ def test_a_cluster_that_loses_a_worker_and_a_node_still_makes_a_table_for_each_m
 
 @pytest.mark.parametrize("address", ["local", "", "127.0.0.1:{closed}"])
 def test_an_address_with_no_cluster_is_refused_and_starts_none(ray_settings, monkeypatch, address):
-    from kdsl.tuning.cluster import cluster_stations
+    from kdsl.tuning.cluster import cluster_devices
 
     monkeypatch.delattr("ray.init")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        stations = cluster_stations(address.format(closed=unused.getsockname()[1]))
-        with pytest.raises(SpecError, match="there is no Ray cluster at"), stations:
+        devices = cluster_devices(address.format(closed=unused.getsockname()[1]))
+        with pytest.raises(SpecError, match="there is no Ray cluster at"), devices:
             pass

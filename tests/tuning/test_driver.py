@@ -17,10 +17,10 @@ import kdsl
 from kdsl.diagnostics import SpecError
 from kdsl.runtime import tables
 from kdsl.tuning import driver
+from kdsl.tuning.devices import local_devices
 from kdsl.tuning.jobs import Job
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.results import Verdict
-from kdsl.tuning.stations import local_stations
 from kdsl.tuning.store import Store, default_store
 from kdsl.tuning.traffic import recording
 from kdsl.tuning.tuner import Tuner, Workshop
@@ -57,8 +57,8 @@ class Results(driver.Listener):
 def tune(folder, *executors, shapes=("rows M=3",), listener=None, deadline=30, **settings):
     jobs = [Job((folder / "specs/spec.kspec",), folder, "centre", label) for label in shapes]
     listener = listener or Results()
-    with local_stations(executors, deadline, compiles_ahead=False) as stations:
-        driver.tune_jobs(jobs, stations, driver.Settings(**settings), listener)
+    with local_devices(executors, deadline, compiles_ahead=False) as devices:
+        driver.tune_jobs(jobs, devices, driver.Settings(**settings), listener)
     return listener.all
 
 
@@ -234,8 +234,8 @@ def test_an_in_place_kernel_is_tuned_on_copies(build):
     with recording() as recorder:
         bump(x)
     listener = Results()
-    with local_stations([pretend({"tiled": 1})], compiles_ahead=False) as stations:
-        driver.tune_jobs([job for job, _ in recorder.jobs], stations, driver.Settings("exhaustive"), listener)
+    with local_devices([pretend({"tiled": 1})], compiles_ahead=False) as devices:
+        driver.tune_jobs([job for job, _ in recorder.jobs], devices, driver.Settings("exhaustive"), listener)
     (tuned,) = listener.all
     assert (tuned.measured > 1, tuned.rejected, x.unique().tolist()) == (True, [], [1])
 

@@ -46,7 +46,7 @@ class Request:
     function: Any
     args: tuple[Any, ...]
     warps: int
-    overlaps: bool  # it may start before the launch ahead of it has ended
+    pdl: bool  # programmatic dependent launch: it may start before the launch ahead of it has ended
     wide: bool  # every integer is 64 bits
     options: tuple[tuple[str, Any], ...] = ()
     is_rare: bool = False  # as in `Launch`
@@ -55,7 +55,7 @@ class Request:
         """Equal for requests that one binary serves."""
         _hash_callees_first(self.function)
         specialization = _binder(self.function, target)(*for_compiling(self.function, self.args))[1]
-        return self.function, target, repr(specialization), self.warps, self.overlaps, self.wide, self.options
+        return self.function, target, repr(specialization), self.warps, self.pdl, self.wide, self.options
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def compile_request(request: Request, target: GPUTarget) -> Any:
         "instrumentation_mode": triton.knobs.compilation.instrumentation_mode,
         **dict(request.options),
     }
-    if request.overlaps:  # another vendor's backend refuses the option
+    if request.pdl:  # another vendor's backend refuses the option
         options["launch_pdl"] = True
     with TRITON_LOCK:
         bound, specialization, _ = _binder(function, target)(*for_compiling(function, request.args))

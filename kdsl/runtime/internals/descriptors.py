@@ -1,4 +1,4 @@
-"""Tensor descriptors, through which a kernel moves whole tiles with the copy engine (TMA)."""
+"""Tensor descriptors, through which a kernel moves whole tiles with the Tensor Memory Accelerator (TMA)."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ _loaded: dict[tuple[Any, ...], Any] = {}
 @dataclass(frozen=True)
 class Device:
     name: str
-    multiprocessors: int
+    sms: int
     warp_size: int
     tile: int  # the elements in a program's usual tile; the interpreter's cost is by the tile, whatever its size
     shared_bytes: int  # the most that one program may have
@@ -46,7 +46,7 @@ class Device:
     def values(self) -> dict[str, int]:
         capability = self.target.arch if self.target is not None and self.target.backend == "cuda" else 0
         return {
-            "gpu.sms": self.multiprocessors,
+            "gpu.sms": self.sms,
             "gpu.warp_size": self.warp_size,
             "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
             # There a loop may overwrite a factor's registers while a dot still reads them (Triton issue 9433).

@@ -91,7 +91,7 @@ def test_a_reduced_product_is_never_stored(built, name):
 @pytest.mark.parametrize("name", ["linear", "gated_linear", "block_scaled_linear"])
 def test_a_halved_tail_covers_the_last_columns(built, name, device):
     trial = built.trial(name, made_up(built, name, device, M=20, N=232, K=128))
-    trial.binding = replace(trial.binding, gpu=replace(trial.binding.gpu, multiprocessors=3))
+    trial.binding = replace(trial.binding, gpu=replace(trial.binding.gpu, sms=3))
     config = configuration(trial, COPIED | {"tile.n": 64, "tail": "halved"})
     assert [step.programs for step in trial.built.launches(trial.binding, config).steps] == [3, 2]
     outputs = trial.poisoned_outputs()

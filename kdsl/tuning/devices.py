@@ -1,4 +1,4 @@
-"""A station is one GPU and the cores that compile for it. These are the ones on this machine."""
+"""The devices that the tuner drives, each a GPU and the cores that compile for it, and those of this machine."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from kdsl.tuning.worker import CANDIDATE_DEADLINE, Worker
 
 
 class Disconnected(Exception):
-    """A station was lost, through no fault of a candidate."""
+    """A device was lost, through no fault of a candidate."""
 
 
-class Station(Protocol):
+class Device(Protocol):
     @property
     def executor(self) -> Executor: ...
 
@@ -27,7 +27,7 @@ class Station(Protocol):
     def pool(self) -> CompilePool | None: ...
 
     def connect(self) -> bool:
-        """Before the first use, and after `Disconnected`. False if the station cannot be had."""
+        """Before the first use, and after `Disconnected`. False if the device cannot be had."""
 
     def rest(self) -> None:
         """Frees the GPU's memory until it is next used."""
@@ -37,7 +37,7 @@ class Station(Protocol):
 
 
 @dataclass(frozen=True)
-class _LocalStation:
+class _LocalDevice:
     executor: Worker
     pool: CompilePool | None
 
@@ -56,10 +56,10 @@ def visible_gpus() -> list[Callable[[], Executor]]:
 
 
 @contextmanager
-def local_stations(
+def local_devices(
     executors: Sequence[Callable[[], Executor]], deadline: float = CANDIDATE_DEADLINE, compiles_ahead: bool = True
-) -> Iterator[Sequence[Station]]:
+) -> Iterator[Sequence[Device]]:
     """They share one pool."""
     with ExitStack() as stack:
         pool = stack.enter_context(closing(CompilePool())) if compiles_ahead else None
-        yield [_LocalStation(stack.enter_context(closing(Worker(each, deadline))), pool) for each in executors]
+        yield [_LocalDevice(stack.enter_context(closing(Worker(each, deadline))), pool) for each in executors]
