@@ -11,7 +11,7 @@ from kdsl.transforms.rewriter import Equations
 MOST_POINTS = 9
 
 
-def when_slight(equations: Equations) -> Expr:
+def when_tiny(equations: Equations) -> Expr:
     """When every reducer has a few points, and a few results for each element of some tensor."""
     reducers = reducers_in(*expressions_of(equations))
     if any(each.accumulates for each in equations):  # a += may be a product too, of any size

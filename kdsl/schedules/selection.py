@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.tiny_matmul import when_slight
+from kdsl.analysis.tiny_matmul import when_tiny
 from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import FILLS_TILES, contract_variants, has_product_as_result, sums_whole_products
 from kdsl.schedules.formulas import formula, operand
@@ -24,7 +24,7 @@ _Found = tuple[list[tuple[str, Variant]], Missed | None]
 
 def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
     """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
-    if when_slight(equations) is TRUE:
+    if when_tiny(equations) is TRUE:
         return [], None
     # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
     schedules = {
@@ -96,7 +96,7 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
 
 
 def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:
-    """Blocks, groups and pages are taken to start at multiples of their size, and a negative divisor's do not."""
+    """BlockLoop, groups and pages are taken to start at multiples of their size, and a negative divisor's do not."""
     conditions = []
     for node in walk(*expressions_of(equations)) if variants else ():
         if isinstance(node, Op) and node.op in ("//", "%") and node.is_integer and node.axes:
@@ -115,7 +115,7 @@ def with_fallback(fast: list[tuple[str, Variant]], equations: Equations, rewrite
     """The general schedule takes the calls that no fast variant serves, and is preferred where a product is slight."""
     variants = [variant for _, variant in fast]
     conditions = list(filter(None, [_unserved(variants)]))
-    if fast[0][0] == "contract" and (slight := when_slight(equations)) is not FALSE:
+    if fast[0][0] == "contract" and (slight := when_tiny(equations)) is not FALSE:
         variants = [replace(each, preferred=f"({each.preferred}) and not {operand(slight)}") for each in variants]
         conditions.append(formula(slight))
     if not conditions:

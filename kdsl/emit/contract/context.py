@@ -11,7 +11,7 @@ from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.schedules.contract.model import Axis, Contraction, TmaAccess, points
-from kdsl.schedules.contract.packing import Grain
+from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.semantics import build, printing
@@ -31,7 +31,7 @@ class Context:
         self.parameters = Parameters(plan.kernel, launch.fusion, namer)
         self.checkers = write_checkers(plan, launch, self.parameters, namer, ON_HOPPER)
         self.scopes = Scopes(namer)
-        self.values = self.VALUES(plan, launch, self.parameters, self.scopes, body.grains)
+        self.values = self.VALUES(plan, launch, self.parameters, self.scopes, body.lane_groups)
         self.counts: list[str] = []  # parameters that are not worth a compile of their own
         self.is_short: Text | None = None  # whether the tile has half the usual rows, if it can
 
@@ -104,15 +104,15 @@ class Context:
     def from_start(self, index: Index, position: Text) -> Text:
         return position if index.lo is ZERO else printing.apply("+", self.values.text(index.lo), position)
 
-    def bind_grain(self, grain: Grain, start: Text, block: Text, even: Text | None) -> None:
-        lanes, dimension = self.values.tiles.block(grain.coarse), self.launch.tiling.dimensions[grain.coarse]
-        start = start if grain.base is ZERO else printing.apply("+", self.values.text(grain.base), start)
-        run: Expr = build.op("//", grain.run, Const(grain.inner))
+    def bind_grain(self, group: LaneGroup, start: Text, block: Text, even: Text | None) -> None:
+        lanes, dimension = self.values.tiles.block(group.coarse), self.launch.tiling.dimensions[group.coarse]
+        start = start if group.base is ZERO else printing.apply("+", self.values.text(group.base), start)
+        run: Expr = build.op("//", group.run, Const(group.inner))
         size = self.values.text(run) if isinstance(run, Const) else self.constant("RUN", formula(run))
         positions = call("kp.runs", start, size, block, lanes, self.parameters.int_type)
-        name = self.assign(grain.coarse.name, Text(f"{positions}{_PLACEMENTS[dimension]}"))
-        in_range = printing.apply("<", name, self.values.text(grain.coarse.hi))
-        self.bind(grain.coarse, name, self.assign(f"{name}_mask", printing.apply("|", in_range, even or Text("False"))))
+        name = self.assign(group.coarse.name, Text(f"{positions}{_PLACEMENTS[dimension]}"))
+        in_range = printing.apply("<", name, self.values.text(group.coarse.hi))
+        self.bind(group.coarse, name, self.assign(f"{name}_mask", printing.apply("|", in_range, even or Text("False"))))
 
     def coordinates(self, copy: TmaAccess, *last: Text | str) -> str:
         return f"({', '.join(map(str, (*map(self.values.text, copy.leading), *last)))})"

@@ -3,9 +3,9 @@
 from kdsl.emit import operators
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.halves import in_half_arithmetic
-from kdsl.schedules.contract.dual_gemm import EitherLoad
+from kdsl.schedules.contract.dual_gemm import DualLoad
 from kdsl.schedules.contract.factors import element_in_dot, unwidened
-from kdsl.schedules.contract.lookup_tables import Table
+from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.schedules.contract.model import Axis, Factor
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, loads_in
@@ -31,11 +31,11 @@ class FactorWriter:
     def _tile(self, node: Expr) -> Text:
         values, parameters = self._context.values, self._context.parameters
         match bare := unwidened(node):
-            case Load() | EitherLoad():
+            case Load() | DualLoad():
                 return self._fetched(bare)
-            case Cast(element, value) if isinstance(source := unwidened(value), Load | EitherLoad):
+            case Cast(element, value) if isinstance(source := unwidened(value), Load | DualLoad):
                 return call("kl.convert", self._fetched(source), parameters.element(element))
-            case Table(_, (Load(tensor), *_)):
+            case LookupTable(_, (Load(tensor), *_)):
                 return self._tile(Cast(tensor.element, bare))
             case Cast() if not bare.optionals and (tile := in_half_arithmetic(bare, self._context)):
                 return self._zeroed(tile, bare, call("tl.zeros", "()", parameters.element(bare.element)).text)
@@ -47,7 +47,7 @@ class FactorWriter:
         tile, element = self._zeroed(values.tensor(node), node, "0"), element_in_dot(node)
         return operators.narrowed(tile, node, element, parameters.element(element))
 
-    def _fetched(self, node: Load | EitherLoad) -> Text:
+    def _fetched(self, node: Load | DualLoad) -> Text:
         context, copy = self._context, next((copy for load, copy in self._factor.copies if load is node), None)
         loaded = context.values.as_loaded(node, self._indices(node), self._factor.live)
         if copy is None:

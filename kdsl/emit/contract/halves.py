@@ -1,11 +1,11 @@
 """Dequantising in 16-bit arithmetic, where that gives the same bits as f32 and a cast."""
 
 from kdsl.emit.contract.context import Context
-from kdsl.schedules.contract.dual_gemm import EitherLoad
-from kdsl.schedules.contract.exactness import Residue, half_factors, is_exact
+from kdsl.schedules.contract.dual_gemm import DualLoad
+from kdsl.schedules.contract.exactness import RoundingError, half_factors, is_exact
 from kdsl.schedules.contract.factors import element_in_dot, unwidened
-from kdsl.schedules.contract.lookup_tables import Table
-from kdsl.schedules.contract.packing import Fields, Spread
+from kdsl.schedules.contract.lookup_tables import LookupTable
+from kdsl.schedules.contract.packing import BitFields, Repeat
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import Cast, Const, Expr, Load, Op, Select
@@ -20,18 +20,18 @@ def in_half_arithmetic(node: Cast, context: Context) -> Text | None:
         return None
     writer, texts = _Writer(node.element, context), []
     for each in factors:
-        name = "entries" if isinstance(each, Table) else "codes" if each.is_integer else "scales"
+        name = "entries" if isinstance(each, LookupTable) else "codes" if each.is_integer else "scales"
         texts.append(context.assign(context.values.name_for(each, name), writer.text(each)))
-    if isinstance(node, Residue):
+    if isinstance(node, RoundingError):
         return call("kp.residue", *texts, writer.native)
     return call("kp.times", *texts, writer.native) if len(texts) == 2 else texts[0]
 
 
 def _is_field(node: Expr) -> bool:
     """Whether it is a field that fits a mantissa, or repeats one."""
-    if isinstance(node, Fields):
+    if isinstance(node, BitFields):
         return node.bits <= _MANTISSA_BITS
-    return isinstance(node, Spread) and _is_field(node.value)
+    return isinstance(node, Repeat) and _is_field(node.value)
 
 
 class _Writer:
@@ -43,34 +43,34 @@ class _Writer:
     def text(self, node: Expr) -> Text:
         values = self._values
         match node := unwidened(node):
-            case Table():
+            case LookupTable():
                 return values.decoded(node, self._element)
-            case Fields() if node.bits <= _MANTISSA_BITS:
+            case BitFields() if node.bits <= _MANTISSA_BITS:
                 return self._unpacked(node, 0)
-            case Op("-", (Fields() as codes, Const(int(zero)))) if codes.bits <= _MANTISSA_BITS and 0 <= zero <= 128:
+            case Op("-", (BitFields() as codes, Const(int(zero)))) if codes.bits <= _MANTISSA_BITS and 0 <= zero <= 128:
                 return self._unpacked(codes, zero)
             case Op("-", (codes, Select(condition, then, otherwise))) if values.is_compile_time(condition):
                 sides = (self.text(Op("-", (codes, each))) for each in (then, otherwise))
                 return printing.conditional(values.text(condition), *sides)
             case Op("-", (codes, zero)) if _is_field(codes) and _is_field(zero):
                 return call("kp.subtract", self._raised(codes), self._raised(zero), self.native)
-            case Op("-", (Fields() as codes, zero)) if zero.axes and self._are_exact(codes, zero):
+            case Op("-", (BitFields() as codes, zero)) if zero.axes and self._are_exact(codes, zero):
                 return call("kp.subtract", self.text(codes), self.text(zero), self.native)
-            case Spread(value) if not isinstance(node, Fields):
+            case Repeat(value) if not isinstance(node, BitFields):
                 return values.repeated(node, self.text(value))
-            case Load() | EitherLoad() if not node.optionals:
+            case Load() | DualLoad() if not node.optionals:
                 tile = values.as_loaded(node)
                 return tile if element_in_dot(node) == self._element else call("kl.convert", tile, self._dtype)
         return call("kl.convert", values.tensor(node), self._dtype)
 
     def _raised(self, node: Expr) -> Text:
-        assert isinstance(node, Spread)
-        if isinstance(node, Fields):
+        assert isinstance(node, Repeat)
+        if isinstance(node, BitFields):
             return self._values.unpacked(node, "kp.unpack_raised", self._dtype, self.native)
         return self._values.repeated(node, self._raised(node.value))
 
     def _are_exact(self, *nodes: Expr) -> bool:
         return all(is_exact(each, self._element) for each in nodes)
 
-    def _unpacked(self, codes: Fields, zero: int) -> Text:
+    def _unpacked(self, codes: BitFields, zero: int) -> Text:
         return self._values.unpacked(codes, "kp.unpack_as", str(zero), self._dtype, self.native)

@@ -11,7 +11,7 @@ from kdsl.emit.contract.values import TileValues
 from kdsl.emit.written import Written
 from kdsl.schedules.contract.hopper import WGMMA_ROWS, WIDTH, HopperGemm
 from kdsl.schedules.contract.model import BlockLoop
-from kdsl.schedules.contract.packing import Spread
+from kdsl.schedules.contract.packing import Repeat
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics import printing
 from kdsl.semantics.expr import ZERO, Load, walk
@@ -21,7 +21,7 @@ _NAMES = ("ring", "outbox", "step", "totals", "slab", "HALF", "counter")
 
 
 class _SlabValues(TileValues):
-    def repeated(self, node: Spread, value: Text) -> Text:
+    def repeated(self, node: Repeat, value: Text) -> Text:
         return value  # a run covers the tile
 
 
@@ -83,12 +83,12 @@ class _Writer:
 
     def _add(self, row: Text, column: Text) -> dict[str, Any]:
         context, values, loop = self._context, self._context.values, self._body.loops[0]
-        term, product = self._specialised.term, self._body.dots[0].products[0]
+        term, product = self._specialised.term, self._body.dots[0].matmuls[0]
         with context.scopes.loop(is_last_pass=False) as scope:
             if isinstance(loop, BlockLoop):
                 self._bind_slab(row, column, "")
-                for grain in loop.grains:
-                    context.bind(grain.coarse, printing.apply("//", column, values.text(grain.run)))
+                for group in loop.lane_groups:
+                    context.bind(group.coarse, printing.apply("//", column, values.text(group.run)))
                 for node in walk(term, skipping=[product]):  # so that they arrive while the product runs
                     if isinstance(node, Load) and product not in walk(node):
                         values.text(node)

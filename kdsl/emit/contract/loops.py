@@ -15,7 +15,7 @@ from kdsl.semantics.printing import Text, call
 
 def sum_type(total: Reduce, context: Context) -> str:
     """The type in which a sum is accumulated."""
-    dot = next((dot for dot in context.body.dots if total in dot.products), None)
+    dot = next((dot for dot in context.body.dots if total in dot.matmuls), None)
     if dot is None:
         return context.values.dtype(total)
     fixed = {"True": "tl.int32", "False": "tl.float32"}
@@ -45,7 +45,7 @@ class Loops:
             self._bind_columns(dot)
         totals: dict[Reduce, Text] = {}
         for loop in body.loops:
-            totals |= self._blocks(loop) if isinstance(loop, BlockLoop) else self._sweep(loop, is_outermost=True)
+            totals |= self._blocks(loop) if isinstance(loop, BlockLoop) else self._k_loop(loop, is_outermost=True)
             if body.inits and loop is body.loops[0]:
                 self._bind_columns_across()
                 for total, tile in totals.items():
@@ -71,17 +71,17 @@ class Loops:
             context.bind(dot.selector, printing.apply("//", lanes, self._width))
             offsets = printing.apply("%", lanes, self._width)
         context.bind_axis(dot.columns, printing.apply("+", start, offsets), even)
-        for grain in dot.grains:
-            if grain.fine in dot.columns.members:
-                context.bind_grain(grain, start, width, even)
+        for group in dot.lane_groups:
+            if group.fine in dot.columns.members:
+                context.bind_grain(group, start, width, even)
 
     def _start_of(self, dot: Dot) -> Text:
         return printing.apply("*", Text("2"), self._column) if dot.is_interleaved else self._column
 
     def _width_of(self, dot: Dot) -> Text:
-        return printing.apply("*", Text("2"), self._width) if len(dot.products) == 2 else self._width
+        return printing.apply("*", Text("2"), self._width) if len(dot.matmuls) == 2 else self._width
 
-    def _sweep(self, k_loop: KLoop, is_outermost: bool) -> dict[Reduce, Text]:
+    def _k_loop(self, k_loop: KLoop, is_outermost: bool) -> dict[Reduce, Text]:
         context, axis = self._context, k_loop.axis
         block = context.block(axis, k_loop.tile)
         sums = [self._start(dot) for dot in k_loop.dots]
@@ -95,8 +95,8 @@ class Loops:
         with context.scopes.loop(is_last_pass=False) as scope:
             start, even = Text(context.scopes.name(f"{axis.name}_start")), context.even(axis, k_loop.tile)
             context.bind_axis(axis, printing.apply("+", start, context.arange(block, 1)), even)
-            for grain in (grain for dot in k_loop.dots for grain in dot.grains if grain.fine in axis.members):
-                context.bind_grain(grain, start, block, even)
+            for group in (group for dot in k_loop.dots for group in dot.lane_groups if group.fine in axis.members):
+                context.bind_grain(group, start, block, even)
             for dot, total in zip(k_loop.dots, sums, strict=True):
                 self._multiply(dot, axis, start, total)
         stages = self._stages() if is_outermost else None
@@ -109,7 +109,7 @@ class Loops:
         totals: dict[Reduce, Text] = {}
         for dot, total in zip(k_loop.dots, sums, strict=True):
             totals |= self._finish(dot, total)
-            for product in dot.products if self._body.may_hide_nan(dot) else ():
+            for product in dot.matmuls if self._body.may_hide_nan(dot) else ():
                 self._add_loop(self._redo(product, totals[product], axis, first, end), k_loop.needed)
         return totals
 
@@ -147,10 +147,10 @@ class Loops:
 
     def _start(self, dot: Dot) -> Text:
         width = self._width_of(dot)
-        zeros = call("kp.zeros", self._height, width, sum_type(dot.products[0], self._context), self._swap)
-        if (start := self._body.inits.get(dot.products[0])) is not None:
+        zeros = call("kp.zeros", self._height, width, sum_type(dot.matmuls[0], self._context), self._swap)
+        if (start := self._body.inits.get(dot.matmuls[0])) is not None:
             zeros = call("kp.starting_at", self._values.text(start), self._height, width, self._swap)
-        return self._context.assign("acc", zeros, self._values.span_of(dot.products[0]))
+        return self._context.assign("acc", zeros, self._values.span_of(dot.matmuls[0]))
 
     def _multiply(self, dot: Dot, summed: Axis, start: Text, total: Text) -> None:
         context = self._context
@@ -174,17 +174,17 @@ class Loops:
 
     def _finish(self, dot: Dot, total: Text) -> dict[Reduce, Text]:
         upright = call("kp.upright", total, self._swap)
-        names = tuple(f"{self._values.name_for(each)}_tile" for each in dot.products)
+        names = tuple(f"{self._values.name_for(each)}_tile" for each in dot.matmuls)
         parted = call("kp.halves" if dot.selector else "kp.turns_of", upright)
         tiles = self._context.assign_several(names, parted if len(names) == 2 else upright)
-        return dict(zip(dot.products, tiles, strict=True))
+        return dict(zip(dot.matmuls, tiles, strict=True))
 
     def _blocks(self, blocks: BlockLoop) -> dict[Reduce, Text]:
         context, values, body = self._context, self._values, self._body
         even = context.even(body.columns, body.settings.columns)
         self._bind_columns_across()
-        for grain in blocks.grains:
-            context.bind_grain(grain, self._column, self._width, even)
+        for group in blocks.lane_groups:
+            context.bind_grain(group, self._column, self._width, even)
         totals = {}
         for total in blocks.totals:
             zeros = call("tl.zeros", f"({self._height}, {self._width})", values.dtype(total))
@@ -195,7 +195,7 @@ class Loops:
             counter = Text(context.scopes.name(index.name))
             context.bind(index, counter)
             for k_loop in blocks.k_loops:
-                for product, tile in self._sweep(k_loop, is_outermost=False).items():
+                for product, tile in self._k_loop(k_loop, is_outermost=False).items():
                     value = as_value(product, tile, context)
                     values.define(product, (value if value == tile else context.assign("block", value)).text)
             for total, term in blocks.terms:

@@ -88,7 +88,9 @@ class ResultWriter(Stores):
 
     def _number_tiles(self, column: Text, width: Text) -> None:
         numbered = {
-            number: index for each in self._body.tallies for index, number in zip(each.indices, each.tiles, strict=True)
+            number: index
+            for each in self._body.tile_reductions
+            for index, number in zip(each.indices, each.tiles, strict=True)
         }
         for number, index in numbered.items():
             start, size = (self._row, self._height) if index in self._body.rows.members else (column, width)

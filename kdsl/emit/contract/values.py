@@ -9,10 +9,10 @@ from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.values import Values
-from kdsl.schedules.contract.dual_gemm import EitherLoad
+from kdsl.schedules.contract.dual_gemm import DualLoad
 from kdsl.schedules.contract.factors import element_in_dot
-from kdsl.schedules.contract.lookup_tables import Table
-from kdsl.schedules.contract.packing import Fields, Grain, Spread, is_look_up
+from kdsl.schedules.contract.lookup_tables import LookupTable
+from kdsl.schedules.contract.packing import BitFields, LaneGroup, Repeat, is_look_up
 from kdsl.schedules.nest.pairs import Pair
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics.dtypes import Element
@@ -33,12 +33,12 @@ class _Unpaired(PairedMemory):
 
 class TileValues(Values):
     def __init__(
-        self, plan: Plan, launch: Launch, parameters: Parameters, scopes: Scopes, grains: Iterable[Grain]
+        self, plan: Plan, launch: Launch, parameters: Parameters, scopes: Scopes, lane_groups: Iterable[LaneGroup]
     ) -> None:
         super().__init__(plan, launch, parameters, scopes)
         self.pairs = _Unpaired(launch, plan.prover, parameters, scopes, self, self.memory)
         self._dimensions = launch.tiling.dimensions
-        self._grains = {grain.coarse: grain for grain in grains}
+        self._grains = {group.coarse: group for group in lane_groups}
         self._tables: dict[Text, str] = {}
 
     @property
@@ -46,7 +46,7 @@ class TileValues(Values):
         """Whether there is NVIDIA's assembly, and its arithmetic on 16-bit floats."""
         return self._parameters.constant("NATIVE", "gpu.capability >= 80")
 
-    def as_loaded(self, node: Load | EitherLoad, indices: Iterable[Index] = (), live: Expr = TRUE) -> Text:
+    def as_loaded(self, node: Load | DualLoad, indices: Iterable[Index] = (), live: Expr = TRUE) -> Text:
         """In its own type, with a lane for each point of the indices too, and 0 where it is masked."""
         if isinstance(node, Load) and is_look_up(node) and live is TRUE and not indices:
             pointer = self._parameters.pointer(node.tensor)
@@ -63,16 +63,16 @@ class TileValues(Values):
             address = self.memory.named_address(node.tensor, address, indices, None)
         return load_or_zero(address, mask)
 
-    def repeated(self, node: Spread, value: Text) -> Text:
+    def repeated(self, node: Repeat, value: Text) -> Text:
         return self._along(node, value, lambda tile: call("kp.spread", tile, self.tiles.block(node.fine)))
 
-    def unpacked(self, node: Fields, function: str, *further: str) -> Text:
+    def unpacked(self, node: BitFields, function: str, *further: str) -> Text:
         layout = (repr(node.shifts), str(node.bits), str(self._grains[node.coarse].inner))
         return self._along(node, self.variable(node.value), lambda words: call(function, words, *layout, *further))
 
-    def decoded(self, node: Table, element: Element) -> Text:
+    def decoded(self, node: LookupTable, element: Element) -> Text:
         """With the entries rounded to a floating type."""
-        assert isinstance(node.code, Fields)
+        assert isinstance(node.code, BitFields)
         dtype, first = self._parameters.element(element), node.entries[0]
         if isinstance(first, Load):
             pointer = self._parameters.pointer(first.tensor)
@@ -86,18 +86,18 @@ class TileValues(Values):
         return self.unpacked(node.code, "kp.decode", self._tables[table], self.native)
 
     def name_for(self, node: Expr, wanted: str | None = None) -> str:
-        return super().name_for(node.value if isinstance(node, Spread) else node, wanted)
+        return super().name_for(node.value if isinstance(node, Repeat) else node, wanted)
 
     def _render(self, node: Expr) -> Text:
         match node:
-            case Fields():
+            case BitFields():
                 return self.unpacked(node, "kp.unpack")
-            case Table():
+            case LookupTable():
                 element = element_in_dot(node)
                 return operators.widened(self.decoded(node, element), element, self._parameters.int_type)
-            case Spread(value):
+            case Repeat(value):
                 return self.repeated(node, self.memory.spanning(self.tensor(value), [value], value.reach))
-            case EitherLoad(_, Load(tensor)):
+            case DualLoad(_, Load(tensor)):
                 return operators.widened(self.as_loaded(node), tensor.element, self._parameters.int_type)
             case Load(tensor) if is_look_up(node):
                 return operators.widened(self.as_loaded(node), tensor.element, self._parameters.int_type)
@@ -106,9 +106,9 @@ class TileValues(Values):
         return super()._render(node)
 
     def _is_tensor(self, node: Expr) -> bool:
-        return isinstance(node, Spread | Table) or super()._is_tensor(node)
+        return isinstance(node, Repeat | LookupTable) or super()._is_tensor(node)
 
-    def _along(self, node: Spread, value: Text, widen: Callable[[Text], Text]) -> Text:
+    def _along(self, node: Repeat, value: Text, widen: Callable[[Text], Text]) -> Text:
         """The helpers widen a tile's second dimension."""
         if self._dimensions[node.fine] == 1:
             return widen(value)

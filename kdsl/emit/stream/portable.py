@@ -67,7 +67,7 @@ class _PortableWriter:
 
     def write(self, name: str, summary: str) -> Written:
         stream, tile, values, parameters = self._stream, self._tile, self._values, self._parameters
-        parts = stream.parts
+        parts = stream.split_kv
         work, marks = method(self._checkers.program_id, "to", parameters.int_type).text, self._body.redo_flags
         if marks is not None:
             work = tile.names["work"] if self._body.is_redo else values.assign("work", work)

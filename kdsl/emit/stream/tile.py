@@ -215,8 +215,8 @@ class TileWriter:
         with values.naming("bound"):
             looped = [(self._bound(span.lo, "lo"), self._bound(span.hi, "hi")) for span in spans.looped]
         scan = None
-        if spans.scan is not None:
-            index, conditions = spans.scan.index, (spans.scan.some_row_may_see, spans.scan.every_row_sees)
+        if spans.prepass is not None:
+            index, conditions = spans.prepass.index, (spans.prepass.some_row_may_see, spans.prepass.every_row_sees)
             with values.nested():
                 self.bind(index, self.names["scan_start"], looped[-1][1], "hopper.SCAN")
                 may, surely = (str(values.mask([index], [each])) for each in conditions)

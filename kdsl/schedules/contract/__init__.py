@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kdsl.schedules.contract.epilogue_reduction import tile_size, topmost
-from kdsl.schedules.contract.grouped_gemm import missed_products, with_products
+from kdsl.schedules.contract.grouped_gemm import missed_matmuls, with_matmuls
 from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
-from kdsl.schedules.contract.matmul import products_in, with_sum_inside
+from kdsl.schedules.contract.matmul import matmuls_in, with_sum_inside
 from kdsl.schedules.contract.model import Axis, Contraction, Settings, points
 from kdsl.schedules.contract.partition import Job, has_product_as_result, plan_jobs, sums_whole_products
-from kdsl.schedules.contract.roles import main_product
+from kdsl.schedules.contract.roles import main_matmul
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
 from kdsl.schedules.contract.two_pass import Statistics, find_statistics, within_tiles, worth_keeping
 from kdsl.schedules.contract.wave_tail import can_have_tail, tail_launch, tail_terms
@@ -38,9 +38,9 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
     equations = tuple(map(with_sum_inside, equations))
     if not any(isinstance(node, Reduce) and len(node.reach) > 1 for node in walk(*expressions_of(equations))):
         return []
-    equations = with_products(equations, rewriter)
-    if not products_in(*expressions_of(equations)):
-        if missed := missed_products(equations):
+    equations = with_matmuls(equations, rewriter)
+    if not matmuls_in(*expressions_of(equations)):
+        if missed := missed_matmuls(equations):
             raise Missed(missed[0], "a range or a subscript ties its rows to its columns")
         return []
     found = find_statistics(equations)
@@ -125,12 +125,12 @@ def _order_matters(job: Job) -> bool:
 def _knob_settings(job: Job) -> Settings:
     assert job.roles is not None
     total = topmost(*job.fusion.expressions)[0]
-    axes = (job.roles.rows, job.roles.columns, (main_product(total) or total).indices, total.indices)
+    axes = (job.roles.rows, job.roles.columns, (main_matmul(total) or total).indices, total.indices)
     return tuned_settings(*(Axis(each).name for each in axes))
 
 
 def _tile_sizes(body: Contraction) -> dict[str, Formula]:
-    numbered = (pair for tally in body.tallies for pair in zip(tally.indices, tally.tiles, strict=True))
+    numbered = (pair for tally in body.tile_reductions for pair in zip(tally.indices, tally.tiles, strict=True))
     rows, columns = body.settings.rows, body.settings.columns
     return {tile_size(number): rows if index in body.rows.members else columns for index, number in numbered}
 

@@ -1,7 +1,7 @@
 """`a + c * b` for two products, in one accumulator: `c * b` is worked out first, and is what `a` starts from."""
 
 from kdsl.schedules.contract.factors import element_in_dot, is_zero
-from kdsl.schedules.contract.matmul import Product, products_in
+from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, Select, walk
 from kdsl.semantics.kernel import expressions_of
@@ -11,8 +11,8 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 def chained(equations: Equations, rewriter: Rewriter) -> tuple[Equations, dict[Reduce, Expr]]:
     """Equations in which one product stands for such a sum, and what that product starts from."""
     roots = expressions_of(equations)
-    for node in walk(*roots) if len(products_in(*roots)) == 2 else ():
-        is_used_elsewhere = (isinstance(each, Product) for each in walk(*roots, skipping=[node]))
+    for node in walk(*roots) if len(matmuls_in(*roots)) == 2 else ():
+        is_used_elsewhere = (isinstance(each, Matmul) for each in walk(*roots, skipping=[node]))
         if (found := _as_chain(node)) is not None and not any(is_used_elsewhere):
             return _replaced(equations, node, found[0], rewriter), {found[0]: found[1]}
     return equations, {}
@@ -22,29 +22,29 @@ def _replaced(equations: Equations, old: Expr, new: Expr, rewriter: Rewriter) ->
     return rewriter.apply(equations, lambda _: new, only={old})
 
 
-def _as_chain(node: Expr) -> tuple[Product, Expr] | None:
+def _as_chain(node: Expr) -> tuple[Matmul, Expr] | None:
     match node:
         case Select(condition, then, otherwise) if condition.is_static and (inner := _as_chain(then)):
             return (inner[0], build.select(condition, inner[1], ZERO)) if inner[0] is otherwise else None
         case Op("+", (a, b)):
             for last, first in ((a, b), (b, a)):
-                if isinstance(last, Product) and _is_plain(last) and (other := _scaled_product(first)):
+                if isinstance(last, Matmul) and _is_plain(last) and (other := _scaled_product(first)):
                     return (last, first) if other.indices != last.indices else None
     return None
 
 
-def _is_plain(product: Product) -> bool:
+def _is_plain(product: Matmul) -> bool:
     """It adds up in f32, and is never summed a second time."""
     return product.predicate is TRUE and all("i8" not in element_in_dot(each).choices for each in product.factors)
 
 
-def _scaled_product(node: Expr) -> Product | None:
+def _scaled_product(node: Expr) -> Matmul | None:
     """The product that the node is proportional to, so that its parts may be scaled one by one."""
     match node:
-        case Product():
+        case Matmul():
             return node
-        case Op("*", (a, b)) if not (products_in(a) and products_in(b)):
+        case Op("*", (a, b)) if not (matmuls_in(a) and matmuls_in(b)):
             return _scaled_product(a) or _scaled_product(b)
-        case Select(condition, then, otherwise) if is_zero(otherwise) and not products_in(condition):
+        case Select(condition, then, otherwise) if is_zero(otherwise) and not matmuls_in(condition):
             return _scaled_product(then)
     return None

@@ -10,7 +10,7 @@ from kdsl.semantics.polynomial import polynomial
 
 
 @dataclass(frozen=True, eq=False)
-class EitherLoad(Select):
+class DualLoad(Select):
     """A choice between two loads of one type, which is made between their addresses."""
 
 
@@ -31,7 +31,7 @@ def stacked(first: Expr, second: Expr, half: Index) -> Expr:
             case Load(), Load() if a.tensor == b.tensor:
                 return Load(a.tensor, tuple(map(merge_subscripts, a.subscripts, b.subscripts)))
             case Load(), Load() if a.tensor.element == b.tensor.element and _is_certain(a) and _is_certain(b):
-                return EitherLoad(is_second, b, a)
+                return DualLoad(is_second, b, a)
             case Op(), Op() if a.op == b.op and a.op != "**" and a.types == b.types:
                 return Op(a.op, tuple(map(merge, a.args, b.args)))
             case Cast(), Cast() if a.element == b.element:

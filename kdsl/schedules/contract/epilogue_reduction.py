@@ -16,7 +16,7 @@ from kdsl.transforms.rewriter import Equations
 
 
 @dataclass(frozen=True, eq=False)
-class Tally(Reduce):
+class TileReduce(Reduce):
     """Over the points of its indices that are in one tile. `tiles` has that tile's number along each.
 
     With no `tiles`, one tile has all the points.
@@ -31,7 +31,7 @@ def topmost(*roots: Expr) -> list[Reduce]:
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            if isinstance(node, Reduce) and not isinstance(node, Tally):
+            if isinstance(node, Reduce) and not isinstance(node, TileReduce):
                 found.append(node)
             else:
                 pending += node.children[::-1]
@@ -77,7 +77,7 @@ def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
 
     def cut(_old: Expr, new: Expr) -> Expr:
         if type(new) is Reduce:
-            return Tally(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
+            return TileReduce(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
         return new
 
     passes = online.to_two_passes(replace(reducer, value=hidden or reducer.value), lambda _: False)

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kdsl.analysis.intervals import limits
-from kdsl.schedules.contract.dual_gemm import EitherLoad
+from kdsl.schedules.contract.dual_gemm import DualLoad
 from kdsl.schedules.contract.factors import unwidened
-from kdsl.schedules.contract.lookup_tables import Table, as_table
-from kdsl.schedules.contract.packing import Fields, Spread
+from kdsl.schedules.contract.lookup_tables import LookupTable, as_table
+from kdsl.schedules.contract.packing import BitFields, Repeat
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import Cast, Const, Expr, Load, Op
@@ -48,7 +48,7 @@ _ANY = Digits(math.inf, -math.inf, math.inf)
 
 
 @dataclass(frozen=True, eq=False)
-class Residue(Cast):
+class RoundingError(Cast):
     """What a product of two 16-bit floats loses when it is rounded. The value is `a * b - rounded`."""
 
 
@@ -65,16 +65,16 @@ def exact_pieces(factors: list[Expr], element: Element) -> list[Expr]:
     rounded, needed = Cast(element, product), digits(factors[0]) * digits(factors[1])
     if all(needed.fit(name) or (name == "bf16" and needed.most <= 256) for name in element.choices):
         return [rounded]
-    return [rounded, Residue(element, build.op("-", product, rounded))] if element.choices == ("bf16",) else []
+    return [rounded, RoundingError(element, build.op("-", product, rounded))] if element.choices == ("bf16",) else []
 
 
 def half_factors(node: Cast) -> tuple[Expr, ...] | None:
     """The one or two values that it rounds the product of, if 16-bit arithmetic on them gives the same bits."""
-    element, value = node.element, unwidened(node.value.children[0] if isinstance(node, Residue) else node.value)
+    element, value = node.element, unwidened(node.value.children[0] if isinstance(node, RoundingError) else node.value)
     if element.choices == ("f32",) or not set(element.choices) <= set(TYPE_CLASSES["float"]):
         return None
     factors = tuple(map(unwidened, value.args)) if isinstance(value, Op) and value.op == "*" else (value,)
-    is_narrow = isinstance(value, Table) or all(each.axes and is_exact(each, element) for each in factors)
+    is_narrow = isinstance(value, LookupTable) or all(each.axes and is_exact(each, element) for each in factors)
     return factors if is_narrow else None
 
 
@@ -85,7 +85,7 @@ def is_exact(node: Expr, element: Element) -> bool:
 
 def digits(node: Expr) -> Digits:
     node = unwidened(node)
-    if isinstance(node, Spread) and not isinstance(node, Fields):
+    if isinstance(node, Repeat) and not isinstance(node, BitFields):
         return digits(node.value)
     if (element := _own_element(node)) is not None and not node.is_integer:
         return _widest(map(_of_type, element.choices))
@@ -94,7 +94,7 @@ def digits(node: Expr) -> Digits:
     if node.is_integer:
         most = max(map(abs, limits(node)))
         return Digits(most, 0, most)
-    if (table := node if isinstance(node, Table) else as_table(node)) is not None:
+    if (table := node if isinstance(node, LookupTable) else as_table(node)) is not None:
         return _widest(map(digits, table.entries))
     if (exponent := _exponent_of_two(node)) is not None:
         least, greatest = limits(exponent)
@@ -106,9 +106,9 @@ def _own_element(node: Expr) -> Element | None:
     match node := unwidened(node):
         case Cast(element):
             return element
-        case Load(tensor) | EitherLoad(_, Load(tensor)) | Table(_, (Load(tensor), *_)):
+        case Load(tensor) | DualLoad(_, Load(tensor)) | LookupTable(_, (Load(tensor), *_)):
             return tensor.element
-        case Spread(value) if not isinstance(node, Fields):
+        case Repeat(value) if not isinstance(node, BitFields):
             return _own_element(value)
     return None
 

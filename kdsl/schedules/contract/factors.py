@@ -1,8 +1,8 @@
 """What a factor is made of."""
 
 from kdsl.analysis.operands import without_tf32
-from kdsl.schedules.contract.dual_gemm import EitherLoad
-from kdsl.schedules.contract.lookup_tables import Table
+from kdsl.schedules.contract.dual_gemm import DualLoad
+from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, Element
 from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select
@@ -36,7 +36,7 @@ def stored_choices(node: Expr, condition: Expr = TRUE) -> list[tuple[Expr, Load]
 def is_as_loaded(node: Expr) -> bool:
     """Whether it needs no arithmetic on its way to the dot."""
     node = unwidened(node)
-    if isinstance(node, Select) and (node.condition.is_static or isinstance(node, EitherLoad)):
+    if isinstance(node, Select) and (node.condition.is_static or isinstance(node, DualLoad)):
         return is_as_loaded(node.then) and is_as_loaded(node.otherwise)
     return isinstance(node, Load)
 
@@ -46,7 +46,7 @@ def element_in_dot(node: Expr) -> Element:
     match node := unwidened(node):
         case Cast(element):
             return element
-        case Load(tensor) | Table(_, (Load(tensor), *_)):
+        case Load(tensor) | LookupTable(_, (Load(tensor), *_)):
             return tensor.element
         case Select(_, then, otherwise) if is_zero(otherwise) or element_in_dot(then) == element_in_dot(otherwise):
             return element_in_dot(then)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from kdsl.analysis.operands import type_bytes, type_name, without_tf32
 from kdsl.analysis.subscripts import linear_in
-from kdsl.schedules.contract.dual_gemm import EitherLoad
+from kdsl.schedules.contract.dual_gemm import DualLoad
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored, stored_choices
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
-from kdsl.schedules.contract.packing import Fields, Spread, is_look_up
+from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
 from kdsl.schedules.formulas import formula, largest, operand, times
 from kdsl.schedules.plan import Formula
 from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in
@@ -117,7 +117,7 @@ def accumulators(body: Contraction) -> Formula:
     plain = [f"{type_bytes(element)} == 2", f"{type_bytes(element_in_dot(dot.right.value))} == 2"]
     plain += [f"{type_name(element)} == 'i8'"] * ("i8" in element.choices)
     plain += [f"{type_bytes(element)} == 1 and {operand(dot.fast)}"] * (dot.fast is not FALSE)
-    return f"{count} if {' or '.join(dict.fromkeys(plain))} else {count + len(dot.products)}"
+    return f"{count} if {' or '.join(dict.fromkeys(plain))} else {count + len(dot.matmuls)}"
 
 
 def widest_operand(body: Contraction) -> Formula:
@@ -144,7 +144,7 @@ def stored_bytes(body: Contraction) -> Formula:
 def _for_each_factor(k_loop: KLoop, body: Contraction, size: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
     terms, seen = [], set[Factor]()
     for dot in k_loop.dots:
-        columns = times([str(len(dot.products)), body.settings.columns])
+        columns = times([str(len(dot.matmuls)), body.settings.columns])
         lengths = {dot.left: body.settings.rows, dot.right: columns}
         for factor, length in lengths.items():
             if factor not in seen and (bits := size(factor, dot, k_loop)) != "0":
@@ -165,9 +165,9 @@ def _loaded_bits(factor: Factor, dot: Dot, k_loop: KLoop) -> Formula:
         seen.add(node)
         if isinstance(node, Load) and is_look_up(node):
             pending += node.children
-        elif isinstance(node, Spread):
-            terms.append(str(node.bits if isinstance(node, Fields) else 1))
-        elif isinstance(node, Load | EitherLoad):
+        elif isinstance(node, Repeat):
+            terms.append(str(node.bits if isinstance(node, BitFields) else 1))
+        elif isinstance(node, Load | DualLoad):
             terms.append(f"8 * {type_bytes(element_in_dot(node))}")
         else:
             pending += node.children

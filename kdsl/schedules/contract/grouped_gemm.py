@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from kdsl.analysis.subscripts import as_division, replaced
-from kdsl.schedules.contract.matmul import has_two_sides, products_in, to_product
+from kdsl.schedules.contract.matmul import has_two_sides, matmuls_in, to_matmul
 from kdsl.schedules.plan import Missed
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, walk
@@ -18,7 +18,7 @@ from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 _FEWEST_ROWS = 4  # of a block that is worth a tile of 16
 
 
-def with_products(equations: Equations, rewriter: Rewriter) -> Equations:
+def with_matmuls(equations: Equations, rewriter: Rewriter) -> Equations:
     """With an index parted into block and member, if that makes one more sum a product."""
     plain = _as_products(equations, rewriter)
     others = _other_sums(plain)
@@ -33,21 +33,21 @@ def with_products(equations: Equations, rewriter: Rewriter) -> Equations:
     return plain
 
 
-def missed_products(equations: Equations) -> list[Reduce]:
+def missed_matmuls(equations: Equations) -> list[Reduce]:
     """The sums that look like matrix products, and are not taken as such."""
     return list(filter(has_two_sides, _other_sums(equations)))
 
 
 def _as_products(equations: Equations, rewriter: Rewriter) -> Equations:
-    rule = partial(to_product, rewriter=rewriter)
+    rule = partial(to_matmul, rewriter=rewriter)
     equations = rewriter.apply(equations, rule)
     # A product widens a range such as `j <= i`, and only then has a sum in its factor rows and columns of its own.
-    return rewriter.apply(equations, rule, only=set(missed_products(equations)))
+    return rewriter.apply(equations, rule, only=set(missed_matmuls(equations)))
 
 
 def _other_sums(equations: Equations) -> list[Reduce]:
     sums = (node for node in walk(*expressions_of(equations)) if isinstance(node, Reduce) and node.kind == "sum")
-    return [each for each in sums if not products_in(each)]
+    return [each for each in sums if not matmuls_in(each)]
 
 
 def _parted(equation: Equation, index: Index, run: Expr, rewriter: Rewriter) -> Equation:

@@ -118,7 +118,7 @@ def _suits(body: Contraction) -> bool:
         if not (is_fp8 and is_as_loaded(factor.value) and len(factor.copies) == 1 and factor.kept is TRUE):
             return False
     return (
-        len(dot.products) == 1
+        len(dot.matmuls) == 1
         and loop.needed is TRUE
         and not (isinstance(loop, BlockLoop) and not loop.index.is_rectangular)
     )
@@ -130,5 +130,7 @@ def _term(body: Contraction) -> Expr:
     if not isinstance(loop, BlockLoop):
         return loop.totals[0]
     total, term = loop.terms[0]
-    is_shared = all(isinstance(g.run, Const) and int(g.run.value) % WIDTH == 0 and not g.steps for g in loop.grains)
+    is_shared = all(
+        isinstance(g.run, Const) and int(g.run.value) % WIDTH == 0 and not g.steps for g in loop.lane_groups
+    )
     return term if is_shared else build.select(total.predicate, total.body, ZERO)

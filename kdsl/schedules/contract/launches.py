@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.model import BlockLoop, Contraction, SplitKMerge, points
-from kdsl.schedules.contract.packing import Grain
+from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.plan import Formula, Fusion, Launch, Tiling
 from kdsl.semantics import build
@@ -23,7 +23,7 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     has_integer_blocks = any(
         total.types != F32 for loop in body.loops if isinstance(loop, BlockLoop) for total in loop.totals
     )
-    if (body.rows.is_ragged and segments is None) or has_integer_blocks or body.tallies:
+    if (body.rows.is_ragged and segments is None) or has_integer_blocks or body.tile_reductions:
         return body
     parts = Knob(body.settings.split)
     places: dict[Expr, Expr] = {Index("part", ZERO, parts): parts}
@@ -84,22 +84,22 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
     for k_loop in body.k_loops:
         placed |= dict.fromkeys(k_loop.axis.members, (1, k_loop.tile))
         for dot in k_loop.dots:
-            width = f"2 * {body.settings.columns}" if len(dot.products) == 2 else body.settings.columns
+            width = f"2 * {body.settings.columns}" if len(dot.matmuls) == 2 else body.settings.columns
             placed |= dict.fromkeys((*dot.columns.members, *filter(None, [dot.selector])), (0, width))
-            for grain in dot.grains:
-                dimension, tile = placed[grain.fine]
+            for group in dot.lane_groups:
+                dimension, tile = placed[group.fine]
                 threads = f"{body.settings.warps} * gpu.warp_size"
-                fewest = f"{_PIPELINED_BYTES // grain.narrowest} * {threads} // ({width})" if dimension else "0"
-                placed[grain.coarse] = (dimension, _lanes(grain, tile, fewest))
-    for grain in (grain for loop in body.loops if isinstance(loop, BlockLoop) for grain in loop.grains):
-        placed[grain.coarse] = (1, _lanes(grain, body.settings.columns, "0"))
+                fewest = f"{_PIPELINED_BYTES // group.narrowest} * {threads} // ({width})" if dimension else "0"
+                placed[group.coarse] = (dimension, _lanes(group, tile, fewest))
+    for group in (group for loop in body.loops if isinstance(loop, BlockLoop) for group in loop.lane_groups):
+        placed[group.coarse] = (1, _lanes(group, body.settings.columns, "0"))
     tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()}, (), frozenset())
     return tiling, {index: tile for index, (_, tile) in placed.items()}
 
 
-def _lanes(grain: Grain, tile: Formula, fewest: Formula) -> Formula:
+def _lanes(group: LaneGroup, tile: Formula, fewest: Formula) -> Formula:
     """One for each stretch of a tile that surely lies within a run: the lowest bit of all that can move its ends."""
-    if grain.whole:
-        return f"{tile} // {formula(build.op('//', grain.run, Const(grain.inner)))}"
-    ends = " | ".join([tile, *map(operand, (grain.run, *grain.steps))])
+    if group.whole:
+        return f"{tile} // {formula(build.op('//', group.run, Const(group.inner)))}"
+    ends = " | ".join([tile, *map(operand, (group.run, *group.steps))])
     return f"max({tile} // (({ends}) & -({ends})), min({fewest}, {tile} // 16))"

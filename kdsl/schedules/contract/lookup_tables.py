@@ -19,7 +19,7 @@ _MOST_NODES = 256  # the search for a code takes their square
 
 
 @dataclass(frozen=True, eq=False)
-class Table(Expr):
+class LookupTable(Expr):
     """`entries[code]`. The entries are constants, or the first elements of a tensor."""
 
     code: Expr
@@ -37,9 +37,9 @@ class Table(Expr):
         return self.entries[half:] == tuple(Const(-each) for each in self.constants[:half]) != ()
 
 
-def as_table(node: Expr) -> Table | None:
+def as_table(node: Expr) -> LookupTable | None:
     """None unless it is a float that one code decides, and that takes more than converting the code."""
-    if node.types != F32 or isinstance(node, Table):
+    if node.types != F32 or isinstance(node, LookupTable):
         return None
     if isinstance(node, Load):
         return _stored_table(node)
@@ -47,7 +47,7 @@ def as_table(node: Expr) -> Table | None:
     if code is None or _is_conversion(node, code):
         return None
     try:
-        table = Table(code, _entries(node, code))
+        table = LookupTable(code, _entries(node, code))
     except (ArithmeticError, ValueError):
         return None
     # Triton has no literal for a negative zero.
@@ -59,13 +59,13 @@ def _entry_count(code: Expr) -> int:
     return 1 << max(int(limits(code)[1]), 1).bit_length()
 
 
-def _stored_table(load: Load) -> Table | None:
+def _stored_table(load: Load) -> LookupTable | None:
     tensor = load.tensor
     is_plain = tensor.role == "input" and tensor.condition is TRUE and not tensor.optional and not tensor.folded
     match load.subscripts, tensor.shape:
         case (code,), (Const(int(size)),) if is_plain and set(tensor.element.choices) <= set(TYPE_CLASSES["half"]):
             if code.axes and is_within(code, 0, _MOST_ENTRIES - 1) and _entry_count(code) <= size:
-                return Table(code, tuple(Load(tensor, (Const(at),)) for at in range(_entry_count(code))))
+                return LookupTable(code, tuple(Load(tensor, (Const(at),)) for at in range(_entry_count(code))))
     return None
 
 

@@ -10,10 +10,10 @@ from kdsl.analysis.subscripts import flattened
 from kdsl.schedules.contract.accumulator_init import chained
 from kdsl.schedules.contract.dual_gemm import stacked
 from kdsl.schedules.contract.epilogue_reduction import topmost
-from kdsl.schedules.contract.exactness import Residue
+from kdsl.schedules.contract.exactness import RoundingError
 from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.schedules.contract.lookup_tables import as_table
-from kdsl.schedules.contract.matmul import Product
+from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings, TmaAccess
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.roles import Roles, blocks_of
@@ -52,18 +52,18 @@ class _Arranger:
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
     def loop(self, totals: list[Reduce], needed: Expr) -> KLoop | BlockLoop:
-        if products := [each for each in totals if isinstance(each, Product)]:
-            return self._sweep(products, needed, frozenset(self._roles.batch))
+        if products := [each for each in totals if isinstance(each, Matmul)]:
+            return self._k_loop(products, needed, frozenset(self._roles.batch))
         (index,) = totals[0].indices
         counters = frozenset((*self._roles.batch, index))
-        groups: dict[object, dict[Product, None]] = {}
+        groups: dict[object, dict[Matmul, None]] = {}
         for product in (each for total in totals for each in blocks_of(total)):
             groups.setdefault(product.indices, {})[product] = None
-        k_loops = tuple(self._sweep(list(each), TRUE, counters) for each in groups.values())
+        k_loops = tuple(self._k_loop(list(each), TRUE, counters) for each in groups.values())
         bodies = [build.select(total.predicate, total.body, ZERO) for total in totals]
         packing = self._packing(self.columns, counters)
         terms = tuple(zip(totals, map(packing.spread, bodies) if packing else bodies, strict=True))
-        return BlockLoop(index, k_loops, terms, tuple(packing.grains.values()) if packing else (), needed)
+        return BlockLoop(index, k_loops, terms, tuple(packing.lane_groups.values()) if packing else (), needed)
 
     def store(self, equation: Equation) -> TmaAccess | None:
         if equation.accumulates or equation.predicate is not TRUE:
@@ -72,19 +72,19 @@ class _Arranger:
         tiles = (self.rows, settings.rows), (self.columns, f"{settings.columns} // {settings.pieces}")
         return store_copy(equation.destination, *tiles, settings.tma, self._rewriter.prover)
 
-    def _sweep(self, products: list[Product], needed: Expr, counters: frozenset[Index]) -> KLoop:
+    def _k_loop(self, products: list[Matmul], needed: Expr, counters: frozenset[Index]) -> KLoop:
         axis, tile = Axis(products[0].indices), self._settings.depth
         if not self._is_only_loop and not axis.is_ragged:
             tile = f"max(fit({formula(axis.length)}, {tile}), 32)"
-        alike: dict[object, list[Product]] = {}
+        alike: dict[object, list[Matmul]] = {}
         for product in products:
             left, right = self._sides(product)
-            kind = (element_in_dot(right), isinstance(right, Residue))
+            kind = (element_in_dot(right), isinstance(right, RoundingError))
             alike.setdefault((left, kind, product.predicate, product.fast), []).append(product)
         pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
         return KLoop(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
 
-    def _dot(self, products: list[Product], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
+    def _dot(self, products: list[Matmul], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
         settings, tag = self._settings, next(self._tags)
         left, right = self._sides(products[0])
         half = Index("half", ZERO, Const(2), tag) if len(products) == 2 else None
@@ -111,7 +111,7 @@ class _Arranger:
             self._factor(right, right_live, (columns, width), summed, half, packings, blocks <= right.reach),
             columns,
             half,
-            tuple(grain for packing in packings for grain in packing.grains.values()),
+            tuple(group for packing in packings for group in packing.lane_groups.values()),
             TRUE if is_short else products[0].fast,
             _both_are_i8(left, right),
         )
@@ -152,7 +152,7 @@ class _Arranger:
         is_plain = len(axis.members) == 1 and index.is_rectangular and index.lo is ZERO
         return Packing(index, counters, self._rewriter.prover, self._tags, fields_only) if is_plain else None
 
-    def _sides(self, product: Product) -> tuple[Expr, Expr]:
+    def _sides(self, product: Matmul) -> tuple[Expr, Expr]:
         sides = self._roles.sides(product)
         assert sides is not None, "a product of other roles has a launch of its own"
         return sides

@@ -46,7 +46,7 @@ _BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Reduce):
+class Matmul(Reduce):
     """A sum whose body is one factor times another, each with an axis that the other lacks."""
 
     fast: Expr = FALSE  # when fp8 partial sums need not reach f32
@@ -59,8 +59,8 @@ class Product(Reduce):
         return _own_axes(part, self.indices)
 
 
-def products_in(*roots: Expr) -> list[Product]:
-    return [node for node in walk(*roots) if isinstance(node, Product)]
+def matmuls_in(*roots: Expr) -> list[Matmul]:
+    return [node for node in walk(*roots) if isinstance(node, Matmul)]
 
 
 def has_two_sides(total: Reduce) -> bool:
@@ -71,14 +71,14 @@ def has_two_sides(total: Reduce) -> bool:
     return len(widest) > 1
 
 
-def to_product(node: Expr, rewriter: Rewriter) -> Expr:
+def to_matmul(node: Expr, rewriter: Rewriter) -> Expr:
     """A rule for rewriting from the leaves up."""
     if isinstance(node, Select) and node.condition.is_static:
         return _choice_of_precision(node)
     if not isinstance(node, Reduce) or node.kind not in SUMS:
         return node
     result = _Normaliser(node, rewriter).sum_of(node.body)
-    for product in products_in(result) if result else ():
+    for product in matmuls_in(result) if result else ():
         rewriter.moved(node, product)
     return result or replace(node, kind="sum")
 
@@ -95,7 +95,7 @@ def with_sum_inside(equation: Equation) -> Equation:
 
 def _choice_of_precision(node: Select) -> Expr:
     """`fast_sum(k: p) if fast else sum(k: p)` is one product."""
-    then, otherwise = products_in(node.then), products_in(node.otherwise)
+    then, otherwise = matmuls_in(node.then), matmuls_in(node.otherwise)
     if len(then) != 1 or len(otherwise) != 1 or then[0].fast is otherwise[0].fast:
         return node
     either = replace(then[0], fast=build.select(node.condition, then[0].fast, otherwise[0].fast))
@@ -161,7 +161,7 @@ class _Normaliser:
         axes = {factor: _own_axes(factor, self._reducer.indices) for factor in factors}
         if all(a <= b or b <= a for a, b in itertools.combinations(axes.values(), 2)):
             return None
-        if any(isinstance(part, Product) and self._is_rescaled(part) for part in walk(*factors)):
+        if any(isinstance(part, Matmul) and self._is_rescaled(part) for part in walk(*factors)):
             return None
         widest = [each for each in dict.fromkeys(axes.values()) if not any(each < other for other in axes.values())]
         if len(widest) != 2:
@@ -169,7 +169,7 @@ class _Normaliser:
         left = [factor for factor in factors if axes[factor] <= widest[0]]
         return left, [factor for factor in factors if not axes[factor] <= widest[0]]
 
-    def _is_rescaled(self, inner: Product) -> bool:
+    def _is_rescaled(self, inner: Matmul) -> bool:
         left, right = (inner.axes_of(factor) - self._summed for factor in inner.factors)
         return not self._summed.isdisjoint(inner.reach) and bool(left - right) and bool(right - left)
 
@@ -228,7 +228,7 @@ class _Normaliser:
         is_defined = TRUE if self._rewriter.prover.less(ZERO, run) else build.op("!=", run, ZERO)
         return build.select(is_defined, count, ZERO)
 
-    def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Product:
+    def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Matmul:
         first, second = _multiplied(left), _multiplied(right)
         first, second = self._narrowed(first, second), self._narrowed(second, first)
         if all(map(_fits_i8, (first, second))):
@@ -236,7 +236,7 @@ class _Normaliser:
         if first.types != F32 and second.types != F32 and not all(map(_is_i8_or_float, (first, second))):
             raise Missed(self._reducer, "tensor cores multiply integers only if both are sure to fit i8")
         fast = Const(self._reducer.kind == "fast_sum")
-        product = Product("sum", indices, predicate, Op("*", (first, second)), None, fast)
+        product = Matmul("sum", indices, predicate, Op("*", (first, second)), None, fast)
         return _in_memory_order(_over_fixed_ranges(_flattened(product, self._rewriter), self._rewriter))
 
     def _narrowed(self, factor: Expr, other: Expr) -> Expr:
@@ -318,7 +318,7 @@ def _is_i8_or_float(factor: Expr) -> bool:
     return choices != {"f32"} and choices <= {"i8", *TYPE_CLASSES["float"], *TYPE_CLASSES["fp8"]}
 
 
-def _flattened(product: Product, rewriter: Rewriter) -> Product:
+def _flattened(product: Matmul, rewriter: Rewriter) -> Matmul:
     """A sum over `i` and `j < c` that reads at `c * i + j` is a sum over that position."""
     for outer, inner in itertools.permutations(product.indices, 2):
         if not all(each.is_rectangular and each.lo is ZERO for each in (outer, inner)):
@@ -334,7 +334,7 @@ def _flattened(product: Product, rewriter: Rewriter) -> Product:
     return product
 
 
-def _over_fixed_ranges(product: Product, rewriter: Rewriter) -> Product:
+def _over_fixed_ranges(product: Matmul, rewriter: Rewriter) -> Matmul:
     """A range that differs within a tile, as `k <= m` does, becomes a condition on a whole dimension."""
     for index in product.indices:
         bounded_by = index.reach - {index}
@@ -354,7 +354,7 @@ def _over_fixed_ranges(product: Product, rewriter: Rewriter) -> Product:
     return product
 
 
-def _in_memory_order(product: Product) -> Product:
+def _in_memory_order(product: Matmul) -> Matmul:
     if len(product.indices) == 1:
         return product
     load = max(loads_in(product.body), key=lambda each: len(each.axes), default=None)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from kdsl.schedules.contract.epilogue_reduction import Tally
-from kdsl.schedules.contract.matmul import Product
-from kdsl.schedules.contract.packing import Grain
+from kdsl.schedules.contract.epilogue_reduction import TileReduce
+from kdsl.schedules.contract.matmul import Matmul
+from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
@@ -73,18 +73,18 @@ class Dot:
     With two products, `selector` tells their columns apart. Without it they take turns, as they do in memory.
     """
 
-    products: tuple[Product, ...]
+    matmuls: tuple[Matmul, ...]
     left: Factor
     right: Factor
     columns: Axis  # the right factor's own
     selector: Index | None
-    grains: tuple[Grain, ...]
+    lane_groups: tuple[LaneGroup, ...]
     fast: Expr
     is_integer: Formula  # whether it adds up in i32
 
     @property
     def is_interleaved(self) -> bool:
-        return len(self.products) == 2 and self.selector is None
+        return len(self.matmuls) == 2 and self.selector is None
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class KLoop:
 
     @property
     def totals(self) -> tuple[Reduce, ...]:
-        return tuple(product for dot in self.dots for product in dot.products)
+        return tuple(product for dot in self.dots for product in dot.matmuls)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class BlockLoop:
     index: Index
     k_loops: tuple[KLoop, ...]
     terms: tuple[tuple[Reduce, Expr], ...]  # each sum, with what one block adds to it
-    grains: tuple[Grain, ...]
+    lane_groups: tuple[LaneGroup, ...]
     needed: Expr
 
     @property
@@ -164,29 +164,34 @@ class Contraction:
         return tuple(total for loop in self.loops[len(self.inits) :] for total in loop.totals)
 
     @property
-    def grains(self) -> tuple[Grain, ...]:
+    def lane_groups(self) -> tuple[LaneGroup, ...]:
         blocks = (loop for loop in self.loops if isinstance(loop, BlockLoop))
-        return (*(grain for dot in self.dots for grain in dot.grains), *(g for loop in blocks for g in loop.grains))
+        return (
+            *(group for dot in self.dots for group in dot.lane_groups),
+            *(g for loop in blocks for g in loop.lane_groups),
+        )
 
     @cached_property
-    def tallies(self) -> tuple[Tally, ...]:
+    def tile_reductions(self) -> tuple[TileReduce, ...]:
         """Those that a later launch merges."""
-        return tuple(node for node in walk(*expressions_of(self.equations)) if isinstance(node, Tally) and node.tiles)
+        return tuple(
+            node for node in walk(*expressions_of(self.equations)) if isinstance(node, TileReduce) and node.tiles
+        )
 
     @cached_property
     def has_whole_rows(self) -> bool:
         """Whether a tile must have all the columns, since its results need a reducer along them."""
-        return any(isinstance(node, Tally) and not node.tiles for node in walk(*expressions_of(self.equations)))
+        return any(isinstance(node, TileReduce) and not node.tiles for node in walk(*expressions_of(self.equations)))
 
     @property
     def has_pieces(self) -> bool:
         """Whether a tile's results may be worked out a few columns at a time."""
-        reduces = self.tallies or self.has_whole_rows
+        reduces = self.tile_reductions or self.has_whole_rows
         return not (self.has_blocks or self.inits or reduces or any(map(self.may_hide_nan, self.dots)))
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""
-        product = dot.products[0]
+        product = dot.matmuls[0]
         return not product.is_integer and not product.predicate.axes.isdisjoint(
             self.rows.members + self.columns.members
         )
@@ -245,9 +250,9 @@ def _describe(k_loop: KLoop) -> Iterator[str]:
         "" if k_loop.needed is TRUE else f", if {show(k_loop.needed)}"
     )
     for dot in k_loop.dots:
-        kind = "one wide dot for" if len(dot.products) == 2 else "dot"
-        yield f"  {kind} {' and '.join(show(each.body) for each in dot.products)}"
+        kind = "one wide dot for" if len(dot.matmuls) == 2 else "dot"
+        yield f"  {kind} {' and '.join(show(each.body) for each in dot.matmuls)}"
         if copied := dict.fromkeys(load.tensor.name for load, _ in dot.left.copies + dot.right.copies):
             yield f"    TMA can load {' and '.join(copied)}"
-        for run, axis in dict.fromkeys((show(grain.run), grain.fine.name) for grain in dot.grains):
+        for run, axis in dict.fromkeys((show(group.run), group.fine.name) for group in dot.lane_groups):
             yield f"    what {run} values of {axis} share is loaded once"

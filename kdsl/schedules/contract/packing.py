@@ -8,8 +8,8 @@ from functools import cached_property
 
 from kdsl.analysis.intervals import Limits, limits
 from kdsl.analysis.subscripts import as_division, expression_of, linear_in, replaced
-from kdsl.schedules.contract.dual_gemm import EitherLoad
-from kdsl.schedules.contract.lookup_tables import Table, as_table
+from kdsl.schedules.contract.dual_gemm import DualLoad
+from kdsl.schedules.contract.lookup_tables import LookupTable, as_table
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, loads_in, rewrite, walk
@@ -23,7 +23,7 @@ _LONGEST_RUN = 256  # a tile holds whole runs
 
 
 @dataclass(frozen=True)
-class Grain:
+class LaneGroup:
     """`coarse` is `position // run`, where `position` is `fine` plus a `base` that is the same for a whole tile.
 
     Where `inner` neighbouring words take turns, `coarse` is `position // run * inner + position % inner`.
@@ -45,7 +45,7 @@ class Grain:
 
 
 @dataclass(frozen=True, eq=False)
-class Spread(Expr):
+class Repeat(Expr):
     """A value for each run, repeated along it."""
 
     value: Expr
@@ -66,7 +66,7 @@ class Spread(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Fields(Spread):
+class BitFields(Repeat):
     """A word for each run, whose lanes take `bits` bits of it from each of `shifts` in turn."""
 
     shifts: tuple[int, ...]
@@ -80,20 +80,20 @@ class Fields(Spread):
 def is_look_up(load: Load) -> bool:
     """Whether it reads a table that has an entry for every value of a field."""
     match load.subscripts, load.tensor.shape:
-        case (Fields() as code,), (Const(int(size)),):
+        case (BitFields() as code,), (Const(int(size)),):
             return size >= 2**code.bits and not load.tensor.optional and not load.tensor.folded
     return False
 
 
 class Packing:
-    """Rewrites values along one tiled index, and collects the grains that they then need."""
+    """Rewrites values along one tiled index, and collects the lane_groups that they then need."""
 
     def __init__(
         self, index: Index, counters: frozenset[Index], prover: Prover, tags: Iterator[int], fields_only: bool
     ) -> None:
         self._tags = tags
         self._counters = counters  # the indices that have one value for a whole tile
-        self.grains: dict[Index, Grain] = {}
+        self.lane_groups: dict[Index, LaneGroup] = {}
         self._index, self._prover, self._fields_only = index, prover, fields_only
         self._done: dict[Expr, Expr] = {}
 
@@ -106,50 +106,50 @@ class Packing:
         return self._done[node]
 
     def _table(self, node: Expr) -> Expr | None:
-        if (table := as_table(node)) is None or not isinstance(code := self._fields(table.code), Fields):
+        if (table := as_table(node)) is None or not isinstance(code := self._fields(table.code), BitFields):
             return None
-        return Table(code, table.entries) if len(table.entries) == 2**code.bits else None
+        return LookupTable(code, table.entries) if len(table.entries) == 2**code.bits else None
 
     def _shared(self, node: Expr) -> Expr | None:
         if self._fields_only or any(isinstance(part, Select) and part.condition.is_static for part in walk(node)):
             return None
         found = self._coarsened(node, whole=False)
-        return found and Spread(found[0], self._keep(found[1]), self._index)
+        return found and Repeat(found[0], self._keep(found[1]), self._index)
 
     def _fields(self, node: Expr) -> Expr | None:
         loads = [load for load in loads_in(node) if self._index in load.axes]
-        choices = [part for part in walk(node) if isinstance(part, EitherLoad)]
+        choices = [part for part in walk(node) if isinstance(part, DualLoad)]
         word = next(iter(choices or loads), None)
         if word is None or not node.is_integer or not word.is_integer or node is word:
             return None
-        coarse, grain = self._coarsened(word, whole=True) or (None, None)
-        if coarse is None or grain is None or not isinstance(grain.run, Const):
+        coarse, group = self._coarsened(word, whole=True) or (None, None)
+        if coarse is None or group is None or not isinstance(group.run, Const):
             return None
-        run, stand_in = int(grain.run.value), Load(loads[0].tensor, ())
-        if run > _LONGEST_RUN or any(isinstance(step, Const) and int(step.value) % run for step in grain.steps):
+        run, stand_in = int(group.run.value), Load(loads[0].tensor, ())
+        if run > _LONGEST_RUN or any(isinstance(step, Const) and int(step.value) % run for step in group.steps):
             return None
         shape = rewrite(node, lambda old, new: stand_in if old is word else new)
-        cycles = [each for each in walk(shape) if self._repeats_within(each, grain)]
-        if run // grain.inner not in _FIELD_COUNTS or replaced(shape, dict.fromkeys(cycles, ZERO)).axes:
+        cycles = [each for each in walk(shape) if self._repeats_within(each, group)]
+        if run // group.inner not in _FIELD_COUNTS or replaced(shape, dict.fromkeys(cycles, ZERO)).axes:
             return None
-        fixed: dict[Expr, Expr] = dict.fromkeys(grain.base.axes, ZERO)
+        fixed: dict[Expr, Expr] = dict.fromkeys(group.base.axes, ZERO)
         taken = [_field(_folded(shape, fixed | {self._index: Const(at)}), stand_in) for at in range(run)]
-        fields = [each for each in taken[:: grain.inner] if each is not None]
-        if taken != [each for each in fields for _ in range(grain.inner)] or len({bits for _, bits in fields}) > 1:
+        fields = [each for each in taken[:: group.inner] if each is not None]
+        if taken != [each for each in fields for _ in range(group.inner)] or len({bits for _, bits in fields}) > 1:
             return None
-        return Fields(coarse, self._keep(grain), self._index, tuple(shift for shift, _ in fields), fields[0][1])
+        return BitFields(coarse, self._keep(group), self._index, tuple(shift for shift, _ in fields), fields[0][1])
 
-    def _repeats_within(self, node: Expr, grain: Grain) -> bool:
+    def _repeats_within(self, node: Expr, group: LaneGroup) -> bool:
         """Whether it is `position % a` or `position // b % a`, with a period that divides the run, at any phase."""
         operator, dividend, period = as_division(node) or ("", node, ONE)
         if (inner := as_division(dividend)) is not None and inner[0] == "//":
             dividend, period = inner[1], build.op("*", period, inner[2])
         if operator != "%" or not isinstance(period, Const) or int(period.value) < 1:
             return False
-        is_position = not (polynomial(dividend) - polynomial(grain.base) - Polynomial.atom(grain.fine)).atoms
-        return is_position and polynomial(grain.run).is_multiple_of(polynomial(period))
+        is_position = not (polynomial(dividend) - polynomial(group.base) - Polynomial.atom(group.fine)).atoms
+        return is_position and polynomial(group.run).is_multiple_of(polynomial(period))
 
-    def _coarsened(self, node: Expr, whole: bool) -> tuple[Expr, Grain] | None:
+    def _coarsened(self, node: Expr, whole: bool) -> tuple[Expr, LaneGroup] | None:
         """The node in terms of a coarse index, if it then needs the fine one no more."""
         divisions = {each: found for each in walk(node) if (found := as_division(each)) and self._base(found[1])}
         kinds = {(operator, position, divisor) for operator, position, divisor in divisions.values()}
@@ -171,8 +171,8 @@ class Packing:
             each: build.op(operator, coarse, inner) for each, (operator, *_) in divisions.items()
         }
         value = rewrite(node, lambda old, new: changes.get(old) or (_rejoined(new, coarse, inner) if turns else new))
-        grain = Grain(coarse, self._index, base, run, int(inner.value), whole, narrowest)
-        return None if self._index in value.axes else (value, grain)
+        group = LaneGroup(coarse, self._index, base, run, int(inner.value), whole, narrowest)
+        return None if self._index in value.axes else (value, group)
 
     def _base(self, position: Expr) -> Expr | None:
         """What it adds to the index, if that is a sum of loop counters and sizes."""
@@ -183,9 +183,9 @@ class Packing:
         plain = all(atom.is_static or atom in self._counters for atom in rest.atoms)
         return base if plain else None
 
-    def _keep(self, grain: Grain) -> Index:
-        self.grains[grain.coarse] = grain
-        return grain.coarse
+    def _keep(self, group: LaneGroup) -> Index:
+        self.lane_groups[group.coarse] = group
+        return group.coarse
 
 
 def _splits(run: Expr, inner: Const) -> bool:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from kdsl.schedules.contract import epilogue_reduction
-from kdsl.schedules.contract.epilogue_reduction import Tally, topmost
-from kdsl.schedules.contract.matmul import Product, products_in
+from kdsl.schedules.contract.epilogue_reduction import TileReduce, topmost
+from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.schedules.contract.model import points
-from kdsl.schedules.contract.roles import Roles, blocks_of, main_product, roles_of
+from kdsl.schedules.contract.roles import Roles, blocks_of, main_matmul, roles_of
 from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.hazards import is_race_free
 from kdsl.schedules.plan import INT_ELEMENT, Fusion, Missed, Scratch, is_part
@@ -55,16 +55,16 @@ def plan_jobs(
     kept: Iterable[tuple[Expr, Equation]] = (),
     whole_rows: Roles | None = None,
 ) -> tuple[list[Job], tuple[Scratch, ...]]:
-    """`kept` values of equations go through scratch. `whole_rows` are the roles of those that have a `Tally`."""
+    """`kept` values of equations go through scratch. `whole_rows` are the roles of those that have a `TileReduce`."""
     planner = _Planner(rewriter, guards_in(equations), whole_rows)
     for node, user in kept:
         planner.store(node, user)
     jobs = planner.jobs_for(equations)
     jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
     if any(_waits_for(job, jobs[at + 1 :]) for at, job in enumerate(jobs)):
-        raise Missed(products_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
+        raise Missed(matmuls_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
     if not is_race_free(tuple(job.fusion for job in jobs), rewriter.prover):
-        raise Missed(products_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
+        raise Missed(matmuls_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
     return jobs, tuple(map(Scratch, planner.scratch))
 
 
@@ -94,16 +94,16 @@ class _Planner:
         # A value that was stored after one inside it is known only once that one is read from scratch.
         while known := self.stored.keys() & set(walk(*equation.expressions)):
             equation = self._rewriter.apply((equation,), self.stored.__getitem__, only=self._outermost(known))[0]
-        if not products_in(*equation.expressions) and roles is None:
+        if not matmuls_in(*equation.expressions) and roles is None:
             return [(None, equation)]
-        if products_in(*equation.indices):
-            raise Missed(products_in(*equation.indices)[0], "a range depends on it")
+        if matmuls_in(*equation.indices):
+            raise Missed(matmuls_in(*equation.indices)[0], "a range depends on it")
         tops = topmost(*equation.expressions)
-        if roles is None and any(isinstance(node, Tally) for node in walk(*equation.expressions)):
+        if roles is None and any(isinstance(node, TileReduce) for node in walk(*equation.expressions)):
             roles = self._whole_rows
-        if roles is None and not any(map(main_product, tops)):
-            return self._tally(equation, next(each for each in tops if products_in(each)))
-        fixed = roles or roles_of(equation, max(filter(main_product, tops), key=_breadth))
+        if roles is None and not any(map(main_matmul, tops)):
+            return self._tally(equation, next(each for each in tops if matmuls_in(each)))
+        fixed = roles or roles_of(equation, max(filter(main_matmul, tops), key=_breadth))
         early = _needed_early(equation, fixed)
         return [(fixed, equation)] if early is None else self._lower(self._early(early, equation), roles)
 
@@ -113,7 +113,7 @@ class _Planner:
         axes = tuple(
             index for index in _in_order(reducer.body, equation) if index in reducer.reach.union(reducer.indices)
         )
-        inside = [each for each in topmost(*reducer.children) if main_product(each)]
+        inside = [each for each in topmost(*reducer.children) if main_matmul(each)]
         parts = epilogue_reduction.needed(reducer)
         is_plain = all(each.is_rectangular for each in axes) and all(each.types in _SCRATCH_TYPES for each in parts)
         is_plain &= set(axes) == reducer.reach.union(reducer.indices) and reducer.reach.isdisjoint(reducer.indices)
@@ -161,7 +161,7 @@ class _Planner:
         self.scratch.append(Tensor(name, element, tuple(places.values()), "scratch", condition=self._when(node)))
         value = node.value if isinstance(node, Cast) else node
         equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
-        jobs = self.jobs_for((equation if products_in(node) else self._over_all_rows(equation),))
+        jobs = self.jobs_for((equation if matmuls_in(node) else self._over_all_rows(equation),))
         self.earlier += map(_as_early, jobs)
         self.stored[node] = equation.destination
 
@@ -198,7 +198,7 @@ def sums_whole_products(equations: Equations) -> bool:
 
 def _breadth(total: Reduce) -> tuple[int, int]:
     """Among equals, the product with the most batch indices has roles that suit the others too."""
-    product = main_product(total)
+    product = main_matmul(total)
     assert product is not None
     left, right = map(product.axes_of, product.factors)
     return len(total.reach), len(left & right & total.reach)
@@ -219,7 +219,7 @@ def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | 
         second = replace(second, rows=second.columns, columns=second.rows)
     if {*first.batch, *first.rows, *first.columns} != {*second.batch, *second.rows, *second.columns}:
         return None
-    found = [node for node in walk(*expressions_of(equations)) if isinstance(node, Tally)]
+    found = [node for node in walk(*expressions_of(equations)) if isinstance(node, TileReduce)]
     for roles in (first, second):
         is_alone = all((index,) in (roles.rows, roles.columns) for each in found for index in each.indices)
         keeps_whole_rows = all(each.tiles or each.indices == roles.columns for each in found)
@@ -230,11 +230,11 @@ def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | 
 
 def _needed_early(equation: Equation, roles: Roles) -> Expr | None:
     for total in topmost(*equation.expressions):
-        products = [total] if isinstance(total, Product) else blocks_of(total)
+        products = [total] if isinstance(total, Matmul) else blocks_of(total)
         if not products or not all(map(roles.sides, products)) or _varies_within_tile(total, roles):
             return total
         for product in products:
-            if products_in(*product.children):
+            if matmuls_in(*product.children):
                 return _as_stored(*product.children)
             if inner := topmost(*product.children):
                 return inner[0]
@@ -247,7 +247,7 @@ def _needed_early(equation: Equation, roles: Roles) -> Expr | None:
 def _as_stored(*roots: Expr) -> Expr:
     """An outermost product, with what is done to it up to a cast, since that takes less scratch."""
     nodes = list(walk(*roots))
-    total = [node for node in nodes if main_product(node)][-1]
+    total = [node for node in nodes if main_matmul(node)][-1]
     casts = (node for node in nodes if isinstance(node, Cast) and node.axes == total.axes and total in topmost(node))
     return next(casts, total)
 
@@ -258,7 +258,7 @@ def _refuse_scores(node: Expr, user: Equation) -> None:
         isinstance(each, Reduce) and each.kind == "sum_of_exp" and each.value is not reducers.UNWEIGHTED
         for each in walk(*user.expressions)
     )
-    for product in products_in(node):
+    for product in matmuls_in(node):
         left, right = map(product.axes_of, product.factors)
         if weighs_values or (left & right and not has_product_as_result((user,))):
             raise Missed(product, "another reducer needs it whole, for every batch, and so it would have to be stored")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kdsl.schedules.contract.matmul import Product, products_in
+from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.schedules.nest.fusion import outermost_reducers
 from kdsl.schedules.plan import Missed
 from kdsl.semantics.expr import Expr, Index, Reduce, walk
@@ -17,7 +17,7 @@ class Roles:
     rows: tuple[Index, ...]
     columns: tuple[Index, ...]
 
-    def sides(self, product: Product) -> tuple[Expr, Expr] | None:
+    def sides(self, product: Matmul) -> tuple[Expr, Expr] | None:
         """Its factor for the rows and its factor for the columns, if it has such."""
         if any(not index.reach.isdisjoint(self.rows + self.columns) for index in product.indices):
             return None
@@ -28,24 +28,24 @@ class Roles:
         return None
 
 
-def blocks_of(node: Expr) -> list[Product]:
+def blocks_of(node: Expr) -> list[Matmul]:
     """The products that a sum takes afresh at each of its points, as a sum over blocks with their scales does."""
-    if not isinstance(node, Reduce) or isinstance(node, Product) or node.kind != "sum" or len(node.indices) > 1:
+    if not isinstance(node, Reduce) or isinstance(node, Matmul) or node.kind != "sum" or len(node.indices) > 1:
         return []
     inner = [each for each in outermost_reducers(node.body) if node.indices[0] in each.reach]
-    found = [each for each in inner if isinstance(each, Product)]
+    found = [each for each in inner if isinstance(each, Matmul)]
     return found if all(all(_private_axes(each, frozenset(node.indices))) for each in found) else []
 
 
-def main_product(node: Expr) -> Product | None:
-    return node if isinstance(node, Product) else next(iter(blocks_of(node)), None)
+def main_matmul(node: Expr) -> Matmul | None:
+    return node if isinstance(node, Matmul) else next(iter(blocks_of(node)), None)
 
 
 def roles_of(equation: Equation, total: Reduce) -> Roles:
     """The columns are the side that is contiguous in the target, unless only that side is ragged."""
-    product = main_product(total)
+    product = main_matmul(total)
     assert product is not None
-    bounded = [*equation.indices, *total.indices, *(index for each in products_in(total) for index in each.indices)]
+    bounded = [*equation.indices, *total.indices, *(index for each in matmuls_in(total) for index in each.indices)]
     fixed = frozenset().union(*(index.reach - {index} for index in bounded), total.indices)
     rows, columns = ([index for index in equation.indices if index in side] for side in _private_axes(product, fixed))
     if not rows or not columns:
@@ -62,7 +62,7 @@ def roles_of(equation: Equation, total: Reduce) -> Roles:
     return Roles(batch, tuple(rows), tuple(columns))
 
 
-def _private_axes(product: Product, fixed: frozenset[Index]) -> tuple[frozenset[Index], frozenset[Index]]:
+def _private_axes(product: Matmul, fixed: frozenset[Index]) -> tuple[frozenset[Index], frozenset[Index]]:
     left, right = (product.axes_of(factor) - fixed for factor in product.factors)
     return left - right, right - left
 

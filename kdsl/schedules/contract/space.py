@@ -8,10 +8,10 @@ from kdsl.analysis.operands import type_bytes
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
-from kdsl.schedules.contract.lookup_tables import Table
+from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.schedules.contract.matmul import SHORT_RUN
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Settings, points
-from kdsl.schedules.contract.packing import Fields
+from kdsl.schedules.contract.packing import BitFields
 from kdsl.schedules.contract.wave_tail import HAS_TAIL, can_halve_rows, can_have_tail
 from kdsl.schedules.formulas import formula, knob_name, largest, operand, times
 from kdsl.schedules.plan import Formula, KnobRange
@@ -70,7 +70,7 @@ def fits_a_tile(length: Expr) -> Expr:
 
 def _is_unpacked_in_f32(node: Expr) -> bool:
     is_rounded = isinstance(node, Cast) and not node.is_integer and half_factors(node) is None
-    return is_rounded and any(isinstance(part, Fields) for part in walk(node))
+    return is_rounded and any(isinstance(part, BitFields) for part in walk(node))
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Space:
     def defaults(self) -> dict[str, Formula]:
         """By the fields of `Settings`. Each may use those before it. The numbers are what an H100 liked best."""
         body, s, p = self.body, self.body.settings, self.prefix
-        stacked = max(len(dot.products) for dot in body.dots)
+        stacked = max(len(dot.matmuls) for dot in body.dots)
         elements = times([s.rows, s.columns, str(stacked)])
         held = times([str(footprint.held_tiles(body)), s.rows, s.columns])
         is_crowded = f"{s.split} * {p}.tiles > gpu.sms"
@@ -244,21 +244,21 @@ class Space:
 
     def applies(self) -> list[Formula]:
         """A tile of packed words starts with a word, whole rows fit in a tile, and a dot of i8 fits its i32."""
-        steps = ((step, grain.run) for grain in self.body.grains if grain.whole for step in grain.steps)
+        steps = ((step, group.run) for group in self.body.lane_groups if group.whole for step in group.steps)
         fits = fits_a_tile(self.body.columns.length) if self.body.has_whole_rows else TRUE
         words = (f"{operand(step)} % {operand(run)} == 0" for step, run in steps)
-        exact = (short_enough(dot.products[0], dot.is_integer) for dot in self.body.dots if dot.is_integer != "False")
+        exact = (short_enough(dot.matmuls[0], dot.is_integer) for dot in self.body.dots if dot.is_integer != "False")
         return [*words, *map(formula, conjuncts(fits)), *filter(None, exact)]
 
     def legal(self) -> list[Formula]:
         s, p = self.body.settings, self.prefix
-        words = (grain for dot in self.body.dots for grain in dot.grains if grain.whole)
+        words = (group for dot in self.body.dots for group in dot.lane_groups if group.whole)
         summed = {index for k_loop in self.body.k_loops for index in k_loop.axis.members}
         return [
             f"{p}.shared_bytes <= gpu.shared_bytes",
             f"{p}.registers <= 512",
             f"{s.depth} >= {self._least_depth}",
-            *(f"{s.columns} >= {operand(grain.run)}" for grain in words if grain.fine not in summed),
+            *(f"{s.columns} >= {operand(group.run)}" for group in words if group.fine not in summed),
             f"gpu.tma or not {s.tma}",
             f"{s.columns} >= 16 * {s.pieces}",
             *([f"{s.columns} >= {p}.width"] if self.body.has_whole_rows else []),
@@ -307,25 +307,25 @@ class Space:
 
     @property
     def _is_packed(self) -> bool:
-        return any(isinstance(node, Fields) for node in walk(self.body.dots[0].right.value))
+        return any(isinstance(node, BitFields) for node in walk(self.body.dots[0].right.value))
 
     @property
     def _is_plainly_packed(self) -> bool:
         """Triton unpacks bytes along the summed axis where the dot needs them. The rest goes through shared memory."""
         dot = self.body.dots[0]
         loads = loads_in(dot.right.value)
-        looks_up = any(isinstance(part, Fields) for load in loads for part in walk(*load.subscripts))
-        looks_up |= any(isinstance(node, Table) or _is_unpacked_in_f32(node) for node in walk(dot.right.value))
-        words = [grain for grain in dot.grains if grain.whole]
+        looks_up = any(isinstance(part, BitFields) for load in loads for part in walk(*load.subscripts))
+        looks_up |= any(isinstance(node, LookupTable) or _is_unpacked_in_f32(node) for node in walk(dot.right.value))
+        words = [group for group in dot.lane_groups if group.whole]
         return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)
 
     @property
     def _least_depth(self) -> Formula:
         summed = {index for k_loop in self.body.k_loops for index in k_loop.axis.members}
-        runs = (formula(grain.run) for grain in self.body.grains if grain.whole and grain.fine in summed)
+        runs = (formula(group.run) for group in self.body.lane_groups if group.whole and group.fine in summed)
         # Triton gives each of four threads 8 neighbours from unpacked bytes, and is wrong if a tile has fewer than 32.
         factors = (each.value for dot in self.body.dots for each in (dot.left, dot.right))
-        least = "32" if any(isinstance(node, Fields | Table) for node in walk(*factors)) else "16"
+        least = "32" if any(isinstance(node, BitFields | LookupTable) for node in walk(*factors)) else "16"
         return f"max({', '.join(dict.fromkeys([least, f'32 // {self.prefix}.bytes', *runs]))})"
 
     @property

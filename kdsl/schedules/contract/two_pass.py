@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from kdsl.schedules.contract.epilogue_reduction import Tally, narrowed_to, topmost
-from kdsl.schedules.contract.matmul import Product
-from kdsl.schedules.contract.roles import Roles, main_product, roles_of
+from kdsl.schedules.contract.epilogue_reduction import TileReduce, narrowed_to, topmost
+from kdsl.schedules.contract.matmul import Matmul
+from kdsl.schedules.contract.roles import Roles, main_matmul, roles_of
 from kdsl.schedules.contract.space import fits_a_tile
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Index, Reduce, reducers_in, walk
@@ -35,13 +35,13 @@ def find_statistics(equations: Equations) -> Statistics | None:
     everywhere = reducers_in(*expressions_of(equations))
     for equation in equations:
         tops = topmost(*equation.expressions)
-        totals = tuple(each for each in tops if main_product(each) and set(tops).isdisjoint(walk(*each.children)))
+        totals = tuple(each for each in tops if main_matmul(each) and set(tops).isdisjoint(walk(*each.children)))
         over = tuple(each for each in everywhere if _runs_over(each, totals))
         others = set(everywhere) - {*over, *totals}
         if set(over).isdisjoint(tops) or not set(totals).isdisjoint(walk(*others)):
             continue
         roles = roles_of(equation, totals[0])
-        products = filter(None, map(main_product, totals))
+        products = filter(None, map(main_matmul, totals))
         if all(map(roles.sides, products)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
             guards = guards_in(equations)
             needed = build.any_of(static_part(guards[each]) for each in over)
@@ -50,7 +50,7 @@ def find_statistics(equations: Equations) -> Statistics | None:
 
 
 def _is_along_columns(reducer: Reduce, shared: tuple[Index, ...], roles: Roles) -> bool:
-    is_second_product = isinstance(reducer, Product) or not reducer.axes <= {*roles.batch, *roles.rows, *roles.columns}
+    is_second_product = isinstance(reducer, Matmul) or not reducer.axes <= {*roles.batch, *roles.rows, *roles.columns}
     return reducer.indices == shared and set(shared) <= set(roles.columns) and not is_second_product
 
 
@@ -70,9 +70,9 @@ def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) ->
     return rewriter.apply(equations, _in_one_tile, only=set(over)), roles
 
 
-def _in_one_tile(node: Expr) -> Tally:
+def _in_one_tile(node: Expr) -> TileReduce:
     assert isinstance(node, Reduce)
-    return Tally(node.kind, node.indices, node.predicate, node.body)
+    return TileReduce(node.kind, node.indices, node.predicate, node.body)
 
 
 def worth_keeping(equations: Equations, found: Statistics) -> Iterator[tuple[Expr, Equation]]:

@@ -31,7 +31,7 @@ class TailLaunch:
 
 
 def can_have_tail(body: Contraction) -> bool:
-    return not body.batch and not body.rows.is_ragged and not body.tallies and not body.has_whole_rows
+    return not body.batch and not body.rows.is_ragged and not body.tile_reductions and not body.has_whole_rows
 
 
 def can_halve_rows(body: Contraction) -> bool:
@@ -45,7 +45,7 @@ def backs_up(body: Contraction) -> Formula:
     """
     copies = [copy for dot in body.dots for _, copy in dot.left.copies]
     can_repeat = not any(each.accumulates or each.target.role == "inout" for each in body.equations)
-    if not copies or body.rows.is_ragged or body.tallies or not can_repeat:
+    if not copies or body.rows.is_ragged or body.tile_reductions or not can_repeat:
         return "False"
     # Contiguous rows must start on a multiple of 16 bytes.
     transposed = dict.fromkeys(copy.transposed for copy in copies if copy.transposed != "False")

@@ -30,9 +30,9 @@ def stream_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
 def _with_and_without_a_mask(roles: Roles, rewriter: Rewriter) -> list[Variant]:
     """An optional mask that leaves holes gets variants of its own, so that calls without it do not pay for them."""
     stream = lower(roles, rewriter)
-    for mask in filter(_is_optional, conjuncts(roles.seen)) if stream.has_holes else ():
+    for mask in filter(_is_optional, conjuncts(roles.mask)) if stream.has_holes else ():
         plain = lower(
-            replace(roles, seen=build.all_of(each for each in conjuncts(roles.seen) if each is not mask)), rewriter
+            replace(roles, mask=build.all_of(each for each in conjuncts(roles.mask) if each is not mask)), rewriter
         )
         if not plain.has_holes:
             is_masked = operand(mask.children[0])

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from kdsl.schedules.plan import Formula
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
-from kdsl.schedules.stream.split_kv import Parts
+from kdsl.schedules.stream.split_kv import SplitKV
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
@@ -82,7 +82,7 @@ class TmaLoad:
 @dataclass(frozen=True)
 class Stream:
     equations: Equations
-    parts: Parts | None
+    split_kv: SplitKV | None
     batch: tuple[Index, ...]
     rows: RowTile
     row: Index  # all the row indices in one
@@ -168,11 +168,11 @@ class Stream:
             yield f"a tile's rows run from {self.rows.first.name} to {self.rows.last.name}"
         for span in self.spans.looped:
             yield f"loop over {self.column.name} in {show(span.lo, 24)}..{show(span.hi, 24)}"
-        if self.spans.scan is not None:
-            yield f"  from the first to the last column where {show(self.spans.scan.some_row_may_see)}"
+        if self.spans.prepass is not None:
+            yield f"  from the first to the last column where {show(self.spans.prepass.some_row_may_see)}"
         if (certain := self.spans.certain) is not None:
             yield f"  no mask in {show(certain.lo, 24)}..{show(certain.hi, 24)}"
-        if self.spans.has_left_overs and self.spans.scan is None:
+        if self.spans.has_left_overs and self.spans.prepass is None:
             yield f"  every {'other ' * (certain is not None)}tile is masked"
         else:
             proviso = ", if the rest of the predicate holds throughout" * self.spans.has_left_overs

@@ -13,16 +13,16 @@ from kdsl.transforms.rewriter import Rewriter
 
 def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     elements = [element_of(side) for dot in stream.dots for side in (dot.main.query, dot.main.key)]
-    if stream.products or stream.parts is None or any("i8" in each.choices for each in elements):
+    if stream.products or stream.split_kv is None or any("i8" in each.choices for each in elements):
         return None
     rows, columns = geometry.row_knob(stream), geometry.column_knob(stream)
-    depth, split = knob_name(f"tile.{stream.dots[0].main.feature.name}"), formula(stream.parts.index.hi)
+    depth, split = knob_name(f"tile.{stream.dots[0].main.feature.name}"), formula(stream.split_kv.index.hi)
     tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {dot.main.feature: depth for dot in stream.dots}
     programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
     main = geometry.launch_of(PortableStream(stream, {}, is_deep=True), tiles, "config.warps", programs)
     if depth in (rows, columns) or not stream.held.keys().isdisjoint(walk(*main.fusion.derived)):
         return None
-    (main, *merges), last_knobs = with_merges(main, stream.parts.merges, rewriter)
+    (main, *merges), last_knobs = with_merges(main, stream.split_kv.merges, rewriter)
     group, distinct_groups = geometry.group_knob(stream, 1)
     busy = geometry.busy_programs(stream, rows)
     size = f"max({', '.join(dict.fromkeys(('2', *map(type_bytes, elements))))}, 2)"
@@ -33,7 +33,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         "deep",
         "each program takes a tile of rows through its share of the columns, with a loop for each product",
         (main, *(geometry.by_rows(each, split) for each in merges)),
-        tuple(Scratch(each.target) for each in stream.parts.stores),
+        tuple(Scratch(each.target) for each in stream.split_kv.stores),
         (
             KnobRange(rows, TILES, f"fit({ROWS}, 128)"),
             KnobRange(columns, TILES, f"fit({COLUMNS}, {widest})"),

@@ -101,8 +101,8 @@ def loads_knob(copies: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], list[Formu
 def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
     tiles = {stream.row: rows, stream.rows.each: rows} | dict.fromkeys((stream.column, stream.key), column_knob(stream))
     tiles |= {index: f"max(next_power_of_2({extent(index)}), 16)" for index in (*stream.features, *stream.held)}
-    if stream.spans.scan is not None:
-        tiles[stream.spans.scan.index] = str(_SCANNED_AT_ONCE)
+    if stream.spans.prepass is not None:
+        tiles[stream.spans.prepass.index] = str(_SCANNED_AT_ONCE)
     if (blocks := stream.spans.blocks) is not None:
         tiles[blocks.row] = f"min(next_power_of_2(cdiv({rows} - 1, {row_run(stream, rows)}) + 1), {rows})"
         tiles[blocks.column] = str(_LISTED_AT_ONCE)
@@ -181,7 +181,7 @@ def assumptions(stream: Stream) -> list[Formula]:
 
 def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
     stream = body.stream
-    spans, scan = stream.spans, stream.spans.scan
+    spans, scan = stream.spans, stream.spans.prepass
     derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.mask, stream.live]
     derived += [stream.within_bounds] if spans.blocks else []
     derived += [bound for span in (*spans.looped, *spans.inner) for bound in (span.lo, span.hi)]
@@ -195,7 +195,7 @@ def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula,
             *(part for each in weights.sums for part in (each.value, each.scale) if part),
         ]
     equations = () if isinstance(body, PortableStream) and body.is_deep else stream.equations
-    equations += stream.parts.stores if stream.parts and isinstance(body, PortableStream) else ()
+    equations += stream.split_kv.stores if stream.split_kv and isinstance(body, PortableStream) else ()
     dimensions = dict.fromkeys(tiles, 1) | {stream.row: 0, stream.key: 0} | stream.held
     dimensions |= {spans.blocks.row: 0} if spans.blocks else {}
     fusion = Fusion("", equations, stream.batch, frozenset(dimensions), tuple(derived))

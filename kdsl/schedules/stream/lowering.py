@@ -62,7 +62,7 @@ class _Lowering:
         roles, prover = self._roles, self._rewriter.prover
         segments = segments_of(roles.rows[0]) if roles.rows else None
         parts = split_keys(roles, segments, self._rewriter)
-        column, seen = self._ungrouped(roles.column), self._ungrouped(roles.seen)
+        column, seen = self._ungrouped(roles.column), self._ungrouped(roles.mask)
         assert isinstance(column, Index)
         positive = sizes_that_divide(seen, column, prover)
         knowing = prover.assuming(build.op(">", each, ZERO) for each in positive)
@@ -70,7 +70,7 @@ class _Lowering:
         tile = self._row_tile(knowing)
         end = Local("end", anchor=column)
         mask = row_mask(domain, column, roles.rows, end)
-        self._rewriter.moved(roles.seen, mask)
+        self._rewriter.moved(roles.mask, mask)
         by_column = build.all_of(each for each in domain.left_over if each.axes.isdisjoint(roles.rows))
         per_step = build.product(reducers.points_in(index, prover) for index in roles.rows[1:])
         spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile)

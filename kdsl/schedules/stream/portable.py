@@ -33,10 +33,10 @@ _NO_LIMIT = 255
 
 
 def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
-    rows, columns, parts = geometry.row_knob(stream), geometry.column_knob(stream), stream.parts
+    rows, columns, parts = geometry.row_knob(stream), geometry.column_knob(stream), stream.split_kv
     tiles = geometry.tile_sizes(stream, rows, with_rest=True)
-    if stream.spans.scan is not None:  # each of its lanes takes three registers
-        tiles[stream.spans.scan.index] = f"min({tiles[stream.spans.scan.index]}, 16 * {THREADS})"
+    if stream.spans.prepass is not None:  # each of its lanes takes three registers
+        tiles[stream.spans.prepass.index] = f"min({tiles[stream.spans.prepass.index]}, 16 * {THREADS})"
     copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
     split = "1" if parts is None else formula(parts.index.hi)
     decodes = geometry.when_decoding(stream, rows)

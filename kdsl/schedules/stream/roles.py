@@ -49,7 +49,7 @@ class Group:
 class Roles:
     equations: Equations
     column: Index  # the index that is streamed
-    seen: Expr  # which columns count for a row
+    mask: Expr  # which columns count for a row
     loops: tuple[Reduce, ...]  # the reducers over it, each after those that it needs
     dots: tuple[Reduce, ...]
     exact: frozenset[Expr]  # scores whose weights the spec gives no leave to round

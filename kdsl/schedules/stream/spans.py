@@ -29,7 +29,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Scan:
+class Prepass:
     """A first look along the columns, for conditions that could not be solved. It costs no product."""
 
     index: Index
@@ -38,7 +38,7 @@ class Scan:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockMask:
     """Conditions that hold or fail for whole runs of columns. A look at each run tells which tiles to visit."""
 
     row: Index  # a tile's rows, or one from each of their runs
@@ -53,10 +53,10 @@ class Blocks:
 class Spans:
     looped: tuple[Span, ...]  # in order, apart, and never of negative length
     unmasked: tuple[Span, ...]  # every row sees these, but for the conditions that are left over
-    scan: Scan | None
+    prepass: Prepass | None
     has_left_overs: bool
     certain: Span | None  # every row sees it, whatever is left over
-    blocks: Blocks | None = None
+    blocks: BlockMask | None = None
 
     @property
     def inner(self) -> tuple[Span, ...]:
@@ -91,7 +91,7 @@ def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> 
         looped.append(_clamped(each, least, greatest))
         unmasked.append(Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)))
     may, surely = _judged(build.all_of(domain.left_over), column, tile)
-    scan = None if may is TRUE else Scan(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
+    scan = None if may is TRUE else Prepass(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
     certain = None if domain.certain is None else _clamped(domain.certain, greatest, least)
     return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over), certain)
 
@@ -107,7 +107,7 @@ def with_blocks(spans: Spans, domain: Domain, column: Index, sampled: Index, til
     height = height if height is not None and height.is_static else ZERO
     row = replace(tile.each, name="row_sample", tag=sampled.tag)
     condition = substitute(tile.at_each(substitute(condition, {column: sampled})), {tile.each: row})
-    blocks = Blocks(row, sampled, height, length, condition, len(conditions) == len(lengths))
+    blocks = BlockMask(row, sampled, height, length, condition, len(conditions) == len(lengths))
     if blocks.is_all:
         return Spans(spans.looped, spans.unmasked, None, False, None, blocks)
     return replace(spans, blocks=blocks)

@@ -13,13 +13,13 @@ from kdsl.transforms.segments import Segments, over_all_rows
 
 
 @dataclass(frozen=True)
-class Parts:
+class SplitKV:
     index: Index
     stores: Equations  # each part's results, into scratch
     merges: Equations
 
 
-def split_keys(roles: Roles, segments: Segments | None, rewriter: Rewriter) -> Parts | None:
+def split_keys(roles: Roles, segments: Segments | None, rewriter: Rewriter) -> SplitKV | None:
     """None where the parts have no rectangular buffer, or a reducer needs the whole of another."""
     outer = tuple(index for index in roles.equations[0].indices if index not in roles.features)
     ragged = [index for index in outer if not index.is_rectangular]
@@ -57,4 +57,4 @@ def split_keys(roles: Roles, segments: Segments | None, rewriter: Rewriter) -> P
     merges = rewriter.apply(roles.equations, merged, only=set(roles.loops))
     if segments is not None:
         merges = tuple(over_all_rows(each, segments, rewriter) for each in merges)
-    return Parts(part, tuple(stores.values()), merges)
+    return SplitKV(part, tuple(stores.values()), merges)
