@@ -1,6 +1,9 @@
 """Lists the kernels whose binaries, grids or arguments differ between two commits, and exits with 1 if any do."""
 
 import argparse
+import os
+import re
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -46,13 +49,20 @@ def sources(options: argparse.Namespace) -> Iterator[Source]:
         yield Source()
     for given in options.specs or ():
         for path in sorted(given.rglob("*.kspec")) if given.is_dir() else [given]:
-            nearby = [each.read_bytes() for each in sorted({path, *path.parent.rglob("*.kspec")})]
-            yield Source(str(path), path.resolve(), digest(nearby))
+            yield Source(str(path), path.resolve(), digest(texts_reached(path)))
     for number in range(options.random):
         from tests.random_programs.strategies import SCHEDULES, numbered  # slow to import
 
         program = numbered(options.seed, number, SCHEDULES[number % len(SCHEDULES)], large=True)
         yield Source(f"program {options.seed}-{number}", text=program.saved())
+
+
+def texts_reached(spec: Path) -> list[bytes]:
+    files = [spec.resolve()]
+    for file in files:
+        used = ((file.parent / os.fsdecode(name)).resolve() for name in re.findall(rb'use +"(.+?)"', file.read_bytes()))
+        files += [each for each in used if each.is_file() and each not in files]
+    return [file.read_bytes() for file in files]
 
 
 def report(title: str, differences: list[Difference], prints_each: bool) -> None:
@@ -105,6 +115,7 @@ def replay(options: argparse.Namespace, old: Side, new: Side) -> int:
 
 def main() -> int:
     options = parse()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(2))  # so that both sides' processes and files go too
     try:
         with Side(options.old) as old, Side(options.new) as new:
             return replay(options, old, new)

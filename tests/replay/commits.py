@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import subprocess
 import tempfile
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -31,13 +32,18 @@ class Side(contextlib.ExitStack):
         super().__init__()
         self.name = revision or "the working tree"
         self._commit = revision and git("rev-parse", "--verify", f"{revision}^{{commit}}")
-        self._root = Path(git("rev-parse", "--show-toplevel"))
+        self._tree = _checkout(self._commit) if self._commit else Path(git("rev-parse", "--show-toplevel"))
+        self._recorder = self._tree / _RECORDER
+        if not self._recorder.exists():  # the commit is older than replay, so the first recorder is the nearest
+            first = git("log", "-1", "--diff-filter=A", "--format=%H", "--", f":/{_RECORDER}")
+            self._recorder = _checkout(first) / _RECORDER
 
     def ask(self, question: Callable[..., _T], *arguments: Any) -> _T:
         """As `run`, but a commit's answer is kept."""
         if self._commit is None:
             return self.run(question, *arguments)
-        return cached(digest(self._commit, question.__name__, arguments), lambda: self.run(question, *arguments))
+        key = digest(self._commit, question.__name__, arguments)
+        return cached(key, lambda: self.run(question, *arguments))
 
     def run(self, question: Callable[..., _T], *arguments: Any) -> _T:
         """Calls a function of `worker`."""
@@ -49,14 +55,9 @@ class Side(contextlib.ExitStack):
 
     @functools.cached_property
     def _process(self) -> ProcessPoolExecutor:
-        tree = _checkout(self._commit) if self._commit else self._root
-        recorder = tree / _RECORDER
-        if not recorder.exists():  # the commit is older than replay, so the first recorder is the nearest
-            added = git("log", "--diff-filter=A", "--format=%H", "--", f":/{_RECORDER}").split()
-            recorder = _checkout(added[-1]) / _RECORDER if added else self._root / _RECORDER
         scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="kdsl-replay-"))
         context = multiprocessing.get_context("spawn")
-        return self.enter_context(ProcessPoolExecutor(1, context, worker.start, (tree, recorder, scratch)))
+        return self.enter_context(ProcessPoolExecutor(1, context, worker.start, (self._tree, self._recorder, scratch)))
 
 
 def _answer(question: Callable[..., _T], *arguments: Any) -> _T:
@@ -64,7 +65,10 @@ def _answer(question: Callable[..., _T], *arguments: Any) -> _T:
     try:
         return question(*arguments)
     except Exception as failure:
-        raise Failure(f"{type(failure).__name__}: {failure}") from failure
+        while isinstance(failure.__cause__, Exception):  # Triton wraps an error once for each caller
+            failure = failure.__cause__
+        places = [f"{each.filename}:{each.lineno}" for each in traceback.extract_tb(failure.__traceback__)[-1:]]
+        raise Failure(" ".join([*places, f"{type(failure).__name__}: {failure}".strip()])) from None
 
 
 def _checkout(commit: str) -> Path:

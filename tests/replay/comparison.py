@@ -91,7 +91,7 @@ class Comparison:
 def _binary(side: Side, key: str, *launch: Any) -> Binary:
     try:
         return cached(key, lambda: side.run(worker.binary, *launch))
-    except Failure as failure:
+    except Failure as failure:  # not kept, since it may be the machine's fault
         return Binary(str(failure))
 
 

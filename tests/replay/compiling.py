@@ -54,15 +54,12 @@ def binary(compile_launch: Callable[[], Any], rewrites: str, resources: Callable
         assembly = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
         return Binary(assembly.replace(source.name, "kernel"), compiled.asm.get("cubin", b""), resources(compiled))
 
-    try:
-        with (
-            mock.patch.object(backend, "add_stages", add_watched_stages),
-            contextlib.redirect_stdout(io.StringIO()),  # Triton prints all the assembly that ptxas refuses
-            contextlib.suppress(_Stopped),
-        ):
-            compiled = compile_launch()
-    except Exception as failure:
-        return Binary(f"{type(failure).__name__}: {failure}".strip())
+    with (
+        mock.patch.object(backend, "add_stages", add_watched_stages),
+        contextlib.redirect_stdout(io.StringIO()),  # Triton prints all the assembly that ptxas refuses
+        contextlib.suppress(_Stopped),
+    ):
+        compiled = compile_launch()
     return cached(keys[0], summary)
 
 

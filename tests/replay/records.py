@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-_FORMAT = 1  # raise it when a record's fields or meaning change
+_FORMAT = 1  # of the cache; raise it when a record's fields change
 _T = TypeVar("_T")
 
 
@@ -20,8 +20,8 @@ class Source:
     """The commit's own stock specs, or else a spec file or a saved random program that both commits build."""
 
     name: str = "stock"
-    path: Path | None = None
-    text: str = ""  # the program; for a file, all that it may `use`, so that an edit misses the cache
+    path: Path | None = field(default=None, repr=False)  # not in a cache key, so checkouts share records
+    text: str = ""  # the program; for a file, a digest of it and the files that it uses
 
 
 @dataclass(frozen=True)
