@@ -1,13 +1,18 @@
-"""Bytes on disk to text, however the editor saved them."""
+"""Reads a spec's file as normalised text."""
 
 import contextlib
 import os
+import re
 import unicodedata
 from pathlib import Path
+
+import chardet
 
 from kdsl.diagnostics import Source, Span, error
 
 MOST_BYTES = 1 << 20
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NOT_TEXT = re.compile("[\ufffd\x00-\x08\x0e-\x1f]")
 
 
 def read_source(path: Path, wanted_at: Span | None = None) -> Source:
@@ -22,13 +27,13 @@ def read_source(path: Path, wanted_at: Span | None = None) -> Source:
         raise error(f"cannot read {path}: {reason}", wanted_at, hint) from None
     if len(data) > MOST_BYTES:
         raise error(f"{path} is larger than {MOST_BYTES >> 20} MiB", wanted_at, "split it into several files")
-    encodings = _encodings(data)
-    for encoding in encodings:
+    if encoding := chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=MOST_BYTES)["encoding"]:
         with contextlib.suppress(UnicodeDecodeError):
             return make_source(path, data.decode(encoding))
-    readable = make_source(path, data.decode(encodings[0], "replace"))
-    span = Span.at(readable, max(readable.text.find("\ufffd"), 0))
-    raise error(f"this file is not valid {encodings[0].upper()}", span, "save it as UTF-8")
+    shown = make_source(path, data.decode(errors="replace"))
+    span = Span.at(shown, found.start() if (found := _NOT_TEXT.search(shown.text)) else 0)
+    hint = "save it as UTF-8, with no control characters such as a terminal's colour codes"
+    raise error("this file is not valid UTF-8, UTF-16 or Windows-1252 text", span, hint)
 
 
 def make_source(path: Path, text: str) -> Source:
@@ -37,7 +42,7 @@ def make_source(path: Path, text: str) -> Source:
 
 
 def find_path(folder: Path, written: str) -> Path:
-    """A spec's text has its accents composed, and the names on disk may not."""
+    """The path that a `use` names. A spec's text has its accents composed, and the names on disk may not."""
     for part in Path(written).parts:
         name = part
         if not part.isascii() and not os.path.lexists(folder / part):
@@ -45,13 +50,3 @@ def find_path(folder: Path, written: str) -> Path:
                 name = next((each for each in os.listdir(folder) if unicodedata.normalize("NFC", each) == part), part)
         folder /= name
     return folder
-
-
-def _encodings(data: bytes) -> tuple[str, ...]:
-    """Those to try, likeliest first."""
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8"):
-        if data.startswith("\ufeff".encode(encoding)):
-            return (encoding,)
-    if data[1:2] == b"\0":
-        return ("utf-16-le",)
-    return ("utf-16-be",) if data[:1] == b"\0" else ("utf-8", "cp1252")

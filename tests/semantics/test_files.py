@@ -39,7 +39,7 @@ def test_use_is_relative_to_the_file_and_brings_only_its_defs(tmp_path: Path) ->
         ({"main": 'use "a"\nuse "b"\n' + CALLER, "a": "def g(v) = 1", "b": "def g(v) = 2"}, "in two used files"),
         ({"main": 'use "a"', "a": "def g(v) = w"}, "a:1:12"),
         ({"main": 'use "."'}, "cannot read"),
-        ({"main": 'use "a\0"'}, "cannot read"),
+        ({"main": 'use "a\0"\n' + "# text\n" * 20}, "cannot read"),  # or the file would count as binary
         ({f"{n}": f'use "{n + 1}"' for n in range(40)}, "more than 32 deep"),
     ],
 )

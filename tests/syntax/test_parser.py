@@ -52,10 +52,25 @@ def test_however_it_was_saved_a_spec_means_the_same(saved: str, tmp_path: Path) 
     assert kernel.equations[0].expressions == plain.equations[0].expressions
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_short_or_long_spec_keeps_its_few_accents(encoding: str, tmp_path: Path) -> None:
+    marks = ["\u00e9", "it\u2019s", "\u00dc\u00dca \u00fca", "\u20ac", "\u00c0\u00c9", "coding: latin-1 \u00e9"]
+    marks += [] if encoding == "cp1252" else ["\u250c ", "\u2211\u03bc", "\u65e5\u672c\u8a9e", "\u2705"]
+    for text in (*(f"# {mark}\n{KERNEL}\n" for mark in marks), "#\n" * 150_000 + SPEC):
+        (tmp_path / "a.kspec").write_bytes(text.encode(encoding))
+        assert read_source(tmp_path / "a.kspec").text == text
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"# \x81\n", "not valid UTF-8"), (b"#" * (2**20 + 1), "larger than 1 MiB"), (None, "cannot read")],
-    ids=["bytes", "size", "missing"],
+    [
+        (b"# \x81\n", "not valid UTF-8"),
+        (SPEC.encode("utf-16")[:-1], "not valid UTF-8"),
+        (b"#\n\x1b[31m# red\x1b[0m\n", "(?s)kspec:2:1.*colour codes"),
+        (b"#" * (2**20 + 1), "larger than 1 MiB"),
+        (None, "cannot read"),
+    ],
+    ids=["bytes", "cut", "colours", "size", "missing"],
 )
 def test_unreadable_file(data: bytes | None, message: str, tmp_path: Path) -> None:
     if data is not None:
