@@ -96,14 +96,14 @@ def replay(options: argparse.Namespace, old: Side, new: Side) -> int:
             for target in options.targets:
                 subject: Subject = source, name, target
                 try:
-                    found = comparison.warm(subject) if options.warm else list(comparison.differences(subject))
+                    if options.warm:
+                        comparison.warm(subject)
+                    elif found := list(comparison.differences(subject)):
+                        report(f"{title} {target}", found, options.each)
+                        differing.add(title)
                 except Failure as failure:
                     print(f"{title} {target}: not compared: {failure}", flush=True)
                     failed.add(title)
-                    continue
-                if found:
-                    report(f"{title} {target}", found, options.each)
-                    differing.add(title)
     if options.warm:
         return bool(failed)
     if not (comparison.counts or differing or failed):

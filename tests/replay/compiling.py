@@ -83,8 +83,9 @@ def _settings(target: Any, options: dict[str, Any], rewrites: str) -> str:
 
 def _described(value: Any) -> str:
     """A function or class by its code and all that it reaches, unless it is Triton's own."""
-    plain = value.fn if isinstance(value, JITCallable) else value
-    if not (inspect.isfunction(plain) or inspect.isclass(plain)):
+    plain: Any = value.fn if isinstance(value, JITCallable) else value
+    is_definition = inspect.isfunction(plain) or inspect.isclass(plain)
+    if not is_definition:
         return value.__name__ if isinstance(value, ModuleType) else repr(value)
     if plain.__module__.partition(".")[0] in ("triton", *sys.stdlib_module_names):
         return f"{plain.__module__}.{plain.__qualname__}"

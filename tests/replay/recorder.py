@@ -6,7 +6,7 @@ What it returns is compared across commits, and must keep its form.
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from kdsl.tuning.space import Space
 from tests.random_programs.program import Program as RandomProgram
 from tests.replay.records import Call, Launch, Source
 
-Recorded = tuple[Call, list[Callable[[], Any]]]  # with a function that compiles each launch
+Recorded = tuple[Call, Sequence[Callable[[], Any]]]  # with a function that compiles each launch
 
 PTX_REWRITES = inspect.getsource(assembler)  # they change a binary after Triton has made it
 _packages = contextlib.ExitStack()  # they last as long as the process
@@ -86,7 +86,8 @@ def _random_calls(
 def _case_of(entry: tables.Entry, kernel: Kernel, built: runtime.Kernel, device: gpu.Device) -> Case:
     """The nearest workload, with the entry's sizes and options."""
     case = min(kernel.cases, key=lambda c: entry.shape.distance(built.shape(case_binding(kernel, built, c, device))))
-    optional = {each.name for each in (*built.signature.tensors, *built.signature.scalars) if each.optional}
+    optional = [each.name for each in built.signature.tensors if each.optional]
+    optional += [each.name for each in built.signature.scalars if each.optional]
     values = {**case.values, **entry.other_sizes, **entry.shape.sizes, **entry.shape.options}
     return replace(case, values=values, given=frozenset(name for name in optional if values.get(name)))
 
