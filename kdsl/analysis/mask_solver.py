@@ -141,16 +141,6 @@ def prefix_when(domain: Domain, rows: tuple[Index, ...]) -> Expr:
     return build.negate(build.any_of(applies))
 
 
-def block_length(condition: Expr, index: Index) -> Expr | None:
-    """If it sees the index only through one quotient, as `kept[i // 64, j // 64]` does, what that divides by."""
-    match [node for node in walk(condition, skipping=condition.axes) if index in node.children]:
-        case [Op("//", (dividend, length))] if dividend is index and not length.axes:
-            return length
-        case [Op(">>", (dividend, Const(int(bits))))] if dividend is index and 0 < bits < 31:
-            return Const(1 << bits)
-    return None
-
-
 def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None:
     """1 if it never falls as the first row index rises, -1 if it never rises, 0 if no row changes it, else None."""
 

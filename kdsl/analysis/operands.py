@@ -1,25 +1,81 @@
-"""What a schedule needs to know about a factor that goes to the tensor cores."""
+"""The operands of a dot: which are plain loads, and the type in which each reaches the tensor cores."""
 
-from kdsl.schedules.plan import Formula
+from dataclasses import dataclass
+
+from kdsl.analysis.lookup_tables import LookupTable
+from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, Element
-from kdsl.semantics.expr import TRUE, Cast, Expr, Load, Op, Select
+from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select
 from kdsl.semantics.names import python_name
+
+
+@dataclass(frozen=True, eq=False)
+class DualLoad(Select):
+    """A choice between two loads of one type, which is made between their addresses."""
 
 
 def without_tf32(node: Expr) -> Expr:
     return node.args[0] if isinstance(node, Op) and node.op == "tf32" else node
 
 
-def stored_operand(node: Expr) -> Load | None:
-    """The load, if the factor is a tensor's elements with at most a cast, and so can be copied as they are."""
+def unwidened(node: Expr) -> Expr:
     node = without_tf32(node)
-    node = node.value if isinstance(node, Cast) else node
-    node = node.args[0] if isinstance(node, Op) and node.op == "float" else node
-    return node if isinstance(node, Load) and not node.tensor.optional and node.tensor.condition is TRUE else None
+    return node.args[0] if isinstance(node, Op) and node.op == "float" else node
+
+
+def stored(node: Expr) -> Load | None:
+    """The load, if the operand is a tensor's elements with at most a cast."""
+    node = unwidened(node)
+    node = unwidened(node.value) if isinstance(node, Cast) else node
+    return node if isinstance(node, Load) else None
+
+
+def stored_choices(node: Expr, condition: Expr = TRUE) -> list[tuple[Expr, Load]]:
+    """The loads that the operand is under some options, each with the condition for that."""
+    if isinstance(choice := unwidened(node), Select) and choice.condition.is_static:
+        sides = ((choice.then, choice.condition), (choice.otherwise, build.negate(choice.condition)))
+        return [each for side, when in sides for each in stored_choices(side, build.op("and", condition, when))]
+    return [] if (load := stored(node)) is None else [(condition, load)]
+
+
+def is_as_loaded(node: Expr) -> bool:
+    """Whether the operand needs no arithmetic on its way to the dot."""
+    node = unwidened(node)
+    if isinstance(node, Select) and (node.condition.is_static or isinstance(node, DualLoad)):
+        return is_as_loaded(node.then) and is_as_loaded(node.otherwise)
+    return isinstance(node, Load)
+
+
+def element_in_dot(node: Expr) -> Element:
+    """The type that the operand was loaded as or cast to, or else f32."""
+    match node := unwidened(node):
+        case Cast(element):
+            return element
+        case Load(tensor) | LookupTable(_, (Load(tensor), *_)):
+            return tensor.element
+        case Select(_, then, otherwise) if is_zero(otherwise) or element_in_dot(then) == element_in_dot(otherwise):
+            return element_in_dot(then)
+        case Select(_, then, otherwise) if is_zero(then):
+            return element_in_dot(otherwise)
+    return Element.fixed("f32")
+
+
+def is_zero(node: Expr) -> bool:
+    return isinstance(node, Const) and node.value == 0
+
+
+def stored_operand(node: Expr) -> Load | None:
+    """As `stored`, but only from a tensor that every call has."""
+    load = stored(node)
+    return load if load and is_always_given(load) else None
+
+
+def is_always_given(load: Load) -> bool:
+    return not load.tensor.optional and load.tensor.condition is TRUE
 
 
 def stored_alternatives(node: Expr) -> tuple[Expr, Load, Load] | None:
-    """The condition and the loads, if the factor is one of two tensors' elements, which have the same type."""
+    """The condition and the loads, if the operand is one of two tensors' elements, which have the same type."""
     node = node.args[0] if isinstance(node, Op) and node.op == "float" else node
     if not isinstance(node, Select) or node.condition.is_static or any(map(_is_cast, node.children[1:])):
         return None
@@ -34,18 +90,15 @@ def _is_cast(node: Expr) -> bool:
 
 
 def element_of(node: Expr) -> Element:
-    """The type in which a factor reaches the dot."""
-    if isinstance(node := without_tf32(node), Cast):
-        return node.element
-    if (alternatives := stored_alternatives(node)) is not None:
-        return alternatives[1].tensor.element
-    return load.tensor.element if (load := stored_operand(node)) else Element.fixed("f32")
+    """As `element_in_dot`, for attention, which computes in f32 any operand that is neither stored nor cast."""
+    is_narrow = isinstance(without_tf32(node), Cast) or stored_operand(node) or stored_alternatives(node)
+    return element_in_dot(node) if is_narrow else Element.fixed("f32")
 
 
-def type_name(element: Element) -> Formula:
+def type_name(element: Element) -> str:
     return repr(element.name) if element.is_fixed else python_name(element.name)
 
 
-def type_bytes(element: Element) -> Formula:
+def type_bytes(element: Element) -> str:
     sizes = {DTYPES[choice].size for choice in element.choices}
     return str(*sizes) if len(sizes) == 1 else f"bytes_of({type_name(element)})"

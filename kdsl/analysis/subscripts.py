@@ -1,7 +1,8 @@
 """Integer arithmetic on subscripts."""
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Op, loads_in, rewrite
+from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce, Select, loads_in, rewrite, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 
@@ -61,3 +62,40 @@ def _in_terms_of(subscript: Expr, outer: Index, inner: Index, whole: Index) -> E
     slope, rest = linear
     flat = expression_of(slope * (Polynomial.atom(whole) - polynomial(inner.hi) * Polynomial.atom(outer)) + rest)
     return flat if flat is not None and outer not in flat.axes else None
+
+
+def steps_by_one(subscript: Expr, index: Index) -> bool:
+    """Under some setting of the options, at least."""
+    if isinstance(subscript, Select) and subscript.condition.is_static:
+        return steps_by_one(subscript.then, index) or steps_by_one(subscript.otherwise, index)
+    expanded = polynomial(subscript)
+    return expanded.powers_of(index) == {1} and expanded.split(index)[0] == Polynomial.constant(1)
+
+
+def block_length(condition: Expr, index: Index) -> Expr | None:
+    """If it sees the index only through one quotient, as `kept[i // 64, j // 64]` does, what that divides by."""
+    match [node for node in walk(condition, skipping=condition.axes) if index in node.children]:
+        case [Op("//", (dividend, length))] if dividend is index and not length.axes:
+            return length
+        case [Op(">>", (dividend, Const(int(bits))))] if dividend is index and 0 < bits < 31:
+            return Const(1 << bits)
+    return None
+
+
+def inside_range(whole: Index, index: Index) -> list[Expr]:
+    """The conditions under which `whole`, which starts at 0, is one of the values of `index`."""
+    return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
+
+
+def load_along(body: Expr, index: Index) -> Load | None:
+    """A load that every point of the body makes, with this index as a whole subscript."""
+    pending, seen = [body], {body}
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Load) and index in node.subscripts:
+            return node
+        if not isinstance(node, Reduce | Index):
+            certain = [child for child, needed in guarded_children(node) if not needed and child not in seen]
+            seen.update(certain)
+            pending += certain
+    return None

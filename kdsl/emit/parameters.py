@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kdsl.emit.names import Namer
 from kdsl.schedules.formulas import formula
-from kdsl.schedules.plan import INT_ELEMENT, Formula, Fusion
+from kdsl.schedules.plan import Formula, Fusion
 from kdsl.schedules.tma import View
-from kdsl.semantics.dtypes import Element, ValueType
+from kdsl.semantics.dtypes import INT_ELEMENT, Element, ValueType
 from kdsl.semantics.expr import TRUE, Expr, Given, Knob, Op, Option, Scalar, Size, Tensor, Variable, walk
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.names import python_name

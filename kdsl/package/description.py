@@ -8,9 +8,9 @@ from kdsl.emit.function import program_count
 from kdsl.emit.templates import python_literal
 from kdsl.emit.written import Written
 from kdsl.schedules.formulas import formula, renamed
-from kdsl.schedules.plan import INT_ELEMENT, Launch, Plan, Variant
+from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.stream.body import HopperStream
-from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.dtypes import INT_ELEMENT, ValueType
 from kdsl.semantics.expr import TRUE, Expr, Tensor
 from kdsl.semantics.kernel import Gradient, Kernel
 from kdsl.semantics.names import python_name

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kdsl.emit.products import multiplied_types
+from kdsl.analysis.autocast import multiplied_types
 from kdsl.emit.templates import python_literal
 from kdsl.package.dependence import output_sources
 from kdsl.semantics.dtypes import ValueType

@@ -8,15 +8,11 @@ from functools import cached_property
 from typing import Protocol
 
 from kdsl.diagnostics import Diagnostic
-from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
 Formula = str  # evaluated on the host for each new call; see kdsl.runtime.formula
-
-# The call's integer type, as an element of scratch: i32, or i64 when its addresses need that.
-INT_ELEMENT = Element("call.int", ("i32",))
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.tiny_matmul import when_tiny
 from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import FILLS_TILES, contract_variants, has_product_as_result, sums_whole_products
@@ -11,7 +12,6 @@ from kdsl.schedules.nest.variants import arrangements, fallback_arrangement
 from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
-from kdsl.schedules.stream.roles import streams_in
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import reducers
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, walk
@@ -64,7 +64,7 @@ def _is_masked(reducer: Reduce) -> bool:
 
 def slow_product(variant: Variant) -> Reduce | None:
     general = (reducer for launch in variant.launches if launch.body is None for reducer in launch.fusion.reducers)
-    return next(filter(reducers.is_matrix_product, general), None)
+    return next(filter(is_matmul, general), None)
 
 
 def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:

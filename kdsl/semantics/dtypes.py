@@ -71,3 +71,7 @@ class Element:
         """What a load widens to. A bool that shares a variable with numbers loads as an integer."""
         types = frozenset(DTYPES[choice].value_type for choice in self.choices)
         return types if len(types) == 1 else frozenset(max(each, ValueType.INT) for each in types)
+
+
+# The call's integer type, as an element of scratch: i32, or i64 when its addresses need that.
+INT_ELEMENT = Element("call.int", ("i32",))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kdsl.semantics import build
 from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, reduces
 from kdsl.semantics.ops import Rule
-from kdsl.semantics.primitives import EXTREMES, SUMS
+from kdsl.semantics.primitives import EXTREMES
 from kdsl.semantics.prover import Prover
 
 UNWEIGHTED = Const(1.0)
@@ -20,16 +20,6 @@ def over(domain: Reduce, kind: str, body: Expr, value: Expr | None = None) -> Re
 
 def maximum_of(reducer: Reduce) -> Reduce:
     return over(reducer, "max", reducer.body)
-
-
-def is_matrix_product(reducer: Reduce) -> bool:
-    """A sum of two factors that each have an axis that the other lacks."""
-    if reducer.kind not in SUMS or not isinstance(reducer.body, Op) or reducer.body.op != "*":
-        return False
-    left, right = (factor.axes for factor in reducer.body.args)
-    return (
-        bool(left - right - set(reducer.indices)) and bool(right - left - set(reducer.indices)) and bool(left & right)
-    )
 
 
 def shift_of(reducer: Reduce) -> Expr:

@@ -8,12 +8,12 @@ import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.mask_solver import Interval, solve_domain
-from kdsl.schedules.stream.roles import streams_in
+from kdsl.analysis.subscripts import load_along
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import (
-    ONE,
     TRUE,
     ZERO,
     Expr,
@@ -28,15 +28,10 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
+from kdsl.semantics.guards import Conditions, either, search
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.semantics.reducers import is_matrix_product
 from kdsl.transforms.rewriter import Equations, Rewriter, as_indices, map_equation
 from kdsl.transforms.segments import may_be_junk
-from kdsl.transforms.simplify import load_along
-
-Conditions = tuple[Expr, ...]  # all of which hold. Leaving one out never changes a result.
-
-_LONGEST_ALTERNATIVES = 512  # in nodes written out, which could double with each use of a shared value
 
 
 def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
@@ -47,7 +42,7 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
     if not groups:
         return equations
     used, known = _when_used(equations), launch_conditions(equations)
-    products = {*streams_in(equations), *filter(is_matrix_product, written)}
+    products = {*streams_in(equations), *filter(is_matmul, written)}
     guards: dict[Expr, Conditions] = {}
     clamped: set[Expr] = set()
     for indices, alike in groups.items():
@@ -174,11 +169,6 @@ def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
     return tuple(dict.fromkeys(conditions))
 
 
-def search(index: Index, condition: Expr) -> Expr:
-    """Whether the condition holds for some value of the index."""
-    return build.op(">", Reduce("max", (index,), condition, ONE), ZERO)
-
-
 def _without(reducers: set[Reduce], condition: Expr) -> Expr:
     """A condition that does not use them, and holds wherever this one does."""
 
@@ -195,15 +185,6 @@ def _without(reducers: set[Reduce], condition: Expr) -> Expr:
         return TRUE
 
     return weakened(condition)
-
-
-def either(alternatives: Iterable[Conditions]) -> Conditions:
-    """Conditions that hold wherever any of these do."""
-    first, *others = alternatives
-    common = tuple(each for each in first if all(each in other for other in others))
-    rests = [build.all_of(each for each in one if each not in common) for one in (first, *others)]
-    some = TRUE if any(build.negate(each) in rests for each in rests) else build.any_of(rests)
-    return common if some.length > _LONGEST_ALTERNATIVES else (*common, *conjuncts(some))
 
 
 def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:

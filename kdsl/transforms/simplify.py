@@ -1,21 +1,9 @@
 """Rewrites of values that every variant starts from."""
 
+from kdsl.analysis.subscripts import inside_range, load_along
 from kdsl.semantics import build
-from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import (
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    Select,
-    conjuncts,
-    walk,
-)
+from kdsl.semantics.expr import ZERO, Cast, Const, Expr, Index, Op, Reduce, Select, conjuncts, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.ops import COMPARISONS, DIVISIONS, ROUNDINGS
 from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
@@ -96,22 +84,3 @@ def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
         return node
     parts = [rewriter.substitute(part, {index: whole}) for part in (node.body, node.value) if part is not None]
     return Reduce(node.kind, as_indices(whole), build.all_of((node.predicate, *inside_range(whole, index))), *parts)
-
-
-def inside_range(whole: Index, index: Index) -> list[Expr]:
-    """The conditions under which `whole`, which starts at 0, is one of the values of `index`."""
-    return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
-
-
-def load_along(body: Expr, index: Index) -> Load | None:
-    """A load that every point of the body makes, with this index as a whole subscript."""
-    pending, seen = [body], {body}
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Load) and index in node.subscripts:
-            return node
-        if not isinstance(node, Reduce | Index):
-            certain = [child for child, needed in guarded_children(node) if not needed and child not in seen]
-            seen.update(certain)
-            pending += certain
-    return None

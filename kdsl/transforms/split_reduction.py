@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from kdsl.diagnostics import Span
 from kdsl.schedules.nest.fusion import part_of, strided
-from kdsl.schedules.plan import INT_ELEMENT, Scratch
+from kdsl.schedules.plan import Scratch
 from kdsl.semantics import build, reducers
-from kdsl.semantics.dtypes import Element
+from kdsl.semantics.dtypes import INT_ELEMENT, Element
 from kdsl.semantics.expr import F32, INT, TRUE, Expr, Index, Load, Reduce, Tensor, axes_in_order, substitute
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.primitives import ONLINE

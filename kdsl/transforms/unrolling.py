@@ -4,8 +4,8 @@ import functools
 import itertools
 import math
 
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
-from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, walk
 from kdsl.semantics.primitives import PRIMITIVES

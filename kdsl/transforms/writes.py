@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kdsl.analysis.subscripts import inside_range
 from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Formula
 from kdsl.semantics import build
@@ -11,7 +12,6 @@ from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
-from kdsl.transforms.simplify import inside_range
 
 
 def every_element(tensor: Tensor) -> tuple[Index, ...]:

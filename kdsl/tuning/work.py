@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from kdsl.analysis.contraction import is_matmul
 from kdsl.reference import binding as reference_binding
 from kdsl.reference.frames import Context, Frame, Points, sweep
 from kdsl.runtime.binding import Binding
@@ -12,7 +13,6 @@ from kdsl.semantics import Case, Kernel, static
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.expr import TRUE, Expr, Index, Reduce, axes_in_order, conjuncts
 from kdsl.semantics.names import python_name
-from kdsl.semantics.reducers import is_matrix_product
 
 _MOST_POINTS_TESTED = 2**33
 
@@ -72,7 +72,7 @@ def _products(
     seen.add((node, conditions))
     if isinstance(node, Reduce):
         conditions += conjuncts(node.predicate)
-        if is_matrix_product(node) or node.kind == "attend":
+        if is_matmul(node) or node.kind == "attend":
             yield node, conditions
     for child in node.children:
         yield from _products(call, child, conditions, seen)

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from kdsl import kernels, reference
+from kdsl.analysis.autocast import multiplied_types
 from kdsl.diagnostics import SpecError
-from kdsl.emit.products import multiplied_types
 from kdsl.semantics import load_text
 from tests.building import build_text, stock
 

@@ -1,11 +1,10 @@
 """A factor's tile, in the type that it reaches the dot in."""
 
+from kdsl.analysis.lookup_tables import LookupTable
+from kdsl.analysis.operands import DualLoad, element_in_dot, unwidened
 from kdsl.emit import operators
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.halves import in_half_arithmetic
-from kdsl.schedules.contract.dual_gemm import DualLoad
-from kdsl.schedules.contract.factors import element_in_dot, unwidened
-from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.schedules.contract.model import Axis, Factor
 from kdsl.semantics import printing
 from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, loads_in

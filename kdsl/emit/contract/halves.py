@@ -1,10 +1,9 @@
 """Dequantising in 16-bit arithmetic, where that gives the same bits as f32 and a cast."""
 
+from kdsl.analysis.lookup_tables import LookupTable
+from kdsl.analysis.operands import DualLoad, element_in_dot, unwidened
 from kdsl.emit.contract.context import Context
-from kdsl.schedules.contract.dual_gemm import DualLoad
 from kdsl.schedules.contract.exactness import RoundingError, half_factors, is_exact
-from kdsl.schedules.contract.factors import element_in_dot, unwidened
-from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.schedules.contract.packing import BitFields, Repeat
 from kdsl.semantics import printing
 from kdsl.semantics.dtypes import Element

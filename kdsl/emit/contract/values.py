@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from kdsl.analysis.lookup_tables import LookupTable
+from kdsl.analysis.operands import DualLoad, element_in_dot
 from kdsl.diagnostics import Span
 from kdsl.emit import operators, steps
 from kdsl.emit.operands import Operands, load_or_zero
@@ -9,9 +11,6 @@ from kdsl.emit.pairs import PairedMemory
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.values import Values
-from kdsl.schedules.contract.dual_gemm import DualLoad
-from kdsl.schedules.contract.factors import element_in_dot
-from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.schedules.contract.packing import BitFields, LaneGroup, Repeat, is_look_up
 from kdsl.schedules.nest.pairs import Pair
 from kdsl.schedules.plan import Launch, Plan

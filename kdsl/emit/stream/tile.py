@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.operands import without_tf32
 from kdsl.emit import operators, steps
 from kdsl.emit.names import Namer
@@ -14,7 +15,6 @@ from kdsl.emit.stream.values import TileValues
 from kdsl.schedules.formulas import extent
 from kdsl.schedules.plan import Formula, Launch, Plan
 from kdsl.schedules.stream.body import Stream, Sum, TmaLoad, Weights
-from kdsl.schedules.stream.factors import UNSCALED
 from kdsl.schedules.stream.geometry import DECODES, batch_count, row_run, tile_count, unsegmented_batch
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Expr, Index, Op, Reduce, walk

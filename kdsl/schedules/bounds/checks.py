@@ -27,11 +27,11 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
+from kdsl.semantics.guards import Conditions
 from kdsl.semantics.kernel import Equation, Kernel, expressions_of
 from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
-from kdsl.transforms.loaded_bounds import Conditions
 
 
 class UnclampedLoad(Load):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kdsl.analysis.intervals import limits
-from kdsl.analysis.mask_solver import block_length
+from kdsl.analysis.subscripts import block_length, inside_range, load_along
 from kdsl.schedules.bounds.checks import Fault
 from kdsl.schedules.bounds.projection import eliminated, projected
 from kdsl.semantics import build
@@ -25,10 +25,9 @@ from kdsl.semantics.expr import (
     substitute,
     walk,
 )
+from kdsl.semantics.guards import Conditions
 from kdsl.semantics.prover import Prover
-from kdsl.transforms.loaded_bounds import Conditions
 from kdsl.transforms.segments import segments_of
-from kdsl.transforms.simplify import inside_range, load_along
 
 _LARGEST_CODE = 2**16
 _SMALLEST_PAGE = 16

@@ -45,9 +45,9 @@ from kdsl.semantics.expr import (
     substitute,
     walk,
 )
+from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.kernel import Kernel, Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
-from kdsl.transforms.loaded_bounds import Conditions, search
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 from kdsl.transforms.segments import may_be_junk
 

@@ -5,9 +5,9 @@ import itertools
 from kdsl.analysis.mask_solver import NEVER, Interval, expression_from, solve_domain
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Index, Op, axes_in_order, conjuncts
+from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
-from kdsl.transforms.loaded_bounds import Conditions, search
 from kdsl.transforms.segments import may_be_junk
 
 

@@ -1,6 +1,6 @@
 """`a + c * b` for two products, in one accumulator: `c * b` is worked out first, and is what `a` starts from."""
 
-from kdsl.schedules.contract.factors import element_in_dot, is_zero
+from kdsl.analysis.operands import element_in_dot, is_zero
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, Select, walk
@@ -43,6 +43,8 @@ def _scaled_product(node: Expr) -> Matmul | None:
     match node:
         case Matmul():
             return node
+        case Op("neg", (a,)):
+            return _scaled_product(a)
         case Op("*", (a, b)) if not (matmuls_in(a) and matmuls_in(b)):
             return _scaled_product(a) or _scaled_product(b)
         case Select(condition, then, otherwise) if is_zero(otherwise) and not matmuls_in(condition):

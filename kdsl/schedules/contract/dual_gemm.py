@@ -1,17 +1,11 @@
 """Two products that share their left factor, as one dot over a tile that holds both right factors."""
 
-from dataclasses import dataclass
-
+from kdsl.analysis.lookup_tables import as_table
+from kdsl.analysis.operands import DualLoad, is_always_given
 from kdsl.analysis.subscripts import expression_of, replaced
-from kdsl.schedules.contract.lookup_tables import as_table
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, Cast, Expr, Index, Load, Op, Select
+from kdsl.semantics.expr import ONE, Cast, Expr, Index, Load, Op, Select
 from kdsl.semantics.polynomial import polynomial
-
-
-@dataclass(frozen=True, eq=False)
-class DualLoad(Select):
-    """A choice between two loads of one type, which is made between their addresses."""
 
 
 def stacked(first: Expr, second: Expr, half: Index) -> Expr:
@@ -30,7 +24,7 @@ def stacked(first: Expr, second: Expr, half: Index) -> Expr:
         match a, b:
             case Load(), Load() if a.tensor == b.tensor:
                 return Load(a.tensor, tuple(map(merge_subscripts, a.subscripts, b.subscripts)))
-            case Load(), Load() if a.tensor.element == b.tensor.element and _is_certain(a) and _is_certain(b):
+            case Load(), Load() if a.tensor.element == b.tensor.element and all(map(is_always_given, (a, b))):
                 return DualLoad(is_second, b, a)
             case Op(), Op() if a.op == b.op and a.op != "**" and a.types == b.types:
                 return Op(a.op, tuple(map(merge, a.args, b.args)))
@@ -48,7 +42,3 @@ def stacked(first: Expr, second: Expr, half: Index) -> Expr:
         return build.op("+", a, build.op("*", step, half))
 
     return merge(first, second)
-
-
-def _is_certain(load: Load) -> bool:
-    return not load.tensor.optional and load.tensor.condition is TRUE

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kdsl.analysis.intervals import limits
-from kdsl.schedules.contract.dual_gemm import DualLoad
-from kdsl.schedules.contract.factors import unwidened
-from kdsl.schedules.contract.lookup_tables import LookupTable, as_table
+from kdsl.analysis.lookup_tables import LookupTable, as_table
+from kdsl.analysis.operands import DualLoad, element_in_dot, unwidened
 from kdsl.schedules.contract.packing import BitFields, Repeat
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import Cast, Const, Expr, Load, Op
+from kdsl.semantics.polynomial import polynomial
+from kdsl.semantics.prover import Prover
 
 # Significant bits, and the exponent of the least subnormal number.
 _FORMATS = {
@@ -25,6 +26,7 @@ _FORMATS = {
     "e4m3fnuz": (4, -10),
     "e5m2fnuz": (3, -17),
 }
+_EXACT_IN_HALF = 256  # bf16 holds every integer up to this
 _BEYOND_F32 = 128  # 2 to this is infinite
 
 
@@ -63,7 +65,7 @@ def exact_pieces(factors: list[Expr], element: Element) -> list[Expr]:
         return factors if _own_element(factors[0]) else [Cast(element, build.as_float(factors[0]))]
     product = build.op("*", *map(build.as_float, factors))
     rounded, needed = Cast(element, product), digits(factors[0]) * digits(factors[1])
-    if all(needed.fit(name) or (name == "bf16" and needed.most <= 256) for name in element.choices):
+    if all(needed.fit(name) or (name == "bf16" and needed.most <= _EXACT_IN_HALF) for name in element.choices):
         return [rounded]
     return [rounded, RoundingError(element, build.op("-", product, rounded))] if element.choices == ("bf16",) else []
 
@@ -138,3 +140,12 @@ def _of_number(value: float) -> Digits:
 def _widest(kinds: Iterable[Digits]) -> Digits:
     most, finest, largest = zip(*((each.most, each.finest, each.largest) for each in kinds), strict=True)
     return Digits(max(most), min(finest), max(largest))
+
+
+def fits_half(node: Expr, prover: Prover) -> bool:
+    """Whether it is an integer that every floating type of 16 bits or more holds exactly."""
+    if not node.is_integer:
+        return False
+    if isinstance(node, Load | Cast):
+        return all(DTYPES[choice].size == 1 for choice in element_in_dot(node).choices)
+    return all(prover.nonnegative(polynomial(node) * sign + _EXACT_IN_HALF) for sign in (1, -1))

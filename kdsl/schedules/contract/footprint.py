@@ -2,10 +2,17 @@
 
 from collections.abc import Callable
 
-from kdsl.analysis.operands import type_bytes, type_name, without_tf32
+from kdsl.analysis.operands import (
+    DualLoad,
+    element_in_dot,
+    is_as_loaded,
+    stored,
+    stored_choices,
+    type_bytes,
+    type_name,
+    without_tf32,
+)
 from kdsl.analysis.subscripts import linear_in
-from kdsl.schedules.contract.dual_gemm import DualLoad
-from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded, stored, stored_choices
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
 from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
 from kdsl.schedules.formulas import formula, largest, operand, times

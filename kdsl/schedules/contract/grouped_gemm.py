@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from kdsl.analysis.contraction import is_matmul
 from kdsl.analysis.subscripts import as_division, replaced
-from kdsl.schedules.contract.matmul import has_two_sides, matmuls_in, to_matmul
+from kdsl.schedules.contract.matmul import matmuls_in, to_matmul
 from kdsl.schedules.plan import Missed
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, walk
@@ -35,7 +36,7 @@ def with_matmuls(equations: Equations, rewriter: Rewriter) -> Equations:
 
 def missed_matmuls(equations: Equations) -> list[Reduce]:
     """The sums that look like matrix products, and are not taken as such."""
-    return list(filter(has_two_sides, _other_sums(equations)))
+    return list(filter(is_matmul, _other_sums(equations)))
 
 
 def _as_products(equations: Equations, rewriter: Rewriter) -> Equations:

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.operands import type_bytes, type_name
+from kdsl.analysis.operands import element_in_dot, is_as_loaded, type_bytes, type_name
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from kdsl.analysis.operands import type_name
+from kdsl.analysis.lookup_tables import as_table
+from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, type_name, unwidened
 from kdsl.analysis.subscripts import flattened
 from kdsl.schedules.contract.accumulator_init import chained
 from kdsl.schedules.contract.dual_gemm import stacked
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.exactness import RoundingError
-from kdsl.schedules.contract.factors import element_in_dot, is_zero, stored, stored_choices, unwidened
-from kdsl.schedules.contract.lookup_tables import as_table
 from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings, TmaAccess
 from kdsl.schedules.contract.packing import Packing

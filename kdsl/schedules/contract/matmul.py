@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.contraction import (
+    UNSCALED,
+    IndexRoles,
+    Summand,
+    flatten_summand,
+    free_indices,
+    index_roles,
+    product_of,
+    widest,
+)
 from kdsl.analysis.intervals import is_within
-from kdsl.analysis.subscripts import as_division, flattened, replaced
-from kdsl.schedules.contract.exactness import exact_pieces, is_exact
-from kdsl.schedules.contract.factors import element_in_dot, fits_half, unwidened
+from kdsl.analysis.operands import element_in_dot, unwidened
+from kdsl.analysis.subscripts import as_division, flattened, inside_range, replaced
+from kdsl.schedules.contract.exactness import exact_pieces, fits_half, is_exact
 from kdsl.schedules.plan import Missed
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
@@ -37,9 +46,9 @@ from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import SUMS
 from kdsl.transforms.rewriter import Rewriter, as_indices
-from kdsl.transforms.simplify import inside_range
 
-_MOST_FACTORS = 16
+Sides = tuple[list[Expr], list[Expr]]  # the factors of each operand
+
 _MOST_OPTIONS = 2
 SHORT_RUN = 32  # terms, which are too few for a dot and a rescale of their own
 _BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
@@ -55,20 +64,13 @@ class Matmul(Reduce):
     def factors(self) -> tuple[Expr, ...]:
         return self.body.children
 
-    def axes_of(self, part: Expr) -> frozenset[Index]:
-        return _own_axes(part, self.indices)
+    def roles(self, fixed: Iterable[Index] = ()) -> IndexRoles:
+        left, right = self.factors
+        return index_roles(left, right, self.indices, fixed)
 
 
 def matmuls_in(*roots: Expr) -> list[Matmul]:
     return [node for node in walk(*roots) if isinstance(node, Matmul)]
-
-
-def has_two_sides(total: Reduce) -> bool:
-    """Whether two of its factors each mention an index that the other does not, whatever the ranges are."""
-    summed = frozenset(total.indices)
-    axes = [each.axes - summed for each in _factors(total.body) if not summed.isdisjoint(each.axes)]
-    widest = {each for each in axes if not any(each < other for other in axes)}
-    return len(widest) > 1
 
 
 def to_matmul(node: Expr, rewriter: Rewriter) -> Expr:
@@ -111,44 +113,40 @@ class _Normaliser:
         self._summed = frozenset(reducer.indices)
 
     def sum_of(self, body: Expr) -> Expr | None:
-        """None if the sum is no matrix product."""
+        """None if the sum is no matmul."""
         if isinstance(body, Op) and body.op in ("+", "-"):
             first, second = map(self.sum_of, body.args)
             return build.op(body.op, first, second) if first and second else None
-        factors = _factors(body)
-        if (parts := self._in_parts(factors)) is not None:
-            return parts
-        varying = [each for each in factors if not self._summed.isdisjoint(each.axes)]
-        sides = self._sides(varying)
-        if sides is None:
+        summand = flatten_summand(body, self._summed)
+        if (total := self._in_parts(summand) or self._scaled(summand)) is None:
+            return None
+        return build.as_float(summand.signed(total)) if body.types == F32 else summand.signed(total)
+
+    def _scaled(self, summand: Summand) -> Expr | None:
+        """The matmul of the factors, times the scales."""
+        if (sides := self._sides(summand.factors)) is None:
             return None
         conditions = conjuncts(self._reducer.predicate)
         inside = build.all_of(each for each in conditions if not self._summed.isdisjoint(each.axes))
-        total = self._in_blocks(sides, inside) or self._whole(sides, inside)
         outside = [each for each in conditions if self._summed.isdisjoint(each.axes)]
-        if scales := [each for each in factors if self._summed.isdisjoint(each.axes)]:
-            total = _multiplied((total, *scales))
-            # A scale that no term uses may be NaN.
-            outside += [build.op("<", index.lo, index.hi) for index in self._reducer.indices]
-            if inside is not TRUE and not all(isinstance(each, Const) for each in scales):
+        total = self._in_blocks(sides, inside) or self._whole(sides, inside)
+        if summand.scales:  # one that no term uses may be NaN
+            outside += [index.lo < index.hi for index in self._reducer.indices]
+            if inside is not TRUE and not all(isinstance(each, Const) for each in summand.scales):
                 outside.append(_has_terms(self._reducer.indices, self._reducer.predicate))
-        total = build.select(build.all_of(outside), total, ZERO)
-        return build.as_float(total) if body.types == F32 else total
+        return build.select(build.all_of(outside), product_of((total, *summand.scales)), ZERO)
 
-    def _in_parts(self, factors: list[Expr]) -> Expr | None:
-        """As two sums, where that leaves each with narrower factors."""
-        varying = [each for each in factors if not self._summed.isdisjoint(each.axes)]
-        for factor in varying:
-            others = factors.copy()
-            others.remove(factor)
+    def _in_parts(self, summand: Summand) -> Expr | None:
+        """Two sums, where that leaves each with narrower factors: one for each side of an option, or a zero point's."""
+        for place, factor in enumerate(summand.factors):
+            others = (*summand.factors[:place], *summand.factors[place + 1 :], *summand.scales)
             match factor:
-                case Select(condition, then, otherwise) if _has_optional_scale(factor) and _are_few_options(varying):
-                    scaled, plain = (self.sum_of(_multiplied([*others, side])) for side in (then, otherwise))
+                case Select(condition, then, otherwise) if _has_optional_scale(factor) and _has_few_options(summand):
+                    scaled, plain = (self.sum_of(product_of([*others, side])) for side in (then, otherwise))
                     return build.select(condition, scaled, plain) if scaled and plain else None
                 case Op("+" | "-" as op, (codes, zero)) if len(others) == 1 and self._has_zero_point(factor, *others):
-                    main = self.sum_of(_multiplied([codes, *others]))
-                    total = replace(self._reducer, kind="sum", body=others[0])
-                    return main and build.op(op, main, build.op("*", zero, total))
+                    main = self.sum_of(codes * others[0])
+                    return main and build.op(op, main, zero * replace(self._reducer, kind="sum", body=others[0]))
         return None
 
     def _has_zero_point(self, factor: Expr, other: Expr) -> bool:
@@ -157,23 +155,22 @@ class _Normaliser:
         is_outside = factor.is_integer and self._summed.isdisjoint(zero.axes) and zero.axes <= codes.axes
         return is_outside and _fits_i8(codes) and _fits_i8(other) and not _fits_i8(factor)
 
-    def _sides(self, factors: list[Expr]) -> tuple[list[Expr], list[Expr]] | None:
-        axes = {factor: _own_axes(factor, self._reducer.indices) for factor in factors}
+    def _sides(self, factors: Sequence[Expr]) -> Sides | None:
+        axes = {factor: free_indices(factor, self._summed) for factor in factors}
         if all(a <= b or b <= a for a, b in itertools.combinations(axes.values(), 2)):
             return None
-        if any(isinstance(part, Matmul) and self._is_rescaled(part) for part in walk(*factors)):
+        if any(map(self._is_rescaled, matmuls_in(*factors))):
             return None
-        widest = [each for each in dict.fromkeys(axes.values()) if not any(each < other for other in axes.values())]
-        if len(widest) != 2:
+        if len(sides := widest(axes.values())) != 2:
             raise Missed(self._reducer, "its factors cannot be parted into one for the rows and one for the columns")
-        left = [factor for factor in factors if axes[factor] <= widest[0]]
-        return left, [factor for factor in factors if not axes[factor] <= widest[0]]
+        left = [factor for factor in factors if axes[factor] <= sides[0]]
+        return left, [factor for factor in factors if factor not in left]
 
     def _is_rescaled(self, inner: Matmul) -> bool:
-        left, right = (inner.axes_of(factor) - self._summed for factor in inner.factors)
-        return not self._summed.isdisjoint(inner.reach) and bool(left - right) and bool(right - left)
+        """Whether this sum runs over blocks, each with a matmul of its own."""
+        return not self._summed.isdisjoint(inner.reach) and inner.roles(self._summed).is_matmul
 
-    def _in_blocks(self, sides: tuple[list[Expr], list[Expr]], predicate: Expr) -> Expr | None:
+    def _in_blocks(self, sides: Sides, predicate: Expr) -> Expr | None:
         """Scales that hold for a run of terms go after the run's dot, so that its factors stay narrow."""
         if len(self._summed) > 1 or all(len(side) == 1 for side in sides):
             return None
@@ -194,7 +191,7 @@ class _Normaliser:
             position = build.op("+", build.op("*", run, block), within)
             live = build.op("and", predicate, TRUE if is_whole else build.op("<", index, index.hi))
             live, first, second = (self._rewriter.substitute(each, {index: position}) for each in (live, *left, *right))
-            scale = _multiplied(factor for side in blocked for factor in side if index not in factor.axes)
+            scale = product_of(factor for side in blocked for factor in side if index not in factor.axes)
             # The scale of a block that has no terms may be NaN.
             conditions = [replaced(each, {quotient: block}) for each in conjuncts(predicate)]
             is_used = build.all_of(each for each in conditions if index not in each.reach)
@@ -204,13 +201,13 @@ class _Normaliser:
             return Reduce("sum", (block,), is_used, build.op("*", scale, product))
         return None
 
-    def _whole(self, sides: tuple[list[Expr], list[Expr]], predicate: Expr) -> Expr:
+    def _whole(self, sides: Sides, predicate: Expr) -> Expr:
         pairs = self._in_halves(sides) or [sides]
         main, *rest = (self._product(self._reducer.indices, predicate, *pair) for pair in pairs)
         # Where the first sum is not finite the second may be NaN, and has nothing to add.
         return build.op("+", main, Op("finite_or_zero", tuple(rest))) if rest else main
 
-    def _in_halves(self, sides: tuple[list[Expr], list[Expr]]) -> list[tuple[list[Expr], list[Expr]]]:
+    def _in_halves(self, sides: Sides) -> list[Sides]:
         """One or two products of 16-bit floats that add up to this one exactly, if a side has a scale."""
         if all(len(side) == 1 for side in sides) or any(len(side) > 2 for side in sides):
             return []
@@ -229,7 +226,7 @@ class _Normaliser:
         return build.select(is_defined, count, ZERO)
 
     def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Matmul:
-        first, second = _multiplied(left), _multiplied(right)
+        first, second = product_of(left), product_of(right)
         first, second = self._narrowed(first, second), self._narrowed(second, first)
         if all(map(_fits_i8, (first, second))):
             first, second = (each if _is_i8(each) else Cast(_I8, each) for each in (first, second))
@@ -249,18 +246,8 @@ class _Normaliser:
         return Cast(element, factor) if is_small or is_exact(factor, element) else factor
 
 
-def _multiplied(factors: Iterable[Expr]) -> Expr:
-    """With no factor of 1.0, which would hide the type that a lone factor was loaded as."""
-    first, *others = [*factors] or [ONE]
-    return functools.reduce(lambda a, b: build.op("*", a, b), others, first)
-
-
 def _has_terms(indices: tuple[Index, ...], predicate: Expr) -> Expr:
     return build.op(">", Reduce("sum", indices, predicate, ONE), ZERO)
-
-
-def _own_axes(part: Expr, summed: tuple[Index, ...]) -> frozenset[Index]:
-    return frozenset().union(*(index.reach for index in part.axes.difference(summed)))
 
 
 def _certain_loads(root: Expr) -> list[Load]:
@@ -272,33 +259,16 @@ def _certain_loads(root: Expr) -> list[Load]:
     return [load for load in loads_in(root) if load in reached]
 
 
-def _factors(body: Expr) -> list[Expr]:
-    found, pending = list[Expr](), [body]
-    while pending and len(found) + len(pending) < _MOST_FACTORS:
-        match node := pending.pop():
-            case Op("*", (a, b)):
-                pending += [b, a]
-            case Op("float", (Op("*", (a, b)),)) if _is_byte(a) and _is_byte(b):
-                pending += [build.as_float(b), build.as_float(a)]
-            case Op("/", (a, b)) if not (isinstance(a, Const) or a.axes <= b.axes):
-                pending += [build.op("/", ONE, b), a]
-            case Op("neg", (a,)):
-                pending += [Const(-1), a]
-            case _:
-                found.append(node)
-    return found + pending
-
-
 def _has_optional_scale(factor: Expr) -> bool:
     """Whether the options choose between products, whose factors a select would hide."""
     if not isinstance(factor, Select) or not factor.condition.is_static:
         return False
-    return any(isinstance(side, Op) and side.op == "*" for side in factor.children[1:])
+    return factor.otherwise is UNSCALED or any(isinstance(side, Op) and side.op == "*" for side in factor.children[1:])
 
 
-def _are_few_options(factors: list[Expr]) -> bool:
-    """Each may double the number of loops."""
-    return sum(map(_has_optional_scale, walk(*factors))) <= _MOST_OPTIONS
+def _has_few_options(summand: Summand) -> bool:
+    """Each option may double the number of loops."""
+    return sum(map(_has_optional_scale, walk(*summand.factors))) <= _MOST_OPTIONS
 
 
 def _is_i8(factor: Expr) -> bool:
@@ -307,10 +277,6 @@ def _is_i8(factor: Expr) -> bool:
 
 def _fits_i8(factor: Expr) -> bool:
     return factor.is_integer and is_within(factor, DTYPES["i8"].min, DTYPES["i8"].max)
-
-
-def _is_byte(factor: Expr) -> bool:
-    return all(DTYPES[choice].size == 1 for choice in element_in_dot(factor).choices)
 
 
 def _is_i8_or_float(factor: Expr) -> bool:
@@ -337,9 +303,7 @@ def _flattened(product: Matmul, rewriter: Rewriter) -> Matmul:
 def _over_fixed_ranges(product: Matmul, rewriter: Rewriter) -> Matmul:
     """A range that differs within a tile, as `k <= m` does, becomes a condition on a whole dimension."""
     for index in product.indices:
-        bounded_by = index.reach - {index}
-        left, right = (product.axes_of(factor) - bounded_by for factor in product.factors)
-        if index.is_rectangular or (len(product.indices) == 1 and left - right and right - left):
+        if index.is_rectangular or (len(product.indices) == 1 and product.roles(index.reach).is_matmul):
             continue
         load = next((each for each in _certain_loads(product.body) if index in each.subscripts), None)
         if load is None:

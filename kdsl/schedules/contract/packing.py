@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kdsl.analysis.intervals import Limits, limits
+from kdsl.analysis.lookup_tables import LookupTable, as_table
+from kdsl.analysis.operands import DualLoad
 from kdsl.analysis.subscripts import as_division, expression_of, linear_in, replaced
-from kdsl.schedules.contract.dual_gemm import DualLoad
-from kdsl.schedules.contract.lookup_tables import LookupTable, as_table
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Types, loads_in, rewrite, walk

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from kdsl.analysis.contraction import is_matmul, summand_of
 from kdsl.schedules.contract import epilogue_reduction
 from kdsl.schedules.contract.epilogue_reduction import TileReduce, topmost
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
@@ -16,9 +17,9 @@ from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_matmul, roles_of
 from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.hazards import is_race_free
-from kdsl.schedules.plan import INT_ELEMENT, Fusion, Missed, Scratch, is_part
+from kdsl.schedules.plan import Fusion, Missed, Scratch, is_part
 from kdsl.semantics import reducers
-from kdsl.semantics.dtypes import Element
+from kdsl.semantics.dtypes import INT_ELEMENT, Element
 from kdsl.semantics.expr import (
     F32,
     I64,
@@ -180,18 +181,19 @@ class _Planner:
 
 def has_product_as_result(equations: Equations) -> bool:
     """Whether an equation uses a product outside any reducer, where a stream would not have it on the tensor cores."""
-    return any(
-        reducers.is_matrix_product(each) and not topmost(*each.children) for each in topmost(*expressions_of(equations))
-    )
+    return any(is_matmul(each) and not topmost(*each.children) for each in topmost(*expressions_of(equations)))
 
 
 def sums_whole_products(equations: Equations) -> bool:
     """Whether each term of a sum has a product with rows and columns of its own, and no values to weigh."""
     for total in (each for each in topmost(*expressions_of(equations)) if each.kind == "sum"):
-        for product in filter(reducers.is_matrix_product, topmost(total.body)):
-            left, right = (each.axes - {*total.indices, *product.indices} for each in product.body.children)
+        for product in filter(is_matmul, topmost(total.body)):
             has_values = not total.axes <= product.axes
-            if left - right and right - left and not product.axes.isdisjoint(total.indices) and not has_values:
+            if (
+                summand_of(product).is_matmul(total.indices)
+                and not product.axes.isdisjoint(total.indices)
+                and not has_values
+            ):
                 return True
     return False
 
@@ -200,8 +202,7 @@ def _breadth(total: Reduce) -> tuple[int, int]:
     """Among equals, the product with the most batch indices has roles that suit the others too."""
     product = main_matmul(total)
     assert product is not None
-    left, right = map(product.axes_of, product.factors)
-    return len(total.reach), len(left & right & total.reach)
+    return len(total.reach), len(product.roles().batch & total.reach)
 
 
 def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Equation) -> Roles:
@@ -259,8 +260,7 @@ def _refuse_scores(node: Expr, user: Equation) -> None:
         for each in walk(*user.expressions)
     )
     for product in matmuls_in(node):
-        left, right = map(product.axes_of, product.factors)
-        if weighs_values or (left & right and not has_product_as_result((user,))):
+        if weighs_values or (product.roles().batch and not has_product_as_result((user,))):
             raise Missed(product, "another reducer needs it whole, for every batch, and so it would have to be stored")
 
 

@@ -34,7 +34,7 @@ def blocks_of(node: Expr) -> list[Matmul]:
         return []
     inner = [each for each in outermost_reducers(node.body) if node.indices[0] in each.reach]
     found = [each for each in inner if isinstance(each, Matmul)]
-    return found if all(all(_private_axes(each, frozenset(node.indices))) for each in found) else []
+    return found if all(each.roles(node.indices).is_matmul for each in found) else []
 
 
 def main_matmul(node: Expr) -> Matmul | None:
@@ -47,7 +47,7 @@ def roles_of(equation: Equation, total: Reduce) -> Roles:
     assert product is not None
     bounded = [*equation.indices, *total.indices, *(index for each in matmuls_in(total) for index in each.indices)]
     fixed = frozenset().union(*(index.reach - {index} for index in bounded), total.indices)
-    rows, columns = ([index for index in equation.indices if index in side] for side in _private_axes(product, fixed))
+    rows, columns = ([index for index in equation.indices if index in side] for side in product.roles(fixed)[1:])
     if not rows or not columns:
         raise Missed(total, "the range of one of its indices depends on its row or its column")
     last = [node for node in walk(*equation.subscripts[-1:]) if node in rows + columns]
@@ -60,11 +60,6 @@ def roles_of(equation: Equation, total: Reduce) -> Roles:
     if len(rows[0].reach) > 2:
         raise Missed(total, f"the range of '{rows[0].name}' depends on more than one index")
     return Roles(batch, tuple(rows), tuple(columns))
-
-
-def _private_axes(product: Matmul, fixed: frozenset[Index]) -> tuple[frozenset[Index], frozenset[Index]]:
-    left, right = (product.axes_of(factor) - fixed for factor in product.factors)
-    return left - right, right - left
 
 
 def _ragged(indices: list[Index]) -> list[Index]:

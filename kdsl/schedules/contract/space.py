@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 
-from kdsl.analysis.operands import type_bytes
+from kdsl.analysis.lookup_tables import LookupTable
+from kdsl.analysis.operands import element_in_dot, is_as_loaded, type_bytes
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.exactness import half_factors
-from kdsl.schedules.contract.factors import element_in_dot, is_as_loaded
-from kdsl.schedules.contract.lookup_tables import LookupTable
 from kdsl.schedules.contract.matmul import SHORT_RUN
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Settings, points
 from kdsl.schedules.contract.packing import BitFields

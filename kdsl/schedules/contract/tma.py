@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from kdsl.analysis.subscripts import expression_of, linear_in
 from kdsl.schedules.contract.model import Axis, TmaAccess, points
 from kdsl.schedules.formulas import operand, times
-from kdsl.schedules.plan import INT_ELEMENT, Formula
+from kdsl.schedules.plan import Formula
 from kdsl.schedules.tma import MOST_DIMENSIONS, View, bytes_of, stride_of
 from kdsl.semantics import build
+from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Given, Index, Load, axes_in_order
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover

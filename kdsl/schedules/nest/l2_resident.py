@@ -6,10 +6,10 @@ With one large program on each multiprocessor, few enough rows are under way for
 from dataclasses import replace
 
 from kdsl.analysis.operands import type_bytes
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.formulas import extent, largest, times
 from kdsl.schedules.nest.extents import ELEMENTS, grid_rows, largest_loads
 from kdsl.schedules.nest.loops import Loop, build_nest
-from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.schedules.plan import Formula, Launch, Variant
 from kdsl.semantics.expr import Index, Load
 from kdsl.semantics.reducers import maximum_of

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kdsl.analysis.subscripts import inside_range
 from kdsl.schedules.nest.tiling import scalar_indices
 from kdsl.schedules.plan import Fusion
 from kdsl.semantics.expr import Expr, Index, Reduce, conjuncts, walk
+from kdsl.semantics.guards import either
 from kdsl.semantics.kernel import Equation
-from kdsl.transforms.loaded_bounds import either
 from kdsl.transforms.segments import may_be_junk
-from kdsl.transforms.simplify import inside_range
 
 
 @dataclass(frozen=True)

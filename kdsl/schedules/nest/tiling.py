@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.plan import Fusion, Tiling, is_part
-from kdsl.semantics.expr import Expr, Index, Load, Select, loads_in
-from kdsl.semantics.polynomial import Polynomial, polynomial
+from kdsl.semantics.expr import Index, Load, loads_in
 
 _MOST_TILED_GRID_INDICES = 3
 
@@ -48,14 +48,6 @@ def _depths_in(accesses: Sequence[Load]) -> dict[Index, float]:
                 depth = distance + (0 if steps_by_one(subscript, index) else 0.5)
                 depths[index] = min(depth, depths.get(index, depth))
     return depths
-
-
-def steps_by_one(subscript: Expr, index: Index) -> bool:
-    """Under some setting of the options, at least."""
-    if isinstance(subscript, Select) and subscript.condition.is_static:
-        return steps_by_one(subscript.then, index) or steps_by_one(subscript.otherwise, index)
-    expanded = polynomial(subscript)
-    return expanded.powers_of(index) == {1} and expanded.split(index)[0] == Polynomial.constant(1)
 
 
 def scalar_indices(fusion: Fusion) -> frozenset[Index]:

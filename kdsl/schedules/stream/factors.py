@@ -1,11 +1,11 @@
 """Products taken apart: into a dot's two sides, and into a scale and the rest."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from kdsl.analysis.operands import element_of, stored_operand
+from kdsl.analysis.contraction import UNSCALED, flatten_summand, product_of, summand_of
+from kdsl.analysis.operands import stored_operand
 from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import (
     F32,
@@ -27,54 +27,30 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Rewriter
 
-UNSCALED = Const(1.0)
-_MOST_FACTORS = 16
-
-
-def factors_of(node: Expr) -> list[Expr]:
-    found, pending = list[Expr](), [node]
-    while pending:
-        match pending.pop():
-            case factor if len(found) + len(pending) >= _MOST_FACTORS:
-                found.append(factor)
-            case Op("*", args) as product if product.types == F32 or all(map(_is_bytes, args)):
-                pending += reversed(args)
-            case Op("/", (a, b)) if a is not UNSCALED:
-                pending += (Op("/", (UNSCALED, b)), a)
-            case Select(condition, Op("*" | "/" as op, (a, b)), otherwise) if a is otherwise and a.types == F32:
-                pending += (Select(condition, b if op == "*" else Op("/", (UNSCALED, b)), UNSCALED), a)
-            case factor:
-                found.append(factor)
-    return found
-
-
-def _is_bytes(node: Expr) -> bool:
-    return element_of(node).choices == ("i8",)
-
 
 def as_dot(node: Reduce, is_right: Callable[[Expr], bool], may_be_empty: bool) -> Expr:
-    """A sum as `sum(left * right)`, times whatever does not change along it. It is left alone if a side is missing."""
-    factors = factors_of(node.body)
-    inside = [each for each in factors if not each.reach.isdisjoint(node.indices)]
-    left, right = [each for each in inside if not is_right(each)], [each for each in inside if is_right(each)]
-    if not left or not right:
+    """A sum as `sum(left * right)`, times its sign and scales. It is left alone if an operand is missing."""
+    summand = summand_of(node)
+    if not all(operands := summand.operands(is_right)):
         return node
-    dot = Reduce("sum", node.indices, node.predicate, Op("*", (_product(left), _product(right))))
-    scaled = _product([*(each for each in factors if each not in inside), dot])
-    # An empty sum is 0 even if its scale, such as one over another empty sum, is infinite.
-    return build.select(build.op("==", dot, ZERO), ZERO, scaled) if may_be_empty and scaled is not dot else scaled
+    dot = Reduce("sum", node.indices, node.predicate, Op("*", tuple(map(product_of, operands))))
+    scaled = product_of([*summand.scales, summand.signed(dot)])
+    return _zero_if_empty(dot, scaled) if may_be_empty and summand.scales else scaled
 
 
 def with_scale_outside(node: Reduce) -> Expr:
-    """A value's factors that are the same for every key, such as a scale for each feature, multiply the result."""
+    """Moves a value's factors that are the same for every key, such as a scale for each feature, to the result."""
     assert node.value is not None
-    factors = factors_of(node.value)
-    inside = [each for each in factors if not each.reach.isdisjoint(node.indices)]
-    if len(inside) in (0, len(factors)) or _product(inside).axes <= node.body.reach:
+    value = flatten_summand(node.value, node.indices)
+    mixed = replace(node, value=product_of(value.factors))
+    if not (value.scales or value.is_negated) or all(each.axes <= node.body.reach for each in value.factors):
         return node
-    mixed = replace(node, value=_product(inside))
-    scaled = _product([mixed, *(each for each in factors if each not in inside)])
-    return build.select(build.op("==", mixed, ZERO), ZERO, scaled)
+    return _zero_if_empty(mixed, product_of([value.signed(mixed), *value.scales]))
+
+
+def _zero_if_empty(total: Reduce, scaled: Expr) -> Expr:
+    """An empty sum is 0 even if its scale, such as one over another empty sum, is infinite."""
+    return build.select(build.op("==", total, ZERO), ZERO, scaled)
 
 
 def masks_as_predicate(node: Reduce) -> Reduce:
@@ -126,7 +102,7 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
                 return node, UNSCALED
             case Op("*", (a, b)):
                 (scale_a, rest_a), (scale_b, rest_b) = visit(a), visit(b)
-                return _product([scale_a, scale_b]), _product([rest_a, rest_b])
+                return product_of([scale_a, scale_b]), product_of([rest_a, rest_b])
             case Op("/", (a, b)) if is_uniform(b):
                 return build.op("/", visit(a)[0], b), visit(a)[1]
             case Select(condition, then, otherwise) if condition.is_static:
@@ -134,7 +110,7 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
                 scale, rest = (build.select(condition, *pair) for pair in sides)
                 return scale, rest
             case Op("+" | "-" | "tanh" | "fast_tanh", args):
-                rest = Op(node.op, tuple(_product(list(visit(each))) for each in args))
+                rest = Op(node.op, tuple(product_of(visit(each)) for each in args))
                 rewriter.moved(node, rest)
                 return UNSCALED, rest
         return UNSCALED, node
@@ -144,11 +120,10 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
 
 def split_value(value: Expr, feature: Index) -> tuple[Expr, Expr | None]:
     """A value that is stored with a scale for each key, as those two. The scale then goes on the weights."""
-    factors = factors_of(value)
-    wide = [each for each in factors if feature in each.axes]
-    if len(wide) != 1 or len(factors) == 1 or stored_operand(wide[0]) is None or reduces(value):
+    parts = flatten_summand(value, (feature,))
+    if len(parts.factors) != 1 or not parts.scales or stored_operand(parts.factors[0]) is None or reduces(value):
         return value, None
-    return wide[0], _product([each for each in factors if each is not wide[0]])
+    return parts.factors[0], parts.signed(product_of(parts.scales))
 
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
@@ -195,8 +170,3 @@ def by_reciprocal(node: Expr) -> Expr:
         ):
             return Op("*", (weighted, Op("/", (UNSCALED, total))))
     return node
-
-
-def _product(factors: list[Expr]) -> Expr:
-    kept = [each for each in factors if each is not UNSCALED]
-    return functools.reduce(functools.partial(build.op, "*"), kept) if kept else UNSCALED

@@ -5,18 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
 from kdsl.schedules.formulas import extent, formula, operand
 from kdsl.schedules.plan import Formula, Missed
 from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, Stream, Sum, Weights
-from kdsl.schedules.stream.factors import (
-    UNSCALED,
-    by_reciprocal,
-    split_scale,
-    split_value,
-    with_fast_tanh,
-    with_float_distances,
-)
+from kdsl.schedules.stream.factors import by_reciprocal, split_scale, split_value, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
 from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, with_blocks
 from kdsl.schedules.stream.split_kv import split_keys

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from kdsl.schedules.stream.roles import in_memory_order, streams_in
+from kdsl.analysis.contraction import streams_in
+from kdsl.schedules.stream.roles import in_memory_order
 from kdsl.semantics import reducers
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from kdsl.analysis.operands import element_of, stored_operand, type_bytes
+from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.nest.tiling import steps_by_one
 from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream

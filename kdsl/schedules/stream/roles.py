@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeGuard
 
+from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
 from kdsl.schedules.plan import Missed
-from kdsl.schedules.stream.factors import as_dot, factors_of, masks_as_predicate, sides_of, with_scale_outside
+from kdsl.schedules.stream.factors import as_dot, masks_as_predicate, sides_of, with_scale_outside
 from kdsl.schedules.stream.uses import wanted_when
 from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import (
@@ -60,10 +61,6 @@ class Roles:
     scaled_depths: tuple[Expr, ...]  # of products that a factor was taken out of, which may be NaN if they are empty
 
 
-def streams_in(equations: Equations) -> list[Reduce]:
-    return [node for node in _reducers(equations) if _is_stream(node)]
-
-
 def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if (first := next(iter(streams_in(equations)), None)) is None:
         return None
@@ -74,7 +71,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     is_exact = any(each.kind == "sum_of_exp" and each not in marked for each in _reducers(equations))
     flat = _flattened(first, rewriter)
     (column,) = flat.indices
-    scaled = (each for each in _reducers(equations) if _has_two_sides(each, first.indices) and _has_scale(each))
+    scaled = (each for each in _reducers(equations) if query_and_key(each, first.indices) and summand_of(each).scales)
     scaled_depths = tuple(build.length(index) for each in scaled for index in each.indices if index.is_rectangular)
     equations = rewriter.apply(equations, lambda node: _normalised(node, first.indices, column, rewriter))
 
@@ -133,37 +130,10 @@ def _reducers(equations: Equations) -> list[Reduce]:
     return reducers_in(*expressions_of(equations))
 
 
-def _is_stream(node: Reduce) -> bool:
-    """A reducer of scores that come from a product. Without a value, only a product with rows is worth it."""
-    products = [
-        each
-        for each in walk(node.body)
-        if isinstance(each, Reduce) and each.kind == "sum" and _has_two_sides(each, node.indices)
-    ]
-    if not products:
-        return False
-    weights = frozenset().union(*(each.reach for each in products))
-    return bool(node.axes - weights) or any(_has_rows(each, node.indices) for each in products)
-
-
-def _has_two_sides(product: Reduce, columns: tuple[Index, ...]) -> bool:
-    along = [each for each in factors_of(product.body) if not each.axes.isdisjoint(product.indices)]
-    return len({each.axes.isdisjoint(columns) for each in along}) == 2
-
-
-def _has_scale(product: Reduce) -> bool:
-    return product.kind == "sum" and any(each.reach.isdisjoint(product.indices) for each in factors_of(product.body))
-
-
-def _has_rows(product: Reduce, columns: tuple[Index, ...]) -> bool:
-    keys = [each.axes for each in factors_of(product.body) if not each.axes.isdisjoint(columns)]
-    return bool(product.axes - frozenset().union(*keys))
-
-
 def _is_dot(node: Expr, column: Index) -> TypeGuard[Reduce]:
     if not isinstance(node, Reduce) or node.kind != "sum" or column in node.indices or not (sides := sides_of(node)):
         return False
-    return column not in sides[0].axes and column in sides[1].axes and _has_two_sides(node, (column,))
+    return column not in sides[0].axes and column in sides[1].axes and bool(query_and_key(node, (column,)))
 
 
 def _contains_dot(node: Expr, column: Index) -> bool:
@@ -178,10 +148,10 @@ def _normalised(node: Expr, columns: tuple[Index, ...], column: Index, rewriter:
         flat = _flattened(node, rewriter)
         if flat.kind == "sum_of_exp" and value_of(flat) is not None:
             return with_scale_outside(flat)
-        weights = [each for each in factors_of(flat.body) if _contains_dot(each, column)]
+        weights = [each for each in summand_of(flat).factors if _contains_dot(each, column)]
         scored = frozenset().union(*(each.reach for each in weights))
         return as_dot(flat, lambda each: bool(each.axes - scored), True) if flat.kind == "sum" and weights else flat
-    if node.kind == "sum" and _has_two_sides(node, columns):
+    if query_and_key(node, columns):
         return as_dot(_flattened(node, rewriter), lambda each: not each.axes.isdisjoint(columns), False)
     return node
 
@@ -231,7 +201,10 @@ def _check_value(loop: Reduce, value: Expr, dots: tuple[Reduce, ...]) -> None:
         raise Missed(loop, "its weights are integers; cast them to the values' type")
     keys = frozenset().union(*(dot.body.children[1].axes for dot in dots))
     rows = frozenset().union(*(dot.axes for dot in dots)) - keys
-    if any(not each.axes.isdisjoint(rows) and each.axes <= rows | keys for each in factors_of(value)):
+    if any(
+        not each.axes.isdisjoint(rows) and each.axes <= rows | keys
+        for each in flatten_summand(value, value.axes).factors
+    ):
         raise Missed(loop, "a factor of its value depends on the row; write a sum, with that factor in the weights")
 
 

@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.mask_solver import Bound, Domain, Interval, block_length, direction
+from kdsl.analysis.mask_solver import Bound, Domain, Interval, direction
+from kdsl.analysis.subscripts import block_length
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, INT, TRUE, ZERO, Expr, Index, Op, Reduce, Scalar, conjuncts, substitute
 from kdsl.semantics.prover import Prover
