@@ -139,4 +139,4 @@ def without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
     found = set(filter(is_fast_sum, walk(*expressions_of(equations))))
     if not found:
         return equations
-    return rewriter.apply(equations, lambda node: reducers.to_primitives(node, rewriter.prover), only=found)
+    return rewriter.apply_to(found, equations, lambda node: reducers.to_primitives(node, rewriter.prover))

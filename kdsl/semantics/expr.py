@@ -327,7 +327,7 @@ def rewrite(root: Expr, rule: Callable[[Expr, Expr], Expr], done: dict[Expr, Exp
     return done[root]
 
 
-def substitute(root: Expr, changes: Mapping[Any, Expr], moved: Callable[[Expr, Expr], None] | None = None) -> Expr:
+def substitute(root: Expr, changes: Mapping[Any, Expr], moved: Callable[[Expr, Expr], object] | None = None) -> Expr:
     """Replaces free indices. `moved` hears of each node that changed."""
     done: dict[Expr, Expr] = {}
 

@@ -5,14 +5,13 @@ So a reducer with such a bound gains, in its predicate, the conditions under whi
 """
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.mask_solver import Interval, solve_domain
 from kdsl.analysis.subscripts import load_along
 from kdsl.semantics import build
-from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.expr import (
     TRUE,
     ZERO,
@@ -28,9 +27,9 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
-from kdsl.semantics.guards import Conditions, either, search
+from kdsl.semantics.guards import Conditions, either, search, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms.rewriter import Equations, Rewriter, as_indices, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 from kdsl.transforms.segments import may_be_junk
 
 
@@ -41,7 +40,8 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         groups.setdefault(reducer.indices, []).append(reducer)
     if not groups:
         return equations
-    used, known = _when_used(equations), launch_conditions(equations)
+    used = when_used(equations, _may_run_long, _for_some, lambda index: conjuncts(_has_points(index)))
+    known = launch_conditions(equations)
     products = {*streams_in(equations), *filter(is_matmul, written)}
     guards: dict[Expr, Conditions] = {}
     clamped: set[Expr] = set()
@@ -64,8 +64,7 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
             conditions = (rewrite(each, guard, done) for each in guards[old])
             new = replace(new, predicate=build.all_of((*conditions, *conjuncts(new.predicate))))
             new = _within_its_tensors(new, rewriter) if old in clamped else new
-        rewriter.moved(old, new)
-        return new
+        return rewriter.moved(old, new)
 
     done: dict[Expr, Expr] = {}
     return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
@@ -93,22 +92,15 @@ def end_capped_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
         loaded = filter(may_be_junk, binder.indices)
         return {each for each in loaded if bounds(each, binder.predicate) != bounds(each, TRUE)}
 
-    def ended(node: Expr) -> Expr:
-        assert isinstance(node, Reduce)
-        return _within_its_tensors(node, rewriter)
-
-    reducers = reducers_in(*expressions_of(equations))
-    equations = rewriter.apply(
-        equations, ended, only={each for each in reducers if each not in streams and capped(each)}
-    )
+    reducers = {each for each in reducers_in(*expressions_of(equations)) if each not in streams and capped(each)}
+    equations = rewriter.apply_to(reducers, equations, lambda node: _within_its_tensors(node, rewriter))
     return tuple(_within_its_target(each, capped(each), rewriter) for each in equations)
 
 
 def _within_its_target(equation: Equation, indices: set[Index], rewriter: Rewriter) -> Equation:
     for index in reversed(equation.indices):
         if index in indices and index in equation.subscripts:
-            changes = {index: _ended(index, equation.destination)}
-            equation = map_equation(equation, functools.partial(rewriter.substitute, changes=changes))
+            equation = rewriter.rebind(equation, {index: _ended(index, equation.destination)})
     return equation
 
 
@@ -118,45 +110,6 @@ def launch_conditions(equations: Equations) -> Conditions:
         return ()
     sizes = (size for size in equations[0].target.shape if all(size in each.target.shape for each in equations))
     return conjuncts(build.all_of(build.op("<", ZERO, size) for size in sizes))
-
-
-def _when_used(equations: Equations) -> dict[Expr, Conditions]:
-    """For each value that has a long loop in it, conditions on its own indices that hold wherever it is used."""
-    uses: dict[Expr, list[Conditions]] = {}
-    for node in walk(*expressions_of(equations)):
-        if _may_run_long(node) or any(child in uses for child in node.children):
-            uses[node] = []
-
-    def note(node: Expr, conditions: Conditions, around: Iterable[Index]) -> None:
-        if node in uses and not isinstance(node, Index):
-            uses[node].append(_for_some(conditions, frozenset(around) - node.reach))
-
-    def enter(binder: Equation | Reduce, conditions: Conditions, around: frozenset[Index]) -> Conditions:
-        """Notes the uses in its bounds, and gives what holds inside its ranges."""
-        conditions = tuple(each for each in conditions if each.reach.isdisjoint(binder.indices))
-        for place, index in enumerate(binder.indices):
-            earlier = (each for each in conjuncts(binder.predicate) if each.reach.isdisjoint(binder.indices[place:]))
-            ahead = (*conditions, *earlier)
-            for bound in index.children:
-                note(bound, ahead, around.union(binder.indices[:place]))
-            conditions += conjuncts(_has_points(index))
-        return conditions
-
-    for equation in equations:
-        inside = enter(equation, conjuncts(equation.target.condition), frozenset())
-        note(equation.predicate, inside, equation.indices)
-        for part in (*equation.subscripts, equation.value):
-            note(part, inside + conjuncts(equation.predicate), equation.indices)
-    used: dict[Expr, Conditions] = {}
-    for node in reversed(uses):
-        if uses[node]:
-            inside = used[node] = either(uses[node])
-            around = node.reach
-            if isinstance(node, Reduce):
-                inside, around = enter(node, inside, around), around.union(node.indices)
-            for child, needed in guarded_children(node):
-                note(child, inside + needed, around)
-    return used
 
 
 def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
@@ -193,9 +146,7 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
         index = node.indices[place]
         load = load_along(node.body, index) or load_along(node.predicate, index)
         if load is not None and may_be_junk(index):
-            changes = {index: _ended(index, load)}
-            parts = [rewriter.substitute(part, changes) for part in node.children]
-            node = Reduce(node.kind, as_indices(*parts[: len(node.indices)]), *parts[len(node.indices) :])
+            node = rewriter.rebind(node, {index: _ended(index, load)})
     return node
 
 

@@ -1,7 +1,6 @@
 """Chooses between the online form of a reducer, which takes one pass, and its form in two passes."""
 
 import math
-from collections.abc import Callable
 
 from kdsl.semantics import build
 from kdsl.semantics.expr import ZERO, Const, Expr, Op, Reduce
@@ -9,9 +8,9 @@ from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import UNWEIGHTED, has_points, maximum_of, over, shift_of
 
 
-def to_one_pass(node: Expr, is_looped: Callable[[Reduce], bool], prover: Prover) -> Expr:
+def to_one_pass(node: Expr, prover: Prover) -> Expr:
     """`sum(exp(s - max(s)) * v)` without waiting for the maximum first."""
-    if not isinstance(node, Reduce) or node.kind != "sum" or not is_looped(node):
+    if not isinstance(node, Reduce) or node.kind != "sum":
         return node
     orders = [(node.body, UNWEIGHTED)]
     if isinstance(node.body, Op) and node.body.op == "*":
@@ -25,9 +24,9 @@ def to_one_pass(node: Expr, is_looped: Callable[[Reduce], bool], prover: Prover)
     return node
 
 
-def to_two_passes(node: Expr, is_looped: Callable[[Reduce], bool]) -> Expr:
+def to_two_passes(node: Expr) -> Expr:
     """A body that is held in registers can simply be gone over twice."""
-    if not isinstance(node, Reduce) or node.value is None or is_looped(node):
+    if not isinstance(node, Reduce) or node.value is None:
         return node
     if node.kind == "sum_of_exp":
         weight = build.op("exp", build.op("-", node.body, shift_of(node)))

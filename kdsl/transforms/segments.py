@@ -1,13 +1,12 @@
 """Ragged batches: `for b < B, t in cu[b]..cu[b + 1]`, where `cu` splits a dimension."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.writes import is_dense
 
 
@@ -24,6 +23,13 @@ class Segments:
     @property
     def has_tail(self) -> bool:
         return self.batch.hi is not self.count
+
+    @property
+    def all_rows(self) -> Index:
+        return Index(self.rows.name, ZERO, self.total)
+
+    def unbatched(self, equation: Equation) -> Equation:
+        return replace(equation, indices=tuple(each for each in equation.indices if each is not self.batch))
 
 
 def segments_of(rows: Index) -> Segments | None:
@@ -51,21 +57,6 @@ def _is_same_load(node: Expr, wanted: Load) -> bool:
     )
 
 
-def scratch_places(indices: tuple[Index, ...], length: Callable[[Index], Expr]) -> dict[Expr, Expr] | None:
-    """A buffer's subscripts, each with its dimension. None if no buffer has a place for each point."""
-    ragged = {index: segments_of(index) for index in indices if not index.is_rectangular}
-    if None in ragged.values():
-        return None
-    batches = {each.batch for each in ragged.values() if each}  # a row says which segment it is in
-    places: dict[Expr, Expr] = {}
-    for index in indices:
-        if (segments := ragged.get(index)) is not None:
-            places[index] = segments.total
-        elif index not in batches:
-            places[build.op("-", index, index.lo)] = length(index)
-    return places
-
-
 def cover_tails(equations: Equations, rewriter: Rewriter) -> tuple[Equations, set[str]]:
     """Makes the rows past the last segment one more segment, of zeros. Also names the outputs that are then whole."""
     covered: set[str] = set()
@@ -78,7 +69,7 @@ def cover_tails(equations: Equations, rewriter: Rewriter) -> tuple[Equations, se
 
 
 def _fills_all_but_the_tail(equation: Equation, segments: Segments, equations: Equations) -> bool:
-    whole = Index(segments.rows.name, ZERO, segments.total)
+    whole = segments.all_rows
     return (
         equation.target.role == "output"
         and sum(other.target == equation.target for other in equations) == 1
@@ -96,8 +87,7 @@ def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Eq
     is_real = build.op("<", batch, segments.count)
     end = build.select(is_real, Load(segments.offsets, (build.op("+", batch, ONE),)), segments.total)
     rows = replace(segments.rows, lo=Load(segments.offsets, (batch,)), hi=end)
-    changes: dict[Index, Expr] = {segments.batch: batch, segments.rows: rows}
-    moved = map_equation(equation, lambda part: rewriter.substitute(part, changes))
+    moved = rewriter.rebind(equation, {segments.batch: batch, segments.rows: rows})
 
     def guarded(node: Expr) -> Expr:
         """A bound that is loaded for a row of the tail may be any number."""
@@ -111,12 +101,11 @@ def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Eq
 
 def over_all_rows(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
     """The same equation on a rectangular domain, in which each row counts the segments that end before it."""
-    rows, earlier = Index(segments.rows.name, ZERO, segments.total), Index("segment", ZERO, segments.count)
+    rows, earlier = segments.all_rows, Index("segment", ZERO, segments.count)
     has_ended = build.op("<=", Load(segments.offsets, (build.op("+", earlier, ONE),)), rows)
     batch = Reduce("sum", (earlier,), TRUE, build.as_number(has_ended))
     is_real = build.op("<", rows, Load(segments.offsets, (segments.count,)))
     changes = {segments.batch: batch, segments.rows: rows, build.op("<", segments.batch, segments.count): is_real}
-    unbatched = replace(equation, indices=tuple(each for each in equation.indices if each is not segments.batch))
-    moved = map_equation(unbatched, lambda part: rewriter.substitute(part, changes))
+    moved = rewriter.rebind(segments.unbatched(equation), changes)
     is_inside = TRUE if segments.has_tail else is_real
     return replace(moved, predicate=build.op("and", is_inside, moved.predicate))

@@ -36,7 +36,7 @@ def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> 
             reached.add(node)
             if isinstance(node, Select) or (isinstance(node, Op) and node.op in ("+", "-", "maximum", "minimum")):
                 pending += node.children
-    return rewriter.apply(equations, _exact_division, only=reached)
+    return rewriter.apply_to(reached, equations, _exact_division)
 
 
 def _exact_division(node: Expr) -> Expr:

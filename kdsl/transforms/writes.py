@@ -11,7 +11,7 @@ from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.reducers import points_in
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 
 def every_element(tensor: Tensor) -> tuple[Index, ...]:
@@ -44,7 +44,7 @@ def _over_whole_rows(equation: Equation, rewriter: Rewriter) -> Equation:
     reduces = any(isinstance(node, Reduce) and index in node.reach for node in walk(*equation.expressions))
     if reduces or whole in equation.indices:
         return equation
-    widened = map_equation(equation, lambda part: rewriter.substitute(part, {index: whole}))
+    widened = rewriter.rebind(equation, {index: whole})
     return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
 
 

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from kdsl.analysis.range_tests import range_tests
 from kdsl.diagnostics import Span
 from kdsl.schedules.bounds.projection import projected
 from kdsl.semantics import build
-from kdsl.semantics.accesses import guarded_children
+from kdsl.semantics.accesses import guarded_children, write_of
 from kdsl.semantics.contradiction import is_contradictory
-from kdsl.semantics.expr import (
-    ONE,
-    ZERO,
-    Expr,
-    Given,
-    Index,
-    Load,
-    Reduce,
-    Scalar,
-    Select,
-    Tensor,
-    conjuncts,
-    loads_in,
-    rewrite,
-    walk,
-)
-from kdsl.semantics.guards import Conditions
-from kdsl.semantics.kernel import Equation, Kernel, expressions_of
+from kdsl.semantics.expr import ONE, ZERO, Expr, Given, Index, Load, Scalar, Select, Tensor, loads_in, rewrite, walk
+from kdsl.semantics.guards import Conditions, either, when_used
+from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
@@ -55,10 +42,7 @@ def find_faults(kernel: Kernel, prover: Prover) -> list[Fault]:
     for access, evaluated, span in _accesses(kernel, prover):
         for fault in _subscript_faults(access, evaluated, span, kernel.name, prover):
             faults.setdefault(fault.happens, []).append(fault)
-    merged = [
-        Fault(a.happens, _either(each.evaluated for each in (a, *others)), a.subscripts, a.message, a.span)
-        for a, *others in faults.values()
-    ]
+    merged = [replace(same[0], evaluated=either((f.evaluated for f in same), math.inf)) for same in faults.values()]
     offsets = [_splits_fault(tensor, kernel) for tensor in kernel.inputs if tensor.splits is not None]
     return offsets + sorted(merged, key=lambda fault: max(each.height for each in fault.subscripts))
 
@@ -77,50 +61,19 @@ def _splits_fault(tensor: Tensor, kernel: Kernel) -> Fault:
 
 
 def _accesses(kernel: Kernel, prover: Prover) -> Iterator[tuple[Load, Conditions, Span]]:
-    """Each that may be out of range, with just the conditions on its own indices under which it is evaluated."""
+    """Each access that may be out of range, with the exact conditions on its own indices under which it is made."""
 
     def is_doubtful(node: Expr) -> bool:
         return isinstance(node, Load) and any(_tests(node, prover.assuming((), node.reach)))
 
-    uses: dict[Expr, list[Conditions]] = {}
-    for node in walk(*expressions_of(kernel.equations)):
-        if is_doubtful(node) or any(child in uses for child in node.children):
-            uses[node] = []
-
-    def use(node: Expr, conditions: Conditions, around: Iterable[Index]) -> None:
-        if node in uses and not isinstance(node, Index):
-            uses[node].append(projected(conditions, frozenset(around) - node.reach, prover))
-
-    def enter(binder: Equation | Reduce, conditions: Conditions, around: frozenset[Index]) -> frozenset[Index]:
-        for index in binder.indices:
-            for bound in index.children:
-                use(bound, conditions, around)
-            around |= {index}
-        return around
-
+    project = functools.partial(projected, prover=prover)
     for equation in kernel.equations:
-        exists = conjuncts(equation.target.condition)
-        around, inside = enter(equation, exists, frozenset()), exists + conjuncts(equation.predicate)
-        use(equation.predicate, exists, around)
-        for part in (*equation.subscripts, equation.value):
-            use(part, inside, around)
         if is_doubtful(store := equation.destination):
-            yield store, projected(inside, around - store.reach, prover), equation.span
-    for node in reversed(uses):
-        if uses[node]:
-            evaluated = _either(uses[node])
-            around = enter(node, evaluated, node.reach) if isinstance(node, Reduce) else node.reach
-            for child, guards in guarded_children(node):
-                use(child, evaluated + guards, around)
-            if isinstance(node, Load):
-                yield node, evaluated, kernel.origins[node].span if node in kernel.origins else kernel.span
-
-
-def _either(alternatives: Iterable[Conditions]) -> Conditions:
-    first, *others = alternatives
-    common = tuple(each for each in first if all(each in other for other in others))
-    rests = (build.all_of(each for each in one if each not in common) for one in (first, *others))
-    return (*common, *conjuncts(build.any_of(rests)))
+            guards = write_of(equation).guards
+            yield store, project(guards, frozenset(equation.indices) - store.reach), equation.span
+    for node, evaluated in when_used(kernel.equations, is_doubtful, project, longest=math.inf).items():
+        if isinstance(node, Load):
+            yield node, evaluated, kernel.origins[node].span if node in kernel.origins else kernel.span
 
 
 def _tests(access: Load, prover: Prover) -> list[list[Expr]]:

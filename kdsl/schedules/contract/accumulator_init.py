@@ -14,12 +14,8 @@ def chained(equations: Equations, rewriter: Rewriter) -> tuple[Equations, dict[R
     for node in walk(*roots) if len(matmuls_in(*roots)) == 2 else ():
         is_used_elsewhere = (isinstance(each, Matmul) for each in walk(*roots, skipping=[node]))
         if (found := _as_chain(node)) is not None and not any(is_used_elsewhere):
-            return _replaced(equations, node, found[0], rewriter), {found[0]: found[1]}
+            return rewriter.replace(equations, {node: found[0]}), {found[0]: found[1]}
     return equations, {}
-
-
-def _replaced(equations: Equations, old: Expr, new: Expr, rewriter: Rewriter) -> Equations:
-    return rewriter.apply(equations, lambda _: new, only={old})
 
 
 def _as_chain(node: Expr) -> tuple[Matmul, Expr] | None:

@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.roles import Roles
-from kdsl.semantics import build, reducers
-from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Op, Reduce, Scalar, Tensor, reduces, rewrite
-from kdsl.semantics.kernel import Equation
-from kdsl.semantics.primitives import ONLINE
-from kdsl.transforms import online
-from kdsl.transforms.rewriter import Equations
+from kdsl.semantics import build
+from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Op, Reduce, Scalar, reduces, rewrite
+from kdsl.transforms.online import to_two_passes
+from kdsl.transforms.scratch import Materialiser
+from kdsl.transforms.split_reduction import split_reducer
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,28 +43,18 @@ def tile_size(number: Index) -> str:
     return size.name
 
 
-def in_tiles(
-    reducer: Reduce, roles: Roles, scratch: list[tuple[str, Element]], condition: Expr, span: Span
-) -> tuple[Equations, Reduce]:
-    """The equations for a tile's results, one for each of `needed(reducer)`, and the reducer that merges them."""
+def split_by_tiles(reducer: Reduce, roles: Roles, scratch: Materialiser, span: Span, when: Expr) -> Reduce:
+    """Adds each tile's results to `scratch`, and returns the reducer that merges them."""
+    height, width = (Knob(f"epilogue{len(scratch.stores)}.{axis}") for axis in ("rows", "columns"))
     tiles = {
-        index: Index(f"{index.name}_tile", ZERO, Op("cdiv", (build.length(index), Knob(f"{scratch[0][0]}.{axis}"))))
-        for axis, indices in (("rows", roles.rows), ("columns", roles.columns))
+        index: Index(f"{index.name}_tile", ZERO, Op("cdiv", (build.length(index), size)))
+        for size, indices in ((height, roles.rows), (width, roles.columns))
         for index in indices
         if index in reducer.indices
     }
-    others = tuple(index for index in (*roles.batch, *roles.rows, *roles.columns) if index not in tiles)
-    axes = (*tiles.values(), *others)
-    places = tuple(build.op("-", axis, axis.lo) for axis in axes)
-    shape = tuple(build.op("maximum", build.length(axis), ZERO) for axis in axes)
-
-    equations = []
-    for part, (name, element) in zip(needed(reducer), scratch, strict=True):
-        value = _within_tile(part, tiles)
-        target = Tensor(name, element, shape, "scratch", condition=condition)
-        equations.append(Equation(target, places, value, axes, TRUE, False, span))
-    merged = (*tiles.values(), *(index for index in reducer.indices if index not in tiles))
-    return tuple(equations), Reduce(reducer.kind, merged, TRUE, *(Load(each.target, places) for each in equations))
+    others = tuple(index for index in roles.indices if index not in tiles)
+    merge = split_reducer(reducer, (*tiles.values(),), lambda r: (_within_tile(r, tiles), others), scratch, span, when)
+    return replace(merge, indices=(*merge.indices, *(index for index in reducer.indices if index not in tiles)))
 
 
 def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
@@ -80,12 +68,8 @@ def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
             return TileReduce(new.kind, tuple(tiles), new.predicate, new.body, None, tuple(tiles.values()))
         return new
 
-    passes = online.to_two_passes(replace(reducer, value=hidden or reducer.value), lambda _: False)
+    passes = to_two_passes(replace(reducer, value=hidden or reducer.value))
     return rewrite(passes, cut, kept | {index: index for index in reducer.indices})
-
-
-def needed(reducer: Reduce) -> tuple[Reduce, ...]:
-    return (reducers.maximum_of(reducer), reducer) if reducer.kind in ONLINE else (reducer,)
 
 
 def narrowed_to(roles: Roles, reducer: Reduce) -> Roles:
@@ -93,5 +77,5 @@ def narrowed_to(roles: Roles, reducer: Reduce) -> Roles:
     rows, columns = (
         tuple(index for index in axis if index in reducer.indices)[-1:] or axis for axis in (roles.rows, roles.columns)
     )
-    batch = tuple(index for index in (*roles.batch, *roles.rows, *roles.columns) if index not in rows + columns)
+    batch = tuple(index for index in roles.indices if index not in rows + columns)
     return replace(roles, batch=batch, rows=rows, columns=columns)

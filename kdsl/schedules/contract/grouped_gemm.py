@@ -43,7 +43,7 @@ def _as_products(equations: Equations, rewriter: Rewriter) -> Equations:
     rule = partial(to_matmul, rewriter=rewriter)
     equations = rewriter.apply(equations, rule)
     # A product widens a range such as `j <= i`, and only then has a sum in its factor rows and columns of its own.
-    return rewriter.apply(equations, rule, only=set(missed_matmuls(equations)))
+    return rewriter.apply_to(missed_matmuls(equations), equations, rule)
 
 
 def _other_sums(equations: Equations) -> list[Reduce]:

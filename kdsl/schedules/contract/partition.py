@@ -7,41 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from kdsl.analysis.contraction import is_matmul, summand_of
-from kdsl.schedules.contract import epilogue_reduction
-from kdsl.schedules.contract.epilogue_reduction import TileReduce, topmost
+from kdsl.schedules.contract.epilogue_reduction import TileReduce, narrowed_to, split_by_tiles, topmost
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
-from kdsl.schedules.contract.model import points
 from kdsl.schedules.contract.roles import Roles, blocks_of, main_matmul, roles_of
 from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.hazards import is_race_free
 from kdsl.schedules.plan import Fusion, Missed, Scratch, is_part
 from kdsl.semantics import reducers
-from kdsl.semantics.dtypes import INT_ELEMENT, Element
-from kdsl.semantics.expr import (
-    F32,
-    I64,
-    INT,
-    TRUE,
-    ZERO,
-    Cast,
-    Expr,
-    Index,
-    Load,
-    Reduce,
-    Tensor,
-    axes_in_order,
-    loads_in,
-    walk,
-)
+from kdsl.semantics.expr import Cast, Expr, Index, Load, Reduce, axes_in_order, loads_in, walk
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
-from kdsl.transforms.segments import over_all_rows, scratch_places, segments_of
-
-_SCRATCH_TYPES = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i64")}
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.scratch import Materialiser, has_layout, scratch_element
+from kdsl.transforms.segments import over_all_rows, segments_of
+from kdsl.transforms.split_reduction import state_of
 
 
 @dataclass(frozen=True)
@@ -66,7 +47,7 @@ def plan_jobs(
         raise Missed(matmuls_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
     if not is_race_free(tuple(job.fusion for job in jobs), rewriter.prover):
         raise Missed(matmuls_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
-    return jobs, tuple(map(Scratch, planner.scratch))
+    return jobs, tuple(map(Scratch, planner.scratch.tensors))
 
 
 class _Planner:
@@ -75,7 +56,7 @@ class _Planner:
         self._rewriter = rewriter
         self.earlier: list[Job] = []
         self.stored: dict[Expr, Load] = {}
-        self.scratch: list[Tensor] = []
+        self.scratch = Materialiser(rewriter)
 
     def jobs_for(self, equations: Equations) -> list[Job]:
         return self._grouped(pair for equation in equations for pair in self._lower(equation))
@@ -86,7 +67,7 @@ class _Planner:
             groups.setdefault(roles and _join(groups, roles, lowered), []).append(lowered)
         general = fuse_equations(tuple(groups.pop(None, ())), self._rewriter)
         return [
-            *(Job(Fusion("", tuple(each), r.batch + r.rows + r.columns), r) for r, each in groups.items() if r),
+            *(Job(Fusion("", tuple(each), r.indices), r) for r, each in groups.items() if r),
             *(Job(holding(fusion, is_part, self._rewriter)) for fusion in general),
         ]
 
@@ -94,7 +75,8 @@ class _Planner:
         """Leaves equations with no products, or with no reducers but products of the same roles."""
         # A value that was stored after one inside it is known only once that one is read from scratch.
         while known := self.stored.keys() & set(walk(*equation.expressions)):
-            equation = self._rewriter.apply((equation,), self.stored.__getitem__, only=self._outermost(known))[0]
+            outermost = known.difference(*(walk(*node.children) for node in known))
+            (equation,) = self._rewriter.replace((equation,), {node: self.stored[node] for node in outermost})
         if not matmuls_in(*equation.expressions) and roles is None:
             return [(None, equation)]
         if matmuls_in(*equation.indices):
@@ -103,34 +85,19 @@ class _Planner:
         if roles is None and any(isinstance(node, TileReduce) for node in walk(*equation.expressions)):
             roles = self._whole_rows
         if roles is None and not any(map(main_matmul, tops)):
-            return self._tally(equation, next(each for each in tops if matmuls_in(each)))
+            return self._reduce_in_epilogue(equation, next(each for each in tops if matmuls_in(each)))
         fixed = roles or roles_of(equation, max(filter(main_matmul, tops), key=_breadth))
         early = _needed_early(equation, fixed)
         return [(fixed, equation)] if early is None else self._lower(self._early(early, equation), roles)
 
-    def _tally(self, equation: Equation, reducer: Reduce) -> list[tuple[Roles | None, Equation]]:
-        """Takes a reducer over a product out of the equation."""
-        total = _as_stored(reducer)
-        axes = tuple(
-            index for index in _in_order(reducer.body, equation) if index in reducer.reach.union(reducer.indices)
-        )
-        inside = [each for each in topmost(*reducer.children) if main_matmul(each)]
-        parts = epilogue_reduction.needed(reducer)
-        is_plain = all(each.is_rectangular for each in axes) and all(each.types in _SCRATCH_TYPES for each in parts)
-        is_plain &= set(axes) == reducer.reach.union(reducer.indices) and reducer.reach.isdisjoint(reducer.indices)
-        if not is_plain or not inside or not inside[0].axes.issuperset(axes):
-            return self._lower(self._early(total, equation))
-        roles = epilogue_reduction.narrowed_to(
-            roles_of(replace(equation, indices=axes, subscripts=axes), inside[0]), reducer
-        )
-        if set(reducer.indices).isdisjoint(roles.rows + roles.columns):
-            return self._lower(self._early(total, equation))
-        names = [self._rewriter.fresh_name(f"tile_{each.kind}_{len(self.scratch)}") for each in parts]
-        scratch = [(name, _SCRATCH_TYPES[each.types]) for name, each in zip(names, parts, strict=True)]
-        first, merged = epilogue_reduction.in_tiles(reducer, roles, scratch, self._when(reducer), equation.span)
-        self.scratch += [each.target for each in first]
-        rest = self._rewriter.apply((equation,), lambda _: merged, only={reducer})[0]
-        by_tile = [pair for each in first for pair in self._lower(each, roles)]
+    def _reduce_in_epilogue(self, equation: Equation, reducer: Reduce) -> list[tuple[Roles | None, Equation]]:
+        """Takes a reducer over a matmul out of the equation. Where tiles cannot share it, the matmul is stored."""
+        if (roles := _epilogue_roles(equation, reducer)) is None:
+            return self._lower(self._early(_as_stored(reducer), equation))
+        count = len(self.scratch.stores)
+        merge = split_by_tiles(reducer, roles, self.scratch, equation.span, self._when(reducer))
+        by_tile = [pair for each in [*self.scratch.stores.values()][count:] for pair in self._lower(each, roles)]
+        (rest,) = self._rewriter.replace((equation,), {reducer: merge})
         place, after, jobs = len(self.earlier), self._lower(rest), self._grouped(by_tile)
         if any(_waits_for(job, jobs) for job in self.earlier[place:]):  # the rest needs the merged result early
             self.earlier[place:place] = map(_as_early, jobs)
@@ -140,28 +107,23 @@ class _Planner:
     def _when(self, node: Expr) -> Expr:
         return static_part(self._guards.get(node, ()))
 
-    @staticmethod
-    def _outermost(nodes: set[Expr]) -> set[Expr]:
-        return nodes - {inner for node in nodes for inner in walk(*node.children)}
-
     def _early(self, node: Expr, user: Equation) -> Equation:
         """The equation, reading the node from scratch."""
         if node not in self.stored:
             _refuse_scores(node, user)
             self.store(node, user)
-        return self._rewriter.apply((user,), lambda _: self.stored[node], only={node})[0]
+        return self._rewriter.replace((user,), {node: self.stored[node]})[0]
 
     def store(self, node: Expr, user: Equation) -> None:
-        element = node.element if isinstance(node, Cast) else _SCRATCH_TYPES.get(node.types)
-        if element is None:
+        if scratch_element(node) is None:
             raise Missed(node, "it needs a value whose type depends on the call to be worked out first")
-        origin = self._rewriter.origins.get(node)
-        name = self._rewriter.fresh_name(f"{(origin and origin.let_name) or 'early'}_{len(self.scratch)}")
         domain = tuple(index for index in _in_order(node, user) if index in node.reach)
-        places = _places_or_miss(node, domain)
-        self.scratch.append(Tensor(name, element, tuple(places.values()), "scratch", condition=self._when(node)))
-        value = node.value if isinstance(node, Cast) else node
-        equation = Equation(self.scratch[-1], tuple(places), value, domain, TRUE, False, (origin or user).span)
+        ragged = [index.name for index in domain if not index.is_rectangular]
+        if len(ragged) > 1 or not has_layout(domain):
+            raise Missed(node, f"it needs a value for each '{ragged[0]}' first, whose range the host does not know")
+        equation = self.scratch.store(
+            node, self._rewriter.let_name(node) or "early", domain, user.span, self._when(node)
+        )
         jobs = self.jobs_for((equation if matmuls_in(node) else self._over_all_rows(equation),))
         self.earlier += map(_as_early, jobs)
         self.stored[node] = equation.destination
@@ -171,12 +133,21 @@ class _Planner:
         for segments in filter(None, map(segments_of, equation.indices)):
             if segments.batch in equation.value.axes:
                 return over_all_rows(equation, segments, self._rewriter)
-            whole: dict[Index, Expr] = {segments.rows: Index(segments.rows.name, ZERO, segments.total)}
-            unbatched = replace(
-                equation, indices=tuple(each for each in equation.indices if each is not segments.batch)
-            )
-            return map_equation(unbatched, partial(self._rewriter.substitute, changes=whole))
+            return self._rewriter.rebind(segments.unbatched(equation), {segments.rows: segments.all_rows})
         return equation
+
+
+def _epilogue_roles(equation: Equation, reducer: Reduce) -> Roles | None:
+    """The roles with which each tile of a matmul can leave its own result of the reducer, if there are such."""
+    domain = reducer.reach.union(reducer.indices)
+    axes = tuple(index for index in _in_order(reducer.body, equation) if index in domain)
+    matmul = next(filter(main_matmul, topmost(*reducer.children)), None)
+    is_plain = all(each.is_rectangular for each in axes) and all(map(scratch_element, state_of(reducer)))
+    is_plain &= set(axes) == domain and reducer.reach.isdisjoint(reducer.indices)
+    if not is_plain or matmul is None or not matmul.axes >= domain:
+        return None
+    roles = narrowed_to(roles_of(replace(equation, indices=axes, subscripts=axes), matmul), reducer)
+    return None if set(reducer.indices).isdisjoint(roles.rows + roles.columns) else roles
 
 
 def has_product_as_result(equations: Equations) -> bool:
@@ -218,7 +189,7 @@ def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | 
     """Roles that suit equations which were given those, as a result and a reducer over it may be."""
     if set(second.rows) & set(first.columns):
         second = replace(second, rows=second.columns, columns=second.rows)
-    if {*first.batch, *first.rows, *first.columns} != {*second.batch, *second.rows, *second.columns}:
+    if set(first.indices) != set(second.indices):
         return None
     found = [node for node in walk(*expressions_of(equations)) if isinstance(node, TileReduce)]
     for roles in (first, second):
@@ -266,13 +237,6 @@ def _refuse_scores(node: Expr, user: Equation) -> None:
 
 def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
     return any(not index.reach.isdisjoint(roles.rows + roles.columns) for index in total.indices)
-
-
-def _places_or_miss(node: Expr, domain: tuple[Index, ...]) -> dict[Expr, Expr]:
-    ragged = [index for index in domain if not index.is_rectangular]
-    if len(ragged) > 1 or (places := scratch_places(domain, points)) is None:
-        raise Missed(node, f"it needs a value for each '{ragged[0].name}' first, whose range the host does not know")
-    return places
 
 
 def _in_order(node: Expr, user: Equation) -> list[Index]:

@@ -17,6 +17,10 @@ class Roles:
     rows: tuple[Index, ...]
     columns: tuple[Index, ...]
 
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.batch + self.rows + self.columns
+
     def sides(self, product: Matmul) -> tuple[Expr, Expr] | None:
         """Its factor for the rows and its factor for the columns, if it has such."""
         if any(not index.reach.isdisjoint(self.rows + self.columns) for index in product.indices):

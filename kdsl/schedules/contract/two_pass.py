@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from kdsl.schedules.contract.epilogue_reduction import TileReduce, narrowed_to, topmost
 from kdsl.schedules.contract.matmul import Matmul
@@ -17,7 +16,7 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Index, Reduce, reducers_in, walk
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms import online
+from kdsl.transforms.online import to_two_passes
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 
@@ -65,14 +64,9 @@ def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) ->
     has_other_rows = any(set(each.indices) - set(roles.columns) != {*roles.batch, *roles.rows} for each in users)
     if has_other_rows or len(found.reducers[0].indices) > 1 or fits_a_tile(build.length(roles.columns[0])) is FALSE:
         return None
-    equations = rewriter.apply(equations, partial(online.to_two_passes, is_looped=lambda _: False), {*found.reducers})
+    equations = rewriter.apply_to(found.reducers, equations, to_two_passes)
     over = {each for each in reducers_in(*expressions_of(equations)) if _runs_over(each, found.totals)}
-    return rewriter.apply(equations, _in_one_tile, only=set(over)), roles
-
-
-def _in_one_tile(node: Expr) -> TileReduce:
-    assert isinstance(node, Reduce)
-    return TileReduce(node.kind, node.indices, node.predicate, node.body)
+    return rewriter.apply_to(over, equations, lambda r: TileReduce(r.kind, r.indices, r.predicate, r.body)), roles
 
 
 def worth_keeping(equations: Equations, found: Statistics) -> Iterator[tuple[Expr, Equation]]:

@@ -9,7 +9,7 @@ from kdsl.schedules.plan import Fusion, Strided, is_part
 from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms import online
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 
 def outermost_reducers(*roots: Expr) -> list[Reduce]:
@@ -107,9 +107,8 @@ def strided(index: Index) -> Strided:
 
 def deal_out(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:
     """Shares the loops over `indices` among several programs."""
-    changes: dict[Index, Expr] = {index: strided(index) for index in indices}
     parts = tuple(map(part_of, indices))
-    equations = (map_equation(each, lambda part: rewriter.substitute(part, changes)) for each in fusion.equations)
+    equations = (rewriter.rebind(each, {index: strided(index) for index in indices}) for each in fusion.equations)
     return replace(
         fusion,
         equations=tuple(replace(each, indices=parts + each.indices) for each in equations),
@@ -121,10 +120,8 @@ def holding(fusion: Fusion, wanted: Callable[[Index], bool], rewriter: Rewriter)
     """Holds the wanted indices in registers where it can, and gives each reducer the form that then suits it."""
     held = frozenset(i for i in fusion.indices if i.is_rectangular and i not in fusion.grid and wanted(i))
 
-    def is_looped(reducer: Reduce) -> bool:
-        return not held.issuperset(reducer.indices)
-
     def suit(node: Expr) -> Expr:
-        return online.to_two_passes(online.to_one_pass(node, is_looped, rewriter.prover), is_looped)
+        is_held = isinstance(node, Reduce) and held.issuperset(node.indices)
+        return online.to_two_passes(node) if is_held else online.to_one_pass(node, rewriter.prover)
 
     return replace(fusion, equations=rewriter.apply(fusion.equations, suit), held=held)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from kdsl.schedules.nest.fusion import deal_out, fuse_equations, holding, natural_grid, outermost_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
+from kdsl.schedules.nest.split import can_split, split_indices, with_merges_of
 from kdsl.schedules.plan import Fusion, Scratch, is_part
-from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms import online
+from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.scratch import Materialiser
 from kdsl.transforms.simplify import to_whole_rows
-from kdsl.transforms.split_reduction import Splitter, can_split, split_indices
 from kdsl.transforms.writes import every_element
 
 _MOST_SPLIT_ROUNDS = 4
@@ -79,28 +80,24 @@ def _unsplit_reducers(equations: Equations) -> list[Reduce]:
     return [reducer for reducer in found if not all(map(is_part, reducer.indices))]
 
 
-def _one_pass(equations: Equations, rewriter: Rewriter, only: set[Expr] | None = None) -> Equations:
-    return rewriter.apply(equations, lambda node: online.to_one_pass(node, lambda _: True, rewriter.prover), only)
-
-
 def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:
     """Each round of reducers that need only earlier rounds is a launch, and the equations are then a map."""
-    equations = _one_pass(equations, rewriter)
-    splitter = Splitter(rewriter, equations[0].span)
+    equations = rewriter.apply(equations, lambda node: to_one_pass(node, rewriter.prover))
+    partials = Materialiser(rewriter)
     fusions: list[Fusion] = []
     for _ in range(_MOST_SPLIT_ROUNDS):
         waiting = [reducer for reducer in _unsplit_reducers(equations) if can_split(reducer)]
         ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
         if not ready:
             break
-        earlier = len(splitter.partials)
-        equations = rewriter.apply(equations, splitter.merged, only=set(ready))
-        fresh = tuple(partial.equation for partial in list(splitter.partials.values())[earlier:])
+        earlier = len(partials.stores)
+        equations = with_merges_of(ready, equations, partials, rewriter)
+        fresh = tuple(partials.stores.values())[earlier:]
         fusions += [replace(fusion, purpose="partials") for fusion in fuse_equations(fresh, rewriter)]
     final = fuse_equations(equations, rewriter, fuse=False)
     if not fusions and len(final) == len(plain):
         return None
-    scratch = tuple(partial.scratch for partial in splitter.partials.values())
+    scratch = tuple(map(Scratch, partials.tensors))
     summary = "several programs share each row" + (", and their partial results are merged" if scratch else "")
     return Arrangement("split", summary, _looping(fusions + _label_merges(final), rewriter), scratch)
 
@@ -122,18 +119,19 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     if column is None:
         return None
     rows = split_indices(column)
-    equations = _one_pass(equations, rewriter, {n for n in _unsplit_reducers(equations) if n.indices == column.indices})
+    down_columns = {each for each in _unsplit_reducers(equations) if each.indices == column.indices}
+    equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
     alike = [each for each in _unsplit_reducers(equations) if each.indices == column.indices and can_split(each)]
     if any(inner in alike for each in alike for inner in walk(*each.children)):
         return None
     along = tuple(
         each for each in equations if _runs_along(each, column) and not set(walk(*each.expressions)) & set(alike)
     )
-    splitter = Splitter(rewriter, equations[0].span)
+    partials = Materialiser(rewriter)
     rest = tuple(equation for equation in equations if equation not in along)
-    rest = rewriter.apply(rest, splitter.merged, only=set(alike))
+    rest = with_merges_of(set(alike), rest, partials, rewriter)
     dealt = deal_out(Fusion("", along, ()), rows, rewriter)
-    members = dealt.equations + tuple(partial.equation for partial in splitter.partials.values())
+    members = dealt.equations + tuple(partials.stores.values())
     nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
@@ -143,7 +141,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     first = holding(Fusion("partials", members, grid + dealt.grid), _any_index, rewriter)
     final = _looping(_label_merges(fuse_equations(rest, rewriter, fuse=False)), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
-    return Arrangement("columns", summary, (first, *final), tuple(each.scratch for each in splitter.partials.values()))
+    return Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)))
 
 
 def _runs_along(equation: Equation, column: Reduce) -> bool:
@@ -168,13 +166,11 @@ def _runs_down_columns(reducer: Reduce) -> bool:
 
 def _snapshot(equations: Equations, rewriter: Rewriter) -> Arrangement:
     """The last resort for an in-place kernel whose slice is too long to hold: read from a copy."""
-    copies: dict[Tensor, Tensor] = {}
-    fusions = []
+    scratch, copies, fusions = Materialiser(rewriter), dict[Tensor, Tensor](), []
     for tensor in dict.fromkeys(read.tensor for read, _ in conflicts(equations, equations, rewriter.prover)):
-        name = rewriter.fresh_name(f"{tensor.name}_before")
-        copies[tensor] = Tensor(name, tensor.element, tensor.shape, "scratch", condition=tensor.condition)
-        indices = every_element(tensor)
-        copy = Equation(copies[tensor], indices, Load(tensor, indices), indices, TRUE, False, equations[0].span)
+        indices, name = every_element(tensor), f"{tensor.name}_before"
+        copy = scratch.store(Load(tensor, indices), name, indices, equations[0].span, tensor.condition)
+        copies[tensor] = copy.target
         fusions.append(Fusion("copy", (copy,), indices))
 
     def redirect(node: Expr) -> Expr:

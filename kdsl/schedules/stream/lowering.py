@@ -140,7 +140,7 @@ class _Lowering:
             if not isinstance(old, Reduce) or not isinstance(new, Reduce) or old in self._own:
                 return old if isinstance(old, Reduce) else self._moved(old, new)
             if new.kind in ONLINE:
-                return self._moved(old, self._with_held_reducers(online.to_two_passes(old, lambda _: False)))
+                return self._moved(old, self._with_held_reducers(online.to_two_passes(old)))
             index = new.indices[0]
             taken = {self._dimension(each) for each in new.axes} - {None}
             if len(new.indices) > 1 or not index.is_rectangular or len(taken) > 1:

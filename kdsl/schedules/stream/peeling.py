@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import streams_in
 from kdsl.schedules.stream.roles import in_memory_order
-from kdsl.semantics import reducers
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, TRUE, Cast, Expr, Index, Reduce, Tensor, reducers_in, reduces, rewrite, walk
-from kdsl.semantics.kernel import Equation, expressions_of
+from kdsl.semantics.expr import F32, TRUE, Expr, Index, Reduce, reducers_in, reduces, walk
+from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.segments import scratch_places, segments_of
+from kdsl.transforms.scratch import Materialiser, has_layout
+from kdsl.transforms.segments import segments_of
 
 
 @dataclass(frozen=True)
@@ -32,27 +31,15 @@ def peel(equations: Equations, rewriter: Rewriter) -> Peeled | None:
         cutter.visit(equation.value, tuple(in_memory_order(equation)), is_always)
     if not cutter.cuts or not cutter.are_always_wanted or set(cutter.cuts) == {each.value for each in equations}:
         return None
-    stores = {}
+    if not all(map(has_layout, cutter.cuts.values())):
+        return None
+    scratch, stores = Materialiser(rewriter), []
     for node, indices in cutter.cuts.items():
-        if (places := scratch_places(indices, lambda index: reducers.points_in(index, rewriter.prover))) is None:
-            return None
-        origin, is_rounded = rewriter.origins.get(node), isinstance(node, Cast)
-        name = rewriter.reserve((origin and origin.let_name) or "attended")
-        element = node.element if isinstance(node, Cast) else Element.fixed("f32")
-        tensor, value = (
-            Tensor(name, element, tuple(places.values()), "scratch"),
-            node.children[0] if is_rounded else node,
-        )
-        domain = tuple(sorted(indices, key=lambda index: not index.is_rectangular))
-        stores[node] = Equation(tensor, tuple(places), value, domain, TRUE, False, (origin or equations[0]).span)
-    loads = {node: store.destination for node, store in stores.items()}
-
-    def redirect(old: Expr, new: Expr) -> Expr:
-        rewriter.moved(old, loads.get(old, new))
-        return loads.get(old, new)
-
-    rest = (replace(each, value=rewrite(each.value, redirect)) for each in equations)
-    return Peeled(tuple(stores.values()), tuple(rest))
+        store = scratch.store(node, rewriter.let_name(node) or "attended", indices, equations[0].span)
+        rewriter.reserve(store.target.name)  # the rest is planned with scratch of its own
+        stores.append(replace(store, indices=tuple(sorted(indices, key=lambda index: not index.is_rectangular))))
+    loads = {node: store.destination for node, store in scratch.stores.items()}
+    return Peeled(tuple(stores), rewriter.replace(equations, loads))
 
 
 class _Cutter:

@@ -8,7 +8,6 @@ from typing import TypeGuard
 from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.stream.factors import as_dot, masks_as_predicate, sides_of, with_scale_outside
-from kdsl.schedules.stream.uses import wanted_when
 from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import (
     F32,
@@ -25,6 +24,7 @@ from kdsl.semantics.expr import (
     reduces,
     walk,
 )
+from kdsl.semantics.guards import Conditions, either, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms import online
@@ -67,7 +67,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     equations = _with_masks_as_predicates(equations, first.indices, rewriter)
     rounded = {node.body for node in _reducers(equations) if node.kind == "sum_of_exp"}
     marked = {node for node in _reducers(equations) if node.body in rounded}
-    equations = rewriter.apply(equations, lambda node: online.to_one_pass(node, lambda _: True, rewriter.prover))
+    equations = rewriter.apply(equations, lambda node: online.to_one_pass(node, rewriter.prover))
     is_exact = any(each.kind == "sum_of_exp" and each not in marked for each in _reducers(equations))
     flat = _flattened(first, rewriter)
     (column,) = flat.indices
@@ -95,16 +95,16 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     groups = tuple(filter(None, (_group(index, streamed) for index in used if index not in bounding)))
     shared = {group.index: group.batch for group in groups}
     batch = tuple(shared.get(index, index) for index in used)
-    seen = _seen(equations, loops, outer, groups)
+    mask = _mask(equations, loops, outer, groups)
     free = [index for index in outer if index not in used]
-    free.sort(key=lambda index: (index.is_rectangular, index not in seen.reach | column.reach))
+    free.sort(key=lambda index: (index.is_rectangular, index not in mask.reach | column.reach))
     rows = (*free, *(group.members for group in groups))
     if any(map(reduces, outer)):
         raise Missed(first, "the range of its rows depends on a reducer")
     if not all(index.is_rectangular for index in (*batch, *rows[1:], *features)):
         raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
     exact = frozenset(each.body for each in loops if is_exact)
-    return Roles(equations, column, seen, loops, dots, exact, batch, rows, groups, features, scaled_depths)
+    return Roles(equations, column, mask, loops, dots, exact, batch, rows, groups, features, scaled_depths)
 
 
 def _owners_of_keys(column: Index) -> frozenset[Index]:
@@ -276,17 +276,22 @@ def _with_masks_as_predicates(equations: Equations, columns: tuple[Index, ...], 
     loops = [node for node in _reducers(equations) if node.indices == columns]
     if len({masks_as_predicate(node).predicate for node in loops}) > 1:
         return equations
-    return rewriter.apply(
-        equations, lambda node: masks_as_predicate(node) if isinstance(node, Reduce) else node, set(loops)
-    )
+    return rewriter.apply_to(loops, equations, masks_as_predicate)
 
 
-def _seen(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, ...], groups: tuple[Group, ...]) -> Expr:
-    wanted = wanted_when(equations, loops, outer)
-    products = [each for each in loops if value_of(each) is not None]
-    if products and (for_values := wanted_when(equations, products, outer)) is not wanted and for_values.axes:
-        raise Missed(products[0], "its rows must be all those that the other reducers over the keys have")
-    seen = build.all_of((*conjuncts(loops[0].predicate), *conjuncts(wanted)))
+def _mask(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, ...], groups: tuple[Group, ...]) -> Expr:
+    """A row whose result is not used sees no key, so what it would have read may be anything."""
+
+    def on_rows(conditions: Conditions, _: object) -> Conditions:
+        return tuple(each for each in conditions if each.reach.issubset(outer) and not reduces(each))
+
+    used = when_used(equations, loops.__contains__, on_rows)
+    wanted = either(used[each] for each in loops)
+    if weighted := [each for each in loops if value_of(each) is not None]:
+        for_values = either(used[each] for each in weighted)
+        if set(for_values) != set(wanted) and any(each.axes for each in for_values):
+            raise Missed(weighted[0], "its rows must be all those that the other reducers over the keys have")
+    mask = build.all_of((*conjuncts(loops[0].predicate), *wanted))
     # A group that its size does not divide has members that do not exist.
-    short = (g.index for g in groups if g.is_uneven and g.index in seen.reach | loops[0].indices[0].reach)
-    return build.all_of((seen, *(build.op("<", index, index.hi) for index in short)))
+    short = (g.index for g in groups if g.is_uneven and g.index in mask.reach | loops[0].indices[0].reach)
+    return build.all_of((mask, *(index < index.hi for index in short)))
