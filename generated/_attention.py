@@ -54,14 +54,13 @@ def attention(
 
 @triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "J"])
 def attention_stream(
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-    lse_stride_1, lse_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
-    partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    partial_acc_stride_4, marks_stride_0,
+    lse_stride_1, lse_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
@@ -71,7 +70,7 @@ def attention_stream(
     STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
-    """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    """Each program takes a tile of rows through its keys. Writes o, lse, partial_max, partial_sum, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
     work = tl.program_id(0).to(INT)
     tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
@@ -246,12 +245,12 @@ def attention_stream(
                 acc = kl.add_other_values(score, v_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
         partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-        tl.store(partial_peak_ptrs, row_peak, row_mask)
-        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_max_ptrs, row_peak, row_mask)
+        tl.store(partial_sum_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total[:, None]
@@ -374,12 +373,12 @@ def attention_stream(
                     acc = kl.weigh(score, v, acc * rescale[:, None], F32)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
                     row_total = total[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total[:, None]
@@ -399,14 +398,13 @@ def attention_stream(
 
 @triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "J", "works"])
 def attention_stream_redo(
-    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    q_ptr, k_ptr, v_ptr, slope_ptr, o_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, o_stride_3, lse_stride_0,
-    lse_stride_1, lse_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
-    partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    partial_acc_stride_4, marks_stride_0,
+    lse_stride_1, lse_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E, works,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
@@ -414,7 +412,7 @@ def attention_stream_redo(
     HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
     EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
     if kl.any_marked(marks_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -525,12 +523,12 @@ def attention_stream_redo(
                     acc = kl.add_other_values(score, v_2, acc, seen_2)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
                     row_total = total[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total[:, None]
@@ -547,11 +545,10 @@ def attention_stream_redo(
 
 @triton.jit(do_not_specialize=["G", "R", "split_j"])
 def attention_stream_merge(
-    o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
-    partial_total_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    partial_acc_stride_4,
+    o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
     h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
@@ -571,15 +568,15 @@ def attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & h_mask & i_mask)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & i_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & i_mask)
     partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
-    value = tl.exp(partial_peak - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
+    value = tl.exp(partial_max - kl.finite_or_zero(peak))
+    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
@@ -589,10 +586,9 @@ def attention_stream_merge(
 
 @triton.jit(do_not_specialize=["B", "G", "R", "split_j"])
 def attention_stream_merge_2(
-    lse_ptr, partial_peak_ptr, partial_total_ptr,
-    lse_stride_0, lse_stride_1, lse_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_peak_stride_3, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
-    partial_total_stride_3,
+    lse_ptr, partial_max_ptr, partial_sum_ptr,
+    lse_stride_0, lse_stride_1, lse_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     B, h_tiles, G, R, i_tiles, I, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
@@ -611,13 +607,13 @@ def attention_stream_merge_2(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2 + i * partial_peak_stride_3
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2 + i * partial_total_stride_3
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & b_mask & h_mask & i_mask)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_peak - value) * partial_total, 0.0), 0)
+    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 0)
 
     # lse[b, h, i] = logsumexp(j if seen: s)
     if HAS_LSE:
@@ -1044,7 +1040,7 @@ def attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="attention",
-    code="a8c3edc76b82",
+    code="ec8ee7b1848c",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -1129,8 +1125,8 @@ KERNEL = runtime.Kernel(
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
-                runtime.Tensor("partial_peak", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_total", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_max", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
@@ -1140,7 +1136,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "k", "v", "slope", "o", "lse", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
@@ -1170,7 +1166,7 @@ KERNEL = runtime.Kernel(
                     is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "k", "v", "slope", "o", "lse", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
@@ -1189,7 +1185,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
                         "tiles(G * R, 1)", "G", "R", "tiles(I, 1)", "I",
@@ -1205,7 +1201,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(B, 1) * tiles(G * R, 1) * tiles(I, fit(I, config.merge))) if split.j > 1 and with_lse else 0",
                     warps="fit(8, split.j * fit(I, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("lse", "partial_peak", "partial_total"),
+                    tensors=("lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "B", "tiles(G * R, 1)", "G", "R", "tiles(I, fit(I, config.merge))", "I",

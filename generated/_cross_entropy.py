@@ -32,14 +32,14 @@ def cross_entropy(
 
 @triton.jit(do_not_specialize=["M", "split_v"])
 def cross_entropy_split_partials(
-    logits_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
-    logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
-    partial_sum_of_exp1_stride_1,
+    logits_ptr, partial_max_ptr, partial_sum_ptr,
+    logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1,
     M, v_part_tiles, V, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
     ONE_V_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
+    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_part_tiles
     v_part = pid % v_part_tiles
@@ -66,17 +66,17 @@ def cross_entropy_split_partials(
         peaks, totals = kl.add_exponentials(peaks, totals, score)
     peak, total = kl.finish_exponentials(peaks, totals)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
+    partial_sum_ptrs = partial_sum_ptr + v_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_max_ptrs, peak, m_mask)
-    tl.store(partial_sum_of_exp1_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "M", "split_v"])
 def cross_entropy_split_merge(
-    logits_ptr, label_ptr, loss_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
+    logits_ptr, label_ptr, loss_ptr, partial_max_ptr, partial_sum_ptr,
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0, partial_max_stride_0, partial_max_stride_1,
-    partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
+    partial_sum_stride_0, partial_sum_stride_1,
     M, split_v, V,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, EVEN_V_PARTS: tl.constexpr,
     BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -95,8 +95,8 @@ def cross_entropy_split_merge(
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, v_parts_mask & m_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_parts * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
-    partial_sum_of_exp1 = tl.load(partial_sum_of_exp1_ptrs, v_parts_mask & m_mask)
+    partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, v_parts_mask & m_mask)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
@@ -106,7 +106,7 @@ def cross_entropy_split_merge(
     condition = label != ignore
     peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 0)
+    total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
@@ -206,7 +206,7 @@ def cross_entropy_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy",
-    code="b9406a82bcf1",
+    code="e63e1df7f7e5",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -260,7 +260,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp1", "f32", ("split.v", "M"), role="scratch"),
+                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -268,7 +268,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.v, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("logits", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m",
@@ -283,7 +283,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, fit(M, min(4096 // (next_power_of_2(split.v)), config.merge)))",
                     warps="fit(8, next_power_of_2(split.v) * fit(M, min(4096 // (next_power_of_2(split.v)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("logits", "label", "loss", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("logits", "label", "loss", "partial_max", "partial_sum"),
                     scalars=("ignore",),
                     values=(
                         "M", "split.v", "V", "dtype(call.int)",

@@ -34,14 +34,14 @@ def cross_entropy_backward(
 
 @triton.jit(do_not_specialize=["M", "split_v"])
 def cross_entropy_backward_split_partials(
-    logits_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
-    logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
-    partial_sum_of_exp1_stride_1,
+    logits_ptr, partial_max_ptr, partial_sum_ptr,
+    logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1,
     M, v_part_tiles, V, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
     ONE_V_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
+    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_part_tiles
     v_part = pid % v_part_tiles
@@ -68,17 +68,17 @@ def cross_entropy_backward_split_partials(
         peaks, totals = kl.add_exponentials(peaks, totals, score)
     peak, total = kl.finish_exponentials(peaks, totals)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
+    partial_sum_ptrs = partial_sum_ptr + v_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_max_ptrs, peak, m_mask)
-    tl.store(partial_sum_of_exp1_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "M", "split_v"])
 def cross_entropy_backward_split(
-    dloss_ptr, logits_ptr, label_ptr, dlogits_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
+    dloss_ptr, logits_ptr, label_ptr, dlogits_ptr, partial_max_ptr, partial_sum_ptr,
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
-    partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, v_tiles, V, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, EVEN_V_PARTS: tl.constexpr,
     BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
@@ -109,11 +109,11 @@ def cross_entropy_backward_split(
     logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & v_parts_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + v_parts * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
-    partial_sum_of_exp1 = tl.load(partial_sum_of_exp1_ptrs, m_mask & v_parts_mask)
+    partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & v_parts_mask)
     peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1)
     value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum_of_exp1, 0.0), 1)
+    total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 1)
     p = tl.exp2((logits - value) * 1.4426950408889634 - tl.log2(total))
 
     # let own = dloss[m] if v == label[m] else 0
@@ -219,7 +219,7 @@ def cross_entropy_backward_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="cross_entropy_backward",
-    code="6c4c65c55bbd",
+    code="acea7aa47525",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -271,7 +271,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.v", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp1", "f32", ("split.v", "M"), role="scratch"),
+                runtime.Tensor("partial_sum", "f32", ("split.v", "M"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -279,7 +279,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.v, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("logits", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("logits", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.v, 1)", "V", "split.v", "dtype(call.int)", "tile.m",
@@ -293,7 +293,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(V, tile.v)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum"),
                     scalars=("ignore",),
                     values=(
                         "M", "tiles(V, tile.v)", "V", "split.v", "dtype(call.int)", "tile.m", "tile.v",

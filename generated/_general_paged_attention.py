@@ -88,31 +88,30 @@ def general_paged_attention(
 @triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
-    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_peak_ptr,
-    partial_total_ptr, partial_acc_ptr, marks_ptr,
+    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_max_ptr,
+    partial_sum_ptr, partial_acc_ptr, marks_ptr,
     ahead: tl.int32, window: tl.int32, chunk: tl.int32, lookback: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
     k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
     first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
-    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_peak_stride_0,
-    partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1,
-    partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    marks_stride_0,
+    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_max_stride_0,
+    partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, row_tiles, batch_count,
     split_j, group, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
-    R: tl.constexpr, HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
-    HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr,
-    F32: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_LSE: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, SKIP_EMPTY: tl.constexpr,
-    STAGES: tl.constexpr,
+    R: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr,
+    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
+    HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr,
+    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    """Each program takes a tile of rows through its keys. Writes o, lse, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
     if checker < checkers:
         kl.follow_previous_launch(OVERLAP)
@@ -151,7 +150,7 @@ def general_paged_attention_stream(
             prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
             j = tl.zeros_like(point_2) + 0
             found = j < j
-            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
+            searching = point_mask_2 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
             while kl.any_lane(searching):
                 t = tl.zeros_like(point_2) + cu_q_3
                 found_2 = t < t
@@ -174,7 +173,7 @@ def general_paged_attention_stream(
                     t = t + 1
                     searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
                 peak = found_2.to(INT)
-                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
+                found = found | (searching & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
                 j = j + 1
                 searching = searching & ~found & (j < j_hi)
             peak_2 = found.to(INT)
@@ -214,7 +213,7 @@ def general_paged_attention_stream(
             product = j_block * tl.maximum(S, 1)
             j_2 = tl.zeros_like(point_3) + 0
             found_3 = j_2 < j_2
-            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
+            searching_3 = point_mask_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
             while kl.any_lane(searching_3):
                 t_2 = tl.zeros_like(point_3) + cu_q_5
                 found_4 = t_2 < t_2
@@ -237,7 +236,7 @@ def general_paged_attention_stream(
                     t_2 = t_2 + 1
                     searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
                 peak_3 = found_4.to(INT)
-                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
+                found_3 = found_3 | (searching_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
                 j_2 = j_2 + 1
                 searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
             peak_4 = found_3.to(INT)
@@ -739,12 +738,12 @@ def general_paged_attention_stream(
             acc = kl.add_other_values(score, value_18, acc, seen_2)
     if SPLIT:
         row_peak = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t_3 * partial_peak_stride_2)
+        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t_3 * partial_max_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t_3 * partial_total_stride_2)
+        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t_3 * partial_sum_stride_2)
         partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t_3 * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_peak_ptrs, row_peak, row_mask)
-        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_max_ptrs, row_peak, row_mask)
+        tl.store(partial_sum_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total[:, None]
@@ -778,17 +777,16 @@ def general_paged_attention_stream(
 @triton.jit(do_not_specialize=["window", "chunk", "lookback", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "P", "works"])
 def general_paged_attention_stream_redo(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
-    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_peak_ptr,
-    partial_total_ptr, partial_acc_ptr, marks_ptr,
+    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_max_ptr,
+    partial_sum_ptr, partial_acc_ptr, marks_ptr,
     window: tl.int32, chunk: tl.int32, lookback: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
     k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
     first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
-    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_peak_stride_0,
-    partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1,
-    partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    marks_stride_0,
+    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_max_stride_0,
+    partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
     row_tiles, batch_count, split_j, group, B, N, D, E, W, P, works,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_FIRST: tl.constexpr,
@@ -800,7 +798,7 @@ def general_paged_attention_stream_redo(
     HAS_V_SCALES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
     if kl.any_marked(marks_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -1062,12 +1060,12 @@ def general_paged_attention_stream_redo(
                     acc = kl.add_other_values(score, value_16, acc, seen)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
                     row_total = total[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total[:, None]
@@ -1098,9 +1096,9 @@ def general_paged_attention_stream_redo(
 
 @triton.jit(do_not_specialize=["split_j", "B"])
 def general_paged_attention_stream_merge(
-    cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
-    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
-    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1,
+    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     N, h_tiles, G, R, e_tiles, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
@@ -1128,20 +1126,20 @@ def general_paged_attention_stream_merge(
             kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask)
     partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
 
     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    value_2 = tl.exp(partial_peak - value)
-    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_total, 0.0), 0)
+    value_2 = tl.exp(partial_max - value)
+    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_sum, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
     value_3 = tl.sigmoid(value - sink + tl.log(total)) if HAS_SINK else 1.0
     gain = value_3 * v_scale if HAS_V_SCALE else value_3
@@ -1154,9 +1152,9 @@ def general_paged_attention_stream_merge(
 
 @triton.jit(do_not_specialize=["split_j", "B"])
 def general_paged_attention_stream_merge_2(
-    cu_q_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
-    cu_q_stride_0, lse_stride_0, lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
+    cu_q_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
+    cu_q_stride_0, lse_stride_0, lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     G, R, t_tiles, N, split_j, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, EVEN_J_PARTS: tl.constexpr,
     BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
@@ -1175,13 +1173,13 @@ def general_paged_attention_stream_merge_2(
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & h_mask & t_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & h_mask & t_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & t_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & t_mask)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_peak - value) * partial_total, 0.0), 0)
+    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 0)
 
     # let total = logsumexp(j < lens[b] if seen: s)
     total_2 = value + tl.log(total)
@@ -1204,14 +1202,14 @@ def general_paged_attention_looped(
     checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, b_tiles, t_part_tiles, B,
     split_t,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr, R: tl.constexpr,
-    HAS_V_SCALES: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr,
-    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    EVICT: tl.constexpr, drafts: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    T: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr, EVICT_STORES: tl.constexpr,
-    HAS_LSE: tl.constexpr,
+    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr,
+    causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr,
+    HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr,
+    HAS_V_SCALES: tl.constexpr, drafts: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     checker = tl.program_id(0).to(INT)
@@ -1252,7 +1250,7 @@ def general_paged_attention_looped(
             prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
             j = tl.zeros_like(point_2) + 0
             found = j < j
-            searching = point_mask_2 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
+            searching = point_mask_2 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
             while kl.any_lane(searching):
                 t = tl.zeros_like(point_2) + cu_q_3
                 found_2 = t < t
@@ -1275,7 +1273,7 @@ def general_paged_attention_looped(
                     t = t + 1
                     searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
                 peak = found_2.to(INT)
-                found = found | (searching & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
+                found = found | (searching & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
                 j = j + 1
                 searching = searching & ~found & (j < j_hi)
             peak_2 = found.to(INT)
@@ -1315,7 +1313,7 @@ def general_paged_attention_looped(
             product = j_block * tl.maximum(S, 1)
             j_2 = tl.zeros_like(point_3) + 0
             found_3 = j_2 < j_2
-            searching_3 = point_mask_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
+            searching_3 = point_mask_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
             while kl.any_lane(searching_3):
                 t_2 = tl.zeros_like(point_3) + cu_q_5
                 found_4 = t_2 < t_2
@@ -1338,7 +1336,7 @@ def general_paged_attention_looped(
                     t_2 = t_2 + 1
                     searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
                 peak_3 = found_4.to(INT)
-                found_3 = found_3 | (searching_3 & (0 < G * R) & (HAS_V_SCALES & (0 < E) | (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
+                found_3 = found_3 | (searching_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
                 j_2 = j_2 + 1
                 searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
             peak_4 = found_3.to(INT)
@@ -1593,7 +1591,7 @@ def general_paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_paged_attention",
-    code="b4c1deebabbc",
+    code="69c8d5cbcf23",
     module=__name__,
     multiplied=("T", "C"),
     signature=runtime.Signature(
@@ -1705,8 +1703,8 @@ KERNEL = runtime.Kernel(
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
-                runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
@@ -1714,22 +1712,21 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_stream,
                     programs="(((N * R) // tile.t + B + 1) * tiles(G, 1) * split.j) if (0 < N) and (0 < G * R) else 0",
-                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "B", "W", "G", "E", "D",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "W * B", "B", "P", "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j",
                         "config.group", "B", "dtype(call.int)", "2 * (config.warps) * gpu.warp_size",
-                        "gpu.capability == 90 and tile.t >= 64", "given.first", "S", "R",
-                        "given.v_scales", "with_lse", "given.sink", "given.k_scales", "given.is_causal",
-                        "causal", "given.ahead", "given.window", "given.prefix", "given.chunk",
-                        "given.span",
+                        "gpu.capability == 90 and tile.t >= 64", "given.first", "S", "R", "with_lse",
+                        "given.sink", "given.k_scales", "given.is_causal", "causal", "given.ahead",
+                        "given.window", "given.prefix", "given.chunk", "given.span",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.t", "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
@@ -1737,8 +1734,8 @@ KERNEL = runtime.Kernel(
                         "max(next_power_of_2(E), 16)", "given.bias", "given.slope", "given.cap",
                         "given.k_scale", "drafts", "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'",
                         "gpu.capability >= 75", "alibi", "max(next_power_of_2(E), 16) <= E",
-                        "given.v_scale", "with_lse", "split.j > 1", "stream.redo_launch",
-                        "config.empty == 'skip'", "config.stages",
+                        "given.v_scales", "given.v_scale", "with_lse", "split.j > 1",
+                        "stream.redo_launch", "config.empty == 'skip'", "config.stages",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
@@ -1752,7 +1749,7 @@ KERNEL = runtime.Kernel(
                     is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
                     values=(
                         "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
@@ -1775,7 +1772,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 and (0 < N) and (0 < G * R) else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("cu_q", "v_scale", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
                         "N", "tiles(G * R, 1)", "G", "R", "tiles(E, fit(E, config.merge))", "E",
@@ -1791,7 +1788,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(G * R, 1) * tiles(N, fit(N, config.merge))) if split.j > 1 and with_lse and (0 < N) and (0 < G * R) else 0",
                     warps="fit(8, split.j * fit(N, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("cu_q", "lse", "partial_peak", "partial_total"),
+                    tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "G", "R", "tiles(N, fit(N, config.merge))", "N", "split.j", "B",
@@ -1844,26 +1841,26 @@ KERNEL = runtime.Kernel(
                 runtime.Launch(
                     general_paged_attention_looped,
                     programs="(tiles(G * R, tile.h) * tiles(B + 1, 1) * tiles(split.t, 1)) if (0 < N) and (0 < G * R) else 0",
-                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
+                    checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales", "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse"),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "B", "W", "G", "E", "D",
-                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (given.v_scales and 0 < E or 0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
+                        "tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D)) else 0)",
                         "W * B", "B", "P", "tiles(B + 1, 1)", "tiles(split.t, 1)", "B", "split.t",
                         "dtype(call.int)", "2 * (config.warps) * gpu.warp_size", "given.first", "S",
-                        "R", "given.v_scales", "with_lse", "given.sink", "given.k_scales",
-                        "given.is_causal", "causal", "given.ahead", "given.window", "given.prefix",
-                        "given.chunk", "given.span", "config.overlap", "tile.h", "tile.e",
-                        "divides(tile.e, E)", "tile.t", "given.v_scale", "tile.j", "given.k_scale",
-                        "given.slope", "'' if config.cache == 'default' else 'evict_first'", "drafts",
-                        "given.bias", "tile.d", "divides(tile.d, D)", "dtype(T)", "config.stages",
-                        "given.cap", "alibi", "'evict_first' if config.cache == 'bypass' else ''",
-                        "with_lse",
+                        "R", "with_lse", "given.sink", "given.k_scales", "given.is_causal", "causal",
+                        "given.ahead", "given.window", "given.prefix", "given.chunk", "given.span",
+                        "config.overlap", "tile.h", "tile.e", "divides(tile.e, E)", "tile.t",
+                        "given.v_scale", "tile.j", "given.k_scale", "given.slope",
+                        "'' if config.cache == 'default' else 'evict_first'", "given.v_scales",
+                        "drafts", "given.bias", "tile.d", "divides(tile.d, D)", "dtype(T)",
+                        "config.stages", "given.cap", "alibi",
+                        "'evict_first' if config.cache == 'bypass' else ''", "with_lse",
                     ),
                     options=(
                         ("debug", "True"),

@@ -58,13 +58,13 @@ def general_varlen_attention(
 
 @triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "checkers", "L", "row_tiles", "batch_count", "split_j", "group", "B"])
 def general_varlen_attention_stream(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
     partial_acc_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
-    lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0,
-    partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+    lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
     partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checkers, L, row_tiles, batch_count, split_j, group, B, D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -75,7 +75,7 @@ def general_varlen_attention_stream(
     REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, REDO_BY_RUNS: tl.constexpr, STAGES: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
-    """Each program takes a tile of rows through its keys. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    """Each program takes a tile of rows through its keys. Writes o, lse, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
     if checker < checkers:
         kl.follow_previous_launch(OVERLAP)
@@ -287,12 +287,12 @@ def general_varlen_attention_stream(
                 acc = kl.add_other_values(score, v_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
         row_total = total_2[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
         partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_peak_ptrs, row_peak, row_mask)
-        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_max_ptrs, row_peak, row_mask)
+        tl.store(partial_sum_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total_2[:, None]
@@ -423,12 +423,12 @@ def general_varlen_attention_stream(
                     acc = kl.weigh(score, v, acc * rescale[:, None], F32)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
                     row_total = total_2[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total_2[:, None]
@@ -450,13 +450,13 @@ def general_varlen_attention_stream(
 
 @triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "L", "works"])
 def general_varlen_attention_stream_redo(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
     partial_acc_ptr, marks_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
-    lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2, partial_total_stride_0,
-    partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+    lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
     partial_acc_stride_3, marks_stride_0,
     row_tiles, batch_count, split_j, group, B, N, D, L, E, works,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
@@ -465,7 +465,7 @@ def general_varlen_attention_stream_redo(
     HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
     EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_peak, partial_total, partial_acc."""
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
     if kl.any_marked(marks_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -589,12 +589,12 @@ def general_varlen_attention_stream_redo(
                     acc = kl.add_other_values(score, v_2, acc, seen_2)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
                     row_total = total_2[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total_2[:, None]
@@ -613,10 +613,10 @@ def general_varlen_attention_stream_redo(
 
 @triton.jit(do_not_specialize=["split_j", "B"])
 def general_varlen_attention_stream_merge(
-    cu_q_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
-    cu_q_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
-    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    cu_q_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    cu_q_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
+    partial_acc_stride_2, partial_acc_stride_3,
     N, h_tiles, G, R, e_tiles, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
@@ -638,15 +638,15 @@ def general_varlen_attention_stream_merge(
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask)
     partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
-    value = tl.exp(partial_peak - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
+    value = tl.exp(partial_max - kl.finite_or_zero(peak))
+    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
@@ -656,9 +656,9 @@ def general_varlen_attention_stream_merge(
 
 @triton.jit(do_not_specialize=["split_j", "B"])
 def general_varlen_attention_stream_merge_2(
-    cu_q_ptr, lse_ptr, partial_peak_ptr, partial_total_ptr,
-    cu_q_stride_0, lse_stride_0, lse_stride_1, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_total_stride_0, partial_total_stride_1, partial_total_stride_2,
+    cu_q_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
+    cu_q_stride_0, lse_stride_0, lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     G, R, t_tiles, N, split_j, B,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, EVEN_J_PARTS: tl.constexpr,
     BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
@@ -677,13 +677,13 @@ def general_varlen_attention_stream_merge_2(
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
     kl.follow_previous_launch(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & h_mask & t_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & h_mask & t_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & t_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & t_mask)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_peak - value) * partial_total, 0.0), 0)
+    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 0)
 
     # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
     if HAS_LSE:
@@ -1184,7 +1184,7 @@ def general_varlen_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="general_varlen_attention",
-    code="66e39d8e9f39",
+    code="088fc1918c16",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -1273,8 +1273,8 @@ KERNEL = runtime.Kernel(
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
-                runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
@@ -1285,7 +1285,7 @@ KERNEL = runtime.Kernel(
                     checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + tiles((B + 1), 2 * (config.warps) * gpu.warp_size)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
@@ -1321,7 +1321,7 @@ KERNEL = runtime.Kernel(
                     is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "k", "v", "cu_q", "cu_k", "slope", "o", "lse", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
@@ -1339,7 +1339,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("cu_q", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
                         "N", "tiles(G * R, 1)", "G", "R", "tiles(E, fit(E, config.merge))", "E",
@@ -1355,7 +1355,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(G * R, 1) * tiles(N, fit(N, config.merge))) if split.j > 1 and with_lse else 0",
                     warps="fit(8, split.j * fit(N, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("cu_q", "lse", "partial_peak", "partial_total"),
+                    tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "G", "R", "tiles(N, fit(N, config.merge))", "N", "split.j", "B",

@@ -43,11 +43,11 @@ def latent_decode(
 
 @triton.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "H"])
 def latent_decode_stream(
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
-    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1,
+    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, split_j, group, H, D,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr,
@@ -55,7 +55,7 @@ def latent_decode_stream(
     BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, F32: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
     KEY_IS_VALUE: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
+    """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
     if checker < checkers:
         kl.follow_previous_launch(OVERLAP)
@@ -153,12 +153,12 @@ def latent_decode_stream(
         acc = kl.weigh(score, cache_2, acc * rescale[:, None], F32)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(scale)
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + b_2 * partial_peak_stride_1 + h * partial_peak_stride_2)
+        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b_2 * partial_max_stride_1 + h * partial_max_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + b_2 * partial_total_stride_1 + h * partial_total_stride_2)
+        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b_2 * partial_sum_stride_1 + h * partial_sum_stride_2)
         partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_peak_ptrs, row_peak, h_mask)
-        tl.store(partial_total_ptrs, row_total, h_mask)
+        tl.store(partial_max_ptrs, row_peak, h_mask)
+        tl.store(partial_sum_ptrs, row_total, h_mask)
         tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
     else:
         row_total_2 = total[:, None]
@@ -168,9 +168,9 @@ def latent_decode_stream(
 
 @triton.jit(do_not_specialize=["B", "H", "split_j"])
 def latent_decode_stream_merge(
-    o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
-    o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1, partial_peak_stride_2,
-    partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0, partial_acc_stride_1,
+    o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
     partial_acc_stride_2, partial_acc_stride_3,
     B, h_tiles, H, e_tiles, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
@@ -191,15 +191,15 @@ def latent_decode_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + b * partial_peak_stride_1 + h * partial_peak_stride_2
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & b_mask & h_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + b * partial_total_stride_1 + h * partial_total_stride_2
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & b_mask & h_mask)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & b_mask & h_mask)
     partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & b_mask & h_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
-    value = tl.exp(partial_peak - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_total, 0.0), 0)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
+    value = tl.exp(partial_max - kl.finite_or_zero(peak))
+    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
@@ -517,7 +517,7 @@ def latent_decode_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="latent_decode",
-    code="48b6a6be2248",
+    code="6dea8fe40bd6",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -594,8 +594,8 @@ KERNEL = runtime.Kernel(
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
-                runtime.Tensor("partial_peak", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_total", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_max", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "H"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "B", "H", "E"), role="scratch", exists="split.j > 1"),
             ),
             launches=(
@@ -605,7 +605,7 @@ KERNEL = runtime.Kernel(
                     checkers="(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "cache", "lens", "table", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("q", "cache", "lens", "table", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=("scale",),
                     values=(
                         "(tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < H and 0 < E) else 0)",
@@ -633,7 +633,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 and (0 < B) and (0 < H) and (0 < E) else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
                         "B", "tiles(H, 1)", "H", "tiles(E, fit(E, config.merge))", "split.j",

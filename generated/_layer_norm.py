@@ -71,14 +71,14 @@ def layer_norm_split_partials(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_split_partials_2(
-    x_ptr, partial_sum_ptr, partial_sum1_ptr,
-    x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
+    x_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     M, n_part_tiles, split_n, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum1."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -108,16 +108,16 @@ def layer_norm_split_partials_2(
         c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
         total_acc += tl.where(n_mask, c * c, 0.0)
     total = kl.sum(total_acc, 1)
-    partial_sum1_ptrs = partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1
-    tl.store(partial_sum1_ptrs, total, m_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    tl.store(partial_sum_2_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_split(
-    x_ptr, w_ptr, bias_ptr, y_ptr, partial_sum_ptr, partial_sum1_ptr,
+    x_ptr, w_ptr, bias_ptr, y_ptr, partial_sum_ptr, partial_sum_2_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
+    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr,
@@ -146,8 +146,8 @@ def layer_norm_split(
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    partial_sum1_ptrs = partial_sum1_ptr + n_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1
-    partial_sum1 = tl.load(partial_sum1_ptrs, m_mask & n_parts_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
@@ -156,7 +156,7 @@ def layer_norm_split(
 
     # let c = x[m, n] - mean(n: x[m, n])
     c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1))
+    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 1))
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
@@ -273,7 +273,7 @@ def layer_norm_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm",
-    code="069ab2a5b9f9",
+    code="bcf533232598",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -329,7 +329,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum1", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -350,7 +350,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_sum", "partial_sum1"),
+                    tensors=("x", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "split.n", "N", "dtype(call.int)", "tile.m",
@@ -364,7 +364,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "w", "bias", "y", "partial_sum", "partial_sum1"),
+                    tensors=("x", "w", "bias", "y", "partial_sum", "partial_sum_2"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",

@@ -41,16 +41,16 @@ def layer_norm_backward(
 
 @triton.jit(do_not_specialize=["M", "split_m"])
 def layer_norm_backward_columns_partials(
-    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum1_ptr,
+    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr,
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
+    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     N, M, split_m,
     INT: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
     HAS_W: tl.constexpr, ONE_M_TILE: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx, partial_sum, partial_sum1."""
+    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx, partial_sum, partial_sum_2."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
@@ -110,16 +110,16 @@ def layer_norm_backward_columns_partials(
     total = kl.sum(total_acc, 0)
     total_2 = kl.sum(total_2_acc, 0)
     partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1
-    partial_sum1_ptrs = partial_sum1_ptr + m_part * partial_sum1_stride_0 + n * partial_sum1_stride_1
+    partial_sum_2_ptrs = partial_sum_2_ptr + m_part * partial_sum_2_stride_0 + n * partial_sum_2_stride_1
     tl.store(partial_sum_ptrs, total, n_mask)
-    tl.store(partial_sum1_ptrs, total_2, n_mask)
+    tl.store(partial_sum_2_ptrs, total_2, n_mask)
 
 
 @triton.jit(do_not_specialize=["split_m"])
 def layer_norm_backward_columns_merge(
-    dw_ptr, dbias_ptr, partial_sum_ptr, partial_sum1_ptr,
-    dw_stride_0, dbias_stride_0, partial_sum_stride_0, partial_sum_stride_1, partial_sum1_stride_0,
-    partial_sum1_stride_1,
+    dw_ptr, dbias_ptr, partial_sum_ptr, partial_sum_2_ptr,
+    dw_stride_0, dbias_stride_0, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0,
+    partial_sum_2_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
     BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr, HAS_DW: tl.constexpr, HAS_DBIAS: tl.constexpr,
@@ -133,11 +133,11 @@ def layer_norm_backward_columns_merge(
     kl.follow_previous_launch(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + m_parts * partial_sum_stride_0 + n * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & n_mask)
-    partial_sum1_ptrs = partial_sum1_ptr + m_parts * partial_sum1_stride_0 + n * partial_sum1_stride_1
-    partial_sum1 = tl.load(partial_sum1_ptrs, m_parts_mask & n_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + m_parts * partial_sum_2_stride_0 + n * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_parts_mask & n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum, 0.0), tl.where(m_parts_mask, partial_sum1, 0.0), 0)
+    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum, 0.0), tl.where(m_parts_mask, partial_sum_2, 0.0), 0)
     if HAS_DW:
         tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
 
@@ -148,14 +148,14 @@ def layer_norm_backward_columns_merge(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_backward_split_partials(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum1_ptr,
+    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_2_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum1_stride_0, partial_sum1_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -192,20 +192,20 @@ def layer_norm_backward_split_partials(
     total = kl.sum(total_acc, 1)
     total_2 = kl.sum(total_2_acc, 1)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum1_ptrs = partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
-    tl.store(partial_sum1_ptrs, total_2, m_mask)
+    tl.store(partial_sum_2_ptrs, total_2, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_m"])
 def layer_norm_backward_split_partials_2(
-    dy_ptr, partial_sum2_ptr,
-    dy_stride_0, dy_stride_1, partial_sum2_stride_0, partial_sum2_stride_1,
+    dy_ptr, partial_sum_3_ptr,
+    dy_stride_0, dy_stride_1, partial_sum_3_stride_0, partial_sum_3_stride_1,
     N, m_part_tiles, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
     ONE_M_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum2."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     m_part = pid % m_part_tiles
@@ -231,21 +231,21 @@ def layer_norm_backward_split_partials_2(
         # dbias[n] = sum(m: dy[m, n])
         total_acc += tl.where(m_mask, dy, 0.0)
     total = kl.sum(total_acc, 0)
-    partial_sum2_ptrs = partial_sum2_ptr + m_part * partial_sum2_stride_0 + n * partial_sum2_stride_1
-    tl.store(partial_sum2_ptrs, total, n_mask)
+    partial_sum_3_ptrs = partial_sum_3_ptr + m_part * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_backward_split_partials_3(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum3_ptr, partial_sum4_ptr,
+    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_4_ptr, partial_sum_5_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum3_stride_0, partial_sum3_stride_1, partial_sum4_stride_0, partial_sum4_stride_1,
+    partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_5_stride_0, partial_sum_5_stride_1,
     M, n_part_tiles, split_n, N,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum3, partial_sum4."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_4, partial_sum_5."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -291,24 +291,24 @@ def layer_norm_backward_split_partials_3(
         total_2_acc += tl.where(n_mask, g * c, 0.0)
     total = kl.sum(total_acc, 1)
     total_2 = kl.sum(total_2_acc, 1)
-    partial_sum3_ptrs = partial_sum3_ptr + n_part * partial_sum3_stride_0 + m * partial_sum3_stride_1
-    partial_sum4_ptrs = partial_sum4_ptr + n_part * partial_sum4_stride_0 + m * partial_sum4_stride_1
-    tl.store(partial_sum3_ptrs, total, m_mask)
-    tl.store(partial_sum4_ptrs, total_2, m_mask)
+    partial_sum_4_ptrs = partial_sum_4_ptr + n_part * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
+    partial_sum_5_ptrs = partial_sum_5_ptr + n_part * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
+    tl.store(partial_sum_4_ptrs, total, m_mask)
+    tl.store(partial_sum_5_ptrs, total_2, m_mask)
 
 
 @triton.jit(do_not_specialize=["split_n", "M", "split_m"])
 def layer_norm_backward_split_partials_4(
-    dy_ptr, x_ptr, partial_sum_ptr, partial_sum3_ptr, partial_sum5_ptr,
+    dy_ptr, x_ptr, partial_sum_ptr, partial_sum_4_ptr, partial_sum_6_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum3_stride_0,
-    partial_sum3_stride_1, partial_sum5_stride_0, partial_sum5_stride_1,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_6_stride_0, partial_sum_6_stride_1,
     N, m_part_tiles, split_n, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum5."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_6."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     m_part = pid % m_part_tiles
@@ -339,11 +339,11 @@ def layer_norm_backward_split_partials_4(
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
         partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-        partial_sum3_ptrs = partial_sum3_ptr + n_parts * partial_sum3_stride_0 + m * partial_sum3_stride_1
-        partial_sum3 = tl.load(partial_sum3_ptrs, m_mask & n_parts_mask)
+        partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
+        partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
         total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
         c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum3, 0.0), 1))
+        total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_4, 0.0), 1))
 
         # let r = rsqrt(mean(n: c * c) + eps)
         r = tl.rsqrt(total_3 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
@@ -354,17 +354,17 @@ def layer_norm_backward_split_partials_4(
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
     total = kl.sum(total_acc, 0)
-    partial_sum5_ptrs = partial_sum5_ptr + m_part * partial_sum5_stride_0 + n * partial_sum5_stride_1
-    tl.store(partial_sum5_ptrs, total, n_mask)
+    partial_sum_6_ptrs = partial_sum_6_ptr + m_part * partial_sum_6_stride_0 + n * partial_sum_6_stride_1
+    tl.store(partial_sum_6_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def layer_norm_backward_split(
-    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum3_ptr, partial_sum1_ptr, partial_sum_ptr, partial_sum4_ptr,
+    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_4_ptr, partial_sum_2_ptr, partial_sum_ptr, partial_sum_5_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum3_stride_0,
-    partial_sum3_stride_1, partial_sum1_stride_0, partial_sum1_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum4_stride_0, partial_sum4_stride_1,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_4_stride_0,
+    partial_sum_4_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    partial_sum_5_stride_0, partial_sum_5_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
@@ -386,31 +386,31 @@ def layer_norm_backward_split(
             kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
         kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
     kl.follow_previous_launch(OVERLAP)
-    partial_sum3_ptrs = partial_sum3_ptr + n_parts * partial_sum3_stride_0 + m * partial_sum3_stride_1
-    partial_sum3 = tl.load(partial_sum3_ptrs, m_mask & n_parts_mask)
+    partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
+    partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
-    partial_sum1_ptrs = partial_sum1_ptr + n_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1
-    partial_sum1 = tl.load(partial_sum1_ptrs, m_mask & n_parts_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    partial_sum4_ptrs = partial_sum4_ptr + n_parts * partial_sum4_stride_0 + m * partial_sum4_stride_1
-    partial_sum4 = tl.load(partial_sum4_ptrs, m_mask & n_parts_mask)
-    total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum3, 0.0), 1))
+    partial_sum_5_ptrs = partial_sum_5_ptr + n_parts * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
+    partial_sum_5 = tl.load(partial_sum_5_ptrs, m_mask & n_parts_mask)
+    total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_4, 0.0), 1))
 
     # let r = rsqrt(mean(n: c * c) + eps)
     r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     g = dy * w if HAS_W else dy
-    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1))
+    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 1))
     total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
 
     # let c = x[m, n] - mean(n: x[m, n])
@@ -418,7 +418,7 @@ def layer_norm_backward_split(
 
     # let u = c * r
     u = c * r
-    total_4 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum4, 0.0), 1))
+    total_4 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_5, 0.0), 1))
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
     ratio = tl.where(N > 0, total_4 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
@@ -428,9 +428,9 @@ def layer_norm_backward_split(
 
 @triton.jit(do_not_specialize=["split_m"])
 def layer_norm_backward_split_merge(
-    dw_ptr, dbias_ptr, partial_sum5_ptr, partial_sum2_ptr,
-    dw_stride_0, dbias_stride_0, partial_sum5_stride_0, partial_sum5_stride_1, partial_sum2_stride_0,
-    partial_sum2_stride_1,
+    dw_ptr, dbias_ptr, partial_sum_6_ptr, partial_sum_3_ptr,
+    dw_stride_0, dbias_stride_0, partial_sum_6_stride_0, partial_sum_6_stride_1, partial_sum_3_stride_0,
+    partial_sum_3_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
     BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr, HAS_DW: tl.constexpr, HAS_DBIAS: tl.constexpr,
@@ -442,13 +442,13 @@ def layer_norm_backward_split_merge(
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_sum5_ptrs = partial_sum5_ptr + m_parts * partial_sum5_stride_0 + n * partial_sum5_stride_1
-    partial_sum5 = tl.load(partial_sum5_ptrs, m_parts_mask & n_mask)
-    partial_sum2_ptrs = partial_sum2_ptr + m_parts * partial_sum2_stride_0 + n * partial_sum2_stride_1
-    partial_sum2 = tl.load(partial_sum2_ptrs, m_parts_mask & n_mask)
+    partial_sum_6_ptrs = partial_sum_6_ptr + m_parts * partial_sum_6_stride_0 + n * partial_sum_6_stride_1
+    partial_sum_6 = tl.load(partial_sum_6_ptrs, m_parts_mask & n_mask)
+    partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum5, 0.0), tl.where(m_parts_mask, partial_sum2, 0.0), 0)
+    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum_6, 0.0), tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
     if HAS_DW:
         tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
 
@@ -636,7 +636,7 @@ def layer_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="layer_norm_backward",
-    code="f5e47a2530a5",
+    code="62426b3b8ced",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -690,7 +690,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.m", "N"), role="scratch"),
-                runtime.Tensor("partial_sum1", "f32", ("split.m", "N"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.m", "N"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -698,7 +698,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(split.m, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum1"),
+                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
                     scalars=("eps",),
                     values=(
                         "N", "M", "split.m", "dtype(call.int)", "divides(next_power_of_2(N), N)",
@@ -714,7 +714,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)))) if (given.w or given.bias) else 0",
                     warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("dw", "dbias", "partial_sum", "partial_sum1"),
+                    tensors=("dw", "dbias", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
                         "N", "split.m", "dtype(call.int)",
@@ -760,11 +760,11 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum1", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum2", "f32", ("split.m", "N"), role="scratch"),
-                runtime.Tensor("partial_sum3", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum4", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum5", "f32", ("split.m", "N"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
+                runtime.Tensor("partial_sum_4", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_5", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_6", "f32", ("split.m", "N"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -772,7 +772,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum1"),
+                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
@@ -786,7 +786,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "partial_sum2"),
+                    tensors=("dy", "partial_sum_3"),
                     scalars=(),
                     values=(
                         "N", "tiles(split.m, 1)", "M", "split.m", "dtype(call.int)", "tile.n",
@@ -799,7 +799,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum3", "partial_sum4"),
+                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_4", "partial_sum_5"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "split.n", "N", "dtype(call.int)", "tile.m",
@@ -814,7 +814,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_sum", "partial_sum3", "partial_sum5"),
+                    tensors=("dy", "x", "partial_sum", "partial_sum_4", "partial_sum_6"),
                     scalars=("eps",),
                     values=(
                         "N", "tiles(split.m, 1)", "split.n", "M", "split.m", "dtype(call.int)",
@@ -829,7 +829,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum3", "partial_sum1", "partial_sum", "partial_sum4"),
+                    tensors=("dy", "x", "w", "dx", "partial_sum_4", "partial_sum_2", "partial_sum", "partial_sum_5"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
@@ -845,7 +845,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)))) if (given.w or given.bias) else 0",
                     warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("dw", "dbias", "partial_sum5", "partial_sum2"),
+                    tensors=("dw", "dbias", "partial_sum_6", "partial_sum_3"),
                     scalars=(),
                     values=(
                         "N", "split.m", "dtype(call.int)",

@@ -38,18 +38,18 @@ def linear_input_gradient(
 
 @triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
 def linear_input_gradient_product_early(
-    dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_0_ptr,
+    dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, partial1_stride_0,
-    partial1_stride_1, partial1_stride_2, partial1_stride_3, early_0_stride_0, early_0_stride_1,
+    partial1_stride_1, partial1_stride_2, partial1_stride_3, early_stride_0, early_stride_1,
     n_tiles, first_n_tile, m_tiles, M, N, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_C: tl.constexpr,
     EVEN_C: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
     FLATTEN: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    HAS_EARLY_0: tl.constexpr, PERSISTENT: tl.constexpr,
-    x_desc, w_desc, early_0_desc,
+    HAS_EARLY: tl.constexpr, PERSISTENT: tl.constexpr,
+    x_desc, w_desc, early_desc,
 ):
-    """Works out what a later launch needs whole. Writes early_0."""
+    """Works out what a later launch needs whole. Writes early."""
     pid = tl.program_id(0).to(INT)
     kl.follow_previous_launch(OVERLAP)
     for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
@@ -120,24 +120,24 @@ def linear_input_gradient_product_early(
                 slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
 
                 # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-                early_0 = dy * slope
-                if early_0_desc is None:
-                    if HAS_EARLY_0:
-                        tl.store(early_0_ptr + m_out * early_0_stride_0 + n_out * early_0_stride_1, early_0.to(T), m_out_mask & n_out_mask)
+                early = dy * slope
+                if early_desc is None:
+                    if HAS_EARLY:
+                        tl.store(early_ptr + m_out * early_stride_0 + n_out * early_stride_1, early.to(T), m_out_mask & n_out_mask)
                 else:
-                    kp.put(early_0_desc, (m_start, piece_start), early_0.to(T))
+                    kp.put(early_desc, (m_start, piece_start), early.to(T))
 
 
 @triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
 def linear_input_gradient_product_merge(
-    dy_ptr, bias_ptr, partial1_ptr, early_0_ptr,
+    dy_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, bias_stride_0, partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
-    early_0_stride_0, early_0_stride_1,
+    early_stride_0, early_stride_1,
     n_tiles, m_tiles, M, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY_0: tl.constexpr,
+    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
 ):
-    """Merges the partial results. Writes early_0."""
+    """Merges the partial results. Writes early."""
     pid = tl.program_id(0).to(INT)
     kl.follow_previous_launch(OVERLAP)
     tile = pid
@@ -177,23 +177,23 @@ def linear_input_gradient_product_merge(
     slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
 
     # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-    early_0 = dy * slope
-    if HAS_EARLY_0:
-        tl.store(early_0_ptr + m * early_0_stride_0 + n * early_0_stride_1, early_0.to(T), m_mask & n_mask)
+    early = dy * slope
+    if HAS_EARLY:
+        tl.store(early_ptr + m * early_stride_0 + n * early_stride_1, early.to(T), m_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "k_tiles", "first_k_tile", "m_tiles"])
 def linear_input_gradient_product(
-    dy_ptr, w_ptr, dx_ptr, early_0_ptr, partial_ptr,
-    dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, early_0_stride_0, early_0_stride_1,
+    dy_ptr, w_ptr, dx_ptr, early_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, early_stride_0, early_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     k_tiles, first_k_tile, m_tiles, M, K, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr,
-    EARLY_0_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_N: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY: tl.constexpr,
+    EARLY_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
     FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
-    dy_desc, early_0_desc, w_desc, dx_desc,
+    dy_desc, early_desc, w_desc, dx_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dx."""
     pid = tl.program_id(0).to(INT)
@@ -217,7 +217,7 @@ def linear_input_gradient_product(
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
                 n_mask = (n < N) | EVEN_N
                 dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-                dy = (tl.load(dy_ptrs, m_mask & n_mask, other=0.0) if dy_desc is None else kp.fetch(dy_desc, (m_start, n_start), DY_FLIPPED)) if act == "identity" else tl.load(early_0_ptr + m * early_0_stride_0 + n * early_0_stride_1, m_mask & n_mask, other=0.0) if early_0_desc is None else kp.fetch(early_0_desc, (m_start, n_start), EARLY_0_FLIPPED)
+                dy = (tl.load(dy_ptrs, m_mask & n_mask, other=0.0) if dy_desc is None else kp.fetch(dy_desc, (m_start, n_start), DY_FLIPPED)) if act == "identity" else tl.load(early_ptr + m * early_stride_0 + n * early_stride_1, m_mask & n_mask, other=0.0) if early_desc is None else kp.fetch(early_desc, (m_start, n_start), EARLY_FLIPPED)
                 w_ptrs = w_ptr + n * w_stride_0 + k * w_stride_1
                 w = tl.load(w_ptrs, k_mask & n_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (k_start, n_start), W_FLIPPED)
                 acc = kp.multiply(dy, w, acc, SWAP, F32, False)
@@ -277,7 +277,7 @@ def linear_input_gradient_product_merge_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear_input_gradient",
-    code="6ca7b6a1f9ae",
+    code="880221e1f79b",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -309,7 +309,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("split.n", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
                 runtime.Knob("warps", (2, 4, 8), "8 if tile.m * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.m * tile.k > 16384 and not (split.n * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.m > 32 else 'pointers'"),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.m < 64 or bytes_of(T) == 4 and (launch.tma and (stride1.w == 1)) and not (launch.tma and (act == 'identity') and (folded2.dy == 1) or launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))) else 'no'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.m < 64 or bytes_of(T) == 4 and (launch.tma and (stride1.w == 1)) and not (launch.tma and (act == 'identity') and (folded2.dy == 1) or launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1))) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.n * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.n * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.m and tile.m <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.m > 32 and not (split.n * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
@@ -321,10 +321,10 @@ KERNEL = runtime.Kernel(
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("aligned.early_0", "True"),
-                ("bytes.early_0", "bytes_of(T)"),
-                ("stride2.early_0", "N"),
-                ("stride1.early_0", "1"),
+                ("aligned.early", "True"),
+                ("bytes.early", "bytes_of(T)"),
+                ("stride2.early", "N"),
+                ("stride1.early", "1"),
                 ("launch1.height", "M"),
                 ("launch1.width", "N"),
                 ("launch1.length", "K"),
@@ -406,7 +406,7 @@ KERNEL = runtime.Kernel(
                 "config.group == 8 or tiles(M, tile.m) > max(config.group // 2, 4)",
             ),
             scratch=(
-                runtime.Tensor("early_0", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
+                runtime.Tensor("early", "T", ("M", "N"), role="scratch", exists="act != 'identity'"),
                 runtime.Tensor("partial1", "f32", ("1", "launch1.split", "M", "N"), role="scratch", exists="launch1.split > 1"),
                 runtime.Tensor("partial", "f32", ("1", "split.n", "M", "K"), role="scratch", exists="split.n > 1"),
             ),
@@ -416,7 +416,7 @@ KERNEL = runtime.Kernel(
                     programs="(min(launch1.split * tiles(M, launch1.rows) * launch1.column_tiles, launch1.resident * gpu.sms if launch1.resident else launch1.split * tiles(M, launch1.rows) * launch1.column_tiles)) if (act != 'identity') else 0",
                     warps="launch1.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "bias", "partial1", "early_0"),
+                    tensors=("dy", "x", "w", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
                         "launch1.column_tiles", "launch1.first_tile", "tiles(M, launch1.rows)", "M",
@@ -433,7 +433,7 @@ KERNEL = runtime.Kernel(
                     descriptors=(
                         runtime.Descriptor("x", "launch1.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(launch1.depth if (folded2.x == 1) else launch1.rows)", "(launch1.rows if (folded2.x == 1) else launch1.depth)"), "0"),
                         runtime.Descriptor("w", "launch1.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("(launch1.depth if (stride2.w == 1) else launch1.columns)", "(launch1.columns if (stride2.w == 1) else launch1.depth)"), "0"),
-                        runtime.Descriptor("early_0", "launch1.tma and (act != 'identity') and N * bytes.early_0 % 16 == 0 and aligned.early_0 and stride1.early_0 == 1 and N > 0 and describable(M, stride2.early_0, bytes.early_0)", ("M", "N"), ("stride2.early_0", "stride1.early_0"), ("launch1.rows", "launch1.columns // launch1.pieces"), "0"),
+                        runtime.Descriptor("early", "launch1.tma and (act != 'identity') and N * bytes.early % 16 == 0 and aligned.early and stride1.early == 1 and N > 0 and describable(M, stride2.early, bytes.early)", ("M", "N"), ("stride2.early", "stride1.early"), ("launch1.rows", "launch1.columns // launch1.pieces"), "0"),
                     ),
                     options=(
                         ("num_stages", "launch1.stages"),
@@ -444,7 +444,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(M, fit(launch1.height, 4 if launch1.height <= 64 else 16)) * tiles(N, fit(launch1.width, 128))) if launch1.split > 1 and (act != 'identity') else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "bias", "partial1", "early_0"),
+                    tensors=("dy", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
                         "tiles(N, fit(launch1.width, 128))",
@@ -460,24 +460,24 @@ KERNEL = runtime.Kernel(
                     programs="min(split.n * tiles(M, tile.m) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.n * tiles(M, tile.m) * launch.column_tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w", "dx", "early_0", "partial"),
+                    tensors=("dy", "w", "dx", "early", "partial"),
                     scalars=(),
                     values=(
                         "launch.column_tiles", "launch.first_tile", "tiles(M, tile.m)", "M", "K", "N",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "tile.m", "tile.k", "split.n", "config.group",
-                        "launch.tma and not (launch.tma and (act == 'identity') and (folded2.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (folded2.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1))",
                         "launch.swap", "divides(tile.k, K)", "tile.n", "divides(tile.n, N)", "act",
                         "launch.tma and (act == 'identity') and (folded2.dy == 1)", "act != 'identity'",
-                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
+                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1)",
                         "launch.tma and (stride1.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
                         "config.stages", "launch.resident > 0 and split.n == 1", "config.pieces",
                         "dtype(T)", "launch.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("dy", "launch.tma and (act == 'identity') and aligned.dy and (folded2.dy if (folded2.dy == 1) else stride1.dy) == 1 and (M if (folded2.dy == 1) else N) > 0 and describable((N if (folded2.dy == 1) else M), (stride1.dy if (folded2.dy == 1) else folded2.dy), bytes.dy)", ("(N if (folded2.dy == 1) else M)", "(M if (folded2.dy == 1) else N)"), ("(stride1.dy if (folded2.dy == 1) else folded2.dy)", "(folded2.dy if (folded2.dy == 1) else stride1.dy)"), ("(tile.n if (folded2.dy == 1) else tile.m)", "(tile.m if (folded2.dy == 1) else tile.n)"), "0"),
-                        runtime.Descriptor("early_0", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early_0 and (stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0) == 1 and (M if (stride2.early_0 == 1) else N) > 0 and describable((N if (stride2.early_0 == 1) else M), (stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0), bytes.early_0)", ("(N if (stride2.early_0 == 1) else M)", "(M if (stride2.early_0 == 1) else N)"), ("(stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0)", "(stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0)"), ("(tile.n if (stride2.early_0 == 1) else tile.m)", "(tile.m if (stride2.early_0 == 1) else tile.n)"), "0"),
+                        runtime.Descriptor("early", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early and (stride2.early if (stride2.early == 1) else stride1.early) == 1 and (M if (stride2.early == 1) else N) > 0 and describable((N if (stride2.early == 1) else M), (stride1.early if (stride2.early == 1) else stride2.early), bytes.early)", ("(N if (stride2.early == 1) else M)", "(M if (stride2.early == 1) else N)"), ("(stride1.early if (stride2.early == 1) else stride2.early)", "(stride2.early if (stride2.early == 1) else stride1.early)"), ("(tile.n if (stride2.early == 1) else tile.m)", "(tile.m if (stride2.early == 1) else tile.n)"), "0"),
                         runtime.Descriptor("w", "launch.tma and aligned.w and (stride1.w if (stride1.w == 1) else stride2.w) == 1 and (K if (stride1.w == 1) else N) > 0 and describable((N if (stride1.w == 1) else K), (stride2.w if (stride1.w == 1) else stride1.w), bytes.w)", ("(N if (stride1.w == 1) else K)", "(K if (stride1.w == 1) else N)"), ("(stride2.w if (stride1.w == 1) else stride1.w)", "(stride1.w if (stride1.w == 1) else stride2.w)"), ("(tile.n if (stride1.w == 1) else tile.k)", "(tile.k if (stride1.w == 1) else tile.n)"), "0"),
                         runtime.Descriptor("dx", "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)", ("M", "K"), ("folded2.dx", "stride1.dx"), ("tile.m", "tile.k // config.pieces"), "0"),
                     ),
@@ -490,24 +490,24 @@ KERNEL = runtime.Kernel(
                     programs="(launch.row_tiles * launch.tail_tiles) if config.tail == 'halved' else 0",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "w", "dx", "early_0", "partial"),
+                    tensors=("dy", "w", "dx", "early", "partial"),
                     scalars=(),
                     values=(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(M, tile.m)", "M", "K", "N",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.n > 1 else config.overlap",
                         "tile.m", "(tile.k // 2)", "split.n", "config.group",
-                        "launch.tma and not (launch.tma and (act == 'identity') and (folded2.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (folded2.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1))",
                         "launch.swap", "divides((tile.k // 2), K)", "tile.n", "divides(tile.n, N)",
                         "act", "launch.tma and (act == 'identity') and (folded2.dy == 1)",
                         "act != 'identity'",
-                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
+                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1)",
                         "launch.tma and (stride1.w == 1)", "'tf32x3' if gpu.capability else 'ieee'",
                         "launch.tail_stages", "0 > 0 and split.n == 1", "1", "dtype(T)", "0 > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("dy", "launch.tma and (act == 'identity') and aligned.dy and (folded2.dy if (folded2.dy == 1) else stride1.dy) == 1 and (M if (folded2.dy == 1) else N) > 0 and describable((N if (folded2.dy == 1) else M), (stride1.dy if (folded2.dy == 1) else folded2.dy), bytes.dy)", ("(N if (folded2.dy == 1) else M)", "(M if (folded2.dy == 1) else N)"), ("(stride1.dy if (folded2.dy == 1) else folded2.dy)", "(folded2.dy if (folded2.dy == 1) else stride1.dy)"), ("(tile.n if (folded2.dy == 1) else tile.m)", "(tile.m if (folded2.dy == 1) else tile.n)"), "0"),
-                        runtime.Descriptor("early_0", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early_0 and (stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0) == 1 and (M if (stride2.early_0 == 1) else N) > 0 and describable((N if (stride2.early_0 == 1) else M), (stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0), bytes.early_0)", ("(N if (stride2.early_0 == 1) else M)", "(M if (stride2.early_0 == 1) else N)"), ("(stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0)", "(stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0)"), ("(tile.n if (stride2.early_0 == 1) else tile.m)", "(tile.m if (stride2.early_0 == 1) else tile.n)"), "0"),
+                        runtime.Descriptor("early", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early and (stride2.early if (stride2.early == 1) else stride1.early) == 1 and (M if (stride2.early == 1) else N) > 0 and describable((N if (stride2.early == 1) else M), (stride1.early if (stride2.early == 1) else stride2.early), bytes.early)", ("(N if (stride2.early == 1) else M)", "(M if (stride2.early == 1) else N)"), ("(stride1.early if (stride2.early == 1) else stride2.early)", "(stride2.early if (stride2.early == 1) else stride1.early)"), ("(tile.n if (stride2.early == 1) else tile.m)", "(tile.m if (stride2.early == 1) else tile.n)"), "0"),
                         runtime.Descriptor("w", "launch.tma and aligned.w and (stride1.w if (stride1.w == 1) else stride2.w) == 1 and (K if (stride1.w == 1) else N) > 0 and describable((N if (stride1.w == 1) else K), (stride2.w if (stride1.w == 1) else stride1.w), bytes.w)", ("(N if (stride1.w == 1) else K)", "(K if (stride1.w == 1) else N)"), ("(stride2.w if (stride1.w == 1) else stride1.w)", "(stride1.w if (stride1.w == 1) else stride2.w)"), ("(tile.n if (stride1.w == 1) else (tile.k // 2))", "((tile.k // 2) if (stride1.w == 1) else tile.n)"), "0"),
                         runtime.Descriptor("dx", "launch.tma and K * bytes.dx % 16 == 0 and aligned.dx and stride1.dx == 1 and K > 0 and describable(M, folded2.dx, bytes.dx)", ("M", "K"), ("folded2.dx", "stride1.dx"), ("tile.m", "(tile.k // 2) // 1"), "0"),
                     ),

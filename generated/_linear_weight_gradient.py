@@ -40,18 +40,18 @@ def linear_weight_gradient(
 
 @triton.jit(do_not_specialize=["M", "m_tiles", "first_m_tile", "n_tiles"])
 def linear_weight_gradient_product_early(
-    dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_0_ptr,
+    dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, partial1_stride_0,
-    partial1_stride_1, partial1_stride_2, partial1_stride_3, early_0_stride_0, early_0_stride_1,
+    partial1_stride_1, partial1_stride_2, partial1_stride_3, early_stride_0, early_stride_1,
     m_tiles, first_m_tile, n_tiles, N, M, K,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_C: tl.constexpr,
     EVEN_C: tl.constexpr, W_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
     FLATTEN: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    HAS_EARLY_0: tl.constexpr, PERSISTENT: tl.constexpr,
-    w_desc, x_desc, early_0_desc,
+    HAS_EARLY: tl.constexpr, PERSISTENT: tl.constexpr,
+    w_desc, x_desc, early_desc,
 ):
-    """Works out what a later launch needs whole. Writes early_0."""
+    """Works out what a later launch needs whole. Writes early."""
     pid = tl.program_id(0).to(INT)
     kl.follow_previous_launch(OVERLAP)
     for turn in tl.range(kp.turns(SPLIT * n_tiles * m_tiles) if PERSISTENT else 1, flatten=FLATTEN):
@@ -122,24 +122,24 @@ def linear_weight_gradient_product_early(
                 slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
 
                 # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-                early_0 = dy * slope
-                if early_0_desc is None:
-                    if HAS_EARLY_0:
-                        tl.store(early_0_ptr + n_out * early_0_stride_0 + m_out * early_0_stride_1, early_0.to(T), n_out_mask & m_out_mask)
+                early = dy * slope
+                if early_desc is None:
+                    if HAS_EARLY:
+                        tl.store(early_ptr + n_out * early_stride_0 + m_out * early_stride_1, early.to(T), n_out_mask & m_out_mask)
                 else:
-                    kp.put(early_0_desc, (n_start, piece_start), early_0.to(T))
+                    kp.put(early_desc, (n_start, piece_start), early.to(T))
 
 
 @triton.jit(do_not_specialize=["M", "m_tiles", "n_tiles"])
 def linear_weight_gradient_product_merge(
-    dy_ptr, bias_ptr, partial1_ptr, early_0_ptr,
+    dy_ptr, bias_ptr, partial1_ptr, early_ptr,
     dy_stride_0, dy_stride_1, bias_stride_0, partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
-    early_0_stride_0, early_0_stride_1,
+    early_stride_0, early_stride_1,
     m_tiles, n_tiles, N, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
-    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY_0: tl.constexpr,
+    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
 ):
-    """Merges the partial results. Writes early_0."""
+    """Merges the partial results. Writes early."""
     pid = tl.program_id(0).to(INT)
     kl.follow_previous_launch(OVERLAP)
     tile = pid
@@ -179,23 +179,23 @@ def linear_weight_gradient_product_merge(
     slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
 
     # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-    early_0 = dy * slope
-    if HAS_EARLY_0:
-        tl.store(early_0_ptr + n * early_0_stride_0 + m * early_0_stride_1, early_0.to(T), n_mask & m_mask)
+    early = dy * slope
+    if HAS_EARLY:
+        tl.store(early_ptr + n * early_stride_0 + m * early_stride_1, early.to(T), n_mask & m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "k_tiles", "first_k_tile", "n_tiles"])
 def linear_weight_gradient_product(
-    dy_ptr, x_ptr, dw_ptr, early_0_ptr, partial_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1, early_0_stride_0, early_0_stride_1,
+    dy_ptr, x_ptr, dw_ptr, early_ptr, partial_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1, early_stride_0, early_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
     k_tiles, first_k_tile, n_tiles, N, K, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
     GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY_0: tl.constexpr,
-    EARLY_0_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY: tl.constexpr,
+    EARLY_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
     FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
-    dy_desc, early_0_desc, x_desc, dw_desc,
+    dy_desc, early_desc, x_desc, dw_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dw."""
     pid = tl.program_id(0).to(INT)
@@ -219,7 +219,7 @@ def linear_weight_gradient_product(
                 m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
                 m_mask = (m < M) | EVEN_M
                 dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-                dy = (tl.load(dy_ptrs, n_mask & m_mask, other=0.0) if dy_desc is None else kp.fetch(dy_desc, (n_start, m_start), DY_FLIPPED)) if act == "identity" else tl.load(early_0_ptr + n * early_0_stride_0 + m * early_0_stride_1, n_mask & m_mask, other=0.0) if early_0_desc is None else kp.fetch(early_0_desc, (n_start, m_start), EARLY_0_FLIPPED)
+                dy = (tl.load(dy_ptrs, n_mask & m_mask, other=0.0) if dy_desc is None else kp.fetch(dy_desc, (n_start, m_start), DY_FLIPPED)) if act == "identity" else tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, n_mask & m_mask, other=0.0) if early_desc is None else kp.fetch(early_desc, (n_start, m_start), EARLY_FLIPPED)
                 x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
                 x = tl.load(x_ptrs, k_mask & m_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (k_start, m_start), X_FLIPPED)
                 acc = kp.multiply(dy, x, acc, SWAP, F32, False)
@@ -278,11 +278,11 @@ def linear_weight_gradient_product_merge_2(
 
 @triton.jit(do_not_specialize=["M"])
 def linear_weight_gradient_product_2(
-    dy_ptr, dbias_ptr, early_0_ptr,
-    dy_stride_0, dy_stride_1, dbias_stride_0, early_0_stride_0, early_0_stride_1,
+    dy_ptr, dbias_ptr, early_ptr,
+    dy_stride_0, dy_stride_1, dbias_stride_0, early_stride_0, early_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    HAS_EARLY_0: tl.constexpr, act: tl.constexpr, T: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    HAS_EARLY: tl.constexpr, act: tl.constexpr, T: tl.constexpr, HAS_DBIAS: tl.constexpr,
 ):
     """Writes dbias."""
     pid_n = tl.program_id(0).to(INT)
@@ -301,8 +301,8 @@ def linear_weight_gradient_product_2(
         # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        early_0 = tl.load(early_0_ptr + n * early_0_stride_0 + m * early_0_stride_1, m_mask & n_mask).to(tl.float32) if HAS_EARLY_0 else 0.0
-        dz = dy if act == "identity" else early_0
+        early = tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, m_mask & n_mask).to(tl.float32) if HAS_EARLY else 0.0
+        dz = dy if act == "identity" else early
 
         # dbias[n] = sum(m: dz)
         total_acc += tl.where(m_mask, dz, 0.0)
@@ -316,7 +316,7 @@ def linear_weight_gradient_product_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="linear_weight_gradient",
-    code="58b8405caa49",
+    code="6d9d3935e5ab",
     module=__name__,
     multiplied=("T",),
     signature=runtime.Signature(
@@ -349,7 +349,7 @@ KERNEL = runtime.Kernel(
                 runtime.Knob("split.m", (1, 2, 3, 4, 6, 8, 12, 16, 32, 64), "fit(launch.steps // 4, min(gpu.sms // max(launch.tiles, 1), 64))"),
                 runtime.Knob("warps", (2, 4, 8), "8 if tile.n * tile.k * max(launch.bytes // 2, 1) > (16384 if gpu.shared_bytes > 160000 else 8192) or launch.accumulators * tile.n * tile.k > 16384 and not (split.m * launch.tiles > gpu.sms) else 4"),
                 runtime.Knob("loads", ("pointers", "tma"), "'tma' if gpu.tma and tile.n > 32 else 'pointers'"),
-                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.n < 64 or bytes_of(T) == 4 and (launch.tma and (stride1.x == 1)) and not (launch.tma and (act == 'identity') and (stride1.dy == 1) or launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))) else 'no'"),
+                runtime.Knob("swap", ("no", "yes"), "'yes' if gpu.capability == 90 and tile.k >= 64 and (tile.n < 64 or bytes_of(T) == 4 and (launch.tma and (stride1.x == 1)) and not (launch.tma and (act == 'identity') and (stride1.dy == 1) or launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1))) else 'no'"),
                 runtime.Knob("grid", ("tiles", "persistent", "paired"), "'persistent' if (1 if split.m * launch.tiles > gpu.sms and launch.tma and config.warps == 8 else 0) else 'tiles'"),
                 runtime.Knob("pieces", (1, 2, 4), "2 if launch.resident and tile.k > 128 else 1"),
                 runtime.Knob("stages", (1, 2, 3, 4, 5, 6, 7, 8), "max(min((gpu.shared_bytes // (2 if gpu.shared_bytes > 160000 and split.m * launch.tiles > gpu.sms and config.warps < 8 and 32 < tile.n and tile.n <= 128 else 1) - launch.other_bytes - (16384 if launch.resident and (False) else 0)) // launch.stage_bytes, (8 if tile.n > 32 and not (split.m * launch.tiles > gpu.sms) else 4), launch.steps + 1), 1)"),
@@ -361,10 +361,10 @@ KERNEL = runtime.Kernel(
                 ("launch.tma", "config.loads == 'tma'"),
                 ("launch.swap", "config.swap == 'yes'"),
                 ("launch.resident", "0 if config.grid == 'tiles' else 1 if config.grid == 'persistent' else 2"),
-                ("aligned.early_0", "True"),
-                ("bytes.early_0", "bytes_of(T)"),
-                ("stride2.early_0", "M"),
-                ("stride1.early_0", "1"),
+                ("aligned.early", "True"),
+                ("bytes.early", "bytes_of(T)"),
+                ("stride2.early", "M"),
+                ("stride1.early", "1"),
                 ("launch1.height", "N"),
                 ("launch1.width", "M"),
                 ("launch1.length", "K"),
@@ -447,7 +447,7 @@ KERNEL = runtime.Kernel(
                 "config.group == 8 or tiles(N, tile.n) > max(config.group // 2, 4)",
             ),
             scratch=(
-                runtime.Tensor("early_0", "T", ("N", "M"), role="scratch", exists="act != 'identity'"),
+                runtime.Tensor("early", "T", ("N", "M"), role="scratch", exists="act != 'identity'"),
                 runtime.Tensor("partial1", "f32", ("1", "launch1.split", "N", "M"), role="scratch", exists="launch1.split > 1"),
                 runtime.Tensor("partial", "f32", ("1", "split.m", "N", "K"), role="scratch", exists="split.m > 1"),
             ),
@@ -457,7 +457,7 @@ KERNEL = runtime.Kernel(
                     programs="(min(launch1.split * tiles(N, launch1.rows) * launch1.column_tiles, launch1.resident * gpu.sms if launch1.resident else launch1.split * tiles(N, launch1.rows) * launch1.column_tiles)) if (act != 'identity') else 0",
                     warps="launch1.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "bias", "partial1", "early_0"),
+                    tensors=("dy", "x", "w", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
                         "launch1.column_tiles", "launch1.first_tile", "tiles(N, launch1.rows)", "N",
@@ -474,7 +474,7 @@ KERNEL = runtime.Kernel(
                     descriptors=(
                         runtime.Descriptor("w", "launch1.tma and aligned.w and (stride2.w if (stride2.w == 1) else stride1.w) == 1 and (N if (stride2.w == 1) else K) > 0 and describable((K if (stride2.w == 1) else N), (stride1.w if (stride2.w == 1) else stride2.w), bytes.w)", ("(K if (stride2.w == 1) else N)", "(N if (stride2.w == 1) else K)"), ("(stride1.w if (stride2.w == 1) else stride2.w)", "(stride2.w if (stride2.w == 1) else stride1.w)"), ("(launch1.depth if (stride2.w == 1) else launch1.rows)", "(launch1.rows if (stride2.w == 1) else launch1.depth)"), "0"),
                         runtime.Descriptor("x", "launch1.tma and aligned.x and (folded2.x if (folded2.x == 1) else stride1.x) == 1 and (M if (folded2.x == 1) else K) > 0 and describable((K if (folded2.x == 1) else M), (stride1.x if (folded2.x == 1) else folded2.x), bytes.x)", ("(K if (folded2.x == 1) else M)", "(M if (folded2.x == 1) else K)"), ("(stride1.x if (folded2.x == 1) else folded2.x)", "(folded2.x if (folded2.x == 1) else stride1.x)"), ("(launch1.depth if (folded2.x == 1) else launch1.columns)", "(launch1.columns if (folded2.x == 1) else launch1.depth)"), "0"),
-                        runtime.Descriptor("early_0", "launch1.tma and (act != 'identity') and M * bytes.early_0 % 16 == 0 and aligned.early_0 and stride1.early_0 == 1 and M > 0 and describable(N, stride2.early_0, bytes.early_0)", ("N", "M"), ("stride2.early_0", "stride1.early_0"), ("launch1.rows", "launch1.columns // launch1.pieces"), "0"),
+                        runtime.Descriptor("early", "launch1.tma and (act != 'identity') and M * bytes.early % 16 == 0 and aligned.early and stride1.early == 1 and M > 0 and describable(N, stride2.early, bytes.early)", ("N", "M"), ("stride2.early", "stride1.early"), ("launch1.rows", "launch1.columns // launch1.pieces"), "0"),
                     ),
                     options=(
                         ("num_stages", "launch1.stages"),
@@ -485,7 +485,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, fit(launch1.height, 4 if launch1.height <= 64 else 16)) * tiles(M, fit(launch1.width, 128))) if launch1.split > 1 and (act != 'identity') else 0",
                     warps="4",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "bias", "partial1", "early_0"),
+                    tensors=("dy", "bias", "partial1", "early"),
                     scalars=(),
                     values=(
                         "tiles(M, fit(launch1.width, 128))",
@@ -501,25 +501,25 @@ KERNEL = runtime.Kernel(
                     programs="min(split.m * tiles(N, tile.n) * launch.column_tiles, launch.resident * gpu.sms if launch.resident else split.m * tiles(N, tile.n) * launch.column_tiles)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dw", "early_0", "partial"),
+                    tensors=("dy", "x", "dw", "early", "partial"),
                     scalars=(),
                     values=(
                         "launch.column_tiles", "launch.first_tile", "tiles(N, tile.n)", "N", "K", "M",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
                         "tile.n", "tile.k", "split.m", "config.group",
-                        "launch.tma and not (launch.tma and (act == 'identity') and (stride1.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (stride1.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1))",
                         "launch.swap", "divides(tile.n, N)", "divides(tile.k, K)", "tile.m",
                         "divides(tile.m, M)", "act",
                         "launch.tma and (act == 'identity') and (stride1.dy == 1)", "act != 'identity'",
-                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
+                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1)",
                         "launch.tma and (stride1.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
                         "config.stages", "launch.resident > 0 and split.m == 1", "config.pieces",
                         "dtype(T)", "launch.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("dy", "launch.tma and (act == 'identity') and aligned.dy and (stride1.dy if (stride1.dy == 1) else folded2.dy) == 1 and (N if (stride1.dy == 1) else M) > 0 and describable((M if (stride1.dy == 1) else N), (folded2.dy if (stride1.dy == 1) else stride1.dy), bytes.dy)", ("(M if (stride1.dy == 1) else N)", "(N if (stride1.dy == 1) else M)"), ("(folded2.dy if (stride1.dy == 1) else stride1.dy)", "(stride1.dy if (stride1.dy == 1) else folded2.dy)"), ("(tile.m if (stride1.dy == 1) else tile.n)", "(tile.n if (stride1.dy == 1) else tile.m)"), "0"),
-                        runtime.Descriptor("early_0", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early_0 and (stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0) == 1 and (N if (stride2.early_0 == 1) else M) > 0 and describable((M if (stride2.early_0 == 1) else N), (stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0), bytes.early_0)", ("(M if (stride2.early_0 == 1) else N)", "(N if (stride2.early_0 == 1) else M)"), ("(stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0)", "(stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0)"), ("(tile.m if (stride2.early_0 == 1) else tile.n)", "(tile.n if (stride2.early_0 == 1) else tile.m)"), "0"),
+                        runtime.Descriptor("early", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early and (stride2.early if (stride2.early == 1) else stride1.early) == 1 and (N if (stride2.early == 1) else M) > 0 and describable((M if (stride2.early == 1) else N), (stride1.early if (stride2.early == 1) else stride2.early), bytes.early)", ("(M if (stride2.early == 1) else N)", "(N if (stride2.early == 1) else M)"), ("(stride1.early if (stride2.early == 1) else stride2.early)", "(stride2.early if (stride2.early == 1) else stride1.early)"), ("(tile.m if (stride2.early == 1) else tile.n)", "(tile.n if (stride2.early == 1) else tile.m)"), "0"),
                         runtime.Descriptor("x", "launch.tma and aligned.x and (stride1.x if (stride1.x == 1) else folded2.x) == 1 and (K if (stride1.x == 1) else M) > 0 and describable((M if (stride1.x == 1) else K), (folded2.x if (stride1.x == 1) else stride1.x), bytes.x)", ("(M if (stride1.x == 1) else K)", "(K if (stride1.x == 1) else M)"), ("(folded2.x if (stride1.x == 1) else stride1.x)", "(stride1.x if (stride1.x == 1) else folded2.x)"), ("(tile.m if (stride1.x == 1) else tile.k)", "(tile.k if (stride1.x == 1) else tile.m)"), "0"),
                         runtime.Descriptor("dw", "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0 and describable(N, stride2.dw, bytes.dw)", ("N", "K"), ("stride2.dw", "stride1.dw"), ("tile.n", "tile.k // config.pieces"), "0"),
                     ),
@@ -532,24 +532,24 @@ KERNEL = runtime.Kernel(
                     programs="(launch.row_tiles * launch.tail_tiles) if config.tail == 'halved' else 0",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "dw", "early_0", "partial"),
+                    tensors=("dy", "x", "dw", "early", "partial"),
                     scalars=(),
                     values=(
                         "launch.tail_tiles", "2 * launch.full_waves", "tiles(N, tile.n)", "N", "K", "M",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.m > 1 else config.overlap",
                         "tile.n", "(tile.k // 2)", "split.m", "config.group",
-                        "launch.tma and not (launch.tma and (act == 'identity') and (stride1.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1))",
+                        "launch.tma and not (launch.tma and (act == 'identity') and (stride1.dy == 1)) and not (launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1))",
                         "launch.swap", "divides(tile.n, N)", "divides((tile.k // 2), K)", "tile.m",
                         "divides(tile.m, M)", "act",
                         "launch.tma and (act == 'identity') and (stride1.dy == 1)", "act != 'identity'",
-                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early_0 == 1)",
+                        "launch.tma and (act != 'identity') and (act != 'identity') and (stride2.early == 1)",
                         "launch.tma and (stride1.x == 1)", "'tf32x3' if gpu.capability else 'ieee'",
                         "launch.tail_stages", "0 > 0 and split.m == 1", "1", "dtype(T)", "0 > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor("dy", "launch.tma and (act == 'identity') and aligned.dy and (stride1.dy if (stride1.dy == 1) else folded2.dy) == 1 and (N if (stride1.dy == 1) else M) > 0 and describable((M if (stride1.dy == 1) else N), (folded2.dy if (stride1.dy == 1) else stride1.dy), bytes.dy)", ("(M if (stride1.dy == 1) else N)", "(N if (stride1.dy == 1) else M)"), ("(folded2.dy if (stride1.dy == 1) else stride1.dy)", "(stride1.dy if (stride1.dy == 1) else folded2.dy)"), ("(tile.m if (stride1.dy == 1) else tile.n)", "(tile.n if (stride1.dy == 1) else tile.m)"), "0"),
-                        runtime.Descriptor("early_0", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early_0 and (stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0) == 1 and (N if (stride2.early_0 == 1) else M) > 0 and describable((M if (stride2.early_0 == 1) else N), (stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0), bytes.early_0)", ("(M if (stride2.early_0 == 1) else N)", "(N if (stride2.early_0 == 1) else M)"), ("(stride1.early_0 if (stride2.early_0 == 1) else stride2.early_0)", "(stride2.early_0 if (stride2.early_0 == 1) else stride1.early_0)"), ("(tile.m if (stride2.early_0 == 1) else tile.n)", "(tile.n if (stride2.early_0 == 1) else tile.m)"), "0"),
+                        runtime.Descriptor("early", "launch.tma and (act != 'identity') and (act != 'identity') and aligned.early and (stride2.early if (stride2.early == 1) else stride1.early) == 1 and (N if (stride2.early == 1) else M) > 0 and describable((M if (stride2.early == 1) else N), (stride1.early if (stride2.early == 1) else stride2.early), bytes.early)", ("(M if (stride2.early == 1) else N)", "(N if (stride2.early == 1) else M)"), ("(stride1.early if (stride2.early == 1) else stride2.early)", "(stride2.early if (stride2.early == 1) else stride1.early)"), ("(tile.m if (stride2.early == 1) else tile.n)", "(tile.n if (stride2.early == 1) else tile.m)"), "0"),
                         runtime.Descriptor("x", "launch.tma and aligned.x and (stride1.x if (stride1.x == 1) else folded2.x) == 1 and (K if (stride1.x == 1) else M) > 0 and describable((M if (stride1.x == 1) else K), (folded2.x if (stride1.x == 1) else stride1.x), bytes.x)", ("(M if (stride1.x == 1) else K)", "(K if (stride1.x == 1) else M)"), ("(folded2.x if (stride1.x == 1) else stride1.x)", "(stride1.x if (stride1.x == 1) else folded2.x)"), ("(tile.m if (stride1.x == 1) else (tile.k // 2))", "((tile.k // 2) if (stride1.x == 1) else tile.m)"), "0"),
                         runtime.Descriptor("dw", "launch.tma and K * bytes.dw % 16 == 0 and aligned.dw and stride1.dw == 1 and K > 0 and describable(N, stride2.dw, bytes.dw)", ("N", "K"), ("stride2.dw", "stride1.dw"), ("tile.n", "(tile.k // 2) // 1"), "0"),
                     ),
@@ -577,7 +577,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, fit(N, min(4096, 32)))) if given.bias else 0",
                     warps="fit(8, fit(M, 4096 // (fit(N, min(4096, 32)))) * fit(N, min(4096, 32)) // 512)",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "dbias", "early_0"),
+                    tensors=("dy", "dbias", "early"),
                     scalars=(),
                     values=(
                         "N", "M", "dtype(call.int)", "fit(N, min(4096, 32))",

@@ -61,24 +61,24 @@ def paged_attention(
 @triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
 def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
-    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
+    partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, split_j,
     group, B, D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
     SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Each program takes a tile of rows through its keys. Writes o, partial_peak, partial_total, partial_acc."""
+    """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
     if checker < checkers:
         kl.follow_previous_launch(OVERLAP)
@@ -171,14 +171,11 @@ def paged_attention_stream(
     bound_2 = bound + t_first + 1 - cu_q_7
     window_2 = window.to(tl.int64)
     condition_2 = HAS_WINDOW & (window_2 <= 0)
-    condition_3 = condition & HAS_V_SCALE
-    condition_4 = condition & (not HAS_V_SCALE)
-    condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-    condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+    condition_3 = b_2 >= B
     t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
     bound_3 = bound + t_last + 1 - cu_q_7
     bound_4 = tl.minimum(lens_3, bound_3)
-    bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+    bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
     bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
     bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
     j_lo = tl.cast(bound_7, INT)
@@ -189,7 +186,7 @@ def paged_attention_stream(
     steps = (j_part + 1) * steps // split_j if SPLIT else steps
     j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
     bound_8 = tl.minimum(lens_3, bound_2)
-    bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+    bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
     j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -205,7 +202,7 @@ def paged_attention_stream(
     pos = lens_3 - (cu_q_7 - t)
     row_bound = bound + t + 1 - cu_q_7
     row_bound_2 = tl.minimum(lens_3, row_bound)
-    row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+    row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
     row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
     row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -261,7 +258,7 @@ def paged_attention_stream(
         elif kl.any_of_rows(has_nan):
             j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
             bound_8 = tl.minimum(lens_3, bound_2)
-            bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+            bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
             j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -277,7 +274,7 @@ def paged_attention_stream(
             pos = lens_3 - (cu_q_7 - t)
             row_bound = bound + t + 1 - cu_q_7
             row_bound_2 = tl.minimum(lens_3, row_bound)
-            row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+            row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
             row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
             row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
             e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -326,12 +323,12 @@ def paged_attention_stream(
                 acc = kl.add_other_values(score, vc_2, acc, seen_2)
     if SPLIT:
         row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-        partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
         row_total = total[:, None]
-        partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
         partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_peak_ptrs, row_peak, row_mask)
-        tl.store(partial_total_ptrs, row_total, row_mask)
+        tl.store(partial_max_ptrs, row_peak, row_mask)
+        tl.store(partial_sum_ptrs, row_total, row_mask)
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         row_total_2 = total[:, None]
@@ -385,14 +382,11 @@ def paged_attention_stream(
                 bound_2 = bound + t_first + 1 - cu_q_7
                 window_2 = window.to(tl.int64)
                 condition_2 = HAS_WINDOW & (window_2 <= 0)
-                condition_3 = condition & HAS_V_SCALE
-                condition_4 = condition & (not HAS_V_SCALE)
-                condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-                condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+                condition_3 = b_2 >= B
                 t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
                 bound_3 = bound + t_last + 1 - cu_q_7
                 bound_4 = tl.minimum(lens_3, bound_3)
-                bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+                bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
                 bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
                 bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
                 j_lo = tl.cast(bound_7, INT)
@@ -404,7 +398,7 @@ def paged_attention_stream(
                 steps = (j_part + 1) * steps // split_j if SPLIT else steps
                 j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
                 bound_8 = tl.minimum(lens_3, bound_2)
-                bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+                bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
                 j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -420,7 +414,7 @@ def paged_attention_stream(
                 pos = lens_3 - (cu_q_7 - t)
                 row_bound = bound + t + 1 - cu_q_7
                 row_bound_2 = tl.minimum(lens_3, row_bound)
-                row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+                row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
                 row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
                 row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -470,12 +464,12 @@ def paged_attention_stream(
                     acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
                     row_total = total[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total[:, None]
@@ -501,21 +495,21 @@ def paged_attention_stream(
 @triton.jit(do_not_specialize=["window", "row_tiles", "batch_count", "split_j", "group", "B", "N", "P", "works"])
 def paged_attention_stream_redo(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    partial_peak_ptr, partial_total_ptr, partial_acc_ptr, marks_ptr,
+    partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
-    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
+    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
+    partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
     row_tiles, batch_count, split_j, group, B, N, D, W, P, E, works,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr,
-    EVEN_E: tl.constexpr, SPLIT: tl.constexpr, EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    SPLIT: tl.constexpr, EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_peak, partial_total, partial_acc."""
+    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum, partial_acc."""
     kl.follow_previous_launch(OVERLAP)
     if kl.any_marked(marks_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
@@ -562,14 +556,11 @@ def paged_attention_stream_redo(
                 bound_2 = bound + t_first + 1 - cu_q
                 window_2 = window.to(tl.int64)
                 condition_2 = HAS_WINDOW & (window_2 <= 0)
-                condition_3 = condition & HAS_V_SCALE
-                condition_4 = condition & (not HAS_V_SCALE)
-                condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-                condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+                condition_3 = b >= B
                 t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
                 bound_3 = bound + t_last + 1 - cu_q
                 bound_4 = tl.minimum(lens, bound_3)
-                bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+                bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
                 bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
                 bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
                 j_lo = tl.cast(bound_7, INT)
@@ -579,7 +570,7 @@ def paged_attention_stream_redo(
                 steps = (j_part + 1) * steps // split_j if SPLIT else steps
                 j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
                 bound_8 = tl.minimum(lens, bound_2)
-                bound_9 = tl.where(condition_6, tl.minimum(bound_8, -2147483647), bound_8)
+                bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
                 j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -595,7 +586,7 @@ def paged_attention_stream_redo(
                 pos = lens - (cu_q - t)
                 row_bound = bound + t + 1 - cu_q
                 row_bound_2 = tl.minimum(lens, row_bound)
-                row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+                row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
                 row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
                 row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -644,12 +635,12 @@ def paged_attention_stream_redo(
                     acc = kl.add_other_values(score, vc_2, acc, seen_2)
                 if SPLIT:
                     row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-                    partial_peak_ptrs = partial_peak_ptr + (j_part * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2)
+                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
                     row_total = total[:, None]
-                    partial_total_ptrs = partial_total_ptr + (j_part * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_peak_ptrs, row_peak, row_mask)
-                    tl.store(partial_total_ptrs, row_total, row_mask)
+                    tl.store(partial_max_ptrs, row_peak, row_mask)
+                    tl.store(partial_sum_ptrs, row_total, row_mask)
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     row_total_2 = total[:, None]
@@ -671,9 +662,9 @@ def paged_attention_stream_redo(
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
 def paged_attention_stream_merge(
-    cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_peak_ptr, partial_total_ptr, partial_acc_ptr,
-    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_peak_stride_0, partial_peak_stride_1,
-    partial_peak_stride_2, partial_total_stride_0, partial_total_stride_1, partial_total_stride_2, partial_acc_stride_0,
+    cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1,
+    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     N, h_tiles, G, R, e_tiles, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
@@ -701,10 +692,10 @@ def paged_attention_stream_merge(
             kl.prefetch(v_scale_ptr, True)
     kl.follow_previous_launch(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_peak_ptrs = partial_peak_ptr + j_parts * partial_peak_stride_0 + h * partial_peak_stride_1 + t * partial_peak_stride_2
-    partial_peak = tl.load(partial_peak_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_total_ptrs = partial_total_ptr + j_parts * partial_total_stride_0 + h * partial_total_stride_1 + t * partial_total_stride_2
-    partial_total = tl.load(partial_total_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max = tl.load(partial_max_ptrs, j_parts_mask & t_mask & h_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask)
     partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
 
@@ -713,10 +704,10 @@ def paged_attention_stream_merge(
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    peak = kl.max(tl.where(j_parts_mask, partial_peak, float("-inf")), 0)
+    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
     value = kl.finite_or_zero(peak)
-    value_2 = tl.exp(partial_peak - value)
-    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_total, 0.0), 0)
+    value_2 = tl.exp(partial_max - value)
+    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_sum, 0.0), 0)
     total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
@@ -740,10 +731,10 @@ def paged_attention_hopper_load(
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
     D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_SINK: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Finds each tile's keys, and keeps the queues full."""
@@ -777,14 +768,11 @@ def paged_attention_hopper_load(
                         bound_2 = bound + t_first + 1 - cu_q_7
                         window_2 = window.to(tl.int64)
                         condition_2 = HAS_WINDOW & (window_2 <= 0)
-                        condition_3 = condition & HAS_V_SCALE
-                        condition_4 = condition & (not HAS_V_SCALE)
-                        condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-                        condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+                        condition_3 = b_2 >= B
                         t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
                         bound_3 = bound + t_last + 1 - cu_q_7
                         bound_4 = tl.minimum(lens_3, bound_3)
-                        bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+                        bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
                         bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
                         bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
                         j_lo = tl.cast(bound_7, INT)
@@ -844,10 +832,10 @@ def paged_attention_hopper_compute(
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
     D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_SINK: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
@@ -910,15 +898,11 @@ def paged_attention_hopper_compute(
             window_2 = window.to(tl.int64)
             j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
             condition = HAS_WINDOW & (window_2 <= 0)
-            condition_2 = b_2 < B
-            condition_3 = condition_2 & HAS_V_SCALE
-            condition_4 = condition_2 & (not HAS_V_SCALE)
-            condition_5 = condition_3 & HAS_SINK | condition_3 & (not HAS_SINK) | condition_4 & HAS_SINK
-            condition_6 = ~(condition_5 | condition_4 & (not HAS_SINK))
+            condition_2 = b_2 >= B
             t_first = cu_q_8 + row_start // R
             bound_3 = bound + t_first + 1 - cu_q_7
             bound_4 = tl.minimum(lens_3, bound_3)
-            bound_5 = tl.where(condition_6, tl.minimum(bound_4, -2147483647), bound_4)
+            bound_5 = tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4)
             j_inner_hi = tl.where(condition, tl.minimum(bound_5, -2147483647), bound_5)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -943,7 +927,7 @@ def paged_attention_hopper_compute(
             pos = lens_3 - (cu_q_7 - t)
             row_bound = bound + t + 1 - cu_q_7
             row_bound_2 = tl.minimum(lens_3, row_bound)
-            row_bound_3 = tl.where(condition_6, tl.minimum(row_bound_2, -2147483647), row_bound_2)
+            row_bound_3 = tl.where(condition_2, tl.minimum(row_bound_2, -2147483647), row_bound_2)
             row_bound_4 = tl.maximum(tl.where(condition, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
             row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
             peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
@@ -1005,6 +989,8 @@ def paged_attention_hopper_compute(
             if ROW_MASKS:
                 is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
                 has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
+            condition_3 = b_2 < B
+
             # o[t, h, e] = mixed * kept * (v_scale ?? 1)
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             row_total = hopper.as_rows(total, SUMS)[:, None]
@@ -1025,7 +1011,7 @@ def paged_attention_hopper_compute(
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1)
             value_5 = product_2 if HAS_SINK else mixed
-            value_6 = tl.where(condition_2, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
+            value_6 = tl.where(condition_3, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
             o = gl.convert_layout(tl.broadcast_to(value_6, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
             row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
@@ -1056,10 +1042,10 @@ def paged_attention_hopper(
     checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
     D, E,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_SINK: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
     QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """One warp group loads, and two compute, working out weights while their products run. Writes o."""
@@ -1078,8 +1064,8 @@ def paged_attention_hopper(
                 vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
                 points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, BLOCK_J, BLOCK_ROW, BLOCK_D,
+                EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T,
                 ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
@@ -1089,8 +1075,8 @@ def paged_attention_hopper(
                 vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
                 points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, BLOCK_J, BLOCK_ROW, BLOCK_D,
+                EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T,
                 ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
             (paged_attention_hopper_compute, (
@@ -1100,8 +1086,8 @@ def paged_attention_hopper(
                 vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
                 slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
                 points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, HAS_V_SCALE, HAS_SINK, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T,
+                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, BLOCK_J, BLOCK_ROW, BLOCK_D,
+                EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T,
                 ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
             )),
         ],
@@ -1271,7 +1257,7 @@ def paged_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="paged_attention",
-    code="287b91b2c36d",
+    code="6c096e676180",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -1358,8 +1344,8 @@ KERNEL = runtime.Kernel(
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
-                runtime.Tensor("partial_peak", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
-                runtime.Tensor("partial_total", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_max", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "G * R", "N"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("partial_acc", "f32", ("split.j", "G * R", "N", "E"), role="scratch", exists="split.j > 1"),
                 runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
@@ -1370,7 +1356,7 @@ KERNEL = runtime.Kernel(
                     checkers="tiles((B + 1), 2 * (config.warps) * gpu.warp_size) + (tiles(B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * (config.warps) * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "tiles((B + 1), 2 * (config.warps) * gpu.warp_size)", "(B + 1)", "N",
@@ -1383,11 +1369,11 @@ KERNEL = runtime.Kernel(
                         "given.window", "S",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.t", "stream.decodes", "R", "main_tile(D, 16)", "main_tile(D, 16) <= D",
-                        "rest_tile(D, 16)", "given.v_scale", "given.sink", "tile.j",
-                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "given.k_scale",
-                        "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "stream.redo_launch",
-                        "given.window and not stream.decodes",
+                        "rest_tile(D, 16)", "tile.j", "max(next_power_of_2(E), 16)", "given.slope",
+                        "given.cap", "given.k_scale", "dtype(T)",
+                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
+                        "max(next_power_of_2(E), 16) <= E", "given.v_scale", "given.sink",
+                        "split.j > 1", "stream.redo_launch", "given.window and not stream.decodes",
                         "(not given.window) and not stream.decodes", "config.stages",
                     ),
                     options=(
@@ -1402,16 +1388,16 @@ KERNEL = runtime.Kernel(
                     is_rare=True,
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_peak", "partial_total", "partial_acc", "marks"),
+                    tensors=("q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "slope", "sink", "o", "partial_max", "partial_sum", "partial_acc", "marks"),
                     scalars=("window", "cap", "scale"),
                     values=(
                         "((N * R) // tile.t + B + 1)", "tiles(G, 1)", "split.j", "config.group", "B",
                         "N", "D", "W", "P", "E", "stream.works", "dtype(call.int)", "tile.t", "R",
                         "main_tile(D, 16)", "main_tile(D, 16) <= D", "rest_tile(D, 16)", "given.window",
-                        "given.v_scale", "given.sink", "tile.j", "max(next_power_of_2(E), 16)",
-                        "given.slope", "given.cap", "given.k_scale", "S", "dtype(T)",
-                        "'tf32x3' if gpu.capability else 'ieee'", "gpu.capability >= 75",
-                        "max(next_power_of_2(E), 16) <= E", "split.j > 1", "given.window",
+                        "tile.j", "max(next_power_of_2(E), 16)", "given.slope", "given.cap",
+                        "given.k_scale", "S", "dtype(T)", "'tf32x3' if gpu.capability else 'ieee'",
+                        "gpu.capability >= 75", "max(next_power_of_2(E), 16) <= E", "given.v_scale",
+                        "given.sink", "split.j > 1", "given.window",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
@@ -1420,7 +1406,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 and (0 < N) and (0 < G * R) and (0 < E) else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("cu_q", "v_scale", "sink", "o", "partial_peak", "partial_total", "partial_acc"),
+                    tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
                         "N", "tiles(G * R, 1)", "G", "R", "tiles(E, fit(E, config.merge))", "E",
@@ -1484,12 +1470,12 @@ KERNEL = runtime.Kernel(
                         "tiles((B + 1), 2 * 4 * gpu.warp_size) + (tiles(B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0) + (tiles(W * B, 2 * 4 * gpu.warp_size) if (0 < G * R and 0 < E) else 0)",
                         "W * B", "B", "P", "((N * R) // 128 + B + 1)", "tiles(G, 1)", "config.group",
                         "B", "D", "E", "dtype(call.int)", "2 * 4 * gpu.warp_size", "True",
-                        "given.window", "S", "128", "R", "given.v_scale", "given.sink", "tile.j", "64",
-                        "next_power_of_2(D)", "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
+                        "given.window", "S", "128", "R", "tile.j", "64", "next_power_of_2(D)",
+                        "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)",
                         "max(next_power_of_2(E), 16) <= E", "given.slope", "given.cap", "given.k_scale",
-                        "gpu.capability >= 75", "dtype(T)", "True", "config.grid == 'dynamic'",
-                        "config.stages", "stream.query_slots", "config.weights == 'under'",
-                        "config.overlap",
+                        "gpu.capability >= 75", "given.v_scale", "given.sink", "dtype(T)", "True",
+                        "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
+                        "config.weights == 'under'", "config.overlap",
                     ),
                     options=(
                         ("maxnreg", "168"),

@@ -125,14 +125,14 @@ def rms_norm_backward_columns_merge(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def rms_norm_backward_split_partials(
-    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum1_ptr,
+    dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_2_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum1_stride_0, partial_sum1_stride_1,
+    partial_sum_2_stride_0, partial_sum_2_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum1."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -168,23 +168,23 @@ def rms_norm_backward_split_partials(
     total = kl.sum(total_acc, 1)
     total_2 = kl.sum(total_2_acc, 1)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum1_ptrs = partial_sum1_ptr + n_part * partial_sum1_stride_0 + m * partial_sum1_stride_1
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
-    tl.store(partial_sum1_ptrs, total_2, m_mask)
+    tl.store(partial_sum_2_ptrs, total_2, m_mask)
 
 
 @triton.jit(do_not_specialize=["split_n", "M", "split_m"])
 def rms_norm_backward_split_partials_2(
-    dy_ptr, x_ptr, partial_sum_ptr, partial_sum2_ptr,
+    dy_ptr, x_ptr, partial_sum_ptr, partial_sum_3_ptr,
     eps: tl.float32,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum2_stride_0,
-    partial_sum2_stride_1,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
+    partial_sum_3_stride_0, partial_sum_3_stride_1,
     N, m_part_tiles, split_n, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
     EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_sum2."""
+    """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
     m_part = pid % m_part_tiles
@@ -224,16 +224,16 @@ def rms_norm_backward_split_partials_2(
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
     total = kl.sum(total_acc, 0)
-    partial_sum2_ptrs = partial_sum2_ptr + m_part * partial_sum2_stride_0 + n * partial_sum2_stride_1
-    tl.store(partial_sum2_ptrs, total, n_mask)
+    partial_sum_3_ptrs = partial_sum_3_ptr + m_part * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    tl.store(partial_sum_3_ptrs, total, n_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def rms_norm_backward_split(
-    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum1_ptr,
+    dy_ptr, x_ptr, w_ptr, dx_ptr, partial_sum_ptr, partial_sum_2_ptr,
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum1_stride_0, partial_sum1_stride_1,
+    partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
@@ -265,8 +265,8 @@ def rms_norm_backward_split(
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    partial_sum1_ptrs = partial_sum1_ptr + n_parts * partial_sum1_stride_0 + m * partial_sum1_stride_1
-    partial_sum1 = tl.load(partial_sum1_ptrs, m_mask & n_parts_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
     total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
     r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
@@ -275,7 +275,7 @@ def rms_norm_backward_split(
 
     # let u = x[m, n] * r
     u = x * r
-    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum1, 0.0), 1))
+    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 1))
 
     # dx[m, n] = r * (g - u * mean(n: g * u))
     ratio = tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
@@ -285,8 +285,8 @@ def rms_norm_backward_split(
 
 @triton.jit(do_not_specialize=["split_m"])
 def rms_norm_backward_split_merge(
-    dw_ptr, partial_sum2_ptr,
-    dw_stride_0, partial_sum2_stride_0, partial_sum2_stride_1,
+    dw_ptr, partial_sum_3_ptr,
+    dw_stride_0, partial_sum_3_stride_0, partial_sum_3_stride_1,
     N, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
     BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr,
@@ -298,11 +298,11 @@ def rms_norm_backward_split_merge(
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_sum2_ptrs = partial_sum2_ptr + m_parts * partial_sum2_stride_0 + n * partial_sum2_stride_1
-    partial_sum2 = tl.load(partial_sum2_ptrs, m_parts_mask & n_mask)
+    partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
+    partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    total = kl.sum(tl.where(m_parts_mask, partial_sum2, 0.0), 0)
+    total = kl.sum(tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
     tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
 
 
@@ -432,7 +432,7 @@ def rms_norm_backward_looped_2(
 KERNEL = runtime.Kernel(
     format=1,
     name="rms_norm_backward",
-    code="f6ed91a217ce",
+    code="53a495eba624",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -556,8 +556,8 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum1", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum2", "f32", ("split.m", "N"), role="scratch"),
+                runtime.Tensor("partial_sum_2", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_sum_3", "f32", ("split.m", "N"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -565,7 +565,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "partial_sum", "partial_sum1"),
+                    tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
@@ -578,7 +578,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(N, tile.n) * tiles(split.m, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "partial_sum", "partial_sum2"),
+                    tensors=("dy", "x", "partial_sum", "partial_sum_3"),
                     scalars=("eps",),
                     values=(
                         "N", "tiles(split.m, 1)", "split.n", "M", "split.m", "dtype(call.int)",
@@ -593,7 +593,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum1"),
+                    tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
                     scalars=("eps",),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
@@ -609,7 +609,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(N, fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)))",
                     warps="fit(8, next_power_of_2(split.m) * fit(N, min(4096 // (next_power_of_2(split.m)), config.merge)) // 512)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("dw", "partial_sum2"),
+                    tensors=("dw", "partial_sum_3"),
                     scalars=(),
                     values=(
                         "N", "split.m", "dtype(call.int)",

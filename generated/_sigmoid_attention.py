@@ -44,11 +44,11 @@ def sigmoid_attention(
 
 @triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "J"])
 def sigmoid_attention_stream(
-    q_ptr, k_ptr, v_ptr, o_ptr, partial_acc_ptr,
+    q_ptr, k_ptr, v_ptr, o_ptr, partial_sum_ptr,
     scale: tl.float32, bias: tl.float32,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
     row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
@@ -56,7 +56,7 @@ def sigmoid_attention_stream(
     STAGES: tl.constexpr, OVERLAP: tl.constexpr,
     k_desc, k_desc_2, v_desc,
 ):
-    """Each program takes a tile of rows through its keys. Writes o, partial_acc."""
+    """Each program takes a tile of rows through its keys. Writes o, partial_sum."""
     kl.follow_previous_launch(OVERLAP)
     tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
@@ -128,8 +128,8 @@ def sigmoid_attention_stream(
         v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         acc = kl.dot(weight.to(T), v, acc, F32)
     if SPLIT:
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-        tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3 + e * partial_sum_stride_4)
+        tl.store(partial_sum_ptrs, acc, row_mask & e_mask)
     else:
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
@@ -206,8 +206,8 @@ def sigmoid_attention_stream(
                     v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     acc = kl.dot(weight.to(T), v, acc, F32)
                 if SPLIT:
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3 + e * partial_sum_stride_4)
+                    tl.store(partial_sum_ptrs, acc, row_mask & e_mask)
                 else:
                     # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
                     o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
@@ -217,9 +217,9 @@ def sigmoid_attention_stream(
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
 def sigmoid_attention_stream_merge(
-    o_ptr, partial_acc_ptr,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-    partial_acc_stride_3, partial_acc_stride_4,
+    o_ptr, partial_sum_ptr,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_sum_stride_3, partial_sum_stride_4,
     h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
     EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
@@ -239,11 +239,11 @@ def sigmoid_attention_stream_merge(
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     kl.follow_previous_launch(OVERLAP)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
-    partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
+    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3 + e * partial_sum_stride_4
+    partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
 
     # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-    total = kl.sum(tl.where(j_parts_mask, partial_acc, 0.0), 0)
+    total = kl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0)
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask)
 
@@ -535,7 +535,7 @@ def sigmoid_attention_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="sigmoid_attention",
-    code="3690b58abc0b",
+    code="89465bdedeca",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -611,7 +611,7 @@ KERNEL = runtime.Kernel(
                 "split.j > 1 or (config.overlap != 'within' and config.merge == 128)",
             ),
             scratch=(
-                runtime.Tensor("partial_acc", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
+                runtime.Tensor("partial_sum", "f32", ("split.j", "B", "G * R", "I", "E"), role="scratch", exists="split.j > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -619,7 +619,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "o", "partial_acc"),
+                    tensors=("q", "k", "v", "o", "partial_sum"),
                     scalars=("scale", "bias"),
                     values=(
                         "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "split.j", "config.group",
@@ -645,7 +645,7 @@ KERNEL = runtime.Kernel(
                     programs="(tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))) if split.j > 1 else 0",
                     warps="fit(8, split.j * fit(E, config.merge) // 1024)",
                     overlaps="config.overlap != 'none'",
-                    tensors=("o", "partial_acc"),
+                    tensors=("o", "partial_sum"),
                     scalars=(),
                     values=(
                         "tiles(G * R, 1)", "G", "R", "tiles(I, 1)", "I",

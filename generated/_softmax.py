@@ -28,14 +28,13 @@ def softmax(
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def softmax_split_partials(
-    x_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
-    x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_of_exp1_stride_0,
-    partial_sum_of_exp1_stride_1,
+    x_ptr, partial_max_ptr, partial_sum_ptr,
+    x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     M, n_part_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     ONE_N_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum_of_exp1."""
+    """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
     n_part = pid % n_part_tiles
@@ -62,16 +61,16 @@ def softmax_split_partials(
         peaks, totals = kl.add_exponentials(peaks, totals, score)
     peak, total = kl.finish_exponentials(peaks, totals)
     partial_max_ptrs = partial_max_ptr + n_part * partial_max_stride_0 + m * partial_max_stride_1
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + n_part * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
+    partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_max_ptrs, peak, m_mask)
-    tl.store(partial_sum_of_exp1_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, total, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
 def softmax_split(
-    x_ptr, y_ptr, partial_max_ptr, partial_sum_of_exp1_ptr,
-    x_stride_0, x_stride_1, y_stride_0, y_stride_1, partial_max_stride_0, partial_max_stride_1,
-    partial_sum_of_exp1_stride_0, partial_sum_of_exp1_stride_1,
+    x_ptr, y_ptr, partial_max_ptr, partial_sum_ptr,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
+    partial_sum_stride_1,
     M, n_tiles, N, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
@@ -96,11 +95,11 @@ def softmax_split(
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + n_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & n_parts_mask)
-    partial_sum_of_exp1_ptrs = partial_sum_of_exp1_ptr + n_parts * partial_sum_of_exp1_stride_0 + m * partial_sum_of_exp1_stride_1
-    partial_sum_of_exp1 = tl.load(partial_sum_of_exp1_ptrs, m_mask & n_parts_mask)
+    partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
+    partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     peak = kl.max(tl.where(n_parts_mask, partial_max, float("-inf")), 1)
     e = tl.exp(x - peak)
-    total = kl.sum(tl.where(n_parts_mask, tl.exp(partial_max - kl.finite_or_zero(peak)) * partial_sum_of_exp1, 0.0), 1)
+    total = kl.sum(tl.where(n_parts_mask, tl.exp(partial_max - kl.finite_or_zero(peak)) * partial_sum, 0.0), 1)
 
     # y[m, n] = e / sum(n: e)
     value = tl.where(tl.abs(peak) < float("inf"), total, tl.where(N > 0, float("nan"), 0.0))
@@ -187,7 +186,7 @@ def softmax_looped(
 KERNEL = runtime.Kernel(
     format=1,
     name="softmax",
-    code="872224917a57",
+    code="e4ed5d73b215",
     module=__name__,
     signature=runtime.Signature(
         types=(
@@ -237,7 +236,7 @@ KERNEL = runtime.Kernel(
             ),
             scratch=(
                 runtime.Tensor("partial_max", "f32", ("split.n", "M"), role="scratch"),
-                runtime.Tensor("partial_sum_of_exp1", "f32", ("split.n", "M"), role="scratch"),
+                runtime.Tensor("partial_sum", "f32", ("split.n", "M"), role="scratch"),
             ),
             launches=(
                 runtime.Launch(
@@ -245,7 +244,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(split.n, 1)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("x", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m",
@@ -259,7 +258,7 @@ KERNEL = runtime.Kernel(
                     programs="tiles(M, tile.m) * tiles(N, tile.n)",
                     warps="config.warps",
                     overlaps="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "y", "partial_max", "partial_sum_of_exp1"),
+                    tensors=("x", "y", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
                         "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
