@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import DTYPES, Element
+from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select
-from kdsl.semantics.names import python_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +92,3 @@ def element_of(node: Expr) -> Element:
     """As `element_in_dot`, for attention, which computes in f32 any operand that is neither stored nor cast."""
     is_narrow = isinstance(without_tf32(node), Cast) or stored_operand(node) or stored_alternatives(node)
     return element_in_dot(node) if is_narrow else Element.fixed("f32")
-
-
-def type_name(element: Element) -> str:
-    return repr(element.name) if element.is_fixed else python_name(element.name)
-
-
-def type_bytes(element: Element) -> str:
-    sizes = {DTYPES[choice].size for choice in element.choices}
-    return str(*sizes) if len(sizes) == 1 else f"bytes_of({type_name(element)})"

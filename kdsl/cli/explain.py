@@ -20,6 +20,8 @@ from kdsl.schedules import plan_kernel
 from kdsl.schedules.nest import loops as nest
 from kdsl.schedules.plan import BoundsCheck, KnobRange, Launch, Plan, Strided, Variant
 from kdsl.semantics import Kernel
+from kdsl.semantics.expr import FALSE, TRUE
+from kdsl.semantics.formula import text
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.names import python_name
 from kdsl.semantics.printing import show, show_domain
@@ -86,7 +88,7 @@ def _kernel(plan: Plan) -> Iterator[str]:
         domain = show_domain(equation.indices, equation.predicate) or "one point"
         yield f"line {equation.span.line} writes {target} for {domain}"
     for name, condition in plan.zeroed.items():
-        yield f"{name} is cleared first" + ("" if condition == "True" else f" if {condition}")
+        yield f"{name} is cleared first" + ("" if condition is TRUE else f" if {text(condition)}")
     yield from (f"a call is refused unless {show(each.condition)}" for each in kernel.requirements)
     for variant in plan.variants:
         yield ""
@@ -95,13 +97,13 @@ def _kernel(plan: Plan) -> Iterator[str]:
 
 
 def _variant(variant: Variant) -> Iterator[str]:
-    fixed = {"True": "the default, unless an earlier variant is", "False": "used only where tuning picks it"}
-    if variant.applies != "True":
-        yield f"applies if {variant.applies}"
+    fixed = {TRUE: "the default, unless an earlier variant is", FALSE: "used only where tuning picks it"}
+    if variant.applies is not TRUE:
+        yield f"applies if {text(variant.applies)}"
     if variant.needs_table:
         yield "used only where tuning has checked it, on this code with this Triton"
     else:
-        yield fixed.get(variant.preferred, f"the default if {variant.preferred}")
+        yield fixed.get(variant.preferred, f"the default if {text(variant.preferred)}")
     for each in variant.scratch:
         yield f"scratch {each.tensor.name}[{', '.join(map(show, each.tensor.shape))}]"
     for launch in (*variant.checks, *variant.launches):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kdsl.emit import steps
+from kdsl.emit.formula_text import formula
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import both
 from kdsl.emit.parameters import Parameters
@@ -12,10 +13,10 @@ from kdsl.emit.scopes import Scopes
 from kdsl.emit.stores import assertion
 from kdsl.emit.values import Values
 from kdsl.schedules.contract.model import points
-from kdsl.schedules.formulas import formula, operand, times
-from kdsl.schedules.plan import BoundsCheck, Formula, Fusion, Launch, Plan, Tiling
-from kdsl.semantics import printing
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, conjuncts
+from kdsl.schedules.plan import BoundsCheck, Fusion, Launch, Plan, Tiling
+from kdsl.semantics import build, printing
+from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, conjuncts
+from kdsl.semantics.formula import Formula, gpu, num_tiles, where
 from kdsl.semantics.printing import Text, call
 
 _POINTS_A_THREAD = 2  # more would raise the whole kernel's count of registers
@@ -42,15 +43,12 @@ class Checkers:
 
 
 def checker_count(launch: Launch, checks: tuple[BoundsCheck, ...] | None = None) -> Formula:
-    def tiles(check: BoundsCheck) -> Formula:
-        count, when = f"tiles({_points(check)}, {_block(launch)})", check.target.condition
-        return count if when is TRUE else f"({count} if {operand(when)} else 0)"
-
-    return " + ".join(map(tiles, launch.checks if checks is None else checks)) or "0"
+    checks = launch.checks if checks is None else checks
+    return build.total(where(each.target.condition, num_tiles(_points(each), _block(launch)), 0) for each in checks)
 
 
 def write_checkers(
-    plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, wgmma: Formula | None = None
+    plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, wgmma: str | None = None
 ) -> Checkers:
     """`wgmma` says when the launch may use that instruction."""
     if not launch.checks:
@@ -72,7 +70,13 @@ def write_for_idle_warps(plan: Plan, launch: Launch, parameters: Parameters, nam
 
 
 def _write_tile(
-    plan: Plan, launch: Launch, parameters: Parameters, namer: Namer, tile: str, wgmma: Formula | None, arange: str
+    plan: Plan,
+    launch: Launch,
+    parameters: Parameters,
+    namer: Namer,
+    tile: str,
+    wgmma: str | None,
+    arange: str,
 ) -> tuple[list[steps.Step], str]:
     """The steps for one tile of points, and the count of tiles, which are numbered through all the checks."""
     block = parameters.constant("BLOCK_CHECK", _block(launch))
@@ -92,11 +96,11 @@ def _write_tile(
 
 
 def _block(launch: Launch) -> Formula:
-    return times((str(_POINTS_A_THREAD), f"({launch.warps})", "gpu.warp_size"))
+    return _POINTS_A_THREAD * launch.warps * gpu.warp_size
 
 
 def _points(check: BoundsCheck) -> Formula:
-    return times(operand(points(index)) for index in check.indices)
+    return build.product(map(points, check.indices))
 
 
 def _write_check(

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from kdsl.emit import latency, steps
 from kdsl.emit.accumulators import Accumulators
 from kdsl.emit.bounds import write_checkers
+from kdsl.emit.formula_text import extent, formula
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import both, method
 from kdsl.emit.parameters import Parameters
@@ -15,10 +14,9 @@ from kdsl.emit.stores import Stores
 from kdsl.emit.templates import template
 from kdsl.emit.values import Values
 from kdsl.emit.written import Written, written
-from kdsl.schedules.formulas import extent, formula, operand, times
 from kdsl.schedules.nest import loops as nest
-from kdsl.schedules.plan import BoundsCheck, Formula, Launch, Plan, Strided
-from kdsl.semantics import build, printing
+from kdsl.schedules.plan import BoundsCheck, Launch, Plan, Strided
+from kdsl.semantics import printing
 from kdsl.semantics.expr import INT, TRUE, ZERO, Expr, Index, Load, reduces
 from kdsl.semantics.printing import Text, call
 from kdsl.transforms.loaded_bounds import may_be_any
@@ -33,18 +31,7 @@ def write_function(plan: Plan, launch: Launch, name: str, summary: str) -> Writt
     return _FunctionWriter(plan, launch).write(name, summary)
 
 
-def program_count(launch: Launch, has_work: Iterable[Expr]) -> Formula:
-    count = launch.programs or times(_tile_count(index, launch) for index in launch.fusion.grid)
-    needed = build.any_of(equation.target.condition for equation in launch.fusion.equations)
-    conditions = [*filter(None, [launch.when]), *([] if needed is TRUE else [operand(needed)]), *map(operand, has_work)]
-    return f"({count}) if {' and '.join(conditions)} else 0" if conditions else count
-
-
-def _tile_count(index: Index, launch: Launch) -> Formula:
-    return f"tiles({extent(index)}, {launch.tiles.get(index, 1)})"
-
-
-def _stages(launch: Launch) -> Formula:
+def _stages(launch: Launch) -> str:
     """For AMD, Triton 3.6 fails to pipeline a loop that has an assertion."""
     checks = (each for each in launch.fusion.equations if isinstance(each, BoundsCheck))
     return "config.stages if gpu.capability else 1" if any(map(launch.fusion.looped, checks)) else "config.stages"
@@ -90,7 +77,7 @@ class _FunctionWriter:
         return written(name, template("nest.jinja").module.function(function), parameters)  # type: ignore[attr-defined]
 
     def _bind_grid_index(self, index: Index, counted: bool) -> steps.GridAxis:
-        count = self.parameters.value(f"{index.name}_tiles", _tile_count(index, self.launch)) if counted else ""
+        count = self.parameters.value(f"{index.name}_tiles", self.launch.tile_count(index)) if counted else ""
         is_tiled = index in self.launch.tiling.dimensions
         position = start = self._positions[index] = Text(
             self.scopes.name(f"pid_{index.name}" if is_tiled or index.lo is not ZERO else index.name)
@@ -207,7 +194,7 @@ class _FunctionWriter:
         start = self._assign(f"{index.name}_first", first)
         step = printing.apply("*", self.values.text(index.part.hi), block)
         if index.lo.is_static and index.hi.is_static:
-            is_single = f"{_tile_count(index, self.launch)} == {formula(index.part.hi)}"
+            is_single = f"{self.launch.tile_count(index)} == {formula(index.part.hi)}"
             once = Text(self.parameters.constant(f"ONE_{index.name.upper()}_TILE", is_single))
             end = self._assign(f"{index.name}_end", printing.conditional(once, printing.apply("+", start, block), end))
             step = self._assign(f"{index.name}_step", printing.conditional(once, block, step))

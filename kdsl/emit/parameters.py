@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
+from kdsl.emit.formula_text import formula, parsed
 from kdsl.emit.names import Namer
-from kdsl.schedules.formulas import formula
-from kdsl.schedules.plan import Formula, Fusion
+from kdsl.schedules.plan import Fusion
 from kdsl.schedules.tma import View
 from kdsl.semantics.dtypes import INT_ELEMENT, Element, ValueType
-from kdsl.semantics.expr import TRUE, Expr, Given, Knob, Op, Option, Scalar, Size, Tensor, Variable, walk
+from kdsl.semantics.expr import TRUE, Expr, Given, Knob, Op, Option, Scalar, Size, Tensor, Term, Variable, walk
+from kdsl.semantics.formula import Formula, dtype
 from kdsl.semantics.kernel import Kernel
-from kdsl.semantics.names import python_name
 
 TRITON_TYPES = {
     "f32": "tl.float32",
@@ -61,25 +61,24 @@ class Parameters:
             self.pointers[tensor] = Pointer(self._namer.claim(f"{tensor.name}_ptr"), strides)
         return self.pointers[tensor]
 
-    def descriptor(self, view: View, when: Formula) -> str:
+    def descriptor(self, view: View, when: Formula | str) -> str:
         """The function gets None unless `when` holds."""
+        when = parsed(when)
         if (view, when) not in self.descriptors:
             self.pointer(view.tensor)
             self.descriptors[view, when] = self._namer.claim(f"{view.tensor.name}_desc")
         return self.descriptors[view, when]
 
     def variable(self, node: Variable) -> str:
-        if isinstance(node, Knob):
-            return self.value(node.name.replace(".", "_"), formula(node))
+        if isinstance(node, Knob | Term):
+            return self.value(node.name.replace(".", "_"), node)
         name = self._spec_names[node.name]
         if isinstance(node, Scalar):
             self.scalars[node] = name
         elif node.name in self._types:
-            self.constants[name] = f"dtype({python_name(node.name)})"
+            self.constants[name] = dtype(node)
         else:
-            (self.constants if isinstance(node, Option) or node in self._divisors else self.runtime)[name] = formula(
-                node
-            )
+            (self.constants if isinstance(node, Option) or node in self._divisors else self.runtime)[name] = node
         return name
 
     def element(self, element: Element) -> str:
@@ -91,25 +90,26 @@ class Parameters:
         return isinstance(node, Option) and node.name in self._types
 
     def presence(self, name: str, condition: Expr) -> str:
-        return self.constant(f"HAS_{name.upper()}", formula(condition))
+        return self.constant(f"HAS_{name.upper()}", condition)
 
     def presence_of(self, tensor: Tensor) -> str | None:
         """The flag that says whether the tensor exists, if it may not."""
         condition = Given(tensor.name) if tensor.optional else tensor.condition
         return None if condition is TRUE else self.presence(tensor.name, condition)
 
-    def constant(self, wanted: str, value: Formula) -> str:
+    def constant(self, wanted: str, value: Formula | str) -> str:
         return self._declare(wanted, value, self.constants)
 
-    def value(self, wanted: str, value: Formula) -> str:
+    def value(self, wanted: str, value: Formula | str) -> str:
         return self._declare(wanted, value, self.runtime)
 
-    def count(self, wanted: str, value: Formula) -> str:
+    def count(self, wanted: str, value: Formula | str) -> str:
         """A value that is not worth a compile of its own when it is 1 or a multiple of 16."""
         self._counts.append(name := self.value(wanted, value))
         return name
 
-    def _declare(self, wanted: str, value: Formula, group: dict[str, Formula]) -> str:
+    def _declare(self, wanted: str, value: Formula | str, group: dict[str, Formula]) -> str:
+        value = parsed(value)
         if (wanted, value) not in self._named:
             name = self._named[wanted, value] = self._namer.claim(wanted)
             group[name] = value
@@ -141,7 +141,9 @@ class Parameters:
         outer -= {node for tensor in matrices for node in walk(tensor.shape[-1])}
         counts = [self._spec_names[node.name] for node in outer if isinstance(node, Size)]
         counts += [
-            name for name, value in self.runtime.items() if value.startswith("split.") and name.startswith("split_")
+            name
+            for name, value in self.runtime.items()
+            if formula(value).startswith("split.") and name.startswith("split_")
         ]
         counts += self._counts
         integers = [name for scalar, name in self.scalars.items() if scalar.type != ValueType.F32]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from kdsl.emit.formula_text import extent, formula
 from kdsl.emit.parameters import Parameters
-from kdsl.schedules.formulas import extent
 from kdsl.schedules.plan import Launch, is_part
 from kdsl.semantics.expr import ZERO, Index, Reduce
 
@@ -19,8 +19,8 @@ class Tiles:
         if index in self.resized:
             return self.resized[index]
         size = self._launch.tiles[index]
-        knob = size.removeprefix("tile.")
-        name = knob if knob != size and knob.isidentifier() else index.name
+        knob = formula(size).removeprefix("tile.")
+        name = knob if knob != formula(size) and knob.isidentifier() else index.name
         return self._parameters.constant(f"BLOCK_{name.upper()}", size)
 
     def placement(self, index: Index) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kdsl.emit.parameters import Parameters
-from kdsl.schedules.plan import Formula, Launch, Plan
+from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.tma import View
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.names import python_name
 
 

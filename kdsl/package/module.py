@@ -51,7 +51,7 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
         functions: list[Written] = []
         for launch in variant.launches:
             if isinstance(launch.body, TailLaunch):
-                functions.append(contract.written_again(functions[-1], launch.body))
+                functions.append(functions[-1])
             else:
                 name = namer.claim("_".join(filter(None, (kernel.name, variant.name, launch.fusion.purpose))))
                 functions.append(_WRITERS[type(launch.body)](plan, launch, name, _summary(variant, launch)))

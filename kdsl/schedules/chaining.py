@@ -1,22 +1,22 @@
-"""One variant from two that run in turn. The earlier one's knobs and terms get names of their own."""
+"""Joins two variants that run in turn into one."""
 
 import itertools
 from dataclasses import replace
 
-from kdsl.schedules.formulas import knob_variable, renamed
 from kdsl.schedules.plan import Variant
+from kdsl.semantics.expr import Knob, Term
+from kdsl.semantics.formula import config, replaced, text
 
-_SHARED_KNOB = "overlap"
 
-
-def chained(earlier: Variant, later: Variant, name: str, least: int) -> Variant:
-    """They end in the first number from `least` that the later variant has no use for."""
-    own = [knob for knob in earlier.knobs if knob.name != _SHARED_KNOB]
-    variables = (*(knob_variable(knob.name) for knob in own), *earlier.terms)
-    taken = {*(knob_variable(knob.name) for knob in later.knobs), *later.terms}
-    number = next(n for n in itertools.count(least) if taken.isdisjoint(f"{each}_{n}" for each in variables))
-    names = {each: f"{each}_{number}" for each in variables}
-    knobs = (replace(knob, name=f"{knob.name}_{number}", default=renamed(knob.default, names)) for knob in own)
+def chained(earlier: Variant, later: Variant, name: str, least_suffix: int) -> Variant:
+    """The earlier variant's knobs and terms get a numeric suffix, the least that clashes with none of the later's."""
+    own = [each for each in earlier.knobs if each.knob is not config.overlap]  # that one is shared
+    variables = [text(each) for each in (*(each.knob for each in own), *earlier.terms)]
+    taken = {text(each) for each in (*(each.knob for each in later.knobs), *later.terms)}
+    suffix = next(n for n in itertools.count(least_suffix) if taken.isdisjoint(f"{each}_{n}" for each in variables))
+    new_knobs = {each.knob: Knob(f"{each.name}_{suffix}") for each in own}
+    names = {**new_knobs, **{term: Term(f"{text(term)}_{suffix}") for term in earlier.terms}}
+    knobs = (replace(each, knob=new_knobs[each.knob], default=replaced(each.default, names)) for each in own)
     main, *merges = (replace(each, renames=names) for each in earlier.launches)
     return replace(
         later,
@@ -24,8 +24,9 @@ def chained(earlier: Variant, later: Variant, name: str, least: int) -> Variant:
         launches=(replace(main, fusion=replace(main.fusion, purpose="early")), *merges, *later.launches),
         scratch=(*(replace(each, renames=names) for each in earlier.scratch), *later.scratch),
         knobs=(*knobs, *later.knobs),
-        terms={**{renamed(name, names): renamed(term, names) for name, term in earlier.terms.items()}, **later.terms},
-        legal=tuple(dict.fromkeys((*later.legal, *(renamed(each, names) for each in earlier.legal)))),
-        sensible=(*later.sensible, *(renamed(each, names) for each in earlier.sensible)),
-        applies=" and ".join(f"({each})" for each in (renamed(earlier.applies, names), later.applies)),
+        terms={**{names[term]: replaced(value, names) for term, value in earlier.terms.items()}, **later.terms},
+        legal=(*later.legal, *(replaced(each, names) for each in earlier.legal)),
+        sensible=(*later.sensible, *(replaced(each, names) for each in earlier.sensible)),
+        applies=replaced(earlier.applies, names) & later.applies,
+        schedule=earlier.schedule,
     )

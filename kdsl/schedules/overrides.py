@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from kdsl.diagnostics import Diagnostic, error, suggest, warning
-from kdsl.schedules.formulas import formula, knob_name
 from kdsl.schedules.plan import KnobRange, Variant
-from kdsl.semantics.expr import Const, Expr, Knob, Op, rewrite, walk
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, TRUE, Const, Knob, walk
+from kdsl.semantics.formula import Formula, dotted_name, next_power_of_2, replaced
 from kdsl.semantics.kernel import KnobSetting, Requirement, Tuning
 
 
 def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant], list[Diagnostic]]:
     known = {"variant", *(knob.name for variant in variants for knob in variant.knobs)}
-    settings = {knob_name(setting.name): setting for setting in tuning.knobs}
+    settings = {dotted_name(setting.name): setting for setting in tuning.knobs}
     warnings = [
         warning(
             f"this kernel has no knob '{setting.name}', so it is ignored",
@@ -40,9 +41,7 @@ def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant]
 def _narrow(variant: Variant, settings: dict[str, KnobSetting], requirements: tuple[Requirement, ...]) -> Variant:
     knobs = tuple(_with_values(knob, settings[knob.name]) if knob.name in settings else knob for knob in variant.knobs)
     conditions = (_in_terms_of(variant, requirement.condition) for requirement in requirements)
-    return replace(
-        variant, knobs=knobs, legal=(*variant.legal, *(formula(each) for each in conditions if each is not None))
-    )
+    return replace(variant, knobs=knobs, legal=(*variant.legal, *conditions))
 
 
 def _with_values(knob: KnobRange, setting: KnobSetting) -> KnobRange:
@@ -50,28 +49,19 @@ def _with_values(knob: KnobRange, setting: KnobSetting) -> KnobRange:
         return replace(knob, values=tuple(sorted(map(int, setting.values))))
     for value in setting.values:
         if value not in knob.values:
-            raise error(
-                f"{knob.name} cannot be {value}",
-                setting.span,
-                f"pick from {', '.join(map(str, knob.values))}",
-            )
+            hint = f"pick from {', '.join(map(str, knob.values))}"
+            raise error(f"{knob.name} cannot be {value}", setting.span, hint)
     return replace(knob, values=setting.values)
 
 
-def _in_terms_of(variant: Variant, condition: Expr) -> Expr | None:
-    """A held index has the tile that holds it, and any other missing count is 1. None if the condition is moot."""
+def _in_terms_of(variant: Variant, condition: Formula) -> Formula:
+    """Where the variant lacks a knob, a held index's tile is its length, another count is 1, and a choice is moot."""
     own = {knob.name for knob in variant.knobs}
-    held: dict[str, list[Expr]] = {}
-    for launch in variant.launches:
-        for index in (index for index in launch.fusion.indices if index in launch.fusion.held):
-            held.setdefault(f"tile.{index.name}", []).append(Op("next_power_of_2", (Op("-", (index.hi, index.lo)),)))
-
-    def supply(_old: Expr, node: Expr) -> Expr:
-        if not isinstance(node, Knob) or knob_name(node.name) in own:
-            return node
-        if node.name == "variant":
-            return Const(variant.name)
-        return held[node.name][0] if node.name in held else Const(1) if node.is_integer else node
-
-    result = rewrite(condition, supply)
-    return None if any(isinstance(n, Knob) and knob_name(n.name) not in own for n in walk(result)) else result
+    fixed: dict[str, Formula] = {"variant": Const(variant.name)}
+    for fusion in (launch.fusion for launch in variant.launches):
+        for index in filter(fusion.held.__contains__, fusion.indices):
+            fixed.setdefault(f"tile.{index.name}", next_power_of_2(build.length(index)))
+    missing = [node for node in walk(condition) if isinstance(node, Knob) and dotted_name(node.name) not in own]
+    if not all(knob.is_integer or knob.name in fixed for knob in missing):
+        return TRUE
+    return replaced(condition, {knob: fixed.get(knob.name, ONE) for knob in missing})

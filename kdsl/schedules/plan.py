@@ -1,4 +1,4 @@
-"""What a schedule hands to the emitter."""
+"""What a schedule hands to the lowering."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from functools import cached_property
 from typing import Protocol
 
 from kdsl.diagnostics import Diagnostic
-from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics import build
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, Term, loads_in, reducers_in, walk
+from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, where
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
 
-Formula = str  # evaluated on the host for each new call; see kdsl.runtime.formula
+THREADS = config.warps * gpu.warp_size
+COST = Term("estimate.cost")  # by which the runtime judges whether a tuned entry suits another shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +26,13 @@ class Strided(Index):
 
 
 def is_part(index: Index) -> bool:
-    """Whether it counts the programs that share a loop, or their results."""
+    """Whether the index counts the programs among which a loop is split, or their partial results."""
     return isinstance(index.hi, Knob)
+
+
+def knob_for(kind: str, index_name: str) -> Knob:
+    """Such as `tile.m` or `split.k`."""
+    return Knob(dotted_name(f"{kind}.{index_name}"))
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class BoundsCheck(Equation):
 
 @dataclass(frozen=True)
 class Fusion:
-    """One launch. Programs divide up `grid`. Any other index is `held` whole in a tile, or else looped over."""
+    """The equations of one launch. Programs divide up `grid`. Another index is `held` whole in a tile, or looped."""
 
     purpose: str
     equations: tuple[Equation, ...]
@@ -62,6 +70,10 @@ class Fusion:
         return (*loads_in(*self.expressions), *(equation.destination for equation in self.equations))
 
     @property
+    def is_merge(self) -> bool:
+        return self.purpose == "merge"
+
+    @property
     def has_loops(self) -> bool:
         return any(map(self.looped, self.equations)) or any(map(self.looped, self.reducers))
 
@@ -77,8 +89,8 @@ class Tiling:
 
     dimensions: Mapping[Index, int]
     # The sets of indices that some one value spans, which decide the registers needed.
-    footprints: tuple[tuple[Index, ...], ...]
-    contiguous: frozenset[Index]
+    footprints: tuple[tuple[Index, ...], ...] = ()
+    contiguous: frozenset[Index] = frozenset()
 
     @property
     def rank(self) -> int:
@@ -86,7 +98,7 @@ class Tiling:
 
 
 class Body(Protocol):
-    """The work of a launch that has a template of its own."""
+    """The work of a launch that is not a plain loop nest."""
 
     def describe(self) -> Iterable[str]:
         """Lines for `kdsl explain`."""
@@ -106,31 +118,44 @@ class Launch:
     tiling: Tiling
     tiles: Mapping[Index, Formula]
     warps: Formula
-    knobs: frozenset[str]  # which of stages, cache and order it obeys
-    overlap: Formula = "config.overlap"  # what its code does about overlapping
-    starts_early: Formula = "config.overlap != 'none' and config.overlap != 'within'"
+    knobs: frozenset[str] = frozenset()  # which of stages, cache and order it obeys
+    overlap: Formula = config.overlap  # where its code waits for the launch before, and lets the next start (PDL)
+    starts_early: Formula = ~equal(config.overlap, "none") & ~equal(config.overlap, "within")
     body: Body | None = None  # None for the loop nest of the map and reduce schedules
     programs: Formula | None = None  # if not one for each tile of the grid
-    when: Formula | None = None  # if it runs only under some settings of the knobs
+    when: Formula = TRUE  # it may run only under some settings of the knobs
     options: tuple[tuple[str, Formula], ...] = ()  # for Triton's compiler
-    renames: Mapping[str, str] = field(default_factory=dict)  # of the variables in all its formulas
+    renames: Substitution = field(default_factory=dict)  # for all its formulas, its function's arguments included
     checks: tuple[BoundsCheck, ...] = ()  # for extra programs at the front of its grid
     once: bool = False  # a check that depends on sizes alone, so that only the first call with them needs it
+
+    def tile_count(self, index: Index) -> Formula:
+        return num_tiles(build.length(index), self.tiles.get(index, 1))
+
+    def grid_size(self, has_work: Iterable[Formula]) -> Formula:
+        """Without the programs that make bounds checks. It is 0 if the call has no use for the launch."""
+        count = build.product(map(self.tile_count, self.fusion.grid)) if self.programs is None else self.programs
+        is_needed = build.any_of(equation.target.condition for equation in self.fusion.equations)
+        return where(build.all_of((self.when, is_needed, *has_work)), count, 0)
 
 
 @dataclass(frozen=True)
 class KnobRange:
-    name: str
+    knob: Knob
     values: tuple[Value, ...]
     default: Formula
     is_fragile: bool = False  # its best value on one shape says nothing about the next
+
+    @property
+    def name(self) -> str:
+        return dotted_name(self.knob.name)
 
 
 @dataclass(frozen=True)
 class Scratch:
     tensor: Tensor
     zeroed: bool = False
-    renames: Mapping[str, str] = field(default_factory=dict)
+    renames: Substitution = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -140,13 +165,14 @@ class Variant:
     launches: tuple[Launch, ...]
     scratch: tuple[Scratch, ...]
     knobs: tuple[KnobRange, ...]
-    terms: Mapping[str, Formula]  # names for formulas that the others use
+    terms: Substitution  # names for formulas that the others use
     legal: tuple[Formula, ...]  # a configuration that fails one cannot run
     sensible: tuple[Formula, ...]  # one that fails these is not worth timing
-    preferred: Formula  # when an untuned call should take this variant
-    applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
+    preferred: Formula = TRUE  # when an untuned call should take this variant
+    applies: Formula = TRUE  # whether it can serve a call at all, whatever the knobs
     needs_table: bool = False  # it runs only where a table has verified it
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
+    schedule: str = ""  # the fast schedule that offers it, if any
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.l2_resident import with_rows_in_l2
 from kdsl.schedules.nest.variants import arrangements
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Formula, Missed, Plan, Variant
+from kdsl.schedules.plan import Missed, Plan, Variant
 from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
 from kdsl.semantics import reducers
 from kdsl.semantics.expr import Expr
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Kernel
 from kdsl.transforms import simplify, writes
 from kdsl.transforms.accumulation import lower_accumulation
@@ -43,7 +44,6 @@ def plan_kernel(kernel: Kernel) -> Plan:
     variants, ignored = apply_tuning(variants, kernel.tuning)
     variants = variants if fast else with_rows_in_l2(variants)
     general = "reduce" if any(launch.fusion.reducers for launch in variants[-1].launches) else "map"
-    schedule = next((name for name, variant in fast if variant.name == variants[0].name), general)
     partial = [output for output in kernel.outputs if output.name not in whole]
     cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in partial}
     variants = [with_invariance(variant, kernel) for variant in variants]
@@ -52,7 +52,7 @@ def plan_kernel(kernel: Kernel) -> Plan:
     )
     return Plan(
         kernel,
-        schedule,
+        variants[0].schedule or general,
         tuple(map(checks.placed_in, variants)),
         {name: condition for name, condition in cleared.items() if condition is not None},
         tuple(dict.fromkeys(magnitudes)),

@@ -1,61 +1,73 @@
-"""Which fast schedule takes a kernel, whole or in stages."""
+"""Which fast schedules take a kernel, whole or a stream at a time."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.tiny_matmul import when_tiny
 from kdsl.schedules.chaining import chained
-from kdsl.schedules.contract import FILLS_TILES, contract_variants, has_product_as_result, sums_whole_products
-from kdsl.schedules.formulas import formula, operand
+from kdsl.schedules.contract import FILLS_TILES, contract_variants
+from kdsl.schedules.contract.partition import has_product_as_result, sums_whole_products
 from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.variants import arrangements, fallback_arrangement
-from kdsl.schedules.plan import Formula, Missed, Scratch, Variant
+from kdsl.schedules.plan import Missed, Scratch, Variant
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.tma import scratch_facts
-from kdsl.semantics import reducers
+from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, walk
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _MOST_PEELS = 3
-_Found = tuple[list[tuple[str, Variant]], Missed | None]
 
 
-def fast_variants(equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS) -> _Found:
+@dataclass(frozen=True)
+class Schedule:
+    # It gives none for a kernel of another structure, and raises Missed for one that nearly fits.
+    variants: Callable[[Equations, Rewriter], list[Variant]]
+    goes_first: Callable[[Equations], bool] = lambda _: False
+    # Variants to put ahead of an earlier schedule's, even if that serves every call, and when each is preferred.
+    overtakes: Callable[[Equations], Mapping[str, Formula]] = lambda _: {}
+    is_poor: Callable[[Equations], bool] = lambda _: False  # so that peeling off a stream is worth a try
+    loses_to_general: Callable[[Equations], Formula] = lambda _: FALSE
+
+
+SCHEDULES = {
+    "stream": Schedule(lambda equations, rewriter: stream_variants(without_fast_sums(equations, rewriter), rewriter)),
+    "contract": Schedule(
+        contract_variants,
+        goes_first=has_product_as_result,
+        # A stream loads one side again for each point of the other, so it is only for calls that leave tiles empty.
+        overtakes=lambda equations: {"product": FILLS_TILES} if sums_whole_products(equations) else {},
+        is_poor=lambda equations: any(map(_is_masked, streams_in(equations))),  # it would keep every score in scratch
+        loses_to_general=when_tiny,
+    ),
+}
+
+
+def fast_variants(
+    equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS
+) -> tuple[list[Variant], Missed | None]:
     """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
     if when_tiny(equations) is TRUE:
         return [], None
-    # Each gives no variants for a kernel of another structure, and raises Missed for one that nearly fits.
-    schedules = {
-        "stream": lambda: stream_variants(without_fast_sums(equations, rewriter), rewriter),
-        "contract": lambda: contract_variants(equations, rewriter),
-    }
-    found: list[tuple[str, Variant]] = []
+    found: list[Variant] = []
+    overtaking: dict[tuple[str, str], Formula] = {}
     missed = None
-    is_product = has_product_as_result(equations)
-    suits_both = not is_product and sums_whole_products(equations)
-    for name, schedule in reversed(schedules.items()) if is_product else schedules.items():
+    for name in sorted(SCHEDULES, key=lambda name: not SCHEDULES[name].goes_first(equations)):
+        overtakes = SCHEDULES[name].overtakes(equations) if found else {}
+        overtaking |= {(name, variant): when for variant, when in overtakes.items()}
         try:
-            found += [(name, variant) for variant in _for_positive_divisors(schedule(), equations, rewriter)]
+            found += _offered(name, equations, rewriter) if overtakes or _unserved(found) is not FALSE else []
         except Missed as reason:
             missed = missed or reason
-        if _unserved([variant for _, variant in found]) is None and not suits_both:
-            break
-    # Under a mask, the contract schedule would keep every score in scratch.
-    keeps_scores = found and found[0][0] == "contract" and any(map(_is_masked, streams_in(equations)))
-    is_poor = not found or keeps_scores or slow_product(found[0][1])
-    if peels and is_poor and (staged := _in_stages(equations, rewriter, peels)):
-        return [*(("stream", variant) for variant in staged), *found], None
-    if suits_both and found and found[0][0] == "stream":
-        found = _products_first(found)
-    return found, None if found else missed
-
-
-def _products_first(found: list[tuple[str, Variant]]) -> list[tuple[str, Variant]]:
-    """A stream loads one side again for each point of the other, so it is only for calls that leave tiles empty."""
-    products = [(name, replace(each, preferred=FILLS_TILES)) for name, each in found if each.name == "product"]
-    return [*products, *(pair for pair in found if pair[1].name != "product")]
+    is_poor = not found or SCHEDULES[found[0].schedule].is_poor(equations) or slow_product(found[0])
+    if peels and is_poor and (staged := _after_a_stream(equations, rewriter, peels)):
+        return staged + found, None
+    ahead = [replace(e, preferred=overtaking[e.schedule, e.name]) for e in found if (e.schedule, e.name) in overtaking]
+    return ahead + [each for each in found if (each.schedule, each.name) not in overtaking], None if found else missed
 
 
 def _is_masked(reducer: Reduce) -> bool:
@@ -67,12 +79,12 @@ def slow_product(variant: Variant) -> Reduce | None:
     return next(filter(is_matmul, general), None)
 
 
-def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:
+def _after_a_stream(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:
     """A launch leaves one stream's results in scratch, and the rest is planned as a kernel of its own."""
     if (peeled := peel(without_fast_sums(equations, rewriter), rewriter)) is None:
         return []
     try:
-        streams = _for_positive_divisors(stream_variants(peeled.stream, rewriter), peeled.stream, rewriter)
+        streams = _offered("stream", peeled.stream, rewriter)
     except Missed:
         return []
     if not (streams := [each for each in streams if not each.needs_table]):
@@ -82,7 +94,7 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
     fast, missed = fast_variants(peeled.rest, rewriter, peels - 1)
     if missed is not None:
         return []
-    later = [variant for _, variant in fast] or [make_variant(each) for each in arrangements(peeled.rest, rewriter)]
+    later = fast or [make_variant(each) for each in arrangements(peeled.rest, rewriter)]
     results = tuple(Scratch(each.target) for each in peeled.stream)
     facts = scratch_facts([each.tensor for each in results], with_spans=True)
     later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
@@ -95,39 +107,30 @@ def _in_stages(equations: Equations, rewriter: Rewriter, peels: int) -> list[Var
     ]
 
 
-def _for_positive_divisors(variants: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:
-    """BlockLoop, groups and pages are taken to start at multiples of their size, and a negative divisor's do not."""
-    conditions = []
+def _offered(schedule: str, equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    variants, positive = SCHEDULES[schedule].variants(equations, rewriter), []
+    # Blocks, groups and pages are taken to start at multiples of their size, and a negative divisor's do not.
     for node in walk(*expressions_of(equations)) if variants else ():
         if isinstance(node, Op) and node.op in ("//", "%") and node.is_integer and node.axes:
             divisor = node.args[1]
             if divisor.is_static and not rewriter.prover.nonnegative(divisor):
                 if rewriter.prover.less(divisor, ZERO):
                     raise Missed(node, "it divides an index by a negative number")
-                conditions.append(f"{operand(divisor)} >= 0")
-    if not conditions:
-        return variants
-    positive = " and ".join(dict.fromkeys(conditions))
-    return [replace(each, applies=f"{positive} and ({each.applies})") for each in variants]
+                positive.append(divisor >= 0)
+    return [replace(each, applies=build.all_of(positive) & each.applies, schedule=schedule) for each in variants]
 
 
-def with_fallback(fast: list[tuple[str, Variant]], equations: Equations, rewriter: Rewriter) -> list[Variant]:
-    """The general schedule takes the calls that no fast variant serves, and is preferred where a product is slight."""
-    variants = [variant for _, variant in fast]
-    conditions = list(filter(None, [_unserved(variants)]))
-    if fast[0][0] == "contract" and (slight := when_tiny(equations)) is not FALSE:
-        variants = [replace(each, preferred=f"({each.preferred}) and not {operand(slight)}") for each in variants]
-        conditions.append(formula(slight))
-    if not conditions:
-        return variants
-    general = make_variant(fallback_arrangement(equations, rewriter))
-    return [*variants, replace(general, applies=" or ".join(conditions))]
+def with_fallback(fast: list[Variant], equations: Equations, rewriter: Rewriter) -> list[Variant]:
+    """The general schedule takes the calls that no fast variant serves, and those in which it is quicker."""
+    is_quicker = SCHEDULES[fast[0].schedule].loses_to_general(equations)
+    if (applies := _unserved(fast) | is_quicker) is FALSE:
+        return fast
+    general = replace(make_variant(fallback_arrangement(equations, rewriter)), applies=applies)
+    return [*(replace(each, preferred=each.preferred & ~is_quicker) for each in fast), general]
 
 
-def _unserved(variants: list[Variant]) -> Formula | None:
-    """When a call is left to the general schedule, if ever."""
-    conditions = dict.fromkeys(variant.applies for variant in variants if not variant.needs_table)
-    return None if "True" in conditions else " and ".join(f"not ({each})" for each in conditions)
+def _unserved(variants: list[Variant]) -> Formula:
+    return build.all_of(~variant.applies for variant in variants if not variant.needs_table)
 
 
 def is_fast_sum(node: Expr) -> bool:

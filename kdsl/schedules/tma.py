@@ -1,13 +1,12 @@
-"""Views of a tensor that the copy engine (TMA) can move tiles of."""
+"""Views of a tensor that TMA can move tiles of, and the facts of a call's layouts that decide whether it may."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kdsl.analysis.operands import type_bytes
-from kdsl.schedules.formulas import operand, times
-from kdsl.schedules.plan import Formula
-from kdsl.semantics.expr import Tensor
-from kdsl.semantics.names import python_name
+from kdsl.semantics import build
+from kdsl.semantics.dtypes import ValueType
+from kdsl.semantics.expr import TRUE, ZERO, Tensor, Term
+from kdsl.semantics.formula import Formula, equal, host_call, type_bytes
 
 MOST_DIMENSIONS = 5
 
@@ -20,44 +19,37 @@ class View:
     shape: tuple[Formula, ...]
     strides: tuple[Formula, ...]
     block: tuple[Formula, ...]
-    offset: Formula = "0"
+    offset: Formula = ZERO
 
     @property
     def legal(self) -> Formula:
         """Whether a call's layout allows it. A tile must also start at a multiple of 16 bytes in its row."""
-        size = bytes_of(self.tensor)
-        conditions = [is_aligned(self.tensor), f"{self.strides[-1]} == 1", f"{self.shape[-1]} > 0"]
-        conditions += [f"({self.offset}) * {size} % 16 == 0"] if self.offset != "0" else []
-        conditions += [
-            f"describable({length}, {stride}, {size})"
-            for length, stride in zip(self.shape[:-1], self.strides[:-1], strict=True)
-        ]
-        return " and ".join(conditions)
+        tensor, outer = self.tensor, zip(self.shape[:-1], self.strides[:-1], strict=True)
+        rows = fact("aligned", tensor) & equal(self.strides[-1], 1) & (self.shape[-1] > 0)
+        steps = (host_call("describable", *each, fact("bytes", tensor), type=ValueType.BOOL) for each in outer)
+        return build.all_of((rows, keeps_alignment(self.offset, tensor), *steps))
 
 
-def stride_of(tensor: Tensor, dimension: int) -> Formula:
+def keeps_alignment(elements: Formula, tensor: Tensor) -> Formula:
+    """Whether so many elements are a multiple of 16 bytes."""
+    return TRUE if elements is ZERO else equal(elements * fact("bytes", tensor) % 16, 0)
+
+
+def fact(kind: str, tensor: Tensor) -> Term:
+    """One of the runtime's `Layout.facts`: aligned, bytes, span, or a stride."""
+    return Term(f"{kind}.{tensor.name}")
+
+
+def stride_of(tensor: Tensor, dimension: int) -> Term:
     """0 for a dimension of one element, and -1 for leading dimensions that no one stride can stand for."""
     kind = "folded" if tensor.folded and dimension == 0 else "stride"
-    return f"{kind}{len(tensor.shape) - dimension}.{python_name(tensor.name)}"
+    return fact(f"{kind}{len(tensor.shape) - dimension}", tensor)
 
 
-def bytes_of(tensor: Tensor) -> Formula:
-    return f"bytes.{python_name(tensor.name)}"
-
-
-def is_aligned(tensor: Tensor) -> Formula:
-    return f"aligned.{python_name(tensor.name)}"
-
-
-def span_of(tensor: Tensor) -> Formula:
-    return f"span.{python_name(tensor.name)}"
-
-
-def scratch_facts(tensors: Sequence[Tensor], with_spans: bool = False) -> dict[str, Formula]:
-    """What a call says of its arguments' layouts, as terms for tensors that it allocates."""
-    facts: dict[str, Formula] = {}
+def scratch_facts(tensors: Sequence[Tensor], with_spans: bool = False) -> dict[Formula, Formula]:
+    """The runtime has facts only for a call's arguments, so those of scratch are terms."""
+    facts: dict[Formula, Formula] = {}
     for tensor in tensors:
-        sizes = [operand(size) for size in tensor.shape]
-        facts |= {is_aligned(tensor): "True", bytes_of(tensor): type_bytes(tensor.element)}
-        facts |= {stride_of(tensor, at): times(sizes[at + 1 :]) for at in range(len(sizes))}
-    return facts | {span_of(tensor): times(map(operand, tensor.shape)) for tensor in tensors if with_spans}
+        facts |= {fact("aligned", tensor): TRUE, fact("bytes", tensor): type_bytes(tensor.element)}
+        facts |= {stride_of(tensor, at): build.product(tensor.shape[at + 1 :]) for at in range(len(tensor.shape))}
+    return facts | {fact("span", tensor): build.product(tensor.shape) for tensor in tensors if with_spans}

@@ -64,7 +64,10 @@ def op(name: str, *args: Expr) -> Expr:
 
 @functools.lru_cache(maxsize=2**14, typed=True)  # kernels have most of their formulas in common
 def apply(name: str, *args: Operand) -> Expr:
-    return op(name, *map(as_node, args))
+    operands = tuple(map(as_node, args))
+    if name == "*" and ZERO in operands and all(each.is_static and each.is_integer for each in operands):
+        return ZERO
+    return op(name, *operands)
 
 
 def as_node(value: Operand) -> Expr:

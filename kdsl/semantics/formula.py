@@ -30,12 +30,12 @@ from kdsl.semantics.expr import (
 )
 from kdsl.semantics.limits import MOST_WRITTEN_OUT, check_written_out
 from kdsl.semantics.names import python_name
+from kdsl.semantics.ops import OPS
 from kdsl.semantics.printing import Text
 
 Formula = Expr  # one that is static
 Substitution = Mapping[Any, Formula]  # by knob or term
 
-_SPELLINGS = {"exact_div": "/", "div_rn": "/", "maximum": "max", "minimum": "min", "tf32": "float", "sqrt_rn": "sqrt"}
 _IDEMPOTENT = ("and", "or", "maximum", "minimum")
 _LONG_TEXT = 100_000  # characters
 
@@ -183,15 +183,15 @@ def _print(node: Formula) -> Text:
             return printing.conditional(*map(_printed, node.children))
         case HostCall(function, args):
             return printing.call(function, *map(_printed, args))
-        case Op("wide" | "saturate", (value,)):
+        case Op(name, (value,)) if OPS[name].formula == "":
             return _printed(value)
         case Op("maximum" | "minimum" as name) if node.is_integer:
-            return printing.call(_SPELLINGS[name], *map(_printed, dict.fromkeys(_chain(node))))
+            return printing.call(OPS[name].formula or name, *map(_printed, dict.fromkeys(_chain(node))))
         case Op(name) if name in ("and", "or") or (name in ("+", "*") and node.is_integer):
             operands = dict.fromkeys(_chain(node)) if name in _IDEMPOTENT else _chain(node)
             return functools.reduce(functools.partial(printing.apply, name), map(_printed, operands))
         case Op(name, args):
-            return printing.apply(_SPELLINGS.get(name, name), *map(_printed, args))
+            return printing.apply(OPS[name].formula or name, *map(_printed, args))
     raise TypeError(f"{type(node).__name__} is not static")
 
 

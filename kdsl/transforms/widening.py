@@ -8,8 +8,6 @@ which has all integers in 64 bits in the calls that need it.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kdsl.schedules.formulas import formula, operand
-from kdsl.schedules.plan import Formula
 from kdsl.semantics import primitives
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.expr import (
@@ -29,6 +27,7 @@ from kdsl.semantics.expr import (
     rewrite,
     walk,
 )
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.index_width import LONGEST_LOOP, estimate, magnitude, points
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.ops import COMPARISONS, Trait, ops_with
@@ -70,16 +69,12 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations,
 
     done: dict[Expr, Expr] = {}
     widened = tuple(map_equation(each, lambda part: rewrite(part, step, done)) for each in equations)
-    return widened, tuple(dict.fromkeys(map(formula, widths.magnitudes)))
+    return widened, tuple(dict.fromkeys(widths.magnitudes))
 
 
-def short_enough(product: Reduce, is_integer: Formula) -> Formula | None:
-    """When tensor cores, which add products of i8 in an i32, can take the sum. None if they always can."""
-    terms = points(product)
-    if isinstance(terms, Const) and int(terms.value) < _MOST_I8_PRODUCTS:
-        return None
-    fits = f"{operand(terms)} < {_MOST_I8_PRODUCTS}"
-    return fits if is_integer == "True" else f"({fits} or not ({is_integer}))"
+def short_enough(product: Reduce) -> Formula:
+    """When tensor cores, which add products of i8 in an i32, can take the sum."""
+    return points(product) < _MOST_I8_PRODUCTS
 
 
 class _Widths:

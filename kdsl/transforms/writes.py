@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from kdsl.analysis.subscripts import inside_range
-from kdsl.schedules.formulas import formula
-from kdsl.schedules.plan import Formula
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, Tensor, walk
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
@@ -60,11 +59,11 @@ def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> F
     counts = []
     for equation in (equation for equation in equations if equation.target == output):
         if equation.accumulates or equation.predicate is not TRUE:
-            return "True"
+            return TRUE
         if not is_dense(equation.subscripts, output) or set(equation.indices) != set(equation.subscripts):
             rectangular = all(index.is_rectangular for index in equation.indices)
             if not rectangular or len(determined_indices(equation, rewriter.prover)) < len(equation.indices):
-                return "True"
+                return TRUE
         counts.append(build.product(points_in(index, rewriter.prover) for index in equation.indices))
     stores, elements = build.total(counts), build.product(output.shape)
-    return None if polynomial(stores) == polynomial(elements) else formula(build.op("!=", stores, elements))
+    return None if polynomial(stores) == polynomial(elements) else build.op("!=", stores, elements)

@@ -12,9 +12,9 @@ from kdsl.runtime import configs
 from kdsl.runtime.configs import Config
 from kdsl.runtime.description import Formula, Knob, Value, Variant
 from kdsl.runtime.formula import Values, evaluate
-from kdsl.schedules.formulas import formula, knob_name
 from kdsl.semantics import Case, Kernel, build
 from kdsl.semantics.expr import Index, Size, walk
+from kdsl.semantics.formula import dotted_name, text
 from kdsl.semantics.kernel import expressions_of
 from kdsl.tuning.thresholds import Calls, value_at, without_knobs
 
@@ -110,11 +110,11 @@ def _row_lengths(kernel: Kernel) -> set[str]:
 def _extents(kernel: Kernel, variant: Variant) -> dict[Knob, Formula | None]:
     """The length that each tile knob divides up. None for a range that is loaded."""
     indices = (each for each in walk(*expressions_of(kernel.equations)) if isinstance(each, Index))
-    lengths = {knob_name(f"tile.{each.name}"): build.length(each) for each in indices}
+    lengths = {dotted_name(f"tile.{each.name}"): build.length(each) for each in indices}
     extents: dict[Knob, Formula | None] = {}
     for knob in (each for each in variant.knobs if each.name.startswith("tile.")):
         length = lengths.get(knob.name)
-        extents[knob] = _fitted(knob.default) or (formula(length) if length is not None and length.is_static else None)
+        extents[knob] = _fitted(knob.default) or (text(length) if length is not None and length.is_static else None)
     return extents
 
 

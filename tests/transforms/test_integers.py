@@ -9,7 +9,7 @@ import torch
 from kdsl import reference
 from kdsl.reference.elements import TORCH_DTYPES
 from kdsl.schedules.planner import plan_kernel
-from kdsl.semantics import load_text
+from kdsl.semantics import load_text, static
 from tests.building import on
 from tests.schedules.exercising import wide
 from tests.schedules.nest.test_values import with_tiles
@@ -205,7 +205,9 @@ def test_a_cast_wraps_a_hash(check):
 def test_what_cannot_wrap_stays_in_32_bits(build, line):
     text = f"kernel f(a: i32[N], u: u8[N]) -> (y: i32[N]):\n    {line}"
     assert "int64" not in (build(text).folder / "_f.py").read_text(encoding="utf-8")
-    assert all(eval(each, {"N": 2**24}) < 2**30 for each in plan_kernel(load_text(text).kernels[0]).magnitudes)
+    assert all(
+        static.evaluate(each, {"N": 2**24}) < 2**30 for each in plan_kernel(load_text(text).kernels[0]).magnitudes
+    )
 
 
 @pytest.mark.parametrize("at", ["n", "ids[n]"])

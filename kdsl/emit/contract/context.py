@@ -6,16 +6,17 @@ from kdsl.diagnostics import Span
 from kdsl.emit import steps
 from kdsl.emit.bounds import ON_HOPPER, write_checkers
 from kdsl.emit.contract.values import TileValues
+from kdsl.emit.formula_text import formula
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.schedules.contract.model import Axis, Contraction, TmaAccess, points
 from kdsl.schedules.contract.packing import LaneGroup
-from kdsl.schedules.formulas import formula
-from kdsl.schedules.plan import Formula, Launch, Plan
+from kdsl.schedules.plan import Launch, Plan
 from kdsl.semantics import build, printing
 from kdsl.semantics.expr import ZERO, Const, Expr, Index
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.printing import Text, call
 
 MODULES = ("kp", "slabs")  # of the runtime, as generated code names them
@@ -35,10 +36,10 @@ class Context:
         self.counts: list[str] = []  # parameters that are not worth a compile of their own
         self.is_short: Text | None = None  # whether the tile has half the usual rows, if it can
 
-    def constant(self, wanted: str, value: Formula) -> Text:
+    def constant(self, wanted: str, value: Formula | str) -> Text:
         return Text(self.parameters.constant(wanted, value))
 
-    def count(self, wanted: str, value: Formula) -> Text:
+    def count(self, wanted: str, value: Formula | str) -> Text:
         self.counts.append(self.parameters.value(wanted, value))
         return Text(self.counts[-1])
 

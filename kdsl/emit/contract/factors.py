@@ -7,7 +7,7 @@ from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.halves import in_half_arithmetic
 from kdsl.schedules.contract.model import Axis, Factor
 from kdsl.semantics import printing
-from kdsl.semantics.expr import TRUE, Cast, Expr, Index, Load, Select, loads_in
+from kdsl.semantics.expr import FALSE, TRUE, Cast, Expr, Index, Load, Select, loads_in
 from kdsl.semantics.printing import Text, call
 
 
@@ -53,7 +53,7 @@ class FactorWriter:
             return loaded
         descriptor = context.parameters.descriptor(copy.view, copy.when)
         flipped = "False"
-        if copy.transposed != "False":
+        if copy.transposed is not FALSE:
             flipped = context.constant(f"{copy.view.tensor.name.upper()}_FLIPPED", copy.transposed).text
         copied = call("kp.fetch", descriptor, context.coordinates(copy, *self._at), flipped)
         by_pointers = Text(f"{descriptor} is None")

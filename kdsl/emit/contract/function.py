@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.loops import Loops
 from kdsl.emit.contract.results import ResultWriter
+from kdsl.emit.formula_text import formula
 from kdsl.emit.scopes import Scope
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
 from kdsl.schedules.contract.model import Contraction, SplitKMerge, points
-from kdsl.schedules.contract.wave_tail import TailLaunch, backs_up, can_halve_rows, can_have_tail
-from kdsl.schedules.formulas import formula, operand, times
-from kdsl.schedules.plan import Formula, Launch, Plan
-from kdsl.semantics import printing
+from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows, can_have_tail
+from kdsl.schedules.plan import Launch, Plan
+from kdsl.semantics import build, printing
+from kdsl.semantics.expr import FALSE
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.printing import Text, call
 
 
@@ -87,11 +89,6 @@ def write_merge(plan: Plan, launch: Launch, name: str, summary: str) -> Written:
     )
 
 
-def written_again(function: Written, again: TailLaunch) -> Written:
-    views = [(replace(view, block=tuple(map(again.changed, view.block))), when) for view, when in function.descriptors]
-    return replace(function, formulas=list(map(again.changed, function.formulas)), descriptors=views)
-
-
 def render(file: str, macro: str, context: Context, name: str, summary: str, **fields: Any) -> Written:
     parameters = context.parameters
     function = {
@@ -150,7 +147,7 @@ class Walk:
             self._rows = self._count_ragged_tiles()
         else:
             self._rows = context.count(f"{body.rows.name}_tiles", f"tiles({formula(body.rows.length)}, {rows})")
-        batches = times(operand(points(each)) for each in body.outer)
+        batches = build.product(map(points, body.outer))
         self._batches = context.count("batches", batches) if body.outer else None
         self.count = " * ".join(map(str, filter(None, (self._batches, self._parts, self._rows, self._columns))))
 
@@ -175,7 +172,7 @@ class Walk:
         start = printing.apply("*", row, self.height)
         if body.rows.is_ragged:
             start = context.from_start(body.rows.members[0], start)
-        elif not isinstance(context.launch.body, SplitKMerge) and (when := backs_up(body)) != "False":
+        elif not isinstance(context.launch.body, SplitKMerge) and (when := backs_up(body)) is not FALSE:
             length = context.values.text(body.rows.length)
             start = call("kp.tile_start", row, self.height, length, context.constant("BACKS_UP", when))
         column = column if self._first is None else printing.apply("+", self._first, column)

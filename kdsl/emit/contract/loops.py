@@ -3,13 +3,13 @@
 from kdsl.emit import steps
 from kdsl.emit.contract.context import Context
 from kdsl.emit.contract.factors import FactorWriter
+from kdsl.emit.formula_text import formula
 from kdsl.emit.operands import Operands
 from kdsl.emit.operators import both
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.model import Axis, BlockLoop, Dot, KLoop
-from kdsl.schedules.formulas import formula
 from kdsl.semantics import build, printing
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Load, Reduce, conjuncts, walk
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Load, Reduce, conjuncts, walk
 from kdsl.semantics.printing import Text, call
 
 
@@ -18,7 +18,7 @@ def sum_type(total: Reduce, context: Context) -> str:
     dot = next((dot for dot in context.body.dots if total in dot.matmuls), None)
     if dot is None:
         return context.values.dtype(total)
-    fixed = {"True": "tl.int32", "False": "tl.float32"}
+    fixed: dict[Expr, str] = {TRUE: "tl.int32", FALSE: "tl.float32"}
     return fixed.get(dot.is_integer) or context.constant("SUM", f"dtype('i32' if {dot.is_integer} else 'f32')").text
 
 
@@ -168,7 +168,7 @@ class Loops:
             else context.constant("FAST", formula(dot.fast))
         )
         first = footprint.is_first_in_registers(dot, self._body)
-        waits = [] if first == "False" else [context.constant("WAIT", f"gpu.reuses_registers and ({first})")]
+        waits = [] if first is FALSE else [context.constant("WAIT", f"gpu.reuses_registers and ({first})")]
         update = call("kp.multiply", left, right, total, self._swap, precision, fast, *waits)
         context.scopes.current.add(steps.Assign(total.text, update.text))
 

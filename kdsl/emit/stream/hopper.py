@@ -8,13 +8,13 @@ from typing import Any
 from kdsl.analysis.operands import stored_operand
 from kdsl.emit import operators, steps
 from kdsl.emit.bounds import write_for_idle_warps
+from kdsl.emit.formula_text import formula
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.stream.tile import Names, SpansText, TileWriter
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
-from kdsl.schedules.formulas import formula
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import HopperStream
 from kdsl.semantics import printing

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from kdsl.analysis.operands import element_of, stored_operand
 from kdsl.emit import steps
 from kdsl.emit.bounds import ON_HOPPER, write_checkers
+from kdsl.emit.formula_text import formula, operand
 from kdsl.emit.function import BINDER_NAMES, RESERVED
 from kdsl.emit.names import Namer
 from kdsl.emit.operators import method
@@ -16,7 +17,6 @@ from kdsl.emit.stores import Stores
 from kdsl.emit.stream.tile import Names, TileWriter, WeightsText
 from kdsl.emit.templates import template
 from kdsl.emit.written import Written, written
-from kdsl.schedules.formulas import formula, operand
 from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, PortableStream, Sum, Weights
 from kdsl.schedules.stream.geometry import DECODES, REDO_LAUNCH, WORKS, shared_keys, tiles_fit_blocks
@@ -60,7 +60,7 @@ class _PortableWriter:
         self._values, self._scopes = self._tile.values, self._tile.scopes
         self._shared = shared_keys(self._stream, dict(launch.tiles))
         fits = tiles_fit_blocks(self._stream, launch.tiles[self._stream.row])
-        self._fits_blocks = fits != "False" and self._parameters.constant("FITS_BLOCKS", fits)
+        self._fits_blocks = fits is not FALSE and self._parameters.constant("FITS_BLOCKS", fits)
         self._queries: dict[FeatureTile, str] = {}
         self._keys: dict[Expr, str] = {}
         self._copies = self._body.copies  # in the step that is being written

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.operands import without_tf32
 from kdsl.emit import operators, steps
+from kdsl.emit.formula_text import extent
 from kdsl.emit.names import Namer
 from kdsl.emit.operands import Operands
 from kdsl.emit.parameters import Parameters
 from kdsl.emit.scopes import Scopes
 from kdsl.emit.stream.values import TileValues
-from kdsl.schedules.formulas import extent
-from kdsl.schedules.plan import Formula, Launch, Plan
+from kdsl.schedules.plan import Launch, Plan
 from kdsl.schedules.stream.body import Stream, Sum, TmaLoad, Weights
 from kdsl.schedules.stream.geometry import DECODES, batch_count, row_run, tile_count, unsegmented_batch
 from kdsl.semantics import printing
 from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Expr, Index, Op, Reduce, walk
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.printing import Text, call
 
 
@@ -292,7 +293,7 @@ class TileWriter:
             mask = values.mask([stream.row] * with_rows, [stream.within_bounds if by_bounds_alone else stream.mask])
         return mask.text if mask and mask.text.isidentifier() else values.assign("seen", str(mask), stream.mask)
 
-    def descriptor(self, copy: TmaLoad, when: Formula, feature_start: str = "0") -> tuple[str, Text]:
+    def descriptor(self, copy: TmaLoad, when: Formula | str, feature_start: str = "0") -> tuple[str, Text]:
         """Its name, and the coordinates of the loop's current tile."""
         values, tensor = self.values, copy.view.tensor
         name, strides = self.parameters.descriptor(copy.view, when), self.parameters.pointer(tensor).strides

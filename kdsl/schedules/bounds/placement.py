@@ -18,7 +18,6 @@ from kdsl.schedules.bounds.domains import compacted, may_be_large, possible_when
 from kdsl.schedules.bounds.projection import apart_from
 from kdsl.schedules.contract.hopper import HopperGemm
 from kdsl.schedules.contract.wave_tail import TailLaunch
-from kdsl.schedules.formulas import renamed
 from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.knobs import untuned_launch
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided, Variant, is_part
@@ -45,6 +44,7 @@ from kdsl.semantics.expr import (
     substitute,
     walk,
 )
+from kdsl.semantics.formula import Formula, replaced
 from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.kernel import Kernel, Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
@@ -52,7 +52,7 @@ from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
 from kdsl.transforms.segments import may_be_junk
 
 Lowering = Callable[[Equations], Equations]
-_ASSERTS = (("debug", "True"), ("sanitize_overflow", "False"))  # Triton drops an assertion unless it is debugging
+_ASSERTS = (("debug", TRUE), ("sanitize_overflow", FALSE))  # Triton drops an assertion unless it is debugging
 _MOST_POINTS_BESIDE = 2**18  # about 1,000 programs, or several waves of a GEMM's
 
 
@@ -125,9 +125,9 @@ def _forms(fault: Fault, rewriter: Rewriter, lower: Lowering) -> _Forms | None:
 
 def _by_size(check: BoundsCheck) -> Iterator[BoundsCheck]:
     """For the calls in which it has few points, and for the others."""
-    is_small = build.op("<=", build.product(map(build.length, check.indices)), Const(_MOST_POINTS_BESIDE))
-    for when in (is_small, build.negate(is_small)):
-        yield replace(check, target=replace(check.target, condition=build.all_of((check.target.condition, when))))
+    is_small = build.product(map(build.length, check.indices)) <= _MOST_POINTS_BESIDE
+    for when in (is_small, ~is_small):
+        yield replace(check, target=replace(check.target, condition=check.target.condition & when))
 
 
 def _only_searches(value: Expr) -> bool:
@@ -157,7 +157,7 @@ def _asserting(launch: Launch) -> Launch:
 
 def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch | None:
     fusion = launch.fusion
-    if launch.body is not None or launch.when is not None:
+    if launch.body is not None or launch.when is not TRUE:
         return None
     shared = {
         Index(each.name, each.lo, each.hi, each.tag): each for each in fusion.indices if isinstance(each, Strided)
@@ -188,10 +188,10 @@ def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch |
 def _own_launch(check: BoundsCheck, rewriter: Rewriter) -> Launch:
     (fusion,) = fuse_equations((check,), rewriter)
     launch, splits = untuned_launch(replace(holding(fusion, is_part, rewriter), purpose="check"))
-    renames: dict[str, str] = {}
-    for name, default in splits.items():
-        renames[name] = f"({renamed(default, renames)})"
-    launch = replace(launch, overlap="'none'", starts_early="False", renames=renames, once=not _reads_data(check))
+    renames: dict[Formula, Formula] = {}
+    for knob, default in splits.items():
+        renames[knob] = replaced(default, renames)
+    launch = replace(launch, overlap=Const("none"), starts_early=FALSE, renames=renames, once=not _reads_data(check))
     return _asserting(launch)
 
 

@@ -36,11 +36,9 @@ def topmost(*roots: Expr) -> list[Reduce]:
     return found
 
 
-def tile_size(number: Index) -> str:
-    """The term that must be given the size of the tiles which the index counts."""
-    size = number.hi.children[1]
-    assert isinstance(size, Knob)
-    return size.name
+def tile_size(number: Index) -> Expr:
+    """The knob that must be fixed at the size of the tiles which the index counts."""
+    return number.hi.children[1]
 
 
 def split_by_tiles(reducer: Reduce, roles: Roles, scratch: Materialiser, span: Span, when: Expr) -> Reduce:

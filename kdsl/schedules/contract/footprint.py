@@ -1,6 +1,6 @@
-"""What a contraction takes of the GPU, as formulas: tiles, registers and shared memory."""
+"""What a GEMM takes of the GPU, as formulas: tiles, registers and shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kdsl.analysis.operands import (
     DualLoad,
@@ -8,106 +8,114 @@ from kdsl.analysis.operands import (
     is_as_loaded,
     stored,
     stored_choices,
-    type_bytes,
-    type_name,
     without_tf32,
 )
 from kdsl.analysis.subscripts import linear_in
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
 from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
-from kdsl.schedules.formulas import formula, largest, operand, times
-from kdsl.schedules.plan import Formula
-from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Index, Load, loads_in
+from kdsl.schedules.nest import extents
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Expr, Given, Index, Load, loads_in
+from kdsl.semantics.formula import (
+    Formula,
+    cdiv,
+    equal,
+    largest,
+    maximum,
+    minimum,
+    num_tiles,
+    type_bytes,
+    type_name,
+    where,
+)
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial
 from kdsl.transforms.segments import segments_of
 
-_UNKNOWN_LENGTH = "1024"
 _VECTOR = 8  # elements of 16 bits
 
 
 def likely_length(index: Index, body: Contraction) -> Formula:
-    """Of a range that the host does not know: the mean segment's, or that of a dimension which the index addresses."""
+    """For a segment, the mean one's."""
     if index.is_rectangular:
-        return operand(points(index))
+        return points(index)
     if (segments := segments_of(index)) is not None:
-        return f"cdiv({formula(segments.total)}, max({formula(segments.count)}, 1))"
-    accesses = [equation.destination for equation in body.equations]
-    accesses += loads_in(*(total for loop in body.loops for total in loop.totals))
-    sizes = (each.tensor.shape[each.subscripts.index(index)] for each in accesses if index in each.subscripts)
-    return next(map(operand, sizes), _UNKNOWN_LENGTH)
+        return cdiv(segments.total, maximum(segments.count, 1))
+    loads = loads_in(*(total for loop in body.loops for total in loop.totals))
+    return extents.likely_length(index, [*(equation.destination for equation in body.equations), *loads], guess=1024)
 
 
 def row_tiles(body: Contraction, tile: Formula) -> Formula:
     """For ragged rows, about as many as there can be. Programs take what tiles there are in turn."""
-    rows, owner = body.rows.members[0], body.owner
     if not body.rows.is_ragged:
-        return f"tiles({formula(body.rows.length)}, {tile})"
-    owners = "1" if owner is None else operand(points(owner))
+        return num_tiles(body.rows.length, tile)
+    rows, owners = body.rows.members[0], ONE if body.owner is None else points(body.owner)
     if (segments := segments_of(rows)) is not None:
-        return f"min({operand(segments.total)} // {tile} + {owners}, {formula(segments.total)})"
-    return times([owners, f"max(tiles({likely_length(rows, body)}, {tile}), 1)"])
+        return minimum(segments.total // tile + owners, segments.total)
+    return owners * maximum(num_tiles(likely_length(rows, body), tile), 1)
 
 
-def strip_count(body: Contraction, rows: Formula) -> Formula:
-    """Of tiles side by side."""
-    return times([*(operand(points(index)) for index in body.outer), row_tiles(body, rows)])
+def batch_row_tiles(body: Contraction, rows: Formula) -> Formula:
+    return build.product(map(points, body.outer)) * row_tiles(body, rows)
 
 
 def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
-    return f"{strip_count(body, rows)} * tiles({formula(body.columns.length)}, {columns})"
+    return batch_row_tiles(body, rows) * num_tiles(body.columns.length, columns)
 
 
 def held_tiles(body: Contraction) -> int:
-    """How many tiles of sums there are at once."""
-    in_a_block = (len(k_loop.totals) for loop in body.loops if isinstance(loop, BlockLoop) for k_loop in loop.k_loops)
+    """How many accumulators there are at once."""
+    in_a_block = (len(each.totals) for loop in body.loops if isinstance(loop, BlockLoop) for each in loop.k_loops)
     return len(body.totals) + max(in_a_block, default=any(map(body.may_hide_nan, body.dots)))
 
 
-def loads_whole_tiles(body: Contraction) -> bool:
-    """Whether the results need more of memory than vectors."""
+def epilogue_loads_tiles(body: Contraction) -> bool:
+    """Whether it loads more than vectors."""
     rows, columns = set(body.rows.members), set(body.columns.members)
-    return any(load.axes & rows and load.axes & columns for load in _loads_for_results(body))
+    return any(load.axes & rows and load.axes & columns for load in _epilogue_loads(body))
 
 
-def loads_for_results(body: Contraction) -> Formula:
-    tensors = dict.fromkeys(load.tensor for load in _loads_for_results(body))
-    if not all(tensor.optional for tensor in tensors):
-        return "True"
-    return " or ".join(formula(Given(tensor.name)) for tensor in tensors) or "False"
+def epilogue_has_loads(body: Contraction) -> Formula:
+    return build.any_of(Given(each.tensor.name) if each.tensor.optional else TRUE for each in _epilogue_loads(body))
 
 
-def _loads_for_results(body: Contraction) -> list[Load]:
+def _epilogue_loads(body: Contraction) -> list[Load]:
     return loads_in(*expressions_of(body.equations), skipping=body.totals)
+
+
+def operand_bytes(factor: Factor) -> Formula:
+    """Of an element as it reaches the dot."""
+    return type_bytes(element_in_dot(factor.value))
+
+
+def _is_computed(factor: Factor) -> bool:
+    return not is_as_loaded(factor.value) or factor.kept is not TRUE
 
 
 def needs_work(body: Contraction) -> Formula:
     """Whether the right factor passes through registers, so that one program cannot keep the tensor cores busy."""
     left, right = body.dots[-1].left, body.dots[-1].right
-    if not is_as_loaded(right.value) or right.kept is not TRUE:
-        return "True"
-    sizes = dict.fromkeys(type_bytes(element_in_dot(each.value)) for each in (left, right))
-    return " != ".join(sizes) if len(sizes) > 1 else "False"
+    return TRUE if _is_computed(right) else ~equal(operand_bytes(left), operand_bytes(right))
 
 
 def gathers(body: Contraction) -> Formula:
     """Whether some factor's elements are loaded one by one, each from an address that takes registers."""
     found = []
-    for k_loop in body.k_loops:
-        last = k_loop.axis.members[-1]
-        for own, factor in ((axis, f) for d in k_loop.dots for axis, f in ((body.rows, d.left), (d.columns, d.right))):
+    for loop in body.k_loops:
+        last = loop.axis.members[-1]
+        for own, factor in ((axis, f) for d in loop.dots for axis, f in ((body.rows, d.left), (d.columns, d.right))):
             for load in loads_in(factor.value) if not factor.copies else ():
-                if load.axes.isdisjoint(own.members) or load.axes.isdisjoint(k_loop.axis.members):
+                if load.axes.isdisjoint(own.members) or load.axes.isdisjoint(loop.axis.members):
                     continue
-                if _steps_by_one(load, last):
-                    found += [f"{operand(points(last))} % {_VECTOR} != 0"] if len(k_loop.axis.members) > 1 else []
-                elif load is stored(factor.value) and not _steps_by_one(load, own.members[-1]):
-                    return "True"
-    return " or ".join(dict.fromkeys(found)) or "False"
+                if _may_be_contiguous(load, last):
+                    found.append(~equal(points(last) % _VECTOR, 0) if len(loop.axis.members) > 1 else FALSE)
+                elif load is stored(factor.value) and not _may_be_contiguous(load, own.members[-1]):
+                    return TRUE
+    return build.any_of(found)
 
 
-def _steps_by_one(load: Load, index: Index) -> bool:
-    """Along its last dimension, or along one that the strides of a call may make contiguous."""
+def _may_be_contiguous(load: Load, index: Index) -> bool:
+    """Along its last dimension, or along another if the strides of a call make it so."""
     linear = linear_in(load.subscripts[-1], index)
     is_plain = index in load.subscripts and all(isinstance(each, Index) for each in load.subscripts)
     return is_plain or (linear is not None and linear[0] == Polynomial.constant(1))
@@ -115,91 +123,84 @@ def _steps_by_one(load: Load, index: Index) -> bool:
 
 def accumulators(body: Contraction) -> Formula:
     """How many tiles of registers the sums take."""
-    count = held_tiles(body)
-    dot = body.dots[0]
-    element = element_in_dot(dot.left.value)
+    count, dot = held_tiles(body), body.dots[0]
+    element, size = element_in_dot(dot.left.value), operand_bytes(dot.left)
     if isinstance(body.loops[0], BlockLoop) or not {"e4m3", "e5m2", "f32"}.intersection(element.choices):
-        return str(count)
+        return Const(count)
     # Partial sums of fp8, and those of the three products that make one of f32, have registers of their own.
-    plain = [f"{type_bytes(element)} == 2", f"{type_bytes(element_in_dot(dot.right.value))} == 2"]
-    plain += [f"{type_name(element)} == 'i8'"] * ("i8" in element.choices)
-    plain += [f"{type_bytes(element)} == 1 and {operand(dot.fast)}"] * (dot.fast is not FALSE)
-    return f"{count} if {' or '.join(dict.fromkeys(plain))} else {count + len(dot.matmuls)}"
+    is_i8 = equal(type_name(element), "i8") & ("i8" in element.choices)
+    is_plain = equal(size, 2) | equal(operand_bytes(dot.right), 2) | is_i8 | (equal(size, 1) & dot.fast)
+    return where(is_plain, count, count + len(dot.matmuls))
 
 
-def widest_operand(body: Contraction) -> Formula:
+def widest_operand(*dots: Dot) -> Formula:
     """In bytes."""
-    return largest(type_bytes(element_in_dot(each.value)) for dot in body.dots for each in (dot.left, dot.right))
+    return largest(operand_bytes(each) for dot in dots for each in (dot.left, dot.right))
 
 
 def stage_bytes(body: Contraction) -> Formula:
-    """The shared memory for one step's loads."""
-    return largest(_for_each_factor(k_loop, body, _loaded_bits) for k_loop in body.k_loops)
+    """The shared memory for one pipeline stage's loads."""
+    return _shared_bytes(body, lambda factor, _, loop: build.total(_loaded_bits(factor, loop)))
 
 
-def staging_bytes(body: Contraction) -> Formula:
+def conversion_bytes(body: Contraction) -> Formula:
     """The shared memory through which factors that are not used as loaded reach the tensor cores."""
-    return largest(_for_each_factor(k_loop, body, _staged_bits) for k_loop in body.k_loops)
+
+    def bits(factor: Factor, dot: Dot, _: KLoop) -> Formula:
+        size = widest_operand(dot)
+        return where(
+            size > 2, 64, where(FALSE if _is_computed(factor) else equal(operand_bytes(factor), size), 0, 8 * size)
+        )
+
+    return _shared_bytes(body, bits)
 
 
 def stored_bytes(body: Contraction) -> Formula:
     """For one element of each result that is a whole tile."""
     whole = (each for each in body.equations if {*body.rows.members, *body.columns.members} <= set(each.indices))
-    return " + ".join(type_bytes(equation.target.element) for equation in whole) or "0"
+    return build.total(type_bytes(equation.target.element) for equation in whole)
 
 
-def _for_each_factor(k_loop: KLoop, body: Contraction, size: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
-    terms, seen = [], set[Factor]()
-    for dot in k_loop.dots:
-        columns = times([str(len(dot.matmuls)), body.settings.columns])
-        lengths = {dot.left: body.settings.rows, dot.right: columns}
-        for factor, length in lengths.items():
-            if factor not in seen and (bits := size(factor, dot, k_loop)) != "0":
-                terms.append(times([length, bits]))
-        seen.update(lengths)
-    return f"({' + '.join(terms)}) * {k_loop.tile} // 8" if terms else "0"
+def _shared_bytes(body: Contraction, bits: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
+    """In the K loop that needs most, given the bits for an element of each factor."""
+
+    def in_loop(loop: KLoop) -> Formula:
+        sizes: dict[Factor, Formula] = {}
+        for dot in loop.dots:
+            lengths = {dot.left: body.settings.rows, dot.right: len(dot.matmuls) * body.settings.columns}
+            sizes |= {each: n * bits(each, dot, loop) for each, n in lengths.items() if each not in sizes}
+        return build.total(sizes.values()) * loop.tile // 8
+
+    return largest(map(in_loop, body.k_loops))
 
 
-def _loaded_bits(factor: Factor, dot: Dot, k_loop: KLoop) -> Formula:
+def _loaded_bits(factor: Factor, loop: KLoop) -> Iterator[Formula]:
     if is_as_loaded(factor.value):
         sides: list[Expr] = [load for _, load in stored_choices(factor.value)]
-        return f"8 * {largest(type_bytes(element_in_dot(each)) for each in sides or [factor.value])}"
-    terms = []
+        yield 8 * largest(type_bytes(element_in_dot(each)) for each in sides or [factor.value])
+        return
     seen, pending = set[Expr](), [factor.value]
     while pending:
-        if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(k_loop.axis.members):
+        if (node := pending.pop()) in seen or len(node.axes) < 2 or node.axes.isdisjoint(loop.axis.members):
             continue
         seen.add(node)
-        if isinstance(node, Load) and is_look_up(node):
-            pending += node.children
-        elif isinstance(node, Repeat):
-            terms.append(str(node.bits if isinstance(node, BitFields) else 1))
-        elif isinstance(node, Load | DualLoad):
-            terms.append(f"8 * {type_bytes(element_in_dot(node))}")
+        if isinstance(node, Repeat):
+            yield Const(node.bits if isinstance(node, BitFields) else 1)
+        elif isinstance(node, DualLoad) or (isinstance(node, Load) and not is_look_up(node)):
+            yield 8 * type_bytes(element_in_dot(node))
         else:
             pending += node.children
-    return f"({' + '.join(terms)})" if len(terms) > 1 else (terms or ["0"])[0]
-
-
-def _staged_bits(factor: Factor, dot: Dot, k_loop: KLoop) -> Formula:
-    size = largest(type_bytes(element_in_dot(each.value)) for each in (dot.left, dot.right))
-    is_loaded = is_as_loaded(factor.value) and factor.kept is TRUE
-    direct = f"{type_bytes(element_in_dot(factor.value))} == {size}" if is_loaded else "False"
-    if size.isdigit() and int(size) <= 2 and direct == f"{size} == {size}":
-        return "0"
-    return f"(64 if {size} > 2 else 0 if {direct} else 8 * {size})"
 
 
 def is_first_in_registers(dot: Dot, body: Contraction) -> Formula:
-    """Whether the factor that goes first reaches the dot from registers, having been worked out, widened or turned."""
+    """Whether the dot's first operand comes from registers, having been computed, widened or transposed."""
 
     def in_registers(own: Factor, other: Factor) -> Formula:
-        if not is_as_loaded(own.value) or own.kept is not TRUE:
-            return "True"
-        if without_tf32(own.value) is not own.value:  # the dot cannot turn 32-bit elements round itself
-            return " or ".join(copy.transposed for _, copy in own.copies) or "True"
-        size, other_size = (type_bytes(element_in_dot(each.value)) for each in (own, other))
-        return "False" if size == other_size else f"{size} < {other_size}"
+        if _is_computed(own):
+            return TRUE
+        if without_tf32(own.value) is not own.value:  # the dot cannot transpose 32-bit elements itself
+            return own.transposed if own.copies else TRUE
+        size, other_size = operand_bytes(own), operand_bytes(other)
+        return FALSE if size is other_size else size < other_size
 
-    left, right = in_registers(dot.left, dot.right), in_registers(dot.right, dot.left)
-    return left if left == right else f"({right}) if {body.settings.swap} else ({left})"
+    return where(body.settings.swap, in_registers(dot.right, dot.left), in_registers(dot.left, dot.right))

@@ -4,24 +4,24 @@ In plain Triton all warps add at the same time, while the tensor cores idle. Her
 one adds while the other multiplies.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.operands import element_in_dot, is_as_loaded, type_bytes, type_name
+from kdsl.analysis.operands import element_in_dot, is_as_loaded
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.loops import arrange
-from kdsl.schedules.contract.model import BlockLoop, Contraction, Settings, TmaAccess
+from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, TmaAccess
 from kdsl.schedules.contract.partition import Job
-from kdsl.schedules.formulas import formula
+from kdsl.schedules.contract.space import GROUP
+from kdsl.schedules.nest.knobs import overlap_knob
 from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Knob
+from kdsl.semantics.formula import config, equal, gpu, minimum, num_tiles, type_bytes, type_name, where
 from kdsl.transforms.rewriter import Rewriter
 
-WGMMA_ROWS, WIDTH = 64, 128  # also the terms in one step
+WGMMA_ROWS, WIDTH = 64, 128  # the width is also the terms in one step
 
 
 @dataclass(frozen=True)
@@ -36,73 +36,52 @@ class HopperGemm:
         yield "launch with a warp group that loads by TMA, and two that multiply and add up in turn"
 
 
-def hopper_variant(job: Job, portable: Contraction, overlap: KnobRange, rewriter: Rewriter) -> Variant | None:
+def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Variant | None:
     if job.roles is None or not _suits(portable):
         return None
-    rows = portable.settings.rows
-    across = f"tiles({formula(portable.columns.length)}, {WIDTH})"
-    settings = Settings(
-        rows=rows,
-        columns=str(WIDTH),
-        depth=str(WIDTH),
-        split="1",
-        warps="4",
-        stages="config.stages",
-        tma="gpu.tma",
-        swap="False",
-        resident="1",
-        pieces="1",
-        group="config.group",
-        first_tile="0",
-        column_tiles=across,
+    rows, width, height = portable.settings.rows, Const(WIDTH), Const(WGMMA_ROWS)
+    settings = replace(
+        portable.settings, columns=width, depth=width, split=ONE, warps=Const(4), tma=gpu.tma, swap=FALSE
     )
+    across = num_tiles(portable.columns.length, WIDTH)
+    settings = replace(settings, resident=ONE, pieces=ONE, first_tile=ZERO, column_tiles=across, halved_tail=FALSE)
     body = arrange(job.fusion.equations, job.roles, settings, rewriter)
-    (dot,), (store,) = body.dots, body.copies
-    assert store is not None
+    (dot,), (store,), term = body.dots, body.copies, _term(body)
+    assert store is not None and isinstance(rows, Knob)
     left, right = dot.left.copies[0][1], dot.right.copies[0][1]
-    result = replace(store, view=replace(store.view, block=(*store.view.block[:-2], str(WGMMA_ROWS), str(WIDTH))))
-    term = _term(body)
-    tiles = dict.fromkeys(body.rows.members, str(WGMMA_ROWS)) | dict.fromkeys(body.columns.members, str(WIDTH))
+    result = replace(store, view=replace(store.view, block=(*store.view.block[:-2], height, width)))
+    tiles = dict.fromkeys(body.rows.members, height) | dict.fromkeys(body.columns.members, width)
     launch = Launch(
         replace(job.fusion, derived=(term,)),
-        Tiling({index: int(index in body.columns.members) for index in tiles}, (), frozenset()),
+        Tiling({index: int(index in body.columns.members) for index in tiles}),
         tiles,
-        "4",
-        frozenset(),
+        settings.warps,
         body=HopperGemm(body, left, right, result, term),
-        programs="min(launch.tiles, gpu.sms)",
-        options=(("maxnreg", "168"),),
+        programs=minimum(TUNED.tiles, gpu.sms),
+        options=(("maxnreg", Const(168)),),
     )
-    height = formula(body.rows.length)
-    stage = f"({rows} + {WIDTH}) * {WIDTH}"
-    room = f"gpu.shared_bytes - 1024 - {2 * WGMMA_ROWS * WIDTH} * {type_bytes(body.equations[0].target.element)}"
-    elements = dict.fromkeys(element_in_dot(each.value) for each in (dot.left, dot.right))
-    applies = [
-        "gpu.capability == 90",
-        left.when,
-        right.when,
-        result.when,
-        f"not ({left.transposed} or {right.transposed})",
-    ]
-    applies += [f"{type_name(each)} != 'i8'" for each in elements if "i8" in each.choices]
-    applies += [f"{formula(body.k_loops[0].axis.length)} <= {WIDTH}"] * body.has_blocks
-    is_large = f"{footprint.tile_count(body, '256', str(WIDTH))} > gpu.sms // 2"
+    stage_bytes = (rows + WIDTH) * WIDTH
+    room = gpu.shared_bytes - 1024 - 2 * WGMMA_ROWS * WIDTH * type_bytes(body.equations[0].target.element)
+    elements = (element_in_dot(each.value) for each in (dot.left, dot.right))
+    applies = [equal(gpu.capability, 90), left.when, right.when, result.when, ~(left.transposed | right.transposed)]
+    applies += [~equal(type_name(each), "i8") for each in elements if "i8" in each.choices]
+    applies += [body.k_loops[0].axis.length <= WIDTH] * body.has_blocks
     return Variant(
         "hopper",
         "one warp group loads, and two multiply and add up in turn",
         (launch,),
         (),
         (
-            KnobRange(rows, (128, 256), f"256 if {is_large} else 128"),
-            KnobRange("stages", (2, 3, 4, 5, 6), f"({room}) // ({stage})"),
-            KnobRange("group", (1, 4, 8, 16), "8"),
-            overlap,
+            KnobRange(rows, (128, 256), where(footprint.tile_count(body, Const(256), width) > gpu.sms // 2, 256, 128)),
+            KnobRange(config.stages, (2, 3, 4, 5, 6), room // stage_bytes),
+            GROUP,
+            overlap_knob(),
         ),
-        {"launch.tiles": footprint.tile_count(body, rows, str(WIDTH))},
-        (f"config.stages * {stage} <= {room}",),
-        (f"{rows} < 2 * {height}",),
-        "False",
-        " and ".join(applies),
+        {TUNED.tiles: footprint.tile_count(body, rows, width)},
+        (config.stages * stage_bytes <= room,),
+        (rows < 2 * body.rows.length,),
+        preferred=FALSE,
+        applies=build.all_of(applies),
         needs_table=True,
     )
 
@@ -116,11 +95,8 @@ def _suits(body: Contraction) -> bool:
         is_fp8 = choices != {"i8"} and choices <= {"i8", *TYPE_CLASSES["fp8"]}
         if not (is_fp8 and is_as_loaded(factor.value) and len(factor.copies) == 1 and factor.kept is TRUE):
             return False
-    return (
-        len(dot.matmuls) == 1
-        and loop.needed is TRUE
-        and not (isinstance(loop, BlockLoop) and not loop.index.is_rectangular)
-    )
+    has_ragged_blocks = isinstance(loop, BlockLoop) and not loop.index.is_rectangular
+    return len(dot.matmuls) == 1 and loop.needed is TRUE and not has_ragged_blocks
 
 
 def _term(body: Contraction) -> Expr:

@@ -1,15 +1,16 @@
-"""A contraction as launches: one for its tiles, and one that merges their parts if the sums are split."""
+"""A GEMM as launches: one for its tiles, and one that merges the partials of split-K."""
 
+import functools
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.model import BlockLoop, Contraction, SplitKMerge, points
 from kdsl.schedules.contract.packing import LaneGroup
-from kdsl.schedules.formulas import formula, operand, times
-from kdsl.schedules.plan import Formula, Fusion, Launch, Tiling
+from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Knob, Load, Tensor
+from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Load, Tensor
+from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maximum, minimum, where
 from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.segments import segments_of
 
@@ -25,48 +26,42 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
     )
     if (body.rows.is_ragged and segments is None) or has_integer_blocks or body.tile_reductions:
         return body
-    parts = Knob(body.settings.split)
+    parts = body.settings.split
     places: dict[Expr, Expr] = {Index("part", ZERO, parts): parts}
     for index in (*body.outer, *body.rows.members, *body.columns.members):
         is_segment = index is rows and segments is not None
-        places[index if is_segment else build.op("-", index, index.lo)] = (
-            segments.total if is_segment and segments else points(index)
-        )
+        places[index if is_segment else index - index.lo] = segments.total if is_segment and segments else points(index)
     shape = (Const(len(body.totals)), *places.values())
-    tensor = Tensor(
-        rewriter.fresh_name(name), Element.fixed("f32"), shape, "scratch", condition=build.op(">", parts, ONE)
-    )
+    tensor = Tensor(rewriter.fresh_name(name), Element.fixed("f32"), shape, "scratch", condition=parts > 1)
     return replace(body, partials=tuple(Load(tensor, (Const(at), *places)) for at in range(len(body.totals))))
 
 
-def launches_of(body: Contraction, fusion: Fusion, prefix: str) -> list[Launch]:
-    settings = body.settings
-    tiling, tiles = _tiling(body, settings.rows, f"{settings.columns} // {settings.pieces}")
-    count = times([settings.split, footprint.strip_count(body, settings.rows), settings.column_tiles])
+def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]:
+    s = body.settings
+    count = s.split * footprint.batch_row_tiles(body, s.rows) * s.column_tiles
     main = Launch(
         replace(fusion, derived=_derived(body)),
-        tiling,
-        tiles,
-        settings.warps,
-        frozenset(),
+        *_tiling(body, s.rows, s.columns // s.pieces),
+        s.warps,
         body=body,
-        programs=f"min({count}, {settings.resident} * gpu.sms if {settings.resident} else {count})",
-        options=(("num_stages", settings.stages),),
+        programs=where(s.resident, minimum(count, s.resident * gpu.sms), count),
+        options=(("num_stages", s.stages),),
     )
     if not body.partials:
         return [main]
-    rows = f"fit({prefix}.height, 4 if {prefix}.height <= 64 else 16)"
-    columns = settings.columns if body.has_whole_rows else f"fit({prefix}.width, {_MERGE_COLUMNS})"
+    # The merge is too short to be hurt by where its programs land, so they may wait there from the start.
+    overlap = where(equal(config.overlap, "late") & (s.split > 1), "early", config.overlap)
+    rows = fit(terms.height, where(terms.height <= 64, 4, 16))
+    columns = s.columns if body.has_whole_rows else fit(terms.width, _MERGE_COLUMNS)
     merge = Launch(
         replace(fusion, purpose="merge", derived=body.partials),
         *_tiling(body, rows, columns),
-        "4",
-        frozenset(),
+        Const(4),
         body=SplitKMerge(body),
         programs=footprint.tile_count(body, rows, columns),
-        when=f"{settings.split} > 1",
+        when=s.split > 1,
     )
-    return [main, merge]
+    return [replace(main, overlap=overlap), merge]
 
 
 def _derived(body: Contraction) -> tuple[Expr, ...]:
@@ -84,22 +79,21 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
     for k_loop in body.k_loops:
         placed |= dict.fromkeys(k_loop.axis.members, (1, k_loop.tile))
         for dot in k_loop.dots:
-            width = f"2 * {body.settings.columns}" if len(dot.matmuls) == 2 else body.settings.columns
+            width = len(dot.matmuls) * body.settings.columns
             placed |= dict.fromkeys((*dot.columns.members, *filter(None, [dot.selector])), (0, width))
             for group in dot.lane_groups:
                 dimension, tile = placed[group.fine]
-                threads = f"{body.settings.warps} * gpu.warp_size"
-                fewest = f"{_PIPELINED_BYTES // group.narrowest} * {threads} // ({width})" if dimension else "0"
-                placed[group.coarse] = (dimension, _lanes(group, tile, fewest))
+                fewest = _PIPELINED_BYTES // group.narrowest * body.settings.warps * gpu.warp_size // width
+                placed[group.coarse] = (dimension, _lanes(group, tile, fewest if dimension else ZERO))
     for group in (group for loop in body.loops if isinstance(loop, BlockLoop) for group in loop.lane_groups):
-        placed[group.coarse] = (1, _lanes(group, body.settings.columns, "0"))
-    tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()}, (), frozenset())
+        placed[group.coarse] = (1, _lanes(group, body.settings.columns, ZERO))
+    tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()})
     return tiling, {index: tile for index, (_, tile) in placed.items()}
 
 
 def _lanes(group: LaneGroup, tile: Formula, fewest: Formula) -> Formula:
     """One for each stretch of a tile that surely lies within a run: the lowest bit of all that can move its ends."""
     if group.whole:
-        return f"{tile} // {formula(build.op('//', group.run, Const(group.inner)))}"
-    ends = " | ".join([tile, *map(operand, (group.run, *group.steps))])
-    return f"max({tile} // (({ends}) & -({ends})), min({fewest}, {tile} // 16))"
+        return tile // (group.run // group.inner)
+    ends = functools.reduce(functools.partial(build.op, "|"), (group.run, *group.steps), tile)
+    return maximum(tile // build.op("&", ends, -ends), minimum(fewest, tile // 16))

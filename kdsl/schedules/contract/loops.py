@@ -6,7 +6,7 @@ import itertools
 from dataclasses import replace
 
 from kdsl.analysis.lookup_tables import as_table
-from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, type_name, unwidened
+from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.analysis.subscripts import flattened
 from kdsl.schedules.contract.accumulator_init import chained
 from kdsl.schedules.contract.dual_gemm import stacked
@@ -17,10 +17,10 @@ from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Fac
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.roles import Roles, blocks_of
 from kdsl.schedules.contract.tma import load_copy, store_copy
-from kdsl.schedules.formulas import formula, operand
-from kdsl.schedules.plan import Formula, Missed
+from kdsl.schedules.plan import Missed
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, Select, conjuncts, loads_in, walk
+from kdsl.semantics.formula import Formula, equal, fit, maximum, type_name
 from kdsl.semantics.guards import guards_in
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
@@ -68,13 +68,13 @@ class _Arranger:
         if equation.accumulates or equation.predicate is not TRUE:
             return None
         settings = self._settings
-        tiles = (self.rows, settings.rows), (self.columns, f"{settings.columns} // {settings.pieces}")
+        tiles = (self.rows, settings.rows), (self.columns, settings.columns // settings.pieces)
         return store_copy(equation.destination, *tiles, settings.tma, self._rewriter.prover)
 
     def _k_loop(self, products: list[Matmul], needed: Expr, counters: frozenset[Index]) -> KLoop:
         axis, tile = Axis(products[0].indices), self._settings.depth
         if not self._is_only_loop and not axis.is_ragged:
-            tile = f"max(fit({formula(axis.length)}, {tile}), 32)"
+            tile = maximum(fit(axis.length, tile), 32)
         alike: dict[object, list[Matmul]] = {}
         for product in products:
             left, right = self._sides(product)
@@ -99,7 +99,7 @@ class _Arranger:
         right, right_live = (self._rewriter.substitute(each, moved) for each in (right, right_live))
         width = settings.columns
         if half and (turns := _taking_turns(right, columns, half)) and columns.members[0] not in right_live.axes:
-            (right, columns), half, width = turns, None, f"2 * {width}"
+            (right, columns), half, width = turns, None, 2 * width
         across = None if half else self._packing(columns, counters, fields_only=True)
         packings = [each for each in (across, self._packing(summed[0], counters)) if each]
         is_short = isinstance(length := summed[0].length, Const) and int(length.value) <= _UNPROMOTED_TERMS
@@ -137,7 +137,7 @@ class _Arranger:
         live = build.all_of(each for each in conjuncts(live) if each not in kept)
         copies = {}
         for condition, load in stored_choices(value) if live is TRUE and changes_with_block else ():
-            wanted = self._settings.tma + ("" if condition is TRUE else f" and {operand(condition)}")
+            wanted = self._settings.tma & condition
             if (copy := load_copy(load, own, summed, half, wanted, self._rewriter.prover)) is not None:
                 copies[load] = copy
         if (source := stored(value)) is None:
@@ -181,7 +181,4 @@ def _taking_turns(right: Expr, columns: Axis, half: Index) -> tuple[Expr, Axis] 
 
 
 def _both_are_i8(*factors: Expr) -> Formula:
-    elements = dict.fromkeys(map(element_in_dot, factors))
-    if any("i8" not in each.choices for each in elements):
-        return "False"
-    return " and ".join(f"{type_name(each)} == 'i8'" for each in elements if not each.is_fixed) or "True"
+    return build.all_of(equal(type_name(each), "i8") & ("i8" in each.choices) for each in map(element_in_dot, factors))

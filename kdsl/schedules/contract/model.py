@@ -1,4 +1,4 @@
-"""What a launch of the contract schedule does, for the emitter."""
+"""What a launch of the contract schedule does, for the lowering."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from functools import cached_property
 from kdsl.schedules.contract.epilogue_reduction import TileReduce
 from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.packing import LaneGroup
-from kdsl.schedules.plan import Formula
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, walk
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, walk
+from kdsl.semantics.formula import Formula, Terms
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.printing import show, show_domain
+
+TUNED = Terms("launch")  # those of the one GEMM in a variant that has knobs
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ def _is_count(node: Expr) -> bool:
 
 @dataclass(frozen=True)
 class TmaAccess:
-    """How the copy engine moves a tile: `leading` are its first coordinates, and the tile's two come last."""
+    """How TMA moves a tile: `leading` are its first coordinates, and the tile's two come last."""
 
     view: View
     when: Formula
     leading: tuple[Expr, ...]
-    transposed: Formula = "False"  # whether those two change places
+    transposed: Formula = FALSE  # whether those two change places
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,17 @@ class Factor:
     kept: Expr  # it is set to 0 elsewhere, after a load that this would have cut into single elements
     copies: tuple[tuple[Load, TmaAccess], ...]
 
+    @property
+    def transposed(self) -> Formula:
+        """When TMA loads it with its own axis contiguous, and not the summed one."""
+        return build.any_of(copy.transposed for _, copy in self.copies)
+
 
 @dataclass(frozen=True)
 class Dot:
     """Both factors have the summed axis last.
 
-    With two products, `selector` tells their columns apart. Without it they take turns, as they do in memory.
+    In a dual GEMM `selector` picks one of the two products. Without it their columns are interleaved, as in memory.
     """
 
     matmuls: tuple[Matmul, ...]
@@ -128,12 +135,12 @@ class Settings:
     stages: Formula
     tma: Formula
     swap: Formula
-    resident: Formula  # programs to a multiprocessor if they are persistent, or else 0
-    pieces: Formula
+    resident: Formula  # programs on each SM if they are persistent, or else 0
+    pieces: Formula  # the epilogue's subtiles
     group: Formula
     first_tile: Formula  # along the columns
     column_tiles: Formula
-    halved_tail: Formula = "False"  # whether the last tile of a ragged range may be half as high
+    halved_tail: Formula = FALSE  # whether the last tile of a ragged range may be half as high
 
 
 @dataclass(frozen=True)
@@ -148,7 +155,7 @@ class Contraction:
     copies: tuple[TmaAccess | None, ...]  # for each equation's store
     settings: Settings
     inits: Mapping[Reduce, Expr]  # what a sum starts from, which takes in the sums of the loops before it
-    partials: tuple[Load, ...] = ()  # for each sum, where a part of it goes
+    partials: tuple[Load, ...] = ()  # for each sum, where a split-K partial goes
 
     @property
     def k_loops(self) -> tuple[KLoop, ...]:
@@ -173,19 +180,19 @@ class Contraction:
 
     @cached_property
     def tile_reductions(self) -> tuple[TileReduce, ...]:
-        """Those that a later launch merges."""
+        """The epilogue's reductions that a later launch merges."""
         return tuple(
             node for node in walk(*expressions_of(self.equations)) if isinstance(node, TileReduce) and node.tiles
         )
 
     @cached_property
     def has_whole_rows(self) -> bool:
-        """Whether a tile must have all the columns, since its results need a reducer along them."""
+        """Whether a tile must have all the columns, since the epilogue reduces along them."""
         return any(isinstance(node, TileReduce) and not node.tiles for node in walk(*expressions_of(self.equations)))
 
     @property
     def has_pieces(self) -> bool:
-        """Whether a tile's results may be worked out a few columns at a time."""
+        """Whether the epilogue may take a few columns at a time."""
         reduces = self.tile_reductions or self.has_whole_rows
         return not (self.has_blocks or self.inits or reduces or any(map(self.may_hide_nan, self.dots)))
 
@@ -237,7 +244,7 @@ class Contraction:
 
 @dataclass(frozen=True)
 class SplitKMerge:
-    """Adds up the parts of a contraction's sums in order, and then does what is left of its equations."""
+    """Adds up the split-K partials in order, and then runs the epilogue."""
 
     contraction: Contraction
 

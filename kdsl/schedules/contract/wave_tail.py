@@ -1,30 +1,24 @@
-"""What becomes of the tiles at the edges.
+"""A GEMM's last wave and last tiles.
 
 A last wave that would leave most of the GPU idle is cut into tiles half as wide, in a launch of its own. Ragged rows
 have a last tile in each range instead, which is half as high if that holds it. Other rows' last tile may move back.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import Contraction
-from kdsl.schedules.formulas import formula, renamed
-from kdsl.schedules.plan import Formula, Launch
+from kdsl.schedules.contract.model import TUNED, Contraction
+from kdsl.schedules.plan import Launch
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, ONE, ZERO
+from kdsl.semantics.formula import Formula, config, equal, gpu, maximum, minimum, num_tiles, replaced, where
 
-HAS_TAIL = "config.tail == 'halved'"
+HAS_TAIL = equal(config.tail, "halved")
 
 
-@dataclass(frozen=True)
 class TailLaunch:
-    """The function of the launch before, with other formulas in place of some variables."""
-
-    changes: Mapping[str, Formula]
-
-    def changed(self, text: Formula) -> Formula:
-        return renamed(text, self.changes)
+    """The body of a launch that runs the function of the launch before, with `renames` in its arguments."""
 
     def describe(self) -> Iterator[str]:
         yield "launch again for the last columns, if the tail is halved"
@@ -41,45 +35,31 @@ def can_halve_rows(body: Contraction) -> bool:
 def backs_up(body: Contraction) -> Formula:
     """When the last tile of rows ends with the last row, and so repeats some of the tile before.
 
-    The copy engine takes about 9 cycles to zero each row past a tensor's end, which can double a tile's time.
+    TMA takes about 9 cycles to zero each row past a tensor's end, which can double a tile's time.
     """
-    copies = [copy for dot in body.dots for _, copy in dot.left.copies]
     can_repeat = not any(each.accumulates or each.target.role == "inout" for each in body.equations)
-    if not copies or body.rows.is_ragged or body.tile_reductions or not can_repeat:
-        return "False"
+    if not any(dot.left.copies for dot in body.dots) or body.rows.is_ragged or body.tile_reductions or not can_repeat:
+        return FALSE
     # Contiguous rows must start on a multiple of 16 bytes.
-    transposed = dict.fromkeys(copy.transposed for copy in copies if copy.transposed != "False")
-    return " and ".join([body.settings.tma, *(f"not ({each})" for each in transposed)])
+    return body.settings.tma & ~build.any_of(dot.left.transposed for dot in body.dots)
 
 
-def tail_terms(body: Contraction) -> dict[str, Formula]:
-    settings, width = body.settings, formula(body.columns.length)
-    every = f"tiles({width}, {settings.columns})"
-    narrower = _again(body).changed(footprint.stage_bytes(body))
-    return {
-        "launch.row_tiles": f"max(tiles({formula(body.rows.length)}, {settings.rows}), 1)",
-        "launch.full_waves": f"launch.row_tiles * {every} // gpu.sms * gpu.sms // launch.row_tiles",
-        settings.column_tiles: f"launch.full_waves if {HAS_TAIL} else {every}",
-        "launch.tail_tiles": f"tiles({width} - launch.full_waves * {settings.columns}, {settings.columns} // 2)",
-        "launch.tail_stages": f"min({settings.stages} * launch.stage_bytes // max({narrower}, 1), 8)",
+def tail_launch(main: Launch, body: Contraction) -> tuple[Launch, dict[Formula, Formula]]:
+    """With the terms that share the columns' tiles between the two launches."""
+    s, t, width = body.settings, TUNED, body.columns.length
+    renames = {
+        s.columns: s.columns // 2,
+        s.column_tiles: t.tail_tiles,
+        s.first_tile: 2 * t.full_waves,
+        s.stages: t.tail_stages,
+        s.resident: ZERO,
+        s.pieces: ONE,
     }
-
-
-def tail_launch(main: Launch, body: Contraction) -> Launch:
-    again = _again(body)
-    options = tuple((name, again.changed(value)) for name, value in main.options)
-    return replace(main, body=again, programs="launch.row_tiles * launch.tail_tiles", when=HAS_TAIL, options=options)
-
-
-def _again(body: Contraction) -> TailLaunch:
-    settings = body.settings
-    return TailLaunch(
-        {
-            settings.columns: f"({settings.columns} // 2)",
-            settings.column_tiles: "launch.tail_tiles",
-            settings.first_tile: "2 * launch.full_waves",
-            settings.stages: "launch.tail_stages",
-            settings.resident: "0",
-            settings.pieces: "1",
-        }
-    )
+    every, narrower = num_tiles(width, s.columns), replaced(footprint.stage_bytes(body), renames)
+    return replace(main, body=TailLaunch(), programs=t.row_tiles * t.tail_tiles, when=HAS_TAIL, renames=renames), {
+        t.row_tiles: maximum(num_tiles(body.rows.length, s.rows), 1),
+        t.full_waves: t.row_tiles * every // gpu.sms * gpu.sms // t.row_tiles,  # in tiles of columns
+        s.column_tiles: where(HAS_TAIL, t.full_waves, every),
+        t.tail_tiles: num_tiles(width - t.full_waves * s.columns, s.columns // 2),
+        t.tail_stages: minimum(s.stages * t.stage_bytes // maximum(narrower, 1), 8),
+    }

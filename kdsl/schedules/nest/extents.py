@@ -1,57 +1,60 @@
-"""How large a fusion's indices and tiles are, as formulas."""
+"""The sizes of a fusion's indices and tiles, as formulas."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Mapping
 
-from collections.abc import Mapping
+from kdsl.schedules.plan import Fusion, Launch, Strided, Tiling, is_part
+from kdsl.semantics import build
+from kdsl.semantics.expr import ONE, Const, Index, Load, Term, loads_in
+from kdsl.semantics.formula import Formula, cdiv, largest
 
-from kdsl.schedules.formulas import extent, formula, times
-from kdsl.schedules.plan import Formula, Fusion, Launch, Strided, Tiling, is_part
-from kdsl.semantics.expr import Index, Load, loads_in
-
-ELEMENTS = "launch.elements"  # the term for a variant's largest tile
-_UNKNOWN_EXTENT = "128"
+Tiles = Mapping[Index, Formula]
+ELEMENTS = Term("launch.elements")  # in a variant's largest tile
 
 
 def grid_rows(fusion: Fusion) -> list[Index]:
-    """The grid without its parts."""
+    """The grid without the indices that count a split's parts."""
     return [index for index in fusion.grid if not is_part(index)]
 
 
-def shared_out(fusion: Fusion) -> list[Index]:
+def split_loops(fusion: Fusion) -> list[Index]:
     return [index for index in fusion.indices if isinstance(index, Strided)]
 
 
-def likely_extent(index: Index, fusion: Fusion) -> Formula:
-    """For a range that is not known on the host, the size of a dimension that the index addresses."""
+def likely_length(index: Index, accesses: Iterable[Load], guess: int = 128) -> Formula:
+    """For a range that the host does not know, the size of the first dimension that the index addresses."""
     if index.lo.is_static and index.hi.is_static:
-        return extent(index)
-    for access in fusion.accesses:
-        if index in access.subscripts:
-            return formula(access.tensor.shape[access.subscripts.index(index)])
-    return _UNKNOWN_EXTENT
+        return build.length(index)
+    sizes = (each.tensor.shape[each.subscripts.index(index)] for each in accesses if index in each.subscripts)
+    return next(sizes, Const(guess))
 
 
-def tile_count(index: Index, fusion: Fusion, tiles: dict[Index, Formula]) -> Formula:
-    length = likely_extent(index, fusion)
-    return f"cdiv({length}, {tiles[index]})" if index in tiles else f"({length})"
+def likely_points(indices: Iterable[Index], fusion: Fusion) -> Formula:
+    return build.product(likely_length(index, fusion.accesses) for index in indices)
 
 
-def footprints(tiling: Tiling, tiles: Mapping[Index, Formula]) -> list[Formula]:
-    return [times(tiles[index] for index in footprint) for footprint in tiling.footprints]
+def likely_tiles(indices: Iterable[Index], fusion: Fusion, tiles: Tiles) -> Formula:
+    return build.product(cdiv(likely_length(index, fusion.accesses), tiles.get(index, ONE)) for index in indices)
 
 
-def held_elements(launch: Launch, with_parts: bool = True) -> list[Formula]:
-    held = {index for index in launch.fusion.held if with_parts or not is_part(index)}
-    spans = ([index for index in footprint if index in held] for footprint in launch.tiling.footprints)
-    return [times(launch.tiles[index] for index in span) for span in spans]
+def footprints(tiling: Tiling, tiles: Tiles) -> list[Formula]:
+    return [build.product(tiles[index] for index in footprint) for footprint in tiling.footprints]
+
+
+def held_elements(launches: Iterable[Launch], with_parts: bool = True) -> Formula:
+    """The most that one value has along the indices that are held in registers."""
+    return largest(
+        build.product(each.tiles[i] for i in footprint if i in each.fusion.held and (with_parts or not is_part(i)))
+        for each in launches
+        for footprint in each.tiling.footprints
+    )
 
 
 def column_length(fusion: Fusion, tiling: Tiling) -> Formula | None:
-    """How many points are reduced, if that is done across rows whose elements the grid divides up."""
+    """The points of a column reduction: one across rows whose contiguous axis the grid divides. None for another."""
     reduced = dict.fromkeys(index for reducer in fusion.reducers for index in reducer.indices if not is_part(index))
     if not reduced or not tiling.contiguous.isdisjoint(reduced) or tiling.contiguous.isdisjoint(fusion.grid):
         return None
-    return times(f"({likely_extent(index, fusion)})" for index in reduced)
+    return likely_points(reduced, fusion)
 
 
 def largest_loads(fusion: Fusion) -> list[Load]:

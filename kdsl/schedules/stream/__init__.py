@@ -1,8 +1,7 @@
-"""The stream schedule: a product, a score made from it, and a sum of values weighted by that score."""
+"""The stream schedule, as in FlashAttention: a matmul, a score made from it, and values weighted by that score."""
 
 from dataclasses import replace
 
-from kdsl.schedules.formulas import operand
 from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.deep import deep_variant
@@ -35,13 +34,10 @@ def _with_and_without_a_mask(roles: Roles, rewriter: Rewriter) -> list[Variant]:
             replace(roles, mask=build.all_of(each for each in conjuncts(roles.mask) if each is not mask)), rewriter
         )
         if not plain.has_holes:
-            is_masked = operand(mask.children[0])
-            return [
-                *(replace(each, applies=f"not {is_masked} and {each.applies}") for each in _variants(plain, rewriter)),
-                *(
-                    replace(each, name=f"{each.name}_masked", applies=f"{is_masked} and {each.applies}")
-                    for each in _variants(stream, rewriter)
-                ),
+            is_masked = mask.children[0]
+            return [replace(each, applies=~is_masked & each.applies) for each in _variants(plain, rewriter)] + [
+                replace(each, name=f"{each.name}_masked", applies=is_masked & each.applies)
+                for each in _variants(stream, rewriter)
             ]
     return _variants(stream, rewriter)
 

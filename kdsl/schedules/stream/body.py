@@ -1,4 +1,4 @@
-"""What the stream schedule hands to its templates.
+"""What the stream schedule hands to the lowering.
 
 A tile of scores has rows down and columns across. Keys and values have the same columns down, as `key`, and their
 features across.
@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kdsl.schedules.plan import Formula
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
 from kdsl.schedules.stream.split_kv import SplitKV
 from kdsl.schedules.tma import View
-from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.formula import Formula
 from kdsl.semantics.printing import show, show_domain
 from kdsl.transforms.rewriter import Equations
 from kdsl.transforms.segments import Segments
@@ -53,7 +52,7 @@ class Weights:
     rest: Expr
     scale: Expr
     sums: tuple[Sum, ...]
-    row_max: Reduce | None = None  # the running maximum, if the weights are exponentials
+    row_max: Reduce | None = None  # of the online softmax, if the weights are exponentials
     may_round: bool = False
 
 
@@ -69,7 +68,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class TmaLoad:
-    """How the copy engine fetches a tile of keys or values."""
+    """How TMA loads a tile of keys or values."""
 
     view: View
     legal: Formula
@@ -134,13 +133,13 @@ class Stream:
 
     @property
     def splits_rows(self) -> Expr:
-        """When a copy of its loop redoes such a tile, a run of rows at a time. Its steps and bits stay the same."""
-        return build.op("and", self.may_leak, self.is_prefix) if self.can_store_twice else FALSE
+        """When a tile with such a NaN is redone a run of rows at a time, by the same loop and so with the same bits."""
+        return self.may_leak & self.is_prefix if self.can_store_twice else FALSE
 
     @property
     def needs_exact_loop(self) -> Expr:
-        """When it takes a loop that keeps NaN and infinity out of the dots."""
-        return build.op("and", self.may_leak, build.negate(self.is_prefix)) if self.can_store_twice else self.may_leak
+        """When such a tile is redone by a loop that keeps NaN and infinity out of the dots."""
+        return self.may_leak & ~self.is_prefix if self.can_store_twice else self.may_leak
 
     @property
     def can_store_twice(self) -> bool:
@@ -151,7 +150,7 @@ class Stream:
         return [weights.rest for each in self.passes for weights in each.weights]
 
     def loads_beside(self, *roots: Expr) -> list[Load]:
-        """Those that neither feed a reducer nor wait for one."""
+        """The loads that neither feed a reducer nor wait for one."""
         reducers = set(reducers_in(*roots))
         inside = set(walk(*reducers))
         return [load for load in loads_in(*roots) if load not in inside and reducers.isdisjoint(walk(load))]
@@ -190,7 +189,7 @@ class PortableStream:
     is_deep: bool = False  # each product is a loop of its own, and the results always go through a merge
     redo_flags: Tensor | None = None  # for each program, whether a later launch should go through its tile again
     may_decode: bool = False  # some calls give each token a tile
-    is_redo: bool = False  # it is that launch
+    is_redo: bool = False  # this is the launch that redoes the flagged tiles
 
     def describe(self) -> Iterator[str]:
         if self.is_redo:

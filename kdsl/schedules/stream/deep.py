@@ -1,13 +1,13 @@
-"""The deep stream variant, for statistics of a product too long to hold, such as a vocabulary's logits."""
+"""The deep stream variant, for reductions over a matmul whose K is too long to hold, such as a vocabulary's logits."""
 
-from kdsl.analysis.operands import element_of, type_bytes
-from kdsl.schedules.formulas import formula, knob_name, times
+from kdsl.analysis.operands import element_of
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.plan import KnobRange, Scratch, Variant
+from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant, knob_for
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
-from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, THREADS, TILES
-from kdsl.semantics.expr import walk
+from kdsl.schedules.stream.geometry import COLUMNS, ROWS, SPLITS, TILES
+from kdsl.semantics.expr import Knob, walk
+from kdsl.semantics.formula import cdiv, config, equal, fit, gpu, maximum, minimum, next_power_of_2, type_bytes, where
 from kdsl.transforms.rewriter import Rewriter
 
 
@@ -16,49 +16,48 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     if stream.products or stream.split_kv is None or any("i8" in each.choices for each in elements):
         return None
     rows, columns = geometry.row_knob(stream), geometry.column_knob(stream)
-    depth, split = knob_name(f"tile.{stream.dots[0].main.feature.name}"), formula(stream.split_kv.index.hi)
+    depth, split = knob_for("tile", stream.dots[0].main.feature.name), stream.split_kv.index.hi
+    assert isinstance(split, Knob)
     tiles = geometry.tile_sizes(stream, rows, with_rest=False) | {dot.main.feature: depth for dot in stream.dots}
-    programs = times((geometry.tile_count(stream, rows), geometry.batch_count(stream), split))
-    main = geometry.launch_of(PortableStream(stream, {}, is_deep=True), tiles, "config.warps", programs)
+    programs = geometry.tile_count(stream, rows) * geometry.batch_count(stream) * split
+    main = geometry.launch_of(PortableStream(stream, {}, is_deep=True), tiles, config.warps, programs)
     if depth in (rows, columns) or not stream.held.keys().isdisjoint(walk(*main.fusion.derived)):
         return None
     (main, *merges), last_knobs = with_merges(main, stream.split_kv.merges, rewriter)
     group, distinct_groups = geometry.group_knob(stream, 1)
-    busy = geometry.busy_programs(stream, rows)
-    size = f"max({', '.join(dict.fromkeys(('2', *map(type_bytes, elements))))}, 2)"
+    size, column_tiles = maximum(2, *map(type_bytes, elements)), cdiv(COLUMNS, columns)
     keeps_scores = any(total.value for each in stream.passes for w in each.weights for total in w.sums)
-    widest = "128" if keeps_scores else f"256 if gpu.shared_bytes > 200000 and {rows} == 128 else 128"
-    step_bytes = f"({rows} + {columns}) * {depth} * {size}"
+    widest = 128 if keeps_scores else where((gpu.shared_bytes > 200000) & equal(rows, 128), 256, 128)
+    stage_bytes = (rows + columns) * depth * size
+    stages = gpu.shared_bytes * 7 // 8 // (stage_bytes * size // 2)
+    # Programs that run together then share their rows, which each step reads again.
+    splits = maximum(8, 8 * gpu.sms // geometry.busy_programs(stream, rows))
     return Variant(
         "deep",
         "each program takes a tile of rows through its share of the columns, with a loop for each product",
         (main, *(geometry.by_rows(each, split) for each in merges)),
         tuple(Scratch(each.target) for each in stream.split_kv.stores),
         (
-            KnobRange(rows, TILES, f"fit({ROWS}, 128)"),
-            KnobRange(columns, TILES, f"fit({COLUMNS}, {widest})"),
-            KnobRange(depth, (32, 64, 128, 256), f"128 // {size}"),
-            KnobRange("warps", (2, 4, 8), f"8 if {rows} * {columns} > {8192 if keeps_scores else 16384} else 4"),
-            KnobRange(
-                "stages", (1, 2, 3, 4, 5), f"max(min(4, gpu.shared_bytes * 7 // 8 // ({step_bytes} * {size} // 2)), 1)"
-            ),
+            KnobRange(rows, TILES, fit(ROWS, 128)),
+            KnobRange(columns, TILES, fit(COLUMNS, widest)),
+            KnobRange(depth, (32, 64, 128, 256), 128 // size),
+            KnobRange(config.warps, (2, 4, 8), where(rows * columns > (8192 if keeps_scores else 16384), 8, 4)),
+            KnobRange(config.stages, (1, 2, 3, 4, 5), maximum(minimum(4, stages), 1)),
             group,
             *geometry.empty_knob(stream),
-            # Programs that run together then share their rows, which each step reads again.
-            KnobRange(split, SPLITS, f"min(max(8, 8 * gpu.sms // {busy}), cdiv({COLUMNS}, {columns}))"),
+            KnobRange(split, SPLITS, minimum(splits, column_tiles)),
             *last_knobs,
         ),
-        {ROWS: geometry.typical_rows(stream), COLUMNS: stream.likely_columns},
-        (f"{rows} * {columns} <= 65536", f"{THREADS} <= 1024", OVERLAP_IS_LEGAL),
+        geometry.likely_shape(stream),
+        (rows * columns <= 65536, THREADS <= 1024, OVERLAP_IS_LEGAL),
         (
-            f"{rows} <= max(16, next_power_of_2({ROWS}))",
-            f"{rows} >= min(64, {ROWS})",
-            f"{columns} >= min(64, {COLUMNS})",
-            f"{rows} * {columns} <= 128 * {THREADS}",
-            f"config.stages * {step_bytes} <= gpu.shared_bytes",
-            f"{split} <= cdiv({COLUMNS}, {columns})",
+            rows <= maximum(16, next_power_of_2(ROWS)),
+            rows >= minimum(64, ROWS),
+            columns >= minimum(64, COLUMNS),
+            rows * columns <= 128 * THREADS,
+            config.stages * stage_bytes <= gpu.shared_bytes,
+            split <= column_tiles,
             distinct_groups,
         ),
-        "True",
-        " and ".join(geometry.assumptions(stream)) or "True",
+        applies=geometry.assumptions(stream),
     )

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
-from kdsl.schedules.formulas import extent, formula, operand
-from kdsl.schedules.plan import Formula, Missed
+from kdsl.schedules.plan import Missed
 from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import by_reciprocal, split_scale, split_value, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
@@ -16,7 +15,8 @@ from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, wi
 from kdsl.schedules.stream.split_kv import split_keys
 from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import ONE, ZERO, Expr, Index, Load, Op, Reduce, rewrite, walk
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, rewrite, walk
+from kdsl.semantics.formula import Formula, maximum
 from kdsl.semantics.kernel import Equation, Origin
 from kdsl.semantics.primitives import ONLINE
 from kdsl.semantics.prover import Prover
@@ -24,7 +24,7 @@ from kdsl.transforms import online
 from kdsl.transforms.rewriter import Rewriter, map_equation
 from kdsl.transforms.segments import segments_of
 
-_UNKNOWN_COLUMNS = "1024"
+_UNKNOWN_COLUMNS = Const(1024)
 # Tags of the copies of an index that lie along different dimensions of a tile, or cover different parts of its range.
 _COLUMN, _KEY, _SCANNED, _EACH_ROW, _MAIN, _REST, _HELD, _SAMPLED = range(-2, -18, -2)
 
@@ -261,19 +261,19 @@ class _Lowering:
         """For a range that is not known on the host, what the tensors that it addresses have room for."""
         column = self._roles.column
         if column.is_rectangular:
-            return f"max({extent(column)}, 1)"
+            return maximum(build.length(column), 1)
         segments = segments_of(self._roles.rows[0]) if self._roles.rows else None
         owner = next((each for each in self._roles.batch if each in column.lo.axes), None)
-        count = "1" if owner is None else formula(segments.count if segments else owner.hi)
+        count = ONE if owner is None else segments.count if segments else owner.hi
         for node in walk(*(part for each in self._roles.loops for part in each.children)):
             for subscript, size in (
                 zip(node.subscripts, node.tensor.shape, strict=True) if isinstance(node, Load) else ()
             ):
                 match subscript:
                     case _ if subscript is column:
-                        return f"max({operand(size)} // max({count}, 1), 1)"
+                        return maximum(size // maximum(count, 1), 1)
                     case Op("//", (position, divisor)) if position is column and divisor.is_static:
-                        return f"max({operand(size)} * {operand(divisor)}, 1)"
+                        return maximum(size * divisor, 1)
         return _UNKNOWN_COLUMNS
 
 

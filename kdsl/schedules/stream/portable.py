@@ -2,102 +2,93 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.operands import element_of, stored_operand, type_bytes
+from kdsl.analysis.operands import element_of, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
-from kdsl.schedules.formulas import formula, operand, times
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
-from kdsl.schedules.plan import Formula, KnobRange, Scratch, Variant
+from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
-from kdsl.schedules.stream.geometry import (
-    COLUMNS,
-    DECODES,
-    KEY_BYTES,
-    QUERY_BYTES,
-    REDO_LAUNCH,
-    ROWS,
-    SPLITS,
-    THREADS,
-    TILES,
-    WIDTH,
-    WORKS,
-)
+from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_copies, streamed_operands
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import FALSE, ONE, Knob, Tensor
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import FALSE, ONE, Const, Knob, Tensor
+from kdsl.semantics.formula import (
+    NONE,
+    Formula,
+    config,
+    equal,
+    fit,
+    gpu,
+    maximum,
+    minimum,
+    next_power_of_2,
+    type_bytes,
+    where,
+)
 from kdsl.transforms.rewriter import Rewriter
 
 _MERGE_WIDTH = 128
-_NO_LIMIT = 255
+_ALL_REGISTERS = 255
+_IS_UNCAPPED = equal(config.registers, _ALL_REGISTERS)
 
 
 def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     rows, columns, parts = geometry.row_knob(stream), geometry.column_knob(stream), stream.split_kv
     tiles = geometry.tile_sizes(stream, rows, with_rest=True)
     if stream.spans.prepass is not None:  # each of its lanes takes three registers
-        tiles[stream.spans.prepass.index] = f"min({tiles[stream.spans.prepass.index]}, 16 * {THREADS})"
+        tiles[stream.spans.prepass.index] = minimum(tiles[stream.spans.prepass.index], 16 * THREADS)
     copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
-    split = "1" if parts is None else formula(parts.index.hi)
-    decodes = geometry.when_decoding(stream, rows)
-    programs = times((geometry.tile_count(stream, rows, bool(decodes)), geometry.batch_count(stream), split))
-    marks = None
+    split, busy = ONE if parts is None else parts.index.hi, geometry.busy_programs(stream, rows)
+    may_decode = (decodes := geometry.when_decoding(stream, rows)) is not FALSE
+    programs = geometry.tile_count(stream, rows, may_decode) * geometry.batch_count(stream) * split
+    flags = None
     if stream.needs_exact_loop is not FALSE and stream.can_store_twice:
-        condition = Knob(REDO_LAUNCH, ValueType.BOOL)
-        marks = Tensor(
-            rewriter.fresh_name("marks"), Element.fixed("i32"), (Knob(WORKS),), "scratch", condition=condition
-        )
-    main = geometry.launch_of(
-        PortableStream(stream, copies, redo_flags=marks, may_decode=bool(decodes)), tiles, "config.warps", programs
-    )
-    main = replace(main, options=(("maxnreg", f"config.registers if config.registers < {_NO_LIMIT} else None"),))
+        flags = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
+    body = PortableStream(stream, copies, redo_flags=flags, may_decode=may_decode)
+    options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, NONE)),)
+    main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options)
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
     loads, loads_are_legal = geometry.loads_knob(copies)
-    knobs = [*_tile_knobs(stream, rows, bool(copies)), group, *loads, *geometry.empty_knob(stream)]
-    sensible = [*_sensible_tiles(stream, rows), distinct_groups]
-    sensible += ["config.empty == 'compute' or config.loads == 'pointers'"] if loads and stream.may_skip else []
-    scratch = []
-    if parts is not None:
-        busy = geometry.busy_programs(stream, rows)
-        wanted = f"fit(128, min(2 * gpu.sms // {busy}, {COLUMNS} // (2 * {columns}))) if {busy} < gpu.sms else 1"
-        knobs.append(KnobRange(split, SPLITS, wanted))
-        unused = "".join(f" and config.merge == {_MERGE_WIDTH}" for knob in last_knobs if knob.name == "merge")
+    knobs = [*_tile_knobs(stream, rows, columns, bool(copies)), group, *loads, *geometry.empty_knob(stream)]
+    sensible = [*_sensible_tiles(stream, rows, columns), distinct_groups]
+    if loads and stream.may_skip:
+        sensible.append(equal(config.empty, "compute") | equal(config.loads, "pointers"))
+    scratch = [Scratch(replace(each.target, condition=split > 1)) for each in parts.stores] if parts else []
+    if isinstance(split, Knob):
+        wanted = where(busy < gpu.sms, fit(128, minimum(2 * gpu.sms // busy, COLUMNS // (2 * columns))), 1)
+        knobs.append(KnobRange(split, geometry.SPLITS, wanted))
+        has_no_width = all(each.knob is not config.merge for each in last_knobs)
         sensible += [
-            f"{split} == 1 or ({split} * {busy} <= 16 * gpu.sms and {split} * {columns} <= {COLUMNS})",
-            f"{split} > 1 or (config.overlap != 'within'{unused})",
+            equal(split, 1) | ((split * busy <= 16 * gpu.sms) & (split * columns <= COLUMNS)),
+            (split > 1) | (~equal(config.overlap, "within") & (equal(config.merge, _MERGE_WIDTH) | has_no_width)),
         ]
-        scratch = [Scratch(replace(each.target, condition=build.op(">", parts.index.hi, ONE))) for each in parts.stores]
-    terms, redo = geometry.terms(stream, tiles, copies, with_rest=True), []
-    terms |= {DECODES: decodes} if decodes else {}
-    if marks is not None:
+    terms, redo = geometry.terms(stream, tiles, copies, with_rest=True) | ({DECODES: decodes} if may_decode else {}), []
+    if flags is not None:
         # The loop that redoes a tile takes every register, which only a grid of one wave can spare.
-        is_large = f"{geometry.busy_programs(stream, rows)} * {split} * config.warps > 8 * gpu.sms"
-        is_large += f" and not {DECODES}" * bool(decodes)
-        terms |= {WORKS: programs, REDO_LAUNCH: f"{operand(stream.needs_exact_loop)} and {is_large}"}
-        scratch.append(Scratch(marks))
-        body, fusion = PortableStream(stream, {}, redo_flags=marks, is_redo=True), replace(main.fusion, purpose="redo")
-        redo = [
-            replace(main, body=body, fusion=fusion, programs=f"min({WORKS}, gpu.sms)", when=REDO_LAUNCH, options=())
-        ]
+        is_large = (busy * split * config.warps > 8 * gpu.sms) & ~(DECODES & may_decode)
+        terms |= {WORKS: programs, REDO_LAUNCH: stream.needs_exact_loop & is_large}
+        scratch.append(Scratch(flags))
+        body, fusion = PortableStream(stream, {}, redo_flags=flags, is_redo=True), replace(main.fusion, purpose="redo")
+        redo = [replace(main, body=body, fusion=fusion, programs=minimum(WORKS, gpu.sms), when=REDO_LAUNCH, options=())]
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
-        (main, *redo, *(replace(geometry.by_rows(each, split), when=f"{split} > 1") for each in merges)),
+        (main, *redo, *(replace(geometry.by_rows(each, split), when=split > 1) for each in merges)),
         tuple(scratch),
         (*knobs, *last_knobs),
         terms,
         (
-            f"{rows} * max({WIDTH}, {columns}) <= 65536",
-            f"{columns} >= {_fewest_columns(stream)}",
-            f"{THREADS} <= 1024",
-            f"config.registers == {_NO_LIMIT} or (gpu.capability > 0 and config.registers * {THREADS} <= 65536)",
+            rows * maximum(WIDTH, columns) <= 65536,
+            columns >= _fewest_columns(stream),
+            THREADS <= 1024,
+            _IS_UNCAPPED | ((gpu.capability > 0) & (config.registers * THREADS <= 65536)),
             OVERLAP_IS_LEGAL,
-            *loads_are_legal,
+            loads_are_legal,
         ),
         tuple(sensible),
-        "True",
-        geometry.fits_in_a_tile(stream),
+        applies=geometry.fits_in_a_tile(stream),
     )
 
 
@@ -107,69 +98,59 @@ def _fewest_columns(stream: Stream) -> int:
     return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_of(each).choices) for each in plain) else 16
 
 
-def _tile_knobs(stream: Stream, rows: str, has_copies: bool) -> list[KnobRange]:
-    """Two programs of 64 rows share a multiprocessor where they fit. Wider heads leave room for one, of 128."""
-    columns = geometry.column_knob(stream)
-    room = f"(gpu.shared_bytes * 7 // 8 - {rows} * {QUERY_BYTES})"
-    most_rows = f"min(128 if {WIDTH} == 256 else 64, 32768 // {WIDTH}, gpu.shared_bytes // (3 * {QUERY_BYTES}))"
+def _tile_knobs(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> list[KnobRange]:
+    """Two programs of 64 rows share an SM where they fit. Wider heads leave room for one, of 128."""
+    room = gpu.shared_bytes * 7 // 8 - rows * QUERY_BYTES
+    most_rows = minimum(where(equal(WIDTH, 256), 128, 64), 32768 // WIDTH, gpu.shared_bytes // (3 * QUERY_BYTES))
     # Scales come by addresses of their own, which a few rows can afford only once in many columns.
-    usual = f"(128 if {rows} == 16 else 64)" if stream.value_scales else "64"
-    most_columns = f"min({usual} if {WIDTH} <= 256 else 32, {room} // (2 * {KEY_BYTES}))"
-    stages = _most_stages(stream, rows, has_copies)
-    is_light = f"gpu.capability and {rows} == 16 and {KEY_BYTES} <= 512"
+    usual = where(equal(rows, 16), 128, 64) if stream.value_scales else 64
+    most_columns = minimum(where(WIDTH <= 256, usual, 32), room // (2 * KEY_BYTES))
+    stages = minimum(_most_stages(stream, rows, columns, has_tma), room // (columns * KEY_BYTES))
+    # A few rows wait on memory, which an occupancy of four programs hides.
+    is_light = gpu.capability & equal(rows, 16) & (KEY_BYTES <= 512) & _loads_plain_rows(stream)
     return [
-        KnobRange(rows, TILES, f"fit({ROWS}, {most_rows})"),
-        KnobRange(columns, TILES, f"max(fit({COLUMNS}, {most_columns}), {_fewest_columns(stream)})"),
-        KnobRange("warps", (1, 2, 4, 8, 16), f"8 if {rows} * {WIDTH} > 16384 else 4"),
-        KnobRange("stages", (1, 2, 3, 4, 5), f"max(min({stages}, {room} // ({columns} * {KEY_BYTES})), 1)"),
-        # A few rows wait on memory, which a fourth program on each multiprocessor hides.
-        KnobRange(
-            "registers",
-            (128, 168, _NO_LIMIT),
-            f"128 if {is_light} else {_NO_LIMIT}" if _loads_plain_rows(stream) else str(_NO_LIMIT),
-        ),
+        KnobRange(rows, geometry.TILES, fit(ROWS, most_rows)),
+        KnobRange(columns, geometry.TILES, maximum(fit(COLUMNS, most_columns), _fewest_columns(stream))),
+        KnobRange(config.warps, (1, 2, 4, 8, 16), where(rows * WIDTH > 16384, 8, 4)),
+        KnobRange(config.stages, (1, 2, 3, 4, 5), maximum(stages, 1)),
+        KnobRange(config.registers, (128, 168, _ALL_REGISTERS), where(is_light, 128, _ALL_REGISTERS)),
     ]
 
 
 def _loads_plain_rows(stream: Stream) -> bool:
-    """Keys and values that are worked out, or gathered feature by feature, need registers of their own."""
+    """Keys and values that are computed, or gathered feature by feature, need registers of their own."""
     loads = {stored_operand(node): feature for node, feature in streamed_operands(stream, with_rest=False).items()}
     return not stream.value_scales and all(
         load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items()
     )
 
 
-def _most_stages(stream: Stream, rows: str, has_copies: bool) -> Formula:
+def _most_stages(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> Formula:
     """A third stage, or tiles of a bias or a mask that are loaded ahead too, must not crowd out a second program."""
-    columns, is_always_masked = geometry.column_knob(stream), stream.spans.certain is None
-    if not (loads := stream.whole_tiles(*stream.scores, *[stream.mask] * is_always_masked)):
-        two, three = (_for_two_programs(rows, f"{n} * {columns} * {KEY_BYTES}") for n in (2, 3))
-        is_crowded = f"stream.allows_tma and {rows} == 64 and {two} <= gpu.shared_bytes and gpu.shared_bytes < {three}"
-        return f"2 if {is_crowded} else 3" if has_copies else "3"
-    tiles = f"{rows} * ({' + '.join(type_bytes(load.tensor.element) for load in loads)})"
-    has_room = _for_two_programs(rows, f"{columns} * (3 * {KEY_BYTES} + 2 * {tiles})") + " <= gpu.shared_bytes"
-    if (fits := geometry.tiles_fit_blocks(stream, rows)) != "False" and not stream.whole_tiles(*stream.scores):
-        has_room = f"{fits} or {has_room}"
-    return f"3 if {has_room} else 2"
+
+    def two_programs_fit(column_bytes: Formula) -> Formula:
+        return 2 * (rows * QUERY_BYTES + columns * column_bytes + 1024) <= gpu.shared_bytes  # the GPU keeps 1024
+
+    if not (loads := stream.whole_tiles(*stream.scores, *[stream.mask] * (stream.spans.certain is None))):
+        only_two_fit = two_programs_fit(2 * KEY_BYTES) & ~two_programs_fit(3 * KEY_BYTES)
+        return where(geometry.ALLOWS_TMA & equal(rows, 64) & only_two_fit, 2, 3) if has_tma else Const(3)
+    loaded_bytes = rows * build.total(type_bytes(load.tensor.element) for load in loads)
+    loads_none = FALSE if stream.whole_tiles(*stream.scores) else geometry.tiles_fit_blocks(stream, rows)
+    return where(loads_none | two_programs_fit(3 * KEY_BYTES + 2 * loaded_bytes), 3, 2)
 
 
-def _for_two_programs(rows: str, staged: Formula) -> Formula:
-    """The shared memory that they take, with their queries and what the GPU keeps for each."""
-    return f"2 * ({rows} * {QUERY_BYTES} + {staged} + 1024)"
-
-
-def _sensible_tiles(stream: Stream, rows: str) -> list[Formula]:
-    columns = geometry.column_knob(stream)
+def _sensible_tiles(stream: Stream, rows: Knob, columns: Knob) -> list[Formula]:
     # Segments that average more than one step may include some that are much longer.
-    spread = "" if stream.segments is None else f" * (4 if {ROWS} > {operand(stream.rows_per_step)} else 1)"
+    spread = 1 if stream.segments is None else where(stream.rows_per_step < ROWS, 4, 1)
+    registers = rows * (WIDTH + columns)
     return [
-        f"{rows} <= max(16, next_power_of_2({ROWS}){spread})",
-        f"{rows} >= min(64, {ROWS} // 4, 8192 // {WIDTH})",
-        f"{columns} <= max(32, next_power_of_2({COLUMNS}))",
-        f"{columns} >= min(32, 32768 // {KEY_BYTES})",
-        f"{rows} * ({WIDTH} + {columns}) <= min(208 * {THREADS}, 53248)",  # registers
-        f"config.registers == {_NO_LIMIT} or {rows} * ({WIDTH} + {columns}) <= (config.registers - 64) * {THREADS}",
-        f"{THREADS} <= max({rows} * 2, 128, {rows} * {WIDTH} // 32)",
-        f"{rows} < 64 or config.warps >= 4",
-        f"{rows} * {QUERY_BYTES} + max(config.stages - 2, 1) * {columns} * {KEY_BYTES} <= gpu.shared_bytes",
+        rows <= maximum(16, next_power_of_2(ROWS) * spread),
+        rows >= minimum(64, ROWS // 4, 8192 // WIDTH),
+        columns <= maximum(32, next_power_of_2(COLUMNS)),
+        columns >= minimum(32, 32768 // KEY_BYTES),
+        registers <= minimum(208 * THREADS, 53248),
+        _IS_UNCAPPED | (registers <= (config.registers - 64) * THREADS),
+        maximum(rows * 2, 128, rows * WIDTH // 32) >= THREADS,
+        (rows < 64) | (config.warps >= 4),
+        rows * QUERY_BYTES + maximum(config.stages - 2, 1) * columns * KEY_BYTES <= gpu.shared_bytes,
     ]

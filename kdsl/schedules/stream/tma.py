@@ -1,26 +1,27 @@
-"""Keys and values that the copy engine (TMA) can fetch.
+"""Keys and values that TMA can load.
 
 A tile must be 0 from the loop's end on, wherever that is, since 0 times NaN is NaN. So the view is one tile high, and
 slides along the tensor until its last row is the last that is wanted. What lies past that is outside the view.
 
 One dimension, in steps of 16 bytes, does the sliding. Near the tensor's start it has to go backwards, so it counts
-from 2 ** 30, and a further dimension brings that to 2 ** 64, which is 0. The base itself stays inside the tensor: the
-engine reads there in place of what is outside a view. `kl.clipped_rows` gives the coordinates.
+from 2 ** 30, and a further dimension brings that to 2 ** 64, which is 0. The base itself stays inside the tensor: TMA
+reads there in place of what is outside a view. `kl.clipped_rows` gives the coordinates.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from kdsl.analysis.operands import stored_operand
-from kdsl.schedules.formulas import extent, formula, operand
-from kdsl.schedules.plan import Formula
 from kdsl.schedules.stream.body import Stream, TmaLoad
-from kdsl.schedules.tma import View, bytes_of, is_aligned, span_of, stride_of
+from kdsl.schedules.tma import View, fact, keeps_alignment, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, conjuncts
+from kdsl.semantics.formula import Formula, gpu
 from kdsl.semantics.prover import Prover
 
-_REACH = "2 ** 34"  # bytes
-_STAND_INS = 131072  # after Hopper, the bytes from the base that the engine may read for what is outside a view
+_REACH = 2**34  # bytes
+_MOST_ROWS = Const(256)  # in a tile
+_STAND_INS = 131072  # after Hopper, the bytes from the base that TMA may read for what is outside a view
 
 
 def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
@@ -55,32 +56,27 @@ def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula]
         return None
     if "i64" in tensor.element.choices or "bool" in tensor.element.choices:
         return None
-    size, strides = bytes_of(tensor), [stride_of(tensor, each) for each in range(len(tensor.shape))]
-    view = View(
-        tensor,
-        ("2 ** 30 + 1", "2 ** 31 - 1", tiles[key], extent(feature)),
-        (f"({_REACH} - 16) // {size}", f"16 // {size}", strides[place], strides[-1]),
-        ("1", "1", tiles[key], tiles[feature]),
-        formula(build.op("+", start, feature.lo)),
-    )
-    legal = [
-        f"{is_aligned(tensor)} and {strides[-1]} == 1 and {strides[place]} > 0 and {extent(feature)} > 0",
-        *(f"{stride} * {size} % 16 == 0" for stride in strides[:-1]),
-        *([] if view.offset == "0" else [f"{operand(build.op('+', start, feature.lo))} * {size} % 16 == 0"]),
-        f"({span_of(tensor)} + 256 * {strides[place]}) * {size} < {_REACH}",
-        f"({span_of(tensor)} * {size} >= 2 * {_STAND_INS} or gpu.capability <= 90)",
-    ]
+    size, span, stride = fact("bytes", tensor), fact("span", tensor), stride_of(tensor, place)
     others = {at: each for at, each in enumerate(outer) if at != place}
-    checks = (
-        check
-        for at, each in others.items()
-        for check, holds in (
-            (build.op(">=", each, ZERO), prover.nonnegative(each)),
-            (build.op("<", each, tensor.shape[at]), prover.less(each, tensor.shape[at])),
-        )
-        if not holds
+    length, strides = build.length(feature), (stride, stride_of(tensor, len(outer)))
+    tile = View(tensor, (_MOST_ROWS, length), strides, (tiles[key], tiles[feature]), start + feature.lo)
+    legal = [
+        tile.legal,
+        *(keeps_alignment(stride_of(tensor, at), tensor) for at in others),
+        (span + _MOST_ROWS * stride) * size < _REACH,
+        (span * size >= 2 * _STAND_INS) | (gpu.capability <= 90),
+    ]
+    sliding = replace(
+        tile,
+        shape=(Const(2**30 + 1), Const(2**31 - 1), tiles[key], length),
+        strides=((_REACH - 16) // size, 16 // size, *strides),
+        block=(ONE, ONE, *tile.block),
     )
-    return TmaLoad(view, " and ".join(legal), others, build.all_of(checks), place, shift)
+    is_inside: Expr = TRUE
+    for at, each in others.items():
+        is_inside &= TRUE if prover.nonnegative(each) else each >= 0
+        is_inside &= TRUE if prover.less(each, tensor.shape[at]) else each < tensor.shape[at]
+    return TmaLoad(sliding, build.all_of(legal), others, build.all_of(conjuncts(is_inside)), place, shift)
 
 
 def _shift(subscript: Expr, index: Index) -> Expr | None:

@@ -9,6 +9,7 @@ from kdsl.diagnostics import SpecError
 from kdsl.runtime import configs
 from kdsl.schedules import plan_kernel
 from kdsl.semantics import load_text
+from kdsl.semantics.formula import config
 from tests.building import ROOT, check_variants
 from tests.schedules.exercising import watched
 from tests.schedules.stream.support import made_up
@@ -99,6 +100,6 @@ def test_a_row_whose_range_is_empty_reads_nothing(build):
 
 def test_a_tune_block_knows_the_knobs_of_an_earlier_stage():
     text = f"kernel staged{AWKWARD['keyword']}\ntune staged:\n    require warps_1 <= 2\n"
-    assert "config.warps_1 <= 2" in plan_kernel(load_text(text).kernel("staged")).variants[0].legal
+    assert (config.warps_1 <= 2) in plan_kernel(load_text(text).kernel("staged")).variants[0].legal
     with pytest.raises(SpecError, match="warps_1 must be a power of two"):
         load_text(text + "    warps_1 in {3}\n")
