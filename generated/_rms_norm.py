@@ -226,10 +226,10 @@ KERNEL = runtime.Kernel(
     variants=(
         runtime.Variant(
             name="split",
-            preferred="M < 4 * gpu.sms and N > 16384 and (not launch.lone_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))",
+            preferred="M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))",
             knobs=(
                 runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))"),
                 runtime.Knob("split.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), "fit(cdiv(N, tile.n), 4 * gpu.sms // max(cdiv(M, tile.m), 1))"),
                 runtime.Knob("warps", (2, 4, 8, 16), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
@@ -238,11 +238,11 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.n, tile.m * next_power_of_2(split.n))"),
-                ("launch.lone_tile", "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, (N)) and 24576 < (N) and (N) * (bytes_of(T)) <= 524288 else 0"),
+                ("launch.l2_tile", "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576 and N * bytes_of(T) <= 524288 else 0"),
                 ("invariance.batch", "M"),
             ),
             legal=(
-                "launch.elements <= 65536",
+                "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
                 "tile.m == 1 or tile.m * N <= 32768",
@@ -250,7 +250,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
+                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "split.n <= next_power_of_2(cdiv(N, tile.n))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
@@ -293,26 +293,26 @@ KERNEL = runtime.Kernel(
             name="row",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // (next_power_of_2(N)))"),
+                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(gpu.tile, max(512, M * N // (2 * gpu.sms))) // next_power_of_2(N))"),
                 runtime.Knob("warps", (2, 4, 8, 16), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * next_power_of_2(N)"),
-                ("launch.crowds", "cdiv(M, tile.m) * (tile.m * next_power_of_2(N)) > 16384 * gpu.sms and cdiv(M, tile.m) * (tile.m * next_power_of_2(N)) <= 32768 * gpu.sms"),
+                ("launch.crowds", "cdiv(M, tile.m) * tile.m * next_power_of_2(N) > 16384 * gpu.sms and cdiv(M, tile.m) * tile.m * next_power_of_2(N) <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "M"),
             ),
             legal=(
-                "launch.elements <= 65536",
+                "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
                 "tile.m == 1 or tile.m * N <= 32768",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(M))",
+                "min(64, next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
@@ -337,20 +337,20 @@ KERNEL = runtime.Kernel(
             name="looped",
             preferred="True",
             knobs=(
-                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "launch.lone_tile if launch.lone_tile else fit(N, 2 * gpu.tile)"),
-                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // (tile.n), M // (2 * gpu.sms)))"),
-                runtime.Knob("warps", (2, 4, 8, 16), "32 if launch.elements == launch.lone_tile else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.elements == launch.lone_tile else 3 if launch.elements <= 8192 else 1"),
-                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.elements == launch.lone_tile else 'default'"),
+                runtime.Knob("tile.n", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "launch.l2_tile if launch.l2_tile else fit(N, 2 * gpu.tile)"),
+                runtime.Knob("tile.m", (1, 2, 4, 16, 64), "fit(M, min(2 * gpu.tile // tile.n, M // (2 * gpu.sms)))"),
+                runtime.Knob("warps", (2, 4, 8, 16), "32 if launch.elements == launch.l2_tile else fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1 if launch.elements == launch.l2_tile else 3 if launch.elements <= 8192 else 1"),
+                runtime.Knob("cache", ("default", "stream", "bypass"), "'bypass' if launch.elements == launch.l2_tile else 'default'"),
                 runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
-                ("launch.lone_tile", "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, (N)) and 24576 < (N) and (N) * (bytes_of(T)) <= 524288 else 0"),
+                ("launch.l2_tile", "(32768 if max(bytes_of(T), bytes_of(W), 2) <= 2 else 16384) if gpu.capability and max(bytes_of(T), bytes_of(W), 2) <= 4 and divides(16, N) and N > 24576 and N * bytes_of(T) <= 524288 else 0"),
                 ("invariance.batch", "M"),
             ),
             legal=(
-                "launch.elements <= 65536",
+                "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
                 "tile.m == 1 or tile.m * N <= 32768",
@@ -358,7 +358,7 @@ KERNEL = runtime.Kernel(
             sensible=(
                 "tile.n <= next_power_of_2(N)",
                 "tile.m <= next_power_of_2(M)",
-                "launch.elements >= min(64, next_power_of_2(N) * next_power_of_2(M))",
+                "min(64, next_power_of_2(N) * next_power_of_2(M)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),

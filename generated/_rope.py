@@ -133,7 +133,7 @@ KERNEL = runtime.Kernel(
             preferred="True",
             knobs=(
                 runtime.Knob("tile.i", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(R, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))))"),
-                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(H, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // (tile.i))"),
+                runtime.Knob("tile.h", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(H, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // tile.i)"),
                 runtime.Knob("tile.t", (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768), "fit(N, min(gpu.tile, max(512, N * H * R // (2 * gpu.sms))) // (tile.h * tile.i))"),
                 runtime.Knob("warps", (1, 2, 4, 8, 16, 32), "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -141,13 +141,13 @@ KERNEL = runtime.Kernel(
             ),
             terms=(
                 ("launch.elements", "tile.t * tile.h * tile.i"),
-                ("launch.crowds", "cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * (tile.t * tile.h * tile.i) > 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * (tile.t * tile.h * tile.i) <= 32768 * gpu.sms"),
+                ("launch.crowds", "cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i > 16384 * gpu.sms and cdiv(N, tile.t) * cdiv(H, tile.h) * cdiv(R, tile.i) * tile.t * tile.h * tile.i <= 32768 * gpu.sms"),
                 ("estimate.cost", "4 if launch.crowds and (config.overlap == 'early' or config.overlap == 'prefetch') else 3"),
                 ("invariance.batch", "N + H + P"),
                 ("invariance.columns", "D + R"),
             ),
             legal=(
-                "launch.elements <= 65536",
+                "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.overlaps or config.overlap == 'none'",
             ),
@@ -155,7 +155,7 @@ KERNEL = runtime.Kernel(
                 "tile.i <= next_power_of_2(R)",
                 "tile.h <= next_power_of_2(H)",
                 "tile.t <= next_power_of_2(N)",
-                "launch.elements >= min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(N))",
+                "min(64, next_power_of_2(R) * next_power_of_2(H) * next_power_of_2(N)) <= launch.elements",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 64 * config.warps * gpu.warp_size",
             ),
