@@ -22,7 +22,7 @@ class Accumulation:
     weight_floor: float = 0
 
     def relative_error(self, count: torch.Tensor) -> torch.Tensor:
-        """As a share of the sum of the terms' magnitudes.
+        """The error as a share of the sum of the terms' magnitudes.
 
         Rounding to nearest errs both ways, so errors grow as the root of the count, and a little faster once
         small terms vanish beside the total. The worst case, one roundoff a term, would hide a whole skipped
@@ -62,19 +62,13 @@ def _for_attend(factors: list[Expr], binding: Binding) -> Accumulation:
 
 def _factors(node: Expr, binding: Binding) -> list[Expr]:
     """The operands of a product. The compiler may move scales and masks out of it."""
-    found: list[Expr] = []
-    seen, stack = set(), [node]
-    while stack:
-        if (part := binding.chosen(stack.pop())) in seen:
-            continue
-        seen.add(part)
-        if isinstance(part, Op) and part.op in ("*", "/", "neg", "float"):
-            stack += part.args
-        elif isinstance(part, Select):
-            stack += (part.then, part.otherwise)
-        else:
-            found.append(part)
-    return found
+    return [part for part in binding.nodes(node, below=_operands) if not _operands(part)]
+
+
+def _operands(node: Expr) -> tuple[Expr, ...]:
+    if isinstance(node, Select):
+        return node.then, node.otherwise
+    return node.args if isinstance(node, Op) and node.op in ("*", "/", "neg", "float") else ()
 
 
 def _dtype(node: Expr, binding: Binding) -> torch.dtype:

@@ -19,7 +19,7 @@ F32_MAX = torch.finfo(torch.float32).max
 
 @dataclass(frozen=True)
 class Approx:
-    """The three tensors broadcast together."""
+    """A value with its error bound. The three tensors broadcast together."""
 
     value: Tensor  # f64, i64 or bool
     # An f64 bound on the absolute error, or None if all are exact. It is positive for a truth value that may
@@ -34,7 +34,7 @@ class Approx:
 
     @functools.cached_property
     def magnitude(self) -> Tensor:
-        """Zero for infinities and NaN, which rounding does not change."""
+        """The absolute value, but 0 for infinities and NaN, which rounding does not change."""
         return self.value.double().abs().nan_to_num_(0.0, 0.0)
 
     @property
@@ -86,7 +86,7 @@ def nan_as_unknown(error: Tensor) -> Tensor:
 
 
 def distance(a: Tensor, b: Tensor) -> Tensor:
-    """Zero between equal infinities and between NaNs."""
+    """The absolute difference, but 0 between equal infinities and between NaNs."""
     same = (a == b) | (a.isnan() & b.isnan())
     return torch.where(same, 0.0, nan_as_unknown((a.double() - b.double()).abs()))
 
@@ -112,7 +112,7 @@ def computed_in_f32(exact: Approx, roundoffs: float | Tensor, absolute: float | 
 
 
 def correctly_rounded(exact: Approx) -> Approx:
-    """For IEEE operations, which make no error where the operands are exact and f32 holds the result.
+    """Adds the error of an IEEE operation, which is none where the operands are exact and f32 holds the result.
 
     Without this, every tie in a later cast could go either way, and sums of narrow floats are often ties.
     """
@@ -154,7 +154,7 @@ def rounded(x: Approx, dtype: torch.dtype) -> Rounded:
 
 
 def cast(x: Approx, dtype: torch.dtype) -> Approx:
-    """Exact again unless the operand's interval straddles a rounding boundary."""
+    """A cast, whose result is exact again unless the operand's interval straddles a rounding boundary."""
     result = rounded(x, dtype)
     if result.unknown is None:
         return Approx(result.value, None, x.fault)
@@ -163,7 +163,7 @@ def cast(x: Approx, dtype: torch.dtype) -> Approx:
 
 
 def bitcast(x: Approx, source: torch.dtype, dtype: torch.dtype) -> Approx:
-    """Of a value that `source` holds or, if it was loaded, has as its type. A NaN that was worked out has any bits."""
+    """The bits of a value that `source` holds, read as `dtype`. A computed NaN, unlike a loaded one, has any bits."""
     doubt = only_where(x.value.isnan(), x.radius + 1) if x.value.dtype == torch.float64 else None
     doubt = total(doubt, x.error)
     value = widen(x.value.detach().to(source).view(dtype))

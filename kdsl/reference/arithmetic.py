@@ -163,7 +163,7 @@ def _exact_or_unknown(value: Tensor, *operands: Approx) -> Approx:
 
 
 def _at_corners(function: Callable[[Tensor, Tensor], Tensor], a: Approx, b: Approx) -> Approx:
-    """For a function that is monotone in each operand."""
+    """Applies a function that is monotone in each operand, so that its extremes lie at the corners."""
     value = function(a.value, b.value)
     if (margin := total(a.error, b.error)) is None:
         return Approx(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -45,20 +45,20 @@ class Binding:
             node = node.then if taken else node.otherwise
         return node
 
-    def nodes(self, *roots: Expr) -> Iterator[Expr]:
-        """Every node under the roots that the options leave in use."""
+    def nodes(self, *roots: Expr, below: Callable[[Expr], Iterable[Expr]] = lambda n: n.children) -> Iterator[Expr]:
+        """Every node that the options leave in use and that `below` leads to from the roots."""
         seen, stack = set(), list(roots)
         while stack:
             if (node := self.chosen(stack.pop())) not in seen:
                 seen.add(node)
-                stack.extend(node.children)
+                stack.extend(below(node))
                 yield node
 
     def dtype(self, element: Element) -> torch.dtype:
         return TORCH_DTYPES[element.name if element.is_fixed else self.values[element.name]]
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """With `*M` as one dimension."""
+        """The tensor's shape, with `*M` as one dimension."""
         return tuple(self.static(size) for size in tensor.shape)
 
     def real_shape(self, tensor: Tensor) -> tuple[int, ...]:
@@ -88,7 +88,7 @@ def bind(kernel: Kernel, arguments: Mapping[str, Any]) -> Binding:
         if name not in names:
             raise _bad_call(kernel, f"there is no parameter '{name}'", suggest(name, names, "check the signature"))
     passed = {name: value for name, value in arguments.items() if value is not None}
-    optional = {each.name for each in kernel.inputs if each.optional} | {s.name for s in kernel.scalars if s.optional}
+    optional = set(kernel.optional_names)
     for name in [each.name for each in kernel.inputs] + [each.name for each in kernel.scalars if each.default is None]:
         if name not in passed and name not in optional:
             raise _bad_call(kernel, f"'{name}' is missing", "it has no default, so pass it")
@@ -173,7 +173,7 @@ def _folded_shape(kernel: Kernel, tensor: Tensor, argument: torch.Tensor) -> tup
 
 
 def _solve(size: Expr, length: int, values: Mapping[str, Any]) -> tuple[str, int] | None:
-    """A dimension that gives away an unknown x is `a * x + b` or `a / x + b`. Three values of it tell which."""
+    """Solves a dimension `a * x + b` or `a / x + b` for its one unknown. Three values of it tell the two apart."""
     unknown = {node.name for node in walk(size) if isinstance(node, Size) and node.name not in values}
     if len(unknown) != 1:
         return None

@@ -15,9 +15,8 @@ _CANDIDATES = 24
 
 
 def small_cases(kernel: Kernel, count: int | None = None) -> list[Case]:
-    """The first has the defaults. Without a `count`, there are as many as it takes to cover every choice."""
-    optional = optional_names(kernel)
-    choices = choices_of(kernel) | dict.fromkeys(optional, (False, True))
+    """Small cases, the first with the defaults. Without a `count`, enough of them to cover every choice."""
+    choices = choices_of(kernel) | dict.fromkeys(kernel.optional_names, (False, True))
     uncovered = {(name, value) for name, values in choices.items() for value in values}
     fewest = count if count is not None else 4 if len(uncovered) > 3 else 2
     rng = random.Random(kernel.name)
@@ -31,7 +30,7 @@ def small_cases(kernel: Kernel, count: int | None = None) -> list[Case]:
             candidates.insert(0, tuple((name, values[0]) for name, values in choices.items()))
         if len(cases) >= fewest:
             candidates = [each for each in candidates if uncovered.intersection(each)]
-        made = ((each, _case(kernel, dict(each), optional, len(cases))) for each in dict.fromkeys(candidates))
+        made = ((each, _case(kernel, dict(each), len(cases))) for each in dict.fromkeys(candidates))
         settings, case = next((pair for pair in made if pair[1] is not None), ((), None))
         if case is None:
             break
@@ -44,7 +43,7 @@ def small_cases(kernel: Kernel, count: int | None = None) -> list[Case]:
 
 
 def changed(kernel: Kernel, case: Case, values: Mapping[str, Value]) -> Case | None:
-    """With these values, and the other sizes mended to suit them. None if the kernel accepts no such call."""
+    """The case with these values, and its other sizes adjusted to suit. None if the kernel accepts no such call."""
     case = replace(case, values={**case.values, **values})
     sizes = mended_sizes(kernel, case, values)
     return None if sizes is None else labelled(kernel, replace(case, values={**case.values, **sizes}))
@@ -52,17 +51,13 @@ def changed(kernel: Kernel, case: Case, values: Mapping[str, Value]) -> Case | N
 
 def labelled(kernel: Kernel, case: Case) -> Case:
     words = [f"{name}={str(v).lower() if isinstance(v, bool) else v}" for name, v in case.values.items()]
-    words += [f"+{name}" for name in optional_names(kernel) if name in case.given]
+    words += [f"+{name}" for name in kernel.optional_names if name in case.given]
     words += [f"{name}.mT" for name in case.orders]
     return replace(case, label=" ".join(words))
 
 
-def optional_names(kernel: Kernel) -> list[str]:
-    return [each.name for each in kernel.inputs if each.optional] + [s.name for s in kernel.scalars if s.optional]
-
-
 def choices_of(kernel: Kernel) -> dict[str, tuple[Value, ...]]:
-    """Each with its default first."""
+    """The values of each type variable and option, the default first."""
     choices: dict[str, tuple[Value, ...]] = {each.name: each.choices for each in kernel.type_variables}
     for option in kernel.options:
         others = option.choices or ((False, True) if isinstance(option.default, bool) else ())
@@ -77,8 +72,8 @@ def _draw(choices: dict[str, tuple[Value, ...]], preferred: set[_Setting], rng: 
     )
 
 
-def _case(kernel: Kernel, settings: dict[str, Value], optional: list[str], number: int) -> Case | None:
-    given = [name for name in optional if settings.pop(name)]
+def _case(kernel: Kernel, settings: dict[str, Value], number: int) -> Case | None:
+    given = [name for name in kernel.optional_names if settings.pop(name)]
     sizes = small_sizes(kernel, Case("", settings, frozenset(given)), number)
     if sizes is None:
         return None

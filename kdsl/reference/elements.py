@@ -33,7 +33,7 @@ _EXPONENT_BITS = 0x7FF << 52
 
 
 def widen(values: Tensor) -> Tensor:
-    """To f64, i64 or bool."""
+    """The values as f64, i64 or bool."""
     if values.dtype == torch.bool:
         return values
     return values.double() if values.is_floating_point() else values.long()
@@ -55,7 +55,7 @@ def round_to(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _round_to_float(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """PyTorch narrows f64 by way of f32, which rounds twice, and does not saturate."""
+    """Rounds once. PyTorch narrows f64 by way of f32, which rounds twice, and does not saturate."""
     if dtype == torch.float32:
         return values.float().double()
     limits = torch.finfo(dtype)

@@ -1,13 +1,12 @@
-"""Whole results."""
+"""Evaluates a kernel at every element."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from kdsl.reference.binding import Binding, bind
-from kdsl.reference.canvas import Canvas
-from kdsl.reference.frames import Context, Frame, Points, sweep
+from kdsl.reference.output_buffer import OutputBuffer
 from kdsl.semantics import Kernel
 from kdsl.semantics.expr import Tensor
 from kdsl.semantics.kernel import Equation
@@ -19,7 +18,7 @@ def evaluate(kernel: Kernel, arguments: Mapping[str, Any]) -> dict[str, torch.Te
     results = {}
     for target in binding.results:
         values = initial_contents(binding, target)
-        paint(Canvas(values, [None] * values.dim()), equations_of(kernel, target), binding)
+        OutputBuffer(values).write_all(equations_of(kernel, target), binding)
         results[target.name] = values.view(binding.real_shape(target))
     return results
 
@@ -33,12 +32,3 @@ def initial_contents(binding: Binding, target: Tensor) -> torch.Tensor:
     if target.role == "output":
         return torch.zeros(shape, dtype=binding.dtype(target.element), device=binding.device)
     return binding.tensors[target.name].clone(memory_format=torch.contiguous_format).view(shape)
-
-
-def paint(canvas: Canvas, equations: Iterable[Equation], binding: Binding) -> None:
-    """Writes every point of the equations."""
-    root = Points(Frame(Context(binding)))
-    for equation in equations:
-        for points in sweep(root, equation.indices, equation.predicate):
-            canvas.write(equation, points)
-    canvas.finish()

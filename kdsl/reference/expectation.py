@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kdsl.reference.binding import Binding, bind
-from kdsl.reference.canvas import TolerantCanvas
-from kdsl.reference.effort import Effort
+from kdsl.reference.cost import CostModel
 from kdsl.reference.elements import gather, holds_nan, widen
-from kdsl.reference.evaluation import equations_of, initial_contents, paint
+from kdsl.reference.evaluation import equations_of, initial_contents
 from kdsl.reference.frames import Context, Frame
+from kdsl.reference.output_buffer import BoundedBuffer
 from kdsl.reference.sampling import choose_grid, points_writing
 from kdsl.semantics import Kernel, expr
 
@@ -53,11 +54,9 @@ class _Expected:
         if len(wrong) == 0:
             return f"{self.name}{_first_nan(result)} is nan, but every element should be a number"
         at = tuple(wrong[0].tolist())
-        if self.subscripts is None:
-            position = _unravel(_ravel(at, got.shape), self.shape)
-        else:
-            row, *rest = (int(each.flatten()[slot]) for each, slot in zip(self.subscripts, at, strict=True))
-            position = _unravel(row, self.shape[: len(self.shape) - len(rest)]) + rest
+        kept = [each.flatten()[slot] for each, slot in zip(self.subscripts, at, strict=True)] if self.subscripts else at
+        row, *rest = map(int, kept or (0,))  # the first stands for all the leading dimensions
+        position = [*map(int, np.unravel_index(row, self.shape[: len(self.shape) - len(rest)])), *rest]
         value, wanted, low, high = (_show(each[at]) for each in (got, self.wanted, self.low, self.high))
         margin = "" if low == high else f" (from {low} to {high})"
         count = f"{len(wrong)} of the {got.numel()} elements checked {'is' if len(wrong) == 1 else 'are'} wrong"
@@ -65,7 +64,7 @@ class _Expected:
 
 
 class Expectation:
-    """It keeps no reference to the arguments, so a kernel may overwrite them."""
+    """The allowed results of one call. It keeps no reference to the arguments, so a kernel may overwrite them."""
 
     def __init__(self, tensors: Sequence[_Expected]) -> None:
         self._tensors = tensors
@@ -95,7 +94,7 @@ class Expectation:
 
 
 def expect(kernel: Kernel, arguments: Mapping[str, Any], points: int = DEFAULT_POINTS, seed: int = 0) -> Expectation:
-    """Call this before the kernel changes its inouts. About `points` elements of each tensor are checked at most."""
+    """The expectation for at most about `points` elements of each tensor. Call it before the kernel writes inouts."""
     binding = bind(kernel, arguments)
     budget = (_WORK_ON_CPU if binding.device.type == "cpu" else _WORK_ON_GPU) / max(1, len(binding.results))
     rng = random.Random(seed)
@@ -105,13 +104,13 @@ def expect(kernel: Kernel, arguments: Mapping[str, Any], points: int = DEFAULT_P
 def _expect_tensor(binding: Binding, target: expr.Tensor, points: int, budget: float, rng: random.Random) -> _Expected:
     equations, shape = equations_of(binding.kernel, target), binding.shape(target)
     root = Frame(Context(binding))
-    effort = Effort(root, equations, shape)
-    is_cheap = math.prod(shape) == 0 or (math.prod(shape) <= points and effort.whole() <= budget)
-    quotas = list(shape) if is_cheap else effort.quotas(points, budget)
+    cost = CostModel(root, equations, shape)
+    is_cheap = math.prod(shape) == 0 or (math.prod(shape) <= points and cost.whole() <= budget)
+    quotas = list(shape) if is_cheap else cost.quotas(points, budget)
     subscripts = None
     if quotas == list(shape):
-        canvas = TolerantCanvas(initial_contents(binding, target), [None] * len(shape))
-        paint(canvas, equations, binding)
+        buffer = BoundedBuffer(initial_contents(binding, target))
+        buffer.write_all(equations, binding)
     else:
         grid = choose_grid(root, equations, shape, quotas, rng)
         subscripts = [
@@ -123,24 +122,24 @@ def _expect_tensor(binding: Binding, target: expr.Tensor, points: int, budget: f
             initial = torch.zeros(sizes, dtype=binding.dtype(target.element), device=binding.device)
         else:
             initial = gather(binding.tensors[target.name], subscripts).contiguous()
-        canvas = TolerantCanvas(initial, grid)
+        buffer = BoundedBuffer(initial, grid)
         for equation in equations:
             for block in points_writing(root, equation, shape, grid):
-                canvas.write(equation, block)
-        canvas.finish()
-    wanted, dtype = widen(canvas.values), canvas.values.dtype
+                buffer.write(equation, block)
+        buffer.finish()
+    wanted, dtype = widen(buffer.values), buffer.values.dtype
     # An inout may have held NaN all along in the slots that nothing reads.
     may_scan = subscripts is not None and target.role == "output" and dtype.is_floating_point
-    scans = may_scan and not bool((wanted.isnan() | canvas.unknown).any())
-    low, high = widen(canvas.low), widen(canvas.high)
+    scans = may_scan and not bool((wanted.isnan() | buffer.unknown).any())
+    low, high = widen(buffer.low), widen(buffer.high)
     real_shape = binding.real_shape(target)
     return _Expected(
-        target.name, real_shape, dtype, subscripts, wanted, low, high, canvas.unknown, wanted.isnan(), scans
+        target.name, real_shape, dtype, subscripts, wanted, low, high, buffer.unknown, wanted.isnan(), scans
     )
 
 
 def _first_nan(tensor: Tensor) -> list[int]:
-    """By bisection, since a mask of the whole tensor might not fit."""
+    """The position of the first NaN, by bisection, since a mask of the whole tensor might not fit."""
     position = []
     while tensor.dim():
         start = 0
@@ -150,14 +149,6 @@ def _first_nan(tensor: Tensor) -> list[int]:
         position.append(start)
         tensor = tensor[0]
     return position
-
-
-def _ravel(position: Sequence[int], shape: Sequence[int]) -> int:
-    return sum(coordinate * math.prod(shape[d + 1 :]) for d, coordinate in enumerate(position))
-
-
-def _unravel(offset: int, shape: Sequence[int]) -> list[int]:
-    return [offset // math.prod(shape[d + 1 :]) % size for d, size in enumerate(shape)]
 
 
 def _show(element: Tensor) -> str:

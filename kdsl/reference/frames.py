@@ -195,7 +195,7 @@ class Frame:
         return result
 
     def subscripts(self, access: Load, live: Tensor | None) -> list[Approx]:
-        """Each with a fault where it is out of range."""
+        """The access's subscripts, each with a fault where it is out of range."""
         found = []
         for dimension, node in enumerate(access.subscripts):
             subscript = self.value(node, live)
@@ -206,7 +206,7 @@ class Frame:
         return found
 
     def _load(self, node: Load, live: Tensor | None) -> Approx:
-        """In the tensor's own type."""
+        """The loaded elements, in the tensor's own type."""
         binding = self.context.binding
         tensor, subscripts = binding.tensors[node.tensor.name], self.subscripts(node, live)
         if tensor.numel() == 0:
@@ -246,15 +246,15 @@ class Frame:
                 result = reducers.add_up(blocks(), accumulation, average=node.kind == "mean")
             case "max" | "min":
                 limits = torch.iinfo(torch.int64 if self._is_64_bit(node.body) else torch.int32)
-                result = reducers.extreme(
-                    blocks(), node.kind == "max", limits.min if node.kind == "max" else limits.max
-                )
+                result = reducers.extreme(blocks(), node.kind == "max", limits)
             case "prod":
                 result = reducers.multiply(blocks())
             case "argmax":
                 result = reducers.argmax(blocks)
-            case _:
+            case "logsumexp" | "attend":
                 result = reducers.softmax_reduce(blocks(), accumulation)
+            case _:
+                raise NotImplementedError(f"the reference has no {node.kind}")
         return result.with_faults(fault)
 
     def _is_64_bit(self, node: Expr) -> bool:
@@ -303,5 +303,5 @@ def _within(live: Tensor | None, condition: Approx) -> Tensor:
 
 
 def _as_declared(x: Approx, node: Expr) -> Approx:
-    """A bool that shares a type variable with numbers is an integer."""
+    """Makes an integer of a bool that shares a type variable with numbers."""
     return operate("int", x) if x.value.dtype == torch.bool and node.types != BOOL else x

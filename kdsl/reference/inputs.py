@@ -10,10 +10,9 @@ import torch
 
 from kdsl.diagnostics import SpecError, error
 from kdsl.reference.binding import Binding, default_value
-from kdsl.reference.canvas import Canvas
 from kdsl.reference.elements import FP8
-from kdsl.reference.evaluation import paint
 from kdsl.reference.expectation import expect
+from kdsl.reference.output_buffer import OutputBuffer
 from kdsl.reference.ranges import Addressing, Interval, under_roots_and_logarithms
 from kdsl.semantics import Case, Kernel
 from kdsl.semantics.dtypes import ValueType
@@ -49,13 +48,13 @@ def make_inputs(kernel: Kernel, case: Case, device: str | torch.device = "cpu", 
                 torch.tensor(values.get(tensor.name, 0), dtype=torch.float64 if flat.is_floating_point() else None)
             )
         elif flat.numel():
-            drawer = _Drawer(flat, random.Random(f"{seed} {case.label} {tensor.name}"))
-            drawer.draw(tensor, binding, ranges.get(tensor.name), tensor.name in positive)
+            rng = random.Random(f"{seed} {case.label} {tensor.name}")
+            _RandomFill(flat, rng).draw(tensor, binding, ranges.get(tensor.name), tensor.name in positive)
         order = case.orders.get(tensor.name, tuple(range(len(shape))))
         tensors[tensor.name] = flat.view([shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
     for fill in case.fills:
         contents = tensors[fill.target.name].contiguous()
-        paint(Canvas(contents, [None] * contents.dim()), [fill], binding)
+        OutputBuffer(contents).write_all([fill], binding)
         tensors[fill.target.name].copy_(contents)
     numbers = {each.name for each in scalars} | {each.name for each in kernel.options}
     arguments = {p.name: values[p.name] if p.name in numbers else tensors.get(p.name) for p in kernel.parameters}
@@ -112,7 +111,7 @@ def _scalar(scalar: ScalarParameter, ranges: dict[str, Interval], rng: random.Ra
     return int(ranges[scalar.name][1]) if scalar.name in ranges else _SMALL_INTEGER
 
 
-class _Drawer:
+class _RandomFill:
     """Fills one flat tensor that is not empty."""
 
     def __init__(self, flat: torch.Tensor, rng: random.Random) -> None:

@@ -18,7 +18,7 @@ from kdsl.semantics.printing import show
 
 
 def broken_promise(kernel: Kernel, arguments: Mapping[str, Any]) -> str | None:
-    """The first that the arguments break, with the position at fault. The kernel's values are not worked out."""
+    """The first promise that the arguments break, with the position at fault. No results are worked out."""
     binding = bind(kernel, arguments)
     present = [tensor for tensor in kernel.inputs if tensor.name in binding.tensors]
     faults = itertools.chain(
@@ -45,7 +45,7 @@ def _splits_fault(binding: Binding, tensor: Tensor) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _subscripts_to_check(kernel: Kernel) -> list[tuple[Access, int]]:
-    """A subscript comes after those of the loads in it, so a cause is found before what comes of it."""
+    """Each access and dimension in doubt, inner loads first, so that a cause is found before its effects."""
     accesses = [each for equation in kernel.equations for each in (*reads_of(equation), write_of(equation))]
     pairs = [
         (access, dimension)
@@ -95,7 +95,7 @@ def _range_fault(binding: Binding, access: Access, dimension: int) -> str | None
 
 
 def _unique_fault(binding: Binding, tensor: Tensor) -> str | None:
-    """An entry is in use where a write happens whose subscripts load it."""
+    """A repeat among the entries in use, which are those that the subscripts of a write load."""
     values = binding.tensors[tensor.name].reshape(binding.shape(tensor))
     used = torch.zeros_like(values, dtype=torch.bool)
     for equation in binding.kernel.equations:
@@ -104,21 +104,20 @@ def _unique_fault(binding: Binding, tensor: Tensor) -> str | None:
             is_target = access.tensor == tensor and access.load in loads and written_if <= set(access.guards)
             if is_target and values.dim() and (guards := _guards(binding, access)) is not None:
                 for frame, live in _blocks(binding, _indices(access, access.load, *guards), guards):
-                    used[
-                        tuple(frame.value(each, live).value.expand(live.shape)[live] for each in access.subscripts)
-                    ] = True
+                    at = (frame.value(each, live).value.expand(live.shape)[live] for each in access.subscripts)
+                    used[tuple(at)] = True
     ordered, order = values[used].sort(stable=True)
     repeats = (ordered[1:] == ordered[:-1]).nonzero()
     if not len(repeats):
         return None
-    at = int(repeats[0])
-    first, second = used.nonzero()[order[at : at + 2]].tolist()
+    repeat = int(repeats[0])
+    first, second = used.nonzero()[order[repeat : repeat + 2]].tolist()
     name = tensor.name
-    return f"'{name}' promises unique entries, but {name}{first} and {name}{second} are both {int(ordered[at])}"
+    return f"'{name}' promises unique entries, but {name}{first} and {name}{second} are both {int(ordered[repeat])}"
 
 
 def _guards(binding: Binding, access: Access) -> list[Expr] | None:
-    """Those that the host cannot decide. None if this call never makes the access, or it cannot be told where."""
+    """The guards that the host cannot decide. None if the call never makes the access, or where is unknown."""
     guards = []
     for guard in access.guards:
         decided = binding.decide(guard)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 
 from kdsl.reference.binding import Binding
-from kdsl.semantics.accesses import Access, reads_of, write_of
+from kdsl.semantics.accesses import Access, accesses_in
 from kdsl.semantics.expr import BOOL, Cast, Expr, Index, Load, Op, Reduce, Scalar, Select
 from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.ops import DIVISIONS
 
 # The least and the greatest value, both included.
 Interval = tuple[float, float]
 _ANYTHING = (-math.inf, math.inf)
-_DIVISIONS = ("//", "%", "cdiv")
 
 
 def _argument(node: Expr) -> str | None:
@@ -24,14 +24,10 @@ class Addressing:
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
         equations = [each for each in binding.kernel.equations if binding.static(each.target.condition)]
-        self._accesses = [
-            access
-            for equation in equations
-            for access in (write_of(equation), *reads_of(equation))
-            if all(binding.decide(guard) is not False for guard in access.guards)
-        ]
+        accesses = accesses_in(equations)
+        self._accesses = [each for each in accesses if False not in map(binding.decide, each.guards)]
         nodes = list(binding.nodes(*expressions_of(equations)))
-        self._divisors = [n.args[1] for n in nodes if isinstance(n, Op) and n.op in _DIVISIONS and n.is_integer]
+        self._divisors = [n.args[1] for n in nodes if isinstance(n, Op) and n.op in DIVISIONS and n.is_integer]
         subscripts = [subscript for access in self._accesses for subscript in access.subscripts]
         addresses = binding.nodes(*subscripts, *self._divisors, *(n for n in nodes if isinstance(n, Index)))
         # The arguments whose values decide what is accessed.
@@ -157,14 +153,14 @@ def _combine(operator: str, a: Interval, b: Interval) -> Interval:
 def under_roots_and_logarithms(binding: Binding) -> set[str]:
     """The tensors whose negative values would fill the result with NaN, which would check nothing."""
     nodes = binding.nodes(*(equation.value for equation in binding.kernel.equations))
-    stack = [n.args[0] for n in nodes if isinstance(n, Op) and n.op in ("log", "log2", "log1p", "sqrt", "rsqrt")]
-    seen: set[Expr] = set()
-    while stack:
-        if (node := binding.chosen(stack.pop())) not in seen:
-            seen.add(node)
-            match node:
-                case Op("+" | "*" | "/", (left, right)) if left is not right:
-                    stack += (left, right)
-                case Cast(_, value) | Op("float", (value,)) | Reduce("sum" | "mean", _, _, value):
-                    stack.append(value)
-    return {node.tensor.name for node in seen if isinstance(node, Load)}
+    roots = [n.args[0] for n in nodes if isinstance(n, Op) and n.op in ("log", "log2", "log1p", "sqrt", "rsqrt")]
+    return {node.tensor.name for node in binding.nodes(*roots, below=_sign_operands) if isinstance(node, Load)}
+
+
+def _sign_operands(node: Expr) -> tuple[Expr, ...]:
+    match node:
+        case Op("+" | "*" | "/", (left, right)) if left is not right:
+            return left, right
+        case Cast(_, value) | Op("float", (value,)) | Reduce("sum" | "mean", _, _, value):
+            return (value,)
+    return ()

@@ -44,7 +44,7 @@ class Block:
         return None if self.inside is None or self.inside.error is None else self.inside.error > 0
 
     def fold(self, reduce: Callable[..., Tensor], terms: Tensor) -> Tensor:
-        """Over every point of the block, in the domain or not."""
+        """Reduces the terms over every point of the block, in the domain or not."""
         return reduce(terms.expand(joint_shape(terms.shape, self.shape)), tuple(range(self.depth)))
 
     def masked(self, terms: Tensor, neutral: float) -> Tensor:
@@ -57,24 +57,14 @@ class Block:
         return self.sum(self.position.new_ones(()))
 
 
-class _Totals:
+class _Totals(dict[str, Tensor]):
     """Running sums by name, so that each takes its shape and type from its terms."""
 
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor] = {}
-
     def add(self, **terms: Tensor) -> None:
-        for name, term in terms.items():
-            self.sums[name] = self.sums[name] + term if name in self.sums else term
+        self.update({name: self[name] + term if name in self else term for name, term in terms.items()})
 
     def scale(self, factor: Tensor) -> None:
-        self.sums = {name: each * factor for name, each in self.sums.items()}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.sums[name]
-
-    def get(self, name: str) -> Tensor | None:
-        return self.sums.get(name)
+        self.update({name: each * factor for name, each in self.items()})
 
 
 def add_up(blocks: Iterable[Block], accumulation: Accumulation, average: bool) -> Approx:
@@ -101,7 +91,7 @@ def summation_error(magnitude: Tensor, count: Tensor, accumulation: Accumulation
 
 
 def multiply(blocks: Iterable[Block]) -> Approx:
-    """In any order, so nothing is known if some of the terms could overflow, and some may underflow."""
+    """A product in any order: nothing is known if some of the terms could overflow, and some may underflow."""
     products: dict[str, Tensor] = {}
     totals, uncertain = _Totals(), False
     for block in blocks:
@@ -130,7 +120,7 @@ def _product(terms: Tensor, leading: tuple[int, ...]) -> Tensor:
     return terms.flatten(0, leading[-1]).prod(0)
 
 
-def extreme(blocks: Iterable[Block], is_max: bool, empty_integer: int) -> Approx:
+def extreme(blocks: Iterable[Block], is_max: bool, limits: torch.iinfo) -> Approx:
     reduce, combine = (torch.amax, torch.maximum) if is_max else (torch.amin, torch.minimum)
     worst = -math.inf if is_max else math.inf
     results: list[Tensor] = []  # the value, then the extremes over the points surely and possibly inside
@@ -155,7 +145,7 @@ def extreme(blocks: Iterable[Block], is_max: bool, empty_integer: int) -> Approx
     empty = totals["count"] == 0
     if error is not None:
         error = torch.where(empty & (ends[1] == worst), 0.0, error)
-    return Approx(torch.where(empty, empty_integer, value), error)
+    return Approx(torch.where(empty, limits.min if is_max else limits.max, value), error)
 
 
 def _membership(block: Block) -> tuple[Tensor, Tensor]:
@@ -202,14 +192,14 @@ def softmax_reduce(blocks: Iterable[Block], accumulation: Accumulation) -> Appro
     """`attend` if the blocks have values, and `logsumexp` if not."""
     exp = MONOTONE_FUNCTIONS["exp"]
     weighted, plain = _Totals(), _Totals()
-    peak: Tensor | None = None
+    row_max: Tensor | None = None
     shift = None
     for block in blocks:
         score = as_float(block.body)
         scores = block.masked(score.value, -math.inf)
-        previous, peak = peak, greatest(peak, block.fold(torch.amax, scores))
-        assert peak is not None
-        shift = peak.nan_to_num(0.0, 0.0, 0.0)
+        previous, row_max = row_max, greatest(row_max, block.fold(torch.amax, scores))
+        assert row_max is not None
+        shift = row_max.nan_to_num(0.0, 0.0, 0.0)
         if previous is not None:
             weighted.scale((previous - shift).clamp(max=0).exp())
         weights = (scores - shift).exp()
@@ -226,7 +216,7 @@ def softmax_reduce(blocks: Iterable[Block], accumulation: Accumulation) -> Appro
             plain.add(magnitude=block.sum(value.magnitude))
         if (doubtful := block.doubtful) is not None:
             plain.add(doubtful=block.fold(torch.sum, doubtful))
-    assert peak is not None and shift is not None
+    assert row_max is not None and shift is not None
     weight = weighted["weight"]
     drift = weighted["drift"] / weight
     shared = accumulation.relative_error(plain["count"]) + exp.growth * ROUNDOFF * shift.abs()
@@ -241,7 +231,7 @@ def softmax_reduce(blocks: Iterable[Block], accumulation: Accumulation) -> Appro
         error = error + accumulation.weight_floor * (plain["magnitude"] + plain["count"] * mixed.magnitude) / weight
         result = Approx(mixed.value, error)
     error = computed_in_f32(result, DIVISION_ROUNDOFFS).radius
-    error = torch.where((peak == -math.inf) | peak.isnan(), 0.0, error)
+    error = torch.where((row_max == -math.inf) | row_max.isnan(), 0.0, error)
     if (doubts := plain.get("doubtful")) is not None:
         error = error + unknown_where(doubts > 0)
     return Approx(result.value, error)

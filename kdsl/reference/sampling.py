@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kdsl.reference.approx import Approx
-from kdsl.reference.canvas import Grid, locate
-from kdsl.reference.effort import Group, linked_groups
+from kdsl.reference.cost import Group, dimensions_of, linked_groups
 from kdsl.reference.frames import Frame, Points, sweep
+from kdsl.reference.output_buffer import Grid, locate
 from kdsl.semantics.expr import conjuncts
 from kdsl.semantics.kernel import Equation
 
@@ -19,14 +19,14 @@ from kdsl.semantics.kernel import Equation
 def choose_grid(
     root: Frame, equations: Sequence[Equation], shape: tuple[int, ...], quotas: list[int], rng: random.Random
 ) -> Grid:
-    """Both ends of each dimension, coordinates that are written, some that a predicate skips, and an even spread.
+    """Samples both ends of each dimension, written coordinates, some that a predicate skips, and an even spread.
 
     The spread alone would miss a scatter into a large cache.
     """
     wanted: list[set[int]] = [{0, size - 1} for size in shape]
     for equation in equations:
         for group in linked_groups(equation):
-            dimensions = _dimensions(equation, group)
+            dimensions = dimensions_of(equation, group)
             sampled = [quotas[d] for d in dimensions if quotas[d] < shape[d]]
             if not sampled:
                 continue
@@ -45,7 +45,7 @@ def choose_grid(
 
 
 def points_writing(root: Frame, equation: Equation, shape: tuple[int, ...], grid: Grid) -> Iterator[Points]:
-    """Each group of indices gets one dimension, which lists those of its points that write into the grid."""
+    """The points that write into the grid. Each group of indices gets one dimension, which lists its own."""
 
     def extend(outer: Points, groups: list[Group]) -> Iterator[Points]:
         if not groups:
@@ -66,17 +66,13 @@ def points_writing(root: Frame, equation: Equation, shape: tuple[int, ...], grid
     return extend(Points(root), linked_groups(equation))
 
 
-def _dimensions(equation: Equation, group: Group) -> list[int]:
-    return [d for d, subscript in enumerate(equation.subscripts) if not subscript.reach.isdisjoint(group)]
-
-
 def _blocks(root: Frame, equation: Equation, group: Group) -> Iterator[tuple[Points, Points, list[Approx]]]:
     """A group's blocks: within the bounds, and where the predicate may hold too, with the subscripts there."""
     conditions = [each for each in conjuncts(equation.predicate) if each.reach <= set(group)]
     for bounded in sweep(Points(root), group, equation.predicate):
         bounded = bounded.narrowed(Approx(torch.ones((), dtype=torch.bool, device=root.context.binding.device)))
         points = bounded.where_possible(conditions)
-        subscripts = [points.frame.value(equation.subscripts[d], points.live()) for d in _dimensions(equation, group)]
+        subscripts = [points.frame.value(equation.subscripts[d], points.live()) for d in dimensions_of(equation, group)]
         yield bounded, points, subscripts
 
 
@@ -86,7 +82,7 @@ def _kept_points(
     for _, points, subscripts in _blocks(root, equation, group):
         assert points.inside is not None
         keep = points.inside.possibly
-        for dimension, subscript in zip(_dimensions(equation, group), subscripts, strict=True):
+        for dimension, subscript in zip(dimensions_of(equation, group), subscripts, strict=True):
             # A doubtful subscript may land in the grid, and an illegal one must be reported.
             odd = (subscript.radius > 0) | ~locate(None, shape[dimension], subscript.value)[1]
             odd = odd if subscript.fault is None else odd | (subscript.fault > 0)
@@ -109,7 +105,7 @@ def _example_targets(
     for bounded, points, subscripts in _blocks(root, equation, group):
         assert bounded.inside is not None and points.inside is not None
         legal = bounded.inside.value
-        for dimension, subscript in zip(_dimensions(equation, group), subscripts, strict=True):
+        for dimension, subscript in zip(dimensions_of(equation, group), subscripts, strict=True):
             legal = legal & locate(None, shape[dimension], subscript.value)[1]
         for examples, mask in ((written, legal & points.inside.value), (skipped, legal & ~points.inside.value)):
             mask = mask.expand(points.frame.shape)

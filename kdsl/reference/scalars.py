@@ -16,7 +16,7 @@ from kdsl.semantics.workloads import size_fault
 
 
 def with_other_scalars(kernel: Kernel, case: Case) -> Case:
-    """A number keeps its default only if every other that is tried makes the call illegal."""
+    """The case with other numbers. One keeps its default only if each other value tried makes the call illegal."""
     others = _other_values(kernel, case)
     if not others:
         return case
@@ -28,7 +28,7 @@ def with_other_scalars(kernel: Kernel, case: Case) -> Case:
 
 
 def defaults_of(kernel: Kernel, case: Case) -> dict[str, Value]:
-    """Of the scalars, and of the options that may be any number and are in no shape."""
+    """The defaults of the scalars, and of the options that may be any number and are in no shape."""
     shapes = (size for tensor in kernel.tensors for size in tensor.shape)
     in_shapes = {node.name for node in walk(*shapes) if isinstance(node, Option)}
     free = (each for each in kernel.options if each.choices is None and not isinstance(each.default, bool))
@@ -41,7 +41,7 @@ def defaults_of(kernel: Kernel, case: Case) -> dict[str, Value]:
 
 
 def _other_values(kernel: Kernel, case: Case) -> dict[str, list[Value]]:
-    """An integer is often a window or an offset. About half the longest size both masks some points and keeps some."""
+    """Values to try. An integer is often a window or offset, which at half the longest size masks only some points."""
     half = max((int(case.values[name]) for name in kernel.sizes), default=0) // 2
     rng, others = random.Random(case.label), dict[str, list[Value]]()
     for name, default in defaults_of(kernel, case).items():

@@ -24,25 +24,20 @@ def small_sizes(kernel: Kernel, case: Case, number: int) -> dict[str, int] | Non
     """Sizes to go with the case's types and options. Each `number` gives others, and odd ones give wider rows."""
     rng = random.Random(f"{kernel.name} {number}")
     wide = number % 2 == 1
-    needs, wishes = _conditions(kernel, case, wide)
-    search = _Search(case, needs, wishes)
+    search = _Search(kernel, case, wide)
     for attempt in range(_ATTEMPTS):
-        sizes = search.repair(_first_guess(kernel, wide, rng), rng if attempt else None)
-        if sizes is not None and size_fault(kernel, replace(case, values={**case.values, **sizes})) is None:
+        if (sizes := search.repair(_first_guess(kernel, wide, rng), rng if attempt else None)) is not None:
             return {name: sizes[name] for name in kernel.sizes}
     return None
 
 
 def mended_sizes(kernel: Kernel, case: Case, kept: Collection[str]) -> dict[str, int] | None:
     """The case's sizes, with those that are not `kept` changed as little as it takes for the kernel to accept them."""
-    search = _Search(case, *_conditions(kernel, case, wide=False), kept)
-    sizes = search.repair({name: int(case.values[name]) for name in kernel.sizes}, None)
-    is_valid = sizes is not None and size_fault(kernel, replace(case, values={**case.values, **sizes})) is None
-    return sizes if is_valid else None
+    return _Search(kernel, case, False, kept).repair({name: int(case.values[name]) for name in kernel.sizes}, None)
 
 
 def _first_guess(kernel: Kernel, wide: bool, rng: random.Random) -> dict[str, int]:
-    """The least values go to the sizes that multiply the number of rows."""
+    """Starting sizes. The least values go to those that multiply the number of rows."""
     depth = dict.fromkeys(kernel.sizes, 0)
     for tensor in kernel.tensors:
         for position, size in enumerate(tensor.shape):
@@ -102,7 +97,7 @@ def _conditions(kernel: Kernel, case: Case, wide: bool) -> tuple[list[Expr], lis
 
 
 def _exactness(node: Expr) -> Iterator[Expr]:
-    """That each division is exact, inner ones first. One change of size can mend one of these, but not them all."""
+    """A condition for each division to be exact, inner ones first, since a change of size mends only one."""
     for child, guards in guarded_children(node):
         skipped = build.negate(build.all_of(guards))
         yield from (build.op("or", skipped, each) for each in _exactness(child))
@@ -113,9 +108,9 @@ def _exactness(node: Expr) -> Iterator[Expr]:
 class _Search:
     """Changes one size at a time, to mend the first condition that fails."""
 
-    def __init__(self, case: Case, needs: list[Expr], wishes: list[Expr], kept: Collection[str] = ()) -> None:
-        self._case, self._needs, self._wishes = case, list(dict.fromkeys(needs)), list(dict.fromkeys(wishes))
-        self._kept = kept
+    def __init__(self, kernel: Kernel, case: Case, wide: bool, kept: Collection[str] = ()) -> None:
+        self._kernel, self._case, self._kept = kernel, case, kept
+        self._needs, self._wishes = (list(dict.fromkeys(each)) for each in _conditions(kernel, case, wide))
 
     def repair(self, sizes: dict[str, int], rng: random.Random | None) -> dict[str, int] | None:
         for _ in range(_REPAIRS):
@@ -128,7 +123,8 @@ class _Search:
         for wish in self._failing(self._wishes, sizes):
             start = sizes
             sizes = min([start, *self._moves(wish, start)], key=lambda move: self._badness(move, start))
-        return None if self._failing(self._needs, sizes) else sizes
+        case = replace(self._case, values={**self._case.values, **sizes})
+        return None if self._failing(self._needs, sizes) or size_fault(self._kernel, case) is not None else sizes
 
     def _failing(self, conditions: list[Expr], sizes: Mapping[str, int]) -> list[Expr]:
         values = {**self._case.values, **sizes}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kdsl.semantics.build import negate
@@ -32,6 +32,10 @@ class Access:
     @property
     def load(self) -> Expr:
         return Load(self.tensor, self.subscripts)
+
+
+def accesses_in(equations: Iterable[Equation]) -> list[Access]:
+    return [access for equation in equations for access in (write_of(equation), *reads_of(equation))]
 
 
 def write_of(equation: Equation) -> Access:

@@ -1,6 +1,6 @@
-"""What follows if two accesses touch one element: that they cannot, or that some of their indices are equal.
+"""Alias analysis: proves that two accesses never touch one element, or that some indices are equal where they do.
 
-The second access is given twins of its indices, so that the two can stand at different points.
+The second access is given primed copies of its indices, so that the two can stand at different points.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, Select, conjuncts
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover
 
-_FIRST_TWIN_TAG = 1_000_000
+_FIRST_PRIMED_TAG = 1_000_000
 _MOST_CASE_SPLITS = 6
 _Pairs = tuple[tuple[Expr, Expr], ...]
 
@@ -24,25 +24,25 @@ _Pairs = tuple[tuple[Expr, Expr], ...]
 def shared_indices(a: Access, b: Access, prover: Prover) -> frozenset[Index] | None:
     """The indices that are equal wherever `a` and `b` touch one element, or None if they never do.
 
-    For an index that a reducer around the access binds again, this speaks of the reducer's.
+    Where a reducer around the access binds an index again, the result holds the reducer's index.
     """
-    mirrored = (a.subscripts, a.guards) == (b.subscripts, b.guards)
-    if mirrored and {*a.indices, *b.indices} <= set(a.subscripts):
+    identical = (a.subscripts, a.guards) == (b.subscripts, b.guards)
+    if identical and {*a.indices, *b.indices} <= set(a.subscripts):
         return frozenset(a.indices)
-    twins: dict[Index, Index] = {}
-    for tag, index in enumerate(b.indices, _FIRST_TWIN_TAG):
-        twins[index] = Index(index.name, substitute(index.lo, twins), substitute(index.hi, twins), tag)
-    guards = a.guards + tuple(substitute(guard, twins) for guard in b.guards)
+    primes: dict[Index, Index] = {}
+    for tag, index in enumerate(b.indices, _FIRST_PRIMED_TAG):
+        primes[index] = Index(index.name, substitute(index.lo, primes), substitute(index.hi, primes), tag)
+    guards = a.guards + tuple(substitute(guard, primes) for guard in b.guards)
     # Both points pass a shared guard `p == q`, so they agree on p - q as they do on a subscript.
     gaps = [gap for guard in a.guards if guard in b.guards and (gap := _gap_of_equality(guard)) is not None]
-    pairs = zip((*a.subscripts, *gaps), (substitute(part, twins) for part in (*b.subscripts, *gaps)), strict=True)
+    pairs = zip((*a.subscripts, *gaps), (substitute(part, primes) for part in (*b.subscripts, *gaps)), strict=True)
     prover = prover.knowing(polynomial(size) - 1 for size in a.tensor.shape)
     results = []
     for chosen, case in _cases(tuple(pairs), _MOST_CASE_SPLITS):
-        meeting = _Meeting(a.indices, twins, guards + chosen, prover, case)
-        # Mirrored accesses meet at every point, so there is no use in trying to show that they do not.
-        if (mirrored and not chosen) or not meeting.is_impossible():
-            results.append({index for index, twin in meeting.matched if twins.get(index) is twin})
+        overlap = _Overlap(a.indices, primes, guards + chosen, prover, case)
+        # Identical accesses overlap at every point, so there is no use in trying to show that they do not.
+        if (identical and not chosen) or not overlap.is_impossible():
+            results.append({index for index, primed in overlap.matched if primes.get(index) is primed})
     return frozenset(set.intersection(*results)) if results else None
 
 
@@ -85,20 +85,20 @@ def _decide(root: Expr, condition: Expr, taken: bool) -> Expr:
     return rewrite(root, pick)
 
 
-class _Meeting:
-    """Two points at which the two halves of each pair are supposed equal, and all that follows from it."""
+class _Overlap:
+    """Two points at which each pair of subscripts is assumed equal, and the facts that follow."""
 
     def __init__(
         self,
         indices: tuple[Index, ...],
-        twins: dict[Index, Index],
+        primes: dict[Index, Index],
         guards: tuple[Expr, ...],
         prover: Prover,
         pairs: _Pairs,
     ) -> None:
         self.matched: list[tuple[Index, Index]] = []
-        self._indices = (*indices, *twins.values())
-        self._twins = twins
+        self._indices = (*indices, *primes.values())
+        self._primes = primes
         self._guards = guards
         self._base = prover
         self._current: Prover | None = None
@@ -142,7 +142,7 @@ class _Meeting:
         return self._current
 
     def _merge(self, node: Expr) -> Expr:
-        """The node with each matched twin replaced by its match."""
+        """The node with each matched primed index replaced by its match."""
         return substitute(node, self._merged)
 
     def _learn(self, a: Expr, b: Expr) -> None:
@@ -151,21 +151,21 @@ class _Meeting:
 
     def _match(self, a: Expr, b: Expr) -> None:
         if isinstance(a, Index) and isinstance(b, Index):
-            # Merging an index has rebuilt the twins whose bounds use it, so find this one as it was.
-            twin = next((each for each in self._indices if each.tag == b.tag), b)
-            self.matched.append((a, twin))
-            self._merged[twin] = a
+            # Merging an index has rebuilt the primed ones whose bounds use it, so find this one as it was.
+            primed = next((each for each in self._indices if each.tag == b.tag), b)
+            self.matched.append((a, primed))
+            self._merged[primed] = a
             if (a.lo, a.hi) != (b.lo, b.hi):
-                self._guards += (build.op("<=", twin.lo, a), build.op("<", a, twin.hi))
+                self._guards += (build.op("<=", primed.lo, a), build.op("<", a, primed.hi))
             self._current = None
-            b = twin
+            b = primed
         self._equal[a, b] = None
 
     def _separate_digits(self, zero: Polynomial) -> None:
         """If c * (x - y) + rest = 0 and rest is smaller than c, then x = y and rest = 0."""
         linear = sorted((atom for atom in zero.atoms if atom.axes and zero.powers_of(atom) == {1}), key=sort_key)
         for x, y in itertools.permutations(linear, 2):
-            if _is_twinned(x) or not _is_twinned(y):
+            if _is_primed(x) or not _is_primed(y):
                 continue
             scale, others = zero.split(x)
             opposite, rest = others.split(y)
@@ -175,15 +175,15 @@ class _Meeting:
                 return
 
     def _separate_ranges(self) -> None:
-        """Matches an index if the guards allow it to be neither less nor greater than its twin.
+        """Matches an index if the guards allow it to be neither less nor greater than its primed copy.
 
-        So n in g * 4..g * 4 + 4 gives g.
+        So an equal n in g * 4..g * 4 + 4 makes g equal.
         """
         guards = [self._merge(guard) for guard in self._guards]
         tied = [guard for guard in guards if not guard.axes.isdisjoint(self._merged.values())]
-        for index, twin in self._twins.items():
-            other = self._merge(twin)
-            if index not in self._indices or twin in self._merged or not any(other in each.axes for each in tied):
+        for index, primed in self._primes.items():
+            other = self._merge(primed)
+            if index not in self._indices or primed in self._merged or not any(other in each.axes for each in tied):
                 continue
             orders = (build.op(op, index, other) for op in "<>")
             if all(is_contradictory(guards, self._prover.assuming([order])) for order in orders):
@@ -196,7 +196,7 @@ class _Meeting:
         return self._prover.nonnegative(limit - 1 - value) and self._prover.nonnegative(limit - 1 + value)
 
     def _invert(self, a: Expr, b: Expr) -> None:
-        """From f(x) = f(y) to x = y, where that holds."""
+        """Learns x = y from f(x) = f(y), where f is injective."""
         match self._merge(a), self._merge(b):
             case Load(tensor, left), Load(other, right) if tensor.unique and tensor == other:
                 for x, y in zip(left, right, strict=True):
@@ -249,7 +249,7 @@ class _Meeting:
                     yield x, y
 
     def _locate_in_splits(self, a: Expr, b: Expr) -> None:
-        """A position lies in just one of the intervals cu[s]..cu[s + 1]."""
+        """Learns that segments are equal, since a position lies in just one interval cu[s]..cu[s + 1]."""
         position = self._merge(a)
         offsets = self._offsets(a, b)
         intervals = [
@@ -290,10 +290,10 @@ def _as_atom(node: Expr) -> Expr:
 
 
 def _is_indivisible(zero: Polynomial) -> bool:
-    """Whether a common factor keeps it from 0, as with 2 * i - 2 * j + 1."""
+    """Whether a common factor keeps the polynomial from 0, as with 2 * i - 2 * j + 1."""
     factors = [int(factor) for monomial, factor in zero.terms.items() if monomial]
     return zero.is_integral and bool(factors) and zero.offset % math.gcd(*factors) != 0
 
 
-def _is_twinned(node: Expr) -> bool:
-    return any(axis.tag >= _FIRST_TWIN_TAG for axis in node.axes)
+def _is_primed(node: Expr) -> bool:
+    return any(axis.tag >= _FIRST_PRIMED_TAG for axis in node.axes)

@@ -1,4 +1,4 @@
-"""A kernel's statements to equations, each with its whole domain."""
+"""Checks a kernel's statements into equations, each with its whole domain."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kdsl.diagnostics import ErrorList, Span, error, suggest
 from kdsl.semantics import build, casts
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Given, Load, Size, Tensor, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Given, Load, Size, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
 from kdsl.semantics.lookup import Place
 from kdsl.semantics.names import Let, Scope
@@ -134,7 +134,7 @@ class _BodyReader:
         self._block(node.body, inside, build.op("and", predicate, condition))
 
     def _equation(self, node: tree.Equation, place: Place, predicate: Expr) -> Equation:
-        target = _writable(node.target, place.scope)
+        target = place.writable(node.target)
         self.elaborator.take_mentions()
         subscripts = self.elaborator.subscripts(node.target, target, node.subscripts, place)
         value = casts.bound_for(target.element, self.elaborator.number(node.value, place))
@@ -152,14 +152,3 @@ class _BodyReader:
                     span = mentions.get(use) or self.elaborator.origins.get(use, Origin(node.span)).span
                     raise error(f"optional '{name}' is used outside any '??'", span, hint)
         return equation
-
-
-def _writable(name: tree.Name, scope: Scope) -> Tensor:
-    found = scope.get(name.text)
-    if isinstance(found, Tensor) and found.role != "input":
-        return found
-    if isinstance(found, Tensor):
-        raise error(f"'{name.text}' is an input, so it cannot be written", name.span, "mark it inout, or add an output")
-    writable = [each for each, what in scope.items() if isinstance(what, Tensor) and what.role != "input"]
-    hint = suggest(name.text, writable, f"to name a value, write let {name.text} = ...")
-    raise error(f"'{name.text}' is not an output or an inout", name.span, hint)

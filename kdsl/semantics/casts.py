@@ -33,7 +33,7 @@ def bound_for(element: Element, value: Expr) -> Expr:
 
 
 def _with_own_limits(element: Element, value: Expr, depth: int = 4) -> Expr:
-    """An empty `max` or `min` gives the limit of a narrower type, where its own would wrap."""
+    """Makes an empty `max` or `min` give the limit of the narrower type, in which its own would wrap."""
     if isinstance(value, Select) and depth:
         return build.select(value.condition, *(_with_own_limits(element, x, depth - 1) for x in value.children[1:]))
     if not isinstance(value, Reduce) or value.kind not in EXTREMES or not value.is_integer:
@@ -71,7 +71,7 @@ def bitcast(value: Expr, target: Element, span: Span) -> Expr:
 
 
 def _type_of(value: Expr, span: Span) -> Element:
-    """What it was loaded as or cast to, or else the type of its arithmetic."""
+    """The type that the value was loaded as or cast to, or else that of its arithmetic."""
     if (element := element_of(value)) is not None:
         return element
     if isinstance(value, Select) and (element := element_of(value.then)) and element == element_of(value.otherwise):

@@ -13,7 +13,7 @@ _MOST_NESTING = 4
 
 
 def is_contradictory(conditions: Iterable[Expr], prover: Prover) -> bool:
-    """`prover` must already assume the conditions."""
+    """Whether the conditions are proved never to hold together. `prover` must already assume them."""
     known = list(dict.fromkeys(part for condition in conditions for part in spread_conjuncts(condition)))
 
     def is_false(condition: Expr, depth: int) -> bool:

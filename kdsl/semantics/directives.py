@@ -1,4 +1,4 @@
-"""`tune` and `grad` items."""
+"""Checks `tune` and `grad` items."""
 
 import re
 from collections.abc import Mapping
@@ -27,6 +27,12 @@ from kdsl.syntax import tree
 _NAMED_KNOBS = ("variant", "cache", "order", "overlap", "loads", "grid", "weights", "empty")
 _COUNTED_KNOBS = ("merge", "warps", "stages", "group", "registers")
 _STAGES = ("", "_1", "_2", "_3")  # what the knobs of a staged kernel's launches end in
+
+
+def kernel_named(name: tree.Name, kernels: Mapping[str, Kernel]) -> Kernel:
+    if name.text not in kernels:
+        raise error(f"unknown kernel '{name.text}'", name.span, suggest(name.text, kernels, "define it in this file"))
+    return kernels[name.text]
 
 
 def check_tune(node: tree.Tune, kernel: Kernel, scope: Scope) -> Tuning:
@@ -83,11 +89,7 @@ def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], 
     if not isinstance(node.backward, tree.Call):
         raise error("expected a call of the backward kernel", node.backward.span, "write BACKWARD(dy, x, ...)")
     callee = node.backward.function
-    if callee.text not in kernels:
-        raise error(
-            f"unknown kernel '{callee.text}'", callee.span, suggest(callee.text, kernels, "define it in this file")
-        )
-    backward = kernels[callee.text]
+    backward = kernel_named(callee, kernels)
     if any(tensor.role == "inout" for tensor in (*forward.inputs, *backward.inputs)):
         raise error("a kernel with an inout cannot take part in a grad", node.span, "write to an output")
     if len(node.upstream) > len(forward.outputs):
@@ -154,7 +156,7 @@ def _takes_none(parameter: Parameter) -> bool:
 
 
 def _check_shared(call: tree.Call, forward: Kernel, backward: Kernel) -> None:
-    """The backward kernel would use its own default, whatever the call had. Only the author knows if that is meant."""
+    """Refuses to leave out a parameter that both kernels have: the backward would silently use its own default."""
     shared = {each.name for each in forward.parameters}
     for parameter in backward.parameters[len(call.args) :]:
         if parameter.name in shared:

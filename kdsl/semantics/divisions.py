@@ -1,4 +1,4 @@
-"""`/` in a bound or a subscript. Between sizes and options it is exact, as in a shape, and each call is checked."""
+"""Checks `/` in a bound or subscript. Between sizes and options it is exact, as in a shape, or the call is refused."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,10 +7,9 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Op, Select, walk
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, Requirement, expressions_of
+from kdsl.semantics.ops import OPS, Rule
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
-
-_WHOLE = ("+", "-", "*", "neg", "abs", "maximum", "minimum", "//", "%")
 
 
 class ExactDivisions:
@@ -18,7 +17,7 @@ class ExactDivisions:
         self._unproved: dict[Expr, Span] = {}
 
     def as_integer(self, value: Expr, span: Span, prover: Prover) -> Expr:
-        """The value itself, unless only such divisions make it a float."""
+        """The value as an integer if only such divisions make it a float, and otherwise as it is."""
         if value.is_integer or not ("/" in span.text.replace("//", "") or any(map(_is_division, walk(value)))):
             return value
         whole: dict[Expr, Expr | None] = {}
@@ -37,7 +36,7 @@ class ExactDivisions:
                     is_exact = parts[1] is ONE or prover.equal(build.op("%", *parts), ZERO)
                     whole[node] = quotient = build.op("exact_div" if is_exact else "//", *parts)
                     unproved += [] if is_exact else [quotient]
-                case Op(name, args) if name in _WHOLE and len(parts) == len(args):
+                case Op(name, args) if OPS[name].rule is Rule.NUMERIC and name != "**" and len(parts) == len(args):
                     whole[node] = build.op(name, *parts)
                 case Select(condition) if len(parts) == 2:
                     whole[node] = build.select(condition, *parts)
@@ -49,7 +48,7 @@ class ExactDivisions:
         return result
 
     def requirements(self, equations: Sequence[Equation]) -> Iterator[Requirement]:
-        """Each holds under the options that lead to its division."""
+        """That each unproved division is exact, under the options that lead to it."""
         guards = guards_in(equations) if self._unproved else {}
         for node in (node for node in walk(*expressions_of(equations)) if node in self._unproved):
             dividend, divisor = node.children

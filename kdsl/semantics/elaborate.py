@@ -32,12 +32,12 @@ class Elaborator:
         self._expanded: dict[object, Expr] = {}
         self._expanding: list[Let | Def] = []
         self._mentions: dict[Expr, tuple[int, Span]] = {}
-        self._shelter = 0
+        self._guard_depth = 0
         self._path: list[tree.Node] = []
         self._operations_left = MOST_OPERATIONS
 
     def take_mentions(self) -> dict[Expr, Span]:
-        """Where each index and load since the last call is least guarded, and so likeliest to be at fault."""
+        """For each index and load since the last call, its least guarded use, which is the likeliest to be at fault."""
         found = {value: span for value, (_, span) in self._mentions.items()}
         self._mentions, self._expanded = {}, {}
         return found
@@ -54,9 +54,9 @@ class Elaborator:
             self._path.pop()
         self.origins.setdefault(result, Origin(node.span))
         if isinstance(result, Index):
-            self._mention(result, node.span, shelter=int(result in place.indices))
+            self._mention(result, node.span, guard_depth=int(result in place.indices))
         elif isinstance(result, Load | OptionalScalar):
-            self._mention(result, node.span, self._shelter)
+            self._mention(result, node.span, self._guard_depth)
         return result
 
     def number(self, node: tree.Node, place: Place) -> Expr:
@@ -129,9 +129,9 @@ class Elaborator:
             raise too_deep(outermost.span)
         self._path.append(node)
 
-    def _mention(self, value: Expr, span: Span, shelter: int) -> None:
-        if value not in self._mentions or shelter < self._mentions[value][0]:
-            self._mentions[value] = shelter, span
+    def _mention(self, value: Expr, span: Span, guard_depth: int) -> None:
+        if value not in self._mentions or guard_depth < self._mentions[value][0]:
+            self._mentions[value] = guard_depth, span
 
     def _value(self, node: tree.Node, place: Place) -> Expr:
         match node:
@@ -150,10 +150,10 @@ class Elaborator:
                 return self._reduction(node, place)
             case tree.Conditional(_, then, condition, otherwise):
                 chosen = self.condition(condition, place)
-                with self._sheltered(1):
+                with self._guarded(1):
                     return build.select(chosen, self.number(then, place), self.number(otherwise, place))
             case tree.Operation(_, "??", (first, fallback)):
-                with self._sheltered(MOST_DEPTH):
+                with self._guarded(MOST_DEPTH):
                     preferred = self.number(first, place)
                 return operators.fall_back(preferred, self.number(fallback, place))
             case tree.Operation(_, "not", (operand,)):
@@ -248,12 +248,12 @@ class Elaborator:
             self._expanding.pop()
 
     @contextmanager
-    def _sheltered(self, amount: int) -> Iterator[None]:
-        self._shelter += amount
+    def _guarded(self, amount: int) -> Iterator[None]:
+        self._guard_depth += amount
         try:
             yield
         finally:
-            self._shelter -= amount
+            self._guard_depth -= amount
 
 
 def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: Place) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kdsl.semantics import graph
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.ops import FIXED_RESULTS, OPS, Rule
 from kdsl.semantics.primitives import POSITIONS
 
+T = TypeVar("T")
 Types = frozenset[ValueType]
 BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
 
@@ -267,6 +268,19 @@ class Reduce(Expr):
         return frozenset().union(*(part.axes for part in (*self.children, *bounds))) - set(self.indices)
 
 
+def cached_on_node(compute: Callable[[Expr], T]) -> Callable[[Expr], T]:
+    """Keeps a function's result in the node, so that the two are freed together."""
+    key = f"_{compute.__name__}"
+
+    @wraps(compute)
+    def cached(node: Expr) -> T:
+        if key not in (known := vars(node)):
+            known[key] = compute(node)
+        return known[key]  # type: ignore[no-any-return]
+
+    return cached
+
+
 def element_of(node: Expr) -> Element | None:
     """The type that the value was widened from, if it is no result of arithmetic."""
     if isinstance(node, Load):
@@ -323,12 +337,13 @@ def rewrite(root: Expr, rule: Callable[[Expr, Expr], Expr], done: dict[Expr, Exp
     """Rebuilds a graph from the leaves up. `rule` gets each node as it was, and with its new children."""
     done = {} if done is None else done
     for node in walk(root, skipping=done):
-        done[node] = rule(node, node.map_children(done.__getitem__))
+        is_unchanged = all(done[child] is child for child in node.children)
+        done[node] = rule(node, node if is_unchanged else node.map_children(done.__getitem__))
     return done[root]
 
 
 def substitute(root: Expr, changes: Mapping[Any, Expr], moved: Callable[[Expr, Expr], object] | None = None) -> Expr:
-    """Replaces free indices. `moved` hears of each node that changed."""
+    """Replaces free indices. `moved` is called with each node that changed, and its replacement."""
     done: dict[Expr, Expr] = {}
 
     def visit(node: Expr) -> Expr:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from kdsl.diagnostics import Span, error
 from kdsl.semantics import build
-from kdsl.semantics.accesses import Access, reads_of, write_of
+from kdsl.semantics.accesses import Access, accesses_in
 from kdsl.semantics.body import Body
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Expr, Index, Op, Select, conjuncts, rewrite, substitute, walk
 from kdsl.semantics.kernel import Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
-from kdsl.semantics.prover import Prover
+from kdsl.semantics.prover import Prover, facts_of
 
 _MOST_CORNERS = 8
 _MINUS_ONE = build.op("neg", ONE)
@@ -37,10 +37,9 @@ class _Corner:
 
 def range_requirements(body: Body, prover: Prover) -> tuple[Requirement, ...]:
     found: dict[Expr, Requirement] = {}
-    for equation in body.equations:
-        for access in (write_of(equation), *reads_of(equation)):
-            for requirement in _requirements(access, body.locate(access.load, equation), prover):
-                found.setdefault(requirement.condition, requirement)
+    for access in accesses_in(body.equations):
+        for requirement in _requirements(access, body.locate(access.load, access.equation), prover):
+            found.setdefault(requirement.condition, requirement)
     return tuple(found.values())
 
 
@@ -73,7 +72,7 @@ def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Require
 
 
 def _in_range(value: Expr, size: Expr, upper: bool) -> tuple[Expr, Expr]:
-    """The value is within one end of the dimension if the first of these is less than the second."""
+    """A pair `(a, b)` such that `a < b` keeps the value within one end of the dimension."""
     return (value, size) if upper else (_MINUS_ONE, value)
 
 
@@ -95,11 +94,8 @@ def _always_fails(access: Access, reached: Expr, excess: Expr, outer: Prover) ->
 
 
 def _is_proved(condition: Expr, prover: Prover) -> bool:
-    match condition:
-        case Op("<" | "<=" | ">" | ">=" as op, (a, b)) if a.is_integer and b.is_integer:
-            gap = polynomial(b) - polynomial(a) if op[0] == "<" else polynomial(a) - polynomial(b)
-            return prover.nonnegative(gap if op[-1] == "=" else gap - 1)
-    return False
+    facts = facts_of(condition) if isinstance(condition, Op) and condition.op in ("<", "<=", ">", ">=") else []
+    return any(map(prover.nonnegative, facts))
 
 
 def _corners(access: Access, subscript: Expr, upper: bool, prover: Prover) -> list[_Corner]:
@@ -123,7 +119,7 @@ def _worst(corner: _Corner, index: Index, ends: tuple[Expr, Expr], upper: bool, 
 
 
 def _fold(root: Expr) -> Expr:
-    """Works out what has become constant."""
+    """Folds the constants that a substitution has made."""
 
     def rebuild(old: Expr, new: Expr) -> Expr:
         if isinstance(new, Select):

@@ -1,4 +1,4 @@
-"""How large an integer can be, as an expression of the sizes, types and options.
+"""Bounds on integers, which decide the index width. Each is an expression of the sizes, types and options.
 
 Nothing is taken from `in lo..hi`, which only guides made-up inputs.
 """
@@ -23,10 +23,11 @@ from kdsl.semantics.expr import (
     Scalar,
     Select,
     Size,
+    cached_on_node,
     element_of,
     walk,
 )
-from kdsl.semantics.ops import apply_on_host
+from kdsl.semantics.ops import OPS, Trait, apply_on_host
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import EXTREMES, POSITIONS, SUMS
 from kdsl.semantics.static import evaluate
@@ -34,17 +35,15 @@ from kdsl.semantics.static import evaluate
 _BEYOND_64_BITS = 2**100
 _UNBOUNDED = Const(_BEYOND_64_BITS)
 _LONGEST = 200  # nodes, written out
-LONGEST_LOOP = 2**29  # of those whose length only memory gives
+LONGEST_LOOP = 2**29  # the most steps of a loop whose bounds are loaded
 
 
+@cached_on_node
 def magnitude(node: Expr) -> Expr:
-    """At least its absolute value, in the calls where it is an integer."""
-    if (cached := vars(node).get("_magnitude")) is None:
-        found = _magnitude(node)
-        is_long = found.length > _LONGEST or (isinstance(found, Const) and int(found.value) > _BEYOND_64_BITS)
-        cached = vars(node)["_magnitude"] = _UNBOUNDED if is_long else found
-    assert isinstance(cached, Expr)
-    return cached
+    """An upper bound on the node's absolute value, in the calls where it is an integer."""
+    found = _magnitude(node)
+    is_long = found.length > _LONGEST or (isinstance(found, Const) and int(found.value) > _BEYOND_64_BITS)
+    return _UNBOUNDED if is_long else found
 
 
 def estimate(bound: Expr, size: int = 1) -> int:
@@ -65,7 +64,7 @@ def estimate(bound: Expr, size: int = 1) -> int:
 
 
 def points(reducer: Reduce) -> Expr:
-    """At least as many as its domain has."""
+    """An upper bound on the number of points in the reducer's domain."""
     return functools.reduce(functools.partial(_of, "*"), (_length(each, reducer.body) for each in reducer.indices))
 
 
@@ -80,7 +79,7 @@ def _length(index: Index, body: Expr) -> Expr:
 
 
 def _dimension_along(index: Index, node: Expr, depth: int = 4) -> Expr | None:
-    """One in which each value of the index reads another element."""
+    """The size of a dimension along which each value of the index reads another element."""
     if isinstance(node, Load):
         for subscript, size in zip(node.subscripts, node.tensor.shape, strict=True):
             if all(index not in atom.reach for atom in (polynomial(subscript) - polynomial(index)).atoms):
@@ -166,11 +165,11 @@ def _of_operation(name: str, args: tuple[Expr, ...]) -> Expr:
             return _of("cdiv", a, Const(1 << bits))
         case "<<" | "**", _:
             return _of(name, _of("maximum", a, ONE), _of("minimum", b, Const(64)))
-    return a
+    return _UNBOUNDED if Trait.GROWS in OPS[name].traits and name not in ("neg", "abs") else a
 
 
 def _is_mask(node: Expr) -> bool:
-    """Whether it is surely not negative, so that an `&` with it is no greater."""
+    """Whether the node is surely not negative, so that an `&` with it is no greater."""
     match node:
         case Const(int(value)):
             return value >= 0
@@ -180,7 +179,7 @@ def _is_mask(node: Expr) -> bool:
 
 
 def _of(name: str, a: Expr, b: Expr) -> Expr:
-    """Unlike `build.op`, it folds constants beyond 64 bits."""
+    """An op on two bounds. Unlike `build.op`, it folds constants beyond 64 bits."""
     if isinstance(a, Const) and isinstance(b, Const):
         too_large = name == "**" and math.log2(int(a.value)) * int(b.value) > 100
         return _UNBOUNDED if too_large else Const(apply_on_host(name, a.value, b.value))

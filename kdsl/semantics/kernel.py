@@ -152,5 +152,10 @@ class Kernel:
         return tuple(each for each in self.parameters if isinstance(each, ScalarParameter))
 
     @property
+    def optional_names(self) -> tuple[str, ...]:
+        """The optional tensors, then the optional scalars."""
+        return tuple(each.name for group in (self.inputs, self.scalars) for each in group if each.optional)
+
+    @property
     def options(self) -> tuple[OptionParameter, ...]:
         return tuple(each for each in self.parameters if isinstance(each, OptionParameter))

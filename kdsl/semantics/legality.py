@@ -49,7 +49,7 @@ def _loose_indices(equation: Equation, prover: Prover) -> list[Index]:
 
 
 def _positive_strides(equation: Equation, body: Body, prover: Prover) -> Iterator[Requirement]:
-    """`y[i * stride] = x[i]` is legal unless the stride is 0, which a call can check."""
+    """Requires the strides to be positive that keep writes apart, as in `y[i * stride] = x[i]`."""
     strides = [node for node in walk(*equation.subscripts) if isinstance(node, Size | Option) and node.is_integer]
     needed = {stride: build.op(">=", stride, ONE) for stride in strides}
     if loose := _loose_indices(equation, prover.assuming(needed.values())):

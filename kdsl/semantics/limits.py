@@ -68,7 +68,7 @@ def check_tune(node: tree.Tune) -> None:
 
 
 def check_written_out(value: Expr, span: Span | None = None) -> None:
-    """For what the host works out. It has no variables, so a shared part is written again at each use."""
+    """Limits a host formula, which has no variables, so that a shared part is written again at each use."""
     if value.length > MOST_WRITTEN_OUT:
         message = f"written out in full, this arithmetic on sizes and options passes {MOST_WRITTEN_OUT} operations"
         raise error(message, span, "work it out in Python, and pass it as a const")

@@ -17,7 +17,7 @@ class Loader:
     """Parses each file once, however many others use it."""
 
     def __init__(self, errors: ErrorList) -> None:
-        """The faults of defs go into `errors`, so that the kernels beside them are still checked."""
+        """Errors in defs go into `errors`, so that the kernels beside them are still checked."""
         self.uses: dict[Path, list[tuple[tree.Use, Path]]] = {}
         self._errors = errors
         self._loaded: dict[str, tuple[tree.File, Scope]] = {}

@@ -54,7 +54,7 @@ class Place:
         return found if isinstance(found, Callee) else None
 
     def callee(self, name: tree.Name) -> Callee:
-        """A value cannot be called, so `let cos = cos(a)` looks past it. A call of an input is a slip for brackets."""
+        """The function or type of this name. Values are skipped, so that `let cos = cos(a)` finds the built-in."""
         found = self.meaning(name)
         if isinstance(found, Tensor) and found.role != "output":
             raise error(f"'{name.text}' is not a function", name.span, f"subscript a tensor: {name.text}[...]")
@@ -74,11 +74,28 @@ class Place:
         if isinstance(found, Tensor):
             return found
         if found is None:
-            tensors = [each for each, meaning in self.scope.items() if isinstance(meaning, Tensor)]
-            hint = suggest(name.text, tensors, "add it to the signature")
+            hint = suggest(name.text, self._tensors(), "add it to the signature")
             raise error(f"unknown tensor '{name.text}'", name.span, hint)
         hint = "a let keeps the indices it was written with" if isinstance(found, Let) else "only tensors have them"
         raise error(f"'{name.text}' takes no subscripts", name.span, hint)
+
+    def writable(self, name: tree.Name) -> Tensor:
+        if name.text in (tensors := self._tensors(but="input")):
+            return tensors[name.text]
+        if name.text in self._tensors():
+            message = f"'{name.text}' is an input, so it cannot be written"
+            raise error(message, name.span, "mark it inout, or add an output")
+        hint = suggest(name.text, tensors, f"to name a value, write let {name.text} = ...")
+        raise error(f"'{name.text}' is not an output or an inout", name.span, hint)
+
+    def parameter(self, name: tree.Name) -> Tensor:
+        if name.text in (tensors := self._tensors(but="output")):
+            return tensors[name.text]
+        hint = suggest(name.text, tensors, f"the kernel takes {', '.join(tensors)}")
+        raise error(f"'{name.text}' is not a tensor parameter", name.span, hint)
+
+    def _tensors(self, but: str = "") -> dict[str, Tensor]:
+        return {name: each for name, each in self.scope.items() if isinstance(each, Tensor) and each.role != but}
 
     def is_free(self, name: str) -> bool:
         """Whether a let or an index may take this name."""

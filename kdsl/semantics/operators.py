@@ -1,11 +1,12 @@
-"""The type rules of operators, and the errors for breaking them."""
+"""Checks the operands of operators and built-ins, and words the errors."""
 
 import functools
 
 from kdsl.diagnostics import Span, SpecError, error
-from kdsl.semantics import build, shorthands
+from kdsl.semantics import build
+from kdsl.semantics.cancellation import without_cancellation
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import BOOL, CHOICE, ZERO, Const, Expr, Given, Op, Select
+from kdsl.semantics.expr import BOOL, CHOICE, FALSE, ZERO, Const, Expr, Given, Op, Select
 from kdsl.semantics.ops import DIVISIONS, OPS, Rule
 from kdsl.semantics.prover import Prover
 
@@ -34,7 +35,7 @@ def integer(value: Expr, span: Span, what: str) -> Expr:
 
 
 def truth(value: Expr, span: Span) -> Expr:
-    """A condition. As in Python, an integer counts as true unless it is 0."""
+    """The value as a condition. As in Python, an integer counts as true unless it is 0."""
     if value.types == BOOL:
         return value
     if ValueType.F32 in number(value, span).types:
@@ -76,8 +77,8 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
     if operator == "**" and not isinstance(values[1], Const) and not _is_natural(build.as_number(values[1]), prover):
         values[0] = build.as_float(values[0])  # 2 ** -h is a fraction
     if operator == "isnan":
-        return shorthands.isnan(values[0])
-    return shorthands.without_cancellation(build.op(operator, *values))
+        return build.op("!=", values[0], values[0]) if ValueType.F32 in values[0].types else FALSE
+    return without_cancellation(build.op(operator, *values))
 
 
 def fall_back(value: Expr, fallback: Expr) -> Expr:

@@ -37,7 +37,7 @@ FIXED_RESULTS = {
 class Trait(Flag):
     NONE = 0
     BUILTIN = auto()  # specs call it by its name
-    GROWS = auto()  # an integer result may need more bits than the operands
+    GROWS = auto()  # an integer result may need more bits than the operands; see index_width.py for how many
     MODULAR = auto()  # the result's low bits follow from the operands' low bits
     DIVIDES = auto()  # it is floored, and an integer divisor must not be 0
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 
-from kdsl.semantics.expr import Const, Expr, Load, Op
+from kdsl.semantics.expr import Const, Expr, Load, Op, cached_on_node
 
 Monomial = frozenset[tuple[Expr, int]]
 _UNIT: Monomial = frozenset()
@@ -22,11 +22,12 @@ _HIGHEST_POWER = 4
 
 
 class Polynomial:
-    __slots__ = ("_atoms", "terms")
+    __slots__ = ("_atoms", "_hash", "terms")
 
     def __init__(self, terms: Mapping[Monomial, Fraction | int]) -> None:
         self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
         self._atoms: frozenset[Expr] | None = None
+        self._hash = 0
 
     @staticmethod
     def constant(value: Fraction | int) -> Polynomial:
@@ -40,19 +41,20 @@ class Polynomial:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(frozenset(self.terms.items()))
+        self._hash = self._hash or hash(frozenset(self.terms.items()))
+        return self._hash
 
-    def __add__(self, other: Polynomial | int) -> Polynomial:
+    def __add__(self, other: Polynomial | int, sign: int = 1) -> Polynomial:
         terms = dict(self.terms)
-        for monomial, factor in _lift(other).terms.items():
-            terms[monomial] = terms.get(monomial, 0) + factor
+        for monomial, factor in other.terms.items() if isinstance(other, Polynomial) else ((_UNIT, other),):
+            terms[monomial] = terms.get(monomial, 0) + sign * factor
         return Polynomial(terms)
 
     def __neg__(self) -> Polynomial:
-        return Polynomial({monomial: -factor for monomial, factor in self.terms.items()})
+        return self * -1
 
     def __sub__(self, other: Polynomial | int) -> Polynomial:
-        return self + -other
+        return self.__add__(other, -1)
 
     def __mul__(self, other: Polynomial | int) -> Polynomial:
         if isinstance(other, int):
@@ -105,7 +107,7 @@ class Polynomial:
         return Polynomial(slope), Polynomial({m: value for m, value in self.terms.items() if factor not in m})
 
     def shifted(self, atom: Expr, amount: int) -> Polynomial:
-        """With `atom + amount` in place of the atom. It is left as it is if the atom divides, or its power is high."""
+        """This with `atom + amount` in place of the atom, unless the atom's power is negative or high."""
         if not amount or not all(0 < power <= _HIGHEST_POWER for power in self.powers_of(atom)):
             return self
         terms: dict[Monomial, Fraction | int] = {}
@@ -123,25 +125,17 @@ class Polynomial:
         return result
 
 
-def polynomial(node: Expr) -> Polynomial:
-    cached: Polynomial | None = vars(node).get("_polynomial")
-    if cached is None:
-        cached = vars(node)["_polynomial"] = _expand(node)
-    return cached
-
-
+@cached_on_node
 def sort_key(atom: Expr) -> str:
     """Text to order nodes by, which is the same in every process."""
-    cached: str | None = vars(atom).get("_sort_key")
-    if cached is None:
-        label = [getattr(atom, name, None) for name in ("name", "op", "kind", "tag", "element")]
-        label += [atom.value] if isinstance(atom, Const) else [atom.tensor.name] if isinstance(atom, Load) else []
-        text = repr((type(atom).__name__, label, [sort_key(child) for child in atom.children]))
-        cached = vars(atom)["_sort_key"] = f"{label[0]}/{zlib.crc32(text.encode()):08x}"
-    return cached
+    label = [getattr(atom, name, None) for name in ("name", "op", "kind", "tag", "element")]
+    label += [atom.value] if isinstance(atom, Const) else [atom.tensor.name] if isinstance(atom, Load) else []
+    text = repr((type(atom).__name__, label, [sort_key(child) for child in atom.children]))
+    return f"{label[0]}/{zlib.crc32(text.encode()):08x}"
 
 
-def _expand(node: Expr) -> Polynomial:
+@cached_on_node
+def polynomial(node: Expr) -> Polynomial:
     match node:
         case Const(int(value)):
             return Polynomial.constant(value)
@@ -173,10 +167,6 @@ def _is_small_product(a: Polynomial, b: Polynomial) -> bool:
     return len(a.terms) * len(b.terms) <= _MOST_TERMS and all(
         abs(each.numerator) <= _LARGEST_FACTOR for each in factors
     )
-
-
-def _lift(value: Polynomial | int) -> Polynomial:
-    return value if isinstance(value, Polynomial) else Polynomial.constant(value)
 
 
 def _multiply(left: Monomial, right: Iterable[tuple[Expr, int]]) -> Monomial:

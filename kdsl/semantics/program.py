@@ -11,7 +11,7 @@ from pathlib import Path
 from kdsl.diagnostics import ErrorList, Source, error, suggest
 from kdsl.semantics import limits
 from kdsl.semantics.body import check_body
-from kdsl.semantics.directives import check_grad, check_tune
+from kdsl.semantics.directives import check_grad, check_tune, kernel_named
 from kdsl.semantics.extents import range_requirements
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.legality import check_writes
@@ -49,7 +49,7 @@ def load_text(text: str, path: Path = Path("spec.kspec")) -> Program:
 
 
 def _load(readers: Iterable[Callable[[], Source]]) -> Program:
-    """A source is read in its turn, so one that cannot be read hides no other's errors."""
+    """Each source is read in its turn, so one that cannot be read hides no other's errors."""
     errors = ErrorList()
     loader = Loader(errors)
     nodes: list[tree.Name] = []
@@ -114,11 +114,7 @@ def _check_file(file: tree.File, file_scope: Scope) -> list[Kernel]:
             continue
         with errors.attempt(item.span):
             name = item.kernel.text
-            if name not in kernels:
-                raise error(
-                    f"unknown kernel '{name}'", item.kernel.span, suggest(name, kernels, "it must be in this file")
-                )
-            kernel, scope = kernels[name], scopes[name]
+            kernel, scope = kernel_named(item.kernel, kernels), scopes[name]
             if isinstance(item, tree.Grad):
                 kernels[name] = replace(kernel, gradients=(*kernel.gradients, check_grad(item, kernel, kernels, scope)))
                 continue

@@ -9,13 +9,27 @@ from collections.abc import Collection, Iterable, Iterator
 
 from kdsl.semantics.build import negate
 from kdsl.semantics.dtypes import DTYPES
-from kdsl.semantics.expr import Cast, Const, Expr, Index, Knob, Load, Op, Select, Size, Variable, conjuncts
+from kdsl.semantics.expr import (
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Knob,
+    Load,
+    Op,
+    Select,
+    Size,
+    Variable,
+    cached_on_node,
+    conjuncts,
+)
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 _FACTS_PER_PROOF = 2
 _STEPS_PER_PROOF = 400
 
 
+@cached_on_node
 def facts_of(condition: Expr) -> list[Polynomial]:
     """Polynomials that are at least 0 wherever the condition holds."""
     facts = []
@@ -52,14 +66,17 @@ class Prover:
         self._facts = tuple(dict.fromkeys(facts))
         self._floors = _floors(self._facts)
         self._known: dict[Polynomial, bool] = {}
+        self._narrower: dict[tuple[tuple[Expr, ...], tuple[Index, ...]], Prover] = {}
         self._tried: dict[tuple[Polynomial, int], bool] = {}
         self._steps = 0
 
     def assuming(self, conditions: Iterable[Expr] = (), inside: Iterable[Index] = ()) -> Prover:
-        """A prover for the points where `conditions` hold, within the ranges of `inside`, which are so not empty."""
-        facts = [fact for condition in conditions for fact in facts_of(condition)]
-        facts += [polynomial(index.hi) - polynomial(index.lo) - 1 for index in inside]
-        return self.knowing(facts)
+        """A prover for the points where `conditions` hold, and the ranges of `inside` are not empty."""
+        if (key := (tuple(conditions), tuple(inside))) not in self._narrower:  # so that its proofs are reused
+            facts = [fact for condition in key[0] for fact in facts_of(condition)]
+            facts += [polynomial(index.hi) - polynomial(index.lo) - 1 for index in key[1]]
+            self._narrower[key] = self.knowing(facts)
+        return self._narrower[key]
 
     def knowing(self, facts: Iterable[Polynomial]) -> Prover:
         """A prover for the points where each of `facts` is at least 0."""
@@ -82,7 +99,7 @@ class Prover:
         return self._known[claim]
 
     def _positive_factors(self, fact: Polynomial) -> list[Polynomial]:
-        """If G * R is at least 1, so are the sizes G and R."""
+        """Facts about a product's factors: if G * R is at least 1, so are the sizes G and R."""
         factors = [factor for monomial, factor in fact.terms.items() if monomial]
         if len(factors) != 1 or factors[0] < 0 or fact.offset >= 0:
             return []
@@ -103,7 +120,7 @@ class Prover:
         return self._tried[claim, facts_left]
 
     def _is_plainly_nonnegative(self, claim: Polynomial) -> bool:
-        """Whether it is a sum of products of sizes, once each size is measured from its least value."""
+        """Whether the claim is a sum of products of sizes, once each size is measured from its least value."""
         if not all(map(self._is_size, claim.atoms)):
             return False
         if any(factor < 0 for factor in claim.terms.values()):
@@ -118,7 +135,7 @@ class Prover:
         return facts_left > 0 and any(self._holds(rest, facts_left - 1) for rest in self._less_a_fact(claim))
 
     def _is_at_least_zero(self, factor: Polynomial, facts_left: int) -> bool:
-        """Unlike a claim, a factor may be a fraction."""
+        """Whether a factor is not negative. Unlike a claim, it may be a fraction."""
         whole = factor * math.lcm(*(each.denominator for each in factor.terms.values()))
         return self._holds(whole, facts_left) if whole.is_integral else self._is_positive_ratio(whole, facts_left)
 
@@ -127,7 +144,7 @@ class Prover:
         return signs and all(self._holds(Polynomial.atom(atom), facts_left) for atom in _in_order(ratio.atoms))
 
     def _eliminate(self, claim: Polynomial, atom: Expr, facts_left: int) -> bool:
-        """Puts the atom's worst value in its place."""
+        """Whether the claim holds with the atom's worst value in its place."""
         holds = functools.partial(self._holds, facts_left=facts_left)
         slope, rest = claim.split(atom)
         cases = _cases(atom)
@@ -224,11 +241,11 @@ def _cases(atom: Expr) -> tuple[Polynomial, ...]:
 
 
 def _outermost(atoms: list[Expr]) -> Expr:
-    """An atom goes before those inside it or its bounds."""
+    """The atom to eliminate first: one that is inside no other, nor in another's bounds."""
     height = max(atom.height for atom in atoms)
     return _in_order([atom for atom in atoms if atom.height == height])[-1]
 
 
 def _in_order(atoms: Collection[Expr]) -> list[Expr]:
-    """Sets of nodes are ordered by address, which would make one build differ from the next."""
+    """The atoms in a fixed order. A set's follows their addresses, and would make builds differ."""
     return list(atoms) if len(atoms) == 1 else sorted(atoms, key=sort_key)

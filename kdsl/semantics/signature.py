@@ -50,7 +50,7 @@ class Signature:
     scope: Scope
 
     def prover(self) -> Prover:
-        """One that knows the requirements, and that each `/` in the shape of a tensor that always exists is exact."""
+        """A prover that knows the requirements, and that each `/` in the shape of a required tensor is exact."""
         tensors = [each for each in (*self.parameters, *self.outputs) if isinstance(each, Tensor)]
         sizes = [size for each in tensors if not each.optional and each.condition is TRUE for size in each.shape]
         certain = [size for size in sizes if not any(isinstance(part, Select) for part in walk(size))]
@@ -169,7 +169,7 @@ class _SignatureChecker:
             self.elaborator.prover = self.elaborator.prover.assuming([condition])
 
     def _declare_sizes(self) -> None:
-        """Any name in a parameter's shape that stands for nothing else is a size."""
+        """Declares as a size each name in a parameter's shape that stands for nothing else."""
         declared = _declared(self.node)
         skipped = {name.text for name in declared} | {*CONSTANTS, *_RESERVED_TYPES}
         choices = [
@@ -267,7 +267,7 @@ class _SignatureChecker:
         return size
 
     def _size_part(self, node: tree.Node) -> Expr:
-        """Like any integer expression, but `/` is exact and a power is an integer."""
+        """Part of a shape: an integer expression in which `/` is exact and a power is an integer."""
         match node:
             case tree.Operation(_, operator, (first, second)) if operator in _SHAPE_OPERATORS:
                 left, right = self._size_part(first), self._size_part(second)
@@ -316,7 +316,7 @@ class _SignatureChecker:
 
 
 def _solved_by(dimension: Expr, unknown: set[Size]) -> Size | None:
-    """The one unknown size that the dimension's value gives away."""
+    """The one unknown size that the dimension's value determines."""
     mentioned = [node for node in walk(dimension) if isinstance(node, Size) and node in unknown]
     if len(mentioned) != 1:
         return None

@@ -1,4 +1,4 @@
-"""`workload` blocks to the cases that they stand for."""
+"""Expands `workload` blocks into cases."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def expand_workload(node: tree.Workload, kernel: Kernel, scope: Scope) -> list[C
     names = [setting.name.text for setting in settings]
     scope = scope.new_child({each.name.text: _helper(each) for each in settings if each.name.text not in scope.maps[0]})
     fills = _fills(node, kernel, scope)
-    optional = {each.name for each in kernel.inputs if each.optional} | {s.name for s in kernel.scalars if s.optional}
+    optional = set(kernel.optional_names)
     given = frozenset({*names, *_listed(node, optional), *(fill.target.name for fill in fills)} & optional)
     orders = {line.tensor.text: _order(line, scope) for line in node.lines if isinstance(line, tree.Order)}
     points = [{name: value for name, value in _defaults(node, kernel, names, given).items() if name not in names}]
@@ -99,7 +99,7 @@ def _check_settings(settings: list[tree.Setting], node: tree.Workload, scope: Sc
 
 
 def _helper(setting: tree.Setting) -> Variable:
-    """A name of the workload's own is a size, unless it is written with a float."""
+    """The variable for a name of the workload's own: a size, unless it is written with a float."""
     numbers = (part.value for part in tree.descendants(setting) if isinstance(part, tree.Number))
     is_float = any(isinstance(number, float) for number in numbers)
     return Option(setting.name.text, ValueType.F32) if is_float else Size(setting.name.text)
@@ -178,7 +178,7 @@ def _fills(node: tree.Workload, kernel: Kernel, scope: Scope) -> tuple[Equation,
     lines = [line for line in node.lines if isinstance(line, tree.Equation)]
     fills: list[Equation] = []
     for position, line in enumerate(lines):
-        target = _input(line.target, scope)
+        target = Place(scope).parameter(line.target)
         if any(fill.target.name == target.name for fill in fills):
             raise error(f"'{target.name}' is set twice", line.span, "join the two with 'a if condition else b'")
         unset = {later.target.text for later in lines[position:]}
@@ -200,17 +200,8 @@ def _listed(node: tree.Workload, optional: set[str]) -> Iterator[str]:
 
 
 def _order(line: tree.Order, scope: Scope) -> tuple[int, ...]:
-    rank = len(_input(line.tensor, scope).shape)
+    rank = len(Place(scope).parameter(line.tensor).shape)
     order = [literal_value(each, scope, "a dimension") for each in line.dimensions]
     if any(type(each) is not int for each in order) or sorted(map(int, order)) != list(range(rank)):
         raise error("an order lists each dimension once", line.span, f"use the numbers 0 to {rank - 1}")
     return tuple(map(int, order))
-
-
-def _input(name: tree.Name, scope: Scope) -> Tensor:
-    found = scope.get(name.text)
-    if isinstance(found, Tensor) and found.role != "output":
-        return found
-    inputs = [each for each, what in scope.items() if isinstance(what, Tensor) and what.role != "output"]
-    hint = suggest(name.text, inputs, f"the kernel takes {', '.join(inputs)}")
-    raise error(f"'{name.text}' is not a tensor parameter", name.span, hint)

@@ -17,7 +17,6 @@ _INFIX_LEVELS = (("|",), ("^",), ("&",), ("<<", ">>"), ("+", "-"), ("*", "/", "/
 _PRECEDENCE = {operator: level for level, operators in enumerate(_INFIX_LEVELS) for operator in operators}
 
 
-@dataclass(frozen=True, eq=False)
 class _Filtered(tree.Node):
     item: tree.Node
     predicate: tree.Node
@@ -47,14 +46,16 @@ class _Rules:
 
     source: Source
 
+    # These rules' children are their nodes' fields, in order.
+    grad, option, output, with_line, order = tree.Grad, tree.Option, tree.Output, tree.With, tree.Order
+    let, require, ranged, filtered = tree.Let, tree.Require, tree.Binder, _Filtered
+    conditional, attribute, subscript = tree.Conditional, tree.Attribute, tree.Subscript
+
     def start(self, _span: Span, *items: tree.Node) -> tree.File:
         for item in items[1:]:
             if isinstance(item, tree.Number):
                 raise error("the language version must come first", item.span, "move this line to the top")
         return tree.File(self.source, tuple(item for item in items if not isinstance(item, tree.Number)))
-
-    def version(self, span: Span, number: str) -> tree.Number:
-        return self.number(span, number)
 
     def use(self, span: Span, path: lark.Token) -> tree.Use:
         start = path.start_pos or 0
@@ -62,9 +63,6 @@ class _Rules:
 
     def function(self, span: Span, name: tree.Name, parameters: Any, body: tree.Node) -> tree.Function:
         return tree.Function(span, name, parameters or (), body)
-
-    def grad(self, span: Span, *parts: Any) -> tree.Grad:
-        return tree.Grad(span, *parts)
 
     def kernel(self, span: Span, name: tree.Name, types: Any, parameters: Any, outputs: Any, body: Any) -> tree.Kernel:
         doc = body[0] and inspect.cleandoc(_unquote(body[0]))
@@ -76,12 +74,6 @@ class _Rules:
     def argument(self, span: Span, inout: str | None, *parts: Any) -> tree.Argument:
         name, element, shape, optional, promises, default = parts
         return tree.Argument(span, name, element, shape, bool(inout), bool(optional), promises, default)
-
-    def option(self, span: Span, *parts: Any) -> tree.Option:
-        return tree.Option(span, *parts)
-
-    def output(self, span: Span, *parts: Any) -> tree.Output:
-        return tree.Output(span, *parts)
 
     def dimension(self, span: Span, star: str | None, size: tree.Node) -> tree.Dimension:
         return tree.Dimension(span, bool(star), size)
@@ -98,14 +90,8 @@ class _Rules:
     def equation(self, span: Span, target: tree.Name, subscripts: Any, sign: str, value: tree.Node) -> tree.Equation:
         return tree.Equation(span, target, subscripts or (), sign == "+=", value)
 
-    def let(self, span: Span, name: tree.Name, value: tree.Node) -> tree.Let:
-        return tree.Let(span, name, value)
-
     def for_block(self, span: Span, items: Any, body: Any) -> tree.For:
         return tree.For(span, _domain(items), body)
-
-    def require(self, span: Span, condition: tree.Node) -> tree.Require:
-        return tree.Require(span, condition)
 
     def tune(self, span: Span, kernel: tree.Name, *lines: Any) -> tree.Tune:
         return tree.Tune(span, kernel, lines)
@@ -118,15 +104,6 @@ class _Rules:
 
     def setting(self, span: Span, name: tree.Name, values: Any) -> tree.Setting:
         return _setting(span, name, values)
-
-    def with_line(self, span: Span, names: Any) -> tree.With:
-        return tree.With(span, names)
-
-    def order(self, span: Span, tensor: tree.Name, dimensions: Any) -> tree.Order:
-        return tree.Order(span, tensor, dimensions)
-
-    def conditional(self, span: Span, *parts: tree.Node) -> tree.Conditional:
-        return tree.Conditional(span, *parts)
 
     def binary(self, span: Span, left: tree.Node, operator: str, right: tree.Node) -> tree.Operation:
         return tree.Operation(span, str(operator), (left, right))
@@ -173,12 +150,6 @@ class _Rules:
             raise error(f"this name has more than {LONGEST_NAME} characters", span, "shorten it")
         return tree.Name(span, str(text))
 
-    def attribute(self, span: Span, owner: tree.Name, member: tree.Name) -> tree.Attribute:
-        return tree.Attribute(span, owner, member)
-
-    def subscript(self, span: Span, tensor: tree.Name, subscripts: Any) -> tree.Subscript:
-        return tree.Subscript(span, tensor, subscripts)
-
     def call(self, span: Span, function: tree.Name, items: Any) -> tree.Call:
         for item in items or ():
             if isinstance(item, _Filtered):
@@ -189,12 +160,6 @@ class _Rules:
 
     def reduction(self, span: Span, reducer: tree.Name, items: Any, args: Any) -> tree.Reduction:
         return tree.Reduction(span, reducer, _domain(items), args)
-
-    def filtered(self, span: Span, item: tree.Node, predicate: tree.Node) -> _Filtered:
-        return _Filtered(span, item, predicate)
-
-    def ranged(self, span: Span, index: tree.Name, lo: tree.Node, hi: tree.Node) -> tree.Binder:
-        return tree.Binder(span, index, lo, hi)
 
 
 def _setting(span: Span, name: tree.Name, values: tree.Node | tuple[tree.Node, ...]) -> tree.Setting:

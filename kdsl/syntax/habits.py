@@ -155,7 +155,7 @@ def _find(table: dict[str, str], name: str) -> str | None:
 
 
 def for_function(name: str, known: tuple[str, ...] = ()) -> str | None:
-    """CUDA's `__expf` and PyTorch's `clamp_` count as `exp` and `clamp`."""
+    """A hint for an unknown function. CUDA's `__expf` and PyTorch's `clamp_` count as `exp` and `clamp`."""
     bare = name.strip("_")
     for each in (bare, bare.removesuffix("_rn"), bare.removesuffix("_rn").removesuffix("f")):
         if advice := _find(FORMULAS, each) or _find(_PHRASES, each):
@@ -177,7 +177,7 @@ def for_value(name: str) -> str | None:
 
 
 def for_member(owner: str, member: str, is_called: bool) -> str | None:
-    """For `torch.rsqrt(x)`, `x.to(f32)`, `math.pi` and `x.shape`."""
+    """A hint for `torch.rsqrt(x)`, `x.to(f32)`, `math.pi` and `x.shape`."""
     if not is_called and (advice := for_value(member) or for_type(member)):
         return advice
     if advice := for_function(owner if owner in ("threadIdx", "blockIdx") else member):
@@ -188,7 +188,7 @@ def for_member(owner: str, member: str, is_called: bool) -> str | None:
 
 
 def for_syntax(text: str, at: int) -> str | None:
-    """For a token that does not fit."""
+    """A hint for an unexpected token."""
     line_start = text.rfind("\n", 0, at) + 1
     line = text[line_start : at + 200].partition("\n")[0]
     for found in _MEMBER.finditer(line):

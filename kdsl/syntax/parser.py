@@ -1,4 +1,4 @@
-"""Text to a tree, or to an error that says what was expected."""
+"""Parses a spec's text, and words the errors of syntax."""
 
 import contextlib
 import functools
@@ -106,7 +106,7 @@ def _parser() -> tuple[lark.Lark, _Layout]:
 
 
 def parse(source: Source) -> tree.File:
-    """After an error, starts again at the next item, so as to report the first error of each."""
+    """The file's tree. After an error it resumes at the next item, so as to report the first error of each."""
     _check_version(source)
     text, faults = source.text, list[Diagnostic]()
     while len(faults) < MOST_ERRORS:
@@ -126,14 +126,14 @@ def parse(source: Source) -> tree.File:
 
 
 def _check_version(source: Source) -> None:
-    """Before parsing, since a later version may have syntax that this one lacks."""
+    """The version is read before parsing, since a later version may have syntax that this one lacks."""
     if (found := _VERSION.match(source.text)) and found["number"] != str(LANGUAGE_VERSION):
         hint = f"this kdsl reads 'kspec {LANGUAGE_VERSION}'; a later version needs a newer kdsl"
         raise error(f"unknown language version {found['number']}", Span.at(source, found.start("line")), hint)
 
 
 def _blank(text: str) -> str:
-    """As many lines and characters, so that what follows keeps its place."""
+    """White space of as many lines and characters, so that what follows keeps its place."""
     return ("\n" * text.count("\n")).rjust(len(text))
 
 
@@ -214,7 +214,7 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
 
 
 def _follows_open_signature(source: Source, bracket: lark.Token) -> bool:
-    """A bracket that ends its line was meant to span lines, so it is not the fault."""
+    """Whether the bracket ends its line. It was then meant to span lines, and is not the fault."""
     return source.line(bracket.line or 1).rstrip().endswith(str(bracket))
 
 

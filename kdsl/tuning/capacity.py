@@ -8,7 +8,7 @@ import torch
 
 from kdsl.runtime.layout import Layout
 from kdsl.semantics import Case, Kernel, static
-from kdsl.semantics.accesses import reads_of, write_of
+from kdsl.semantics.accesses import accesses_in
 from kdsl.semantics.expr import ONE, Expr, Index, Load, Op, Size, Tensor, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.workloads import size_fault
@@ -91,7 +91,7 @@ def _subscripts_into(kernel: Kernel, size: Size) -> set[Expr]:
     """Those of the dimensions of this size, if they are all loaded and nothing else uses it."""
     if size in walk(*expressions_of(kernel.equations)) or any(size in walk(*output.shape) for output in kernel.outputs):
         return set()
-    accesses = [access for equation in kernel.equations for access in (write_of(equation), *reads_of(equation))]
+    accesses = accesses_in(kernel.equations)
     subscripts: set[Expr] = set()
     for access in accesses:
         for at, (subscript, dimension) in enumerate(zip(access.subscripts, access.tensor.shape, strict=True)):

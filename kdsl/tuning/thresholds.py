@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kdsl import runtime
-from kdsl.reference.cases import changed, choices_of, optional_names
+from kdsl.reference.cases import changed, choices_of
 from kdsl.runtime import configs
 from kdsl.runtime.binding import Binding
 from kdsl.runtime.description import Formula, Variant
@@ -118,7 +118,7 @@ class Calls:
         values += itertools.product(self._names.values(), _ROUND_SIZES)
         values += [(each.name, side) for each in self.thresholds(variant, case) for side in each.sides if side]
         moved = [changed(kernel, case, {name: value}) for name, value in dict.fromkeys(values)]
-        moved += [changed(kernel, replace(case, given=case.given ^ {name}), {}) for name in optional_names(kernel)]
+        moved += [changed(kernel, replace(case, given=case.given ^ {name}), {}) for name in kernel.optional_names]
         moved += [changed(kernel, transposed(kernel, case, [each.name]), {}) for each in kernel.inputs]
         return filter(None, moved)
 

@@ -23,8 +23,12 @@ def linked_groups(equation: Equation) -> list[Group]:
     return [tuple(index for index in equation.indices if index in group) for group in groups]
 
 
-class Effort:
-    """Work is counted in nodes times the points at which each is evaluated."""
+def dimensions_of(equation: Equation, group: Group) -> list[int]:
+    return [d for d, subscript in enumerate(equation.subscripts) if not subscript.reach.isdisjoint(group)]
+
+
+class CostModel:
+    """Counts work as nodes times the points at which each is evaluated."""
 
     def __init__(self, root: Frame, equations: Sequence[Equation], shape: tuple[int, ...]) -> None:
         self._root, self._equations, self._shape = root, equations, shape
@@ -61,7 +65,7 @@ class Effort:
 
     def _kept(self, equation: Equation, group: Group, quotas: list[int]) -> float:
         """How many of a group's points write into the sample."""
-        dimensions = [d for d, subscript in enumerate(equation.subscripts) if not subscript.reach.isdisjoint(group)]
+        dimensions = dimensions_of(equation, group)
         points, cells = math.prod(map(self._length, group)), math.prod(quotas[d] for d in dimensions)
         collisions = max(1, points / math.prod(self._shape[d] for d in dimensions)) if equation.accumulates else 1
         return min(points, cells * collisions)

@@ -2,17 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from kdsl.reference.accumulation import Accumulation
 from kdsl.reference.approx import Approx, Rounded, greatest, nan_as_unknown, rounded
+from kdsl.reference.binding import Binding
 from kdsl.reference.elements import indexable, widen
-from kdsl.reference.frames import Points
+from kdsl.reference.frames import Context, Frame, Points, sweep
 from kdsl.reference.reducers import summation_error
-from kdsl.semantics.expr import Load
 from kdsl.semantics.kernel import Equation
 
 # The sorted coordinates that are kept in each dimension, or None for all of them.
@@ -29,18 +29,25 @@ def locate(coordinates: Tensor | None, size: int, subscript: Tensor) -> tuple[Te
     return slot, coordinates[slot] == subscript
 
 
-class Canvas:
-    """Starts from a contiguous tensor of the grid's shape, and changes it in place."""
+class OutputBuffer:
+    """Applies equations' writes, in place, to a contiguous tensor of the grid's shape."""
 
-    def __init__(self, initial: Tensor, grid: Grid) -> None:
+    def __init__(self, initial: Tensor, grid: Grid | None = None) -> None:
         self.values = initial
-        self._grid = grid
+        self._grid = grid or [None] * initial.dim()
         self._sums: dict[str, Tensor] = {}
+
+    def write_all(self, equations: Iterable[Equation], binding: Binding) -> None:
+        root = Points(Frame(Context(binding)))
+        for equation in equations:
+            for points in sweep(root, equation.indices, equation.predicate):
+                self.write(equation, points)
+        self.finish()
 
     def write(self, equation: Equation, points: Points) -> None:
         points = points.where(equation.predicate)
         frame, live = points.frame, points.live()
-        subscripts = frame.subscripts(Load(equation.target, equation.subscripts), live)
+        subscripts = frame.subscripts(equation.destination, live)
         value = frame.value(equation.value, live)
         frame.context.faults.raise_if_any(points.fault(value.fault, *(each.fault for each in subscripts)))
         inside = points.inside or Approx(value.value.new_ones((), dtype=torch.bool))
@@ -65,9 +72,7 @@ class Canvas:
         dtype, even = self.values.dtype, None
         if old.is_float or "float" in self._sums:
             magnitude = self._sum("magnitude")[offsets]
-            if (
-                not old.is_float and dtype.itemsize >= 4
-            ):  # not even f64 holds every integer, so the floats meet only a bit
+            if not old.is_float and dtype.itemsize >= 4:  # f64 would round the integer, so only its low bit is added
                 even, value = value & ~1, value & 1
             else:
                 magnitude = magnitude + old.magnitude
@@ -107,13 +112,13 @@ class Canvas:
     def _allow_for_doubt(
         self, inside: Approx, subscripts: list[Approx], term: Approx | None, shape: tuple[int, ...]
     ) -> None:
-        """Doubt over whether or where a point writes does not change the values themselves."""
+        """Widens the bounds where rounding decides whether or where a point writes. This class keeps none."""
 
 
-class TolerantCanvas(Canvas):
-    """Also keeps the range that a correct kernel's result lies in."""
+class BoundedBuffer(OutputBuffer):
+    """An output buffer that also keeps the range that a correct kernel's result lies in."""
 
-    def __init__(self, initial: Tensor, grid: Grid) -> None:
+    def __init__(self, initial: Tensor, grid: Grid | None = None) -> None:
         super().__init__(initial, grid)
         self.low, self.high = initial.clone(), initial.clone()
         self.unknown = torch.zeros_like(initial, dtype=torch.bool)

@@ -1,16 +1,12 @@
-"""Built-ins that are exactly something else, and the spellings of `log1p` and `expm1`."""
+"""Recognises the spellings of `log1p` and `expm1`, which avoid catastrophic cancellation."""
 
 import math
 
 from kdsl.semantics import build
-from kdsl.semantics.expr import BOOL, F32, FALSE, Const, Expr, Op
+from kdsl.semantics.expr import F32, Const, Expr, Op
 
 _ZERO, _ONE, _MINUS_ONE = Const(0.0), Const(1.0), Const(-1.0)
 _MOST_TERMS = 6
-
-
-def isnan(value: Expr) -> Expr:
-    return FALSE if value.is_integer or value.types == BOOL else build.op("!=", value, value)
 
 
 def without_cancellation(node: Expr) -> Expr:
