@@ -1,152 +1,191 @@
-"""The stock attention kernels against their peers, on their workloads.
+"""The stock attention kernels against cuDNN, FlashAttention-2, FlexAttention and vLLM's Triton kernel."""
 
-python -m benchmarks.attention [GROUP ...] [--vllm FOLDER] [--json FILE]
-"""
-
-import argparse
-import json
-import statistics
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import functools
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-import kdsl.kernels as kernels
-from benchmarks import attention_peers as peers
-from benchmarks.attention_peers import Inputs, Peer
-from benchmarks.comparisons import keep_comparisons
-from kdsl import reference
-from kdsl.runtime import configs
-from kdsl.semantics import Case, Kernel, load_files
-from kdsl.tuning import timing
-from kdsl.tuning.checking import fault_of
-from kdsl.tuning.packages import built_kernel
-from kdsl.tuning.trial import Trial
+from benchmarks.contest import COPY, OURS, Call, Case, Contender, Inputs, calling
+from benchmarks.kernel_contest import UNTUNED, KernelContest, stock_program
+from kdsl import semantics
+from kdsl.semantics import Kernel
 
-PACKAGE = Path(kernels.__file__).parent
-_ROUNDS, _SECONDS = 15, 1.5
-_PEERS: dict[str, Callable[[Inputs], Peer]] = {
-    "cuDNN": peers.cudnn,
-    "FlashAttention-2": peers.flash,
-    "Flex": peers.flex,
-    "varlen": peers.torch_varlen,
-    "cuDNN, dense": peers.cudnn_unpaged,
-}
-# The workloads of each group, and its peers, of which the first is the one that it is judged by.
-GROUPS = {
-    "dense": (["attention llama3_8b_prompt", "attention llama3_8b_prefill"], ["cuDNN", "FlashAttention-2"]),
-    "cap": (["attention capped"], ["Flex"]),
-    "masks": (["attention windowed", "attention alibi", "document_attention llama3_8b_packed"], ["Flex"]),
-    "varlen": (["varlen_attention llama3_8b_equal", "varlen_attention llama3_8b_mixed"], ["varlen"]),
-    "prefill": (["paged_attention llama3_8b_prefill"], ["cuDNN, dense"]),
-    "decode": (["paged_attention llama3_8b_alone", "paged_attention llama3_8b_decode"], ["vLLM", "copy"]),
-    "others": (["attention bidirectional", "attention llama3_1b_prefill"], ["cuDNN"]),
-    "mixed": (["paged_attention llama3_8b_mixed"], ["vLLM"]),
-    "caches": (["paged_attention llama3_8b_fp8", "latent_decode deepseek_v3"], ["copy"]),
-}
+_FLASH = "FlashAttention-2"
+_VLLM_SPLIT_BELOW, _VLLM_SEGMENTS = 16, 16  # what vLLM sets for 8 KV heads
+_EXACT_LENGTH = 4096  # of the shape whose error against f64 is given
 
 
-@dataclass(frozen=True)
-class Result:
-    group: str
-    shape: str
-    variant: str
-    microseconds: dict[str, float]
-
-    def against(self, peer: str, ours: str = "kdsl") -> float:
-        return self.microseconds[peer] / self.microseconds[ours]
+def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    with sdpa_kernel(backend):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
 
-def measure(group: str, kernel: Kernel, case: Case, names: list[str]) -> Result:
-    trial = Trial(kernel, built_kernel(PACKAGE, kernel.name), reference.make_inputs(kernel, case, "cuda"))
-    config = trial.built.choose(trial.binding).config
-    if (fault := fault_of(trial, config)) is not None:
-        raise SystemExit(f"{kernel.name} {case.label} is wrong: {fault}")
-    tensors = {name: each for name, each in trial.inputs.items() if isinstance(each, torch.Tensor)}
-    sets = [dict(each) for each in timing.input_sets(trial.inputs, sum(each.nbytes for each in tensors.values()))]
+def _cudnn_unpaged(a: Inputs) -> Call:
+    """On the same sequences, gathered beforehand into dense tensors."""
+    keys, values = (a[name][a["table"]].flatten(1, 2) for name in ("kc", "vc"))
+    q, k, v = (each.transpose(1, 2).contiguous() for each in (a["q"].unflatten(0, (len(keys), -1)), keys, values))
+    return lambda: _sdpa(SDPBackend.CUDNN_ATTENTION, q, k, v, True).transpose(1, 2)
 
-    def ours(inputs: Inputs) -> torch.Tensor:
-        result: torch.Tensor = getattr(kernels, kernel.name)(**inputs)
-        return result
 
-    recorder, expected = timing.Recorder(), ours(sets[0]).flatten()
-    replays = {"kdsl": recorder.record(ours, sets)}
-    if group == "dense":
-        untuned = configs.default_config(trial.built.variants, trial.binding.known)
-        portable = trial.built.prepare(trial.binding, untuned or config)
-        replays["portable"] = recorder.record(lambda inputs: portable(*trial.arrange(inputs)[:2]), sets)
-    for name in (name for name in names if name in _PEERS):
-        peer = _PEERS[name](sets[0])
-        results = [peer(each) for each in sets]
-        if (results[0].flatten() - expected).norm() > 0.02 * expected.norm():
-            raise SystemExit(f"{name} and kdsl disagree on {kernel.name} {case.label}")
-        del results
-        replays[name] = recorder.record(peer, sets)
-    if "copy" in names:  # that moves as many bytes as the cache holds
-        cached = sum(each.nbytes for name, each in tensors.items() if name in ("kc", "vc", "cache"))
-        replays |= timing.copy_replays(recorder, cached, len(sets))
-    times = timing.race(replays, _ROUNDS, _SECONDS)
-    keep_comparisons(trial, times["kdsl"], {name: times.get(name) for name in _PEERS})
-    copies = [times.pop(name) for name in list(times) if name.startswith("copy")]
-    return Result(
-        group, f"{kernel.name} {case.label}", str(config["variant"]), times | ({"copy": min(copies)} if copies else {})
+def _flex(a: Inputs) -> Call:
+    window, cap, slope, document = (a.get(name) for name in ("window", "cap", "slope", "document"))
+
+    def is_seen(b: Tensor, _h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        seen = j <= i if window is None else (j <= i) & (j > i - window)
+        return seen if document is None else seen & (document[b, i] == document[b, j])
+
+    def score(s: Tensor, _b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        s = s if cap is None else cap * torch.tanh(s / cap)
+        return s if slope is None else s + slope[h] * (j - i)
+
+    batch, _, length, _ = a["q"].shape
+    mask = create_block_mask(is_seen, None if document is None else batch, None, length, length, a["q"].device)
+    compiled = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
+    modifier = None if cap is None and slope is None else score
+    return lambda: compiled(a["q"], a["k"], a["v"], score_mod=modifier, block_mask=mask, enable_gqa=True)
+
+
+def _varlen(a: Inputs) -> Call:
+    longest = int(a["cu_q"].diff().max())
+    gqa = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+    attend: Callable[..., Tensor] = varlen.varlen_attn  # type: ignore[assignment]
+    return lambda: attend(a["q"], a["k"], a["v"], a["cu_q"], a["cu_k"], longest, longest, window_size=(-1, 0), **gqa)
+
+
+@functools.cache
+def _vllm_module() -> ModuleType:
+    """Two of vLLM's files, with their look-ups of the platform answered here, so that it needs no dependencies."""
+    distribution = importlib.metadata.distribution("vllm")
+    platform = mock.Mock(
+        **{f"{name}.return_value": False for name in ("is_rocm", "is_xpu", "is_device_capability_family")}
     )
+    platform.fp8_dtype.return_value = torch.float8_e4m3fn
+    stubs = {
+        "vllm": mock.Mock(envs=mock.Mock(VLLM_BATCH_INVARIANT=False)),
+        "vllm.logger": mock.Mock(),
+        "vllm.platforms": mock.Mock(current_platform=platform),
+        "vllm.triton_utils": mock.Mock(tl=tl, triton=triton),
+        "vllm.v1.kv_cache_interface": mock.Mock(KVQuantMode=mock.Mock(NONE=0)),
+    }
+    stubs["vllm.envs"] = stubs["vllm"].envs
+    sys.modules |= stubs
+    for name in ("triton_attention_helpers", "triton_unified_attention"):
+        path = str(distribution.locate_file(f"vllm/v1/attention/ops/{name}.py"))
+        spec = importlib.util.spec_from_file_location(f"vllm.v1.attention.ops.{name}", path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    for name in stubs:  # Dynamo and Inductor run in this process too, and look through its modules
+        del sys.modules[name]
+    return module
 
 
-def errors() -> dict[str, tuple[float, float]]:
-    """The largest and the root mean square, against f64."""
-    q, k, v = (torch.randn(4, heads, 4096, 128, dtype=torch.bfloat16, device="cuda") for heads in (32, 8, 8))
-    exact = F.scaled_dot_product_attention(
-        q[:1, :8].double(), k[:1, :2].double(), v[:1, :2].double(), is_causal=True, enable_gqa=True
-    )
-    inputs = {"q": q, "k": k, "v": v, "causal": True}
-    results = {"kdsl": kernels.attention(q, k, v), "FlashAttention-2": peers.flash(inputs)(inputs)}
-    differences = {name: each[:1, :8] - exact for name, each in results.items()}
-    return {name: (float(each.abs().max()), float(each.square().mean().sqrt())) for name, each in differences.items()}
+def _vllm(a: Inputs) -> Call:
+    attend, q = _vllm_module().unified_attention, a["q"]
+    lengths = (a["cu_q"], int(a["cu_q"].diff().max()), a["lens"], int(a["lens"].max()))
+    options = (a["scale"], True, (-1, -1), a["table"], 0, None, None, None, _VLLM_SPLIT_BELOW, _VLLM_SEGMENTS)
+    scratch = _vllm_scratch(q.shape[1], q.shape[2], q.device)
+
+    def call() -> Tensor:
+        o = torch.empty_like(q)
+        attend(q, a["kc"], a["vc"], o, *lengths, *options, *scratch)
+        return o
+
+    return call
 
 
-def row(result: Result) -> str:
-    ours = result.microseconds["kdsl"]
-    others = (f"{name} {time:.1f} ({time / ours:.2f})" for name, time in result.microseconds.items() if name != "kdsl")
-    return f"| {result.shape} | {result.variant} | {ours:.1f} | {', '.join(others)} |"
+@functools.cache
+def _vllm_scratch(heads: int, size: int, device: torch.device) -> list[Tensor]:
+    """All calls share it, as in vLLM, so it stays in L2."""
+    return [torch.empty(_VLLM_SPLIT_BELOW, heads, _VLLM_SEGMENTS, *last, device=device) for last in ((size,), (), ())]
 
 
-def summary(results: list[Result], peer: str, ours: str = "kdsl") -> str:
-    ratios = [each.against(peer, ours) for each in results]
-    mean = statistics.geometric_mean(ratios)
-    return f"{results[0].group}, {ours} against {peer}: geometric mean {mean:.3f}, worst {min(ratios):.3f}"
+PEERS: dict[str, Contender] = {
+    "cuDNN": calling(functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), "q", "k", "v", "causal"),
+    _FLASH: calling(functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), "q", "k", "v", "causal"),
+    "FlexAttention": _flex,
+    "PyTorch's varlen": _varlen,
+    "dense cuDNN": _cudnn_unpaged,
+    "vLLM": _vllm,
+}
+
+# Each group's contenders, of which its mean is against the first, and its workloads by title. FlexAttention is the
+# slowest to compile, so its cases come early.
+_GROUPS = {
+    "Causal attention": (
+        ("cuDNN", _FLASH, UNTUNED),
+        [("Causal", "attention llama3_8b_prompt"), ("Causal", "attention llama3_8b_prefill")],
+    ),
+    "Attention with a soft cap": (("FlexAttention",), [("Soft cap of 30", "attention capped")]),
+    "Attention with a window, ALiBi or document mask": (
+        ("FlexAttention",),
+        [
+            ("Window of 1024", "attention windowed"),
+            ("ALiBi", "attention alibi"),
+            ("Documents", "document_attention llama3_8b_packed"),
+        ],
+    ),
+    "Attention that is not causal, or has head size 64": (
+        ("cuDNN",),
+        [("Not causal", "attention bidirectional"), ("Head size 64", "attention llama3_1b_prefill")],
+    ),
+    "Ragged attention": (
+        ("PyTorch's varlen",),
+        [("Varlen, equal", "varlen_attention llama3_8b_equal"), ("Varlen, mixed", "varlen_attention llama3_8b_mixed")],
+    ),
+    "Paged prefill": (("dense cuDNN", UNTUNED), [("Paged prefill", "paged_attention llama3_8b_prefill")]),
+    "Paged decode": (
+        ("vLLM", COPY),
+        [("Paged decode", "paged_attention llama3_8b_alone"), ("Paged decode", "paged_attention llama3_8b_decode")],
+    ),
+    "Chunked prefill among decodes": (
+        ("vLLM",),
+        [("Paged, two chunks of 1024 among 62 decodes", "paged_attention llama3_8b_mixed")],
+    ),
+    "Paged decode, fp8 cache": ((COPY,), [("Paged decode, fp8 cache", "paged_attention llama3_8b_fp8")]),
+    "Latent decode (MLA)": ((COPY,), [("Latent decode, 16 heads", "latent_decode deepseek_v3")]),
+}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("groups", nargs="*", help=f"from {', '.join(GROUPS)}; all by default")
-    parser.add_argument("--vllm", type=Path, help="the folder vllm/v1/attention/ops of vLLM 0.35's wheel")
-    parser.add_argument("--json", type=Path, help="also write every time to this file")
-    arguments = parser.parse_args()
-    if arguments.vllm:
-        _PEERS["vLLM"] = peers.load_vllm(arguments.vllm)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")
-    print(f"Largest and root mean square error against f64: {errors()}")
-    print("| Workload | Variant | kdsl, µs | Others, µs (times kdsl's) |\n|---|---|---|---|")
-    program = load_files(sorted(PACKAGE.glob("specs/*.kspec")))
-    results, summaries = list[Result](), []
-    for group in arguments.groups or GROUPS:
-        workloads, names = GROUPS[group]
-        for name, label in map(str.split, workloads):
-            for case in (each for each in program.kernel(name).cases if each.label.split()[0] == label):
-                results.append(measure(group, program.kernel(name), case, names))
-                print(row(results[-1]), flush=True)
-                torch.cuda.empty_cache()
-        own = [each for each in results if each.group == group]
-        summaries += [summary(own, name) for name in names[:1] if name in own[0].microseconds]
-        summaries += [summary(own, "FlashAttention-2", "portable")] if group == "dense" else []
-        if arguments.json:
-            arguments.json.write_text(json.dumps(list(map(asdict, results)), indent=1))
-    print("", *summaries, sep="\n")
+class _Attention(KernelContest):
+    def __init__(self, kernel: Kernel, workload: semantics.Case, names: tuple[str, ...], device: str) -> None:
+        super().__init__(kernel, workload, device, {name: PEERS[name] for name in names if name in PEERS})
+        if UNTUNED in names:
+            self.enter(UNTUNED, self.space.default)
+        if COPY in names:
+            self.copied = sum(self.inputs[name].nbytes for name in ("kc", "vc", "cache") if name in self.inputs)
+
+    def note(self) -> str:
+        if _FLASH not in self.contenders or self.inputs["q"].shape[2] != _EXACT_LENGTH:
+            return ""
+        q, k, v = (self.inputs[name][:1, :heads].double() for name, heads in (("q", 8), ("k", 2), ("v", 2)))
+        exact = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        errors = {name: self.run(name)[0][:1, :8] - exact for name in (OURS, _FLASH)}
+        shown = (f"{name} {e.abs().max():.1e} and {e.square().mean().sqrt():.2e}" for name, e in errors.items())
+        return f"The largest and the root mean square error against f64: {'; '.join(shown)}."
 
 
-if __name__ == "__main__":
-    main()
+def _batch_by_length(values: Inputs) -> str:
+    length = values["W"] * values["S"] if "W" in values else values.get("I") or values.get("length") or values["N"]
+    return f"{values['B']} × {length}"
+
+
+def cases() -> Iterator[Case]:
+    for group, (names, workloads) in _GROUPS.items():
+        for title, named in workloads:
+            kernel = stock_program().kernel(named.split()[0])
+            for each in (each for each in kernel.cases if each.label.split()[0] == named.split()[1]):
+                build = functools.partial(_Attention, kernel, each, names)
+                yield Case(f"{title}, {_batch_by_length(each.values)}", group, names[:1], build)

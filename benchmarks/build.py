@@ -1,7 +1,4 @@
-"""Time and peak memory of `kdsl build`, for the stock library and for renamed copies of it. Needs no GPU.
-
-python -m benchmarks.build
-"""
+"""Time and peak memory of `kdsl build`, for the stock library and for renamed copies of it. Needs no GPU."""
 
 import os
 import re
@@ -10,6 +7,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from benchmarks import results
 
 _SPECS = Path(__file__).parent.parent / "specs"
 _RUNS = 3
@@ -38,16 +37,14 @@ def measure(specs: Path, package: Path) -> tuple[float, float, float]:
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
-def main() -> None:
-    print("| Specs | Wall s | CPU s | Peak MiB |\n|---|---|---|---|")
+def run(out: Path) -> None:
+    table = []
     rows = (("The stock library", 1, False), ("Ten copies", 10, False), ("Ten copies, in the same files", 10, True))
     for label, count, joined in rows:
         with tempfile.TemporaryDirectory() as specs, tempfile.TemporaryDirectory() as packages:
             write_copies(count, Path(specs), joined)
-            runs = [measure(Path(specs), Path(packages, str(run))) for run in range(_RUNS)]
+            runs = [measure(Path(specs), Path(packages, str(each))) for each in range(_RUNS)]
         wall, cpu, memory = map(min, zip(*runs, strict=True))
-        print(f"| {label} | {wall:.1f} | {cpu:.1f} | {memory:.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        figures = {"Seconds": f"{wall:.1f}", "CPU seconds": f"{cpu:.1f}", "Peak MiB": f"{memory:.0f}"}
+        table.append({"Specs": label, **figures})
+    results.write(out, "build", results.CPU, results.setting(results.CPU) | {"tables": [table]})

@@ -8,21 +8,17 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from examples.llama import Config, Layer, Model
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-
-def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Of a whole prompt, or of one token."""
+def _attention(q: Tensor, keys: Tensor, values: Tensor, packed: bool) -> Tensor:
+    """Of a prompt, or of one token. Some backends decode faster `packed`, with a GQA group's heads as queries."""
+    if packed:
+        queries = q.reshape(len(q), keys.shape[1], -1, q.shape[3])
+        return F.scaled_dot_product_attention(queries, keys, values).reshape(q.shape)
     return F.scaled_dot_product_attention(q, keys, values, is_causal=q.shape[2] > 1, enable_gqa=True)
-
-
-def packed_attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Of one token, with the heads of a group standing in for queries, which some backends run faster."""
-    packed = q.reshape(len(q), keys.shape[1], -1, q.shape[3])
-    return F.scaled_dot_product_attention(packed, keys, values).reshape(q.shape)
 
 
 def layer_forward(
@@ -33,7 +29,8 @@ def layer_forward(
     rotations: Tensor,
     keys: Tensor,
     values: Tensor,
-    attend: Attention = attention,
+    backend: SDPBackend = SDPBackend.MATH,
+    packed: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The tokens fill the end of the cache. The last sum is left to the next layer, which can fuse it with its norm."""
     batch, count = x.shape[:2]
@@ -45,7 +42,8 @@ def layer_forward(
     # By index, since a compiled assignment to a slice may rewrite the whole cache.
     slots = torch.arange(keys.shape[2] - count, keys.shape[2], device=x.device)
     keys[:, :, slots], values[:, :, slots] = _rotated(k, rotations).transpose(1, 2), v.transpose(1, 2)
-    mixed = attend(_rotated(q, rotations).transpose(1, 2), keys, values)
+    with sdpa_kernel(backend):  # inside the compiled graph, so that every cache tells the backends apart
+        mixed = _attention(_rotated(q, rotations).transpose(1, 2), keys, values, packed)
     residual = residual + F.linear(mixed.transpose(1, 2).flatten(2), layer.out)
     gate, up = F.linear(_norm(residual, layer.mlp_norm, config.eps), layer.gate_up).chunk(2, -1)
     return F.linear(F.silu(gate) * up, layer.down), residual

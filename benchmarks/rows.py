@@ -1,214 +1,242 @@
-"""The stock map and reduce kernels against their peers and a copy, on every workload of 16 rows or more.
+"""The stock map and reduce kernels against PyTorch, torch.compile, Liger-Kernel and a copy.
 
-python -m benchmarks.rows [KERNEL ...] [--json FILE]
+A peer gets for free whatever its own forward pass or its caller would have prepared, such as the saved
+statistics of a norm, and may write in place or not, as suits it.
 """
 
-import argparse
 import functools
-import json
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import importlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-import triton
+from torch import Tensor
 
-import kdsl.kernels as kernels
-from benchmarks.comparisons import keep_comparisons
-from benchmarks.peers import PEERS, Inputs, Peer, Peers
-from kdsl import reference
-from kdsl.semantics import Case, Kernel, load_files
-from kdsl.tuning import timing
-from kdsl.tuning.checking import fault_of
-from kdsl.tuning.packages import built_kernel
-from kdsl.tuning.results import describe_failure
-from kdsl.tuning.trial import Trial
-from kdsl.tuning.work import work_of
+from benchmarks.contest import OURS, Call, Case, Contender, Inputs, calling
+from benchmarks.kernel_contest import KernelContest, caption, stock_program
+from kdsl import kernels, semantics
+from kdsl.semantics import Kernel
 
-PACKAGE = Path(kernels.__file__).parent
-_OVERLAPPED = {"triton.enable_pdl": True}
-COMPILE_MODES = {
+_PYTORCH, _COMPILE, _LIGER = "PyTorch", "torch.compile", "Liger"
+_PDL = {"triton.enable_pdl": True}
+_COMPILE_MODES = {
     "default": {},
-    "overlapped": _OVERLAPPED,
-    "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, **_OVERLAPPED},
+    "PDL": _PDL,
+    "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True, **_PDL},
 }
-_PEER_PREFIXES = {"PyTorch": "pytorch", "torch.compile": "compile", "Liger": "liger"}
 _FEWEST_ROWS = 16
-_LARGE_INPUT = 64 * 10**6
-_ROUNDS = 15
 
 
 @dataclass(frozen=True)
-class Result:
-    kernel: str
-    shape: str
-    bytes_read: int
-    microseconds: dict[str, float]
-    skipped: dict[str, str]
-    extra_bytes: int  # allocated beyond the outputs and partial sums
+class _Peers:
+    """Each returns the kernel's outputs, or its inouts, in order."""
 
-    def best(self, prefix: str) -> float | None:
-        return min((time for name, time in self.microseconds.items() if name.startswith(prefix)), default=None)
-
-    @property
-    def against_peers(self) -> float:
-        return min(filter(None, map(self.best, _PEER_PREFIXES.values()))) / self.microseconds["kdsl"]
-
-    @property
-    def against_copy(self) -> float:
-        return (self.best("copy") or 0) / self.microseconds["kdsl"]
+    arguments: Callable[[Inputs], tuple[Any, ...]]
+    pytorch: Callable[..., Any]
+    formulas: tuple[Callable[..., Any], ...]  # for torch.compile
+    liger: Contender | None = None
 
 
-def shapes(names: list[str]) -> list[tuple[Kernel, Case]]:
-    program = load_files(sorted(PACKAGE.glob("specs/*.kspec")))
-    chosen = map(program.kernel, names or PEERS)
-    return [(each, case) for each in chosen for case in each.cases if int(case.values[each.sizes[0]]) >= _FEWEST_ROWS]
+def _named(*names: str) -> Callable[[Inputs], tuple[Any, ...]]:
+    return lambda inputs: tuple(inputs[name] for name in names)
 
 
-def contenders(peers: Peers, modes: tuple[str, ...]) -> dict[str, Peer]:
-    torch._dynamo.reset()
-    found = {"pytorch": peers.pytorch} | ({"liger": peers.liger} if peers.liger else {})
-    for function, names in peers.formulas:
-        for mode in modes:
-            compiled = torch.compile(function, dynamic=False, fullgraph=True, options=dict(COMPILE_MODES[mode]))
-            found[f"compile {function.__name__} {mode}"] = functools.partial(_call_with, compiled, names)
-    return found
+def _liger(name: str) -> Any:
+    return importlib.import_module(f"liger_kernel.ops.{name}")
 
 
-def _call_with(function: Callable[..., Any], names: tuple[str, ...], inputs: Inputs) -> Any:
-    return function(*(inputs[name] for name in names))
+def _liger_function(module: str, function: str, *names: str) -> Contender:
+    return lambda inputs: calling(getattr(_liger(module), function).apply, *names)(inputs)
 
 
-def measure(kernel: Kernel, case: Case, modes: tuple[str, ...]) -> Result:
-    trial = Trial(kernel, built_kernel(PACKAGE, kernel.name), reference.make_inputs(kernel, case, "cuda"))
-    config = trial.built.choose(trial.binding).config
-    if (fault := fault_of(trial, config)) is not None:
-        raise SystemExit(f"{kernel.name} {case.label} is wrong: {fault}")
-    peers, work = PEERS[kernel.name], work_of(kernel, case, trial.binding)
-    inouts = [tensor.name for tensor in kernel.inputs if tensor.role == "inout"]
-
-    def ours(inputs: Inputs) -> Any:
-        result = getattr(kernels, kernel.name)(**{name: inputs[name] for name in trial.inputs})
-        return [inputs[name] for name in inouts] if inouts else result
-
-    def fresh() -> Inputs:
-        inputs = {**trial.inputs, **{name: trial.inputs[name].clone() for name in inouts}}
-        return inputs | peers.prepare(inputs)
-
-    sets = [{**inputs, **peers.prepare(dict(inputs))} for inputs in timing.input_sets(trial.inputs, work.read)]
-    recorder, expected = timing.Recorder(), _first_rows(ours(fresh()))
-    replays = {"kdsl": recorder.record(ours, sets), **timing.copy_replays(recorder, work.moved, len(sets))}
-    skipped = {}
-    for name, peer in contenders(peers, modes).items():
-        try:
-            got = _first_rows(peer(fresh()))
-        except (RuntimeError, ValueError) as failure:
-            skipped[name] = describe_failure(failure)
-            continue
-        if (got - expected).norm() > 0.03 * expected.norm():
-            raise SystemExit(f"{name} and kdsl disagree on {kernel.name} {case.label}")
-        replays[name] = recorder.record(peer, sets)
-    program = trial.built.launches(trial.binding, config)
-    owned = [each for name, each in program.layouts.items() if name not in trial.binding.supplied]
-    allowed = sum(each.count * each.dtype.itemsize for each in owned)
-    extra = _bytes_requested(lambda: ours(sets[0])) - allowed
-    shape = " × ".join(map(str, trial.inputs[kernel.inputs[0].name].shape))
-    result = Result(kernel.name, shape, work.read, timing.race(replays, _ROUNDS), skipped, extra)
-    fastest = {name: result.best(prefix) for name, prefix in _PEER_PREFIXES.items()}
-    keep_comparisons(trial, result.microseconds["kdsl"], fastest)
-    return result
+def _rms_norm(x: Tensor, w: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return w * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-def _first_rows(result: Any) -> torch.Tensor:
-    """The start of each result, to see that a peer computes the same thing."""
-    if isinstance(result, list) and result[0].dim() == 3 and len(result) == 2:  # Liger's rope, as two halves
-        result = torch.cat([half[:64] for half in result], 1)
-    tensors = [result] if isinstance(result, torch.Tensor) else result
-    return torch.cat([tensor.flatten()[: 2**17].float() for tensor in tensors])
+def _with_saved_rstd(a: Inputs) -> tuple[Tensor, ...]:
+    return a["dy"], a["x"], a["w"], torch.rsqrt(a["x"].float().square().mean(-1, keepdim=True) + a["eps"])
 
 
-def _bytes_requested(function: Callable[[], object]) -> int:
-    before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
-    function()
-    return int(torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before)
+def _rms_norm_backward(dy: Tensor, x: Tensor, w: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    unit, scaled = x.float() * rstd, dy.float() * w.float()
+    dx = rstd * (scaled - unit * (scaled * unit).mean(-1, keepdim=True))
+    return dx.to(x.dtype), (dy.float() * unit).sum(0).to(w.dtype)
 
 
-def host_microseconds() -> dict[str, float]:
-    """Without graphs, on a shape so small that the GPU is never what a call waits for."""
-    x, w = (
-        torch.randn(16, 4096, dtype=torch.bfloat16, device="cuda"),
-        torch.randn(4096, dtype=torch.bfloat16, device="cuda"),
-    )
-    calls = {"kdsl": lambda: kernels.rms_norm(x, w, 1e-6), "F.rms_norm": lambda: F.rms_norm(x, (4096,), w, 1e-6)}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            call()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(1000):
-                call()
-            samples[name].append((time.perf_counter() - start) * 1000)
-    return {name: statistics.median(times) for name, times in samples.items()}
+def _liger_rms_norm_backward(a: Inputs) -> Call:
+    liger = _liger("rms_norm")
+    _, _, rstd, block, warps, mode = liger.rms_norm_forward(a["x"], a["w"], a["eps"], 0.0, "llama", None)
+    return lambda: liger.rms_norm_backward(a["dy"], a["x"], a["w"], rstd, 0.0, mode, block, warps, False, None)
 
 
-def row(result: Result) -> str:
-    times = (result.best(name) for name in ("kdsl", "pytorch", "compile", "liger", "copy"))
-    of_copy = f"{result.against_copy:.0%}" + " \\*" * (result.bytes_read >= _LARGE_INPUT)
-    cells = [
-        f"`{result.kernel}`",
-        result.shape,
-        *("" if t is None else f"{t:.2f}" if t < 100 else f"{t:.0f}" for t in times),
-    ]
-    return f"| {' | '.join(cells)} | {result.against_peers:.2f} | {of_copy} |"
+def _add_rms_norm(x: Tensor, residual: Tensor, w: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _rms_norm(total, w, eps), total
 
 
-def summary(results: list[Result]) -> list[str]:
-    large = [each for each in results if each.bytes_read >= _LARGE_INPUT]
-    slow, short = (
-        (f"{e.kernel} {e.shape}" for e in results if e.against_peers < 0.95),
-        (f"{e.kernel} {e.shape}" for e in large if e.against_copy < 0.95),
-    )
-    ratios = [each.against_peers for each in results]
-    mean = statistics.geometric_mean(ratios)
-    return [
-        f"Against the fastest peer, on {len(results)} shapes: geometric mean {mean:.3f}, worst {min(ratios):.3f}",
-        f"Below 0.95 of the fastest peer: {', '.join(slow) or 'none'}",
-        f"Below 95% of a copy, of {len(large)} large shapes: {', '.join(short) or 'none'}",
-        f"Most bytes allocated beyond outputs and partial sums: {max(each.extra_bytes for each in results)}",
-        *(
-            f"{each.kernel} {each.shape}: {name} could not run: {why}"
-            for each in results
-            for name, why in each.skipped.items()
-        ),
-    ]
+def _add_rms_norm_in_place(x: Tensor, residual: Tensor, w: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, total = _add_rms_norm(x, residual, w, eps)
+    return x.copy_(normed), residual.copy_(total)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kernels", nargs="*", help=f"from {', '.join(PEERS)}; all by default")
-    parser.add_argument("--json", type=Path, help="also write every time to this file")
-    parser.add_argument("--quick", action="store_true", help="leave out torch.compile's max-autotune mode")
-    arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")
-    host = host_microseconds()
-    print(
-        "| Kernel | Shape | kdsl | PyTorch | torch.compile | Liger | Copy | × fastest peer | Of copy |\n|" + "---|" * 9
-    )
-    results = []
-    for kernel, case in shapes(arguments.kernels):
-        results.append(measure(kernel, case, tuple(COMPILE_MODES)[: -1 if arguments.quick else None]))
-        print(row(results[-1]), flush=True)
-        torch.cuda.empty_cache()
-        if arguments.json:
-            arguments.json.write_text(json.dumps({"host": host, "shapes": list(map(asdict, results))}, indent=1))
-    print("", *summary(results), sep="\n")
-    print(f"Host µs for a warm call: kdsl {host['kdsl']:.2f}, F.rms_norm {host['F.rms_norm']:.2f}")
+def _layer_norm(x: Tensor, w: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return F.layer_norm(x, w.shape, w, bias, eps)
 
 
-if __name__ == "__main__":
-    main()
+def _softmax(x: Tensor) -> Tensor:
+    return torch.softmax(x, -1)
+
+
+def _cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
+    return F.cross_entropy(logits, label, reduction="none")
+
+
+def _cross_entropy_as_logsumexp(logits: Tensor, label: Tensor) -> Tensor:
+    picked = logits.gather(1, label.clamp(min=0)[:, None])[:, 0]
+    return torch.where(label != -100, torch.logsumexp(logits.float(), -1) - picked, 0.0)
+
+
+def _liger_cross_entropy(a: Inputs) -> Call:
+    """Its wrapper reads the labels on the host, which a graph cannot capture, so only its kernel is timed."""
+    liger = _liger("cross_entropy")
+    with mock.patch.object(liger, "liger_cross_entropy_kernel", mock.MagicMock()) as kernel:
+        liger.cross_entropy_forward(a["logits"], a["label"], None, -100, 0.0, 0.0, "none", None, False)
+    arguments = kernel.__getitem__.return_value.call_args.kwargs
+
+    def call() -> Any:
+        liger.liger_cross_entropy_kernel[(len(a["label"]),)](**arguments)
+        return arguments["loss_ptr"]
+
+    return call
+
+
+def _act_and_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _liger_act_and_mul(a: Inputs) -> Call:
+    forward = _liger("swiglu").swiglu_fused_gate_up_forward
+    return lambda: forward(a["x"])[1]
+
+
+def _rope(x: Tensor, pos: Tensor, table: Tensor) -> Tensor:
+    cos, sin = table[pos][:, None].chunk(2, -1)
+    first, second = x.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+def _rope_in_place(x: Tensor, pos: Tensor, table: Tensor) -> Tensor:
+    return x.copy_(_rope(x, pos, table))
+
+
+def _liger_rope(a: Inputs) -> Call:
+    """It takes queries and keys, so each is half of the heads. The table's rows are looked up beforehand."""
+    forward = _liger("rope").rope_forward
+    q, k = (half.contiguous()[None].transpose(1, 2) for half in a["x"].chunk(2, 1))
+    cos, sin = (half.repeat(1, 2)[None] for half in a["table"][a["pos"]].chunk(2, -1))
+
+    def call() -> Call:
+        halves = forward(q, k, cos, sin)[:2]
+        return lambda: torch.cat([half[0].transpose(0, 1) for half in halves], 1)
+
+    return call
+
+
+def _group_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+    groups = x.unflatten(1, (-1, 128)).float()
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    return (groups / scale).to(torch.float8_e4m3fn).flatten(1), scale[..., 0]
+
+
+def _kv_write(k: Tensor, v: Tensor, kc: Tensor, vc: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
+    """With no test for padding, which the workload has none of."""
+    return kc.index_copy_(0, slot, k), vc.index_copy_(0, slot, v)
+
+
+# Reductions are the slowest to autotune, so they come first.
+_PEERS = {
+    "rms_norm": _Peers(
+        _named("x", "w", "eps"),
+        lambda x, w, eps: F.rms_norm(x, w.shape, w, eps),
+        (_rms_norm,),
+        _liger_function("rms_norm", "LigerRMSNormFunction", "x", "w", "eps"),
+    ),
+    "rms_norm_backward": _Peers(
+        _with_saved_rstd,
+        lambda dy, x, w, rstd: torch.ops.aten._fused_rms_norm_backward(dy, x, w.shape, rstd, w, [True, True]),
+        (_rms_norm_backward,),
+        _liger_rms_norm_backward,
+    ),
+    "add_rms_norm": _Peers(
+        _named("x", "residual", "w", "eps"),
+        lambda x, residual, w, eps: (F.rms_norm(residual.add_(x), w.shape, w, eps), residual),
+        (_add_rms_norm, _add_rms_norm_in_place),
+        _liger_function("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", "x", "residual", "w", "eps"),
+    ),
+    "layer_norm": _Peers(
+        _named("x", "w", "bias", "eps"),
+        _layer_norm,
+        (_layer_norm,),
+        _liger_function("layer_norm", "LigerLayerNormFunction", "x", "w", "bias", "eps"),
+    ),
+    "softmax": _Peers(_named("x"), _softmax, (_softmax,), _liger_function("softmax", "LigerSoftmaxFunction", "x")),
+    "cross_entropy": _Peers(
+        _named("logits", "label"), _cross_entropy, (_cross_entropy, _cross_entropy_as_logsumexp), _liger_cross_entropy
+    ),
+    "group_quant": _Peers(_named("x"), _group_quant, (_group_quant,)),
+    "rope": _Peers(_named("x", "pos", "table"), _rope, (_rope, _rope_in_place), _liger_rope),
+    "act_and_mul": _Peers(_named("x"), _act_and_mul, (_act_and_mul,), _liger_act_and_mul),
+    "kv_write": _Peers(
+        lambda a: (a["k"], a["v"], a["kc"].flatten(0, 1), a["vc"].flatten(0, 1), a["slot"]), _kv_write, (_kv_write,)
+    ),
+}
+
+
+def _contenders(peers: _Peers) -> dict[str, Contender]:
+    def contender(function: Callable[..., Any]) -> Contender:
+        return lambda inputs: functools.partial(function, *peers.arguments(inputs))
+
+    found = {_PYTORCH: contender(peers.pytorch)}
+    for formula in peers.formulas:
+        for mode, options in _COMPILE_MODES.items():
+            compiled = torch.compile(formula, dynamic=False, fullgraph=True, options=dict(options))
+            found[f"{_COMPILE}: {formula.__name__}, {mode}"] = contender(compiled)
+    return found | ({_LIGER: peers.liger} if peers.liger else {})
+
+
+class _Rows(KernelContest):
+    def __init__(self, kernel: Kernel, workload: semantics.Case, device: str) -> None:
+        super().__init__(kernel, workload, device, _contenders(_PEERS[kernel.name]))
+        self.copied = self.work.moved
+
+    def figures(self) -> dict[str, str]:
+        outputs = sum(each.nbytes for each in self.trial.poisoned_outputs().values())
+        scratch = self.peak_bytes(self.contenders[OURS](self.fresh_inputs())) - outputs
+        return super().figures() | {"Scratch, KiB": f"{scratch / 1024:.0f}" if scratch > 0 else ""}
+
+
+def _warm_call(kernel: Kernel, workload: semantics.Case, device: str) -> KernelContest:
+    """On a shape so small that the GPU is never what a call waits for."""
+    contest, shape = KernelContest(kernel, workload, device, {}), (int(workload.values["N"]),)
+    contest.contenders = {
+        OURS: calling(kernels.rms_norm, "x", "w", "eps"),
+        _PYTORCH: lambda a: functools.partial(F.rms_norm, a["x"], shape, a["w"], a["eps"]),
+    }
+    return contest
+
+
+def cases() -> Iterator[Case]:
+    group = "Ten norm, softmax, activation and cache kernels"
+    for kernel in map(stock_program().kernel, _PEERS):
+        for each in (each for each in kernel.cases if int(each.values[kernel.sizes[0]]) >= _FEWEST_ROWS):
+            build = functools.partial(_Rows, kernel, each)
+            yield Case(caption(kernel, each), group, (_PYTORCH, _COMPILE, _LIGER), build)
+    kernel = stock_program().kernel("rms_norm")
+    small = next(each for each in kernel.cases if each.values["M"] == _FEWEST_ROWS)
+    label = f"Host time of a warm call, {caption(kernel, small)}"
+    yield Case(label, label, (_PYTORCH,), functools.partial(_warm_call, kernel, small), on_host=True)

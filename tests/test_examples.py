@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.examples import SPECS, difference, results
+from benchmarks.contest import difference
+from benchmarks.examples import SPECS
+from benchmarks.kernel_contest import by_keyword
 from examples import formulas
 from kdsl.reference import make_inputs
 from kdsl.runtime.internals.compiler import compile_request, resources
@@ -36,6 +38,11 @@ CONTENTS = {
 }
 
 
+def results(kernel, function, inputs):
+    copies = {name: each.clone() if isinstance(each, torch.Tensor) else each for name, each in inputs.items()}
+    return by_keyword(kernel, function)(copies)()
+
+
 def test_every_example_is_listed_and_has_a_workload():
     assert {kernel.name for kernel in PROGRAM.kernels if kernel.cases} == set(EXAMPLES)
 
@@ -48,7 +55,9 @@ def test_agrees_with_pytorch(name, device):
     with temporary_package(PROGRAM, (kernel,)) as folder:
         ours = results(kernel, getattr(import_package(folder), name), inputs)
     tolerance = 1e-5 if EXAMPLES[name][1].get("T") == "f32" else 5e-3
-    assert difference(ours, results(kernel, getattr(formulas, name), inputs)) < tolerance
+    theirs = results(kernel, getattr(formulas, name), inputs)
+    assert [(each.shape, each.dtype) for each in ours] == [(each.shape, each.dtype) for each in theirs]
+    assert difference(ours, theirs) < tolerance
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

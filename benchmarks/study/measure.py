@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import triton
 
-from benchmarks.comparisons import keep_comparisons
+from benchmarks.kernel_contest import keep_comparisons
+from benchmarks.results import Results
 from benchmarks.study.subjects import Inputs, Study
 from benchmarks.subjects import Subject, caption
 from kdsl import reference
@@ -35,7 +36,6 @@ from kdsl.tuning.trial import Trial
 from kdsl.tuning.tuner import Tuned
 from kdsl.tuning.work import operations_of, work_of
 
-Results = dict[str, Any]  # of one kernel on one GPU
 Keep = Callable[[str, Results], None]  # is given a kernel's name and its results so far, after each shape
 DEVICE = "cuda"
 _FIXED, _DRAWS = 5, 60

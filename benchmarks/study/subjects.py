@@ -1,8 +1,10 @@
 """The study's two kernels, their shapes, and what PyTorch and the vendor's libraries do in their place."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +25,12 @@ class Study:
     rivals: dict[str, Callable[[Inputs], list[Tensor]]]
     # What the rivals' callers would know on the host.
     prepare: Callable[[Inputs], Inputs] = lambda _: {}
+
+
+def read_timed(folder: Path) -> dict[str, Any]:
+    """The stored results by GPU, then kernel."""
+    found = (json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.glob("study-*.json")))
+    return {each["gpu"]: each["kernels"] for each in found}
 
 
 def _lengths(a: Inputs) -> Inputs:

@@ -1,10 +1,9 @@
-"""The example decoder and its benchmark, at a tiny size."""
+"""The example decoder, at a tiny size."""
 
-import pytest
 import torch
 
 import kdsl
-from benchmarks import decoder, plain_llama
+from benchmarks import plain_llama
 from examples import llama
 
 
@@ -31,14 +30,3 @@ def test_generation_takes_the_best_token_each_time():
     for count, token in enumerate(chosen):
         logits = exact_logits(model, prompt + chosen[:count])
         assert logits[token] > logits.max() - 0.1
-
-
-@pytest.mark.parametrize(
-    ("scenario", "attend"),
-    [(decoder.Scenario(3, 1, 32), plain_llama.packed_attention), (decoder.Scenario(1, 16, 16), plain_llama.attention)],
-)
-def test_the_benchmark_compares_like_with_like(scenario, attend):
-    contest = decoder.Contest(llama.random_model(llama.TINY, "cpu"), scenario)
-    logits = {"kdsl": contest.ours(), "compile": contest.compiled(attend, "aot_eager")()}
-    assert decoder.logits_match(decoder.errors_of(logits, contest.exact()))
-    assert not decoder.logits_match(decoder.errors_of(logits | {"kdsl": 1.1 * logits["kdsl"]}, contest.exact()))

@@ -2,7 +2,10 @@ import pytest
 
 pytest.importorskip("matplotlib")
 
+from benchmarks.results import CPU, FOLDER, read
 from benchmarks.study.page import write_page
+from benchmarks.study.subjects import read_timed
+from tests.building import ROOT
 
 ONE, TWO, FIXED = ({"variant": "row", "warps": warps} for warps in (1, 2, 4))
 
@@ -34,3 +37,8 @@ def test_a_run_that_was_cut_short_still_makes_a_page(tmp_path):
     page = page_of(tmp_path, A=results(ONE, [(ONE, 4)], illegal=[TWO]), B=results(TWO, []))
     assert "M=1 was tuned on B, but not raced" in page
     assert "| B's, on A | 0 | 1 | 0 | | |" in page
+
+
+def test_the_page_agrees_with_the_stored_results(tmp_path):
+    write_page(read_timed(FOLDER), read(FOLDER, "code", CPU), tmp_path / "portability.md")
+    assert (tmp_path / "portability.md").read_text() == (ROOT / "docs/portability.md").read_text()

@@ -1,0 +1,86 @@
+"""Runs the benchmarks, stores their results, and writes the manual's figures from them.
+
+With no PART it runs attention, gemm, examples, decoder, rows and build. The rest run only when named: tuner, helion,
+study, study-race and study-code. `tables` only writes the manual from the stored results, and needs no GPU.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks import results, tables, workers
+from benchmarks.study.subjects import read_timed
+from kdsl.tuning.store import default_store
+
+# Modules of cases, with the distributions of their optional peers. Rows compile the longest, so they come last.
+_RACES: dict[str, dict[str, str]] = {
+    "attention": {"vLLM": "vllm"},
+    "decoder": {},
+    "examples": {},
+    "gemm": {},
+    "rows": {"Liger-Kernel": "liger-kernel"},
+}
+# Functions that need the whole machine, and write their own results into a folder.
+_EXPERIMENTS = {
+    "build": "benchmarks.build:run",
+    "tuner": "benchmarks.tuner:run",
+    "helion": "benchmarks.against_helion:run",
+    "study": "benchmarks.study.parts:run",
+    "study-race": "benchmarks.study.parts:race_again",
+    "study-code": "benchmarks.study.parts:survey_code",
+}
+_DEFAULT, _WITHOUT_GPU = (*_RACES, "build"), ("build", "study-code", "tables")
+
+
+def _race(parts: Sequence[str], out: Path, tune: float | None) -> Iterator[tuple[str, bool]]:
+    """Each part as it ends, and whether every case did."""
+    card, settings = torch.cuda.get_device_name(), workers.Settings("cuda", default_store(), tune)
+    for part, cases in zip(parts, workers.run_parts([f"benchmarks.{each}" for each in parts], settings), strict=True):
+        run = results.setting(card, _RACES[part]) | {"tune": tune, "cases": cases}
+        succeeded = ["failure" not in case for case in cases]
+        if any(succeeded):
+            results.write(out, part, card, run)
+        print(tables.overview([run]), *tables.problems(run), sep="\n", flush=True)
+        yield part, all(succeeded)
+
+
+def _run(parts: Sequence[str], out: Path, tune: float | None) -> Iterator[tuple[str, bool]]:
+    if races := [part for part in _RACES if part in parts]:
+        yield from _race(races, out, tune)
+    yield from ((part, workers.run_alone(_EXPERIMENTS[part], out)) for part in _EXPERIMENTS if part in parts)
+
+
+def _write_manual() -> None:
+    for page in tables.PAGES:
+        page.write_text(tables.rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
+    from benchmarks.study.page import write_page  # only its plots need matplotlib
+
+    code = results.read(results.FOLDER, "code", results.CPU) or {}
+    write_page(read_timed(results.FOLDER), code, tables.ROOT / "docs/portability.md")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", default=_DEFAULT)
+    parser.add_argument("--out", type=Path, help="write the results to this folder, and leave the manual alone")
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="first tune each shape that no table covers")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - {*_RACES, *_EXPERIMENTS, "tables"}:
+        parser.error(f"there is no part '{min(unknown)}', only {', '.join([*_RACES, *_EXPERIMENTS])} and tables")
+    if not set(arguments.parts) <= set(_WITHOUT_GPU) and not torch.cuda.is_available():
+        parser.error(f"PyTorch finds no GPU, and only {', '.join(_WITHOUT_GPU)} run without one")
+    started, outcomes = time.monotonic(), {}
+    for part, succeeded in _run(arguments.parts, arguments.out or results.FOLDER, arguments.tune):
+        outcomes[f"{part} {'ended' if succeeded else 'FAILED'} at {time.monotonic() - started:.0f} s"] = succeeded
+        print(*outcomes, sep="; ", flush=True)
+    if arguments.out is None or "tables" in arguments.parts:
+        _write_manual()
+    sys.exit(not all(outcomes.values()))
+
+
+if __name__ == "__main__":
+    main()

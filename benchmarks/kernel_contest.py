@@ -1,0 +1,114 @@
+"""A contest of one generated kernel, on one of its workloads."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import kdsl
+from benchmarks.contest import OURS, Call, Contender, Contest, Inputs, WrongResult, as_tensors
+from benchmarks.results import fastest_of_families
+from kdsl import reference, semantics
+from kdsl.diagnostics import SpecError
+from kdsl.semantics import Kernel
+from kdsl.tuning import timing
+from kdsl.tuning.checking import fault_of
+from kdsl.tuning.keys import problem_of
+from kdsl.tuning.packages import built_kernel, import_package
+from kdsl.tuning.space import Space
+from kdsl.tuning.store import Comparison, Store
+from kdsl.tuning.trial import Trial
+from kdsl.tuning.work import work_of
+
+ROOT = Path(__file__).parent.parent
+STOCK = ROOT / "generated"
+UNTUNED = "untuned"
+
+
+@functools.cache
+def stock_program() -> semantics.Program:
+    return semantics.load_files(sorted(STOCK.glob("specs/*.kspec")))
+
+
+@functools.cache
+def package_of(*specs: Path) -> Path:
+    return Path(kdsl.load(*specs).__file__ or "").parent
+
+
+def caption(kernel: Kernel, workload: semantics.Case) -> str:
+    sizes = (f"{name}={workload.values[name]}" for name in kernel.sizes)
+    return " ".join([f"`{kernel.name}`", *sizes])
+
+
+class KernelContest(Contest):
+    def __init__(
+        self,
+        kernel: Kernel,
+        workload: semantics.Case,
+        device: str,
+        peers: Mapping[str, Contender],
+        package: Path = STOCK,
+    ) -> None:
+        inputs, function = (
+            reference.make_inputs(kernel, workload, device),
+            getattr(import_package(package), kernel.name),
+        )
+        super().__init__(device, inputs, {OURS: by_keyword(kernel, function), **peers})
+        self.peers = tuple(peers)
+        self.trial = Trial(kernel, built_kernel(package, kernel.name), inputs)
+        self.work = work_of(kernel, workload, self.trial.binding)
+        self.configs = {OURS: kdsl.which(function, **inputs).config}
+        self.space = Space(self.trial.built.variants, self.trial.binding.known)
+
+    def enter(self, name: str, config: Any) -> None:
+        """Adds the same kernel with another configuration."""
+        self.configs[name] = config
+        compiled = functools.cache(lambda: self.trial.built.prepare(self.trial.binding, config))
+
+        def function(**inputs: Any) -> Any:
+            return compiled()(*self.trial.arrange(inputs)[:2])
+
+        self.contenders[name] = by_keyword(self.trial.kernel, function)
+
+    def fresh_inputs(self) -> Inputs:
+        return {**self.inputs, **{name: self.inputs[name].clone() for name in _inouts(self.trial.kernel)}}
+
+    def input_sets(self) -> Sequence[Inputs]:
+        return timing.input_sets(self.inputs, self.work.read)
+
+    def check(self) -> None:
+        for name, config in self.configs.items():
+            if (fault := fault_of(self.trial, config)) is not None:
+                raise WrongResult(f"{name}, with {config}: {fault}")
+
+    def figures(self) -> dict[str, str]:
+        return {"Variant": f"`{self.configs[OURS]['variant']}`"}
+
+    def keep_for_report(self, times: Mapping[str, float], store: Path) -> None:
+        peers = fastest_of_families({name: times[name] for name in self.peers if name in times})
+        keep_comparisons(self.trial, times[OURS], peers, store)
+
+
+def by_keyword(kernel: Kernel, function: Callable[..., Any]) -> Contender:
+    """For a function that takes the kernel's arguments. Its results are its outputs, then the inouts."""
+
+    def contender(inputs: Inputs) -> Call:
+        return lambda: [*as_tensors(function(**inputs)), *(inputs[name] for name in _inouts(kernel))]
+
+    return contender
+
+
+def _inouts(kernel: Kernel) -> list[str]:
+    return [each.name for each in kernel.inputs if each.role == "inout"]
+
+
+def keep_comparisons(trial: Trial, ours: float, peers: Mapping[str, float], store: Path) -> None:
+    """Puts microseconds from one race where `kdsl report` finds them."""
+    comparisons = (Comparison(name, taken, ours) for name, taken in peers.items())
+    try:
+        with closing(Store(store)) as opened:
+            opened.add_comparison(problem_of(trial.built, trial.binding), *comparisons)
+    except SpecError as failure:  # the caller still has its times
+        print(failure, file=sys.stderr)

@@ -1,0 +1,189 @@
+"""Compiles cases in parallel, and times them in turn, each in the process that compiled it."""
+
+import fcntl
+import functools
+import gc
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch._inductor.config
+from torch._inductor.runtime.benchmarking import benchmarker
+
+import kdsl
+from benchmarks.contest import OURS, Case, synchronize
+from benchmarks.results import Results
+from kdsl.tuning.child import Child, Lost
+from kdsl.tuning.results import describe_failure
+
+_MOST_WORKERS = 16  # each has a CUDA context of its own
+_RECOMPILES = 1024
+_EXPERIMENT_DEADLINE = 1800  # seconds
+_TUNED_SHAPES = 20  # more than any case has
+
+Task = tuple[str, int]  # a part's module, and a place among its cases
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    store: Path
+    tune: float | None = None  # seconds for each shape that no table covers
+    workers: int = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    deadline: float = 300.0  # seconds to compile a case, and again to time it
+
+
+@functools.cache
+def cases_of(module: str) -> list[Case]:
+    return list(importlib.import_module(module).cases())
+
+
+def run_parts(modules: Sequence[str], settings: Settings) -> Iterator[list[Results]]:
+    """Gives each part's rows as it ends. A case that fails, crashes or hangs costs only its own row."""
+    with tempfile.TemporaryDirectory(prefix="kdsl-") as folder, closing(_Pool(modules, settings, Path(folder))) as pool:
+        for module in modules:
+            started = time.monotonic()
+            pool.compile(module)
+            print(f"{module}: compiled after {time.monotonic() - started:.0f} s", flush=True)
+            yield [pool.measure((module, place)) for place in range(len(cases_of(module)))]
+
+
+def run_alone(function: str, out: Path) -> bool:
+    """Whether `module:function` succeeded. It gets a new process, since it may need cold caches, crash or hang."""
+    script = f"import pathlib, pkgutil; pkgutil.resolve_name({function!r})(pathlib.Path({str(out)!r}))"
+    try:
+        return subprocess.run([sys.executable, "-c", script], timeout=_EXPERIMENT_DEADLINE).returncode == 0
+    except subprocess.TimeoutExpired:
+        return False
+
+
+class _Pool:
+    def __init__(self, modules: Sequence[str], settings: Settings, folder: Path) -> None:
+        self._settings = settings
+        self._waiting = deque((module, place) for module in modules for place in range(len(cases_of(module))))
+        self._children = [Child(functools.partial(Worker, settings, folder)) for _ in range(settings.workers)]
+        self._compiled: dict[Task, Child | Lost] = {}
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+    def compile(self, module: str) -> None:
+        """Until the part's last case is done, idle workers go on to later parts. None is busy when this returns."""
+        tasks = [(module, place) for place in range(len(cases_of(module)))]
+
+        def work(child: Child) -> None:
+            while not all(task in self._compiled for task in tasks):
+                try:
+                    task = self._waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    child.call(self._settings.deadline, "compile", task)
+                    self._compiled[task] = child
+                except Lost as lost:
+                    self._compiled[task] = lost
+
+        with ThreadPoolExecutor(len(self._children)) as threads:
+            try:
+                list(threads.map(work, self._children))
+            except BaseException:  # an interrupt must not wait for the compiles in hand
+                for child in self._children:
+                    child.stop()
+                raise
+
+    def measure(self, task: Task) -> Results:
+        case, child = cases_of(task[0])[task[1]], self._compiled[task]
+        try:
+            if isinstance(child, Lost):
+                raise child
+            outcome = child.call(self._settings.deadline + _TUNED_SHAPES * (self._settings.tune or 0), "measure", task)
+        except Lost as lost:
+            outcome = {"failure": str(lost.result)}
+        shown = outcome.get("failure") or f"{outcome['microseconds'][OURS]:.1f} µs"
+        print(f"  {case.label}: {shown}", flush=True)
+        return {"label": case.label, "group": case.group, "against": case.against, **outcome}
+
+
+class Worker:
+    """Keeps what it has compiled but no tensors, so that the case being timed has the GPU's memory to itself."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self._settings, self._checked = settings, set[Task]()
+        self._lock = os.open(folder / "gpu.lock", os.O_CREAT | os.O_RDWR)
+        # The user's own tables stay out of the figures, and the workers already fill the cores.
+        os.environ |= {"KDSL_HOME": str(folder), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        torch.set_num_threads(1)
+        torch._inductor.config.compile_threads = 1
+        # One function is compiled for many shapes and settings, and each result must stay until its turn.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _RECOMPILES
+        # Inductor's autotuner would pick worse kernels if others' work disturbed its timings.
+        benchmarker.benchmark_gpu = self._gpu(fcntl.LOCK_EX)(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
+
+    def compile(self, task: Task) -> None:
+        """What fails here is tried again in its turn, since the others may have taken the memory that it needed."""
+        self._attempt(self._compile, task)
+
+    def measure(self, task: Task) -> Results:
+        return self._attempt(self._measure, task)
+
+    def _compile(self, task: Task) -> Results:
+        case = cases_of(task[0])[task[1]]
+        with self._gpu(fcntl.LOCK_SH):
+            contest = (case.stand_in or case.build)(self._settings.device)
+        contest.warm_up()
+        with self._gpu(fcntl.LOCK_SH):
+            contest.check()
+        if not case.stand_in and not self._settings.tune:
+            self._checked.add(task)  # the same seed gives its turn the same inputs
+        return {}
+
+    def _measure(self, task: Task) -> Results:
+        case = cases_of(task[0])[task[1]]
+        if self._settings.tune:
+            with kdsl.autotune(self._settings.tune):
+                case.build(self._settings.device).run(OURS)
+                gc.collect()
+        contest = case.build(self._settings.device)
+        contest.warm_up()
+        if task not in self._checked:
+            contest.check()
+        figures, note = contest.figures(), contest.note()
+        times = contest.race_on_host() if case.on_host else contest.race()
+        if not case.on_host:
+            contest.keep_for_report(times, self._settings.store)
+        rounded = {name: round(taken, 3) for name, taken in times.items()}
+        return {"microseconds": rounded, "not_run": contest.not_run, "figures": figures, "note": note}
+
+    def _attempt(self, step: Callable[[Task], Results], task: Task) -> Results:
+        try:
+            outcome: Results = step(task)
+        except Exception as failure:
+            traceback.print_exc(limit=-3)
+            outcome = {"failure": describe_failure(failure)}
+        gc.collect()
+        gc.freeze()  # or each collection would take tenths of a second over PyTorch's own objects
+        synchronize(self._settings.device)  # raises after an illegal access, which gets this process replaced
+        torch.cuda.empty_cache()
+        return outcome
+
+    @contextmanager
+    def _gpu(self, mode: int) -> Iterator[None]:
+        """A file's lock, since a process that is killed gives that up."""
+        fcntl.flock(self._lock, mode)
+        try:
+            yield
+            synchronize(self._settings.device)
+        finally:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
