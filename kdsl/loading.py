@@ -3,14 +3,14 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from types import ModuleType
 
 from kdsl import loaded
 from kdsl.diagnostics import error
-from kdsl.package import Package, render_package, write_package
+from kdsl.package import render_package
+from kdsl.package.folder import write_cached
 from kdsl.semantics import load_files
 
 
@@ -28,24 +28,14 @@ def load(path: str | os.PathLike[str], /, *more: str | os.PathLike[str]) -> Modu
     folder = versions / _digest(package.files)
     try:
         (versions / "tuned").mkdir(parents=True, exist_ok=True)
-        if not folder.exists():
-            _publish(package, folder)
+        write_cached(package, folder)
     except OSError as failure:
         hint = "set KDSL_HOME to a folder that you can write"
         raise error(f"cannot write to {versions.parent}: {failure.strerror}", None, hint) from None
-    write_package(package, folder, backup=True)  # changes nothing, unless a file was damaged
+    with contextlib.suppress(OSError):  # it is there already, or there are no links and each version has its own tables
+        (folder / "tuned").symlink_to("../tuned")
     return loaded.import_folder(folder)
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def _publish(package: Package, folder: Path) -> None:
-    """The folder appears whole, however many processes load the same specs at once."""
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
-        write_package(package, Path(staging) / "package")
-        with contextlib.suppress(OSError):  # on a file system with no links, each version keeps its own tables
-            (Path(staging) / "package/tuned").symlink_to("../tuned")
-        with contextlib.suppress(OSError):  # another was first
-            (Path(staging) / "package").rename(folder)

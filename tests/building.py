@@ -76,7 +76,8 @@ def stock():
 def table_entry(built, binding, config=None, **changes):
     """As tuning this call would leave it. With no `config`, the winner is what the call gets now."""
     winner = dict(config or built.choose(binding).config)
-    return replace(tables.Entry(built.shape(binding), winner, 1.0, built.code, triton.__version__), **changes)
+    digest = built.digests[winner["variant"]]
+    return replace(tables.Entry(built.shape(binding), winner, 1.0, digest, triton.__version__), **changes)
 
 
 def on(device, inputs):

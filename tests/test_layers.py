@@ -58,8 +58,8 @@ def test_what_the_folders_share_imports_none_of_them(module):
 
 
 def test_generated_code_needs_only_the_runtime():
-    names = imported((ROOT / "generated").glob("*.py"))
-    assert [name for name in names if not name.startswith(("torch", "triton", "kdsl.runtime", "kdsl.device"))] == []
+    names = imported((ROOT / "generated").rglob("*.py"))
+    assert [name for name in names if not name.startswith(("torch", "triton", "typing", "kdsl.runtime"))] == []
 
 
 def test_importing_the_stock_library_loads_no_compiler():

@@ -59,7 +59,7 @@ class _Keeper(driver.Listener):
             if subject.job(shape) in self.tuned
         }
         budgets = {"first": self.settings.seconds(is_first=True), "further": self.settings.seconds(is_first=False)}
-        versions = {"torch": torch.__version__, "triton": triton.__version__, "code": subject.built.code}
+        versions = {"torch": torch.__version__, "triton": triton.__version__, "code": subject.built.digests}
         unraced: Results = {"fixed": [], "shapes": {}, "failures": {}}
         self.keep(job.kernel, {**versions, "budgets": budgets, "winners": winners, **unraced})
         print(f"Tuned {job} in {tuned.seconds:.0f} s, with {tuned.measured} tried", flush=True)

@@ -36,22 +36,22 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
     tuned, planner = list(_read_tables(output)), functools.cache(plan_kernel)
     plans = list(map(planner, kernels))
     package = render_package(program, kernels, planner=planner)
-    codes = {name: entry["code"] for name, entry in package.kernels.items()}
+    digests = package.digests
     if as_json:
-        print_json(kernels=[_record(plan, codes[plan.kernel.name], tuned) for plan in plans])
+        print_json(kernels=[_record(plan, digests[plan.kernel.name], tuned) for plan in plans])
         return
     with temporary_folder(package) as folder:
         built = {kernel.name: built_kernel(folder, kernel.name) for kernel in kernels}
     for plan in plans:
         name = plan.kernel.name
         console.print(f"{name}: the {plan.schedule} schedule", style="bold")
-        lines = [*_kernel(plan), *_defaults(plan.kernel, built[name]), *_tuned(python_name(name), codes[name], tuned)]
+        lines = [*_kernel(plan), *_defaults(plan.kernel, built[name]), *_tuned(python_name(name), digests[name], tuned)]
         console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
         for warning in plan.warnings:
             console.print(str(warning), end="\n\n", style="yellow", soft_wrap=True)
 
 
-def _record(plan: Plan, code: str, tuned: list[tables.Table]) -> dict[str, object]:
+def _record(plan: Plan, digests: dict[str, str], tuned: list[tables.Table]) -> dict[str, object]:
     return {
         "kernel": plan.kernel.name,
         "schedule": plan.schedule,
@@ -70,7 +70,7 @@ def _record(plan: Plan, code: str, tuned: list[tables.Table]) -> dict[str, objec
                 "shape": asdict(entry.shape),
                 "config": entry.config,
                 "microseconds": entry.microseconds,
-                "stale": entry.staleness(code),
+                "stale": entry.staleness(digests),
             }
             for table in tuned
             for entry in table.kernels.get(python_name(plan.kernel.name), ())
@@ -165,11 +165,11 @@ def _read_tables(package: Path) -> Iterator[tables.Table]:
             error_console.print(str(failure), soft_wrap=True)
 
 
-def _tuned(name: str, code: str, tuned: list[tables.Table]) -> Iterator[str]:
+def _tuned(name: str, digests: dict[str, str], tuned: list[tables.Table]) -> Iterator[str]:
     for table in tuned:
         yield from ("", f"tuned on {table.gpu}") if name in table.kernels else ()
         entries = table.kernels.get(name, [])
         for entry in entries:
             label = entry.shape.label([each.shape for each in entries])
-            stale = f" (stale: {reason})" if (reason := entry.staleness(code)) else ""
+            stale = f" (stale: {reason})" if (reason := entry.staleness(digests)) else ""
             yield f"  {label}: {show_config(entry.config)}, {entry.microseconds} µs{stale}"

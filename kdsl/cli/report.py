@@ -14,8 +14,6 @@ from kdsl.semantics import load_files
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.store import Store, default_store
 
-_REPORT = rb"(?s)\A\s*<!doctype html>.*: kdsl report</title>"
-
 
 def run(package: Path, names: list[str] | None, output: Path, store_path: Path | None) -> None:
     require_extra("matplotlib", "kdsl report", "report")
@@ -35,7 +33,7 @@ def run(package: Path, names: list[str] | None, output: Path, store_path: Path |
             sections.append(Section(name, kernel.doc, lines_of(kernel, package / f"{entry['module']}.py"), evidence))
     page = render_page(package.resolve().name, sections)
     try:
-        write_output(output, page, "<!-- {} -->", _REPORT)
+        write_output(output, page, "<!-- {} -->")
     except OSError as failure:
         raise error(f"cannot write {output}: {failure.strerror}", None, "give -o a file in a folder") from None
     measured = sum(bool(each.evidence.runs or each.evidence.builds) for each in sections)

@@ -42,9 +42,8 @@ def ensure_built(program: Program, kernels: tuple[Kernel, ...], output: Path) ->
         hint = "it is installed, so kdsl does not build it: tune it on its own specs, or give -o another folder"
     elif others:
         package = render_package(program, kernels)
-        outdated = [
-            k for k in kernels if not (_has_specs(k, manifest, output) and _has_module(k, package, manifest, output))
-        ]
+        copied = [each for each in kernels if _has_specs(each, manifest, output)]
+        outdated = [k for k in kernels if k not in copied or not _has_description(k, package, manifest, output)]
         hint = f"it also holds {others[0]}, from other specs: run kdsl build on them all, or give -o another folder"
     else:
         build.write(render_package(program, kernels + held), output)
@@ -63,12 +62,12 @@ def _has_specs(kernel: Kernel, manifest: Manifest, output: Path) -> bool:
     return {source.text for source in copied.sources} == {source.text for source in own.sources}
 
 
-def _has_module(kernel: Kernel, package: Package, manifest: Manifest, output: Path) -> bool:
-    """The module has the knobs."""
+def _has_description(kernel: Kernel, package: Package, manifest: Manifest, output: Path) -> bool:
+    """The launch description has the knobs, and the digests of the Triton."""
     try:
-        held = (output / f"{manifest.kernels[kernel.name]['module']}.py").read_bytes()
-    except OSError:
+        held = (output / f"{manifest.kernels[kernel.name]['description']}.py").read_text(encoding="utf-8")
+    except (KeyError, OSError, ValueError):
         return False
-    current = package.files[f"{package.kernels[kernel.name]['module']}.py"].encode()
-    # The first line has the spec's path, which depends on what else was built.
-    return held.splitlines()[1:] == current.splitlines()[1:]
+    current = package.files[f"{package.kernels[kernel.name]['description']}.py"]
+    # The header has the spec's path, which depends on what else was built.
+    return held.partition("\nDESCRIPTION")[2] == current.partition("\nDESCRIPTION")[2]

@@ -6,23 +6,18 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from kdsl.package.manifest import MANIFEST, Manifest, digest_of
+from kdsl.package.manifest import Manifest, digest_of
 from kdsl.package.package import Package
 
 
 def is_as_built(folder: Path, name: str, previous: Manifest) -> bool:
     """A build makes no links, so a file that is reached through one is someone else's."""
+    return Path(os.path.realpath(folder / name)) == folder.resolve() / name and is_unchanged(folder, name, previous)
+
+
+def is_unchanged(folder: Path, name: str, previous: Manifest) -> bool:
     path = folder / name
-    is_direct = Path(os.path.realpath(path)) == folder.resolve() / name
-    return is_direct and path.is_file() and digest_of(path.read_bytes()) in previous.digests.get(name, "").split()
-
-
-def seems_edited(folder: Path, name: str, package: Package) -> bool:
-    """For a file with no digest: a spec's copy that differs from the spec, and is the later of the two."""
-    if name not in package.originals or not package.originals[name].exists():
-        return False
-    saved = (each.stat().st_mtime_ns for each in (package.originals[name], folder / MANIFEST))
-    return (folder / name).exists() and (folder / name).stat().st_mtime_ns > max(saved)
+    return path.is_file() and digest_of(path.read_bytes()) in previous.digests.get(name, "").split()
 
 
 def is_own_original(folder: Path, name: str, package: Package) -> bool:

@@ -1,10 +1,10 @@
 """The Python function that users call: its signature and docstring."""
 
+import textwrap
 from dataclasses import dataclass
 
-from kdsl.analysis.autocast import multiplied_types
 from kdsl.emit.templates import python_literal
-from kdsl.package.dependence import output_sources
+from kdsl.package.printing import WIDTH, Call, Name, statement
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Const, Tensor
 from kdsl.semantics.kernel import Kernel, OptionParameter, Parameter, ScalarParameter
@@ -17,13 +17,10 @@ _PYTHON_TYPES = {ValueType.F32: "float", ValueType.BOOL: "bool", ValueType.INT: 
 @dataclass(frozen=True)
 class Entry:
     name: str
-    kernel: str  # the module's runtime.Kernel
     parameters: list[str]
     returns: str
     doc: str
-    arguments: list[str]
-    multiplied: tuple[str, ...]
-    sources: tuple[tuple[str, tuple[str, ...]], ...]
+    body: str
 
 
 def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
@@ -37,18 +34,9 @@ def make_entry(kernel: Kernel, name: str, kernel_variable: str) -> Entry:
         parameters.append(f"{python_name(parameter.name)}: {annotation}" + (f" = {default}" if default else ""))
     if kernel.outputs:
         parameters += ["*", *(f"{python_name(output.name)}: torch.Tensor | None = None" for output in kernel.outputs)]
-    groups = ([python_name(each.name) for each in group] for group in (kernel.tensors, kernel.scalars, kernel.options))
-    arguments = [f"({', '.join(names)}{',' * (len(names) == 1)})" for names in groups]
-    return Entry(
-        name,
-        kernel_variable,
-        parameters,
-        _returns(kernel),
-        _docstring(kernel),
-        arguments,
-        multiplied_types(kernel),
-        output_sources(kernel),
-    )
+    groups = (kernel.tensors, kernel.scalars, kernel.options)
+    call = Call(kernel_variable, tuple(tuple(Name(python_name(each.name)) for each in group) for group in groups))
+    return Entry(name, parameters, _returns(kernel), _docstring(kernel), statement("return ", call, depth=1))
 
 
 def _annotation_and_default(parameter: Parameter) -> tuple[str, str | None]:
@@ -69,9 +57,10 @@ def _annotation_and_default(parameter: Parameter) -> tuple[str, str | None]:
 def _returns(kernel: Kernel) -> str:
     always = sum(output.condition is TRUE for output in kernel.outputs)
     counts = range(always, len(kernel.outputs) + 1)
-    return " | ".join(
-        {0: "None", 1: "torch.Tensor"}.get(n, f"tuple[{', '.join(['torch.Tensor'] * n)}]") for n in counts
-    )
+    choices = [{0: "None", 1: "torch.Tensor"}.get(n, f"tuple[{', '.join(['torch.Tensor'] * n)}]") for n in counts]
+    if len(") -> :" + (annotation := " | ".join(choices))) <= WIDTH:
+        return annotation
+    return f"(\n{textwrap.fill(annotation, WIDTH, initial_indent='    ', subsequent_indent='    ')}\n)"
 
 
 def _docstring(kernel: Kernel) -> str:
@@ -84,7 +73,15 @@ def _docstring(kernel: Kernel) -> str:
         lines += ["", "Types:", *(f"    {each.name}: {', '.join(each.choices)}" for each in kernel.type_variables)]
     text = "\n".join(line.rstrip() for line in "\n".join(lines).split("\n"))
     text = text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
-    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+    text = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+    return "\n".join(map(_wrapped, text.split("\n")))
+
+
+def _wrapped(line: str) -> str:
+    """Only at spaces, so that no word or escape is cut. The first line comes after the quotes."""
+    indent = line[: len(line) - len(line.lstrip())] * 2
+    width = WIDTH - len('    """')
+    return textwrap.fill(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
 
 
 def describe(parameter: Parameter) -> str:

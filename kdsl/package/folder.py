@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import signal
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,17 @@ def write_package(package: Package, folder: Path, may_drop_runtime: bool = False
         raise error(f"cannot write to {failure.filename2 or folder}: {failure.strerror}", None, hint) from None
 
 
+def write_cached(package: Package, folder: Path) -> None:
+    """Into a folder that is for this package alone. It appears whole, however many processes write it at once."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
+            write_package(package, Path(staging) / "package")
+            with contextlib.suppress(OSError):  # another was first
+                (Path(staging) / "package").rename(folder)
+    write_package(package, folder, backup=True)  # changes nothing, unless a file was damaged
+
+
 def _write(package: Package, folder: Path, may_drop_runtime: bool, backup: bool) -> Path | None:
     shutil.rmtree(folder / _STAGING, ignore_errors=True)  # what a killed build left
     previous = read_manifest(folder) or Manifest({}, ())
@@ -52,8 +64,8 @@ def _write(package: Package, folder: Path, may_drop_runtime: bool, backup: bool)
             hint = "move it, or give -o a folder of its own"
             raise error(f"will not overwrite {folder / name}, which no build wrote", None, hint)
     files = {name: text.encode() for name, text in package.files.items() if name != MANIFEST}
-    # In this order, a build that is killed at any step leaves a package that imports, and that the next can mend.
-    order = sorted(files, key=lambda name: (not name.startswith(f"{RUNTIME}/"), name == "__init__.py"))
+    # In this order, a build that is killed at any step leaves nothing that names a missing file.
+    order = sorted(files, key=lambda name: ("/" not in name, name == "__init__.py"))
     steps: list[_Step] = [(name, files[name]) for name in order if not _holds(folder / name, files[name])]
     steps += [(name, None) for name in stale]
     kept = _keep_edits([name for name, _ in steps], package, folder, previous, backup)
@@ -68,7 +80,7 @@ def _write(package: Package, folder: Path, may_drop_runtime: bool, backup: bool)
 def _keep_edits(names: list[str], package: Package, folder: Path, previous: Manifest, backup: bool) -> Path | None:
     """Of these files that are to change, refuses those that were edited, and backs up those that may have been."""
     doubtful = [n for n in names if os.path.lexists(folder / n) and not edits.is_as_built(folder, n, previous)]
-    edited = [name for name in doubtful if name in previous.digests or edits.seems_edited(folder, name, package)]
+    edited = [name for name in doubtful if name in previous.digests]
     if edited and not backup:
         others = f", as were {', '.join(edited[1:])}" if edited[1:] else ""
         original = package.originals.get(edited[0], "the spec that the package is built from")

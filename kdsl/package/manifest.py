@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from kdsl.diagnostics import error
-from kdsl.package.module import PACKAGE_FORMAT
 
 MANIFEST = "kdsl-package.json"
-_ENTRY_KEYS = ("module", "spec", "code")
+PACKAGE_FORMAT = 2
+_ENTRY_KEYS = ("module", "spec")
 
 
 @dataclass(frozen=True)
 class Manifest:
     kernels: dict[str, dict[str, str]]
     files: tuple[str, ...]
-    # Of each file as it was written. During a build, the old and the new with a space between. Early builds have none.
+    # Of each file as it was written. During a build, the old and the new with a space between. kdsl 0.1.0 kept none.
     digests: dict[str, str] = field(default_factory=dict)
 
     def text(self) -> str:
@@ -36,7 +36,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     try:
         data: dict[str, Any] = json.loads(path.read_bytes())
-        if data["format"] != PACKAGE_FORMAT:
+        if data["format"] > PACKAGE_FORMAT:
             raise error(f"{folder} has package format {data['format']}", None, "it needs a newer kdsl")
         manifest = Manifest(dict(data["kernels"]), tuple(data["files"]), dict(data.get("digests", {})))
         if not all(isinstance(entry[key], str) for entry in manifest.kernels.values() for key in _ENTRY_KEYS):

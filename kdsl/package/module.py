@@ -1,24 +1,26 @@
-"""One kernel's Python module: the function that users call, its Triton, and its description."""
+"""One kernel's two modules: the function that users call with its Triton, and its launch description."""
 
-import hashlib
 import re
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
 
 from kdsl.emit import contract, stream
 from kdsl.emit.function import RESERVED, write_function
 from kdsl.emit.names import Namer
 from kdsl.emit.templates import template
 from kdsl.emit.written import Writer, Written
-from kdsl.package.description import describe_gradient, describe_launch, describe_signature, describe_variant
+from kdsl.package import linker
+from kdsl.package.description import describe_kernel, describe_launch, describe_variant
+from kdsl.package.digest import short_digest, variant_digest
 from kdsl.package.entry import make_entry
+from kdsl.package.printing import WIDTH, Call, Name, statement
 from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.schedules.plan import Fusion, Launch, Plan, Variant
 from kdsl.semantics import Program
 from kdsl.semantics.names import python_name
 from kdsl.transforms.loaded_bounds import launch_conditions
 
-PACKAGE_FORMAT = 1
-_MODULE_GLOBALS = (*RESERVED, *contract.MODULES, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
+_MODULE_GLOBALS = (*RESERVED, "torch", "runtime", "int", "bool", "str", "tuple", "__name__")
 _PURPOSES = {
     "merge": "Merges the partial results",
     "copy": "Copies what will be overwritten",
@@ -33,18 +35,46 @@ _WRITERS: dict[type, Writer] = {type(None): write_function, **stream.WRITERS, **
 @dataclass(frozen=True)
 class Module:
     text: str
+    description: str  # the text of the other module
     function: str
-    code: str  # changes when the Triton does, but not with comments
+    digests: dict[str, str]  # by variant
+    helpers: set[linker.Global]  # those that it reaches
 
 
-def render_module(plan: Plan, program: Program, spec: str) -> Module:
+def render_module(plan: Plan, program: Program, spec: str, description_module: str) -> Module:
     kernel = plan.kernel
-    namer = Namer(_MODULE_GLOBALS)
+    namer = Namer((*_MODULE_GLOBALS, *linker.reserved_names()))
     function_name = namer.claim(python_name(kernel.name))
     for each in (*kernel.parameters, *kernel.outputs):
         namer.claim(python_name(each.name))
-    entry = make_entry(kernel, function_name, namer.claim("KERNEL"))
-    sources, variants = [], []
+    kernel_variable, description_variable = namer.claim("KERNEL"), namer.claim("DESCRIPTION")
+    functions, variants = _write_variants(plan, namer)
+    source = linker.kernel_source(functions)
+    digests = {own.name: variant_digest(each, source) for own, each in zip(plan.variants, variants, strict=True)}
+    variants = [
+        replace(each, keywords={"name": name, "digest": digests[name], **each.keywords})
+        for name, each in zip(digests, variants, strict=True)
+    ]
+    used = {name for each in linker.reached(source.definitions.values()) for name in each.linked.globals}
+    header, digest = _header(spec), short_digest(repr(digests))
+    binding = Call("runtime.Kernel", (Name(function_name), Name(description_variable)), {"digest": digest})
+    text = template("module.py.jinja").render(
+        header=header,
+        imports=[line for _, line in source.imports({name for module, name in used if module == source.name}, 1)],
+        description_module=description_module,
+        description=description_variable,
+        entry=make_entry(kernel, function_name, kernel_variable),
+        functions=functions,
+        binding=statement(f"{kernel_variable} = ", binding),
+    )
+    description = statement("DESCRIPTION = ", describe_kernel(plan, program, variants, digest))
+    description = template("launches.py.jinja").render(header=header, description=description)
+    return Module(text, description, function_name, digests, used)
+
+
+def _write_variants(plan: Plan, namer: Namer) -> tuple[list[str], list[Call]]:
+    """The source of every Triton function, and each variant's description."""
+    kernel, sources, variants = plan.kernel, [], []
     checks: dict[Fusion, Written] = {}  # the variants share them
     has_work = launch_conditions(kernel.equations)
     for variant in plan.variants:
@@ -61,33 +91,14 @@ def render_module(plan: Plan, program: Program, spec: str) -> Module:
             checks[launch.fusion] = write_function(plan, launch, namer.claim(f"{kernel.name}_check"), _CHECK_SUMMARY)
         ahead = [describe_launch(launch, checks[launch.fusion], ()) for launch in variant.checks]
         variants.append(describe_variant(variant, launches, ahead))
-    description = template("description.jinja").render(
-        signature=describe_signature(plan),
-        gradients=[describe_gradient(each, program.kernel(each.backward)) for each in kernel.gradients],
-        variants=variants,
-    )
-    sources += [each.source for each in checks.values()]
-    triton_code = "".join(re.sub(r"\n\s*#.*", "", source) for source in sources)
-    code = hashlib.sha256(triton_code.encode()).hexdigest()[:12]
-    text = template("module.py.jinja").render(
-        spec=_as_first_comment(spec),
-        uses_libdevice="libdevice." in triton_code,
-        uses_gluon="@gluon." in triton_code,
-        uses_language="kl." in triton_code,
-        uses={name for name in (*contract.MODULES, "hopper") if re.search(rf"\b{name}\.\w+\(", triton_code)},
-        entry=entry,
-        functions=sources,
-        format=PACKAGE_FORMAT,
-        name=python_name(kernel.name),
-        code=code,
-        description=description,
-    )
-    return Module(text, function_name, code)
+    return sources + [each.source for each in checks.values()], variants
 
 
-def _as_first_comment(path: str) -> str:
-    """There, Python would take `coding=NAME` for the encoding of the whole module."""
-    return re.sub(r"coding[:=]", "coding ", "".join(filter(str.isprintable, path)))
+def _header(spec: str) -> str:
+    """In a file's first two lines, Python would take `coding=NAME` for its encoding."""
+    path = re.sub(r"coding[:=]", "coding ", "".join(filter(str.isprintable, spec)))
+    text = f"Generated by kdsl from {path}. Edit neither this nor that copy, but the original, and run `kdsl build`."
+    return textwrap.fill(text, WIDTH, initial_indent="# ", subsequent_indent="# ")
 
 
 def _summary(variant: Variant, launch: Launch) -> str:

@@ -1,32 +1,43 @@
 """A program as the files of a Python package."""
 
+import multiprocessing
 import os
 import re
+import signal
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
 from kdsl.emit.names import Namer
 from kdsl.emit.templates import template
-from kdsl.package.forking import attempt_in_parallel
+from kdsl.package.linker import DEVICE, Global, helper_files
 from kdsl.package.manifest import MANIFEST, Manifest, digest_of
 from kdsl.package.module import Module, render_module
 from kdsl.package.standalone import RUNTIME, with_own_runtime
+from kdsl.processes import end_with_parent
 from kdsl.schedules import Plan, plan_kernel
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name
 
 _PACKAGE_NAMES = ("__init__", "__main__", "__all__", "__path__", "__name__", "__file__", "__doc__", "__spec__")
+_FEWEST_EACH = 4  # kernels that are worth a process
+
+_Rendered = tuple[Module, tuple[Diagnostic, ...]]
+_tasks: list[Callable[[], _Rendered]]  # in a worker
 
 
 @dataclass(frozen=True)
 class Package:
     files: dict[str, str]  # text by relative path, the manifest last
-    kernels: dict[str, dict[str, str]]  # as in the manifest: each one's module, spec, and a digest of its Triton
+    kernels: dict[str, dict[str, str]]  # as in the manifest: each one's module, description and spec
     warnings: tuple[Diagnostic, ...]
     originals: dict[str, Path] = field(default_factory=dict, compare=False)  # of the specs' copies among `files`
+    digests: dict[str, dict[str, str]] = field(default_factory=dict)  # by kernel and variant
 
     @property
     def manifest(self) -> Manifest:
@@ -45,29 +56,64 @@ def render_package(
     specs = _spec_paths(program)
     sources = sorted(program.sources, key=lambda each: specs[each.path])
     files = {specs[source.path]: _copied(source, program, specs) for source in sources}
-    namer = Namer((*_PACKAGE_NAMES, RUNTIME, *(python_name(kernel.name).lower() for kernel in wanted)))
-    exports, entries, errors = [], {}, ErrorList()
+    namer = Namer((*_PACKAGE_NAMES, RUNTIME, DEVICE, *(python_name(kernel.name).lower() for kernel in wanted)))
+    modules = {kernel: namer.claim(f"_{kernel.name.lower()}") for kernel in wanted}
+    entries = {
+        kernel.name: {
+            "module": name,
+            "description": namer.claim(f"{name}_launches"),
+            "spec": specs[kernel.span.source.path],
+        }
+        for kernel, name in modules.items()
+    }
+
+    def render(kernel: Kernel) -> _Rendered:
+        _check_exportable(kernel)
+        plan, entry = planner(kernel), entries[kernel.name]
+        return render_module(plan, program, entry["spec"], entry["description"]), plan.warnings
+
+    exports, digests, helpers, errors = [], {}, set[Global](), ErrorList()
     warnings: list[Diagnostic] = []
-
-    def render(kernel: Kernel) -> tuple[Module, tuple[Diagnostic, ...]]:
-        plan = planner(kernel)
-        return render_module(plan, program, specs[kernel.span.source.path]), plan.warnings
-
-    rendered = attempt_in_parallel(render, wanted) if may_fork else {}
-    for kernel in wanted:
-        with errors.attempt(kernel.span):
-            _check_exportable(kernel)
-            module, own_warnings = rendered.get(kernel) or render(kernel)
-            name, spec = namer.claim(f"_{kernel.name.lower()}"), specs[kernel.span.source.path]
-            files[f"{name}.py"] = module.text
-            warnings += own_warnings
-            exports.append({"name": python_name(kernel.name), "module": name, "function": module.function})
-            entries[kernel.name] = {"module": name, "spec": spec, "code": module.code}
+    with _started([partial(render, kernel) for kernel in wanted], may_fork) as results:
+        for (kernel, name), result in zip(modules.items(), results, strict=True):
+            with errors.attempt(kernel.span):
+                module, own_warnings = result()
+                files |= {f"{name}.py": module.text, f"{entries[kernel.name]['description']}.py": module.description}
+                warnings += own_warnings
+                helpers |= module.helpers
+                digests[kernel.name] = module.digests
+                exports.append({"name": python_name(kernel.name), "module": name, "function": module.function})
     errors.raise_if_any()
+    files |= helper_files(helpers)
     files["__init__.py"] = template("package.py.jinja").render(exports=exports)
     files = with_own_runtime(files) if standalone else files
     files[MANIFEST] = _manifest(files, entries).text()
-    return Package(files, entries, tuple(warnings), {copy: original for original, copy in specs.items()})
+    return Package(files, entries, tuple(warnings), {copy: original for original, copy in specs.items()}, digests)
+
+
+@contextmanager
+def _started(tasks: list[Callable[[], _Rendered]], may_fork: bool) -> Iterator[list[Callable[[], _Rendered]]]:
+    """A function that gives each task's result. Forked workers inherit the program, which cannot be pickled."""
+    workers = min(len(os.sched_getaffinity(0)), len(tasks) // _FEWEST_EACH)
+    if not may_fork or workers < 2:
+        yield tasks
+        return
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tasks,))
+    try:
+        yield [pool.submit(_run_task, number).result for number in range(len(tasks))]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(tasks: list[Callable[[], _Rendered]]) -> None:
+    global _tasks
+    _tasks = tasks
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means
+    end_with_parent()
+
+
+def _run_task(number: int) -> _Rendered:
+    return _tasks[number]()
 
 
 def _manifest(files: dict[str, str], kernels: dict[str, dict[str, str]]) -> Manifest:
@@ -79,8 +125,8 @@ def _check_exportable(kernel: Kernel) -> None:
     name = python_name(kernel.name)
     if name.startswith("__"):
         raise error("a kernel's name cannot start with two underscores", kernel.span, "Python reserves those")
-    if name == RUNTIME:
-        raise error(f"a kernel cannot be named {RUNTIME}", kernel.span, "a standalone package keeps its runtime there")
+    if name in (RUNTIME, DEVICE):
+        raise error(f"a kernel cannot be named {name}", kernel.span, "a package keeps code of kdsl's own there")
 
 
 def _with_backwards(program: Program, kernels: tuple[Kernel, ...]) -> list[Kernel]:

@@ -9,10 +9,9 @@ RUNTIME = "_kdsl_runtime"
 
 
 def with_own_runtime(files: dict[str, str]) -> dict[str, str]:
-    root = Path(kdsl.__file__).parent
+    source = Path(kdsl.__file__).parent / "runtime"
     copied = {
-        f"{RUNTIME}/{path.relative_to(base).as_posix()}": path.read_text(encoding="utf-8")
-        for source, base in ((root / "runtime", root / "runtime"), (root / "device", root))
+        f"{RUNTIME}/{path.relative_to(source).as_posix()}": path.read_text(encoding="utf-8")
         for path in sorted(source.rglob("*.py"))
     }
     return {
@@ -25,5 +24,4 @@ def _with_relative_imports(name: str, text: str) -> str:
     package = "." * (1 + name.count("/"))
     indent = " *" if name.startswith(f"{RUNTIME}/") else ""  # in a kernel's module, that would be its docstring
     text = re.sub(r"^from kdsl import runtime$", f"from {package} import {RUNTIME} as runtime", text, flags=re.M)
-    text = re.sub(r"^from kdsl\.device\b", f"from {package}{RUNTIME}.device", text, flags=re.M)
     return re.sub(rf"^({indent})from kdsl\.runtime\b", rf"\1from {package}{RUNTIME}", text, flags=re.M)

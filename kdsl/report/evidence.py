@@ -11,7 +11,7 @@ from typing import TypeVar
 from kdsl import runtime
 from kdsl.runtime import tables
 from kdsl.runtime.configs import Config
-from kdsl.tuning.keys import code_of, stored_binding
+from kdsl.tuning.keys import stored_binding
 from kdsl.tuning.results import Footprint
 from kdsl.tuning.space import Key, key_of
 from kdsl.tuning.store import Comparison, Problem, Store
@@ -88,7 +88,7 @@ def gather(built: runtime.Kernel, store: Store) -> Evidence:
         sorted(runs.values(), key=lambda run: (run.gpu, _size(run.shape))),
         sorted(builds.values(), key=lambda build: (build.target, _size(build.shape))),
         usual,
-        not codes <= set(map(code_of, built.variants)),
+        not codes <= set(built.digests.values()),
     )
 
 

@@ -81,7 +81,7 @@ class _Function(torch.autograd.Function):
         ctx.saved_names = [name for name in named if name in wanted]
         ctx.save_for_backward(*(named[name] for name in ctx.saved_names))
         ctx.set_materialize_grads(False)
-        ctx.recorded, ctx.scalars = recorded, scalars
+        ctx.recorded = recorded
         ctx.constants = {option.name: recorded.values[option.name] for option in signature.options}
         for scalar, value in zip(signature.scalars, scalars, strict=True):
             ctx.constants[scalar.name] = value if scalar.optional else recorded.defaults.get(scalar.name, value)
@@ -113,9 +113,6 @@ def _follow(
 ) -> dict[str, torch.Tensor]:
     """Runs one `grad` line. With `create_graph` the call is recorded like any other, for a second derivative."""
     kernel: Kernel = ctx.recorded.kernel
-    if omitted := backward.left_out(kernel, gradient, ctx.scalars, ctx.recorded.values):
-        fault = backward.left_out_fault(kernel, gradient, omitted)
-        return {name: _refused(ctx, arrived, name, fault) for name in inputs}
     checked_zeros = [
         refuse_unless_zero(arrived[name].detach(), backward.unfollowed_fault(kernel, name))
         for name in backward.unfollowed(kernel, gradient, inputs)

@@ -62,15 +62,16 @@ def refuse_old_gpu(variants: tuple[Variant, ...], device: Device, name: str = "t
 
 
 def tuned_choices(
-    name: str, code: str, package: Path, variants: tuple[Variant, ...], binding: Binding, shape: tables.Shape
+    name: str, package: Path, variants: tuple[Variant, ...], binding: Binding, shape: tables.Shape
 ) -> Iterator[Choice]:
     """The entries that are near enough to the shape and suit it, best first. A GPU that is too old is refused."""
     refuse_old_gpu(variants, binding.gpu, name)
     if invariance_requests:
         yield invariant_choice(name, variants, binding)
+    digests = {each.name: each.digest for each in variants}
     for is_own, entries in tables.entries_for(package, name, binding.gpu):
         # A user's own table and the package's may both have the shape.
-        for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(code)))):
+        for gpu, entry in sorted(entries, key=lambda e: (shape.distance(e[1].shape), bool(e[1].staleness(digests)))):
             distance, variant = shape.distance(entry.shape), configs.variant_of(entry.config, variants)
             if (
                 distance > tables.FARTHEST
@@ -78,7 +79,7 @@ def tuned_choices(
                 or not configs.is_legal(variant, entry.config, binding.known)
             ):
                 continue
-            stale = entry.staleness(code)
+            stale = entry.staleness(digests)
             config = _extended(entry, variant, binding.known) if distance else entry.config
             if config is not None and not (stale and variant.needs_table):
                 label = entry.shape.label([each.shape for where, each in entries if where == gpu])
@@ -115,8 +116,6 @@ def _cost_against_default(variant: Variant, config: Config, values: formula.Valu
 def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:
     """The default for a batch of the usual size, whatever this one's is, with no row's sums split among programs."""
     terms = dict(variants[0].terms)
-    if "invariance.batch" not in terms:
-        raise ValueError(f"{name} was built before there was a batch-invariant mode; build it again")
     usual = binding.known | {
         size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))
     }

@@ -1,4 +1,4 @@
-"""How a generated module describes its kernel. Every `Formula` is evaluated by `kdsl.runtime.formula`."""
+"""How a package describes a kernel, in format 2. Every `Formula` is evaluated by `kdsl.runtime.formula`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -37,7 +37,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Signature:
-    tensors: tuple[Tensor, ...]  # parameters, then outputs
+    tensors: tuple[Tensor, ...] = ()  # parameters, then outputs
     types: tuple[tuple[str, tuple[str, ...]], ...] = ()
     sizes: tuple[str, ...] = ()
     scalars: tuple[Scalar, ...] = ()
@@ -87,10 +87,10 @@ class Launch:
     first. In a call that needs 64-bit addresses, every integer is passed in 64 bits.
     """
 
-    function: Any
+    function: Any  # its name in the kernel's module, until `Kernel` has looked it up
     programs: Formula
     warps: Formula
-    overlaps: Formula  # whether it may start early; if so it must wait before it touches memory
+    pdl: Formula  # programmatic dependent launch: it may start early, and must then wait before it touches memory
     tensors: tuple[str, ...]
     scalars: tuple[str, ...]
     values: tuple[Formula, ...]
@@ -104,13 +104,26 @@ class Launch:
 @dataclass(frozen=True)
 class Variant:
     name: str
+    digest: str  # of what it runs; tables and the store keep it with each measurement
     preferred: Formula  # an untuned call takes the first variant for which this holds
-    knobs: tuple[Knob, ...]
-    legal: tuple[Formula, ...]  # the first says that the tiles fit, and never fails because one shrinks
-    sensible: tuple[Formula, ...]  # a configuration that fails one can run, but is not worth timing
     launches: tuple[Launch, ...]
+    knobs: tuple[Knob, ...] = ()
+    legal: tuple[Formula, ...] = ()  # the first says that the tiles fit, and never fails because one shrinks
+    sensible: tuple[Formula, ...] = ()  # a configuration that fails one can run, but is not worth timing
     scratch: tuple[Tensor, ...] = ()
     terms: tuple[tuple[str, Formula], ...] = ()  # names for formulas that the others use
     applies: Formula = "True"  # whether it can serve a call at all, whatever the knobs
     needs_table: bool = False  # it runs only if pinned, or from an entry measured on this code with this Triton
     checks: tuple[Launch, ...] = ()  # bounds checks that run ahead of the launches
+
+
+@dataclass(frozen=True)
+class Description:
+    format: int
+    name: str
+    digest: str  # of its variants' digests
+    signature: Signature
+    variants: tuple[Variant, ...]
+    gradients: tuple[Gradient, ...] = ()
+    multiplied: tuple[str, ...] = ()  # the types of a matmul's operands
+    sources: tuple[tuple[str, tuple[str, ...]], ...] = ()  # the inputs that each output is differentiable in

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,14 +20,14 @@ from kdsl.runtime.binding import Binding, bind
 from kdsl.runtime.call import Call
 from kdsl.runtime.choice import Choice, pinned_choice, shape_of, tuned_choices
 from kdsl.runtime.configs import Config
-from kdsl.runtime.description import Gradient, Signature, Variant
+from kdsl.runtime.description import Description, Launch
 from kdsl.runtime.internals import TRITON_LOCK
 from kdsl.runtime.internals.compiler import depends_on_configuration
 from kdsl.runtime.internals.tracing import has_own_ops, is_any_autocast_enabled, is_shape_only, is_watched
 from kdsl.runtime.launches import Program, plan_launches
 from kdsl.runtime.ops import Operator
 
-PACKAGE_FORMAT = 1
+PACKAGE_FORMAT = 2
 _MOST_WARM_CALLS = 8192
 _NULL = 0.5  # keeps a tensor with no memory apart from every alignment
 _address = torch.Tensor.data_ptr
@@ -46,25 +45,30 @@ class Kernel:
     checks: ClassVar[list[Callable[[Kernel, Arguments], None]]] = []
     _all: ClassVar[weakref.WeakSet[Kernel]] = weakref.WeakSet()
 
-    def __init__(
-        self,
-        format: int,
-        name: str,
-        code: str,
-        module: str,
-        signature: Signature,
-        variants: tuple[Variant, ...],
-        gradients: tuple[Gradient, ...] = (),
-        multiplied: tuple[str, ...] = (),  # the types of a matrix product's factors
-        sources: tuple[tuple[str, tuple[str, ...]], ...] = (),  # the inputs that each output is differentiable in
-    ) -> None:
-        if format > PACKAGE_FORMAT:
-            raise ImportError(f"{module} has package format {format}, which needs a newer kdsl")
-        self.name, self.code, self.signature, self.variants = name, code, signature, variants
-        self.folder = Path(sys.modules[module].__file__ or "").parent
-        self.package, self.gradients, self.multiplied = module.rpartition(".")[0], gradients, multiplied
-        self.sources, self.function = sources, _function_of(module)
-        self.parameters = self.function.__code__.co_varnames[: self.function.__code__.co_argcount]
+    def __init__(self, function: Callable[..., Any], description: Description, digest: str) -> None:
+        """`digest` is the one that the function's module was built with."""
+        module = function.__module__
+        if description.format > PACKAGE_FORMAT:
+            raise ImportError(f"{module} has package format {description.format}, which needs a newer kdsl")
+        if description.digest != digest:  # its launches would pass the wrong arguments
+            advice = "build the package again, and import it afresh"
+            raise ImportError(f"{module} and its launch description are from different builds; {advice}")
+
+        def linked(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
+            return tuple(replace(each, function=function.__globals__[each.function]) for each in launches)
+
+        self.function, self.name, self.signature = function, description.name, description.signature
+        self.variants = tuple(
+            replace(each, checks=linked(each.checks), launches=linked(each.launches)) for each in description.variants
+        )
+        self.digests = {each.name: each.digest for each in self.variants}
+        self.gradients, self.multiplied, self.sources = (
+            description.gradients,
+            description.multiplied,
+            description.sources,
+        )
+        self.package, self.folder = module.rpartition(".")[0], Path(sys.modules[module].__file__ or "").parent
+        self.parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
         self._exports = vars(sys.modules[self.package])  # a rebuilt package may be imported under the same name
         self._siblings: dict[str, Kernel] = {}
         self._pinned: Config | None = None
@@ -222,7 +226,7 @@ class Kernel:
             if (pinned := pinned_choice(self._pinned, self.variants, binding)) is None:
                 raise ValueError(f"{self.name}: the pinned configuration {self._pinned} is not legal for {shape}")
             yield pinned
-        yield from tuned_choices(self.name, self.code, self.folder, self.variants, binding, shape)
+        yield from tuned_choices(self.name, self.folder, self.variants, binding, shape)
         if (default := configs.default_config(self.variants, binding.known)) is None:
             raise ValueError(f"{self.name}: its tune block leaves no configuration for {shape}; widen the block")
         yield Choice(
@@ -239,12 +243,6 @@ class Kernel:
         if binding.device.type != "cpu" and triton.knobs.runtime.interpret:
             raise ValueError(f"{self.name}: Triton cannot compile under TRITON_INTERPRET; unset it, or use CPU tensors")
         return Call(self.name, self.signature, binding, self.launches(binding, config))
-
-
-def _function_of(module: str) -> Callable[..., Any]:
-    """The one plain function that a generated module defines."""
-    defined = (each for each in vars(sys.modules[module]).values() if inspect.isfunction(each))
-    return next(each for each in defined if each.__module__ == module)
 
 
 def kernel_of(function: Callable[..., Any]) -> Kernel:

@@ -70,7 +70,7 @@ def plan_launches(signature: Signature, binding: Binding, variant: Variant, conf
             # One that is None is left out, since another vendor's compiler would refuse even its name.
             options = tuple((name, v) for name, each in launch.options if (v := evaluate(each, values)) is not None)
             options += _target_options(launch, config, binding.gpu)
-            warps, pdl = evaluate(launch.warps, values), evaluate(launch.overlaps, values)
+            warps, pdl = evaluate(launch.warps, values), evaluate(launch.pdl, values)
             request = Request(launch.function, tuple(args), warps, pdl, wide, options, launch.is_rare)
             steps.append(Step(launch, programs, request))
     cleared = (

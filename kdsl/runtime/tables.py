@@ -10,7 +10,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -62,12 +62,13 @@ class Entry:
     shape: Shape
     config: dict[str, Value]
     microseconds: float
-    code: str  # of the kernel that was measured
+    code: str  # the digest of the variant that was measured
     triton: str
     other_sizes: dict[str, int] = field(default_factory=dict)  # as they were, though they do not count
 
-    def staleness(self, code: str) -> str | None:
-        if self.code != code:
+    def staleness(self, digests: Mapping[str, str]) -> str | None:
+        """Given the kernel's digests, by variant."""
+        if self.code != digests.get(str(self.config.get("variant"))):
             return "measured on other code"
         return None if self.triton == triton.__version__ else f"measured with Triton {self.triton}"
 
@@ -93,13 +94,13 @@ def table_paths(package: Path) -> list[Path]:
 
 def entries_for(package: Path, kernel: str, device: Device) -> list[tuple[bool, list[tuple[str, Entry]]]]:
     """This GPU's entries, then its siblings', each with the name of the GPU that it was measured on."""
-    tables = [table for table in _tables_for_calls(package) if table.family == device.family]
+    tables = [table for table in tables_of(package) if table.family == device.family]
     found = [(table.gpu, entry) for table in tables for entry in table.kernels.get(kernel, ())]
     return [(is_own, [pair for pair in found if (pair[0] == device.name) == is_own]) for is_own in (True, False)]
 
 
 @functools.cache
-def _tables_for_calls(package: Path) -> list[Table]:
+def tables_of(package: Path) -> list[Table]:
     """Read once for each process. Calls go on without a table that is damaged."""
     tables = []
     for path in table_paths(package):
@@ -111,7 +112,7 @@ def _tables_for_calls(package: Path) -> list[Table]:
 
 
 def forget_tables() -> None:
-    _tables_for_calls.cache_clear()
+    tables_of.cache_clear()
 
 
 def read_table(path: Path) -> Table:

@@ -22,7 +22,9 @@ def of_interface(kernel: Kernel) -> str:
 def of_tracing(kernel: Kernel) -> str:
     """Of all that a trace of a call and its backward may depend on. With constant inputs, that is the Triton too."""
     kernels = [kernel, *(kernel.sibling(each.backward) for each in kernel.gradients)]
-    return _digest(_of_runtime(), *((of_interface(each), each.signature, each.sources, each.code) for each in kernels))
+    return _digest(
+        _of_runtime(), *((of_interface(each), each.signature, each.sources, each.digests) for each in kernels)
+    )
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from kdsl.runtime.binding import Binding
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import compiler
 from kdsl.tuning.assembly import code_bytes, instructions_in, is_matrix_instruction
-from kdsl.tuning.keys import code_of, problem_of
+from kdsl.tuning.keys import problem_of
 from kdsl.tuning.pool import CompilePool
 from kdsl.tuning.results import Footprint, Result, Verdict
 from kdsl.tuning.space import Space
@@ -82,6 +82,5 @@ def compile_configs(
 
 def keep_footprints(store: Store, built: runtime.Kernel, binding: Binding, compiled: Iterable[Compiled]) -> None:
     """Under the target's name, in place of a GPU's."""
-    codes: dict[object, str] = {variant.name: code_of(variant) for variant in built.variants}
-    rows = [(codes[each.config["variant"]], each.config, each.footprint) for each in compiled if each.footprint]
+    rows = [(built.digests[str(e.config["variant"])], e.config, e.footprint) for e in compiled if e.footprint]
     store.add_footprints(replace(problem_of(built, binding), gpu=binding.gpu.architecture.name), rows)

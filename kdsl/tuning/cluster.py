@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import kdsl
 from kdsl.diagnostics import SpecError, error
-from kdsl.package import read_manifest
+from kdsl.package import MANIFEST, read_manifest
 from kdsl.runtime.configs import Config
 from kdsl.runtime.internals import gpu
 from kdsl.tuning.child import Stopped
@@ -151,8 +151,10 @@ class _RemoteExecutor:
 
     def open(self, job: Job) -> Opened:
         """The package goes along, with its copies of the specs, so the nodes need no shared folder."""
-        paths = [*job.package.glob("*.py"), *job.package.glob("*.json"), *job.package.glob("specs/**/*.kspec")]
-        opened: Opened = self._ask("open", job, {path.relative_to(job.package): path.read_bytes() for path in paths})
+        manifest = read_manifest(job.package)
+        assert manifest is not None
+        files = {Path(name): (job.package / name).read_bytes() for name in (MANIFEST, *manifest.files)}
+        opened: Opened = self._ask("open", job, files)
         return opened
 
     def settle(self) -> None:

@@ -14,6 +14,7 @@ from types import ModuleType
 from kdsl import runtime
 from kdsl.diagnostics import error
 from kdsl.package import Package, render_package, write_package
+from kdsl.package.linker import DEVICE
 from kdsl.runtime.kernel import kernel_of
 from kdsl.semantics import Kernel, Program
 from kdsl.semantics.names import python_name
@@ -23,7 +24,7 @@ _IMPORTING = threading.RLock()  # each GPU is tuned by a thread, and none may se
 
 def import_package(folder: Path) -> ModuleType:
     """Under a name of its own, which changes when it is rebuilt."""
-    files = sorted(folder.glob("*.py"))
+    files = sorted([*folder.glob("*.py"), *folder.glob(f"{DEVICE}/**/*.py")])
     digest = hashlib.sha256(b"".join([bytes(folder.resolve()), *(path.read_bytes() for path in files)]))
     name = f"kdsl_package_{digest.hexdigest()[:16]}"
     with _IMPORTING:

@@ -84,7 +84,7 @@ class Recorder:
         shape, key = built.shape(binding), (built, binding.gpu.name)
         if key not in self._shapes:
             own = tables.entries_for(built.folder, built.name, binding.gpu)[0][1]
-            self._shapes[key] = [entry.shape for _, entry in own if entry.staleness(built.code) is None]
+            self._shapes[key] = [entry.shape for _, entry in own if entry.staleness(built.digests) is None]
         is_covered = any(shape.options == each.options and shape.distance(each) <= _NEAR for each in self._shapes[key])
         if is_covered or 0 in shape.sizes.values():
             return

@@ -16,7 +16,7 @@ from kdsl.runtime.configs import Config
 from kdsl.runtime.internals.compiler import Request
 from kdsl.tuning.executor import Executor
 from kdsl.tuning.jobs import Job
-from kdsl.tuning.keys import code_of, problem_of
+from kdsl.tuning.keys import problem_of
 from kdsl.tuning.packages import built_kernel
 from kdsl.tuning.pool import COMPILE_DEADLINE, DEFAULT_DEADLINE, CompilePool
 from kdsl.tuning.results import Result, Verdict
@@ -75,7 +75,6 @@ class Tuner:
         opened = workshop.executor.open(job)
         self._binding, self._shape = opened.binding, self._built.shape(opened.binding)
         self._problem = problem_of(self._built, opened.binding, opened.data_digest)
-        self._codes: dict[object, str] = {variant.name: code_of(variant) for variant in self._built.variants}
         self._space = Space(self._built.variants, opened.binding.known, opened.binding.gpu)
         self._seeds = self._usable(sorted(known, key=lambda each: self._shape.distance(each.shape)))
         self._incumbents = self._usable([each for each in known if not self._shape.distance(each.shape)])[:_FAMILIAR]
@@ -86,7 +85,7 @@ class Tuner:
     def tune(self, budget: float) -> Tuned:
         """The final race comes after the budget, which the search overruns until it has tried what calls get today."""
         for code, config, result in self._workshop.store.measured(self._problem):
-            if config in self._space and code == self._codes[config["variant"]]:
+            if config in self._space and code == self._digest(config):
                 self._note(config, result)
         recalled = len(self._search.times)
         try:
@@ -100,6 +99,9 @@ class Tuner:
         tied, default = self._final()
         measured = len(self._search.times) - recalled
         return Tuned(tied[0], tied, default, measured, recalled, self._rejected, time.monotonic() - self._started)
+
+    def _digest(self, config: Config) -> str:
+        return self._built.digests[str(config["variant"])]
 
     def _usable(self, entries: Sequence[tables.Entry]) -> list[Config]:
         adapted = (self._space.adapted(each.config) for each in entries)
@@ -134,7 +136,7 @@ class Tuner:
 
     def _try(self, candidate: _Candidate) -> None:
         executor, pool, store = self._workshop.executor, self._workshop.pool, self._workshop.store
-        config, code = candidate.config, self._codes[candidate.config["variant"]]
+        config, code = candidate.config, self._digest(candidate.config)
         result = store.find(self._problem, code, config)  # another process may be tuning this too
         if result is None:
             faults = (pool.outcome(each, self._binding.gpu, candidate.deadline) for each in candidate.requests if pool)
@@ -173,7 +175,7 @@ class Tuner:
             self._shape,
             dict(self._space.adapted(config)),
             round(microseconds, 2),
-            self._built.code,
+            self._digest(config),
             triton.__version__,
             {size: values[size] for size in sizes if size not in self._shape.sizes},
         )

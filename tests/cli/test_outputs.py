@@ -41,7 +41,7 @@ def test_a_report_replaces_no_other_file(kdsl, built, tmp_path, name):
     (tmp_path / "hard").hardlink_to(tmp_path / "store")
     before = (tmp_path / name).read_bytes()
     status, printed = kdsl(REPORT + name)
-    assert status == 1 and f"will not overwrite {name}, which kdsl did not write" in printed
+    assert status == 1 and f"will not overwrite {name}, which does not have kdsl's digest" in printed
     assert (tmp_path / name).read_bytes() == before
 
 
@@ -61,9 +61,6 @@ def test_an_output_is_replaced_until_it_is_edited(kdsl, built, tmp_path, line, n
         path.write_text(edited)
         status, printed = kdsl(line)
         assert (status, "was edited" in printed, path.read_text()) == (1, True, edited)
-    path.write_text(unstamped := "".join(text.splitlines(keepends=True)[:-1]))  # as the first release wrote it
-    assert kdsl(line)[0] == 0
-    assert path.with_name(f"{path.name}.~1~").read_text() == unstamped != path.read_text()
 
 
 @pytest.mark.parametrize("text", [SPEC, "x"])

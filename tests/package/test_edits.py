@@ -1,7 +1,6 @@
 """A build loses nothing that someone wrote in a package."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -40,16 +39,14 @@ def edit(path):
 
 
 def without_digests(folder):
-    """As the first release wrote it, an hour ago."""
+    """As the first release wrote it."""
     manifest = json.loads((folder / MANIFEST).read_text())
     del manifest["digests"]
     (folder / MANIFEST).write_text(json.dumps(manifest))
-    for path in folder.parent.rglob("*"):
-        os.utime(path, (path.stat().st_mtime - 3600,) * 2)
 
 
 @pytest.mark.parametrize("names", ["ab", "a"], ids=["replaced", "removed"])
-@pytest.mark.parametrize("name", ["specs/b.kspec", "_b.py", "__init__.py"])
+@pytest.mark.parametrize("name", ["specs/b.kspec", "_b.py", "_b_launches.py", "__init__.py"])
 def test_an_edit_stops_the_build_or_is_backed_up(rebuild, out, name, names):
     edited, before = edit(out / name), contents(out)
     with pytest.raises(SpecError, match=f"will not overwrite {out / name}, which was edited"):
@@ -108,11 +105,3 @@ def test_without_digests_what_changes_is_backed_up_once(rebuild, out):
     assert kept["_b.py"] == edited
     assert kept.items() >= {(name, old[name]) for name in ("_a.py", "specs/a.kspec", "specs/b.kspec")}
     assert rebuild("a", factor=4) is None
-
-
-def test_without_digests_a_copy_that_is_later_than_its_spec_stops_the_build(rebuild, out):
-    without_digests(out)
-    edited = edit(out / "specs/a.kspec")
-    with pytest.raises(SpecError, match="was edited"):
-        rebuild()
-    assert (out / "specs/a.kspec").read_bytes() == edited

@@ -45,7 +45,7 @@ def test_no_template_has_a_variable_that_a_spec_could_take(monkeypatch):
     program, unmarked = stock().program, set()
     monkeypatch.setattr(names, "ascii_name", lambda name: f"{name}_given")
     files = render_package(program, tuple(map(program.kernel, KERNELS.split()))).files
-    for module in (ast.parse(text) for name, text in files.items() if name.endswith(".py")):
+    for module in (ast.parse(text) for name, text in files.items() if name.endswith(".py") and "/" not in name):
         functions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
         statements = (statement for each in functions.values() if each.decorator_list for statement in each.body)
         used = {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}

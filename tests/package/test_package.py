@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from kdsl.diagnostics import SpecError
 from kdsl.package import MANIFEST, render_package, write_package
@@ -147,7 +148,7 @@ def test_unchanged_files_are_not_touched(tmp_path):
         ("[]", "is damaged"),
         ('{"format": 1, "kernels": {}, "files": ["../outside"]}', "is damaged"),
         ('{"format": 1, "kernels": {"a": {"module": "_a", "code": "0"}}, "files": []}', "is damaged: 'spec'"),
-        ('{"format": 2, "modules": {}}', "needs a newer kdsl"),
+        ('{"format": 3, "modules": {}}', "needs a newer kdsl"),
     ],
 )
 def test_a_damaged_or_newer_manifest_is_refused(tmp_path, text, message):
@@ -168,7 +169,7 @@ def test_the_copied_specs_load_whatever_way_a_use_went(tmp_path, written):
     assert render_package(load_files([tmp_path / "built/specs/k.kspec"])).files == package.files
 
 
-@pytest.mark.parametrize("name", ["torch", "tl", "KERNEL", "lambda", "größe", "_"])
+@pytest.mark.parametrize("name", ["torch", "tl", "KERNEL", "DESCRIPTION", "lambda", "größe", "_"])
 def test_a_kernel_is_exported_under_its_own_name(build, name):
     module = build(f"kernel {name}(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n").module
     (exported,) = module.__all__
@@ -178,12 +179,13 @@ def test_a_kernel_is_exported_under_its_own_name(build, name):
 
 def test_no_export_is_hidden_by_a_module(tmp_path):
     names = ["a", "A", "_a", "_a_2", "b", "_\uff42", "specs"]  # Python reads the full-width b as b
+    names += ["a_launches", "kdsl_device"]
     write_package(package_of(*names), tmp_path)
     package = import_package(tmp_path)
     assert sorted(getattr(package, name).__name__ for name in package.__all__) == sorted(map(python_name, names))
 
 
-@pytest.mark.parametrize("name", ["__path__", "_kdsl_runtime"])
+@pytest.mark.parametrize("name", ["__path__", "_kdsl_runtime", "_kdsl_device"])
 def test_a_kernel_cannot_take_a_name_of_the_packages_own(name):
     with pytest.raises(SpecError, match="a kernel"):
         package_of(name)
@@ -206,6 +208,33 @@ def test_a_files_name_stays_a_comment(tmp_path, name):
     write_package(render_package(load_text(text, Path(f"{name}.kspec"))), tmp_path)
     assert import_package(tmp_path).k.__doc__.startswith("+ACIAIgAi- é")
     assert (tmp_path / f"specs/{name}.kspec").read_text(encoding="utf-8") == text
+
+
+def test_long_formulas_docstrings_and_calls_are_wrapped_and_keep_their_meaning(build):
+    names, doc = [f"addend_{number}" for number in range(16)], " ".join(["Some words."] * 30)
+    scalars, total = ", ".join(f"{each}: f32 = 1" for each in names), " + ".join(f"N % {n}" for n in range(2, 40))
+    head = f'kernel k(x: f32[N], {scalars}, last: f32 = {total}) -> (y: f32[N]):\n    "{doc}"\n'
+    built = build(head + "    y[n] = x[n] + last\n")
+    own = (built.folder / "_k.py").read_text().partition("@triton")[0] + (built.folder / "_k_launches.py").read_text()
+    assert max(map(len, own.splitlines())) <= 120
+    assert " ".join(built.module.k.__doc__.split()).startswith(doc)
+    assert built.module.k(torch.zeros(47))[0] == sum(47 % n for n in range(2, 40))
+
+
+def test_a_module_refuses_the_description_of_another_build(tmp_path):
+    write_package(package_of("a"), tmp_path)
+    (tmp_path / "_a_launches.py").write_text(package_of("a", factor=3).files["_a_launches.py"])
+    with pytest.raises(ImportError, match="are from different builds"):
+        import_package(tmp_path)
+
+
+def test_two_packages_each_run_their_own_helpers(tmp_path):
+    package = render_package(load_text("kernel total(x: f32[N]) -> (y: f32[]):\n    y = sum(n: x[n])\n"))
+    for name in ("plain", "doubled"):
+        write_package(package, tmp_path / name)
+    for path in tmp_path.glob("doubled/_kdsl_device/**/*.py"):
+        path.write_text(path.read_text().replace("tl.sum(", "2 * tl.sum("))
+    assert [import_package(tmp_path / name).total(torch.ones(5)) for name in ("plain", "doubled")] == [5, 10]
 
 
 FORKED = """

@@ -1,11 +1,8 @@
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from kdsl.diagnostics import SpecError
-from kdsl.runtime.kernel import kernel_of
 from kdsl.semantics import load_text
 from tests.building import build_text, stock
 
@@ -213,11 +210,6 @@ def test_a_line_must_pass_what_both_kernels_have(parameter, tmp_path):
         load_text(shared(parameter))
     f, x = build_text(shared(parameter, ", t"), tmp_path).module.f, torch.ones(1, requires_grad=True)
     assert torch.autograd.grad(f(x, SHARED[parameter]), x)[0] == 5
-    (line,) = kernel_of(f).gradients
-    kernel_of(f).gradients = (replace(line, arguments=line.arguments[:1]),)  # as earlier builds allowed
-    assert torch.autograd.grad(f(x), x)[0] == 1
-    with pytest.raises(RuntimeError, match="the grad line of f does not pass 't'"):
-        f(x, SHARED[parameter]).backward()
 
 
 def test_none_leaves_out_an_optional_on_purpose(build):

@@ -39,7 +39,7 @@ def choice(package, x):
 
 def tune(package, x, config, code=None, **gpu):
     trial = package.trial("centre", {"x": x})
-    entry = table_entry(trial.built, trial.binding, config, code=code or trial.built.code)
+    entry = table_entry(trial.built, trial.binding, config, code=code or trial.built.digests[config["variant"]])
     return tables.add_entry(package.folder, replace(trial.binding.gpu, **gpu), "centre", entry)
 
 
@@ -71,7 +71,7 @@ def test_tiles_that_filled_the_gpu_once_are_not_kept_for_a_second_wave(tmp_path,
     tuned, call = (contiguous_call(built, options, {"M": m, "N": 4096, "K": 4096}, "cpu", gpu) for m in (256, rows))
     config = configs.with_defaults(built.variants[0], {"tile.m": 64, "tile.n": 128}, tuned.known)
     tables.add_entry(tmp_path, gpu, "linear", table_entry(built, tuned, config, triton="any"))
-    assert any(tuned_choices("linear", built.code, tmp_path, built.variants, call, built.shape(call))) == serves
+    assert any(tuned_choices("linear", tmp_path, built.variants, call, built.shape(call))) == serves
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_an_early_start_is_not_extended_to_a_grid_that_would_crowd(tmp_path, tun
     row = configs.variant_of({"variant": "row"}, built.variants)
     config = configs.with_defaults(row, {"overlap": overlap}, tuned.known)
     tables.add_entry(tmp_path, gpu, "softmax", table_entry(built, tuned, config))
-    choices = tuned_choices("softmax", built.code, tmp_path, built.variants, call, built.shape(call))
+    choices = tuned_choices("softmax", tmp_path, built.variants, call, built.shape(call))
     assert [each.config["overlap"] for each in choices] == served
 
 
@@ -137,7 +137,8 @@ def test_committed_tables_are_legal():
                 sizes = entry.other_sizes | entry.shape.sizes
                 call = contiguous_call(built, entry.shape.options, sizes, torch.device("cpu"), typical(TARGETS["sm90"]))
                 assert configs.is_legal(configs.variant_of(entry.config, built.variants), entry.config, call.known)
-                assert entry.code == built.code or not configs.variant_of(entry.config, built.variants).needs_table
+                variant = configs.variant_of(entry.config, built.variants)
+                assert entry.code == variant.digest or not variant.needs_table
 
 
 def test_a_sibling_serves_until_this_gpu_has_its_own(package):

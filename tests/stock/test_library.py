@@ -40,7 +40,7 @@ def test_generated_is_current():
     assert [name for name, text in files.items() if (folder / name).read_text(encoding="utf-8") != text] == [], (
         "run kdsl build specs"
     )
-    assert {path.name for path in folder.glob("*.py")} <= files.keys()
+    assert {path.relative_to(folder).as_posix() for path in folder.rglob("*.py")} <= files.keys()
 
 
 def test_every_kernel_has_a_model_and_a_workload():

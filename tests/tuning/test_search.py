@@ -22,11 +22,12 @@ def recorded(path):
     variants = tuple(
         runtime.Variant(
             each["name"],
+            "digest",
             each["preferred"],
+            (runtime.Launch(None, each["programs"], "config.warps", "False", (), (), ()),),
             tuple(runtime.Knob(name, tuple(values), default) for name, values, default in each["knobs"]),
             tuple(each["legal"]),
             tuple(each["sensible"]),
-            (runtime.Launch(None, each["programs"], "config.warps", "False", (), (), ()),),
             terms=tuple(map(tuple, each["terms"])),
         )
         for each in data["variants"]

@@ -53,7 +53,7 @@ def test_only_a_table_from_this_triton_picks_it(tmp_path, version, is_used):
     built, shape = trial.built, trial.built.shape(trial.binding)
     entry = table_entry(built, trial.binding, configuration(trial, "hopper", {}), triton=version)
     tables.add_entry(tmp_path, HOPPER, built.name, entry)
-    choices = list(tuned_choices(built.name, built.code, tmp_path, built.variants, trial.binding, shape))
+    choices = list(tuned_choices(built.name, tmp_path, built.variants, trial.binding, shape))
     assert len(choices) == is_used
     assert configs.default_config(built.variants, trial.binding.known)["variant"] == "stream"
 
@@ -112,7 +112,7 @@ def test_tiles_are_dealt_out_only_on_the_shape_where_that_was_measured(tmp_path)
     built, config = measured.built, dict(configuration(measured, "hopper", {"grid": "static"}))
     tables.add_entry(tmp_path, HOPPER, built.name, table_entry(built, measured.binding, config))
     choices = (
-        next(tuned_choices(built.name, built.code, tmp_path, built.variants, each.binding, built.shape(each.binding)))
+        next(tuned_choices(built.name, tmp_path, built.variants, each.binding, built.shape(each.binding)))
         for each in (measured, nearby)
     )
     assert [each.config["grid"] for each in choices] == ["static", "dynamic"]

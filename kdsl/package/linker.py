@@ -1,0 +1,187 @@
+"""Follows the globals of generated Triton into `kdsl/device/`, and copies the helpers that they reach.
+
+It reads the helpers' source, and never imports them: a build does not wait for Triton.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import kdsl
+from kdsl.package.normal_form import tokens_of
+from kdsl.package.printing import WIDTH, packed
+
+DEVICE = "_kdsl_device"  # a package's copy
+_ROOT, _FOLDER = "kdsl.device", Path(kdsl.__file__).parent / "device"
+_PRELUDE = f"{_ROOT}.prelude"
+
+Global = tuple[str, str]  # a module, and a name in it
+
+
+@dataclass(frozen=True)
+class Linked:
+    text: str  # in normal form, with its locals and its callees numbered
+    callees: list[Definition]  # the constants that it uses too
+    globals: set[Global]  # with each import on the way to a callee
+
+
+class Definition:
+    """A function or a constant."""
+
+    def __init__(self, source: Source, node: ast.stmt, name: str) -> None:
+        self._source, self._node, self._name = source, node, name
+        self._parameters = [each.arg for each in node.args.args] if isinstance(node, ast.FunctionDef) else []
+
+    @functools.cached_property
+    def linked(self) -> Linked:
+        for decorator in getattr(self._node, "decorator_list", ()):
+            for node in ast.walk(decorator):  # `do_not_specialize` names parameters
+                if isinstance(node, ast.Constant) and node.value in self._parameters:
+                    node.value = self._parameters.index(node.value)
+        tokens, used = tokens_of(self._node), set[Global]()
+        numbers: dict[str, int] = {}
+        callees: list[Definition] = []
+
+        @functools.cache
+        def word(dotted: str, keyword: str | None = None) -> str:
+            first, *members = dotted.split(".")
+            if first in tokens.bound:
+                return ".".join([f"%{numbers.setdefault(first, len(numbers))}", *members, keyword or ""])
+            found = self._source.find(first, used)
+            while isinstance(found, Source):
+                found = found.find(members.pop(0), used)
+                assert found is not None, f"there is no helper {dotted}"
+            if not isinstance(found, Definition):
+                return ".".join([str(found or first), *members, keyword or ""])
+            if keyword in found._parameters:
+                return f"={found._parameters.index(keyword)}"
+            callees.append(found)
+            return ".".join([f"@{len(callees)}", *members, keyword or ""])
+
+        words = [each if isinstance(each, str) else word(*each) for each in tokens.items]
+        if self._name in tokens.bound and not isinstance(self._node, ast.FunctionDef):
+            words.append(word(self._name))  # which of an assignment's targets it is
+        return Linked(" ".join(words), callees, used)
+
+
+class Source:
+    """A module's top level."""
+
+    def __init__(self, name: str, text: str, is_package: bool = False) -> None:
+        self.name, self.is_package = name, is_package
+        self._lines, self._tree = text.split("\n"), ast.parse(text)
+        self.definitions: dict[str, Definition] = {}
+        self._imports: dict[str, tuple[str, str]] = {}  # the module, and the member if it is one
+        self._stars: list[str] = []
+        for node in self._tree.body:
+            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+                self._stars.insert(0, node.module or "")
+            elif isinstance(node, ast.ImportFrom):
+                self._imports |= {_bound_by(each): (node.module or "", each.name) for each in node.names}
+            elif isinstance(node, ast.Import):
+                self._imports |= {_bound_by(each): (each.name, "") for each in node.names}
+            else:
+                self.definitions |= {each: Definition(self, node, each) for each in _defined_by(node)}
+
+    def find(self, name: str, used: set[Global]) -> Definition | Source | str | None:
+        """What a global is: for one from outside `kdsl.device`, its full name. Adds each step of the way to `used`."""
+        found: Definition | Source | str | None = self.definitions.get(name)
+        if found is None and name in self._imports:
+            module, member = self._imports[name]
+            if (origin := _helper_module(module)) is None:
+                found = f"{module}.{member}".rstrip(".")
+            else:
+                found = _helper_module(f"{module}.{member}") or origin.find(member, used)
+        if found is not None:
+            used.add((self.name, name))
+            return found
+        for star in filter(None, map(_helper_module, self._stars)):
+            if not name.startswith("_") and (found := star.find(name, used)) is not None:
+                used |= {(self.name, name), (self.name, star.name)}
+                return found
+        return None
+
+    def imports(self, names: Collection[str], dots: int) -> Iterator[tuple[ast.stmt, str]]:
+        """The import statements that bind these names, with `kdsl.device` as the copy that many levels up."""
+        for node in self._tree.body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                module = getattr(node, "module", "")
+                kept = [each for each in node.names if (module if each.name == "*" else _bound_by(each)) in names]
+                if kept or module == "__future__":
+                    yield node, _import_statement(module, kept or node.names, dots)
+
+    def pruned(self, names: Collection[str]) -> str:
+        """With its docstring, and just these globals, each with the comments that come before it."""
+        imports = dict(self.imports(names, self.name.count(".") + self.is_package))
+        text, end, gap = "", 0, 0
+        for node in self._tree.body:
+            lines, end = self._lines[end : node.end_lineno], node.end_lineno or 0
+            own = "\n".join(lines).lstrip("\n")
+            gap = max(gap, len(lines) - 1 - own.count("\n"))
+            if isinstance(node, ast.Expr) or node in imports or any(each in names for each in _defined_by(node)):
+                text += "\n" * gap * bool(text) + imports.get(node, own) + "\n"
+                gap = 0
+        return text
+
+
+def kernel_source(functions: Iterable[str]) -> Source:
+    return Source(_PRELUDE, "\n".join([_path_of(_PRELUDE).read_text(encoding="utf-8"), *functions]))
+
+
+def reserved_names() -> list[str]:
+    """The globals that generated Triton may use."""
+    return list(kernel_source([])._imports)
+
+
+def reached(roots: Iterable[Definition]) -> list[Definition]:
+    """Each once, in an order that does not depend on their names."""
+    found = list(dict.fromkeys(roots))
+    for definition in found:
+        found += [each for each in dict.fromkeys(definition.linked.callees) if each not in found]
+    return found
+
+
+def helper_files(used: Iterable[Global]) -> dict[str, str]:
+    names: dict[str, set[str]] = {}
+    for module, name in used:
+        if module != _PRELUDE:
+            names.setdefault(module, set()).add(name)
+            while (module := module.rpartition(".")[0]).startswith(_ROOT):
+                names.setdefault(module, set())
+    sources = filter(None, map(_helper_module, sorted(names)))
+    return {f"{DEVICE}/{_path_of(e.name).relative_to(_FOLDER).as_posix()}": e.pruned(names[e.name]) for e in sources}
+
+
+@functools.cache
+def _helper_module(name: str) -> Source | None:
+    if not f"{name}.".startswith(f"{_ROOT}.") or not (path := _path_of(name)).is_file():
+        return None
+    return Source(name, path.read_text(encoding="utf-8"), path.name == "__init__.py")
+
+
+def _path_of(module: str) -> Path:
+    path = _FOLDER.joinpath(*module.split(".")[2:])
+    return path / "__init__.py" if (path / "__init__.py").is_file() else path.with_suffix(".py")
+
+
+def _import_statement(module: str, aliases: list[ast.alias], dots: int) -> str:
+    names = list(map(ast.unparse, aliases))
+    if _helper_module(module):
+        module = "." * dots + DEVICE + module.removeprefix(_ROOT)
+    start = f"from {module} import " if module else "import "
+    line = start + ", ".join(names)
+    return line if len(line) <= WIDTH else "\n".join([f"{start}(", *packed(names), ")"])
+
+
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name
+
+
+def _defined_by(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    return [each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
