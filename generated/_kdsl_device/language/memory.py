@@ -1,0 +1,64 @@
+"""When a launch may touch memory, and where an index lies in it."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
+    """An overlapped launch starts while the one before it still runs, and touches no memory until that has ended."""
+    if OVERLAP != "none":
+        gdc_wait()
+    if OVERLAP == "early" or OVERLAP == "prefetch":
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor) -> None:
+    """Into L2. Safe before the previous launch has ended, since what that writes goes through L2 as well."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0",
+        "=r,l,r",
+        [pointers, tl.cast(mask, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def unfold(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """The offset of an index into leading dimensions. A tuple lists those that one stride cannot stand for."""
+    if isinstance(stride, tl.tuple):
+        offset = index * 0
+        for level in tl.static_range(len(stride) // 2, 0, -1):
+            offset += index % stride[2 * level - 1] * stride[2 * level]
+            index = index // stride[2 * level - 1]
+        return offset + index * stride[0]
+    else:
+        return index * stride
+
+
+@triton.jit
+def clamp_offset(offset: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Broken offsets fail a bounds check. Until they do, this keeps every access inside its tensor."""
+    return tl.minimum(tl.maximum(offset, 0), total)
+
+
+@triton.jit
+def any_lane(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) != 0
+
+
+@triton.jit
+def require(condition: tl.tensor, MESSAGE: tl.constexpr, TRAPS: tl.constexpr) -> None:
+    """An assertion is a call, and ptxas serialises every wgmma of a kernel that has one. Such a kernel `TRAPS`.
+
+    Whole warps trap, or ptxas would use no uniform register after it.
+    """
+    if TRAPS:
+        TRAP: tl.constexpr = "{ .reg .pred p; setp.eq.b32 p, $1, 0; vote.sync.any.pred p, p, -1; @p trap; } // $0"
+        tl.inline_asm_elementwise(TRAP, "=r,r", [condition.to(tl.int32)], dtype=tl.int32, is_pure=False, pack=1)
+    else:
+        tl.device_assert(condition, MESSAGE)
