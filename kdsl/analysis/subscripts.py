@@ -2,7 +2,7 @@
 
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce, Select, loads_in, rewrite, walk
+from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Tensor, loads_in, rewrite, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 
@@ -99,3 +99,14 @@ def load_along(body: Expr, index: Index) -> Load | None:
             seen.update(certain)
             pending += certain
     return None
+
+
+def every_element(tensor: Tensor) -> tuple[Index, ...]:
+    return tuple(Index(f"i{position}", ZERO, size) for position, size in enumerate(tensor.shape))
+
+
+def is_dense(subscripts: tuple[Expr, ...], tensor: Tensor) -> bool:
+    return len(set(subscripts)) == len(subscripts) and all(
+        isinstance(index, Index) and index.lo is ZERO and index.hi is size
+        for index, size in zip(subscripts, tensor.shape, strict=True)
+    )

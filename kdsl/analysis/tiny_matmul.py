@@ -1,17 +1,16 @@
 """Sums that would leave the tensor cores' tiles nearly empty, as with a 4 by 4 matrix for each token."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Index, Load, Reduce, loads_in, reducers_in, reduces
-from kdsl.semantics.kernel import expressions_of
-from kdsl.transforms.rewriter import Equations
+from kdsl.semantics.kernel import Equation, expressions_of
 
 MOST_POINTS = 9
 
 
-def when_tiny(equations: Equations) -> Expr:
+def when_tiny(equations: Sequence[Equation]) -> Expr:
     """When every reducer has a few points, and a few results for each element of some tensor."""
     reducers = reducers_in(*expressions_of(equations))
     if any(each.accumulates for each in equations):  # a += may be a product too, of any size

@@ -1,4 +1,4 @@
-"""A checked kernel to a plan. `plan_kernel` lists the passes in order."""
+"""A checked kernel to a plan."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,28 +10,21 @@ from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.l2_resident import with_rows_in_l2
 from kdsl.schedules.nest.variants import arrangements
 from kdsl.schedules.overrides import apply_tuning
-from kdsl.schedules.plan import Missed, Plan, Variant
-from kdsl.schedules.selection import fast_variants, is_fast_sum, slow_product, with_fallback, without_fast_sums
-from kdsl.semantics import reducers
-from kdsl.semantics.expr import Expr
-from kdsl.semantics.formula import Formula
+from kdsl.schedules.plan import Missed, Plan, Scratch, Variant
+from kdsl.schedules.selection import fast_variants, slow_product, with_fallback
 from kdsl.semantics.kernel import Kernel
-from kdsl.transforms import simplify, writes
-from kdsl.transforms.accumulation import lower_accumulation
-from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
-from kdsl.transforms.logsumexp import add_logarithm_last
-from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.segments import cover_tails
+from kdsl.transforms import writes
+from kdsl.transforms.normalise import TRANSFORMS, without_fast_sums
+from kdsl.transforms.rewriter import Rewriter
 from kdsl.transforms.unrolling import unrolled
-from kdsl.transforms.widening import widen_integers
 
 
 def plan_kernel(kernel: Kernel) -> Plan:
-    rewriter = Rewriter(kernel)
-    equations, totals = lower_accumulation(end_capped_ranges(kernel.equations, rewriter), rewriter)
-    magnitudes: list[Formula] = []
-    equations = _lower(equations, rewriter, magnitudes)
-    equations, whole = cover_tails(equations, rewriter)
+    equations, rewriter = kernel.equations, Rewriter(kernel)
+    for transform in TRANSFORMS.values():
+        equations = transform(equations, rewriter)
+    # So far, the only scratch is for the totals of `+=`.
+    totals = dict.fromkeys(each.target for each in equations if each.target.role == "scratch")
     fast, missed = fast_variants(equations, rewriter)
     equations = without_fast_sums(equations, rewriter)
     if fast:
@@ -39,46 +32,25 @@ def plan_kernel(kernel: Kernel) -> Plan:
     else:
         equations = rewriter.apply(equations, lambda node: unrolled(node, rewriter))
         variants = [make_variant(each) for each in arrangements(equations, rewriter)]
-    variants = [replace(each, scratch=totals + each.scratch) for each in variants]
+    variants = [replace(each, scratch=(*(Scratch(t, zeroed=True) for t in totals), *each.scratch)) for each in variants]
     warnings = list(_missed_fast_paths(kernel, variants, missed, rewriter))
     variants, ignored = apply_tuning(variants, kernel.tuning)
     variants = variants if fast else with_rows_in_l2(variants)
     general = "reduce" if any(launch.fusion.reducers for launch in variants[-1].launches) else "map"
-    partial = [output for output in kernel.outputs if output.name not in whole]
-    cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in partial}
+    cleared = {output.name: writes.when_to_clear(output, equations, rewriter) for output in kernel.outputs}
     variants = [with_invariance(variant, kernel) for variant in variants]
-    checks = BoundsChecks(
-        kernel, rewriter, lambda each: without_fast_sums(_lower(each, rewriter, magnitudes), rewriter)
-    )
+    checks = BoundsChecks(kernel, rewriter)
     return Plan(
         kernel,
         variants[0].schedule or general,
         tuple(map(checks.placed_in, variants)),
         {name: condition for name, condition in cleared.items() if condition is not None},
-        tuple(dict.fromkeys(magnitudes)),
+        tuple(rewriter.magnitudes),
         rewriter.origins,
         rewriter.prover,
         (*warnings, *ignored),
         checks.requirements,
     )
-
-
-def _lower(equations: Equations, rewriter: Rewriter, magnitudes: list[Formula]) -> Equations:
-    """Adds to `magnitudes` those that decide whether a call is in 64 bits."""
-    equations = simplify.guard_zero_divisors(equations, rewriter)
-    equations = guard_loaded_bounds(equations, rewriter)
-    equations = writes.store_zeros_inline(equations, rewriter)
-    equations = rewriter.apply(equations, simplify.skip_neutral_operand)
-    equations = rewriter.apply(equations, lambda node: _to_primitives(node, rewriter))
-    equations = rewriter.apply(equations, add_logarithm_last)
-    equations = simplify.divide_exactly_before_rounding(equations, rewriter)
-    equations, found = widen_integers(equations, rewriter)
-    magnitudes += found
-    return equations
-
-
-def _to_primitives(node: Expr, rewriter: Rewriter) -> Expr:
-    return node if is_fast_sum(node) else reducers.to_primitives(node, rewriter.prover)
 
 
 def _missed_fast_paths(

@@ -14,10 +14,11 @@ from kdsl.schedules.plan import Missed, Scratch, Variant
 from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.tma import scratch_facts
-from kdsl.semantics import build, reducers
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, walk
+from kdsl.semantics import build
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Op, Reduce, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms.normalise import without_fast_sums
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _MOST_PEELS = 3
@@ -131,15 +132,3 @@ def with_fallback(fast: list[Variant], equations: Equations, rewriter: Rewriter)
 
 def _unserved(variants: list[Variant]) -> Formula:
     return build.all_of(~variant.applies for variant in variants if not variant.needs_table)
-
-
-def is_fast_sum(node: Expr) -> bool:
-    return isinstance(node, Reduce) and node.kind == "fast_sum"
-
-
-def without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
-    """Only the contract schedule has a use for them."""
-    found = set(filter(is_fast_sum, walk(*expressions_of(equations))))
-    if not found:
-        return equations
-    return rewriter.apply_to(found, equations, lambda node: reducers.to_primitives(node, rewriter.prover))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kdsl.schedules.plan import Scratch
+from kdsl.analysis.subscripts import every_element, is_dense
 from kdsl.semantics import build
 from kdsl.semantics.accesses import reads_of
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
@@ -10,15 +10,14 @@ from kdsl.semantics.expr import F32, ONE, TRUE, ZERO, Cast, Const, Expr, Load, R
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.writes import every_element, is_dense
+from kdsl.transforms.scratch import scratch_like
 
 _F32, _I32, _I64 = map(Element.fixed, ("f32", "i32", "i64"))
 
 
-def lower_accumulation(equations: Equations, rewriter: Rewriter) -> tuple[Equations, tuple[Scratch, ...]]:
-    """A `+=` whose targets cannot collide becomes a sum. The others add atomically."""
+def lower_accumulation(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A `+=` whose targets cannot collide becomes a sum. The others add atomically, some to zeroed scratch."""
     result: list[Equation] = []
-    scratch: list[Scratch] = []
     read = {access.tensor for equation in equations for access in reads_of(equation)}
     for target in dict.fromkeys(equation.target for equation in equations):
         own = [equation for equation in equations if equation.target == target]
@@ -30,16 +29,11 @@ def lower_accumulation(equations: Equations, rewriter: Rewriter) -> tuple[Equati
         ):
             result += own
         else:
-            totals = {
-                each: Tensor(
-                    rewriter.reserve(f"{target.name}_total"), each, target.shape, "scratch", condition=target.condition
-                )
-                for each in sorted(set(adding.values()), key=lambda element: element.name, reverse=True)  # floats last
-            }
-            scratch += [Scratch(total, zeroed=True) for total in totals.values()]
+            elements = sorted(set(adding.values()), key=lambda element: element.name, reverse=True)  # floats last
+            totals = {each: scratch_like(target, rewriter.reserve(f"{target.name}_total"), each) for each in elements}
             result += [replace(equation, target=totals[element]) for equation, element in adding.items()]
             result += [*(each for each in own if not each.accumulates), _settle(list(totals.values()), own)]
-    return tuple(result), tuple(scratch)
+    return tuple(result)
 
 
 def _accumulator(equation: Equation) -> Element:

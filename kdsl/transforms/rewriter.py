@@ -20,6 +20,7 @@ class Rewriter:
     def __init__(self, kernel: Kernel) -> None:
         self.origins = dict(kernel.origins)
         self.prover = Prover().assuming(requirement.condition for requirement in kernel.requirements)
+        self.magnitudes: dict[Expr, None] = {}  # bounds on integers, by which a call picks its index width
         self._replaced: dict[Expr, set[Expr]] = {}  # by each value that `rewrite` has made
         self._taken = set(map(python_name, (*(e.name for e in (*kernel.parameters, *kernel.outputs)), *kernel.sizes)))
 
@@ -50,6 +51,8 @@ class Rewriter:
 
     def apply_to(self, nodes: Collection[E], equations: Equations, rule: Callable[[E], Expr]) -> Equations:
         """Applies a rule to some nodes, each once its children are rewritten."""
+        if not nodes:
+            return equations
         return self.rewrite(equations, lambda old, new: rule(cast(E, new)) if old in nodes else new)
 
     def replace(self, equations: Equations, changes: Mapping[Any, Expr]) -> Equations:

@@ -2,7 +2,7 @@
 
 from kdsl.diagnostics import Span
 from kdsl.semantics.dtypes import INT_ELEMENT, Element
-from kdsl.semantics.expr import F32, I64, INT, TRUE, Cast, Expr, Index, Load, Tensor
+from kdsl.semantics.expr import F32, I64, INT, TRUE, Cast, Expr, Index, Tensor
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import points_in
@@ -14,8 +14,6 @@ _ELEMENTS = {F32: Element.fixed("f32"), INT: INT_ELEMENT, I64: Element.fixed("i6
 
 def scratch_element(value: Expr) -> Element | None:
     """The type that holds the value exactly. None if that depends on the call."""
-    if isinstance(value, Load):
-        return value.tensor.element
     return value.element if isinstance(value, Cast) else _ELEMENTS.get(value.types)
 
 
@@ -34,6 +32,10 @@ def layout(indices: tuple[Index, ...], prover: Prover) -> dict[Expr, Expr]:
         elif all(index is not each.batch for each in ragged.values()):
             places[index - index.lo] = points_in(index, prover)
     return places
+
+
+def scratch_like(tensor: Tensor, name: str, element: Element) -> Tensor:
+    return Tensor(name, element, tensor.shape, "scratch", condition=tensor.condition)
 
 
 class Materialiser:

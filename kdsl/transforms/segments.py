@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.subscripts import is_dense
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.writes import is_dense
 
 
 @dataclass(frozen=True)
@@ -57,18 +57,17 @@ def _is_same_load(node: Expr, wanted: Load) -> bool:
     )
 
 
-def cover_tails(equations: Equations, rewriter: Rewriter) -> tuple[Equations, set[str]]:
-    """Makes the rows past the last segment one more segment, of zeros. Also names the outputs that are then whole."""
-    covered: set[str] = set()
+def cover_tails(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Makes the rows past the last segment one more segment, of zeros, so that the outputs need no clearing."""
     for segments in filter(None, map(segments_of, dict.fromkeys(i for each in equations for i in each.indices))):
         users = [equation for equation in equations if segments.batch in equation.indices]
-        if all(_fills_all_but_the_tail(equation, segments, equations) for equation in users):
+        if all(fills_segments(equation, segments, equations) for equation in users):
             equations = tuple(_with_tail(each, segments, rewriter) if each in users else each for each in equations)
-            covered |= {equation.target.name for equation in users}
-    return equations, covered
+    return equations
 
 
-def _fills_all_but_the_tail(equation: Equation, segments: Segments, equations: Equations) -> bool:
+def fills_segments(equation: Equation, segments: Segments, equations: Equations) -> bool:
+    """Whether the equation alone writes an output, and all of it in the segments' rows."""
     whole = segments.all_rows
     return (
         equation.target.role == "output"

@@ -41,8 +41,8 @@ _WRAPPING_TYPES = {"i16", "u16", "i32", "u32"}
 _GROWING, _MODULAR = ops_with(Trait.GROWS), ops_with(Trait.MODULAR)
 
 
-def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations, tuple[Formula, ...]]:
-    """The equations, and the magnitudes that each call compares with 2 ** 31."""
+def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
+    """Also gives the rewriter the magnitudes that each call compares with 2 ** 31."""
     widths = _Widths(equations, rewriter.prover)
     for equation in equations:
         widths.convert(equation.value, equation.target.element)
@@ -59,17 +59,14 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> tuple[Equations,
             # Only one side is compiled, so it does not take the other's width.
             new = Select(new.condition, *(x if x.types == I64 else Op("wide", (x,)) for x in new.children[1:]))
         if isinstance(old, Reduce) and old.kind in primitives.EXTREMES and old.types == INT and old in as_numbers:
-            rewriter.moved(old, new)
-            new = Op("i32_if_empty", (new,))
+            new = Op("i32_if_empty", (rewriter.moved(old, new),))
         if isinstance(old, Index) and isinstance(new, Index):  # loops count in the call's own width
             new = replace(new, lo=_as_bound(old.lo, new.lo), hi=_as_bound(old.hi, new.hi))
-        if new is not old:
-            rewriter.moved(old, new)
-        return new
+        return rewriter.moved(old, new)
 
     done: dict[Expr, Expr] = {}
-    widened = tuple(map_equation(each, lambda part: rewrite(part, step, done)) for each in equations)
-    return widened, tuple(dict.fromkeys(widths.magnitudes))
+    rewriter.magnitudes |= dict.fromkeys(widths.magnitudes)
+    return tuple(map_equation(each, lambda part: rewrite(part, step, done)) for each in equations)
 
 
 def short_enough(product: Reduce) -> Formula:

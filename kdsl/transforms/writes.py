@@ -2,19 +2,16 @@
 
 from dataclasses import replace
 
-from kdsl.analysis.subscripts import inside_range
+from kdsl.analysis.subscripts import inside_range, is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Reduce, Tensor, walk
+from kdsl.semantics.expr import TRUE, ZERO, Index, Reduce, Tensor, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter
-
-
-def every_element(tensor: Tensor) -> tuple[Index, ...]:
-    return tuple(Index(f"i{position}", ZERO, size) for position, size in enumerate(tensor.shape))
+from kdsl.transforms.segments import fills_segments, segments_of
 
 
 def store_zeros_inline(equations: Equations, rewriter: Rewriter) -> Equations:
@@ -47,17 +44,12 @@ def _over_whole_rows(equation: Equation, rewriter: Rewriter) -> Equation:
     return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
 
 
-def is_dense(subscripts: tuple[Expr, ...], tensor: Tensor) -> bool:
-    return len(set(subscripts)) == len(subscripts) and all(
-        isinstance(index, Index) and index.lo is ZERO and index.hi is size
-        for index, size in zip(subscripts, tensor.shape, strict=True)
-    )
-
-
 def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> Formula | None:
     """Stores never collide, so they cover an output just when there are as many of them as it has elements."""
     counts = []
     for equation in (equation for equation in equations if equation.target == output):
+        if any(s and s.has_tail and fills_segments(equation, s, equations) for s in map(segments_of, equation.indices)):
+            return None
         if equation.accumulates or equation.predicate is not TRUE:
             return TRUE
         if not is_dense(equation.subscripts, output) or set(equation.indices) != set(equation.subscripts):

@@ -10,7 +10,7 @@ Extra programs take as much of the GPU as those that do the work, so a great man
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.bounds.checks import Fault, find_faults
@@ -48,10 +48,10 @@ from kdsl.semantics.formula import Formula, replaced
 from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.kernel import Kernel, Requirement
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
-from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
+from kdsl.transforms.normalise import normalise_checks
+from kdsl.transforms.rewriter import Rewriter, map_equation
 from kdsl.transforms.segments import may_be_junk
 
-Lowering = Callable[[Equations], Equations]
 _ASSERTS = (("debug", TRUE), ("sanitize_overflow", FALSE))  # Triton drops an assertion unless it is debugging
 _MOST_POINTS_BESIDE = 2**18  # about 1,000 programs, or several waves of a GEMM's
 
@@ -65,9 +65,8 @@ class _Forms:
 
 
 class BoundsChecks:
-    def __init__(self, kernel: Kernel, rewriter: Rewriter, lower: Lowering) -> None:
-        """`lower` does to a check what was done to the equations, so that they share their values."""
-        found = list(filter(None, (_forms(each, rewriter, lower) for each in find_faults(kernel, rewriter.prover))))
+    def __init__(self, kernel: Kernel, rewriter: Rewriter) -> None:
+        found = list(filter(None, (_forms(each, rewriter) for each in find_faults(kernel, rewriter.prover))))
         by_host = [each.compact for each in found if each.compact.value is TRUE and not each.compact.indices]
         self.requirements = tuple(
             Requirement(build.negate(each.target.condition), each.message.removeprefix(f"{kernel.name}: "), each.span)
@@ -105,12 +104,13 @@ class BoundsChecks:
         return replace(variant, launches=tuple(launches), checks=tuple(ahead))
 
 
-def _forms(fault: Fault, rewriter: Rewriter, lower: Lowering) -> _Forms | None:
+def _forms(fault: Fault, rewriter: Rewriter) -> _Forms | None:
     possible, compact = possible_when(fault, rewriter.prover), compacted(fault, rewriter.prover)
     if possible is FALSE or FALSE in compact:
         return None
     exact, smallest = (
-        _as_check(fault, (*each, *conjuncts(possible)), lower) for each in ((*fault.evaluated, fault.happens), compact)
+        _as_check(fault, (*each, *conjuncts(possible)), rewriter)
+        for each in ((*fault.evaluated, fault.happens), compact)
     )
     # A bad bound has to be found before any loop runs to it.
     is_of_data = any(map(reduces, fault.subscripts)) or any(
@@ -138,13 +138,13 @@ def _reads_data(check: BoundsCheck) -> bool:
     return any(isinstance(node, Load | Scalar) for node in walk(*check.expressions))
 
 
-def _as_check(fault: Fault, conditions: Conditions, lower: Lowering) -> BoundsCheck:
+def _as_check(fault: Fault, conditions: Conditions, rewriter: Rewriter) -> BoundsCheck:
     by_host = tuple(each for each in conditions if each.is_static)
     by_host = by_host if build.all_of(by_host).length <= MOST_WRITTEN_OUT else ()
     target = Tensor("check", Element.fixed("bool"), (), "check", condition=build.all_of(by_host))
     fails = build.all_of(each for each in conditions if each not in by_host)
     check = BoundsCheck(target, (), fails, axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
-    (lowered,) = lower((check,))
+    (lowered,) = normalise_checks((check,), rewriter)
     assert isinstance(lowered, BoundsCheck)
     if loaded := list(filter(may_be_junk, lowered.indices)):  # as the predicate, these keep an unused bound from a loop
         return replace(lowered, predicate=apart_from(loaded[-1], lowered.value))

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import BlockLoop, Contraction, SplitKMerge, points
+from kdsl.schedules.contract.model import BlockLoop, Contraction, SplitKMerge
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.semantics import build
@@ -12,7 +12,7 @@ from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Load, Tensor
 from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maximum, minimum, where
 from kdsl.transforms.rewriter import Rewriter
-from kdsl.transforms.segments import segments_of
+from kdsl.transforms.scratch import has_layout, layout
 
 _MERGE_COLUMNS = 128
 _PIPELINED_BYTES = 4  # Triton loads ahead only what gives each thread this much
@@ -20,19 +20,15 @@ _PIPELINED_BYTES = 4  # Triton loads ahead only what gives each thread this much
 
 def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contraction:
     """Gives each sum a place for its parts, if a buffer can hold them."""
-    rows, segments = body.rows.members[0], segments_of(body.rows.members[0])
     has_integer_blocks = any(
         total.types != F32 for loop in body.loops if isinstance(loop, BlockLoop) for total in loop.totals
     )
-    if (body.rows.is_ragged and segments is None) or has_integer_blocks or body.tile_reductions:
+    if not has_layout(body.rows.members) or has_integer_blocks or body.tile_reductions:
         return body
-    parts = body.settings.split
-    places: dict[Expr, Expr] = {Index("part", ZERO, parts): parts}
-    for index in (*body.outer, *body.rows.members, *body.columns.members):
-        is_segment = index is rows and segments is not None
-        places[index if is_segment else index - index.lo] = segments.total if is_segment and segments else points(index)
+    part = Index("part", ZERO, body.settings.split)
+    places = layout((part, *body.batch, *body.rows.members, *body.columns.members), rewriter.prover)
     shape = (Const(len(body.totals)), *places.values())
-    tensor = Tensor(rewriter.fresh_name(name), Element.fixed("f32"), shape, "scratch", condition=parts > 1)
+    tensor = Tensor(rewriter.fresh_name(name), Element.fixed("f32"), shape, "scratch", condition=part.hi > 1)
     return replace(body, partials=tuple(Load(tensor, (Const(at), *places)) for at in range(len(body.totals))))
 
 

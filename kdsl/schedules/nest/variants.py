@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kdsl.analysis.subscripts import every_element
 from kdsl.schedules.nest.fusion import deal_out, fuse_equations, holding, natural_grid, outermost_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.nest.split import can_split, split_indices, with_merges_of
 from kdsl.schedules.plan import Fusion, Scratch, is_part
-from kdsl.semantics.expr import Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.scratch import Materialiser
+from kdsl.transforms.scratch import Materialiser, scratch_like
 from kdsl.transforms.simplify import to_whole_rows
-from kdsl.transforms.writes import every_element
 
 _MOST_SPLIT_ROUNDS = 4
 
@@ -166,11 +166,11 @@ def _runs_down_columns(reducer: Reduce) -> bool:
 
 def _snapshot(equations: Equations, rewriter: Rewriter) -> Arrangement:
     """The last resort for an in-place kernel whose slice is too long to hold: read from a copy."""
-    scratch, copies, fusions = Materialiser(rewriter), dict[Tensor, Tensor](), []
+    copies, fusions = dict[Tensor, Tensor](), []
     for tensor in dict.fromkeys(read.tensor for read, _ in conflicts(equations, equations, rewriter.prover)):
-        indices, name = every_element(tensor), f"{tensor.name}_before"
-        copy = scratch.store(Load(tensor, indices), name, indices, equations[0].span, tensor.condition)
-        copies[tensor] = copy.target
+        copies[tensor] = scratch_like(tensor, rewriter.fresh_name(f"{tensor.name}_before"), tensor.element)
+        indices = every_element(tensor)
+        copy = Equation(copies[tensor], indices, Load(tensor, indices), indices, TRUE, False, equations[0].span)
         fusions.append(Fusion("copy", (copy,), indices))
 
     def redirect(node: Expr) -> Expr:

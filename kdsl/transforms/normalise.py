@@ -1,0 +1,57 @@
+"""The transforms that every kernel goes through before a schedule sees it, by name and in order."""
+
+from collections.abc import Callable
+
+from kdsl.semantics.expr import Expr, reducers_in
+from kdsl.semantics.kernel import expressions_of
+from kdsl.semantics.reducers import to_primitives
+from kdsl.transforms.accumulation import lower_accumulation
+from kdsl.transforms.loaded_bounds import end_capped_ranges, guard_loaded_bounds
+from kdsl.transforms.logsumexp import add_logarithm_last
+from kdsl.transforms.rewriter import Equations, Rewriter
+from kdsl.transforms.segments import cover_tails
+from kdsl.transforms.simplify import divide_exactly_before_rounding, guard_zero_divisors, skip_neutral_operand
+from kdsl.transforms.widening import widen_integers
+from kdsl.transforms.writes import store_zeros_inline
+
+Transform = Callable[[Equations, Rewriter], Equations]
+
+
+def _on_each_node(rule: Callable[[Expr], Expr]) -> Transform:
+    return lambda equations, rewriter: rewriter.apply(equations, rule)
+
+
+def _lower_reducers(equations: Equations, rewriter: Rewriter) -> Equations:
+    """A `fast_sum` stays until the contract schedule has seen it."""
+    found = {each for each in reducers_in(*expressions_of(equations)) if each.kind != "fast_sum"}
+    return rewriter.apply_to(found, equations, lambda node: to_primitives(node, rewriter.prover))
+
+
+def without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
+    found = {each for each in reducers_in(*expressions_of(equations)) if each.kind == "fast_sum"}
+    return rewriter.apply_to(found, equations, lambda node: to_primitives(node, rewriter.prover))
+
+
+_OF_VALUES: dict[str, Transform] = {
+    "zero_divisors": guard_zero_divisors,
+    "loaded_bounds": guard_loaded_bounds,
+    "inline_zeros": store_zeros_inline,
+    "neutral_operands": _on_each_node(skip_neutral_operand),
+    "primitive_reducers": _lower_reducers,
+    "logsumexp": _on_each_node(add_logarithm_last),
+    "exact_division": divide_exactly_before_rounding,
+    "index_width": widen_integers,
+}
+TRANSFORMS: dict[str, Transform] = {
+    "capped_ranges": end_capped_ranges,
+    "accumulation": lower_accumulation,
+    **_OF_VALUES,
+    "ragged_tails": cover_tails,
+}
+
+
+def normalise_checks(checks: Equations, rewriter: Rewriter) -> Equations:
+    """Does to bounds checks what was done to the equations' values, so that they share those."""
+    for transform in (*_OF_VALUES.values(), without_fast_sums):
+        checks = transform(checks, rewriter)
+    return checks
