@@ -34,10 +34,8 @@ class Binding:
 
     def decide(self, condition: Expr) -> bool | None:
         """The condition's value, if the host can tell it."""
-        try:
-            return bool(self.static(condition)) if condition.is_static else None
-        except (ArithmeticError, ValueError):
-            return None
+        truth = static.evaluate_or(None, condition, self.values, self.given) if condition.is_static else None
+        return None if truth is None else bool(truth)
 
     def chosen(self, node: Expr) -> Expr:
         """What is left of a node once the options have picked between its alternatives."""
@@ -107,10 +105,7 @@ def bind(kernel: Kernel, arguments: Mapping[str, Any]) -> Binding:
 
 
 def default_value(default: Expr, values: Mapping[str, Any], given: frozenset[str]) -> Any:
-    try:
-        return static.evaluate(default, values, given)
-    except (ArithmeticError, ValueError):
-        return math.inf if not default.is_integer else 0  # D ** -0.5 of an empty tensor
+    return static.evaluate_or(0 if default.is_integer else math.inf, default, values, given)  # D ** -0.5 where D is 0
 
 
 def _bad_call(kernel: Kernel, message: str, hint: str) -> SpecError:

@@ -131,10 +131,7 @@ class _Search:
         return [each for each in conditions if not self._holds(each, values)]
 
     def _holds(self, condition: Expr, values: Mapping[str, Value]) -> bool:
-        try:
-            return bool(static.evaluate(condition, values, self._case.given))
-        except (ArithmeticError, ValueError):
-            return False
+        return bool(static.evaluate_or(False, condition, values, self._case.given))
 
     def _moves(self, condition: Expr, sizes: dict[str, int]) -> Iterator[dict[str, int]]:
         """The changes to one size that make the condition hold."""

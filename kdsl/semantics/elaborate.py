@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from typing import Any
 
 from kdsl.diagnostics import Span, count, error, suggest
 from kdsl.semantics import build, casts, choices, operators
@@ -32,7 +33,7 @@ class Elaborator:
         self._expanded: dict[object, Expr] = {}
         self._expanding: list[Let | Def] = []
         self._mentions: dict[Expr, tuple[int, Span]] = {}
-        self._guard_depth = 0
+        self._guards: list[int] = []  # a weight for each condition or ?? around the node in hand
         self._path: list[tree.Node] = []
         self._operations_left = MOST_OPERATIONS
 
@@ -43,20 +44,17 @@ class Elaborator:
         return found
 
     def value(self, node: tree.Node, place: Place) -> Expr:
-        self._enter(node)
-        try:
+        with self._entering(node):
             result = self._value(node, place)
             if result.height > MOST_DEPTH:
                 raise too_deep(self._path[0].span)
             if result.is_static:
                 check_written_out(result, node.span)
-        finally:
-            self._path.pop()
         self.origins.setdefault(result, Origin(node.span))
         if isinstance(result, Index):
             self._mention(result, node.span, guard_depth=int(result in place.indices))
         elif isinstance(result, Load | OptionalScalar):
-            self._mention(result, node.span, self._guard_depth)
+            self._mention(result, node.span, sum(self._guards))
         return result
 
     def number(self, node: tree.Node, place: Place) -> Expr:
@@ -73,11 +71,8 @@ class Elaborator:
     def condition(self, node: tree.Node, place: Place) -> Expr:
         if not isinstance(node, tree.Operation) or node.operator not in ("and", "or", "not"):
             return operators.truth(self.value(node, place), node.span)
-        self._enter(node)
-        try:
+        with self._entering(node):
             return build.op(node.operator, *(self.condition(operand, place) for operand in node.operands))
-        finally:
-            self._path.pop()
 
     def subscripts(
         self, name: tree.Name, tensor: Tensor, nodes: tuple[tree.Node, ...], place: Place
@@ -118,7 +113,7 @@ class Elaborator:
         predicate = TRUE if node.predicate is None else self.condition(node.predicate, place)
         return place.indices[outer_count:], predicate, place
 
-    def _enter(self, node: tree.Node) -> None:
+    def _entering(self, node: tree.Node) -> AbstractContextManager[None]:
         outermost = self._path[0] if self._path else node
         self._operations_left -= 1
         if self._operations_left < 0:
@@ -127,7 +122,7 @@ class Elaborator:
             raise error(message, outermost.span, "write repeated work as a reducer, or split the kernel")
         if len(self._path) >= MOST_DEPTH:
             raise too_deep(outermost.span)
-        self._path.append(node)
+        return _pushed(self._path, node)
 
     def _mention(self, value: Expr, span: Span, guard_depth: int) -> None:
         if value not in self._mentions or guard_depth < self._mentions[value][0]:
@@ -150,10 +145,10 @@ class Elaborator:
                 return self._reduction(node, place)
             case tree.Conditional(_, then, condition, otherwise):
                 chosen = self.condition(condition, place)
-                with self._guarded(1):
+                with _pushed(self._guards, 1):
                     return build.select(chosen, self.number(then, place), self.number(otherwise, place))
             case tree.Operation(_, "??", (first, fallback)):
-                with self._guarded(MOST_DEPTH):
+                with _pushed(self._guards, MOST_DEPTH):
                     preferred = self.number(first, place)
                 return operators.fall_back(preferred, self.number(fallback, place))
             case tree.Operation(_, "not", (operand,)):
@@ -237,23 +232,19 @@ class Elaborator:
             args = [build.op("!=", args[0], ZERO) if is_float else operators.truth(args[0], node.span)]
         return reduction(kind, indices, predicate, *args)
 
-    @contextmanager
-    def _expanding_once(self, definition: Let | Def, use: tree.Name) -> Iterator[None]:
+    def _expanding_once(self, definition: Let | Def, use: tree.Name) -> AbstractContextManager[None]:
         if definition in self._expanding:
             raise error(f"'{use.text}' is defined in terms of itself", use.span, "a let or def cannot be recursive")
-        self._expanding.append(definition)
-        try:
-            yield
-        finally:
-            self._expanding.pop()
+        return _pushed(self._expanding, definition)
 
-    @contextmanager
-    def _guarded(self, amount: int) -> Iterator[None]:
-        self._guard_depth += amount
-        try:
-            yield
-        finally:
-            self._guard_depth -= amount
+
+@contextmanager
+def _pushed(stack: list[Any], item: object) -> Iterator[None]:
+    stack.append(item)
+    try:
+        yield
+    finally:
+        stack.pop()
 
 
 def _check_binder(binder: tree.Binder, earlier: tuple[tree.Binder, ...], place: Place) -> None:

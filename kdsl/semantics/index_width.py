@@ -30,7 +30,7 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.ops import OPS, Trait, apply_on_host
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import EXTREMES, POSITIONS, SUMS
-from kdsl.semantics.static import evaluate
+from kdsl.semantics.static import evaluate_or
 
 _BEYOND_64_BITS = 2**100
 _UNBOUNDED = Const(_BEYOND_64_BITS)
@@ -57,10 +57,7 @@ def estimate(bound: Expr, size: int = 1) -> int:
                 return int(min(values[0] ** min(values[1], 100), _BEYOND_64_BITS))
             return int(apply_on_host(name, *values))
     sizes = {node.name: size for node in walk(bound) if isinstance(node, Size)}
-    try:
-        return int(evaluate(bound, defaultdict(lambda: 1, sizes)))
-    except (ArithmeticError, ValueError):
-        return 1
+    return int(evaluate_or(1, bound, defaultdict(lambda: 1, sizes)))
 
 
 def points(reducer: Reduce) -> Expr:

@@ -17,7 +17,7 @@ from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.legality import check_writes
 from kdsl.semantics.loader import Loader
 from kdsl.semantics.names import Scope, check_distinct
-from kdsl.semantics.signature import check_signature
+from kdsl.semantics.signature import check_signature, prover_of
 from kdsl.semantics.workloads import expand_workload
 from kdsl.syntax import make_source, read_source, tree
 
@@ -66,27 +66,16 @@ def _load(readers: Iterable[Callable[[], Source]]) -> Program:
 
 def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
     limits.check_kernel(node)
-    signature = check_signature(node, file_scope)
-    prover = signature.prover()
-    body = check_body(node.body, signature.scope, prover)
+    kernel, scope = check_signature(node, file_scope)
+    prover = prover_of(kernel)
+    body = check_body(node.body, scope, prover)
     _check_all_written(node, {equation.target.name for equation in body.equations})
     limits.check_indices(body.equations, node.span)
     prover = prover.assuming(requirement.condition for requirement in body.requirements)
     apart = check_writes(body, prover)
     in_range = range_requirements(body, prover.assuming(requirement.condition for requirement in apart))
-    kernel = Kernel(
-        node.name.text,
-        node.doc,
-        node.span,
-        signature.type_variables,
-        signature.sizes,
-        signature.parameters,
-        signature.outputs,
-        body.equations,
-        signature.requirements + body.requirements + apart + in_range,
-        body.origins,
-    )
-    return kernel, signature.scope
+    requirements = kernel.requirements + body.requirements + apart + in_range
+    return replace(kernel, equations=body.equations, requirements=requirements, origins=body.origins), scope
 
 
 def _check_all_written(node: tree.Kernel, written: set[str]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kdsl.diagnostics import ErrorList, SpecError, error, suggest
 from kdsl.semantics import build, operators
@@ -26,7 +26,7 @@ from kdsl.semantics.expr import (
     Tensor,
     walk,
 )
-from kdsl.semantics.kernel import OptionParameter, Parameter, Requirement, ScalarParameter, Value
+from kdsl.semantics.kernel import Kernel, OptionParameter, Parameter, Requirement, ScalarParameter, Value
 from kdsl.semantics.limits import MOST_DEPTH, check_written_out, too_deep
 from kdsl.semantics.lookup import CONSTANTS, NUMBERS, Place
 from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_distinct
@@ -40,28 +40,20 @@ _RESERVED_TYPES = DTYPES.keys() - {"i16", "u16", "u32"}  # those three give way 
 _SHAPE_FUNCTIONS = ("cdiv", "minimum", "maximum")
 
 
-@dataclass(frozen=True)
-class Signature:
-    type_variables: tuple[Element, ...]
-    sizes: tuple[str, ...]
-    parameters: tuple[Parameter, ...]
-    outputs: tuple[Tensor, ...]
-    requirements: tuple[Requirement, ...]
-    scope: Scope
-
-    def prover(self) -> Prover:
-        """A prover that knows the requirements, and that each `/` in the shape of a required tensor is exact."""
-        tensors = [each for each in (*self.parameters, *self.outputs) if isinstance(each, Tensor)]
-        sizes = [size for each in tensors if not each.optional and each.condition is TRUE for size in each.shape]
-        certain = [size for size in sizes if not any(isinstance(part, Select) for part in walk(size))]
-        divisions = [part for part in walk(*certain) if isinstance(part, Op) and part.op == "exact_div"]
-        exact = [build.op("==", build.op("%", *division.args), ZERO) for division in divisions]
-        return Prover().assuming([*(requirement.condition for requirement in self.requirements), *exact])
-
-
-def check_signature(node: tree.Kernel, file_scope: Scope) -> Signature:
+def check_signature(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
+    """The kernel as yet without equations, and the scope of its body."""
     check_distinct(_declared(node), "parameters")
-    return _SignatureChecker(node, file_scope).check()
+    checker = _SignatureChecker(node, file_scope)
+    return checker.check(), checker.scope
+
+
+def prover_of(kernel: Kernel) -> Prover:
+    """A prover that knows the requirements, and that each `/` in the shape of a required tensor is exact."""
+    sizes = [size for each in kernel.tensors if not each.optional and each.condition is TRUE for size in each.shape]
+    certain = [size for size in sizes if not any(isinstance(part, Select) for part in walk(size))]
+    divisions = [part for part in walk(*certain) if isinstance(part, Op) and part.op == "exact_div"]
+    exact = [build.op("==", build.op("%", *division.args), ZERO) for division in divisions]
+    return Prover().assuming([*(requirement.condition for requirement in kernel.requirements), *exact])
 
 
 def _declared(node: tree.Kernel) -> list[tree.Name]:
@@ -92,12 +84,11 @@ class _SignatureChecker:
         self.requirements: dict[Expr, Requirement] = {}
         self.signed_options: set[str] = set()
         self.arguments = [each for each in node.parameters if isinstance(each, tree.Argument)]
+        self.options = [each for each in node.parameters if isinstance(each, tree.Option)]
 
-    def check(self) -> Signature:
+    def check(self) -> Kernel:
         type_variables = tuple(map(self._type_variable, self.node.type_variables))
-        parameters: dict[str, Parameter] = {
-            each.name.text: self._option(each) for each in self.node.parameters if isinstance(each, tree.Option)
-        }
+        parameters: dict[str, Parameter] = {each.name.text: self._option(each) for each in self.options}
         self._declare_sizes()
         errors = ErrorList()
         for argument in self.arguments:
@@ -111,7 +102,8 @@ class _SignatureChecker:
         self._check_types_bound(inputs)
         ordered = tuple(parameters[each.name.text] for each in self.node.parameters)
         requirements = tuple(self.requirements.values())
-        return Signature(type_variables, tuple(self.sizes), ordered, outputs, requirements, self.scope)
+        name, doc, span = self.node.name.text, self.node.doc, self.node.span
+        return Kernel(name, doc, span, type_variables, tuple(self.sizes), ordered, outputs, (), requirements, {})
 
     def _type_variable(self, node: tree.TypeVariable) -> Element:
         _check_not_a_type(node.name)
@@ -172,10 +164,7 @@ class _SignatureChecker:
         """Declares as a size each name in a parameter's shape that stands for nothing else."""
         declared = _declared(self.node)
         skipped = {name.text for name in declared} | {*CONSTANTS, *_RESERVED_TYPES}
-        choices = [
-            each for option in self.node.parameters if isinstance(option, tree.Option) for each in option.choices or ()
-        ]
-        skipped |= {each.span.text for each in choices}
+        skipped |= {each.span.text for option in self.options for each in option.choices or ()}
         parts = tree.descendants(*(dimension for argument in self.arguments for dimension in argument.shape or ()))
         called = {part.function for part in parts if isinstance(part, tree.Call)}
         for part in parts:
@@ -197,9 +186,8 @@ class _SignatureChecker:
     def _scalar(self, node: tree.Argument) -> ScalarParameter:
         name, element = node.name.text, self._element(node.element)
         if node.inout or node.promises:
-            raise error(
-                f"'{name}' is a Python number, not a tensor", node.span, f"for one element, write {element.name}[]"
-            )
+            hint = f"for one element, write {element.name}[]"
+            raise error(f"'{name}' is a Python number, not a tensor", node.span, hint)
         value_type = max(element.value_types)
         scalar = (OptionalScalar if node.optional else Scalar)(name, value_type)
         self.scope[name] = scalar if element.name in ("f32", "i32", "i64", "bool") else Cast(element, scalar)

@@ -1,4 +1,4 @@
-"""Works out static expressions: those of sizes, types and options alone."""
+"""Evaluates static expressions: those of sizes, types and options alone."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ def evaluate(
     given: Collection[str] = (),
     rounded: Callable[[Expr, Any], Any] = lambda _, value: value,
 ) -> Any:
-    """Raises ArithmeticError or ValueError where Python would, and for a shape's `/` that is not exact.
+    """The node's value. Raises ArithmeticError or ValueError where Python would, and for an inexact `/` of a shape.
 
     `rounded` gets each step with its result, and gives the value to go on with.
     """
@@ -43,3 +43,11 @@ def evaluate(
         raise TypeError(f"{type(part).__name__} is not static")
 
     return visit(node)
+
+
+def evaluate_or(otherwise: Any, node: Expr, values: Mapping[str, Any], given: Collection[str] = ()) -> Any:
+    """`otherwise` where the expression has no value."""
+    try:
+        return evaluate(node, values, given)
+    except (ArithmeticError, ValueError):
+        return otherwise

@@ -78,14 +78,8 @@ class _Rules:
     def dimension(self, span: Span, star: str | None, size: tree.Node) -> tree.Dimension:
         return tree.Dimension(span, bool(star), size)
 
-    def unique(self, span: Span) -> tree.Promise:
-        return tree.Promise(span, "unique", ())
-
-    def splits(self, span: Span, total: tree.Node) -> tree.Promise:
-        return tree.Promise(span, "splits", (total,))
-
-    def drawn_from(self, span: Span, lo: tree.Node, hi: tree.Node) -> tree.Promise:
-        return tree.Promise(span, "in", (lo, hi))
+    def promise(self, span: Span, kind: str, *parts: Any) -> tree.Promise:
+        return tree.Promise(span, str(kind), parts[::2])  # without the ".."
 
     def equation(self, span: Span, target: tree.Name, subscripts: Any, sign: str, value: tree.Node) -> tree.Equation:
         return tree.Equation(span, target, subscripts or (), sign == "+=", value)
@@ -97,13 +91,13 @@ class _Rules:
         return tree.Tune(span, kernel, lines)
 
     def knob(self, span: Span, name: tree.Name, member: tree.Name | None, values: Any) -> tree.Setting:
-        return _setting(span, tree.Name(name.span, f"{name.text}.{member.text}") if member else name, values)
+        return self.setting(span, tree.Name(name.span, f"{name.text}.{member.text}") if member else name, values)
 
     def workload(self, span: Span, kernel: tree.Name, label: tuple[str], *lines: Any) -> tree.Workload:
         return tree.Workload(span, kernel, str(label[0]), lines)
 
     def setting(self, span: Span, name: tree.Name, values: Any) -> tree.Setting:
-        return _setting(span, name, values)
+        return tree.Setting(span, name, values if isinstance(values, tuple) else (values,))
 
     def binary(self, span: Span, left: tree.Node, operator: str, right: tree.Node) -> tree.Operation:
         return tree.Operation(span, str(operator), (left, right))
@@ -162,10 +156,6 @@ class _Rules:
         return tree.Reduction(span, reducer, _domain(items), args)
 
 
-def _setting(span: Span, name: tree.Name, values: tree.Node | tuple[tree.Node, ...]) -> tree.Setting:
-    return tree.Setting(span, name, values if isinstance(values, tuple) else (values,))
-
-
 def _domain(items: tuple[tree.Node, ...]) -> tree.Domain:
     *earlier, last = items
     final, predicate = (last.item, last.predicate) if isinstance(last, _Filtered) else (last, None)
@@ -185,9 +175,8 @@ def _binder(item: tree.Node) -> tree.Binder:
         case tree.Operation(span, "??", (tree.Operation(_, "<", (tree.Name() as index, hi)), fallback)):
             return tree.Binder(span, index, None, tree.Operation(hi.span, "??", (hi, fallback)))
         case tree.Conditional():
-            raise error(
-                "a domain's 'if' takes no 'else'", item.span, "bracket a bound that has one: i < (a if c else b)"
-            )
+            hint = "bracket a bound that has one: i < (a if c else b)"
+            raise error("a domain's 'if' takes no 'else'", item.span, hint)
         case _Filtered():
             raise error("a domain has one 'if', after its last index", item.span, "join the conditions with 'and'")
     raise error("expected an index here", item.span, "a domain lists i, i < hi or i in lo..hi, then an optional if")

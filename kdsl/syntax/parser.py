@@ -59,10 +59,6 @@ _LOOKALIKES = {
 _SOFT_KEYWORDS = {"INOUT", "CONST", "LET", "FOR", "REQUIRE", "WITH", "ORDER"}
 
 
-class _LongLineError(Exception):
-    pass
-
-
 class _Layout(Indenter):
     """Python's rules for indents and brackets, keeping what an error message needs."""
 
@@ -72,6 +68,7 @@ class _Layout(Indenter):
     INDENT_type = "_INDENT"
     DEDENT_type = "_DEDENT"
     tab_len = 8
+    source: Source
 
     def process(self, stream: Iterator[lark.Token]) -> Iterator[lark.Token]:
         self.open_brackets: list[lark.Token] = []
@@ -79,7 +76,8 @@ class _Layout(Indenter):
         for token in super().process(self._remember(stream)):
             in_line = 0 if token.type == self.NL_type else in_line + 1
             if in_line > MOST_TOKENS:
-                raise _LongLineError
+                message = f"a line may have at most {MOST_TOKENS} words and symbols"
+                raise error(message, Span.at(self.source, self.offset), "write repeated work as a reducer")
             yield token
             if token.type in self.OPEN_PAREN_types:
                 self.open_brackets.append(token)
@@ -138,20 +136,14 @@ def _blank(text: str) -> str:
 
 
 def _parse(source: Source, text: str, parser: lark.Lark, layout: _Layout) -> tree.File:
+    layout.source = source
     try:
         return TreeBuilder(source).transform(parser.parse(text))
     except lark.exceptions.VisitError as failure:
         raise failure.orig_exc from None
-    except _LongLineError:
-        message = f"a line may have at most {MOST_TOKENS} words and symbols"
-        raise error(message, Span.at(source, layout.offset), "write repeated work as a reducer") from None
     except DedentError:
-        span = Span.at(source, layout.offset)
-        raise error(
-            "this indent matches no enclosing block",
-            span,
-            "line it up with a line above, and do not mix tabs with spaces",
-        ) from None
+        hint = "line it up with a line above, and do not mix tabs with spaces"
+        raise error("this indent matches no enclosing block", Span.at(source, layout.offset), hint) from None
     except lark.UnexpectedCharacters as failure:
         raise _bad_character(Span.at(source, failure.pos_in_stream or 0)) from None
     except lark.UnexpectedToken as failure:
@@ -190,8 +182,9 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
     if layout.open_brackets:
         bracket = layout.open_brackets[-1]
         starts_line = not source.line(span.line)[: span.column - 1].strip()
+        is_multiline = source.line(bracket.line or 1).rstrip().endswith(str(bracket))  # by intent, so not the fault
         closer = _BRACKETS[str(bracket)]
-        if token.type in ("$END", "_DEDENT") or (starts_line and not _follows_open_signature(source, bracket)):
+        if token.type in ("$END", "_DEDENT") or (starts_line and not is_multiline):
             hint = f"add '{closer}', or the comma or operator that is missing before line {span.line}"
             return error(f"this '{bracket}' is never closed", Span.at(source, bracket.start_pos or 0), hint)
     found = _TOKEN_NAMES[token.type] if is_layout else f"'{source.text[span.start :][: min(len(token), 40)]}'"
@@ -211,11 +204,6 @@ def _bad_token(source: Source, failure: lark.UnexpectedToken, layout: _Layout) -
             expected.add("an operator")
         hint = "expected " + " or ".join(sorted(map(_describe, expected)))
     return error(f"did not expect {found} here", span, hint)
-
-
-def _follows_open_signature(source: Source, bracket: lark.Token) -> bool:
-    """Whether the bracket ends its line. It was then meant to span lines, and is not the fault."""
-    return source.line(bracket.line or 1).rstrip().endswith(str(bracket))
 
 
 def _describe(terminal: str) -> str:

@@ -4,7 +4,10 @@ import itertools
 
 import pytest
 import torch
+import triton.language as tl
+from triton.language.extra import libdevice
 
+from kdsl.device import language
 from kdsl.runtime import formula
 from kdsl.semantics import printing
 from kdsl.semantics.ops import BUILTINS, OPS, Rule, apply_on_host
@@ -34,6 +37,13 @@ def test_a_formula_gives_what_the_compiler_folds(name):
         for args in itertools.product(values, repeat=row.arity):
             folded = outcome(apply_on_host, name, *args)
             assert outcome(formula.evaluate, text, dict(zip("ab", args, strict=False))) == pytest.approx(folded), args
+
+
+def test_each_triton_spelling_is_an_operator_or_a_function():
+    modules = {"tl": tl, "libdevice": libdevice, "kl": language}
+    for spelling in {row.triton for row in OPS.values()} - {None, *printing.PRECEDENCE}:
+        module, function = spelling.split(".")
+        assert hasattr(modules[module], function), spelling
 
 
 def use_of(name):
