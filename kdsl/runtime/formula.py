@@ -83,7 +83,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rest_tile": _rest_tile,
     "dtype": TRITON_TYPES.__getitem__,
     "bytes_of": lambda name: TORCH_TYPES[name].itemsize,
-    # Whether the copy engine can step along an outer dimension.
+    # Whether TMA can step along an outer dimension.
     "describable": lambda length, stride, size: (
         length == 1 or (1 < length < 2**31 and stride > 0 == stride * size % 16)
     ),

@@ -13,7 +13,7 @@ INVARIANCE = Terms("invariance")
 
 
 def with_invariance(variant: Variant, kernel: Kernel) -> Variant:
-    """Any size but the length of a summed or held row may be the batch, so no configuration may depend on one."""
+    """Lists the sizes that may be the batch, which are all but the lengths of summed or held rows."""
     last, groups, widths = _last_dimensions(kernel), _group_lengths(kernel), _whole_rows(variant, kernel)
     sizes = [size for size in map(Size, kernel.sizes) if size not in groups]
     terms = {INVARIANCE.batch: build.total(size for size in sizes if size not in last)}  # only to name them

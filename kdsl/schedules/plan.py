@@ -1,7 +1,5 @@
 """What a schedule hands to the lowering."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,7 +18,7 @@ COST = Term("estimate.cost")  # by which the runtime judges whether a tuned entr
 
 @dataclass(frozen=True, eq=False)
 class Strided(Index):
-    """The points of an index that one program visits, when its tiles are dealt out in turn to `part`."""
+    """The points of an index that one program visits, when the programs that `part` counts take its tiles in turn."""
 
     part: Expr = ZERO
 
@@ -66,7 +64,7 @@ class Fusion:
 
     @cached_property
     def accesses(self) -> tuple[Load, ...]:
-        """What it reads, then what it writes."""
+        """Its loads, then its stores."""
         return (*loads_in(*self.expressions), *(equation.destination for equation in self.equations))
 
     @property

@@ -5,6 +5,7 @@ the text.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -196,11 +197,11 @@ def _print(node: Formula) -> Text:
 
 
 def _chain(root: Op) -> Iterator[Formula]:
-    """The operands of an associative operator, however they are bracketed. One that is long stays whole."""
-    pending = list(reversed(root.args))
+    """The operands of an associative operator, however they are bracketed."""
+    pending, steps = list(reversed(root.args)), itertools.count()
     while pending:
         node = pending.pop()
-        if isinstance(node, Op) and node.op == root.op and node.length < MOST_WRITTEN_OUT:
+        if isinstance(node, Op) and node.op == root.op and next(steps) < MOST_WRITTEN_OUT:  # shared parts multiply
             pending += reversed(node.args)
         else:
             yield node

@@ -7,8 +7,6 @@
 Extra programs take as much of the GPU as those that do the work, so a great many points are better off in a launch.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -60,7 +58,7 @@ _MOST_POINTS_BESIDE = 2**18  # about 1,000 programs, or several waves of a GEMM'
 class _Forms:
     inline: BoundsCheck | None  # over the spec's own indices
     compact: BoundsCheck
-    is_flat: bool  # it suits extra programs
+    is_flat: bool  # whether it suits extra programs
     may_be_large: bool
 
 
@@ -69,7 +67,7 @@ class BoundsChecks:
         found = list(filter(None, (_forms(each, rewriter) for each in find_faults(kernel, rewriter.prover))))
         by_host = [each.compact for each in found if each.compact.value is TRUE and not each.compact.indices]
         self.requirements = tuple(
-            Requirement(build.negate(each.target.condition), each.message.removeprefix(f"{kernel.name}: "), each.span)
+            Requirement(~each.target.condition, each.message.removeprefix(f"{kernel.name}: "), each.span)
             for each in by_host
         )
         self._forms = [each for each in found if each.compact not in by_host]
@@ -118,13 +116,13 @@ def _forms(fault: Fault, rewriter: Rewriter) -> _Forms | None:
     )
     smallest = replace(smallest, value=_lazily(smallest.value))
     is_flat = all(each.is_rectangular for each in smallest.indices) and _only_searches(smallest.value)
-    # One that the sizes usually rule out, or alone decide, should not weigh on another launch.
+    # A check that the sizes usually rule out, or alone decide, should not weigh on another launch.
     is_flat &= possible is TRUE and _reads_data(smallest)
     return _Forms(exact if is_of_data else None, smallest, is_flat, may_be_large(fault, smallest.indices))
 
 
 def _by_size(check: BoundsCheck) -> Iterator[BoundsCheck]:
-    """For the calls in which it has few points, and for the others."""
+    """The check for the calls in which it has few points, and for the others."""
     is_small = build.product(map(build.length, check.indices)) <= _MOST_POINTS_BESIDE
     for when in (is_small, ~is_small):
         yield replace(check, target=replace(check.target, condition=check.target.condition & when))

@@ -2,32 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from kdsl.analysis.operands import (
-    DualLoad,
-    element_in_dot,
-    is_as_loaded,
-    stored,
-    stored_choices,
-    without_tf32,
-)
+from kdsl.analysis.operands import DualLoad, element_in_dot, is_as_loaded, stored, stored_choices, without_tf32
 from kdsl.analysis.subscripts import linear_in
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
 from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
 from kdsl.schedules.nest import extents
-from kdsl.semantics import build
+from kdsl.semantics import build, formula
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Expr, Given, Index, Load, loads_in
-from kdsl.semantics.formula import (
-    Formula,
-    cdiv,
-    equal,
-    largest,
-    maximum,
-    minimum,
-    num_tiles,
-    type_bytes,
-    type_name,
-    where,
-)
+from kdsl.semantics.formula import Formula, equal, largest, maximum, num_tiles, type_bytes, where
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial
 from kdsl.transforms.segments import segments_of
@@ -36,11 +18,11 @@ _VECTOR = 8  # elements of 16 bits
 
 
 def likely_length(index: Index, body: Contraction) -> Formula:
-    """For a segment, the mean one's."""
+    """The likely length of a range. For a segment it is the mean one's."""
     if index.is_rectangular:
         return points(index)
     if (segments := segments_of(index)) is not None:
-        return cdiv(segments.total, maximum(segments.count, 1))
+        return formula.cdiv(segments.total, maximum(segments.count, 1))
     loads = loads_in(*(total for loop in body.loops for total in loop.totals))
     return extents.likely_length(index, [*(equation.destination for equation in body.equations), *loads], guess=1024)
 
@@ -51,7 +33,7 @@ def row_tiles(body: Contraction, tile: Formula) -> Formula:
         return num_tiles(body.rows.length, tile)
     rows, owners = body.rows.members[0], ONE if body.owner is None else points(body.owner)
     if (segments := segments_of(rows)) is not None:
-        return minimum(segments.total // tile + owners, segments.total)
+        return formula.minimum(segments.total // tile + owners, segments.total)
     return owners * maximum(num_tiles(likely_length(rows, body), tile), 1)
 
 
@@ -65,12 +47,12 @@ def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
 
 def held_tiles(body: Contraction) -> int:
     """How many accumulators there are at once."""
-    in_a_block = (len(each.totals) for loop in body.loops if isinstance(loop, BlockLoop) for each in loop.k_loops)
+    in_a_block = (len(each.totals) for loop in body.block_loops for each in loop.k_loops)
     return len(body.totals) + max(in_a_block, default=any(map(body.may_hide_nan, body.dots)))
 
 
 def epilogue_loads_tiles(body: Contraction) -> bool:
-    """Whether it loads more than vectors."""
+    """Whether the epilogue loads more than vectors."""
     rows, columns = set(body.rows.members), set(body.columns.members)
     return any(load.axes & rows and load.axes & columns for load in _epilogue_loads(body))
 
@@ -84,7 +66,7 @@ def _epilogue_loads(body: Contraction) -> list[Load]:
 
 
 def operand_bytes(factor: Factor) -> Formula:
-    """Of an element as it reaches the dot."""
+    """The size of an element as it reaches the dot."""
     return type_bytes(element_in_dot(factor.value))
 
 
@@ -128,7 +110,7 @@ def accumulators(body: Contraction) -> Formula:
     if isinstance(body.loops[0], BlockLoop) or not {"e4m3", "e5m2", "f32"}.intersection(element.choices):
         return Const(count)
     # Partial sums of fp8, and those of the three products that make one of f32, have registers of their own.
-    is_i8 = equal(type_name(element), "i8") & ("i8" in element.choices)
+    is_i8 = equal(formula.type_name(element), "i8") & ("i8" in element.choices)
     is_plain = equal(size, 2) | equal(operand_bytes(dot.right), 2) | is_i8 | (equal(size, 1) & dot.fast)
     return where(is_plain, count, count + len(dot.matmuls))
 
@@ -148,9 +130,8 @@ def conversion_bytes(body: Contraction) -> Formula:
 
     def bits(factor: Factor, dot: Dot, _: KLoop) -> Formula:
         size = widest_operand(dot)
-        return where(
-            size > 2, 64, where(FALSE if _is_computed(factor) else equal(operand_bytes(factor), size), 0, 8 * size)
-        )
+        is_direct = FALSE if _is_computed(factor) else equal(operand_bytes(factor), size)
+        return where(size > 2, 64, where(is_direct, 0, 8 * size))
 
     return _shared_bytes(body, bits)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from kdsl.analysis.operands import element_in_dot, is_as_loaded
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.loops import arrange
-from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, TmaAccess
+from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
 from kdsl.schedules.contract.partition import Job
 from kdsl.schedules.contract.space import GROUP
 from kdsl.schedules.nest.knobs import overlap_knob
@@ -40,11 +40,9 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
     if job.roles is None or not _suits(portable):
         return None
     rows, width, height = portable.settings.rows, Const(WIDTH), Const(WGMMA_ROWS)
-    settings = replace(
-        portable.settings, columns=width, depth=width, split=ONE, warps=Const(4), tma=gpu.tma, swap=FALSE
-    )
     across = num_tiles(portable.columns.length, WIDTH)
-    settings = replace(settings, resident=ONE, pieces=ONE, first_tile=ZERO, column_tiles=across, halved_tail=FALSE)
+    fixed = {"warps": Const(4), "tma": gpu.tma, "swap": FALSE, "resident": ONE, "pieces": ONE, "halved_tail": FALSE}
+    settings = Settings(rows, width, width, split=ONE, first_tile=ZERO, column_tiles=across, **fixed)
     body = arrange(job.fusion.equations, job.roles, settings, rewriter)
     (dot,), (store,), term = body.dots, body.copies, _term(body)
     assert store is not None and isinstance(rows, Knob)

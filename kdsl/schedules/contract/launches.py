@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import BlockLoop, Contraction, SplitKMerge
+from kdsl.schedules.contract.model import Contraction, SplitKMerge
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.semantics import build
@@ -19,10 +19,8 @@ _PIPELINED_BYTES = 4  # Triton loads ahead only what gives each thread this much
 
 
 def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contraction:
-    """Gives each sum a place for its parts, if a buffer can hold them."""
-    has_integer_blocks = any(
-        total.types != F32 for loop in body.loops if isinstance(loop, BlockLoop) for total in loop.totals
-    )
+    """Gives each sum a place for its split-K partials, if a buffer can hold them."""
+    has_integer_blocks = any(total.types != F32 for loop in body.block_loops for total in loop.totals)
     if not has_layout(body.rows.members) or has_integer_blocks or body.tile_reductions:
         return body
     part = Index("part", ZERO, body.settings.split)
@@ -65,7 +63,7 @@ def _derived(body: Contraction) -> tuple[Expr, ...]:
     for dot in body.dots:
         found += [part for each in (dot.left, dot.right) for part in (each.value, each.live, each.kept)]
         found += dot.columns.members
-    return (*found, *(term for loop in body.loops if isinstance(loop, BlockLoop) for _, term in loop.terms))
+    return (*found, *(term for loop in body.block_loops for _, term in loop.terms))
 
 
 def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling, dict[Index, Formula]]:
@@ -81,14 +79,17 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
                 dimension, tile = placed[group.fine]
                 fewest = _PIPELINED_BYTES // group.narrowest * body.settings.warps * gpu.warp_size // width
                 placed[group.coarse] = (dimension, _lanes(group, tile, fewest if dimension else ZERO))
-    for group in (group for loop in body.loops if isinstance(loop, BlockLoop) for group in loop.lane_groups):
+    for group in (group for loop in body.block_loops for group in loop.lane_groups):
         placed[group.coarse] = (1, _lanes(group, body.settings.columns, ZERO))
     tiling = Tiling({index: dimension for index, (dimension, _) in placed.items()})
     return tiling, {index: tile for index, (_, tile) in placed.items()}
 
 
 def _lanes(group: LaneGroup, tile: Formula, fewest: Formula) -> Formula:
-    """One for each stretch of a tile that surely lies within a run: the lowest bit of all that can move its ends."""
+    """The values that a tile loads for a group: one for each stretch that surely lies within a run.
+
+    The stretch is the lowest set bit of all the numbers that can move a run's ends.
+    """
     if group.whole:
         return tile // (group.run // group.inner)
     ends = functools.reduce(functools.partial(build.op, "|"), (group.run, *group.steps), tile)

@@ -1,7 +1,5 @@
 """What a launch of the contract schedule does, for the lowering."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,11 +10,12 @@ from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, TRUE, ZERO, Const, Expr, Index, Load, Op, Reduce, Size, walk
-from kdsl.semantics.formula import Formula, Terms
+from kdsl.semantics.formula import Formula, Terms, config, equal
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.printing import show, show_domain
 
 TUNED = Terms("launch")  # those of the one GEMM in a variant that has knobs
+HAS_TAIL = equal(config.tail, "halved")
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,8 @@ class TmaAccess:
 @dataclass(frozen=True)
 class Factor:
     value: Expr
-    live: Expr  # it is not loaded elsewhere, and counts as 0
-    kept: Expr  # it is set to 0 elsewhere, after a load that this would have cut into single elements
+    live: Expr  # where this fails it is not loaded, and counts as 0
+    kept: Expr  # where this fails it is zeroed after the load, which such a mask would have kept from vectorising
     copies: tuple[tuple[Load, TmaAccess], ...]
 
     @property
@@ -110,7 +109,7 @@ class KLoop:
 
 @dataclass(frozen=True)
 class BlockLoop:
-    """A loop that adds up some function of each block's products."""
+    """A loop over blocks of K, as with block scales, that adds up a function of each block's matmuls."""
 
     index: Index
     k_loops: tuple[KLoop, ...]
@@ -125,22 +124,22 @@ class BlockLoop:
 
 @dataclass(frozen=True)
 class Settings:
-    """Where a launch finds its configuration: among the knobs, or among the terms if it is not tuned."""
+    """A GEMM's configuration. The defaults are those of the one that is tuned."""
 
     rows: Formula
     columns: Formula
     depth: Formula
     split: Formula
-    warps: Formula
-    stages: Formula
-    tma: Formula
-    swap: Formula
-    resident: Formula  # programs on each SM if they are persistent, or else 0
-    pieces: Formula  # the epilogue's subtiles
-    group: Formula
-    first_tile: Formula  # along the columns
-    column_tiles: Formula
-    halved_tail: Formula = FALSE  # whether the last tile of a ragged range may be half as high
+    warps: Formula = config.warps
+    stages: Formula = config.stages
+    tma: Formula = TUNED.tma
+    swap: Formula = TUNED.swap  # whether the right factor is the dot's first operand
+    resident: Formula = TUNED.resident  # programs on each SM if they are persistent, or else 0
+    pieces: Formula = config.pieces  # the epilogue's subtiles
+    group: Formula = config.group
+    first_tile: Formula = TUNED.first_tile  # along the columns
+    column_tiles: Formula = TUNED.column_tiles
+    halved_tail: Formula = HAS_TAIL
 
 
 @dataclass(frozen=True)
@@ -162,6 +161,10 @@ class Contraction:
         return tuple(each for loop in self.loops for each in (loop.k_loops if isinstance(loop, BlockLoop) else (loop,)))
 
     @property
+    def block_loops(self) -> tuple[BlockLoop, ...]:
+        return tuple(loop for loop in self.loops if isinstance(loop, BlockLoop))
+
+    @property
     def dots(self) -> tuple[Dot, ...]:
         return tuple(dot for k_loop in self.k_loops for dot in k_loop.dots)
 
@@ -172,18 +175,14 @@ class Contraction:
 
     @property
     def lane_groups(self) -> tuple[LaneGroup, ...]:
-        blocks = (loop for loop in self.loops if isinstance(loop, BlockLoop))
-        return (
-            *(group for dot in self.dots for group in dot.lane_groups),
-            *(g for loop in blocks for g in loop.lane_groups),
-        )
+        owners: tuple[Dot | BlockLoop, ...] = (*self.dots, *self.block_loops)
+        return tuple(group for each in owners for group in each.lane_groups)
 
     @cached_property
     def tile_reductions(self) -> tuple[TileReduce, ...]:
         """The epilogue's reductions that a later launch merges."""
-        return tuple(
-            node for node in walk(*expressions_of(self.equations)) if isinstance(node, TileReduce) and node.tiles
-        )
+        nodes = walk(*expressions_of(self.equations))
+        return tuple(node for node in nodes if isinstance(node, TileReduce) and node.tiles)
 
     @cached_property
     def has_whole_rows(self) -> bool:
@@ -198,26 +197,20 @@ class Contraction:
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""
-        product = dot.matmuls[0]
-        return not product.is_integer and not product.predicate.axes.isdisjoint(
-            self.rows.members + self.columns.members
-        )
+        matmul, axes = dot.matmuls[0], self.rows.members + self.columns.members
+        return not matmul.is_integer and not matmul.predicate.axes.isdisjoint(axes)
 
     @property
     def has_blocks(self) -> bool:
-        return any(isinstance(loop, BlockLoop) for loop in self.loops)
+        return bool(self.block_loops)
 
     @property
     def is_flat(self) -> bool:
         """Whether every tile runs the same one loop, so that its loads can start while the tile before is stored."""
         loop = self.loops[0]
-        is_single = len(self.loops) == 1 and isinstance(loop, KLoop) and loop.needed.is_static
-        return (
-            is_single
-            and not self.rows.is_ragged
-            and not any(map(self.may_hide_nan, self.dots))
-            and not self.k_loops[0].axis.is_ragged
-        )
+        if len(self.loops) > 1 or isinstance(loop, BlockLoop) or not loop.needed.is_static:
+            return False
+        return not (self.rows.is_ragged or loop.axis.is_ragged or any(map(self.may_hide_nan, self.dots)))
 
     @property
     def owner(self) -> Index | None:
@@ -253,9 +246,8 @@ class SplitKMerge:
 
 
 def _describe(k_loop: KLoop) -> Iterator[str]:
-    yield f"loop over {show_domain(k_loop.axis.members)}" + (
-        "" if k_loop.needed is TRUE else f", if {show(k_loop.needed)}"
-    )
+    proviso = "" if k_loop.needed is TRUE else f", if {show(k_loop.needed)}"
+    yield f"loop over {show_domain(k_loop.axis.members)}{proviso}"
     for dot in k_loop.dots:
         kind = "one wide dot for" if len(dot.matmuls) == 2 else "dot"
         yield f"  {kind} {' and '.join(show(each.body) for each in dot.matmuls)}"

@@ -7,27 +7,13 @@ from kdsl.analysis.operands import element_in_dot, is_as_loaded
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.matmul import SHORT_RUN
-from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, points
+from kdsl.schedules.contract.model import HAS_TAIL, TUNED, BlockLoop, Contraction, Settings, points
 from kdsl.schedules.contract.packing import BitFields
-from kdsl.schedules.contract.wave_tail import HAS_TAIL, can_halve_rows, can_have_tail
+from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail
 from kdsl.schedules.plan import KnobRange, knob_for
-from kdsl.semantics import build
+from kdsl.semantics import build, formula
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Cast, Const, Expr, Knob, loads_in, walk
-from kdsl.semantics.formula import (
-    Formula,
-    Terms,
-    cdiv,
-    config,
-    equal,
-    fit,
-    gpu,
-    largest,
-    maximum,
-    minimum,
-    next_power_of_2,
-    num_tiles,
-    where,
-)
+from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
 from kdsl.transforms.widening import short_enough
 
 _TILES = (16, 32, 64, 128, 256)
@@ -51,22 +37,7 @@ def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings
     for name in (rows, columns, summed):
         clashes = sum(each.name.rstrip("_") == f"tile.{name}" for each in tiles)
         tiles.append(Knob(knob_for("tile", name).name + "_" * clashes))
-    return Settings(
-        rows=tiles[0],
-        columns=tiles[1],
-        depth=tiles[2],
-        split=knob_for("split", split),
-        warps=config.warps,
-        stages=config.stages,
-        tma=TUNED.tma,
-        swap=TUNED.swap,
-        resident=TUNED.resident,
-        pieces=config.pieces,
-        group=config.group,
-        first_tile=TUNED.first_tile,
-        column_tiles=TUNED.column_tiles,
-        halved_tail=HAS_TAIL,
-    )
+    return Settings(tiles[0], tiles[1], tiles[2], knob_for("split", split))
 
 
 def untuned_settings(prefix: str) -> Settings:
@@ -96,7 +67,7 @@ class Space:
         ]
         self._has_tma = any(body.copies) or any(dot.left.copies or dot.right.copies for dot in body.dots)
         self._is_packed = any(isinstance(node, BitFields) for node in walk(body.dots[0].right.value))
-        self._width_in_dot = max(len(dot.matmuls) for dot in body.dots)  # in tiles: 2 for a dual GEMM
+        self._matmuls_in_a_dot = max(len(dot.matmuls) for dot in body.dots)  # 2 for a dual GEMM
         # Triton gives each of four threads 8 neighbours from unpacked bytes, and is wrong if a tile has fewer than 32.
         factors = walk(*(each.value for dot in body.dots for each in (dot.left, dot.right)))
         least = 32 if any(isinstance(node, BitFields | LookupTable) for node in factors) else 16
@@ -111,7 +82,7 @@ class Space:
         return {
             t.height: rows,
             t.width: body.columns.length,
-            t.length: largest(summed),
+            t.length: formula.largest(summed),
             t.batches: build.product(map(points, body.batch)),
             t.bytes: footprint.widest_operand(*body.dots),
             t.needs_work: footprint.needs_work(body),
@@ -120,9 +91,9 @@ class Space:
             t.tiles: footprint.tile_count(body, s.rows, s.columns),
             t.steps: footprint.likely_length(first.index, body)
             if isinstance(first, BlockLoop)
-            else cdiv(t.length, s.depth),
+            else formula.cdiv(t.length, s.depth),
             s.first_tile: ZERO,
-            s.column_tiles: num_tiles(t.width, s.columns),
+            s.column_tiles: formula.num_tiles(t.width, s.columns),
             t.stage_bytes: maximum(footprint.stage_bytes(body), 1),
             t.result_bytes: footprint.stored_bytes(body) * s.rows * s.columns // s.pieces,
             t.other_bytes: footprint.conversion_bytes(body) + _SPARE_BYTES + where(s.resident, t.result_bytes, 0),
@@ -135,16 +106,16 @@ class Space:
         multiplying = 256 * s.rows * s.columns * t.bytes // _MULTIPLIED_BYTES
         loading = 256 * t.stage_bytes // (s.depth * _LOADED_BYTES)
         stalls = where(s.stages < minimum(t.steps, 3), 3, 2)
-        return cdiv(s.split * t.tiles, gpu.sms) * maximum(multiplying, loading) * stalls // (2 * s.split)
+        return formula.cdiv(s.split * t.tiles, gpu.sms) * maximum(multiplying, loading) * stalls // (2 * s.split)
 
     def defaults(self) -> dict[Formula, Formula]:
         """By setting. Each may use those before it. The numbers are what an H100 liked best."""
         body, (s, t) = self.body, self._variables
-        elements, held = self._width_in_dot * s.rows * s.columns, footprint.held_tiles(body) * s.rows * s.columns
+        elements, held = self._matmuls_in_a_dot * s.rows * s.columns, footprint.held_tiles(body) * s.rows * s.columns
         is_crowded, gathers = s.split * t.tiles > gpu.sms, footprint.gathers(body)
         height, width, depth = self._most_rows(), self._most_columns(), self._most_depth(elements)
         if gathers is not FALSE:
-            width = minimum(width, where(gathers, 128 // self._width_in_dot, 256))
+            width = minimum(width, where(gathers, 128 // self._matmuls_in_a_dot, 256))
             depth = minimum(depth, where(gathers, where(elements >= 8192, 32, 64), 512))
         if body.has_whole_rows:
             width = Const(_TILES[-1])
@@ -167,7 +138,7 @@ class Space:
             s.split: self._default_split() if body.partials else ONE,
             s.warps: where(needs_8_warps, 8, 4),
             s.tma: gpu.tma & (s.rows > 32) & self._has_tma,
-            s.swap: equal(gpu.capability, 90) & (self._width_in_dot * s.columns >= 64) & self._is_swap_quicker(),
+            s.swap: equal(gpu.capability, 90) & (self._matmuls_in_a_dot * s.columns >= 64) & self._is_swap_quicker(),
             s.resident: where(is_crowded & s.tma & equal(s.warps, 8) & is_light, 1, 0),
             s.pieces: where(s.resident & (s.columns > 128) & body.has_pieces, 2, 1),
             s.stages: maximum(minimum(room // t.stage_bytes, most_stages, t.steps + 1), 1),
@@ -187,14 +158,14 @@ class Space:
 
     def _most_columns(self) -> Formula:
         """As many as registers allow, while there is still about a tile for each SM."""
-        (s, t), stacked = self._variables, self._width_in_dot
+        (s, t), matmuls = self._variables, self._matmuls_in_a_dot
         room = maximum(where(_IS_ROOMY & gpu.tma & ~t.needs_work, 32768, 16384) // (t.accumulators * s.rows), 32)
         if self._is_packed:  # the rows are read again for each tile, and outweigh a narrow one's words
             is_direct = self._unpacks_in_registers()
-            width = minimum(room, where(s.rows > 64, 256 // stacked, (128 if is_direct else 64) // stacked))
+            width = minimum(room, where(s.rows > 64, 256 // matmuls, (128 if is_direct else 64) // matmuls))
             return width if is_direct else where(s.rows > 128, 64, width)
-        widest = where(s.rows > 64, 256 // stacked, where(s.rows > 32, 128 // stacked, 64 // stacked))
-        filling = 3 * t.batches * cdiv(t.height, s.rows) * t.width // (2 * gpu.sms)
+        widest = where(s.rows > 64, 256 // matmuls, where(s.rows > 32, 128 // matmuls, 64 // matmuls))
+        filling = 3 * t.batches * formula.cdiv(t.height, s.rows) * t.width // (2 * gpu.sms)
         return minimum(room, widest, maximum(filling, where(equal(t.bytes, 1) | (s.rows > 64), 64, 32)))
 
     def _most_depth(self, elements: Formula) -> Formula:
@@ -203,7 +174,7 @@ class Space:
             # Lanes past the end of the sum are cleared one by one, so tiles had better divide it.
             deepest = 256 if self._unpacks_in_registers() else where(equal(t.length % 128, 64), 64, 128)
             return where(s.rows <= 32, where(_IS_ROOMY, deepest, 128), 64)
-        deep = where((s.columns > 32) | (s.rows > 32) | (self._width_in_dot > 1), 256, 512)
+        deep = where((s.columns > 32) | (s.rows > 32) | (self._matmuls_in_a_dot > 1), 256, 512)
         return where((elements >= 8192) | (t.bytes > 2), 128, deep) // t.bytes
 
     def _should_halve_tail(self) -> Formula:
@@ -220,7 +191,7 @@ class Space:
         """Split-K fills the GPU once, or more often where programs do more than multiply and so need occupancy."""
         body, (s, t) = self.body, self._variables
         occupancy = where(s.rows <= 32, 2, 1) if self._is_packed or body.has_blocks else ONE
-        lengths = (each.axis.length for loop in body.loops if isinstance(loop, BlockLoop) for each in loop.k_loops)
+        lengths = (each.axis.length for loop in body.block_loops for each in loop.k_loops)
         if any(isinstance(each, Const) and int(each.value) <= SHORT_RUN for each in lengths):
             occupancy = where(s.rows <= 32, 8, 2)  # each step loads so little that only many programs keep memory busy
         return fit(t.steps // 4, minimum(occupancy * gpu.sms // maximum(t.tiles, 1), _SPLITS[-1]))
@@ -305,9 +276,8 @@ class Space:
     def _unpacks_in_registers(self) -> bool:
         """Triton unpacks bytes along the summed axis where the dot needs them. The rest goes through shared memory."""
         dot = self.body.dots[0]
-        looks_up = any(
-            isinstance(part, BitFields) for load in loads_in(dot.right.value) for part in walk(*load.subscripts)
-        )
+        subscripts = (each for load in loads_in(dot.right.value) for each in load.subscripts)
+        looks_up = any(isinstance(node, BitFields) for node in walk(*subscripts))
         looks_up |= any(isinstance(node, LookupTable) or _is_unpacked_in_f32(node) for node in walk(dot.right.value))
         words = [group for group in dot.lane_groups if group.whole]
         return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)

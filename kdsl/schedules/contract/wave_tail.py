@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import TUNED, Contraction
+from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Contraction
 from kdsl.schedules.plan import Launch
 from kdsl.semantics import build
 from kdsl.semantics.expr import FALSE, ONE, ZERO
-from kdsl.semantics.formula import Formula, config, equal, gpu, maximum, minimum, num_tiles, replaced, where
-
-HAS_TAIL = equal(config.tail, "halved")
+from kdsl.semantics.formula import Formula, gpu, maximum, minimum, num_tiles, replaced, where
 
 
 class TailLaunch:
@@ -45,7 +43,7 @@ def backs_up(body: Contraction) -> Formula:
 
 
 def tail_launch(main: Launch, body: Contraction) -> tuple[Launch, dict[Formula, Formula]]:
-    """With the terms that share the columns' tiles between the two launches."""
+    """The second launch, and the terms that share the columns' tiles between the two launches."""
     s, t, width = body.settings, TUNED, body.columns.length
     renames = {
         s.columns: s.columns // 2,

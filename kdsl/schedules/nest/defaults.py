@@ -5,21 +5,9 @@ from kdsl.schedules.nest import extents
 from kdsl.schedules.nest.extents import ELEMENTS, Tiles, column_length, grid_rows, largest_loads, likely_points
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import Fusion, Launch, Tiling
-from kdsl.semantics import build
+from kdsl.semantics import build, formula
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Index, loads_in
-from kdsl.semantics.formula import (
-    Formula,
-    cdiv,
-    config,
-    equal,
-    fit,
-    gpu,
-    largest,
-    maximum,
-    minimum,
-    next_power_of_2,
-    where,
-)
+from kdsl.semantics.formula import Formula, config, equal, fit, gpu, largest, maximum, minimum, where
 
 # In elements.
 _LONGEST_HELD_ROW = 16384
@@ -40,7 +28,7 @@ def tile_limit(index: Index, fusion: Fusion, tiling: Tiling, tiles: Tiles) -> Fo
         budget = minimum(gpu.tile, maximum(_SMALL_TILE, work // (2 * gpu.sms)))
     beside = [[other for other in each if other is not index] for each in tiling.footprints if index in each]
     lengths = {each: likely_points([each], fusion) for each in _rows_that_share_a_load(fusion)}
-    taken = {**{each: where(n <= MOST_POINTS, next_power_of_2(n), 1) for each, n in lengths.items()}, **tiles}
+    taken = {**{each: where(n <= MOST_POINTS, formula.next_power_of_2(n), 1) for each, n in lengths.items()}, **tiles}
     room = budget // largest(build.product(taken.get(other, ONE) for other in others) for others in beside)
     if fusion.is_merge:
         return minimum(room, config.merge) if index in tiling.contiguous else room
@@ -109,9 +97,8 @@ def when_preferred(arrangement: Arrangement, launches: list[Launch]) -> Formula:
     match arrangement.name, arrangement.has_looped_rival:
         case "row", True if len(columns) == len(launches):
             # A loop down the columns is as quick, unless it would have to read them again to write them.
-            rereads = any(
-                not at.fusion.held.isdisjoint(each.indices) for at in launches for each in at.fusion.equations
-            )
+            fusions = (launch.fusion for launch in launches)
+            rereads = any(fusion.held.intersection(each.indices) for fusion in fusions for each in fusion.equations)
             return largest(columns) <= _LONGEST_HELD_COLUMN if rereads else FALSE
         case "columns", True if grid_rows(first):
             # Where programs can divide up the columns, a short one is not worth a merge.
@@ -130,6 +117,6 @@ def _when_to_split(launches: list[Launch]) -> Formula:
         rows = [index for index in rows if all(index in launch.fusion.grid for launch in launches)]
         long = [index for index in grid_rows(fusion) if index not in rows]
     # One program takes one row of a contiguous reduction, but many columns of a strided one.
-    programs = build.product(cdiv(build.length(index), MERGE_WIDTH if index in contiguous else 1) for index in rows)
+    programs = extents.likely_tiles(rows, fusion, dict.fromkeys(contiguous, Const(MERGE_WIDTH)))
     limit = _LONGEST_HELD_ROW if contiguous.intersection(long) else _LONGEST_UNSPLIT_COLUMN
     return (programs < 4 * gpu.sms) & (likely_points(long, fusion) > limit)

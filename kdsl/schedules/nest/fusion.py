@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.schedules.nest.hazards import conflicts
-from kdsl.schedules.plan import Fusion, Strided, is_part
-from kdsl.semantics.expr import ZERO, Expr, Index, Knob, Reduce, Tensor, loads_in
-from kdsl.semantics.kernel import Equation
+from kdsl.schedules.plan import Fusion, Strided, is_part, knob_for
+from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, Tensor, loads_in
+from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -32,10 +32,15 @@ def outermost_reducers(*roots: Expr) -> list[Reduce]:
     return list(found)
 
 
+def unsplit_reducers(equations: Equations) -> list[Reduce]:
+    """The outermost reducers, but for those that merge partial results."""
+    return [each for each in outermost_reducers(*expressions_of(equations)) if not all(map(is_part, each.indices))]
+
+
 def natural_grid(equation: Equation) -> set[Index]:
     """The indices that can be divided among programs without repeating a reduction."""
     free = {index for index in equation.indices if index.is_rectangular}
-    found = [each for each in outermost_reducers(*equation.expressions) if not _merges_parts(each)]
+    found = unsplit_reducers((equation,))
     if not found:
         return free
     used = free & frozenset().union(*(each.reach for each in found))
@@ -48,17 +53,10 @@ def natural_grid(equation: Equation) -> set[Index]:
 
 def _covers_groups(row: Reduce, group: Reduce) -> bool:
     """Whether one reads a whole row of a tensor that the other reads in groups, so a program had best take them all."""
-    tensors = ({load.tensor for load in loads_in(each.body) if load.reach > each.reach} for each in (row, group))
-    return (
-        bool(row.reach)
-        and row.reach < group.reach
-        and row.indices != group.indices
-        and bool(set.intersection(*tensors))
-    )
-
-
-def _merges_parts(reducer: Reduce) -> bool:
-    return all(is_part(index) for index in reducer.indices)
+    if not row.reach or not row.reach < group.reach or row.indices == group.indices:
+        return False
+    first, second = ({load.tensor for load in loads_in(each.body) if load.reach > each.reach} for each in (row, group))
+    return not first.isdisjoint(second)
 
 
 def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Fusion]:
@@ -80,12 +78,12 @@ def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) 
     fusions = []
     for members, grid in groups:
         found = conflicts(tuple(members), tuple(members), rewriter.prover)
-        divisible = set(members[0].indices).intersection(
-            *(m.indices for m in members), *(shared for _, shared in found)
-        )
+        divisible = set.intersection(*(set(each.indices) for each in members), *(set(shared) for _, shared in found))
         fusion = Fusion("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
         ragged = next((index for index in members[0].indices if not index.is_rectangular), None)
-        fusions.append(deal_out(fusion, (ragged,), rewriter) if ragged in divisible and ragged is not None else fusion)
+        fusions.append(
+            split_over_programs(fusion, (ragged,), rewriter) if ragged in divisible and ragged is not None else fusion
+        )
     return fusions
 
 
@@ -98,22 +96,19 @@ def _scratch_read(equation: Equation) -> set[Tensor]:
 
 
 def part_of(index: Index) -> Index:
-    return Index(f"{index.name}_part", ZERO, Knob(f"split.{index.name}"), index.tag)
+    return Index(f"{index.name}_part", ZERO, knob_for("split", index.name), index.tag)
 
 
 def strided(index: Index) -> Strided:
     return Strided(index.name, index.lo, index.hi, index.tag, part_of(index))
 
 
-def deal_out(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:
-    """Shares the loops over `indices` among several programs."""
+def split_over_programs(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:
+    """Several programs take the tiles of each of these loops in turn."""
     parts = tuple(map(part_of, indices))
     equations = (rewriter.rebind(each, {index: strided(index) for index in indices}) for each in fusion.equations)
-    return replace(
-        fusion,
-        equations=tuple(replace(each, indices=parts + each.indices) for each in equations),
-        grid=fusion.grid + parts,
-    )
+    split = tuple(replace(each, indices=parts + each.indices) for each in equations)
+    return replace(fusion, equations=split, grid=fusion.grid + parts)
 
 
 def holding(fusion: Fusion, wanted: Callable[[Index], bool], rewriter: Rewriter) -> Fusion:

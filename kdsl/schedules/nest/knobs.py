@@ -9,21 +9,9 @@ from kdsl.schedules.nest.fusion import holding
 from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
 from kdsl.schedules.plan import COST, THREADS, Fusion, KnobRange, Launch, Tiling, Variant, is_part, knob_for
-from kdsl.semantics import build
+from kdsl.semantics import build, formula
 from kdsl.semantics.expr import Const, Index, Knob, Term
-from kdsl.semantics.formula import (
-    Formula,
-    config,
-    equal,
-    fit,
-    gpu,
-    largest,
-    maximum,
-    minimum,
-    next_power_of_2,
-    replaced,
-    where,
-)
+from kdsl.semantics.formula import Formula, config, equal, fit, gpu, largest, next_power_of_2, where
 from kdsl.semantics.kernel import Equation
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -57,7 +45,7 @@ def make_variant(arrangement: Arrangement) -> Variant:
         arrangement.scratch,
         (*space.knobs(tuned), overlap),
         terms if has_loops else terms | _crowding(tuned[0]),
-        (maximum(ELEMENTS, extents.held_elements(merges)) <= _LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
+        (formula.maximum(ELEMENTS, extents.held_elements(merges)) <= _LARGEST_TILE, THREADS <= 1024, OVERLAP_IS_LEGAL),
         space.sensible(),
         preferred=when_preferred(arrangement, tuned),
     )
@@ -86,7 +74,8 @@ def untuned_launch(fusion: Fusion) -> tuple[Launch, dict[Formula, Formula]]:
     space, (tiled, tiling) = _Space(), tile_fusion(replace(fusion, purpose="merge"))
     launch = space.add_launch(tiled, tiling)
     width = {config.merge: Const(MERGE_TILE if extents.column_length(tiled, tiling) is None else MERGE_WIDTH)}
-    tiles, warps = {index: replaced(tile, width) for index, tile in launch.tiles.items()}, replaced(launch.warps, width)
+    tiles = {index: formula.replaced(tile, width) for index, tile in launch.tiles.items()}
+    warps = formula.replaced(launch.warps, width)
     space.add_splits(tiled, tiles)
     launch = replace(launch, fusion=replace(tiled, purpose=fusion.purpose), tiles=tiles, warps=warps)
     return launch, {knob: space.counts[knob].default for knob in space.split_limits}
@@ -126,7 +115,7 @@ class _Space:
         wanted = (2 if any(not is_part(index) for index in fusion.held) else 4) * gpu.sms
         for index in extents.split_loops(fusion):
             knob, count = knob_for("split", index.name), likely_tiles([index], fusion, tiles)
-            share = wanted // maximum(build.product(dict.fromkeys(factors)), 1)
+            share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             self.split_limits.setdefault(knob, count)
             self.counts.setdefault(knob, KnobRange(knob, _SPLITS, fit(count, share)))
             factors.append(knob)
@@ -148,7 +137,7 @@ class _Space:
         whole = {knob: next_power_of_2(largest(lengths)) for knob, lengths in self.lengths.items()}
         return (
             *(knob <= limit for knob, limit in whole.items()),
-            minimum(_SMALLEST_USEFUL_TILE, build.product(whole.values())) <= ELEMENTS,
+            formula.minimum(_SMALLEST_USEFUL_TILE, build.product(whole.values())) <= ELEMENTS,
             *(knob <= next_power_of_2(count) for knob, count in self.split_limits.items()),
             equal(config.warps, 1) | (2 * THREADS <= ELEMENTS),
             ELEMENTS <= 64 * THREADS,
@@ -170,9 +159,8 @@ def _crowding(first: Launch) -> dict[Term, Formula]:
 
     That costs about a third, and the estimate keeps an entry that starts early from being extended to such a shape.
     """
-    elements = likely_tiles(first.fusion.grid, first.fusion, first.tiles) * largest(
-        footprints(first.tiling, first.tiles)
-    )
+    programs = likely_tiles(first.fusion.grid, first.fusion, first.tiles)
+    elements = programs * largest(footprints(first.tiling, first.tiles))
     is_early = equal(config.overlap, "early") | equal(config.overlap, "prefetch")
     return {
         _CROWDS: (elements > _RESIDENT // 2 * gpu.sms) & (elements <= _RESIDENT * gpu.sms),

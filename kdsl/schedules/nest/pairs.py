@@ -1,4 +1,4 @@
-"""Finds accesses to `2 * i` and `2 * i + 1`. Apart they move an element at a time, and together whole vectors."""
+"""Finds accesses to `2 * i` and `2 * i + 1`. As one access they are vectorised, and as two they are not."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kdsl.schedules.plan import Tiling
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, rewrite, walk
+from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Load, Op, Option, Select, rewrite, walk
 from kdsl.semantics.ops import DIVISIONS
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
@@ -48,9 +48,9 @@ def _pairings(even: Load, odd: Load, tiling: Tiling, prover: Prover) -> Iterator
         return
     seconds = _alternatives(odd.subscripts[-1])
     for condition, first in _alternatives(even.subscripts[-1]).items():
-        if condition in seconds and polynomial(seconds[condition]) == polynomial(build.op("+", first, ONE)):
+        if condition in seconds and polynomial(seconds[condition]) == polynomial(first + 1):
             base = _at_zero(first, index)
-            steps_by_two = polynomial(first) == polynomial(build.op("+", base, build.op("*", Const(2), index)))
+            steps_by_two = polynomial(first) == polynomial(base + 2 * index)
             if steps_by_two and index not in base.reach and _is_in_range(first, even.tensor.shape[-1], prover):
                 yield Pair(even, odd, index, base, condition)
 
@@ -59,13 +59,13 @@ def _is_in_range(first: Expr, size: Expr, prover: Prover) -> bool:
     """A proof takes it that no divisor is 0, which only a mask could ensure."""
     divisors = (n.args[1] for n in walk(first) if isinstance(n, Op) and n.op in DIVISIONS)
     sure = all(isinstance(each, Const) for each in divisors)
-    return sure and prover.nonnegative(first) and prover.less(build.op("+", first, ONE), size)
+    return sure and prover.nonnegative(first) and prover.less(first + 1, size)
 
 
 def _alternatives(subscript: Expr) -> dict[Expr, Expr]:
     """The subscript under each setting of an option that picks it."""
     if isinstance(subscript, Select) and isinstance(subscript.condition, Option):
-        return {subscript.condition: subscript.then, build.negate(subscript.condition): subscript.otherwise}
+        return {subscript.condition: subscript.then, ~subscript.condition: subscript.otherwise}
     return {TRUE: subscript}
 
 

@@ -1,16 +1,14 @@
 """The variants of the map and reduce schedules: ways to arrange one set of equations into fusions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import every_element
-from kdsl.schedules.nest.fusion import deal_out, fuse_equations, holding, natural_grid, outermost_reducers
+from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
 from kdsl.schedules.nest.split import can_split, split_indices, with_merges_of
 from kdsl.schedules.plan import Fusion, Scratch, is_part
-from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.semantics.expr import TRUE, Expr, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -26,7 +24,7 @@ class Arrangement:
     summary: str
     fusions: tuple[Fusion, ...]
     scratch: tuple[Scratch, ...] = ()
-    has_looped_rival: bool = True  # not so if a loop would read what it has overwritten
+    has_looped_rival: bool = True  # false if "looped" is not offered, since it would read what it has overwritten
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
@@ -39,7 +37,7 @@ def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
 
 
 def fallback_arrangement(equations: Equations, rewriter: Rewriter) -> Arrangement:
-    """One that suits any size."""
+    """An arrangement that suits any size."""
     looped = _looped(fuse_equations(equations, rewriter), rewriter)
     return looped if is_race_free(looped.fusions, rewriter.prover) else _snapshot(equations, rewriter)
 
@@ -57,7 +55,7 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
         yield split
     whole_rows = rewriter.apply(equations, lambda node: to_whole_rows(node, rewriter))
     fusions = plain if whole_rows == equations else fuse_equations(whole_rows, rewriter)
-    held = tuple(holding(fusion, _any_index, rewriter) for fusion in fusions)
+    held = tuple(holding(fusion, lambda _: True, rewriter) for fusion in fusions)
     if any(fusion.held for fusion in held) and columns is None:
         yield Arrangement("row", "each row is read once and held in registers", held)
     yield _looped(plain, rewriter)
@@ -67,17 +65,8 @@ def _looped(fusions: list[Fusion], rewriter: Rewriter) -> Arrangement:
     return Arrangement("looped", "each program loops along its rows", _looping(fusions, rewriter))
 
 
-def _any_index(_index: Index) -> bool:
-    return True
-
-
 def _looping(fusions: list[Fusion], rewriter: Rewriter) -> tuple[Fusion, ...]:
     return tuple(holding(fusion, is_part, rewriter) for fusion in fusions)
-
-
-def _unsplit_reducers(equations: Equations) -> list[Reduce]:
-    found = outermost_reducers(*expressions_of(equations))
-    return [reducer for reducer in found if not all(map(is_part, reducer.indices))]
 
 
 def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arrangement | None:
@@ -86,7 +75,7 @@ def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arr
     partials = Materialiser(rewriter)
     fusions: list[Fusion] = []
     for _ in range(_MOST_SPLIT_ROUNDS):
-        waiting = [reducer for reducer in _unsplit_reducers(equations) if can_split(reducer)]
+        waiting = [reducer for reducer in unsplit_reducers(equations) if can_split(reducer)]
         ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
         if not ready:
             break
@@ -115,13 +104,13 @@ def _label_merges(fusions: list[Fusion]) -> list[Fusion]:
 
 def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     """Reduces down the columns in the same pass that works along each row, as a norm's backward needs."""
-    column = next((each for each in _unsplit_reducers(equations) if _crosses_rows(each, equations)), None)
+    column = next((each for each in unsplit_reducers(equations) if _crosses_rows(each, equations)), None)
     if column is None:
         return None
     rows = split_indices(column)
-    down_columns = {each for each in _unsplit_reducers(equations) if each.indices == column.indices}
+    down_columns = {each for each in unsplit_reducers(equations) if each.indices == column.indices}
     equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
-    alike = [each for each in _unsplit_reducers(equations) if each.indices == column.indices and can_split(each)]
+    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and can_split(each)]
     if any(inner in alike for each in alike for inner in walk(*each.children)):
         return None
     along = tuple(
@@ -130,15 +119,15 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     partials = Materialiser(rewriter)
     rest = tuple(equation for equation in equations if equation not in along)
     rest = with_merges_of(set(alike), rest, partials, rewriter)
-    dealt = deal_out(Fusion("", along, ()), rows, rewriter)
-    members = dealt.equations + tuple(partials.stores.values())
+    split = split_over_programs(Fusion("", along, ()), rows, rewriter)
+    members = split.equations + tuple(partials.stores.values())
     nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
     grid = tuple(
-        index for index in members[0].indices if index in shared and index not in dealt.grid and index.is_rectangular
+        index for index in members[0].indices if index in shared and index not in split.grid and index.is_rectangular
     )
-    first = holding(Fusion("partials", members, grid + dealt.grid), _any_index, rewriter)
+    first = holding(Fusion("partials", members, grid + split.grid), lambda _: True, rewriter)
     final = _looping(_label_merges(fuse_equations(rest, rewriter, fuse=False)), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
     return Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)))

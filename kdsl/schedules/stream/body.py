@@ -4,8 +4,6 @@ A tile of scores has rows down and columns across. Keys and values have the same
 features across.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -202,7 +200,7 @@ class PortableStream:
 class HopperStream:
     stream: Stream
     copies: dict[Expr, TmaLoad]
-    tile_counter: Tensor  # counts the tiles that programs have taken, if they are not dealt out
+    tile_counter: Tensor  # counts the tiles that programs have taken, under the dynamic schedule
     redo_flags: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again
 
     def describe(self) -> Iterator[str]:

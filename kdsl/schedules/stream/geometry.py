@@ -6,8 +6,7 @@ from kdsl.analysis.operands import element_of
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Tiling, is_part, knob_for
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
 from kdsl.schedules.stream.tma import streamed_operands
-from kdsl.semantics import build
-from kdsl.semantics import formula as f
+from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Knob, Term, substitute
 from kdsl.semantics.formula import Formula, cdiv, config, equal, gpu, maximum, minimum, num_tiles, type_bytes, where
@@ -31,7 +30,7 @@ _LISTED_AT_ONCE = 64  # tiles, one for each bit of an integer
 
 
 def tile_count(stream: Stream, block: Formula, may_decode: bool = False) -> Formula:
-    """Of rows, for each element of `unsegmented_batch`."""
+    """The tiles of rows for each element of `unsegmented_batch`."""
     if stream.segments is None:
         return num_tiles(stream.most_rows, block)
     return where(DECODES & may_decode, stream.segments.total, stream.most_rows // block + stream.segments.batch.hi)
@@ -81,24 +80,27 @@ def empty_knob(stream: Stream) -> list[KnobRange]:
 
 
 def loads_knob(copies: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], Formula]:
-    """With what makes a setting legal."""
+    """The knob, if TMA can load the operands, and what makes a setting legal."""
     knob = KnobRange(config.loads, ("pointers", "tma"), where(ALLOWS_TMA, "tma", "pointers"))
     return ([knob], equal(config.loads, "pointers") | ALLOWS_TMA) if copies else ([], TRUE)
 
 
 def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
     tiles = {stream.row: rows, stream.rows.each: rows} | dict.fromkeys((stream.column, stream.key), column_knob(stream))
-    tiles |= {index: maximum(f.next_power_of_2(build.length(index)), 16) for index in (*stream.features, *stream.held)}
+    tiles |= {
+        index: maximum(formula.next_power_of_2(build.length(index)), 16) for index in (*stream.features, *stream.held)
+    }
     if stream.spans.prepass is not None:
         tiles[stream.spans.prepass.index] = Const(_PREPASS_TILE)
     if (blocks := stream.spans.blocks) is not None:
-        tiles[blocks.row] = minimum(f.next_power_of_2(cdiv(rows - 1, row_run(stream, rows)) + 1), rows)
+        tiles[blocks.row] = minimum(formula.next_power_of_2(cdiv(rows - 1, row_run(stream, rows)) + 1), rows)
         tiles[blocks.column] = Const(_LISTED_AT_ONCE)
     for dot in stream.dots:
         length = build.length(dot.main.feature)
         least = maximum(32 // type_bytes(element_of(dot.main.query)), 16)  # a dot takes 32 bytes at a time
-        tiles[dot.main.feature] = f.host_call("main_tile", length, least) if with_rest else f.next_power_of_2(length)
-        tiles[dot.rest.feature] = f.host_call("rest_tile", length, least) if with_rest else ZERO
+        main = formula.host_call("main_tile", length, least) if with_rest else formula.next_power_of_2(length)
+        tiles[dot.main.feature] = main
+        tiles[dot.rest.feature] = formula.host_call("rest_tile", length, least) if with_rest else ZERO
     return tiles
 
 
@@ -157,8 +159,8 @@ def terms(stream: Stream, tiles: Tiles, copies: dict[Expr, TmaLoad], with_rest: 
 
 
 def fits_in_a_tile(stream: Stream) -> Formula:
-    keys = f.largest(map(build.length, (*(dot.main.feature for dot in stream.dots), *stream.held)))
-    values = f.largest(map(build.length, stream.features))
+    keys = formula.largest(map(build.length, (*(dot.main.feature for dot in stream.dots), *stream.held)))
+    values = formula.largest(map(build.length, stream.features))
     return (keys <= _MOST_KEY_FEATURES) & (values <= _MOST_VALUE_FEATURES) & assumptions(stream)
 
 
@@ -190,7 +192,9 @@ def by_rows(merge: Launch, split: Formula) -> Launch:
     """A merge is all latency, so each row has a program, and one warp if that can hold it."""
     tiles, grid = dict(merge.tiles), merge.fusion.grid
     for index in (index for index in tiles if not is_part(index)):
-        is_across = index in merge.tiling.contiguous and index in grid
-        tiles[index] = f.fit(build.length(index), config.merge) if is_across else Const(1 if index in grid else 128)
+        if index in merge.tiling.contiguous and index in grid:
+            tiles[index] = formula.fit(build.length(index), config.merge)
+        else:
+            tiles[index] = Const(1 if index in grid else 128)
     across = build.product(tiles[index] for index in grid if index in tiles)
-    return replace(merge, tiles=tiles, warps=f.fit(8, split * across // 1024))
+    return replace(merge, tiles=tiles, warps=formula.fit(8, split * across // 1024))

@@ -10,22 +10,10 @@ from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
 from kdsl.schedules.stream.tma import find_copies, streamed_operands
-from kdsl.semantics import build
+from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, ONE, Const, Knob, Tensor
-from kdsl.semantics.formula import (
-    NONE,
-    Formula,
-    config,
-    equal,
-    fit,
-    gpu,
-    maximum,
-    minimum,
-    next_power_of_2,
-    type_bytes,
-    where,
-)
+from kdsl.semantics.formula import Formula, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
 from kdsl.transforms.rewriter import Rewriter
 
 _MERGE_WIDTH = 128
@@ -46,7 +34,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     if stream.needs_exact_loop is not FALSE and stream.can_store_twice:
         flags = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
     body = PortableStream(stream, copies, redo_flags=flags, may_decode=may_decode)
-    options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, NONE)),)
+    options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, formula.NONE)),)
     main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options)
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
@@ -134,7 +122,7 @@ def _most_stages(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> Fo
     if not (loads := stream.whole_tiles(*stream.scores, *[stream.mask] * (stream.spans.certain is None))):
         only_two_fit = two_programs_fit(2 * KEY_BYTES) & ~two_programs_fit(3 * KEY_BYTES)
         return where(geometry.ALLOWS_TMA & equal(rows, 64) & only_two_fit, 2, 3) if has_tma else Const(3)
-    loaded_bytes = rows * build.total(type_bytes(load.tensor.element) for load in loads)
+    loaded_bytes = rows * build.total(formula.type_bytes(load.tensor.element) for load in loads)
     loads_none = FALSE if stream.whole_tiles(*stream.scores) else geometry.tiles_fit_blocks(stream, rows)
     return where(loads_none | two_programs_fit(3 * KEY_BYTES + 2 * loaded_bytes), 3, 2)
 

@@ -25,14 +25,14 @@ _STAND_INS = 131072  # after Hopper, the bytes from the base that TMA may read f
 
 
 def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
-    """Each with its feature."""
+    """The keys and values, each with its feature."""
     pieces = [piece for dot in stream.dots for piece in (dot.main, dot.rest)[: 1 + with_rest]]
     values = {each.value: each.feature for each in stream.products if each.value and each.feature}
     return {piece.key: piece.feature for piece in pieces} | values
 
 
 def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, TmaLoad]:
-    """For all of the operands, or else for none."""
+    """A TMA load for each of the operands, or else for none."""
     if stream.live is not TRUE:
         return {}
     found = {}
