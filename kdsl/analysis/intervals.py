@@ -10,7 +10,7 @@ _ANY = (-math.inf, math.inf)
 
 
 def limits(root: Expr) -> Limits:
-    """The least and the greatest."""
+    """The least and the greatest value of an integer."""
     known: dict[Expr, Limits] = {}
     for node in walk(root):
         known[node] = (0, 1) if node.types == BOOL else _limits(node, known) if node.is_integer else _ANY

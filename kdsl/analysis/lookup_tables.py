@@ -38,7 +38,7 @@ class LookupTable(Expr):
 
 
 def as_table(node: Expr) -> LookupTable | None:
-    """None unless it is a float that one code decides, and that takes more than converting the code."""
+    """The node as a lookup table, if it is a float that one code decides by more than a conversion."""
     if node.types != F32 or isinstance(node, LookupTable):
         return None
     if isinstance(node, Load):
@@ -93,7 +93,7 @@ def _is_conversion(node: Expr, code: Expr) -> bool:
 
 
 def _entries(root: Expr, code: Expr) -> tuple[Expr, ...]:
-    """Its value for each code. It raises for a step that is not a finite number."""
+    """The root's value for each code. Raises if a step is not a finite number."""
     plain = rewrite(root, lambda _, node: node, {code: Variable("code")})
     return tuple(Const(evaluate(plain, {"code": at}, rounded=_as_in_a_kernel)) for at in range(_entry_count(code)))
 

@@ -1,26 +1,23 @@
-"""Solves a reducer's predicate for its index: the intervals that a row sees, and what is left to test."""
+"""The mask solver: turns a reducer's predicate into intervals of its index, and conditions that are left to test."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 
+from kdsl.analysis.subscripts import expression_from
 from kdsl.semantics import build
-from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import (
     FALSE,
-    INT,
     ONE,
     TRUE,
     ZERO,
-    Cast,
     Const,
     Expr,
     Index,
-    Load,
     Op,
     Option,
-    Scalar,
     Select,
     Size,
     conjuncts,
@@ -28,12 +25,11 @@ from kdsl.semantics.expr import (
     walk,
 )
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
-from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
+from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover, facts_of
 
 _MOST_INTERVALS = 3
 NEVER = Const(1 - 2**31)
-_WIDE = Element.fixed("i64")
 
 
 @dataclass(frozen=True)
@@ -67,24 +63,24 @@ Union = list[Interval]
 class Domain:
     intervals: tuple[Interval, ...]  # each starts with the index's own bounds
     left_over: tuple[Expr, ...]
-    # Whether, among the columns that a tile of rows loops over, one that nothing reads can pass for one that is read.
+    # Whether a tile of rows may loop over a column that none of them sees, and that may so hold junk.
     has_holes: bool
     certain: Interval | None  # in which the conditions that are left over hold too, as `a or b` does where `a` does
 
 
-def solve_domain(column: Index, seen: Expr, rows: tuple[Index, ...], prover: Prover) -> Domain:
+def solve_domain(column: Index, mask: Expr, rows: tuple[Index, ...], prover: Prover) -> Domain:
     """`rows` are the indices that vary within a tile. The first runs slowest."""
     solver = _Solver(column, rows, prover)
     union: Union = [Interval(_bounds_in(column.lo, "maximum", rows), _bounds_in(column.hi, "minimum", rows))]
     left_over = []
-    for condition in conjuncts(seen):
+    for condition in conjuncts(mask):
         if (narrower := _both(union, solver.solve(condition))) is None:
             left_over.append(condition)
         else:
             union = narrower
     closed = [solver.without_gaps(each) for each in union]
     is_covered = None not in closed and all(each.axes.isdisjoint(rows) for each in left_over)
-    has_holes = not is_covered and not (rows and solver.sees_itself(seen))
+    has_holes = not is_covered and not (rows and solver.sees_itself(mask))
     intervals = tuple(new or old for new, old in zip(closed, union, strict=True))
     certain = solver.part_of(build.all_of(left_over)) if left_over else None
     return Domain(intervals, tuple(left_over), has_holes, certain and intervals[0] & certain)
@@ -98,10 +94,10 @@ def _bounds_in(limit: Expr, operator: str, rows: tuple[Index, ...]) -> tuple[Bou
     return tuple(sorted(found, key=lambda bound: not bound.value.axes.isdisjoint(rows)))
 
 
-def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, ...]:
-    """Those that divide or multiply a column, or divide a row. Bounds can be solved if they are above 0."""
+def sizes_that_divide(mask: Expr, column: Index, prover: Prover) -> tuple[Expr, ...]:
+    """The sizes and options that divide an index or multiply the column. The solver needs them to be above 0."""
     found = []
-    for node in walk(seen):
+    for node in walk(mask):
         if isinstance(node, Op) and node.is_integer and node.op in ("//", "*") and node.axes:
             others = node.args[1:] if node.op == "//" else node.args if column in node.axes else ()
             found += [each for each in others if isinstance(each, Option | Size) and not prover.less(ZERO, each)]
@@ -109,7 +105,7 @@ def sizes_that_divide(seen: Expr, column: Index, prover: Prover) -> tuple[Expr, 
 
 
 def varies_when(roots: tuple[Expr, ...], rows: tuple[Index, ...]) -> Expr:
-    """The options under which any of these may differ from row to row."""
+    """The options under which any of the roots may differ from row to row."""
     found: dict[Expr, Expr] = {}
     for node in walk(*roots):
         match node:
@@ -130,11 +126,8 @@ def varies_when(roots: tuple[Expr, ...], rows: tuple[Index, ...]) -> Expr:
 
 def prefix_when(domain: Domain, rows: tuple[Index, ...]) -> Expr:
     """The options under which rows differ only in where their one interval ends, as in causal attention."""
-    if (
-        len(domain.intervals) > 1
-        or domain.has_holes
-        or any(not each.axes.isdisjoint(rows) for each in domain.left_over)
-    ):
+    tests_rows = any(not each.axes.isdisjoint(rows) for each in domain.left_over)
+    if len(domain.intervals) > 1 or domain.has_holes or tests_rows:
         return FALSE
     moving = (bound for bound in domain.intervals[0].lows if not bound.value.axes.isdisjoint(rows))
     applies = (build.all_of(each for each in conjuncts(bound.when) if each.is_static) for bound in moving)
@@ -142,7 +135,7 @@ def prefix_when(domain: Domain, rows: tuple[Index, ...]) -> Expr:
 
 
 def direction(node: Expr, rows: tuple[Index, ...], prover: Prover) -> int | None:
-    """1 if it never falls as the first row index rises, -1 if it never rises, 0 if no row changes it, else None."""
+    """The node's monotonicity in the first row index: 1 if it never falls, -1 if it never rises, 0 if constant."""
 
     def joint(*found: int | None) -> int | None:
         moving = set(found) - {0}
@@ -187,16 +180,11 @@ def _either(a: Union | None, b: Union | None) -> Union | None:
 
 
 class _Solver:
-    """None stands for a condition that it cannot solve."""
+    """Solves conditions as unions of intervals. None stands for a condition that it cannot solve."""
 
     def __init__(self, column: Index, rows: tuple[Index, ...], prover: Prover) -> None:
         self._column, self._rows, self._prover = column, rows, prover
-        self._solved: dict[Expr, Union | None] = {}
-
-    def solve(self, condition: Expr) -> Union | None:
-        if condition not in self._solved:
-            self._solved[condition] = self._solve(condition)
-        return self._solved[condition]
+        self.solve = functools.cache(self._solve)
 
     def _solve(self, condition: Expr) -> Union | None:
         match condition:
@@ -263,7 +251,7 @@ class _Solver:
         elif rises:
             limit = polynomial(build.op("cdiv", expression_from(-rest), step))
         else:
-            limit = polynomial(build.op("//", expression_from(rest), step)) + 1
+            limit = polynomial(expression_from(rest) // step) + 1
 
         def compared(value: Polynomial, to: Polynomial) -> Union | None:
             return self._at_least_zero(value - to if rises else to - value - 1)
@@ -298,15 +286,15 @@ class _Solver:
                 if polynomial(following) != polynomial(low.value) + 1 or not all(map(self._is_uniform, width.atoms)):
                     return None
                 # A window that slides by one leaves no gap, unless it is empty for every row.
-                is_empty = build.op("<=", expression_from(width), ZERO)
+                is_empty = expression_from(width) <= 0
                 interval &= Interval(highs=(Bound(NEVER, build.all_of((low.when, high.when, is_empty))),))
         return interval
 
     def _in_next_row(self, node: Expr) -> Expr:
-        return substitute(node, {self._rows[0]: build.op("+", self._rows[0], ONE)})
+        return substitute(node, {self._rows[0]: self._rows[0] + 1})
 
     def _steps_of_quotients(self, root: Expr) -> list[Polynomial]:
-        """What rises by one from row to row has a quotient that rises by no more."""
+        """Facts for the prover: a value that rises by one from row to row has a quotient that rises by no more."""
         return [
             polynomial(node) + 1 - polynomial(self._in_next_row(node))
             for node in walk(root)
@@ -316,13 +304,13 @@ class _Solver:
             and polynomial(self._in_next_row(node.args[0])) == polynomial(node.args[0]) + 1
         ]
 
-    def sees_itself(self, seen: Expr) -> bool:
-        """If row `j` always sees column `j`, then no column holds junk."""
+    def sees_itself(self, mask: Expr) -> bool:
+        """Whether row `j` always sees column `j`, in which case no column holds junk."""
         row, column = self._rows[0], self._column
         # Where a condition on the whole tile fails, nothing is read at all.
-        uniform = [each for each in conjuncts(seen) if self._is_uniform(each)]
+        uniform = [each for each in conjuncts(mask) if self._is_uniform(each)]
         hi = row.hi.then if isinstance(row.hi, Select) and row.hi.condition in uniform else row.hi
-        rest = build.all_of(each for each in conjuncts(seen) if each not in uniform)
+        rest = build.all_of(each for each in conjuncts(mask) if each not in uniform)
         return (row.lo, hi) == (column.lo, column.hi) and self._always(substitute(rest, {column: row}))
 
     def _always(self, condition: Expr) -> bool:
@@ -334,26 +322,3 @@ class _Solver:
             case Op("<" | "<=" | ">" | ">=" | "==", (a, b)) if a.is_integer and b.is_integer:
                 return all(map(self._prover.nonnegative, facts_of(condition)))
         return condition is TRUE
-
-
-def _may_be_huge(atom: Expr) -> bool:
-    """A caller may give the largest i32 for a window without limit, and moving it across a comparison could wrap."""
-    return atom.types == INT and (
-        isinstance(atom, Scalar | Option) or (isinstance(atom, Load) and atom.tensor.splits is None)
-    )
-
-
-def expression_from(terms: Polynomial, widens: bool = True) -> Expr:
-    multiplied = {atom for monomial in terms.terms if len(monomial) > 1 for atom, _ in monomial if atom.is_static}
-    alone = terms.atoms - multiplied if widens else set()
-    added: list[Expr] = []
-    taken: list[Expr] = []
-    ordered = sorted(terms.terms.items(), key=lambda term: (not term[0], sorted(sort_key(atom) for atom, _ in term[0])))
-    for monomial, factor in ordered:
-        atoms = [atom for atom, power in sorted(monomial, key=lambda each: sort_key(each[0])) for _ in range(power)]
-        widened = (Cast(_WIDE, atom) if atom in alone and _may_be_huge(atom) else atom for atom in atoms)
-        (added if factor > 0 else taken).append(build.product((Const(abs(int(factor))), *widened)))
-    result = build.total(sorted(added, key=lambda each: not isinstance(each, Cast)))
-    for each in taken:
-        result = build.op("-", result, each)
-    return result

@@ -10,7 +10,7 @@ from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select
 
 @dataclass(frozen=True, eq=False)
 class DualLoad(Select):
-    """A choice between two loads of one type, which is made between their addresses."""
+    """A dual GEMM's choice between two loads of one type, which is made between their addresses."""
 
 
 def without_tf32(node: Expr) -> Expr:
@@ -33,7 +33,7 @@ def stored_choices(node: Expr, condition: Expr = TRUE) -> list[tuple[Expr, Load]
     """The loads that the operand is under some options, each with the condition for that."""
     if isinstance(choice := unwidened(node), Select) and choice.condition.is_static:
         sides = ((choice.then, choice.condition), (choice.otherwise, build.negate(choice.condition)))
-        return [each for side, when in sides for each in stored_choices(side, build.op("and", condition, when))]
+        return [each for side, when in sides for each in stored_choices(side, condition & when)]
     return [] if (load := stored(node)) is None else [(condition, load)]
 
 

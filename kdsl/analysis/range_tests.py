@@ -10,7 +10,7 @@ from kdsl.semantics.prover import Prover
 def range_tests(subscript: Expr, size: Expr, prover: Prover) -> list[Expr]:
     if isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size):
         return []
-    low, high = build.op(">=", subscript, ZERO), build.op("<", subscript, size)
+    low, high = subscript >= 0, subscript < size
     proved = {low: prover.nonnegative(subscript), high: prover.less(subscript, size)}
     # A proof takes it that no divisor is 0, but one may be where a condition would have skipped the division.
     divisors = _doubtful_divisors(subscript, prover) if any(proved.values()) else {}

@@ -1,23 +1,61 @@
-"""Integer arithmetic on subscripts."""
+"""Subscripts and ranges: their linear forms, their divisions, and the dimensions that they run along."""
+
+from collections.abc import Iterable
 
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children
-from kdsl.semantics.expr import ZERO, Const, Expr, Index, Load, Op, Reduce, Select, Tensor, loads_in, rewrite, walk
+from kdsl.semantics.dtypes import Element
+from kdsl.semantics.expr import (
+    F32,
+    INT,
+    TRUE,
+    ZERO,
+    Cast,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Op,
+    Option,
+    Reduce,
+    Scalar,
+    Select,
+    Tensor,
+    loads_in,
+    rewrite,
+    walk,
+)
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
+from kdsl.semantics.prover import Prover
+
+
+def expression_from(terms: Polynomial, widens: bool = True) -> Expr:
+    """An integral polynomial as an expression. With `widens`, an atom that may be huge is taken to 64 bits first."""
+    multiplied = {atom for monomial in terms.terms if len(monomial) > 1 for atom, _ in monomial if atom.is_static}
+    alone = terms.atoms - multiplied if widens else set()
+    added: list[Expr] = []
+    taken: list[Expr] = []
+    ordered = sorted(terms.terms.items(), key=lambda term: (not term[0], sorted(sort_key(atom) for atom, _ in term[0])))
+    for monomial, factor in ordered:
+        atoms = [atom for atom, power in sorted(monomial, key=lambda each: sort_key(each[0])) for _ in range(power)]
+        widened = (Cast(Element.fixed("i64"), atom) if atom in alone and _may_be_huge(atom) else atom for atom in atoms)
+        (added if factor > 0 else taken).append(build.product((Const(abs(int(factor))), *widened)))
+    result = build.total(sorted(added, key=lambda each: not isinstance(each, Cast)))
+    for each in taken:
+        result = result - each
+    return result
 
 
 def expression_of(terms: Polynomial) -> Expr | None:
-    """None if it has fractions."""
-    if not terms.is_integral:
-        return None
-    result: Expr = ZERO
-    ordered = {
-        tuple(sorted((atom for atom, power in monomial for _ in range(power)), key=sort_key)): int(factor)
-        for monomial, factor in terms.terms.items()
-    }
-    for atoms, factor in sorted(ordered.items(), key=lambda term: (term[1] < 0, [*map(sort_key, term[0])])):
-        result = build.op("+" if factor > 0 else "-", result, build.product((Const(abs(factor)), *atoms)))
-    return result
+    """None if the polynomial has fractions."""
+    return expression_from(terms, widens=False) if terms.is_integral else None
+
+
+def _may_be_huge(atom: Expr) -> bool:
+    """A caller may give the largest i32 for a window without limit, and moving it across a comparison could wrap."""
+    return atom.types == INT and (
+        isinstance(atom, Scalar | Option) or (isinstance(atom, Load) and atom.tensor.splits is None)
+    )
 
 
 def linear_in(node: Expr, index: Index) -> tuple[Polynomial, Polynomial] | None:
@@ -29,12 +67,14 @@ def linear_in(node: Expr, index: Index) -> tuple[Polynomial, Polynomial] | None:
 
 
 def replaced(root: Expr, changes: dict[Expr, Expr]) -> Expr:
-    """With any nodes replaced, and constants folded."""
+    """The root with some nodes replaced, and integer and logical constants folded."""
 
     def step(old: Expr, new: Expr) -> Expr:
         if old in changes or new is old:
             return changes.get(old, old)
-        return build.op(new.op, *new.args) if isinstance(new, Op) and new.is_integer else new
+        if isinstance(new, Select):
+            return build.select(*new.children)
+        return build.op(new.op, *new.args) if isinstance(new, Op) and new.types != F32 else new
 
     return rewrite(root, step)
 
@@ -49,7 +89,7 @@ def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
 
 
 def flattened(root: Expr, outer: Index, inner: Index, whole: Index) -> Expr:
-    """With `whole` in place of `inner.hi * outer + inner`, in the subscripts that have those two in no other way."""
+    """The root with `whole` for `inner.hi * outer + inner`, in each subscript that has those two in no other way."""
     loads = loads_in(root)
     subscripts = {each for load in loads for each in load.subscripts if {outer, inner} <= each.axes}
     changes = {each: flat for each in subscripts if (flat := _in_terms_of(each, outer, inner, whole))}
@@ -65,7 +105,7 @@ def _in_terms_of(subscript: Expr, outer: Index, inner: Index, whole: Index) -> E
 
 
 def steps_by_one(subscript: Expr, index: Index) -> bool:
-    """Under some setting of the options, at least."""
+    """Whether the subscript has unit stride in the index, under some setting of the options."""
     if isinstance(subscript, Select) and subscript.condition.is_static:
         return steps_by_one(subscript.then, index) or steps_by_one(subscript.otherwise, index)
     expanded = polynomial(subscript)
@@ -73,7 +113,7 @@ def steps_by_one(subscript: Expr, index: Index) -> bool:
 
 
 def block_length(condition: Expr, index: Index) -> Expr | None:
-    """If it sees the index only through one quotient, as `kept[i // 64, j // 64]` does, what that divides by."""
+    """The divisor, if the condition has the index only in one quotient, as `kept[i // 64, j // 64]` does."""
     match [node for node in walk(condition, skipping=condition.axes) if index in node.children]:
         case [Op("//", (dividend, length))] if dividend is index and not length.axes:
             return length
@@ -82,23 +122,46 @@ def block_length(condition: Expr, index: Index) -> Expr | None:
     return None
 
 
+def exact_quotient(size: Expr, divisor: Expr) -> Expr | None:
+    """The other factor, if the size is written as a multiple of the divisor."""
+    is_multiple = isinstance(size, Op) and size.op == "*" and divisor in size.args
+    return size.children[size.children[0] is divisor] if is_multiple else None
+
+
+def count_blocks(length: Expr, run: Expr, loads: Iterable[Load], prover: Prover) -> tuple[Expr, bool]:
+    """How many runs cover a length, and whether the last is whole, as a product or the shape of a load may show."""
+    if (count := exact_quotient(length, run)) is not None:
+        return count, True
+    exact = Op("exact_div", (length, run))
+    if any(exact in load.tensor.shape for load in loads if not load.tensor.optional):
+        return exact, True
+    # The host works it out even under options that skip the sum, where the run may be 0.
+    is_defined = TRUE if prover.less(ZERO, run) else build.op("!=", run, ZERO)
+    return build.select(is_defined, build.op("cdiv", length, run), ZERO), False
+
+
+def whole_dimension(index: Index, load: Load, tag: int = 0) -> Index:
+    """An index of the same name, over all of the dimension that this one subscripts."""
+    return Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)], tag)
+
+
 def inside_range(whole: Index, index: Index) -> list[Expr]:
     """The conditions under which `whole`, which starts at 0, is one of the values of `index`."""
-    return [build.op("<", whole, index.hi), *([build.op(">=", whole, index.lo)] if index.lo is not ZERO else [])]
+    return [whole < index.hi, *([whole >= index.lo] if index.lo is not ZERO else [])]
 
 
 def load_along(body: Expr, index: Index) -> Load | None:
     """A load that every point of the body makes, with this index as a whole subscript."""
-    pending, seen = [body], {body}
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Load) and index in node.subscripts:
-            return node
+    return next((each for each in always_evaluated(body) if isinstance(each, Load) and index in each.subscripts), None)
+
+
+def always_evaluated(root: Expr) -> list[Expr]:
+    """The nodes that are evaluated wherever the root is, outermost first."""
+    found = [root]
+    for node in found:
         if not isinstance(node, Reduce | Index):
-            certain = [child for child, needed in guarded_children(node) if not needed and child not in seen]
-            seen.update(certain)
-            pending += certain
-    return None
+            found += dict.fromkeys(part for part, guards in guarded_children(node) if not guards and part not in found)
+    return found
 
 
 def every_element(tensor: Tensor) -> tuple[Index, ...]:

@@ -1,4 +1,4 @@
-"""Sums that would leave the tensor cores' tiles nearly empty, as with a 4 by 4 matrix for each token."""
+"""Tiny matmuls, which would leave the tensor cores' tiles nearly empty, as with a 4 by 4 matrix for each token."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,9 +13,9 @@ MOST_POINTS = 9
 def when_tiny(equations: Sequence[Equation]) -> Expr:
     """When every reducer has a few points, and a few results for each element of some tensor."""
     reducers = reducers_in(*expressions_of(equations))
-    if any(each.accumulates for each in equations):  # a += may be a product too, of any size
+    if any(each.accumulates for each in equations):  # a += may be a matmul too, of any size
         return FALSE
-    condition = build.all_of(map(_when_slight, reducers))
+    condition = build.all_of(map(_when_tiny, reducers))
     return condition if condition is TRUE or all(map(_has_many_matrices, reducers)) else FALSE
 
 
@@ -24,13 +24,13 @@ def barely_reused(reducer: Reduce) -> list[Load]:
     return [load for load in _summed(reducer) if _when_few(reducer.axes - load.axes) is TRUE]
 
 
-def _when_slight(reducer: Reduce) -> Expr:
+def _when_tiny(reducer: Reduce) -> Expr:
     has_few_results = build.any_of(_when_few(reducer.axes - load.axes) for load in _summed(reducer))
     return build.all_of((_when_few(reducer.indices), has_few_results))
 
 
 def _has_many_matrices(reducer: Reduce) -> bool:
-    """A product of two plain matrices is so seldom slight that it is not worth a variant."""
+    """Whether the matmul is batched. One of two plain matrices is so seldom tiny that it is not worth a variant."""
     is_dense = all(index.is_rectangular for index in reducer.axes)
     return is_dense and not reduces(reducer.body) and any(len(load.subscripts) > 2 for load in _summed(reducer))
 
@@ -45,4 +45,4 @@ def _when_few(indices: Iterable[Index]) -> Expr:
     known = math.prod(int(each.value) for each in lengths if isinstance(each, Const))
     if not 0 < known <= MOST_POINTS or not all(index.is_rectangular for index in ordered):
         return FALSE
-    return build.op("<=", build.product(lengths), Const(MOST_POINTS))
+    return build.product(lengths) <= Const(MOST_POINTS)

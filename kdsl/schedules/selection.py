@@ -7,7 +7,7 @@ from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.tiny_matmul import when_tiny
 from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import FILLS_TILES, contract_variants
-from kdsl.schedules.contract.partition import has_product_as_result, sums_whole_products
+from kdsl.schedules.contract.partition import has_matmul_result, sums_whole_matmuls
 from kdsl.schedules.nest.knobs import make_variant
 from kdsl.schedules.nest.variants import arrangements, fallback_arrangement
 from kdsl.schedules.plan import Missed, Scratch, Variant
@@ -39,9 +39,9 @@ SCHEDULES = {
     "stream": Schedule(lambda equations, rewriter: stream_variants(without_fast_sums(equations, rewriter), rewriter)),
     "contract": Schedule(
         contract_variants,
-        goes_first=has_product_as_result,
+        goes_first=has_matmul_result,
         # A stream loads one side again for each point of the other, so it is only for calls that leave tiles empty.
-        overtakes=lambda equations: {"product": FILLS_TILES} if sums_whole_products(equations) else {},
+        overtakes=lambda equations: {"product": FILLS_TILES} if sums_whole_matmuls(equations) else {},
         is_poor=lambda equations: any(map(_is_masked, streams_in(equations))),  # it would keep every score in scratch
         loses_to_general=when_tiny,
     ),

@@ -37,7 +37,7 @@ def lower_accumulation(equations: Equations, rewriter: Rewriter) -> Equations:
 
 
 def _accumulator(equation: Equation) -> Element:
-    """The types that wrap need only their own bits of the total. Those that saturate need them all."""
+    """The type of an atomic total. A target that wraps needs only its own bits, and one that saturates needs all."""
     element = equation.target.element
     if ValueType.F32 in element.value_types | equation.value.types:
         return _F32
@@ -80,13 +80,11 @@ def _settle(totals: list[Tensor], equations: list[Equation]) -> Equation:
 
 
 def _added(old: Expr, total: Expr, element: Element) -> Expr:
-    """f32 does not hold every i32, so the total is rounded first. A tie still goes to the even result."""
+    """`old + total`. f32 does not hold every i32, so a float total is rounded first, with ties to the even result."""
     if not old.is_integer or total.is_integer or all(DTYPES[name].size < 4 for name in element.choices):
-        return build.op("+", old, total)
+        return old + total
     rounded = build.op("round", total)
-    rest = build.op("-", total, rounded)
+    rest = total - rounded
     is_tie = build.op("==", build.op("abs", rest), Const(0.5))
-    step = build.select(build.op(">", rest, ZERO), ONE, Const(-1))
-    return build.total(
-        (old, Cast(_I64, rounded), build.select(is_tie, build.op("*", build.op("&", old, ONE), step), ZERO))
-    )
+    step = build.select(rest > 0, ONE, Const(-1))
+    return build.total((old, Cast(_I64, rounded), build.select(is_tie, build.op("&", old, ONE) * step, ZERO)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.mask_solver import Interval, solve_domain
-from kdsl.analysis.subscripts import load_along
+from kdsl.analysis.subscripts import load_along, whole_dimension
 from kdsl.semantics import build
 from kdsl.semantics.expr import (
     TRUE,
@@ -42,7 +42,7 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         return equations
     used = when_used(equations, _may_run_long, _for_some, lambda index: conjuncts(_has_points(index)))
     known = launch_conditions(equations)
-    products = {*streams_in(equations), *filter(is_matmul, written)}
+    dots = {*streams_in(equations), *filter(is_matmul, written)}
     guards: dict[Expr, Conditions] = {}
     clamped: set[Expr] = set()
     for indices, alike in groups.items():
@@ -54,7 +54,7 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         found = tuple(each for each in found if each not in implied and not _is_certain(each, rewriter))
         found += tuple(_has_points(each) for each in _inner_ranges(indices))
         searches = [each for each in found if not set(reducers_in(each)).issubset(written)]
-        if searches and not products.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
+        if searches and not dots.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
             found = tuple(each for each in found if each not in searches)
             clamped.update(alike)
         guards |= dict.fromkeys(alike, found)
@@ -73,11 +73,8 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
 def _inner_ranges(indices: tuple[Index, ...]) -> Iterator[Index]:
     """The loaded ranges of a reducer that, by being empty, leave an earlier one's bounds unused."""
     for place, index in enumerate(indices):
-        if (
-            not index.is_rectangular
-            and index.reach.isdisjoint(indices[:place])
-            and any(map(may_be_junk, indices[:place]))
-        ):
+        earlier = indices[:place]
+        if not index.is_rectangular and index.reach.isdisjoint(earlier) and any(map(may_be_junk, earlier)):
             yield index
 
 
@@ -105,7 +102,7 @@ def _within_its_target(equation: Equation, indices: set[Index], rewriter: Rewrit
 
 
 def launch_conditions(equations: Equations) -> Conditions:
-    """Where one fails there is no element to write. The host tests them, so that no loop has to."""
+    """Conditions without which there is no element to write. The host tests them, so that no loop has to."""
     if not any(isinstance(node, Index) and may_be_junk(node) for node in walk(*expressions_of(equations))):
         return ()
     sizes = (size for size in equations[0].target.shape if all(size in each.target.shape for each in equations))
@@ -113,7 +110,7 @@ def launch_conditions(equations: Equations) -> Conditions:
 
 
 def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
-    """That they hold at some point of these indices. They already say that the ranges have points."""
+    """That the conditions hold at some point of these indices. They must already say that the ranges have points."""
     for index in reversed(axes_in_order(*conditions)):
         varying = tuple(each for each in conditions if index in each.reach)
         if index in indices and varying:
@@ -123,7 +120,7 @@ def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
 
 
 def _without(reducers: set[Reduce], condition: Expr) -> Expr:
-    """A condition that does not use them, and holds wherever this one does."""
+    """A weaker condition, which uses none of the reducers."""
 
     @functools.cache
     def weakened(part: Expr) -> Expr:
@@ -151,9 +148,8 @@ def _within_its_tensors(node: Reduce, rewriter: Rewriter) -> Reduce:
 
 
 def _ended(index: Index, along: Load) -> Index:
-    size = along.tensor.shape[along.subscripts.index(index)]
     lo = index.lo if index.lo.is_static else build.op("maximum", index.lo, ZERO)
-    return replace(index, lo=lo, hi=build.op("minimum", index.hi, size))
+    return replace(index, lo=lo, hi=build.op("minimum", index.hi, whole_dimension(index, along).hi))
 
 
 def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:
@@ -164,7 +160,7 @@ def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:
 
 
 def _has_points(index: Index) -> Expr:
-    return build.op("<", index.lo, index.hi)
+    return index.lo < index.hi
 
 
 def _may_run_long(node: Expr) -> bool:
@@ -172,6 +168,6 @@ def _may_run_long(node: Expr) -> bool:
 
 
 def may_be_any(bound: Expr) -> bool:
-    """Whether the caller's data can take it to the limits of its type."""
+    """Whether the caller's data can take the bound to the limits of its type."""
     found = walk(bound, skipping=bound.axes)
     return any(isinstance(each, Scalar) or (isinstance(each, Load) and each.tensor.splits is None) for each in found)

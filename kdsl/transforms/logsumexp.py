@@ -13,7 +13,7 @@ def add_logarithm_last(node: Expr) -> Expr:
     """`(shift + log(total)) - x` as `(shift - x) + log(total)`. A rule for rewriting from the leaves up."""
     match node:
         case Op("exp", (Op("-", (rest, log)),)) if _is_logarithm(log):  # a multiply-add hides the second subtraction
-            return build.op("exp2", build.op("-", build.op("*", rest, _LOG2_E), build.op("log2", *log.children)))
+            return build.op("exp2", rest * _LOG2_E - build.op("log2", *log.children))
         case Op("+" | "-" as op, (left, right)) if node.types == F32 and not _is_logarithm(right):
             (a, a_log), (b, b_log) = _parted(left), _parted(right)
             if a_log or b_log:

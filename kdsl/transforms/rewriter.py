@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+from kdsl.analysis.subscripts import inside_range
+from kdsl.semantics import build
 from kdsl.semantics.expr import Expr, Index, Reduce, rewrite, substitute
 from kdsl.semantics.kernel import Equation, Kernel
 from kdsl.semantics.names import python_name
@@ -84,6 +86,11 @@ class Rewriter:
         """Substitutes throughout an equation or a reducer, for the indices that it binds too."""
         change = functools.partial(self.substitute, changes=changes)
         return cast(B, map_equation(binder, change) if isinstance(binder, Equation) else binder.map_children(change))
+
+    def widen_range(self, binder: B, index: Index, whole: Index) -> B:
+        """Runs an index over a whole dimension, with its own range as a part of the predicate."""
+        widened = self.rebind(binder, {index: whole})
+        return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
 
 
 def map_equation(equation: Equation, change: Callable[[Expr], Expr]) -> Equation:

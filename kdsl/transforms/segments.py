@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -35,17 +35,17 @@ class Segments:
 def segments_of(rows: Index) -> Segments | None:
     match rows.lo:
         case Load(offsets, (Index() as batch,)) if offsets.splits is not None and batch.lo is ZERO:
-            end = Load(offsets, (build.op("+", batch, ONE),))
+            end = Load(offsets, (batch + 1,))
             if polynomial(batch.hi) + 1 == polynomial(offsets.shape[0]) and _is_same_load(rows.hi, end):
                 return Segments(batch, rows, offsets, offsets.splits, batch.hi)
             for count in batch.hi.children[:1]:
-                if rows.hi is build.select(build.op("<", batch, count), end, offsets.splits):
+                if rows.hi is build.select(batch < count, end, offsets.splits):
                     return Segments(batch, rows, offsets, offsets.splits, count)
     return None
 
 
 def may_be_junk(index: Index) -> bool:
-    """Offsets that split a dimension are promised to lie within it, whether or not they are read."""
+    """Whether a bound that the spec never reads may be any number. Offsets that split a dimension may not."""
     return any(load.tensor.splits is None for load in loads_in(index))
 
 
@@ -82,9 +82,9 @@ def fills_segments(equation: Equation, segments: Segments, equations: Equations)
 
 
 def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
-    batch = replace(segments.batch, hi=build.op("+", segments.count, ONE))
-    is_real = build.op("<", batch, segments.count)
-    end = build.select(is_real, Load(segments.offsets, (build.op("+", batch, ONE),)), segments.total)
+    batch = replace(segments.batch, hi=segments.count + 1)
+    is_real = batch < segments.count
+    end = build.select(is_real, Load(segments.offsets, (batch + 1,)), segments.total)
     rows = replace(segments.rows, lo=Load(segments.offsets, (batch,)), hi=end)
     moved = rewriter.rebind(equation, {segments.batch: batch, segments.rows: rows})
 
@@ -101,10 +101,10 @@ def _with_tail(equation: Equation, segments: Segments, rewriter: Rewriter) -> Eq
 def over_all_rows(equation: Equation, segments: Segments, rewriter: Rewriter) -> Equation:
     """The same equation on a rectangular domain, in which each row counts the segments that end before it."""
     rows, earlier = segments.all_rows, Index("segment", ZERO, segments.count)
-    has_ended = build.op("<=", Load(segments.offsets, (build.op("+", earlier, ONE),)), rows)
+    has_ended = Load(segments.offsets, (earlier + 1,)) <= rows
     batch = Reduce("sum", (earlier,), TRUE, build.as_number(has_ended))
-    is_real = build.op("<", rows, Load(segments.offsets, (segments.count,)))
-    changes = {segments.batch: batch, segments.rows: rows, build.op("<", segments.batch, segments.count): is_real}
+    is_real = rows < Load(segments.offsets, (segments.count,))
+    changes = {segments.batch: batch, segments.rows: rows, segments.batch < segments.count: is_real}
     moved = rewriter.rebind(segments.unbatched(equation), changes)
     is_inside = TRUE if segments.has_tail else is_real
-    return replace(moved, predicate=build.op("and", is_inside, moved.predicate))
+    return replace(moved, predicate=is_inside & moved.predicate)

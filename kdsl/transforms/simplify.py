@@ -1,12 +1,12 @@
 """Rewrites of values that every variant starts from."""
 
-from kdsl.analysis.subscripts import inside_range, load_along
+from kdsl.analysis.subscripts import load_along, whole_dimension
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import ZERO, Cast, Const, Expr, Index, Op, Reduce, Select, conjuncts, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.ops import COMPARISONS, DIVISIONS, ROUNDINGS
-from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 _NEUTRAL = {"*": Const(1.0), "/": Const(1.0), "+": Const(0.0), "-": Const(0.0)}
 _EXACT = {"/": "div_rn", "sqrt": "sqrt_rn"}
@@ -23,7 +23,7 @@ def skip_neutral_operand(node: Expr) -> Expr:
 
 
 def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> Equations:
-    """A GPU's quick division can be an ulp short of 6 / 3, which a floor or a coarse cast turns into a whole step."""
+    """Rounds `/` and `sqrt` correctly where a floor or a coarse cast would turn one ulp of error into a whole step."""
     pending = [equation.value for equation in equations if _is_coarse(equation.target.element)]
     for node in walk(*expressions_of(equations)):
         if isinstance(node, Op) and node.op in (*ROUNDINGS, *COMPARISONS):
@@ -79,8 +79,5 @@ def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:
     load = load_along(node.body, index)
     if load is None or not index.lo.axes <= load.axes:
         return node  # a segment or a window is a small part of a dimension that others share
-    whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)])
-    if whole in node.reach:
-        return node
-    parts = [rewriter.substitute(part, {index: whole}) for part in (node.body, node.value) if part is not None]
-    return Reduce(node.kind, as_indices(whole), build.all_of((node.predicate, *inside_range(whole, index))), *parts)
+    whole = whole_dimension(index, load)
+    return node if whole in node.reach else rewriter.widen_range(node, index, whole)

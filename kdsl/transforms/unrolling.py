@@ -7,7 +7,7 @@ import math
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.analysis.tiny_matmul import MOST_POINTS, barely_reused
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, walk
+from kdsl.semantics.expr import F32, Const, Expr, Index, Reduce, loads_in, reducers_in, walk
 from kdsl.semantics.primitives import PRIMITIVES
 from kdsl.transforms.rewriter import Rewriter
 
@@ -21,7 +21,7 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
     parts = list(walk(node.predicate, node.body))
     if not 1 < math.prod(map(len, ranges)) <= MOST_POINTS or len(parts) > _MOST_NODES:
         return node
-    if any(isinstance(part, Reduce) for part in parts) or _reads_runs(node):
+    if reducers_in(node.predicate, node.body) or _reads_runs(node):
         return node
     operator, identity = PRIMITIVES[node.kind].merge, PRIMITIVES[node.kind].identity
     term = build.select(node.predicate, build.as_float(node.body), Const(identity))
@@ -30,7 +30,7 @@ def unrolled(node: Expr, rewriter: Rewriter) -> Expr:
 
 
 def _values_of(index: Index) -> range:
-    """Empty unless the spec gives its bounds as numbers."""
+    """The index's values, if the spec gives its bounds as numbers, or else none."""
     match index.lo, index.hi:
         case Const(int(lo)), Const(int(hi)):
             return range(lo, hi)
@@ -38,7 +38,7 @@ def _values_of(index: Index) -> range:
 
 
 def _reads_runs(reducer: Reduce) -> bool:
-    """Whether its points lie side by side in the largest tensors, and are best loaded together."""
+    """Whether the reducer's points are contiguous in the largest tensors, and so are best loaded together."""
     loads = barely_reused(reducer) or loads_in(reducer.body)
     lasts = (each.subscripts[-1] for each in loads if each.subscripts and not any(each.axes < o.axes for o in loads))
     along = ({index for index in last.axes if steps_by_one(last, index)} for last in lasts)

@@ -1,4 +1,4 @@
-"""Keeps integers from wrapping, and in 32 bits wherever that is enough.
+"""Index width: keeps integers from wrapping, and in 32 bits wherever that is enough.
 
 An integer may wrap only where just its low 32 bits are used. Elsewhere, if its operands' types alone could take it
 past 32 bits, an operand is made `wide`. If it depends on the sizes and options, its magnitude goes to the runtime,
@@ -42,7 +42,7 @@ _GROWING, _MODULAR = ops_with(Trait.GROWS), ops_with(Trait.MODULAR)
 
 
 def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
-    """Also gives the rewriter the magnitudes that each call compares with 2 ** 31."""
+    """Widens what may overflow, and gives the rewriter the magnitudes that each call compares with 2 ** 31."""
     widths = _Widths(equations, rewriter.prover)
     for equation in equations:
         widths.convert(equation.value, equation.target.element)
@@ -69,9 +69,9 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
     return tuple(map_equation(each, lambda part: rewrite(part, step, done)) for each in equations)
 
 
-def short_enough(product: Reduce) -> Formula:
+def short_enough(matmul: Reduce) -> Formula:
     """When tensor cores, which add products of i8 in an i32, can take the sum."""
-    return points(product) < _MOST_I8_PRODUCTS
+    return points(matmul) < _MOST_I8_PRODUCTS
 
 
 class _Widths:
@@ -114,7 +114,7 @@ class _Widths:
                 self.magnitudes.append(Op("*", (Const(2**31 // LONGEST_LOOP), size)))  # or the loop could be longer
 
     def position(self, node: Expr, is_bound: bool = False) -> None:
-        """One that is in range has the right low bits, but data far out of range must not wrap into it.
+        """Notes a subscript or a bound. Its low bits are enough in range, but data must not wrap into the range.
 
         What passes an i32 by only a little wraps to the other end, and is still out of range.
         """
@@ -133,7 +133,7 @@ class _Widths:
                 pending += _modular_operands(node)
 
     def _magnitude(self, node: Expr) -> Expr:
-        """Inside a loop from 0, a loaded end is as small as the index can be large."""
+        """The node's magnitude. Inside a loop from 0, a loaded end is taken to be as large as the index can be."""
         ends: dict[Expr, Expr] = {
             index.hi: index for index in self._loops[node] if isinstance(index.hi, Load) and index.lo is ZERO
         }
@@ -142,7 +142,7 @@ class _Widths:
         return magnitude(rewrite(node, lambda old, new: old if isinstance(old, Index) else ends.get(old, new)))
 
     def _count_to(self, lo: Expr, hi: Expr) -> None:
-        """An index has the call's own width. The runtime already allows for the sizes, and for each tensor's extent."""
+        """Notes what a loop needs of the index width, beyond the sizes and extents that the runtime allows for."""
         if lo.types == I64:
             self.magnitudes.append(Const(2**63))
         elif ValueType.I64 in lo.types:  # only the calls in which it is an i64
@@ -162,7 +162,7 @@ class _Widths:
         return node not in self.wide
 
     def _allow_long_shift(self, node: Expr, count: Expr) -> None:
-        """A shift by the whole width or more has no result."""
+        """Widens a shift whose count may reach 32, since one by the whole width or more is undefined."""
         if estimate(count) >= 32:
             self.wide.add(node)
         elif not isinstance(count, Const):
@@ -204,7 +204,7 @@ def _is_sign_test(node: Expr) -> bool:
 
 
 def _has_low_mask(node: Expr) -> bool:
-    """Whether it keeps no more than the low 31 bits of its operand."""
+    """Whether the node keeps no more than the low 31 bits of its operand."""
     masks = node.args if isinstance(node, Op) and node.op == "&" else ()
     return any(isinstance(each, Const) and 0 <= int(each.value) < 2**31 for each in masks)
 

@@ -1,10 +1,10 @@
-"""Unwritten elements, in terms of plain stores where that is possible."""
+"""Zeroes the elements of an output that no equation writes, by plain stores where that is possible."""
 
 from dataclasses import replace
 
-from kdsl.analysis.subscripts import inside_range, is_dense
+from kdsl.analysis.subscripts import is_dense, whole_dimension
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Index, Reduce, Tensor, walk
+from kdsl.semantics.expr import TRUE, ZERO, Tensor, reducers_in
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.legality import determined_indices
@@ -15,7 +15,7 @@ from kdsl.transforms.segments import fills_segments, segments_of
 
 
 def store_zeros_inline(equations: Equations, rewriter: Rewriter) -> Equations:
-    """Where its domain is all that leaves an output's elements out, storing 0 there saves clearing it first."""
+    """Stores 0 outside an equation's domain, where that saves clearing the output first."""
 
     def fold(equation: Equation) -> Equation:
         alone = sum(other.target == equation.target for other in equations) == 1
@@ -36,16 +36,13 @@ def _over_whole_rows(equation: Equation, rewriter: Rewriter) -> Equation:
     index = equation.indices[-1] if equation.indices else None
     if index is None or index.is_rectangular:
         return equation
-    whole = Index(index.name, ZERO, equation.target.shape[equation.subscripts.index(index)])
-    reduces = any(isinstance(node, Reduce) and index in node.reach for node in walk(*equation.expressions))
-    if reduces or whole in equation.indices:
-        return equation
-    widened = rewriter.rebind(equation, {index: whole})
-    return replace(widened, predicate=build.all_of((*inside_range(whole, index), widened.predicate)))
+    whole = whole_dimension(index, equation.destination)
+    reduces = any(index in each.reach for each in reducers_in(*equation.expressions))
+    return equation if reduces or whole in equation.indices else rewriter.widen_range(equation, index, whole)
 
 
 def when_to_clear(output: Tensor, equations: Equations, rewriter: Rewriter) -> Formula | None:
-    """Stores never collide, so they cover an output just when there are as many of them as it has elements."""
+    """When an output must be cleared, if ever: when it has more elements than stores, since stores never collide."""
     counts = []
     for equation in (equation for equation in equations if equation.target == output):
         if any(s and s.has_tail and fills_segments(equation, s, equations) for s in map(segments_of, equation.indices)):

@@ -13,7 +13,7 @@ from kdsl.schedules.bounds.projection import projected
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children, write_of
 from kdsl.semantics.contradiction import is_contradictory
-from kdsl.semantics.expr import ONE, ZERO, Expr, Given, Index, Load, Scalar, Select, Tensor, loads_in, rewrite, walk
+from kdsl.semantics.expr import ZERO, Expr, Given, Index, Load, Scalar, Select, Tensor, loads_in, rewrite, walk
 from kdsl.semantics.guards import Conditions, either, when_used
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.polynomial import polynomial, sort_key
@@ -22,12 +22,12 @@ from kdsl.semantics.prover import Prover
 
 
 class UnclampedLoad(Load):
-    """Any other load of a `splits` tensor is clamped to its dimension, as the prover assumes."""
+    """A load of offsets for their own check. Any other is clamped to the dimension, as the prover assumes."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    """There is one at any point where `happens` and all of `evaluated` hold."""
+    """A broken promise, at any point where `happens` and all of `evaluated` hold."""
 
     happens: Expr
     evaluated: Conditions
@@ -37,7 +37,7 @@ class Fault:
 
 
 def find_faults(kernel: Kernel, prover: Prover) -> list[Fault]:
-    """A cause comes before what follows from it: offsets first, and a subscript after the loads in it."""
+    """The faults that a call may have, causes first: offsets, and then each subscript after the loads in it."""
     faults: dict[Expr, list[Fault]] = {}
     for access, evaluated, span in _accesses(kernel, prover):
         for fault in _subscript_faults(access, evaluated, span, kernel.name, prover):
@@ -50,10 +50,10 @@ def find_faults(kernel: Kernel, prover: Prover) -> list[Fault]:
 def _splits_fault(tensor: Tensor, kernel: Kernel) -> Fault:
     assert tensor.splits is not None
     at = Index("offset", ZERO, tensor.shape[0])
-    entry, before = (UnclampedLoad(tensor, (each,)) for each in (at, build.op("-", at, ONE)))
+    entry, before = (UnclampedLoad(tensor, (each,)) for each in (at, at - 1))
     # The load before the first entry is masked, and gives 0.
     most = build.select(build.op("==", at, ZERO), ZERO, tensor.splits)
-    happens = build.op("or", build.op("<", entry, before), build.op(">", entry, most))
+    happens = (entry < before) | (entry > most)
     message = (
         f"{kernel.name}: '{tensor.name}' must start at 0, never decrease and end at or below {show(tensor.splits)}"
     )
@@ -82,7 +82,7 @@ def _tests(access: Load, prover: Prover) -> list[list[Expr]]:
 
 
 def _is_inside_by_cases(subscript: Expr, size: Expr, prover: Prover, depth: int = 3) -> bool:
-    """As `d + R if d < R else d - R` is, which takes each side's condition to prove."""
+    """Whether each side of a select is in range under its condition, as in `d + R if d < R else d - R`."""
     choice = min((each for each in polynomial(subscript).atoms if isinstance(each, Select)), key=sort_key, default=None)
     if choice is None or not depth:
         return depth < 3 and not range_tests(subscript, size, prover)
@@ -95,7 +95,7 @@ def _is_inside_by_cases(subscript: Expr, size: Expr, prover: Prover, depth: int 
 
 
 def _subscript_faults(access: Load, evaluated: Conditions, span: Span, name: str, prover: Prover) -> Iterator[Fault]:
-    """One for each set of indices that its doubtful subscripts have."""
+    """A fault for each set of indices that the access's doubtful subscripts have."""
     knowing = prover.assuming(evaluated, access.reach)
     if is_contradictory(evaluated, knowing):
         return

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kdsl.analysis.intervals import limits
-from kdsl.analysis.subscripts import block_length, inside_range, load_along
+from kdsl.analysis.subscripts import block_length, inside_range, load_along, whole_dimension
 from kdsl.schedules.bounds.checks import Fault
 from kdsl.schedules.bounds.projection import eliminated, projected
 from kdsl.semantics import build
@@ -35,17 +35,17 @@ _CODE, _WHOLE = -101, -102  # tags
 
 
 def possible_when(fault: Fault, prover: Prover) -> Expr:
-    """What the sizes must be for it to happen at all: a 4-bit code cannot miss a table of 16, nor an argmax its row."""
+    """The sizes at which the fault is possible: a 4-bit code cannot miss a table of 16, nor an argmax its row."""
     unknowns: dict[Expr, Expr] = {}
     for node in walk(*fault.subscripts):
         tag = _CODE - 2 * len(unknowns)
         if isinstance(node, Reduce) and node.kind == "argmax" and node.predicate is TRUE:
             (index,) = node.indices
             if index.is_rectangular:
-                lo = build.select(build.op("<", index.lo, index.hi), index.lo, Const(-1))
-                unknowns[node] = Index("position", lo, build.op("maximum", index.hi, build.op("+", lo, ONE)), tag)
+                lo = build.select(index.lo < index.hi, index.lo, Const(-1))
+                unknowns[node] = Index("position", lo, build.op("maximum", index.hi, lo + 1), tag)
         elif (ends := _clamped_between(node)) is not None:
-            unknowns[node] = Index("clamped", ends[0], build.op("+", ends[1], ONE), tag)
+            unknowns[node] = Index("clamped", ends[0], ends[1] + 1, tag)
         elif node.is_integer and not isinstance(node, Const) and max(map(abs, span := limits(node))) < _LARGEST_CODE:
             unknowns[node] = Index("code", Const(int(span[0])), Const(int(span[1]) + 1), tag)
     conditions = _without_indices((rewrite(fault.happens, lambda _, new: new, dict(unknowns)),), prover)
@@ -54,7 +54,7 @@ def possible_when(fault: Fault, prover: Prover) -> Expr:
 
 
 def _as_on_the_host(_old: Expr, new: Expr) -> Expr:
-    """Solving casts an option to i64, which Python's integers have no need of."""
+    """Drops the solver's casts to i64, which Python's integers have no need of."""
     is_widening = isinstance(new, Cast) and new.element.choices == ("i64",) and new.value.is_integer
     return new.value if isinstance(new, Cast) and is_widening else new
 
@@ -75,7 +75,7 @@ def _clamped_between(node: Expr) -> tuple[Expr, Expr] | None:
 
 
 def may_be_large(fault: Fault, indices: tuple[Index, ...]) -> bool:
-    """Whether its points can be a fair share of the work. Those of a list, or of a table of pages, cannot."""
+    """Whether the check's points can be a fair share of the work. Those of a list or a page table cannot."""
     lengths = filter(None, (block_length(fault.happens, index) for index in fault.happens.axes))
     return len(indices) > 1 and all(isinstance(each, Const) and int(each.value) < _SMALLEST_PAGE for each in lengths)
 
@@ -107,20 +107,20 @@ def _is_innermost(index: Index, conditions: Conditions) -> bool:
 
 
 def _by_blocks(fault: Fault, index: Index, prover: Prover) -> Fault:
-    """`table[b, j // S]` is looked at once for each page."""
+    """The fault over blocks of the index, so that `table[b, j // S]` is checked once for each page."""
     length = block_length(fault.happens, index)
     if length is None or not length.is_static or not prover.nonnegative(length):
         return fault
     if not _is_innermost(index, (*fault.evaluated, fault.happens)):
         return fault
-    if not any(isinstance(node, Load) and index in node.axes for node in walk(fault.happens)):
+    if not any(index in load.axes for load in loads_in(fault.happens)):
         return fault
     quotient = next(node for node in walk(fault.happens, skipping=fault.happens.axes) if index in node.children)
     length = length if prover.less(ZERO, length) else build.op("maximum", length, ONE)
-    lo = index.lo if index.lo is ZERO else build.op("//", index.lo, length)
+    lo = index.lo if index.lo is ZERO else index.lo // length
     block = Index(f"{index.name}_block", lo, build.op("cdiv", index.hi, length), index.tag)
-    first = build.op("*", block, length)
-    within = (build.op(">=", index, first), build.op("<", index, build.op("+", first, length)))
+    first = block * length
+    within = (index >= first, index < first + length)
     evaluated = projected((*fault.evaluated, *within), frozenset({index}), prover)
     happens, *subscripts = (
         rewrite(each, lambda _, new: new, {quotient: block}) for each in (fault.happens, *fault.subscripts)
@@ -133,7 +133,7 @@ def _over_whole_dimension(fault: Fault, index: Index, prover: Prover) -> Fault:
     load = next(filter(None, (load_along(each, index) for each in (*fault.subscripts, *fault.evaluated))), None)
     if load is None or not _is_innermost(index, (*fault.evaluated, fault.happens)):
         return fault
-    whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)], _WHOLE)
+    whole = whole_dimension(index, load, _WHOLE)
     happens, *evaluated = (substitute(each, {index: whole}) for each in (fault.happens, *fault.evaluated))
     inside, segments = inside_range(whole, index), segments_of(index)
     if segments is not None and not any(segments.batch in each.reach for each in (happens, *evaluated)):

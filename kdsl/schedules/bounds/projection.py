@@ -2,9 +2,10 @@
 
 import itertools
 
-from kdsl.analysis.mask_solver import NEVER, Interval, expression_from, solve_domain
+from kdsl.analysis.mask_solver import NEVER, Interval, solve_domain
+from kdsl.analysis.subscripts import expression_from
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Index, Op, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Index, Op, axes_in_order, conjuncts
 from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
@@ -12,7 +13,7 @@ from kdsl.transforms.segments import may_be_junk
 
 
 def projected(conditions: Conditions, indices: frozenset[Index], prover: Prover) -> Conditions:
-    """In closed form where it can, and otherwise by a search."""
+    """Eliminates the indices, in closed form where possible and otherwise by a search."""
     conditions = conjuncts(build.all_of(conditions))
     for index in reversed(axes_in_order(*conditions, *sorted(indices, key=lambda each: (each.name, each.height)))):
         if index in indices:
@@ -47,16 +48,16 @@ def _has_points(interval: Interval, prover: Prover) -> Expr:
             return TRUE
         # What the two share cancels, and may leave a condition that the next index can be solved from.
         cancels = gap.is_integral and gap.atoms != polynomial(high).atoms | polynomial(low).atoms
-        return build.op(">", expression_from(gap), ZERO) if cancels else build.op("<", low, high)
+        return expression_from(gap) > 0 if cancels else low < high
 
     return build.all_of(
-        build.op("or", build.negate(build.all_of((low.when, high.when))), is_below(low.value, high.value))
+        build.negate(build.all_of((low.when, high.when))) | is_below(low.value, high.value)
         for low, high in itertools.product(interval.lows, interval.highs)
     )
 
 
 def _searched(conditions: Conditions, index: Index, prover: Prover) -> Conditions:
-    """What follows from the linear conditions alone comes first, and spares most searches."""
+    """Eliminates the index by a search, after tests of the linear conditions that spare most searches."""
     varying = tuple(each for each in conditions if index in each.axes)
     left_over = solve_domain(index, build.all_of(varying), (), prover).left_over
     needed = eliminated(tuple(each for each in conditions if each not in left_over), index, prover) or ()

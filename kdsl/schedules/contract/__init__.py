@@ -14,7 +14,7 @@ from kdsl.schedules.contract.model import TUNED, Axis, Contraction, Settings, po
 from kdsl.schedules.contract.partition import Job, plan_jobs
 from kdsl.schedules.contract.roles import main_matmul
 from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
-from kdsl.schedules.contract.two_pass import Statistics, find_statistics, within_tiles, worth_keeping
+from kdsl.schedules.contract.two_pass import RowReductions, find_row_reductions, within_tiles, worth_keeping
 from kdsl.schedules.contract.wave_tail import can_have_tail, tail_launch
 from kdsl.schedules.invariance import INVARIANCE
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, overlap_knob, untuned_launch
@@ -41,7 +41,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         if missed := missed_matmuls(equations):
             raise Missed(missed[0], "a range or a subscript ties its rows to its columns")
         return []
-    found = find_statistics(equations)
+    found = find_row_reductions(equations)
     once = [] if found is None else list(_without_repeats(equations, found, rewriter))
     try:
         return [*once, *_variants(*plan_jobs(equations, rewriter), rewriter)]
@@ -51,7 +51,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         return [replace(each, preferred=TRUE) for each in once]
 
 
-def _without_repeats(equations: Equations, found: Statistics, rewriter: Rewriter) -> Iterator[Variant]:
+def _without_repeats(equations: Equations, found: RowReductions, rewriter: Rewriter) -> Iterator[Variant]:
     """Variants that compute a GEMM once, though its epilogue needs a reducer over it."""
     with suppress(Missed):
         if (whole := within_tiles(equations, found, rewriter)) is not None:

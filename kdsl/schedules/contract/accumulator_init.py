@@ -1,4 +1,4 @@
-"""`a + c * b` for two products, in one accumulator: `c * b` is worked out first, and is what `a` starts from."""
+"""Accumulator init: for two matmuls `a + c * b`, `c * b` is computed first, and `a` accumulates on top of it."""
 
 from kdsl.analysis.operands import element_in_dot, is_zero
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
@@ -8,41 +8,41 @@ from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 
-def chained(equations: Equations, rewriter: Rewriter) -> tuple[Equations, dict[Reduce, Expr]]:
-    """Equations in which one product stands for such a sum, and what that product starts from."""
+def with_accumulator_init(equations: Equations, rewriter: Rewriter) -> tuple[Equations, dict[Reduce, Expr]]:
+    """Equations in which one matmul stands for such a sum, and the initial value of its accumulator."""
     roots = expressions_of(equations)
     for node in walk(*roots) if len(matmuls_in(*roots)) == 2 else ():
         is_used_elsewhere = (isinstance(each, Matmul) for each in walk(*roots, skipping=[node]))
-        if (found := _as_chain(node)) is not None and not any(is_used_elsewhere):
+        if (found := _as_init(node)) is not None and not any(is_used_elsewhere):
             return rewriter.replace(equations, {node: found[0]}), {found[0]: found[1]}
     return equations, {}
 
 
-def _as_chain(node: Expr) -> tuple[Matmul, Expr] | None:
+def _as_init(node: Expr) -> tuple[Matmul, Expr] | None:
     match node:
-        case Select(condition, then, otherwise) if condition.is_static and (inner := _as_chain(then)):
+        case Select(condition, then, otherwise) if condition.is_static and (inner := _as_init(then)):
             return (inner[0], build.select(condition, inner[1], ZERO)) if inner[0] is otherwise else None
         case Op("+", (a, b)):
             for last, first in ((a, b), (b, a)):
-                if isinstance(last, Matmul) and _is_plain(last) and (other := _scaled_product(first)):
+                if isinstance(last, Matmul) and _is_plain(last) and (other := _scaled_matmul(first)):
                     return (last, first) if other.indices != last.indices else None
     return None
 
 
-def _is_plain(product: Matmul) -> bool:
-    """It adds up in f32, and is never summed a second time."""
-    return product.predicate is TRUE and all("i8" not in element_in_dot(each).choices for each in product.factors)
+def _is_plain(matmul: Matmul) -> bool:
+    """Whether the matmul accumulates in f32, and is never summed a second time."""
+    return matmul.predicate is TRUE and all("i8" not in element_in_dot(each).choices for each in matmul.factors)
 
 
-def _scaled_product(node: Expr) -> Matmul | None:
-    """The product that the node is proportional to, so that its parts may be scaled one by one."""
+def _scaled_matmul(node: Expr) -> Matmul | None:
+    """The matmul that the node is proportional to, so that its split-K partials may be scaled one by one."""
     match node:
         case Matmul():
             return node
         case Op("neg", (a,)):
-            return _scaled_product(a)
+            return _scaled_matmul(a)
         case Op("*", (a, b)) if not (matmuls_in(a) and matmuls_in(b)):
-            return _scaled_product(a) or _scaled_product(b)
+            return _scaled_matmul(a) or _scaled_matmul(b)
         case Select(condition, then, otherwise) if is_zero(otherwise) and not matmuls_in(condition):
-            return _scaled_product(then)
+            return _scaled_matmul(then)
     return None

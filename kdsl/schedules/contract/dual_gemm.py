@@ -1,4 +1,6 @@
-"""Two products that share their left factor, as one dot over a tile that holds both right factors."""
+"""Dual GEMM: two matmuls that share their left operand, as one dot over a tile that holds both right operands."""
+
+import functools
 
 from kdsl.analysis.lookup_tables import as_table
 from kdsl.analysis.operands import DualLoad, is_always_given
@@ -8,17 +10,14 @@ from kdsl.semantics.expr import ONE, Cast, Expr, Index, Load, Op, Select
 from kdsl.semantics.polynomial import polynomial
 
 
-def stacked(first: Expr, second: Expr, half: Index) -> Expr:
-    """`first` where `half` is 0 and `second` where it is 1, with the choice as near to the loads as it will go."""
-    is_second = build.op("==", half, ONE)
-    done: dict[tuple[Expr, Expr], Expr] = {}
+def concatenated(first: Expr, second: Expr, selector: Index) -> Expr:
+    """`first` where `selector` is 0 and `second` where it is 1, with the choice as near to the loads as it will go."""
+    is_second = build.op("==", selector, ONE)
 
+    @functools.cache
     def merge(a: Expr, b: Expr) -> Expr:
-        if a is not b and (a, b) not in done:
-            done[a, b] = merge_differing(a, b)
-        return a if a is b else done[a, b]
-
-    def merge_differing(a: Expr, b: Expr) -> Expr:
+        if a is b:
+            return a
         if (one := as_table(a)) and (other := as_table(b)) and one.entries == other.entries:
             return replaced(a, {one.code: merge(one.code, other.code)})
         match a, b:
@@ -39,6 +38,6 @@ def stacked(first: Expr, second: Expr, half: Index) -> Expr:
         step = expression_of(gap)
         if a is b or step is None or not step.is_static:
             return merge(a, b)
-        return build.op("+", a, build.op("*", step, half))
+        return a + step * selector
 
     return merge(first, second)

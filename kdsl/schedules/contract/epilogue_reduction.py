@@ -1,4 +1,4 @@
-"""A reducer over a product's rows or columns. Each tile leaves its own result, and a later launch merges those."""
+"""Epilogue reductions over a matmul's rows or columns. Each tile stores a partial result, for a later merge."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kdsl.transforms.split_reduction import split_reducer
 
 @dataclass(frozen=True, eq=False)
 class TileReduce(Reduce):
-    """Over the points of its indices that are in one tile. `tiles` has that tile's number along each.
+    """A reducer over the points that are in one tile. `tiles` has that tile's number along each index.
 
     With no `tiles`, one tile has all the points.
     """
@@ -56,7 +56,7 @@ def split_by_tiles(reducer: Reduce, roles: Roles, scratch: Materialiser, span: S
 
 
 def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
-    """Only the reducer and its own maximum are cut to the tile. One in its terms still runs over the whole range."""
+    """The reducer and its own maximum, over one tile. A reducer in its terms still runs over the whole range."""
     hidden = Scalar("value", max(reducer.value.types)) if reducer.value and reduces(reducer.value) else None
     kept: dict[Expr, Expr] = {part: part for part in (reducer.predicate, reducer.body)}
     kept |= {hidden: reducer.value} if hidden and reducer.value else {}
@@ -71,7 +71,7 @@ def _within_tile(reducer: Reduce, tiles: dict[Index, Index]) -> Expr:
 
 
 def narrowed_to(roles: Roles, reducer: Reduce) -> Roles:
-    """An axis that it reduces along is that one index, so the axis's others join the batch."""
+    """Roles in which a reduced axis is just the reducer's index. The axis's other indices join the batch."""
     rows, columns = (
         tuple(index for index in axis if index in reducer.indices)[-1:] or axis for axis in (roles.rows, roles.columns)
     )

@@ -67,11 +67,11 @@ def exact_pieces(factors: list[Expr], element: Element) -> list[Expr]:
     rounded, needed = Cast(element, product), digits(factors[0]) * digits(factors[1])
     if all(needed.fit(name) or (name == "bf16" and needed.most <= _EXACT_IN_HALF) for name in element.choices):
         return [rounded]
-    return [rounded, RoundingError(element, build.op("-", product, rounded))] if element.choices == ("bf16",) else []
+    return [rounded, RoundingError(element, product - rounded)] if element.choices == ("bf16",) else []
 
 
 def half_factors(node: Cast) -> tuple[Expr, ...] | None:
-    """The one or two values that it rounds the product of, if 16-bit arithmetic on them gives the same bits."""
+    """The one or two values whose product the cast rounds, if 16-bit arithmetic on them gives the same bits."""
     element, value = node.element, unwidened(node.value.children[0] if isinstance(node, RoundingError) else node.value)
     if element.choices == ("f32",) or not set(element.choices) <= set(TYPE_CLASSES["float"]):
         return None
@@ -81,7 +81,7 @@ def half_factors(node: Cast) -> tuple[Expr, ...] | None:
 
 
 def is_exact(node: Expr, element: Element) -> bool:
-    """Whether rounding to a floating type never changes it."""
+    """Whether rounding to a floating type never changes the node."""
     return _own_element(node) == element or all(map(digits(node).fit, element.choices))
 
 
@@ -143,7 +143,7 @@ def _widest(kinds: Iterable[Digits]) -> Digits:
 
 
 def fits_half(node: Expr, prover: Prover) -> bool:
-    """Whether it is an integer that every floating type of 16 bits or more holds exactly."""
+    """Whether the node is an integer that every floating type of 16 bits or more holds exactly."""
     if not node.is_integer:
         return False
     if isinstance(node, Load | Cast):

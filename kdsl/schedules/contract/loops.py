@@ -1,4 +1,4 @@
-"""Arranges a launch's products into loops and dots."""
+"""Arranges a GEMM launch's matmuls into K loops and dots."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from dataclasses import replace
 from kdsl.analysis.lookup_tables import as_table
 from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened
 from kdsl.analysis.subscripts import flattened
-from kdsl.schedules.contract.accumulator_init import chained
-from kdsl.schedules.contract.dual_gemm import stacked
+from kdsl.schedules.contract.accumulator_init import with_accumulator_init
+from kdsl.schedules.contract.dual_gemm import concatenated
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.exactness import RoundingError
 from kdsl.schedules.contract.matmul import Matmul
@@ -35,12 +35,12 @@ def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Re
     for total in topmost(*expressions_of(equations)):
         needed = build.all_of(each for each in guards[total] if each.reach <= set(roles.batch) and not topmost(each))
         groups.setdefault((type(total), total.indices, needed), []).append(total)
-    equations, starts = chained(equations, rewriter) if len(groups) == 2 else (equations, {})
+    equations, inits = with_accumulator_init(equations, rewriter) if len(groups) == 2 else (equations, {})
     arranger = _Arranger(roles, settings, rewriter, is_only_loop=len(groups) == 1)
-    ordered = sorted(groups.items(), key=lambda group: group[1][0] in starts)
+    ordered = sorted(groups.items(), key=lambda group: group[1][0] in inits)
     loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in ordered)
     copies = tuple(map(arranger.store, equations))
-    return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings, starts)
+    return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings, inits)
 
 
 class _Arranger:
@@ -51,13 +51,13 @@ class _Arranger:
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
     def loop(self, totals: list[Reduce], needed: Expr) -> KLoop | BlockLoop:
-        if products := [each for each in totals if isinstance(each, Matmul)]:
-            return self._k_loop(products, needed, frozenset(self._roles.batch))
+        if matmuls := [each for each in totals if isinstance(each, Matmul)]:
+            return self._k_loop(matmuls, needed, frozenset(self._roles.batch))
         (index,) = totals[0].indices
         counters = frozenset((*self._roles.batch, index))
         groups: dict[object, dict[Matmul, None]] = {}
-        for product in (each for total in totals for each in blocks_of(total)):
-            groups.setdefault(product.indices, {})[product] = None
+        for matmul in (each for total in totals for each in blocks_of(total)):
+            groups.setdefault(matmul.indices, {})[matmul] = None
         k_loops = tuple(self._k_loop(list(each), TRUE, counters) for each in groups.values())
         bodies = [build.select(total.predicate, total.body, ZERO) for total in totals]
         packing = self._packing(self.columns, counters)
@@ -71,47 +71,51 @@ class _Arranger:
         tiles = (self.rows, settings.rows), (self.columns, settings.columns // settings.pieces)
         return store_copy(equation.destination, *tiles, settings.tma, self._rewriter.prover)
 
-    def _k_loop(self, products: list[Matmul], needed: Expr, counters: frozenset[Index]) -> KLoop:
-        axis, tile = Axis(products[0].indices), self._settings.depth
+    def _k_loop(self, matmuls: list[Matmul], needed: Expr, counters: frozenset[Index]) -> KLoop:
+        axis, tile = Axis(matmuls[0].indices), self._settings.depth
         if not self._is_only_loop and not axis.is_ragged:
             tile = maximum(fit(axis.length, tile), 32)
         alike: dict[object, list[Matmul]] = {}
-        for product in products:
-            left, right = self._sides(product)
+        for matmul in matmuls:
+            left, right = self._sides(matmul)
             kind = (element_in_dot(right), isinstance(right, RoundingError))
-            alike.setdefault((left, kind, product.predicate, product.fast), []).append(product)
+            alike.setdefault((left, kind, matmul.predicate, matmul.fast), []).append(matmul)
         pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
         return KLoop(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
 
-    def _dot(self, products: list[Matmul], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
+    def _dot(self, matmuls: list[Matmul], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
         settings, tag = self._settings, next(self._tags)
-        left, right = self._sides(products[0])
-        half = Index("half", ZERO, Const(2), tag) if len(products) == 2 else None
-        right = stacked(right, self._sides(products[1])[1], half) if half else right
+        left, right = self._sides(matmuls[0])
+        selector = Index("half", ZERO, Const(2), tag) if len(matmuls) == 2 else None
+        right = concatenated(right, self._sides(matmuls[1])[1], selector) if selector else right
         columns = Axis(as_indices(*(replace(index, tag=tag) for index in self.columns.members)))
         moved: dict[Index, Expr] = dict(zip(self.columns.members, columns.members, strict=True))
-        conditions = conjuncts(products[0].predicate)
+        conditions = conjuncts(matmuls[0].predicate)
         for condition in conditions:
             if not condition.axes.isdisjoint(self.rows.members) and not condition.axes.isdisjoint(moved):
-                raise Missed(products[0], "its condition depends on the row, the column and the summed index at once")
+                raise Missed(matmuls[0], "its condition depends on the row, the column and the summed index at once")
         left_live = build.all_of(each for each in conditions if each.axes.isdisjoint(moved))
         right_live = build.all_of(each for each in conditions if each.axes.isdisjoint(self.rows.members))
         right, right_live = (self._rewriter.substitute(each, moved) for each in (right, right_live))
         width = settings.columns
-        if half and (turns := _taking_turns(right, columns, half)) and columns.members[0] not in right_live.axes:
-            (right, columns), half, width = turns, None, 2 * width
-        across = None if half else self._packing(columns, counters, fields_only=True)
+        if (
+            selector
+            and (joined := _interleaved(right, columns, selector))
+            and columns.members[0] not in right_live.axes
+        ):
+            (right, columns), selector, width = joined, None, 2 * width
+        across = None if selector else self._packing(columns, counters, fields_only=True)
         packings = [each for each in (across, self._packing(summed[0], counters)) if each]
         is_short = isinstance(length := summed[0].length, Const) and int(length.value) <= _UNPROMOTED_TERMS
         blocks = counters.difference(self._roles.batch)
         return Dot(
-            tuple(products),
+            tuple(matmuls),
             self._factor(left, left_live, (self.rows, settings.rows), summed, None, packings, blocks <= left.reach),
-            self._factor(right, right_live, (columns, width), summed, half, packings, blocks <= right.reach),
+            self._factor(right, right_live, (columns, width), summed, selector, packings, blocks <= right.reach),
             columns,
-            half,
+            selector,
             tuple(group for packing in packings for group in packing.lane_groups.values()),
-            TRUE if is_short else products[0].fast,
+            TRUE if is_short else matmuls[0].fast,
             _both_are_i8(left, right),
         )
 
@@ -121,14 +125,14 @@ class _Arranger:
         live: Expr,
         own: tuple[Axis, Formula],
         summed: tuple[Axis, Formula],
-        half: Index | None,
+        selector: Index | None,
         packings: list[Packing],
         changes_with_block: bool,
     ) -> Factor:
-        """What is the same for every block is loaded by pointers, which Triton can move out of the loop."""
+        """One operand. If it is the same for every block it is loaded by pointers, which Triton can hoist."""
         while isinstance(choice := unwidened(value), Select) and any(map(is_zero, choice.children[1:])):
             padded = is_zero(choice.otherwise)
-            live = build.op("and", live, choice.condition if padded else build.negate(choice.condition))
+            live = live & (choice.condition if padded else build.negate(choice.condition))
             value = choice.then if padded else choice.otherwise
         along = frozenset().union(*(load.subscripts[-1].axes for _, load in stored_choices(value) if load.subscripts))
         mixed = (each for each in conjuncts(live) if all(each.axes & set(axis.members) for axis in (own[0], summed[0])))
@@ -138,7 +142,7 @@ class _Arranger:
         copies = {}
         for condition, load in stored_choices(value) if live is TRUE and changes_with_block else ():
             wanted = self._settings.tma & condition
-            if (copy := load_copy(load, own, summed, half, wanted, self._rewriter.prover)) is not None:
+            if (copy := load_copy(load, own, summed, selector, wanted, self._rewriter.prover)) is not None:
                 copies[load] = copy
         if (source := stored(value)) is None:
             value = _spread(value, packings)
@@ -151,9 +155,9 @@ class _Arranger:
         is_plain = len(axis.members) == 1 and index.is_rectangular and index.lo is ZERO
         return Packing(index, counters, self._rewriter.prover, self._tags, fields_only) if is_plain else None
 
-    def _sides(self, product: Matmul) -> tuple[Expr, Expr]:
-        sides = self._roles.sides(product)
-        assert sides is not None, "a product of other roles has a launch of its own"
+    def _sides(self, matmul: Matmul) -> tuple[Expr, Expr]:
+        sides = self._roles.sides(matmul)
+        assert sides is not None, "a matmul of other roles has a launch of its own"
         return sides
 
 
@@ -164,20 +168,20 @@ def _spread(value: Expr, packings: list[Packing]) -> Expr:
 
 
 def _mixes_tiles_and_lanes(conditions: list[Expr], *axes: Axis) -> bool:
-    """Whether they use a loaded tile and a value for each lane. Triton 3.6 fails to bring such a mask to a dot."""
+    """Whether a mask has both a loaded tile and a value for each lane, which Triton 3.6 fails to bring to a dot."""
     loads = loads_in(*conditions)
     tiles = [load for load in loads if all(load.axes & set(axis.members) for axis in axes)]
     return bool(tiles) and any(isinstance(node, Index) for node in walk(*conditions, skipping=tiles))
 
 
-def _taking_turns(right: Expr, columns: Axis, half: Index) -> tuple[Expr, Axis] | None:
-    """Two factors that are the even and the odd columns of one, as that one."""
+def _interleaved(right: Expr, columns: Axis, selector: Index) -> tuple[Expr, Axis] | None:
+    """A dual GEMM's right operand as one matrix, if its two are that one's even and odd columns."""
     index = columns.members[0]
     if len(columns.members) > 1 or index.lo is not ZERO:
         return None
-    both = replace(index, name=f"{index.name}_both", hi=build.op("*", Const(2), index.hi))
-    joined = flattened(right, index, half, both)
-    return (joined, Axis((both,))) if joined.axes.isdisjoint((index, half)) else None
+    both = replace(index, name=f"{index.name}_both", hi=2 * index.hi)
+    joined = flattened(right, index, selector, both)
+    return (joined, Axis((both,))) if joined.axes.isdisjoint((index, selector)) else None
 
 
 def _both_are_i8(*factors: Expr) -> Formula:

@@ -1,4 +1,4 @@
-"""Finds the sums that are matrix products, and gives each just two factors."""
+"""Rewrites the sums that are matmuls, so that each has just two operands, as narrow as they can be."""
 
 from __future__ import annotations
 
@@ -18,11 +18,10 @@ from kdsl.analysis.contraction import (
 )
 from kdsl.analysis.intervals import is_within
 from kdsl.analysis.operands import element_in_dot, unwidened
-from kdsl.analysis.subscripts import as_division, flattened, inside_range, replaced
+from kdsl.analysis.subscripts import as_division, count_blocks, flattened, load_along, replaced, whole_dimension
 from kdsl.schedules.contract.exactness import exact_pieces, fits_half, is_exact
 from kdsl.schedules.plan import Missed
 from kdsl.semantics import build
-from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
 from kdsl.semantics.expr import (
     F32,
@@ -34,7 +33,6 @@ from kdsl.semantics.expr import (
     Const,
     Expr,
     Index,
-    Load,
     Op,
     Reduce,
     Select,
@@ -45,7 +43,7 @@ from kdsl.semantics.expr import (
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import SUMS
-from kdsl.transforms.rewriter import Rewriter, as_indices
+from kdsl.transforms.rewriter import Rewriter
 
 Sides = tuple[list[Expr], list[Expr]]  # the factors of each operand
 
@@ -56,7 +54,7 @@ _BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
 
 @dataclass(frozen=True, eq=False)
 class Matmul(Reduce):
-    """A sum whose body is one factor times another, each with an axis that the other lacks."""
+    """A sum whose body is one operand times another, each with an axis that the other lacks."""
 
     fast: Expr = FALSE  # when fp8 partial sums need not reach f32
 
@@ -74,19 +72,19 @@ def matmuls_in(*roots: Expr) -> list[Matmul]:
 
 
 def to_matmul(node: Expr, rewriter: Rewriter) -> Expr:
-    """A rule for rewriting from the leaves up."""
+    """A sum in terms of matmuls, if it is one. A rule for rewriting from the leaves up."""
     if isinstance(node, Select) and node.condition.is_static:
         return _choice_of_precision(node)
     if not isinstance(node, Reduce) or node.kind not in SUMS:
         return node
     result = _Normaliser(node, rewriter).sum_of(node.body)
-    for product in matmuls_in(result) if result else ():
-        rewriter.moved(node, product)
+    for matmul in matmuls_in(result) if result else ():
+        rewriter.moved(node, matmul)
     return result or replace(node, kind="sum")
 
 
 def with_sum_inside(equation: Equation) -> Equation:
-    """A `+=` adds up over the indices that its target does not depend on, and that part needs no atomics."""
+    """Turns the indices that a `+=`'s target does not depend on into a sum, which needs no atomics."""
     kept = frozenset().union(*(each.reach for each in (*equation.subscripts, equation.predicate)))
     summed = tuple(index for index in equation.indices if index not in kept)
     if not equation.accumulates or not summed or equation.value.types != F32:
@@ -96,7 +94,7 @@ def with_sum_inside(equation: Equation) -> Equation:
 
 
 def _choice_of_precision(node: Select) -> Expr:
-    """`fast_sum(k: p) if fast else sum(k: p)` is one product."""
+    """`fast_sum(k: p) if fast else sum(k: p)` is one matmul."""
     then, otherwise = matmuls_in(node.then), matmuls_in(node.otherwise)
     if len(then) != 1 or len(otherwise) != 1 or then[0].fast is otherwise[0].fast:
         return node
@@ -113,7 +111,7 @@ class _Normaliser:
         self._summed = frozenset(reducer.indices)
 
     def sum_of(self, body: Expr) -> Expr | None:
-        """None if the sum is no matmul."""
+        """The sum of this body in terms of matmuls, or None if it is no matmul."""
         if isinstance(body, Op) and body.op in ("+", "-"):
             first, second = map(self.sum_of, body.args)
             return build.op(body.op, first, second) if first and second else None
@@ -150,7 +148,7 @@ class _Normaliser:
         return None
 
     def _has_zero_point(self, factor: Expr, other: Expr) -> bool:
-        """Whether only that keeps a product of integers from being one of i8."""
+        """Whether only a zero point keeps a matmul of integers from being one of i8."""
         codes, zero = factor.children
         is_outside = factor.is_integer and self._summed.isdisjoint(zero.axes) and zero.axes <= codes.axes
         return is_outside and _fits_i8(codes) and _fits_i8(other) and not _fits_i8(factor)
@@ -171,25 +169,24 @@ class _Normaliser:
         return not self._summed.isdisjoint(inner.reach) and inner.roles(self._summed).is_matmul
 
     def _in_blocks(self, sides: Sides, predicate: Expr) -> Expr | None:
-        """Scales that hold for a run of terms go after the run's dot, so that its factors stay narrow."""
+        """A block-scaled matmul: a scale for a run of terms goes after the run's dot, whose operands stay narrow."""
         if len(self._summed) > 1 or all(len(side) == 1 for side in sides):
             return None
         (index,) = self._summed
         quotients = (node for node in walk(*sides[0], *sides[1]) if (as_division(node) or ())[:2] == ("//", index))
         for quotient in quotients if index.is_rectangular and index.lo is ZERO else ():
             run = next(iter(polynomial(quotient).atoms)).children[1]
-            count = Op("exact_div", (index.hi, run))
-            is_whole = any(count in load.tensor.shape for load in loads_in(self._reducer) if not load.tensor.optional)
-            block = Index(f"{index.name}_block", ZERO, count if is_whole else self._runs_in(index.hi, run))
+            count, is_whole = count_blocks(index.hi, run, loads_in(self._reducer), self._rewriter.prover)
+            block = Index(f"{index.name}_block", ZERO, count)
             blocked = [[replaced(factor, {quotient: block}) for factor in side] for side in sides]
             left, right = ([factor for factor in side if index in factor.axes] for side in blocked)
             if (len(left), len(right)) != (1, 1) or self._sides(left + right) is None:
                 continue
-            if isinstance(run, Const) and int(run.value) <= SHORT_RUN and self._in_halves(sides):
+            if isinstance(run, Const) and int(run.value) <= SHORT_RUN and self._in_16_bits(sides):
                 return None
             within = Index(index.name, ZERO, run)
-            position = build.op("+", build.op("*", run, block), within)
-            live = build.op("and", predicate, TRUE if is_whole else build.op("<", index, index.hi))
+            position = run * block + within
+            live = predicate & (TRUE if is_whole else index < index.hi)
             live, first, second = (self._rewriter.substitute(each, {index: position}) for each in (live, *left, *right))
             scale = product_of(factor for side in blocked for factor in side if index not in factor.axes)
             # The scale of a block that has no terms may be NaN.
@@ -197,18 +194,18 @@ class _Normaliser:
             is_used = build.all_of(each for each in conditions if index not in each.reach)
             if any(index in each.reach for each in conditions):
                 is_used = _has_terms((within,), live)
-            product = self._product((within,), live, [first], [second])
-            return Reduce("sum", (block,), is_used, build.op("*", scale, product))
+            matmul = self._matmul((within,), live, [first], [second])
+            return Reduce("sum", (block,), is_used, scale * matmul)
         return None
 
     def _whole(self, sides: Sides, predicate: Expr) -> Expr:
-        pairs = self._in_halves(sides) or [sides]
-        main, *rest = (self._product(self._reducer.indices, predicate, *pair) for pair in pairs)
+        pairs = self._in_16_bits(sides) or [sides]
+        main, *rest = (self._matmul(self._reducer.indices, predicate, *pair) for pair in pairs)
         # Where the first sum is not finite the second may be NaN, and has nothing to add.
-        return build.op("+", main, Op("finite_or_zero", tuple(rest))) if rest else main
+        return main + Op("finite_or_zero", tuple(rest)) if rest else main
 
-    def _in_halves(self, sides: Sides) -> list[Sides]:
-        """One or two products of 16-bit floats that add up to this one exactly, if a side has a scale."""
+    def _in_16_bits(self, sides: Sides) -> list[Sides]:
+        """One or two matmuls of 16-bit floats that add up to this one exactly, if a side has a scale."""
         if all(len(side) == 1 for side in sides) or any(len(side) > 2 for side in sides):
             return []
         if any(factor.types != F32 for side in sides for factor in side):
@@ -219,13 +216,7 @@ class _Normaliser:
         pairs = [([a], [b]) for a in left for b in right]
         return pairs if len(pairs) <= 2 else []
 
-    def _runs_in(self, length: Expr, run: Expr) -> Expr:
-        """The host works it out even under options that skip the sum, where the run may be 0."""
-        count = build.op("cdiv", length, run)
-        is_defined = TRUE if self._rewriter.prover.less(ZERO, run) else build.op("!=", run, ZERO)
-        return build.select(is_defined, count, ZERO)
-
-    def _product(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Matmul:
+    def _matmul(self, indices: tuple[Index, ...], predicate: Expr, left: list[Expr], right: list[Expr]) -> Matmul:
         first, second = product_of(left), product_of(right)
         first, second = self._narrowed(first, second), self._narrowed(second, first)
         if all(map(_fits_i8, (first, second))):
@@ -233,11 +224,11 @@ class _Normaliser:
         if first.types != F32 and second.types != F32 and not all(map(_is_i8_or_float, (first, second))):
             raise Missed(self._reducer, "tensor cores multiply integers only if both are sure to fit i8")
         fast = Const(self._reducer.kind == "fast_sum")
-        product = Matmul("sum", indices, predicate, Op("*", (first, second)), None, fast)
-        return _in_memory_order(_over_fixed_ranges(_flattened(product, self._rewriter), self._rewriter))
+        matmul = Matmul("sum", indices, predicate, Op("*", (first, second)), None, fast)
+        return _in_memory_order(_over_fixed_ranges(_flattened(matmul, self._rewriter), self._rewriter))
 
     def _narrowed(self, factor: Expr, other: Expr) -> Expr:
-        """A small integer, or a 4-bit float, is exact in the type of the factor beside it."""
+        """The operand in the other's type, where that is exact, as it is for a small integer or a 4-bit float."""
         element = element_in_dot(other)
         is_float = set(element.choices) <= set(TYPE_CLASSES["float"]) and element.choices != ("f32",)
         if not is_float or factor.types != F32 or element_in_dot(factor).choices != ("f32",):
@@ -247,16 +238,7 @@ class _Normaliser:
 
 
 def _has_terms(indices: tuple[Index, ...], predicate: Expr) -> Expr:
-    return build.op(">", Reduce("sum", indices, predicate, ONE), ZERO)
-
-
-def _certain_loads(root: Expr) -> list[Load]:
-    """Those that are made wherever it is evaluated, so that their subscripts are in range there."""
-    reached = {root}
-    for node in reversed(list(walk(root))):
-        if node in reached and not isinstance(node, Reduce):
-            reached.update(child for child, guards in guarded_children(node) if not guards)
-    return [load for load in loads_in(root) if load in reached]
+    return Reduce("sum", indices, predicate, ONE) > 0
 
 
 def _has_optional_scale(factor: Expr) -> bool:
@@ -267,7 +249,7 @@ def _has_optional_scale(factor: Expr) -> bool:
 
 
 def _has_few_options(summand: Summand) -> bool:
-    """Each option may double the number of loops."""
+    """Whether few enough scales are optional, since each may double the number of loops."""
     return sum(map(_has_optional_scale, walk(*summand.factors))) <= _MOST_OPTIONS
 
 
@@ -284,43 +266,37 @@ def _is_i8_or_float(factor: Expr) -> bool:
     return choices != {"f32"} and choices <= {"i8", *TYPE_CLASSES["float"], *TYPE_CLASSES["fp8"]}
 
 
-def _flattened(product: Matmul, rewriter: Rewriter) -> Matmul:
+def _flattened(matmul: Matmul, rewriter: Rewriter) -> Matmul:
     """A sum over `i` and `j < c` that reads at `c * i + j` is a sum over that position."""
-    for outer, inner in itertools.permutations(product.indices, 2):
+    for outer, inner in itertools.permutations(matmul.indices, 2):
         if not all(each.is_rectangular and each.lo is ZERO for each in (outer, inner)):
             continue
         if not any(rewriter.prover.nonnegative(each.hi) for each in (outer, inner)):
             continue  # two empty ranges could make one that is not
-        whole = Index(f"{outer.name}{inner.name}", ZERO, build.op("*", outer.hi, inner.hi))
-        if (body := flattened(product.body, outer, inner, whole)) is not product.body:
+        whole = Index(f"{outer.name}{inner.name}", ZERO, outer.hi * inner.hi)
+        if (body := flattened(matmul.body, outer, inner, whole)) is not matmul.body:
             parts: dict[Index, Expr] = {outer: Op("//", (whole, inner.hi)), inner: Op("%", (whole, inner.hi))}
-            predicate, body = (rewriter.substitute(each, parts) for each in (product.predicate, body))
-            indices = tuple(whole if each is outer else each for each in product.indices if each is not inner)
-            return _flattened(replace(product, indices=indices, predicate=predicate, body=body), rewriter)
-    return product
+            predicate, body = (rewriter.substitute(each, parts) for each in (matmul.predicate, body))
+            indices = tuple(whole if each is outer else each for each in matmul.indices if each is not inner)
+            return _flattened(replace(matmul, indices=indices, predicate=predicate, body=body), rewriter)
+    return matmul
 
 
-def _over_fixed_ranges(product: Matmul, rewriter: Rewriter) -> Matmul:
+def _over_fixed_ranges(matmul: Matmul, rewriter: Rewriter) -> Matmul:
     """A range that differs within a tile, as `k <= m` does, becomes a condition on a whole dimension."""
-    for index in product.indices:
-        if index.is_rectangular or (len(product.indices) == 1 and product.roles(index.reach).is_matmul):
+    for index in matmul.indices:
+        if index.is_rectangular or (len(matmul.indices) == 1 and matmul.roles(index.reach).is_matmul):
             continue
-        load = next((each for each in _certain_loads(product.body) if index in each.subscripts), None)
-        if load is None:
-            raise Missed(product, f"the range of '{index.name}' differs within a tile, and no dimension bounds it")
-        whole = Index(index.name, ZERO, load.tensor.shape[load.subscripts.index(index)], index.tag)
-        predicate = build.all_of((*inside_range(whole, index), product.predicate))
-        predicate, body, *indices = (
-            rewriter.substitute(each, {index: whole}) for each in (predicate, product.body, *product.indices)
-        )
-        widened = replace(product, indices=as_indices(*indices), predicate=predicate, body=body)
+        if (load := load_along(matmul.body, index)) is None:
+            raise Missed(matmul, f"the range of '{index.name}' differs within a tile, and no dimension bounds it")
+        widened = rewriter.widen_range(matmul, index, whole_dimension(index, load, index.tag))
         return _over_fixed_ranges(widened, rewriter)
-    return product
+    return matmul
 
 
-def _in_memory_order(product: Matmul) -> Matmul:
-    if len(product.indices) == 1:
-        return product
-    load = max(loads_in(product.body), key=lambda each: len(each.axes), default=None)
+def _in_memory_order(matmul: Matmul) -> Matmul:
+    if len(matmul.indices) == 1:
+        return matmul
+    load = max(loads_in(matmul.body), key=lambda each: len(each.axes), default=None)
     places = {index: at for at, each in enumerate(load.subscripts if load else ()) for index in each.axes}
-    return replace(product, indices=tuple(sorted(product.indices, key=lambda index: places.get(index, -1))))
+    return replace(matmul, indices=tuple(sorted(matmul.indices, key=lambda index: places.get(index, -1))))

@@ -78,7 +78,7 @@ class BitFields(Repeat):
 
 
 def is_look_up(load: Load) -> bool:
-    """Whether it reads a table that has an entry for every value of a field."""
+    """Whether the load reads a table that has an entry for every value of a bit field."""
     match load.subscripts, load.tensor.shape:
         case (BitFields() as code,), (Const(int(size)),):
             return size >= 2**code.bits and not load.tensor.optional and not load.tensor.folded
@@ -86,7 +86,7 @@ def is_look_up(load: Load) -> bool:
 
 
 class Packing:
-    """Rewrites values along one tiled index, and collects the lane_groups that they then need."""
+    """Rewrites values along one tiled index, and collects the lane groups that they then need."""
 
     def __init__(
         self, index: Index, counters: frozenset[Index], prover: Prover, tags: Iterator[int], fields_only: bool
@@ -128,22 +128,22 @@ class Packing:
         run, stand_in = int(group.run.value), Load(loads[0].tensor, ())
         if run > _LONGEST_RUN or any(isinstance(step, Const) and int(step.value) % run for step in group.steps):
             return None
-        shape = rewrite(node, lambda old, new: stand_in if old is word else new)
+        shape = rewrite(node, {word: stand_in}.get)
         cycles = [each for each in walk(shape) if self._repeats_within(each, group)]
         if run // group.inner not in _FIELD_COUNTS or replaced(shape, dict.fromkeys(cycles, ZERO)).axes:
             return None
         fixed: dict[Expr, Expr] = dict.fromkeys(group.base.axes, ZERO)
-        taken = [_field(_folded(shape, fixed | {self._index: Const(at)}), stand_in) for at in range(run)]
+        taken = [_field(replaced(shape, fixed | {self._index: Const(at)}), stand_in) for at in range(run)]
         fields = [each for each in taken[:: group.inner] if each is not None]
         if taken != [each for each in fields for _ in range(group.inner)] or len({bits for _, bits in fields}) > 1:
             return None
         return BitFields(coarse, self._keep(group), self._index, tuple(shift for shift, _ in fields), fields[0][1])
 
     def _repeats_within(self, node: Expr, group: LaneGroup) -> bool:
-        """Whether it is `position % a` or `position // b % a`, with a period that divides the run, at any phase."""
+        """Whether the node is `position % a` or `position // b % a` at any phase, whose period divides the run."""
         operator, dividend, period = as_division(node) or ("", node, ONE)
         if (inner := as_division(dividend)) is not None and inner[0] == "//":
-            dividend, period = inner[1], build.op("*", period, inner[2])
+            dividend, period = inner[1], period * inner[2]
         if operator != "%" or not isinstance(period, Const) or int(period.value) < 1:
             return False
         is_position = not (polynomial(dividend) - polynomial(group.base) - Polynomial.atom(group.fine)).atoms
@@ -161,7 +161,7 @@ class Packing:
         if not isinstance(inner, Const) or (turns and (turns[0][0] is not position or not _splits(run, inner))):
             return None
         count = build.op("cdiv", self._index.hi, run)
-        limit = build.op("*", count, inner) if base is ZERO and not isinstance(run, Select) else _UNBOUNDED
+        limit = count * inner if base is ZERO and not isinstance(run, Select) else _UNBOUNDED
         for load in loads_in(node):
             for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
                 limit = size if subscript in divisions and not turns and self._prover.less(subscript, size) else limit
@@ -175,7 +175,7 @@ class Packing:
         return None if self._index in value.axes else (value, group)
 
     def _base(self, position: Expr) -> Expr | None:
-        """What it adds to the index, if that is a sum of loop counters and sizes."""
+        """What the position adds to the index, if that is a sum of loop counters and sizes."""
         slope, rest = linear_in(position, self._index) or (None, Polynomial({}))
         if slope != Polynomial.constant(1) or not self._prover.nonnegative(rest):
             return None
@@ -200,15 +200,6 @@ def _rejoined(node: Expr, coarse: Index, inner: Expr) -> Expr:
     whole = polynomial(inner) * Polynomial.atom(quotient) + Polynomial.atom(remainder)
     joined = expression_of(polynomial(node) - whole + Polynomial.atom(coarse))
     return joined if joined is not None and quotient not in polynomial(joined).atoms else node
-
-
-def _folded(node: Expr, changes: dict[Expr, Expr]) -> Expr:
-    def step(old: Expr, new: Expr) -> Expr:
-        if isinstance(new, Op):
-            return build.op(new.op, *new.args)
-        return build.select(*new.children) if isinstance(new, Select) else changes.get(old, new)
-
-    return rewrite(node, step)
 
 
 def _field(node: Expr, word: Load) -> tuple[int, int] | None:

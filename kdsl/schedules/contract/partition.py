@@ -1,6 +1,6 @@
-"""Parts a kernel into launches: one for the equations whose products have the same roles, and others around it.
+"""Partitions a kernel into launches: a GEMM for the equations whose matmuls have the same roles, and others around it.
 
-A value that a product needs whole, such as a row's statistic, is worked out once by an earlier launch.
+A value that a matmul needs whole, such as a row's statistic, is worked out once by an earlier launch.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.hazards import is_race_free
 from kdsl.schedules.plan import Fusion, Missed, Scratch, is_part
 from kdsl.semantics import reducers
-from kdsl.semantics.expr import Cast, Expr, Index, Load, Reduce, axes_in_order, loads_in, walk
+from kdsl.semantics.expr import Cast, Expr, Index, Load, Reduce, axes_in_order, loads_in, reducers_in, walk
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -37,7 +37,7 @@ def plan_jobs(
     kept: Iterable[tuple[Expr, Equation]] = (),
     whole_rows: Roles | None = None,
 ) -> tuple[list[Job], tuple[Scratch, ...]]:
-    """`kept` values of equations go through scratch. `whole_rows` are the roles of those that have a `TileReduce`."""
+    """The launches in order. `kept` values go through scratch, and equations with a `TileReduce` get `whole_rows`."""
     planner = _Planner(rewriter, guards_in(equations), whole_rows)
     for node, user in kept:
         planner.store(node, user)
@@ -72,7 +72,7 @@ class _Planner:
         ]
 
     def _lower(self, equation: Equation, roles: Roles | None = None) -> list[tuple[Roles | None, Equation]]:
-        """Leaves equations with no products, or with no reducers but products of the same roles."""
+        """Leaves equations with no matmuls, or with no reducers but matmuls of the same roles."""
         # A value that was stored after one inside it is known only once that one is read from scratch.
         while known := self.stored.keys() & set(walk(*equation.expressions)):
             outermost = known.difference(*(walk(*node.children) for node in known))
@@ -129,7 +129,7 @@ class _Planner:
         self.stored[node] = equation.destination
 
     def _over_all_rows(self, equation: Equation) -> Equation:
-        """On a rectangular domain, a launch of the general schedule has a program for each tile of rows."""
+        """The equation on a rectangular domain, where the general schedule has a program for each tile of rows."""
         for segments in filter(None, map(segments_of, equation.indices)):
             if segments.batch in equation.value.axes:
                 return over_all_rows(equation, segments, self._rewriter)
@@ -150,19 +150,19 @@ def _epilogue_roles(equation: Equation, reducer: Reduce) -> Roles | None:
     return None if set(reducer.indices).isdisjoint(roles.rows + roles.columns) else roles
 
 
-def has_product_as_result(equations: Equations) -> bool:
-    """Whether an equation uses a product outside any reducer, where a stream would not have it on the tensor cores."""
+def has_matmul_result(equations: Equations) -> bool:
+    """Whether an equation uses a matmul outside any reducer, where a stream would not have it on the tensor cores."""
     return any(is_matmul(each) and not topmost(*each.children) for each in topmost(*expressions_of(equations)))
 
 
-def sums_whole_products(equations: Equations) -> bool:
-    """Whether each term of a sum has a product with rows and columns of its own, and no values to weigh."""
+def sums_whole_matmuls(equations: Equations) -> bool:
+    """Whether each term of a sum has a matmul with rows and columns of its own, and no values to weigh."""
     for total in (each for each in topmost(*expressions_of(equations)) if each.kind == "sum"):
-        for product in filter(is_matmul, topmost(total.body)):
-            has_values = not total.axes <= product.axes
+        for matmul in filter(is_matmul, topmost(total.body)):
+            has_values = not total.axes <= matmul.axes
             if (
-                summand_of(product).is_matmul(total.indices)
-                and not product.axes.isdisjoint(total.indices)
+                summand_of(matmul).is_matmul(total.indices)
+                and not matmul.axes.isdisjoint(total.indices)
                 and not has_values
             ):
                 return True
@@ -170,10 +170,10 @@ def sums_whole_products(equations: Equations) -> bool:
 
 
 def _breadth(total: Reduce) -> tuple[int, int]:
-    """Among equals, the product with the most batch indices has roles that suit the others too."""
-    product = main_matmul(total)
-    assert product is not None
-    return len(total.reach), len(product.roles().batch & total.reach)
+    """The rank of a matmul for giving roles. Among equals, the one with most batch indices suits the others too."""
+    matmul = main_matmul(total)
+    assert matmul is not None
+    return len(total.reach), len(matmul.roles().batch & total.reach)
 
 
 def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Equation) -> Roles:
@@ -186,7 +186,7 @@ def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Eq
 
 
 def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | None:
-    """Roles that suit equations which were given those, as a result and a reducer over it may be."""
+    """Roles under which two groups can share a launch, as a matmul's result and a reducer over it may."""
     if set(second.rows) & set(first.columns):
         second = replace(second, rows=second.columns, columns=second.rows)
     if set(first.indices) != set(second.indices):
@@ -202,22 +202,22 @@ def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | 
 
 def _needed_early(equation: Equation, roles: Roles) -> Expr | None:
     for total in topmost(*equation.expressions):
-        products = [total] if isinstance(total, Matmul) else blocks_of(total)
-        if not products or not all(map(roles.sides, products)) or _varies_within_tile(total, roles):
+        matmuls = [total] if isinstance(total, Matmul) else blocks_of(total)
+        if not matmuls or not all(map(roles.sides, matmuls)) or _varies_within_tile(total, roles):
             return total
-        for product in products:
-            if matmuls_in(*product.children):
-                return _as_stored(*product.children)
-            if inner := topmost(*product.children):
+        for matmul in matmuls:
+            if matmuls_in(*matmul.children):
+                return _as_stored(*matmul.children)
+            if inner := topmost(*matmul.children):
                 return inner[0]
-        others = (each for each in topmost(*total.children) if each not in products)
+        others = (each for each in topmost(*total.children) if each not in matmuls)
         if (other := next(others, None)) is not None:
             return other
     return None
 
 
 def _as_stored(*roots: Expr) -> Expr:
-    """An outermost product, with what is done to it up to a cast, since that takes less scratch."""
+    """An outermost matmul, with what is done to it up to a cast, since that takes less scratch."""
     nodes = list(walk(*roots))
     total = [node for node in nodes if main_matmul(node)][-1]
     casts = (node for node in nodes if isinstance(node, Cast) and node.axes == total.axes and total in topmost(node))
@@ -225,14 +225,12 @@ def _as_stored(*roots: Expr) -> Expr:
 
 
 def _refuse_scores(node: Expr, user: Equation) -> None:
-    """A product for each pair of positions in a sequence would take scratch that grows as the square of its length."""
-    weighs_values = any(
-        isinstance(each, Reduce) and each.kind == "sum_of_exp" and each.value is not reducers.UNWEIGHTED
-        for each in walk(*user.expressions)
-    )
-    for product in matmuls_in(node):
-        if weighs_values or (product.roles().batch and not has_product_as_result((user,))):
-            raise Missed(product, "another reducer needs it whole, for every batch, and so it would have to be stored")
+    """Refuses to store attention's scores, whose scratch would grow as the square of the sequence's length."""
+    softmaxes = (each for each in reducers_in(*user.expressions) if each.kind == "sum_of_exp")
+    weighs_values = any(each.value is not reducers.UNWEIGHTED for each in softmaxes)
+    for matmul in matmuls_in(node):
+        if weighs_values or (matmul.roles().batch and not has_matmul_result((user,))):
+            raise Missed(matmul, "another reducer needs it whole, for every batch, and so it would have to be stored")
 
 
 def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
@@ -240,7 +238,7 @@ def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
 
 
 def _in_order(node: Expr, user: Equation) -> list[Index]:
-    """As the equation has them, and then those that it sums over."""
+    """The equation's indices, and then the node's others."""
     return list(dict.fromkeys((*user.indices, *axes_in_order(node))))
 
 

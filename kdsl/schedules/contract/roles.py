@@ -1,4 +1,4 @@
-"""Which of a product's indices are rows, which are columns, and which a program takes one value of."""
+"""The roles of a GEMM launch's indices: rows, columns, and the batch, of which a program takes one point."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ class Roles:
     def indices(self) -> tuple[Index, ...]:
         return self.batch + self.rows + self.columns
 
-    def sides(self, product: Matmul) -> tuple[Expr, Expr] | None:
-        """Its factor for the rows and its factor for the columns, if it has such."""
-        if any(not index.reach.isdisjoint(self.rows + self.columns) for index in product.indices):
+    def sides(self, matmul: Matmul) -> tuple[Expr, Expr] | None:
+        """The matmul's operand for the rows and its operand for the columns, if it fits these roles."""
+        if any(not index.reach.isdisjoint(self.rows + self.columns) for index in matmul.indices):
             return None
-        for left, right in (product.factors, product.factors[::-1]):
+        for left, right in (matmul.factors, matmul.factors[::-1]):
             if left.axes.isdisjoint(self.columns) and right.axes.isdisjoint(self.rows):
                 spans = not left.axes.isdisjoint(self.rows) and not right.axes.isdisjoint(self.columns)
                 return (left, right) if spans else None
@@ -33,7 +33,7 @@ class Roles:
 
 
 def blocks_of(node: Expr) -> list[Matmul]:
-    """The products that a sum takes afresh at each of its points, as a sum over blocks with their scales does."""
+    """The matmuls that a sum takes afresh at each of its points, as a sum over blocks with their scales does."""
     if not isinstance(node, Reduce) or isinstance(node, Matmul) or node.kind != "sum" or len(node.indices) > 1:
         return []
     inner = [each for each in outermost_reducers(node.body) if node.indices[0] in each.reach]
@@ -46,12 +46,12 @@ def main_matmul(node: Expr) -> Matmul | None:
 
 
 def roles_of(equation: Equation, total: Reduce) -> Roles:
-    """The columns are the side that is contiguous in the target, unless only that side is ragged."""
-    product = main_matmul(total)
-    assert product is not None
+    """The roles for a matmul. Its columns are the side that is contiguous in the target, unless only that is ragged."""
+    matmul = main_matmul(total)
+    assert matmul is not None
     bounded = [*equation.indices, *total.indices, *(index for each in matmuls_in(total) for index in each.indices)]
     fixed = frozenset().union(*(index.reach - {index} for index in bounded), total.indices)
-    rows, columns = ([index for index in equation.indices if index in side] for side in product.roles(fixed)[1:])
+    rows, columns = ([index for index in equation.indices if index in side] for side in matmul.roles(fixed)[1:])
     if not rows or not columns:
         raise Missed(total, "the range of one of its indices depends on its row or its column")
     last = [node for node in walk(*equation.subscripts[-1:]) if node in rows + columns]

@@ -1,6 +1,6 @@
-"""Results that need a reducer over their own product, as a norm or a softmax after a projection does.
+"""Results that need a reducer over their own matmul, as a norm or a softmax after a projection does.
 
-A tile's sums are gone before such a reducer has ended, so the product would have to be worked out again.
+A tile's sums are gone before such a reducer has ended, so the matmul would have to be worked out again.
 """
 
 from __future__ import annotations
@@ -21,16 +21,16 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 
 
 @dataclass(frozen=True)
-class Statistics:
+class RowReductions:
     user: Equation  # which has both
-    totals: tuple[Reduce, ...]  # the products
+    totals: tuple[Reduce, ...]  # the matmuls
     reducers: tuple[Reduce, ...]  # over those, in any equation
     roles: Roles
     needed: Expr  # under other options, no result uses a reducer
 
 
-def find_statistics(equations: Equations) -> Statistics | None:
-    """Only those along the columns, which leave the rows to be shared among programs."""
+def find_row_reductions(equations: Equations) -> RowReductions | None:
+    """The reducers along a matmul's columns that its own results need, if it has any."""
     everywhere = reducers_in(*expressions_of(equations))
     for equation in equations:
         tops = topmost(*equation.expressions)
@@ -40,25 +40,25 @@ def find_statistics(equations: Equations) -> Statistics | None:
         if set(over).isdisjoint(tops) or not set(totals).isdisjoint(walk(*others)):
             continue
         roles = roles_of(equation, totals[0])
-        products = filter(None, map(main_matmul, totals))
-        if all(map(roles.sides, products)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
+        matmuls = filter(None, map(main_matmul, totals))
+        if all(map(roles.sides, matmuls)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
             guards = guards_in(equations)
             needed = build.any_of(static_part(guards[each]) for each in over)
-            return Statistics(equation, totals, over, roles, needed)
+            return RowReductions(equation, totals, over, roles, needed)
     return None
 
 
 def _is_along_columns(reducer: Reduce, shared: tuple[Index, ...], roles: Roles) -> bool:
-    is_second_product = isinstance(reducer, Matmul) or not reducer.axes <= {*roles.batch, *roles.rows, *roles.columns}
-    return reducer.indices == shared and set(shared) <= set(roles.columns) and not is_second_product
+    is_second_matmul = isinstance(reducer, Matmul) or not reducer.axes <= set(roles.indices)
+    return reducer.indices == shared and set(shared) <= set(roles.columns) and not is_second_matmul
 
 
 def _runs_over(reducer: Reduce, totals: tuple[Reduce, ...]) -> bool:
     return any(not each.axes.isdisjoint(reducer.indices) for each in walk(*reducer.children) if each in totals)
 
 
-def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) -> tuple[Equations, Roles] | None:
-    """For tiles that are as wide as the one index that the reducers run along."""
+def within_tiles(equations: Equations, found: RowReductions, rewriter: Rewriter) -> tuple[Equations, Roles] | None:
+    """Equations and roles for tiles that are as wide as the one index that the reducers run along."""
     roles = narrowed_to(found.roles, found.reducers[0])
     users = (each for each in equations if not set(found.reducers).isdisjoint(walk(*each.expressions)))
     has_other_rows = any(set(each.indices) - set(roles.columns) != {*roles.batch, *roles.rows} for each in users)
@@ -69,8 +69,8 @@ def within_tiles(equations: Equations, found: Statistics, rewriter: Rewriter) ->
     return rewriter.apply_to(over, equations, lambda r: TileReduce(r.kind, r.indices, r.predicate, r.body)), roles
 
 
-def worth_keeping(equations: Equations, found: Statistics) -> Iterator[tuple[Expr, Equation]]:
-    """The largest values that every use of their products goes through, such as a product plus its bias."""
+def worth_keeping(equations: Equations, found: RowReductions) -> Iterator[tuple[Expr, Equation]]:
+    """The largest values that every use of their matmuls goes through, such as a matmul plus its bias."""
     roots, totals = expressions_of(equations), set(found.totals)
     for node in reversed(list(walk(found.user.value))):
         inside = set(topmost(node))

@@ -1,11 +1,13 @@
-"""Products taken apart: into a dot's two sides, and into a scale and the rest."""
+"""Rewrites of attention's scores and values, which leave each element of a tile as little work as possible."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.analysis.contraction import UNSCALED, flatten_summand, product_of, summand_of
 from kdsl.analysis.operands import stored_operand
+from kdsl.analysis.subscripts import linear_in
 from kdsl.semantics import build, reducers
 from kdsl.semantics.expr import (
     F32,
@@ -24,7 +26,6 @@ from kdsl.semantics.expr import (
     rewrite,
     substitute,
 )
-from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Rewriter
 
 
@@ -70,9 +71,7 @@ def masks_as_predicate(node: Reduce) -> Reduce:
             case Cast(element, value) if depth and element.value_types == F32 and node.kind == "sum":
                 return Cast(element, unmasked(value, depth - 1))
             case Op("*" | "+" as op, args) if depth and (op == "*") == (node.kind == "sum"):
-                kept = [
-                    each for each in (unmasked(arg, depth - 1) for arg in args) if each is not Const(float(op == "*"))
-                ]
+                kept = [each for arg in args if (each := unmasked(arg, depth - 1)) is not Const(float(op == "*"))]
                 return Op(op, tuple(kept)) if len(kept) == 2 else kept[0] if kept else part
         return part
 
@@ -86,17 +85,12 @@ def sides_of(node: Reduce) -> tuple[Expr, Expr] | None:
 
 def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> tuple[Expr, Expr]:
     """(scale, rest), where the scale is the same for a whole tile, and so can join the exponential's own factor."""
-    done: dict[Expr, tuple[Expr, Expr]] = {}
 
     def is_uniform(node: Expr) -> bool:
         return node.reach.isdisjoint(varying) and not reduces(node)
 
+    @functools.cache
     def visit(node: Expr) -> tuple[Expr, Expr]:
-        if node not in done:
-            done[node] = parts(node)
-        return done[node]
-
-    def parts(node: Expr) -> tuple[Expr, Expr]:
         match node:
             case _ if is_uniform(node):
                 return node, UNSCALED
@@ -110,9 +104,7 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
                 scale, rest = (build.select(condition, *pair) for pair in sides)
                 return scale, rest
             case Op("+" | "-" | "tanh" | "fast_tanh", args):
-                rest = Op(node.op, tuple(product_of(visit(each)) for each in args))
-                rewriter.moved(node, rest)
-                return UNSCALED, rest
+                return UNSCALED, rewriter.moved(node, Op(node.op, tuple(product_of(visit(each)) for each in args)))
         return UNSCALED, node
 
     return visit(score)
@@ -127,14 +119,18 @@ def split_value(value: Expr, feature: Index) -> tuple[Expr, Expr | None]:
 
 
 def with_fast_tanh(score: Expr, rewriter: Rewriter) -> Expr:
-    def swap(old: Expr, new: Expr) -> Expr:
+    return _with_op_replaced(score, "tanh", lambda value: Op("fast_tanh", (value,)), rewriter)
+
+
+def _with_op_replaced(score: Expr, op: str, rule: Callable[[Expr], Expr | None], rewriter: Rewriter) -> Expr:
+    """`rule` gets the operand of each use of `op` that is outside the score's dots and loads."""
+
+    def step(old: Expr, new: Expr) -> Expr:
         if isinstance(old, Reduce | Index | Load):
             return old
-        new = Op("fast_tanh", new.args) if isinstance(new, Op) and new.op == "tanh" else new
-        rewriter.moved(old, new)
-        return new
+        return rewriter.moved(old, (rule(new.args[0]) if isinstance(new, Op) and new.op == op else None) or new)
 
-    return rewrite(score, swap)
+    return rewrite(score, step)
 
 
 def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewriter: Rewriter) -> Expr:
@@ -144,26 +140,17 @@ def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewr
         if isinstance(node, Op) and node.op == "abs":
             inner = converted(node.args[0])
             return inner and Op("abs", (inner,))
-        terms = polynomial(node)
-        if node.types != INT or [atom for atom in terms.atoms if column in atom.axes] != [column]:
+        if node.types != INT or not (linear := linear_in(node, column)):
             return None
-        slope = terms.split(column)[0] if terms.powers_of(column) == {1} else terms
-        if slope.atoms or abs(slope.offset) != 1:
+        if (slope := linear[0]).atoms or abs(slope.offset) != 1:
             return None
         return Op("+" if slope.offset > 0 else "-", (Op("float", (substitute(node, {column: near}),)), far))
 
-    def swap(old: Expr, new: Expr) -> Expr:
-        if isinstance(old, Reduce | Index | Load):
-            return old
-        new = (converted(new.args[0]) if isinstance(new, Op) and new.op == "float" else None) or new
-        rewriter.moved(old, new)
-        return new
-
-    return rewrite(score, swap)
+    return _with_op_replaced(score, "float", converted, rewriter)
 
 
 def by_reciprocal(node: Expr) -> Expr:
-    """One division for each row of a softmax, not for each element. Its total is 0, or at least about 1."""
+    """Divides once for each row of a softmax, not for each element. A row's total is 0, or at least about 1."""
     match node:
         case Op("/", (weighted, Reduce("sum_of_exp", value=reducers.UNWEIGHTED) as total)) if (
             total.axes < weighted.axes

@@ -15,7 +15,7 @@ from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, wi
 from kdsl.schedules.stream.split_kv import split_keys
 from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, rewrite, walk
+from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, rewrite, walk
 from kdsl.semantics.formula import Formula, maximum
 from kdsl.semantics.kernel import Equation, Origin
 from kdsl.semantics.primitives import ONLINE
@@ -26,7 +26,7 @@ from kdsl.transforms.segments import segments_of
 
 _UNKNOWN_COLUMNS = Const(1024)
 # Tags of the copies of an index that lie along different dimensions of a tile, or cover different parts of its range.
-_COLUMN, _KEY, _SCANNED, _EACH_ROW, _MAIN, _REST, _HELD, _SAMPLED = range(-2, -18, -2)
+_COLUMN, _KEY, _PREPASS, _EACH_ROW, _MAIN, _REST, _HELD, _SAMPLED = range(-2, -18, -2)
 
 
 def lower(roles: Roles, rewriter: Rewriter) -> Stream:
@@ -44,9 +44,9 @@ class _Lowering:
         self._near = Local(f"{self._column.name}_near", anchor=self._column)
         self._far = Local(f"{self._column.name}_far", ValueType.F32, self._column)
         self._regrouped: dict[Expr, Expr] = {}
-        peaks = (reducers.maximum_of(each) for each in roles.loops if each.kind == "sum_of_exp")
+        maxima = (reducers.maximum_of(each) for each in roles.loops if each.kind == "sum_of_exp")
         dots = (rewriter.substitute(each, {roles.column: self._column}) for each in roles.dots)
-        self._own = {self._tiled(each) for each in (*roles.loops, *peaks, *dots)}
+        self._own = {self._tiled(each) for each in (*roles.loops, *maxima, *dots)}
         named = {**self._flattening, **{group.index: self._tiled(group.index) for group in roles.groups}}
         for index, value in named.items():
             if not isinstance(value, Index):
@@ -55,34 +55,34 @@ class _Lowering:
     def stream(self) -> Stream:
         roles, prover = self._roles, self._rewriter.prover
         segments = segments_of(roles.rows[0]) if roles.rows else None
-        parts = split_keys(roles, segments, self._rewriter)
-        column, seen = self._ungrouped(roles.column), self._ungrouped(roles.mask)
+        split = split_keys(roles, segments, self._rewriter)
+        column, visible = self._ungrouped(roles.column), self._ungrouped(roles.mask)
         assert isinstance(column, Index)
-        positive = sizes_that_divide(seen, column, prover)
-        knowing = prover.assuming(build.op(">", each, ZERO) for each in positive)
-        domain = solve_domain(column, seen, roles.rows, knowing)
+        positive = sizes_that_divide(visible, column, prover)
+        knowing = prover.assuming(each > 0 for each in positive)
+        domain = solve_domain(column, visible, roles.rows, knowing)
         tile = self._row_tile(knowing)
         end = Local("end", anchor=column)
         mask = row_mask(domain, column, roles.rows, end)
         self._rewriter.moved(roles.mask, mask)
         by_column = build.all_of(each for each in domain.left_over if each.axes.isdisjoint(roles.rows))
         per_step = build.product(reducers.points_in(index, prover) for index in roles.rows[1:])
-        spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_SCANNED), tile)
+        spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_PREPASS), tile)
         sampled = replace(self._column, name=f"{column.name}_sample", tag=_SAMPLED)
         tiled = {column: self._column, **self._flattening}
-        by_first_row_index = (seen.axes | column.reach).isdisjoint(roles.rows[1:])
-        varies = varies_when((seen, column.lo, column.hi), roles.rows)
+        by_first_row_index = (visible.axes | column.reach).isdisjoint(roles.rows[1:])
+        varies = varies_when((visible, column.lo, column.hi), roles.rows)
         if by_first_row_index and roles.rows and roles.rows[0].is_rectangular:  # so that decoding compiles less
-            varies = build.op("and", varies, build.op(">", build.length(roles.rows[0]), ONE))
+            varies = varies & (build.length(roles.rows[0]) > 1)
         return Stream(
             tuple(map(self._equation, self._rewriter.apply(roles.equations, by_reciprocal))),
-            parts and replace(parts, stores=tuple(map(self._equation, parts.stores))),
+            split and replace(split, stores=tuple(map(self._equation, split.stores))),
             roles.batch,
             tile,
             self._row,
             per_step,
             segments,
-            build.op("*", segments.total if segments else self._longest(), per_step),
+            (segments.total if segments else self._longest()) * per_step,
             self._column,
             self._key,
             self._rewriter.substitute(mask, tiled),
@@ -105,7 +105,7 @@ class _Lowering:
         )
 
     def _column_for_tiles(self, column: Index) -> Index:
-        """A tile's columns cannot depend on the row, so a bound that does is left to the mask."""
+        """The index of a tile's columns. They cannot depend on the row, so a bound that does is left to the mask."""
         varying = {*self._roles.rows, *(group.index for group in self._roles.groups)}
         lo, hi = column.lo, column.hi
         if not lo.axes.isdisjoint(varying):
@@ -113,59 +113,45 @@ class _Lowering:
         return Index(column.name, lo, hi if hi.axes.isdisjoint(varying) else Local("most"), _COLUMN)
 
     def _ungrouped(self, node: Expr) -> Expr:
-        """With `h // R` as a batch index, and `h` in terms of that and a row index."""
+        """The node with a GQA group `h // R` as a batch index, and `h` in terms of that and a row index."""
         changes: dict[Expr, Expr] = {group.shared: group.batch for group in self._roles.groups}
         changes |= {group.index: group.value for group in self._roles.groups}
-
-        def step(old: Expr, new: Expr) -> Expr:
-            if old in changes:
-                return changes[old]
-            self._rewriter.moved(old, new)
-            return new
-
-        return rewrite(node, step, self._regrouped)
+        return rewrite(node, lambda old, new: changes.get(old) or self._rewriter.moved(old, new), self._regrouped)
 
     def _tiled(self, node: Expr) -> Expr:
         return self._rewriter.substitute(self._ungrouped(node), self._flattening)
 
     def _inside(self, node: Expr, column: Index) -> Expr:
         """Part of a reducer over the stream's index, with `column` for that index."""
-        moved = self._rewriter.substitute(node, {self._roles.column: column})
-        return self._with_held_reducers(self._tiled(moved))
+        return self._with_held_reducers(self._tiled(self._rewriter.substitute(node, {self._roles.column: column})))
 
     def _with_held_reducers(self, root: Expr) -> Expr:
         """Any other reducer, such as a norm of each query, is held along the dimension that its result lacks."""
 
+        moved = self._rewriter.moved
+
         def hold(old: Expr, new: Expr) -> Expr:
             if not isinstance(old, Reduce) or not isinstance(new, Reduce) or old in self._own:
-                return old if isinstance(old, Reduce) else self._moved(old, new)
+                return old if isinstance(old, Reduce) else moved(old, new)
             if new.kind in ONLINE:
-                return self._moved(old, self._with_held_reducers(online.to_two_passes(old)))
+                return moved(old, self._with_held_reducers(online.to_two_passes(old)))
             index = new.indices[0]
             taken = {self._dimension(each) for each in new.axes} - {None}
             if len(new.indices) > 1 or not index.is_rectangular or len(taken) > 1:
-                raise Missed(
-                    old, "beside the scores, a reducer must run over one plain range, for each row or each key"
-                )
-            if any(
-                isinstance(each, Reduce) and each not in self._own and index in each.axes for each in walk(new.body)
-            ):
+                reason = "beside the scores, a reducer must run over one plain range, for each row or each key"
+                raise Missed(old, reason)
+            if any(each not in self._own and index in each.axes for each in reducers_in(new.body)):
                 raise Missed(old, "beside the scores, one reducer cannot run inside another")
             if index in self._roles.features and taken == {0}:
-                return self._moved(old, new)
+                return moved(old, new)
             if any(each in self._own and index in each.axes for each in walk(old.body)):
                 raise Missed(old, "only the features of an attention's result can be reduced in the same kernel")
             held = replace(index, tag=_HELD - (taken == {1}))
             self._held[held] = 0 if taken == {1} else 1
-            parts = (self._rewriter.substitute(part, {index: held}) for part in (new.predicate, new.body))
-            return self._moved(old, Reduce(new.kind, (held,), *parts))
+            return moved(old, self._rewriter.rebind(new, {index: held}))
 
         skipped = {node: node for node in walk(root) if node in self._own or isinstance(node, Index)}
         return rewrite(root, hold, skipped)
-
-    def _moved(self, old: Expr, new: Expr) -> Expr:
-        self._rewriter.moved(old, new)
-        return new
 
     def _dimension(self, index: Index) -> int | None:
         if index in (self._row, self._key):
@@ -177,7 +163,7 @@ class _Lowering:
         roles = self._roles
         outer = set(roles.equations[0].indices) - set(roles.features)
         indices = (*roles.batch, self._row, *(index for index in equation.indices if index not in outer))
-        uneven = (build.op("<", group.index, group.index.hi) for group in roles.groups if group.is_uneven)
+        uneven = (group.index < group.index.hi for group in roles.groups if group.is_uneven)
         predicate = build.all_of((*uneven, equation.predicate))
         bare = replace(equation, indices=(), predicate=predicate)
         return replace(map_equation(bare, lambda part: self._with_held_reducers(self._tiled(part))), indices=indices)
@@ -207,7 +193,7 @@ class _Lowering:
         )
 
     def _passes(self) -> Iterator[Pass]:
-        """A reducer that needs the result of another waits for a later pass over the keys."""
+        """The passes over the keys. A reducer that needs the result of another waits for a later one."""
         waiting = list(self._roles.loops)
         while waiting:
             ready = [each for each in waiting if not any(node in waiting for node in walk(*each.children))]
@@ -232,8 +218,8 @@ class _Lowering:
             lowered, may_round = self._score(score), score not in self._roles.exact
             lowered = with_fast_tanh(lowered, self._rewriter) if may_round else lowered
             scale, rest = split_scale(lowered, frozenset((self._row, self._column, *self._held)), self._rewriter)
-            peak = _reducer(self._tiled(reducers.maximum_of(members[0])))
-            yield Weights(rest, scale, tuple(map(self._sum, members)), peak, may_round)
+            row_max = _reducer(self._tiled(reducers.maximum_of(members[0])))
+            yield Weights(rest, scale, tuple(map(self._sum, members)), row_max, may_round)
         others = [
             each for each in loops if each.kind != "sum_of_exp" and not (each.kind == "max" and each.body in scores)
         ]
@@ -242,9 +228,8 @@ class _Lowering:
             yield Weights(self._score(weight), UNSCALED, tuple(map(self._sum, members)))
 
     def _score(self, node: Expr) -> Expr:
-        return with_float_distances(
-            self._inside(node, self._column), self._column, self._near, self._far, self._rewriter
-        )
+        score = self._inside(node, self._column)
+        return with_float_distances(score, self._column, self._near, self._far, self._rewriter)
 
     def _sum(self, loop: Reduce) -> Sum:
         node, value = _reducer(self._tiled(loop)), value_of(loop)
@@ -258,17 +243,15 @@ class _Lowering:
         return Sum(node, self._inside(loop.value, self._column) if loop.value and is_weighted else None)
 
     def _likely_columns(self) -> Formula:
-        """For a range that is not known on the host, what the tensors that it addresses have room for."""
+        """An estimate of the keys for each row. For a loaded range, it is what the tensors have room for."""
         column = self._roles.column
         if column.is_rectangular:
             return maximum(build.length(column), 1)
         segments = segments_of(self._roles.rows[0]) if self._roles.rows else None
         owner = next((each for each in self._roles.batch if each in column.lo.axes), None)
         count = ONE if owner is None else segments.count if segments else owner.hi
-        for node in walk(*(part for each in self._roles.loops for part in each.children)):
-            for subscript, size in (
-                zip(node.subscripts, node.tensor.shape, strict=True) if isinstance(node, Load) else ()
-            ):
+        for load in loads_in(*self._roles.loops):
+            for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
                 match subscript:
                     case _ if subscript is column:
                         return maximum(size // maximum(count, 1), 1)

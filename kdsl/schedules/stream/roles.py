@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
+from kdsl.analysis.subscripts import exact_quotient
 from kdsl.schedules.plan import Missed
 from kdsl.schedules.stream.factors import as_dot, masks_as_predicate, sides_of, with_scale_outside
 from kdsl.semantics import build, reducers
@@ -15,7 +16,6 @@ from kdsl.semantics.expr import (
     ZERO,
     Expr,
     Index,
-    Load,
     Op,
     Reduce,
     conjuncts,
@@ -33,7 +33,7 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 
 @dataclass(frozen=True)
 class Group:
-    """An index that keys and values see only as `shared`. Its `members` become rows of one tile."""
+    """A GQA group: an index that keys and values have only as `shared`. Its `members` become rows of one tile."""
 
     index: Index
     shared: Op  # `index // size` or `index % count`
@@ -58,7 +58,7 @@ class Roles:
     rows: tuple[Index, ...]  # outermost first
     groups: tuple[Group, ...]
     features: tuple[Index, ...]  # of the values, and of the outputs
-    scaled_depths: tuple[Expr, ...]  # of products that a factor was taken out of, which may be NaN if they are empty
+    scaled_depths: tuple[Expr, ...]  # of dots that a scale was taken out of, which may be NaN if they are empty
 
 
 def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
@@ -108,7 +108,7 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
 
 
 def _owners_of_keys(column: Index) -> frozenset[Index]:
-    """In `j in cu[b]..cu[b + 1]`, two values of `b` share no keys, so a tile gains nothing by holding both."""
+    """The `b` of `j in cu[b]..cu[b + 1]`. Two of its values share no keys, so no tile gains by holding both."""
     starts = (each for each in loads_in(column.lo) if each.tensor.splits is not None)
     return frozenset(part for each in starts for part in each.subscripts if isinstance(part, Index))
 
@@ -118,8 +118,8 @@ def value_of(loop: Reduce) -> Expr | None:
     if loop.kind == "sum_of_exp":
         return loop.value if loop.value is not None and loop.value.axes - loop.body.reach else None
     sides = sides_of(loop) if loop.kind == "sum" else None
-    is_product = sides and sides[1].axes - sides[0].reach and not _contains_dot(sides[1], loop.indices[0])
-    return sides[1] if sides and is_product and _contains_dot(sides[0], loop.indices[0]) else None
+    is_dot = sides and sides[1].axes - sides[0].reach and not _contains_dot(sides[1], loop.indices[0])
+    return sides[1] if sides and is_dot and _contains_dot(sides[0], loop.indices[0]) else None
 
 
 def weight_of(loop: Reduce) -> Expr:
@@ -141,7 +141,7 @@ def _contains_dot(node: Expr, column: Index) -> bool:
 
 
 def _normalised(node: Expr, columns: tuple[Index, ...], column: Index, rewriter: Rewriter) -> Expr:
-    """Gives the stream one index, and each of its products a left and a right side."""
+    """Gives the stream one index, and each of its dots a left and a right operand."""
     if not isinstance(node, Reduce):
         return node
     if node.indices == columns:
@@ -172,8 +172,8 @@ def flatten(indices: tuple[Index, ...], name: str, rewriter: Rewriter) -> tuple[
     flat = Index(name, ZERO, build.product(lengths), tag=-1)
     changes = {}
     for place, index in enumerate(indices):
-        position = build.op("//", flat, build.product(lengths[place + 1 :]))
-        changes[index] = build.op("+", index.lo, build.op("%", position, lengths[place]) if place else position)
+        position = flat // build.product(lengths[place + 1 :])
+        changes[index] = index.lo + (position % lengths[place] if place else position)
     return flat, changes
 
 
@@ -183,7 +183,7 @@ def _check_loops(loops: tuple[Reduce, ...], dots: tuple[Reduce, ...]) -> None:
             raise Missed(loop, "reducers over the keys must all have the same domain")
         if loop.kind == "first_at_max":
             raise Missed(loop, "the stream schedule has no argmax")
-        if any(isinstance(node, Reduce) for node in walk(loop.predicate, *loop.indices)):
+        if reducers_in(loop.predicate, *loop.indices):
             raise Missed(loop, "its domain depends on a reducer")
         if (value := value_of(loop)) is not None:
             _check_value(loop, value, dots)
@@ -211,21 +211,16 @@ def _check_value(loop: Reduce, value: Expr, dots: tuple[Reduce, ...]) -> None:
 def _check_writes(equations: Equations, loops: tuple[Reduce, ...]) -> None:
     """A program may read only the elements that it is about to store, once its loop is over."""
     written = {equation.target for equation in equations}
-    inside = set(walk(*loops))
     for equation in equations:
-        for node in walk(*equation.expressions):
-            is_own = node is equation.destination and node not in inside
-            is_own = is_own and not any(
-                isinstance(each, Reduce) and node in walk(each) for each in walk(equation.value)
-            )
-            if isinstance(node, Load) and node.tensor in written and not is_own:
-                raise Missed(
-                    loops[0], f"it both reads and writes '{node.tensor.name}'; write it in a kernel of its own"
-                )
+        in_loops = set(walk(*loops, *reducers_in(equation.value)))
+        for load in loads_in(*equation.expressions):
+            if load.tensor in written and (load is not equation.destination or load in in_loops):
+                name = load.tensor.name
+                raise Missed(loops[0], f"it both reads and writes '{name}'; write it in a kernel of its own")
 
 
 def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, ...]:
-    """An output's last index that the weights do not have. Any others are left to the batch."""
+    """The features: each output's last index that the weights do not have. Any others are left to the batch."""
     scored = frozenset().union(
         *(weight_of(each).reach | each.predicate.reach | each.indices[0].reach for each in loops)
     )
@@ -233,7 +228,7 @@ def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, .
     features = []
     for loop in loops:
         if (value := value_of(loop)) is not None:
-            own = [index for index in found if index in value.axes] or sorted(value.axes - scored, key=_name)
+            own = [index for index in found if index in value.axes] or sorted(value.axes - scored, key=lambda i: i.name)
             if not own:
                 raise Missed(loop, "the features of its value also change another score")
             features.append(own[-1])
@@ -241,10 +236,6 @@ def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, .
         own = [index for index in in_memory_order(equation) if index not in scored]
         features += own[-1:] if not set(own) & set(features) else []
     return tuple(dict.fromkeys(features))
-
-
-def _name(index: Index) -> str:
-    return index.name
 
 
 def in_memory_order(equation: Equation) -> list[Index]:
@@ -256,23 +247,17 @@ def _group(index: Index, streamed: list[Expr]) -> Group | None:
     parents = {node for node in walk(*streamed) if index in node.children and not isinstance(node, Index)}
     match list(parents):
         case [Op("//" | "%" as op, (_, divisor)) as shared] if divisor.is_static and index.lo is ZERO:
-            other = _quotient(index.hi, divisor)
+            other = exact_quotient(index.hi, divisor) or build.op("cdiv", index.hi, divisor)
             sizes = (other, divisor) if op == "//" else (divisor, other)
             batch = Index(f"{index.name}_group", ZERO, sizes[0], index.tag)
             members = Index(f"{index.name}_member", ZERO, sizes[1], index.tag)
             major, minor = (batch, members) if op == "//" else (members, batch)
-            return Group(index, shared, batch, members, build.op("+", build.op("*", major, divisor), minor))
+            return Group(index, shared, batch, members, major * divisor + minor)
     return None
 
 
-def _quotient(size: Expr, divisor: Expr) -> Expr:
-    if isinstance(size, Op) and size.op == "*" and divisor in size.args:
-        return size.args[size.args[0] is divisor]
-    return build.op("cdiv", size, divisor)
-
-
 def _with_masks_as_predicates(equations: Equations, columns: tuple[Index, ...], rewriter: Rewriter) -> Equations:
-    """Unless that would give the reducers different domains."""
+    """Moves masks from the reducers' bodies to their predicates, unless that would give them different domains."""
     loops = [node for node in _reducers(equations) if node.indices == columns]
     if len({masks_as_predicate(node).predicate for node in loops}) > 1:
         return equations
@@ -280,7 +265,7 @@ def _with_masks_as_predicates(equations: Equations, columns: tuple[Index, ...], 
 
 
 def _mask(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, ...], groups: tuple[Group, ...]) -> Expr:
-    """A row whose result is not used sees no key, so what it would have read may be anything."""
+    """Which keys a row sees. One whose result is not used sees none, since what it would read may be anything."""
 
     def on_rows(conditions: Conditions, _: object) -> Conditions:
         return tuple(each for each in conditions if each.reach.issubset(outer) and not reduces(each))

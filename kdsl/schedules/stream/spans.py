@@ -18,7 +18,7 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 
 @dataclass(frozen=True, eq=False)
 class Local(Scalar):
-    """A value that the template works out. It changes when `anchor` does."""
+    """A value that the kernel's own loop defines. It changes when `anchor` does."""
 
     anchor: Expr = ZERO
 
@@ -31,7 +31,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Prepass:
-    """A first look along the columns, for conditions that could not be solved. It costs no product."""
+    """A pass along the columns ahead of the loop, for conditions that could not be solved. It needs no dot."""
 
     index: Index
     some_row_may_see: Expr
@@ -40,7 +40,7 @@ class Prepass:
 
 @dataclass(frozen=True)
 class BlockMask:
-    """Conditions that hold or fail for whole runs of columns. A look at each run tells which tiles to visit."""
+    """Block sparsity: conditions that hold or fail for whole runs of columns, and so tell which tiles to visit."""
 
     row: Index  # a tile's rows, or one from each of their runs
     column: Index  # one column of each of many tiles
@@ -76,7 +76,7 @@ class RowTile:
     prover: Prover
 
     def extreme(self, node: Expr, greatest: bool, among: Expr = TRUE) -> Expr:
-        """Over at least the rows that meet a condition."""
+        """The node's least or greatest value, over at least the tile's rows that meet a condition."""
         rise = direction(node, self.indices, self.prover)
         if rise is None:
             return Reduce("max" if greatest else "min", (self.each,), self.at_each(among), self.at_each(node))
@@ -85,16 +85,16 @@ class RowTile:
         )
 
 
-def tile_spans(domain: Domain, column: Index, scanned: Index, tile: RowTile) -> Spans:
+def tile_spans(domain: Domain, column: Index, ahead: Index, tile: RowTile) -> Spans:
     least, greatest = (functools.partial(tile.extreme, greatest=each) for each in (False, True))
     looped, unmasked = [], []
     for each in domain.intervals:
         looped.append(_clamped(each, least, greatest))
         unmasked.append(Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)))
     may, surely = _judged(build.all_of(domain.left_over), column, tile)
-    scan = None if may is TRUE else Prepass(scanned, *(substitute(each, {column: scanned}) for each in (may, surely)))
+    prepass = None if may is TRUE else Prepass(ahead, *(substitute(each, {column: ahead}) for each in (may, surely)))
     certain = None if domain.certain is None else _clamped(domain.certain, greatest, least)
-    return Spans(_apart(looped), tuple(unmasked), scan, bool(domain.left_over), certain)
+    return Spans(_apart(looped), tuple(unmasked), prepass, bool(domain.left_over), certain)
 
 
 def with_blocks(spans: Spans, domain: Domain, column: Index, sampled: Index, tile: RowTile) -> Spans:
@@ -122,14 +122,14 @@ def row_mask(domain: Domain, column: Index, rows: tuple[Index, ...], end: Local)
         lo, hi = (Op("call_int", (bound,)) if bound.types != INT else bound for bound in (span.lo, span.hi))
         # No tile starts below the index's own low, unless that varies among the rows.
         is_bounded = build.any_of(bound.when for bound in each.lows[column.lo.axes.isdisjoint(rows) :])
-        above = build.select(is_bounded if is_bounded.is_static else TRUE, build.op(">=", column, lo), TRUE)
-        inside = build.op("and", above, build.op("<", column, build.op("minimum", hi, end)))
+        above = build.select(is_bounded if is_bounded.is_static else TRUE, column >= lo, TRUE)
+        inside = above & (column < build.op("minimum", hi, end))
         intervals.append(inside)
     return build.all_of((build.any_of(intervals), *domain.left_over))
 
 
 def _clamped(interval: Interval, for_lows: Callable[[Expr], Expr], for_highs: Callable[[Expr], Expr]) -> Span:
-    """Inside the index's own range, so that it fits the call's integers."""
+    """The interval as a span inside the index's own range, so that it fits the index width."""
     first = for_lows(interval.lows[0].value)
     hi = build.op("maximum", _limit("minimum", interval.highs, for_highs), first)
     lo = _limit("maximum", interval.lows, for_lows)
@@ -144,7 +144,7 @@ def _limit(kind: str, bounds: tuple[Bound, ...], over_rows: Callable[[Expr], Exp
 
 
 def _apart(spans: list[Span]) -> tuple[Span, ...]:
-    """Sorting the starts and the ends, each by themselves, keeps the union."""
+    """The spans in order and disjoint. Sorting the starts and the ends separately keeps their union."""
     starts, ends = [each.lo for each in spans], [each.hi for each in spans]
     for values, (a, b) in itertools.product((starts, ends), itertools.combinations(range(len(spans)), 2)):
         values[a], values[b] = build.op("minimum", values[a], values[b]), build.op("maximum", values[a], values[b])
@@ -177,8 +177,8 @@ def _judged(condition: Expr, column: Index, tile: RowTile, among: Expr = TRUE, d
 
 def _compared(op: str, least: Expr, greatest: Expr, other: Expr) -> tuple[Expr, Expr]:
     if op in ("==", "!="):
-        may = build.op("and", build.op("<=", least, other), build.op(">=", greatest, other))
-        surely = build.op("and", build.op("==", least, other), build.op("==", greatest, other))
+        may = (least <= other) & (greatest >= other)
+        surely = build.op("==", least, other) & build.op("==", greatest, other)
         return (may, surely) if op == "==" else (build.negate(surely), build.negate(may))
     easiest, hardest = (least, greatest) if op in ("<", "<=") else (greatest, least)
     return build.op(op, easiest, other), build.op(op, hardest, other)
