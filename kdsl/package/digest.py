@@ -23,6 +23,7 @@ def variant_digest(variant: Call, source: Source) -> str:
     def word(name: str) -> str:
         return short_digest(formula(terms[name])) if name in terms else scratch.get(name, name)
 
+    @functools.cache
     def formula(text: str) -> str:
         return " ".join(map(word, re.findall(r"[\w.]+|\S", text)))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import kdsl
-from kdsl.package.normal_form import tokens_of
+from kdsl.package.normal_form import normal_form
 from kdsl.package.printing import WIDTH, packed
 
 DEVICE = "_kdsl_device"  # a package's copy
@@ -42,30 +42,30 @@ class Definition:
             for node in ast.walk(decorator):  # `do_not_specialize` names parameters
                 if isinstance(node, ast.Constant) and node.value in self._parameters:
                     node.value = self._parameters.index(node.value)
-        tokens, used = tokens_of(self._node), set[Global]()
-        numbers: dict[str, int] = {}
+        form, used = normal_form(self._node), set[Global]()
         callees: list[Definition] = []
+        numbers: dict[str, int] = {}
 
-        @functools.cache
-        def word(dotted: str, keyword: str | None = None) -> str:
+        def resolved(name: str) -> str:
+            dotted, _, keyword = name.partition("=")
             first, *members = dotted.split(".")
-            if first in tokens.bound:
-                return ".".join([f"%{numbers.setdefault(first, len(numbers))}", *members, keyword or ""])
+            if first in form.bound:
+                return ".".join([f"%{numbers.setdefault(first, len(numbers))}", *members, keyword])
             found = self._source.find(first, used)
             while isinstance(found, Source):
                 found = found.find(members.pop(0), used)
                 assert found is not None, f"there is no helper {dotted}"
             if not isinstance(found, Definition):
-                return ".".join([str(found or first), *members, keyword or ""])
+                return ".".join([found or first, *members, keyword])
             if keyword in found._parameters:
                 return f"={found._parameters.index(keyword)}"
             callees.append(found)
-            return ".".join([f"@{len(callees)}", *members, keyword or ""])
+            return ".".join([f"@{len(callees)}", *members, keyword])
 
-        words = [each if isinstance(each, str) else word(*each) for each in tokens.items]
-        if self._name in tokens.bound and not isinstance(self._node, ast.FunctionDef):
-            words.append(word(self._name))  # which of an assignment's targets it is
-        return Linked(" ".join(words), callees, used)
+        # An assignment may have several targets, of which this is one.
+        names = [*form.names, self._name] if isinstance(self._node, ast.Assign) else form.names
+        words = {name: resolved(name) for name in dict.fromkeys(names)}
+        return Linked(" ".join([form.text, *map(words.__getitem__, names)]), callees, used)
 
 
 class Source:

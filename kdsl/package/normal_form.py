@@ -1,62 +1,68 @@
-"""Syntax trees as lists of tokens, with no layout, comments, docstrings or names of locals.
+"""A syntax tree as text, with no layout, comments or docstrings, and with its names taken out.
 
-`ast.dump` would differ between versions of Python, which add fields. These leave out every field that is empty.
+`ast.dump` is slow, and differs between versions of Python, which add fields. This leaves out every field that is empty.
 """
 
 import ast
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
-@dataclass
-class Tokens:
-    """A dotted name is one token, in a tuple. So is a keyword argument, after the name of the function it is for."""
+@dataclass(frozen=True)
+class NormalForm:
+    text: str  # with a $ for each variable
+    names: list[str]  # a dotted name is one; a keyword argument is FUNCTION=KEYWORD
+    bound: set[str]  # the names that the tree assigns, or has as parameters
 
-    items: list[str | tuple[str] | tuple[str, str]] = field(default_factory=list)
-    bound: set[str] = field(default_factory=set)  # the names that the tree assigns, or has as parameters
 
-    def add(self, node: object) -> None:
-        items = self.items
+def normal_form(root: ast.AST) -> NormalForm:
+    words: list[str] = []
+    names: list[str] = []
+    bound: set[str] = set()
+
+    def add(node: object) -> None:
         if type(node) is ast.Name:
-            items.append((node.id,))
+            words.append("$")
+            names.append(node.id)
             if type(node.ctx) is ast.Store:
-                self.bound.add(node.id)
+                bound.add(node.id)
+        elif type(node) is ast.BinOp:  # the commonest, and so spared the loop below
+            words.append(type(node.op).__name__)
+            add(node.left)
+            add(node.right)
         elif type(node) is ast.Constant:
-            items.append(ascii(node.value))
+            words.append(ascii(node.value))
         elif type(node) is list:
             for each in node:
-                self.add(each)
-            items.append("]")
-        elif type(node) is ast.Attribute and (name := dotted_name(node)):
-            items.append((name,))
+                add(each)
+            words.append("]")
+        elif type(node) is ast.Attribute and (name := _dotted_name(node)):
+            words.append("$")
+            names.append(name)
         elif type(node) is ast.Call:
-            items.append("Call")
-            self.add([node.func, *node.args])
+            words.append("Call")
+            add([node.func, *node.args])
             for each in node.keywords:
-                items.append((dotted_name(node.func) or "", each.arg or "**"))
-                self.add(each.value)
-            items.append("]")
+                names.append(f"{_dotted_name(node.func)}={each.arg}")
+                add(each.value)
+            words.append("]")
         elif type(node) is ast.arg:
-            self.bound.add(node.arg)
-            items.append((node.arg,))
-            self.add(node.annotation)
+            bound.add(node.arg)
+            add([ast.Name(node.arg, ast.Load()), node.annotation])
         elif not isinstance(node, ast.AST):
-            items.append(ascii(node))
+            words.append(ascii(node))
         elif not (type(node) is ast.Expr and type(node.value) is ast.Constant):
-            items.append(type(node).__name__)
-            for name in node._fields:
-                if name not in ("ctx", "name") and (value := getattr(node, name)):
-                    items.append(name)
-                    self.add(value)
-            items.append("]")
+            words.append(type(node).__name__)
+            for field in node._fields:
+                if field != "ctx" and (value := getattr(node, field)) and not (node is root and field == "name"):
+                    words.append(field)
+                    add(value)
+            words.append("]")
+
+    add(root)
+    return NormalForm(" ".join(words), names, bound)
 
 
-def tokens_of(node: ast.AST) -> Tokens:
-    tokens = Tokens()
-    tokens.add(node)
-    return tokens
-
-
-def dotted_name(node: ast.expr) -> str | None:
+def _dotted_name(node: ast.expr) -> str | None:
     if type(node) is ast.Attribute:
-        return (owner := dotted_name(node.value)) and f"{owner}.{node.attr}"
+        return (owner := _dotted_name(node.value)) and f"{owner}.{node.attr}"
     return node.id if type(node) is ast.Name else None

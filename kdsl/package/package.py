@@ -22,13 +22,16 @@ from kdsl.package.standalone import RUNTIME, with_own_runtime
 from kdsl.processes import end_with_parent
 from kdsl.schedules import Plan, plan_kernel
 from kdsl.semantics import Kernel, Program
+from kdsl.semantics.expr import walk
+from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.names import python_name
 
 _PACKAGE_NAMES = ("__init__", "__main__", "__all__", "__path__", "__name__", "__file__", "__doc__", "__spec__")
 _FEWEST_EACH = 4  # kernels that are worth a process
 
 _Rendered = tuple[Module, tuple[Diagnostic, ...]]
-_tasks: list[Callable[[], _Rendered]]  # in a worker
+_Task = Callable[[], _Rendered]
+_tasks: list[_Task]  # in a worker
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,10 @@ def render_package(
 
     exports, digests, helpers, errors = [], {}, set[Global](), ErrorList()
     warnings: list[Diagnostic] = []
-    with _started([partial(render, kernel) for kernel in wanted], may_fork) as results:
-        for (kernel, name), result in zip(modules.items(), results, strict=True):
+    with _started(render, wanted, may_fork) as results:
+        for kernel, name in modules.items():
             with errors.attempt(kernel.span):
-                module, own_warnings = result()
+                module, own_warnings = results[kernel]()
                 files |= {f"{name}.py": module.text, f"{entries[kernel.name]['description']}.py": module.description}
                 warnings += own_warnings
                 helpers |= module.helpers
@@ -92,20 +95,25 @@ def render_package(
 
 
 @contextmanager
-def _started(tasks: list[Callable[[], _Rendered]], may_fork: bool) -> Iterator[list[Callable[[], _Rendered]]]:
-    """A function that gives each task's result. Forked workers inherit the program, which cannot be pickled."""
-    workers = min(len(os.sched_getaffinity(0)), len(tasks) // _FEWEST_EACH)
+def _started(
+    render: Callable[[Kernel], _Rendered], kernels: list[Kernel], may_fork: bool
+) -> Iterator[dict[Kernel, _Task]]:
+    """For each kernel, a function that gives its result. Workers are forked, since a program cannot be pickled."""
+    workers = min(len(os.sched_getaffinity(0)), len(kernels) // _FEWEST_EACH)
     if not may_fork or workers < 2:
-        yield tasks
+        yield {kernel: partial(render, kernel) for kernel in kernels}
         return
+    # The largest first, so that no worker is left with one at the end.
+    kernels = sorted(kernels, key=lambda kernel: -len(list(walk(*expressions_of(kernel.equations)))))
+    tasks: list[_Task] = [partial(render, kernel) for kernel in kernels]
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tasks,))
     try:
-        yield [pool.submit(_run_task, number).result for number in range(len(tasks))]
+        yield {kernel: pool.submit(_run_task, number).result for number, kernel in enumerate(kernels)}
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(tasks: list[Callable[[], _Rendered]]) -> None:
+def _start_worker(tasks: list[_Task]) -> None:
     global _tasks
     _tasks = tasks
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means

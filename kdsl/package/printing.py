@@ -21,7 +21,7 @@ class Name:
 
 @dataclass(frozen=True)
 class Call:
-    """Its arguments are literals, names, calls and tuples. A list stands for a tuple with one item on each line."""
+    """Its arguments are literals, names, calls and lists. A list stands for a tuple with one item on each line."""
 
     function: str
     args: tuple[object, ...] = ()
@@ -36,22 +36,20 @@ def statement(start: str, value: object, depth: int = 0) -> str:
     return "\n".join(_lines(value, _INDENT * depth, start, ""))
 
 
-def _lines(value: object, indent: str, start: str, end: str) -> Iterator[str]:
+def _lines(value: object, indent: str, start: str, end: str) -> list[str]:
     flat, inner = _flat(value), indent + _INDENT
     if flat is not None and len(line := f"{indent}{start}{flat}{end}") <= WIDTH:
-        yield line
-    elif isinstance(value, Call | tuple | list):
-        yield f"{indent}{start}{value.function if isinstance(value, Call) else ''}("
-        items = value.arguments if isinstance(value, Call) else [("", each) for each in value]
-        if flat is not None and isinstance(value, tuple) and max(len(_flat(e) or "") for e in value) <= _WIDEST_PACKED:
-            yield from packed([_flat(each) or "" for each in value], inner)
-        else:
-            yield from (line for key, each in items for line in _lines(each, inner, key, ","))
-        yield f"{indent}){end}"
+        return [line]
+    if isinstance(value, Call):
+        start += value.function
+        body = [line for key, each in value.arguments for line in _lines(each, inner, key, ",")]
+    elif isinstance(value, tuple) and max(map(len, items := list(map(python_literal, value)))) <= _WIDEST_PACKED:
+        body = packed(items, inner)
+    elif isinstance(value, tuple | list):
+        body = [line for each in value for line in _lines(each, inner, "", ",")]
     else:
-        yield f"{indent}{start}("
-        yield from (inner + each for each in _pieces(flat or "", WIDTH - len(inner)))
-        yield f"{indent}){end}"
+        body = [inner + each for each in _pieces(flat or "", WIDTH - len(inner))]
+    return [f"{indent}{start}(", *body, f"{indent}){end}"]
 
 
 def packed(items: list[str], indent: str = _INDENT) -> list[str]:
@@ -66,19 +64,12 @@ def packed(items: list[str], indent: str = _INDENT) -> list[str]:
 
 
 def _flat(value: object) -> str | None:
-    """On one line, unless it has a list."""
-    if isinstance(value, list):
-        return None if value else "()"
-    if not isinstance(value, Call | tuple):
-        return python_literal(value)
-    parts = []
-    for key, each in value.arguments if isinstance(value, Call) else (("", each) for each in value):
-        if (flat := _flat(each)) is None:
-            return None
-        parts.append(key + flat)
+    """On one line, unless it is a list, or a call that is passed a list or a call."""
     if isinstance(value, Call):
-        return f"{value.function}({', '.join(parts)})"
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+        if any(isinstance(each, Call | list) for _, each in value.arguments):
+            return None
+        return f"{value.function}({', '.join(key + python_literal(each) for key, each in value.arguments)})"
+    return None if isinstance(value, list) else python_literal(value)
 
 
 def _pieces(literal: str, width: int) -> Iterator[str]:

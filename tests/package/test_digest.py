@@ -153,7 +153,7 @@ def test_it_changes_with(digest, edit):
 
 def test_it_is_the_same_in_every_version_of_python(digest):
     """A change to this number makes every user's entries stale at the next build."""
-    assert digest() == "bd56ea58c4e0"
+    assert digest() == "cf20f883ea9b"
 
 
 def test_a_specs_docstring_comments_and_own_names_do_not_count():
