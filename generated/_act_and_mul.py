@@ -72,4 +72,4 @@ def act_and_mul_tiled(
     tl.store(y_ptrs, product_3.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="8db35d626e68")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="9c830acf12ab")

@@ -100,4 +100,4 @@ def act_and_mul_backward_tiled(
     tl.store(dx_ptrs_2, (dy * value_4.to(T).to(tl.float32)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="d4808e67f9f6")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="14edd2a9286f")

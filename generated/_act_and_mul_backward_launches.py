@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul_backward",
-    digest="d4808e67f9f6",
+    digest="14edd2a9286f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="474fb814905d",
+            digest="e84f42880c3a",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul",
-    digest="8db35d626e68",
+    digest="9c830acf12ab",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="2611fa8a729e",
+            digest="7b0b0fde9d51",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -227,4 +227,4 @@ def add_rms_norm_looped(
         tl.store(x_ptrs, (rounded * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="ec56a7b6af11")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="76e7d9e76772")

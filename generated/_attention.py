@@ -1039,4 +1039,4 @@ def attention_looped(
         tl.store(lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2, kl.finite_or_zero(peak) + tl.log(total), b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="920a7a66ef5f")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="84e76eb0c243")

@@ -168,4 +168,4 @@ def batched_product_looped(
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="0a873e9f6333")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="065d2612e787")

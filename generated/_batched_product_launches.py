@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="batched_product",
-    digest="0a873e9f6333",
+    digest="065d2612e787",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="ab993fdb713c",
+            digest="6fd614c96c47",
             preferred="not (K <= 9 and (N <= 9 or M <= 9))",
             knobs=(
                 runtime.Knob(
@@ -280,7 +280,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="5cf3924ea1d2",
+            digest="772f907eafbc",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(

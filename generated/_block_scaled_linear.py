@@ -250,4 +250,4 @@ def block_scaled_linear_hopper(
     )
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="f9ed1efc2500")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="e2b746fe29fb")

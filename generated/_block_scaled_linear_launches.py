@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="block_scaled_linear",
-    digest="f9ed1efc2500",
+    digest="e2b746fe29fb",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="56e500e701ac",
+            digest="19a4c4aab8a2",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 64), 16)"),
@@ -373,7 +373,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="e4ab026b762e",
+            digest="57386dc2c305",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else 128) > 0"

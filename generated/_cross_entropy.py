@@ -206,4 +206,4 @@ def cross_entropy_looped(
     tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="3ba701a5fea4")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="e0c468c290fe")

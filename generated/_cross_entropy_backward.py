@@ -219,4 +219,4 @@ def cross_entropy_backward_looped(
         tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="a828e97b0a8e")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="3c8f25872f0e")

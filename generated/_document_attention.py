@@ -777,4 +777,4 @@ def document_attention_looped(
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="fb3ad2a6436e")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="d4811b7e88e5")

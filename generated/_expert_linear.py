@@ -242,4 +242,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(condition, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="38fa8f3b8639")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="f119b5e882bb")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="expert_linear",
-    digest="38fa8f3b8639",
+    digest="f119b5e882bb",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="8dab9460df2c",
+            digest="f86e3ddde727",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -254,7 +254,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6a9e265b0b65",
+            digest="cf021f72bd28",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(

@@ -148,4 +148,4 @@ def gated_linear_product_merge(
     tl.store(y_ptrs, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="00dd887f9b62")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="538d7635d211")

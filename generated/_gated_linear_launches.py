@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="gated_linear",
-    digest="00dd887f9b62",
+    digest="538d7635d211",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="e46e76162d9f",
+            digest="3d4e2d9805c8",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1598,4 +1598,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t_3 * lse_stride_1, tl.where(condition_19, total_2, 0.0), h_mask & t_3_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="824cad179b6e")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="bc0e72259a8a")

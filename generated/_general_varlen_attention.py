@@ -1184,4 +1184,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, tl.where(condition, kl.finite_or_zero(peak) + tl.log(total_2), 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="5610bd76996c")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="6ece94d69a04")

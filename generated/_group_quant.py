@@ -245,4 +245,4 @@ def group_quant_looped(
     tl.store(scale_ptrs, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="34a89a52053a")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="97c2f12f4b83")

@@ -139,4 +139,4 @@ def int4_linear_product_merge(
     tl.store(y_ptrs, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="becceeda6823")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="8003c11f83ab")

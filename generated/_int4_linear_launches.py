@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="int4_linear",
-    digest="becceeda6823",
+    digest="8003c11f83ab",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="d7d121692c8a",
+            digest="8662ba372a22",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),

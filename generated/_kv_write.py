@@ -257,4 +257,4 @@ def kv_write_looped(
         tl.device_assert(~(t_mask & condition & ((S == 0) | (kl.floor_div(slot, S) >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="4fc00496fb81")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="6855ed5ff045")

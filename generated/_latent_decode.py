@@ -516,4 +516,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="5370a5a3f764")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="1dfd05a731b1")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="latent_decode",
-    digest="5370a5a3f764",
+    digest="1dfd05a731b1",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -37,7 +37,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0c9ea9119b3d",
+            digest="4d9e9c42561a",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -212,7 +212,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="80bbe2806037",
+            digest="462319c7902e",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
@@ -316,7 +316,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d7e51f3c2c7a",
+            digest="8547850ee2ca",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(

@@ -272,4 +272,4 @@ def layer_norm_looped(
         tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="8ed94c537e5a")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="6bf82a4daed1")

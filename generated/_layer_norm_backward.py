@@ -635,4 +635,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total_2.to(W), n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="89e52014858d")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="fd76c2c9cc55")

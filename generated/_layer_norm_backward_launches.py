@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="layer_norm_backward",
-    digest="89e52014858d",
+    digest="fd76c2c9cc55",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="602b5a1f770e",
+            digest="4e494c7ee804",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -132,7 +132,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="648fd3da68be",
+            digest="04b007b0a3fb",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -306,7 +306,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e1fb7383dd2a",
+            digest="9a7fccf7df8f",
             preferred="True",
             knobs=(
                 runtime.Knob(

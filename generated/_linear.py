@@ -154,4 +154,4 @@ def linear_product_merge(
     tl.store(y_ptrs, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="4a686c675b2c")
+KERNEL = runtime.Kernel(linear, DESCRIPTION, digest="8dfdc61bd4ee")

@@ -276,4 +276,4 @@ def linear_input_gradient_product_merge_2(
     tl.store(dx_ptrs, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="e7f8a42963b6")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="d7bf5d26cc08")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="linear_input_gradient",
-    digest="e7f8a42963b6",
+    digest="d7bf5d26cc08",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="8ec634f493b2",
+            digest="8edbbaf642c1",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="linear",
-    digest="4a686c675b2c",
+    digest="8dfdc61bd4ee",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -40,7 +40,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="9410bb44bf93",
+            digest="1812fd5a4c43",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -315,4 +315,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="61bfb3b930b1")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="374803873a40")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="linear_weight_gradient",
-    digest="61bfb3b930b1",
+    digest="374803873a40",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="900e919899da",
+            digest="671a9f20e1b5",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -509,4 +509,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="ae35e75c164c")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="fb4aaba7af74")

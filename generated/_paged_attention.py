@@ -1256,4 +1256,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, tl.where(condition, value_2 * v_scale if HAS_V_SCALE else value_2, 0.0).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="0285f6613f08")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="5de0bc4c4f40")

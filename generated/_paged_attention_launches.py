@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="paged_attention",
-    digest="0285f6613f08",
+    digest="5de0bc4c4f40",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="181d0e6f6b46",
+            digest="534ec3fbb7ae",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -303,7 +303,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="f45559a3d130",
+            digest="25bf2205e2c9",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D > 32 and D <= 256"
                 " and D % 16 == 0 and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1"
@@ -428,7 +428,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="42b4dfee086e",
+            digest="c751b3295de8",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

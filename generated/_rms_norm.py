@@ -197,4 +197,4 @@ def rms_norm_looped(
         tl.store(y_ptrs, (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="f10eb76daa78")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="c01fa2b07759")

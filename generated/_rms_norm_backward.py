@@ -431,4 +431,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="7304cf79d2cf")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="7a434a6f905f")

@@ -104,4 +104,4 @@ def rope_tiled(
         tl.store(x_ptrs, tl.interleave((x * c - x_2 * s).to(T), (x_2 * c + x * s).to(T)), t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="c6dd8c0a782c")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="ac691484147f")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="rope",
-    digest="c6dd8c0a782c",
+    digest="ac691484147f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="8e191744c90b",
+            digest="6caa93e7acb8",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -280,4 +280,4 @@ def scaled_linear_looped(
     tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="a4b5e842deb4")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="70473e3205ce")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="scaled_linear",
-    digest="a4b5e842deb4",
+    digest="70473e3205ce",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -30,7 +30,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="7f19d7f93b08",
+            digest="0213b480a297",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -399,7 +399,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="2fe58c5cf38d",
+            digest="938efc87260f",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else K) > 0"
@@ -483,7 +483,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="58679ba579a8",
+            digest="b5356bb196d0",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(

@@ -534,4 +534,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="624b0af9d3a4")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="dd8ed97bc3e3")

@@ -186,4 +186,4 @@ def softmax_looped(
         tl.store(y_ptrs, (e / value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="4eb94caf0fa2")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="ecc80432c386")

@@ -179,4 +179,4 @@ def softmax_backward_looped(
         tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="f8a4cf18a85b")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="98a23b39901c")

@@ -1063,4 +1063,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, value_2.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="b96671e9e055")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="2b62aefb2e64")
