@@ -76,7 +76,7 @@ def stock():
 def table_entry(built, binding, config=None, **changes):
     """As tuning this call would leave it. With no `config`, the winner is what the call gets now."""
     winner = dict(config or built.choose(binding).config)
-    digest = built.digests[winner["variant"]]
+    digest = built.digests.get(winner["variant"], "")
     return replace(tables.Entry(built.shape(binding), winner, 1.0, digest, triton.__version__), **changes)
 
 

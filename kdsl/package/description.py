@@ -41,7 +41,10 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
         applies=None if variant.applies is TRUE else text(variant.applies),
         preferred=text(variant.preferred),
         needs_table=variant.needs_table,
-        knobs=[_call("Knob", k.name, k.values, text(k.default), is_fragile=k.is_fragile) for k in variant.knobs],
+        knobs=[
+            _call("Knob", k.name, k.values, text(k.default), is_fragile=k.is_fragile, splits_batch=k.splits_batch)
+            for k in variant.knobs
+        ],
         terms=[(text(term), text(value)) for term, value in variant.terms.items()],
         legal=_conditions(variant.legal),
         sensible=_conditions(variant.sensible),

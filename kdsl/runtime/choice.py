@@ -125,8 +125,7 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
         own = dict(variant.terms)
         obstacles = [why for term, why in _OBSTACLES.items() if formula.evaluate(own.get(term, "False"), binding.known)]
         reason = obstacles[0] if obstacles else reason
-        # That variant splits only the batch itself, for its sums down the columns.
-        splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and variant.name != "columns")
+        splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and not knob.splits_batch)
         fixed: dict[str, Value] = {knob.name: 1 for knob in splits}
         fixed |= {knob.name: "whole" for knob in variant.knobs if knob.name == "tail"}
         config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)

@@ -60,6 +60,7 @@ class Knob:
     values: tuple[Value, ...]
     default: Formula  # may use the knobs before it
     is_fragile: bool = False  # a table's value holds only for the very shape that it was measured on
+    splits_batch: bool = False  # a split that leaves each row's sums whole, so batch-invariant mode keeps it
 
     @property
     def variable(self) -> str:

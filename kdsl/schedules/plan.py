@@ -143,6 +143,7 @@ class KnobRange:
     values: tuple[Value, ...]
     default: Formula
     is_fragile: bool = False  # its best value on one shape says nothing about the next
+    splits_batch: bool = False  # a split that leaves each row's sums whole
 
     @property
     def name(self) -> str:

@@ -39,7 +39,7 @@ def choice(package, x):
 
 def tune(package, x, config, code=None, **gpu):
     trial = package.trial("centre", {"x": x})
-    entry = table_entry(trial.built, trial.binding, config, code=code or trial.built.digests[config["variant"]])
+    entry = table_entry(trial.built, trial.binding, config, **({"code": code} if code else {}))
     return tables.add_entry(package.folder, replace(trial.binding.gpu, **gpu), "centre", entry)
 
 

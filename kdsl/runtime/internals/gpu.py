@@ -51,7 +51,7 @@ class Device:
             "gpu.capability": capability,  # NVIDIA's, such as 90; 0 for any other
             # There a loop may overwrite a factor's registers while a dot still reads them (Triton issue 9433).
             "gpu.reuses_registers": capability == 90 and _TRITON < (3, 9),
-            "gpu.overlaps": self.architecture.overlaps,
+            "gpu.pdl": self.architecture.overlaps,
             "gpu.tma": self.architecture.tma,
             "gpu.shared_bytes": self.shared_bytes,
             "gpu.tile": self.tile,

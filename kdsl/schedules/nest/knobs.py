@@ -25,12 +25,12 @@ _SMALLEST_USEFUL_TILE = 64
 _RESIDENT = 32768  # about as many as an SM's registers hold
 _PREFETCH_BYTES = 65536  # every target has this much shared memory
 
-OVERLAP_IS_LEGAL = gpu.overlaps | equal(config.overlap, "none")
+OVERLAP_IS_LEGAL = gpu.pdl | equal(config.overlap, "none")
 _CROWDS = Term("launch.crowds")
 
 
 def make_variant(arrangement: Arrangement) -> Variant:
-    space = _Space()
+    space = _Space(arrangement.splits_batch)
     launches = _with_early_merges([space.add_launch(*tile_fusion(each)) for each in arrangement.fusions])
     tuned = [launch for launch in launches if not launch.fusion.is_merge]
     merges = [launch for launch in launches if launch.fusion.is_merge]
@@ -54,7 +54,7 @@ def make_variant(arrangement: Arrangement) -> Variant:
 def overlap_knob(has_merges: bool = False, *more: str, default: Formula | str = "late") -> KnobRange:
     """For programmatic dependent launch (PDL). A variant that has it needs `OVERLAP_IS_LEGAL`."""
     values = ("none", *["within"] * has_merges, "late", "early", *more)
-    return KnobRange(config.overlap, values, where(gpu.overlaps, default, "none"))
+    return KnobRange(config.overlap, values, where(gpu.pdl, default, "none"))
 
 
 def with_merges(
@@ -86,6 +86,7 @@ class _Space:
     """Launches share a knob when their indices share a name."""
 
     # In the order that launches need them, since a default may use the knobs of an earlier launch.
+    splits_batch: bool = False
     counts: dict[Knob, KnobRange] = field(default_factory=dict)
     lengths: dict[Knob, list[Formula]] = field(default_factory=dict)
     split_limits: dict[Knob, Formula] = field(default_factory=dict)
@@ -117,7 +118,7 @@ class _Space:
             knob, count = knob_for("split", index.name), likely_tiles([index], fusion, tiles)
             share = wanted // formula.maximum(build.product(dict.fromkeys(factors)), 1)
             self.split_limits.setdefault(knob, count)
-            self.counts.setdefault(knob, KnobRange(knob, _SPLITS, fit(count, share)))
+            self.counts.setdefault(knob, KnobRange(knob, _SPLITS, fit(count, share), splits_batch=self.splits_batch))
             factors.append(knob)
 
     def knobs(self, launches: list[Launch]) -> tuple[KnobRange, ...]:

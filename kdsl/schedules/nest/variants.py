@@ -25,6 +25,7 @@ class Arrangement:
     fusions: tuple[Fusion, ...]
     scratch: tuple[Scratch, ...] = ()
     has_looped_rival: bool = True  # false if "looped" is not offered, since it would read what it has overwritten
+    splits_batch: bool = False  # its programs share out whole rows, and split only the sums down the columns
 
 
 def arrangements(equations: Equations, rewriter: Rewriter) -> list[Arrangement]:
@@ -130,7 +131,7 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     first = holding(Fusion("partials", members, grid + split.grid), lambda _: True, rewriter)
     final = _looping(_label_merges(fuse_equations(rest, rewriter, fuse=False)), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
-    return Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)))
+    return Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)), splits_batch=True)
 
 
 def _runs_along(equation: Equation, column: Reduce) -> bool:
