@@ -47,7 +47,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'",
+                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
             terms=(
@@ -69,7 +69,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",

@@ -53,7 +53,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 2730 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.elements", "max(tile.m * tile.v, tile.m * next_power_of_2(split.v))"),
@@ -70,7 +70,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.v <= next_power_of_2(V)",
@@ -146,7 +146,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'",
+                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
             terms=(
@@ -167,7 +167,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
@@ -224,7 +224,7 @@ DESCRIPTION = runtime.Description(
                     ("default", "stream", "bypass"),
                     "'bypass' if launch.elements == launch.l2_tile else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.v"),
@@ -241,7 +241,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.v <= next_power_of_2(V)",

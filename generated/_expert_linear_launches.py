@@ -96,7 +96,7 @@ DESCRIPTION = runtime.Description(
                     ("whole", "halved"),
                     "'halved' if tile.p >= 128 and launch.height <= 256 and not launch.needs_work else 'whole'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
@@ -139,7 +139,7 @@ DESCRIPTION = runtime.Description(
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or tile.p >= 32",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.p <= max(next_power_of_2(2 * launch.height), 16)",
@@ -285,7 +285,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.p * tile.n * tile.k"),
@@ -295,7 +295,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",

@@ -70,7 +70,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.overlaps else 'none'",
+                    "'late' if gpu.pdl else 'none'",
                 ),
             ),
             terms=(
@@ -89,7 +89,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, next_power_of_2(split.i)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(group)",
@@ -211,7 +211,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "late", "early", "prefetch"),
-                    "('late' if launch.crowds else 'early') if gpu.overlaps else 'none'",
+                    "('late' if launch.crowds else 'early') if gpu.pdl else 'none'",
                 ),
             ),
             terms=(
@@ -234,7 +234,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.g <= next_power_of_2(N / group)",
@@ -298,7 +298,7 @@ DESCRIPTION = runtime.Description(
                     ("default", "stream", "bypass"),
                     "'bypass' if launch.elements == launch.l2_tile else 'default'",
                 ),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.g * tile.i"),
@@ -316,7 +316,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.i <= next_power_of_2(group)",

@@ -97,7 +97,7 @@ DESCRIPTION = runtime.Description(
                         " and tile.m * tile.n * launch.length >= 33554432 else 'whole'"
                     ),
                 ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
@@ -153,7 +153,7 @@ DESCRIPTION = runtime.Description(
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= max(next_power_of_2(launch.height), 16)",

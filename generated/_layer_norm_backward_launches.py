@@ -41,6 +41,7 @@ DESCRIPTION = runtime.Description(
                     "split.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     "fit(cdiv(M, tile.m), 2 * gpu.sms)",
+                    splits_batch=True,
                 ),
                 runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "32"),
                 runtime.Knob(
@@ -53,7 +54,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.overlaps else 'none'",
+                    "'late' if gpu.pdl else 'none'",
                 ),
             ),
             terms=(
@@ -63,7 +64,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= next_power_of_2(M)",
@@ -166,7 +167,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
-                    "'late' if gpu.overlaps else 'none'",
+                    "'late' if gpu.pdl else 'none'",
                 ),
             ),
             terms=(
@@ -176,7 +177,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, next_power_of_2(split.m)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",
@@ -326,7 +327,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n"),
@@ -335,7 +336,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= next_power_of_2(N)",

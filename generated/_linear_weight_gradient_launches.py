@@ -113,7 +113,7 @@ DESCRIPTION = runtime.Description(
                         " and tile.n * tile.k * launch.length >= 33554432 else 'whole'"
                     ),
                 ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
@@ -267,7 +267,7 @@ DESCRIPTION = runtime.Description(
                 "gpu.tma or not launch.tma",
                 "tile.k >= 16 * config.pieces",
                 "config.tail != 'halved' or split.m == 1 and tile.k >= 64",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.n <= max(next_power_of_2(launch.height), 16)",

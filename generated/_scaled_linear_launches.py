@@ -112,7 +112,7 @@ DESCRIPTION = runtime.Description(
                         " and tile.m * tile.n * launch.length >= 33554432 else 'whole'"
                     ),
                 ),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.tma", "config.loads == 'tma'"),
@@ -165,7 +165,7 @@ DESCRIPTION = runtime.Description(
                 "gpu.tma or not launch.tma",
                 "tile.n >= 16 * config.pieces",
                 "config.tail != 'halved' or split.k == 1 and tile.n >= 64",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.m <= max(next_power_of_2(launch.height), 16)",
@@ -417,7 +417,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("tile.m", (128, 256), "256 if tiles(M, 256) * tiles(N, 128) > gpu.sms // 2 else 128"),
                 runtime.Knob("stages", (2, 3, 4, 5, 6), "(gpu.shared_bytes - 1024 - 32768) // ((tile.m + 128) * 128)"),
                 runtime.Knob("group", (1, 4, 8, 16), "8"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.tiles", "tiles(M, tile.m) * tiles(N, 128)"),
@@ -512,7 +512,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
-                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.overlaps else 'none'"),
+                runtime.Knob("overlap", ("none", "late", "early", "prefetch"), "'late' if gpu.pdl else 'none'"),
             ),
             terms=(
                 ("launch.elements", "tile.m * tile.n * tile.k"),
@@ -522,7 +522,7 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
-                "gpu.overlaps or config.overlap == 'none'",
+                "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
                 "tile.k <= next_power_of_2(K)",
