@@ -17,7 +17,7 @@ from kdsl.schedules.nest.hazards import is_race_free
 from kdsl.schedules.plan import Fusion, Missed, Scratch, is_part
 from kdsl.semantics import reducers
 from kdsl.semantics.expr import Cast, Expr, Index, Load, Reduce, axes_in_order, loads_in, reducers_in, walk
-from kdsl.semantics.guards import guards_in, static_part
+from kdsl.semantics.guards import Conditions, guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, has_layout, scratch_element
@@ -51,7 +51,7 @@ def plan_jobs(
 
 
 class _Planner:
-    def __init__(self, rewriter: Rewriter, guards: dict[Expr, tuple[Expr, ...]], whole_rows: Roles | None) -> None:
+    def __init__(self, rewriter: Rewriter, guards: dict[Expr, Conditions], whole_rows: Roles | None) -> None:
         self._guards, self._whole_rows = guards, whole_rows
         self._rewriter = rewriter
         self.earlier: list[Job] = []
@@ -121,9 +121,8 @@ class _Planner:
         ragged = [index.name for index in domain if not index.is_rectangular]
         if len(ragged) > 1 or not has_layout(domain):
             raise Missed(node, f"it needs a value for each '{ragged[0]}' first, whose range the host does not know")
-        equation = self.scratch.store(
-            node, self._rewriter.let_name(node) or "early", domain, user.span, self._when(node)
-        )
+        name = self._rewriter.let_name(node) or "early"
+        equation = self.scratch.store(node, name, domain, user.span, self._when(node))
         jobs = self.jobs_for((equation if matmuls_in(node) else self._over_all_rows(equation),))
         self.earlier += map(_as_early, jobs)
         self.stored[node] = equation.destination

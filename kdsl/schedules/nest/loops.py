@@ -118,8 +118,7 @@ def _reducers_needed(fusion: Fusion, task: _Task, ready: frozenset[Reduce]) -> l
 def _conditions(fusion: Fusion, index: Index, tasks: list[_Task]) -> tuple[Expr, ...]:
     if may_be_junk(index):
         return either(_when_needed(fusion, index, task) for task in tasks)
-    known = list(map(_known_ahead, tasks))
-    return tuple(condition for condition in known[0] if all(condition in others for others in known))
+    return either(map(_known_ahead, tasks), longest=0)
 
 
 def _known_ahead(task: _Task) -> tuple[Expr, ...]:
