@@ -10,7 +10,7 @@ from unittest import mock
 import jinja2
 
 from benchmarks.subjects import Subject, caption
-from kdsl.emit import templates
+from kdsl.codegen import templates
 from kdsl.package import render_package
 from kdsl.report.lines import count_lines, lines_of
 from kdsl.runtime.internals import gpu

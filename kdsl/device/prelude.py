@@ -6,6 +6,5 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
-from kdsl.device import hopper, slabs
+from kdsl.device import hopper
 from kdsl.device import language as kl
-from kdsl.device import products as kp

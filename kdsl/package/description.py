@@ -1,8 +1,11 @@
 """A plan as the calls to `kdsl.runtime` that describe it."""
 
+from typing import Any
+
 from kdsl.analysis.autocast import multiplied_types
-from kdsl.emit.bounds import checker_count
-from kdsl.emit.written import Written
+from kdsl.ir.statements import Function
+from kdsl.ir.values import Role
+from kdsl.lowering.checks import checker_count
 from kdsl.package.dependence import output_sources
 from kdsl.package.manifest import PACKAGE_FORMAT
 from kdsl.package.printing import Call
@@ -54,9 +57,12 @@ def describe_variant(variant: Variant, launches: list[Call], checks: list[Call])
     )
 
 
-def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...]) -> Call:
+def describe_launch(launch: Launch, function: Function, has_work: tuple[Expr, ...]) -> Call:
     def own(formula: Formula) -> str:
         return text(replaced(formula, launch.renames))
+
+    def sources(*roles: Role) -> list[Any]:
+        return [each.source for each in function.parameters if each.role in roles]
 
     checkers = "0" if isinstance(launch.body, HopperStream) else own(checker_count(launch))
     return _call(
@@ -68,9 +74,9 @@ def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...
         is_rare=launch.fusion.purpose == "redo",
         warps=own(launch.warps),
         pdl=text(launch.starts_early),
-        tensors=tuple(function.tensors),
-        scalars=tuple(function.scalars),
-        values=tuple(map(own, function.formulas)),
+        tensors=tuple(python_name(each.name) for each in sources("pointer")),
+        scalars=tuple(python_name(each.name) for each in sources("scalar")),
+        values=tuple(map(own, sources("size", "count", "constexpr"))),
         descriptors=[
             _call(
                 "Descriptor",
@@ -81,7 +87,7 @@ def describe_launch(launch: Launch, function: Written, has_work: tuple[Expr, ...
                 block=tuple(map(own, view.block)),
                 offset=own(view.offset),
             )
-            for view, when in function.descriptors
+            for view, when in sources("descriptor")
         ],
         options=[(name, own(value)) for name, value in launch.options],
     )

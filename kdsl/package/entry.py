@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
-from kdsl.emit.templates import python_literal
+from kdsl.codegen.templates import python_literal
 from kdsl.package.printing import WIDTH, Call, Name, statement
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Const, Tensor

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from kdsl.codegen.templates import template
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
-from kdsl.emit.names import Namer
-from kdsl.emit.templates import template
+from kdsl.ir.names import Namer
 from kdsl.package.linker import DEVICE, Global, helper_files
 from kdsl.package.manifest import MANIFEST, Manifest, digest_of
 from kdsl.package.module import Module, render_module

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from kdsl.emit.templates import python_literal
+from kdsl.codegen.templates import python_literal
 
 WIDTH = 120
 _INDENT = "    "

@@ -22,7 +22,7 @@ class _Interned(type):
 
     def __call__(cls, *parts: Any, **named: Any) -> Any:
         if named or len(parts) < len(cls.__dataclass_fields__):
-            parts = tuple(vars(super().__call__(*parts, **named)).values())
+            parts = tuple(super().__call__(*parts, **named)._parts())
         # repr keeps 1, 1.0, true and the two zeros apart.
         key = (cls, *[repr(part) if type(part) in _NUMBERS else part for part in parts])
         if (node := _Interned.nodes.get(key)) is None:
@@ -53,12 +53,13 @@ class Node(metaclass=_Interned):
 
 def walk(*roots: N, skipping: Iterable[N] = ()) -> Iterator[N]:
     """Every distinct node under the roots, children first."""
-    seen = set(skipping)
+    seen: set[N] = set()
+    skipped = skipping if isinstance(skipping, set | dict) else set(skipping)
     parents: list[N] = []
     unvisited = [iter(roots)]
     while unvisited:
         for node in unvisited[-1]:
-            if node not in seen:
+            if node not in seen and node not in skipped:
                 seen.add(node)
                 if node.children:
                     parents.append(node)

@@ -13,7 +13,7 @@ from kdsl import reference
 from kdsl.cli.specs import load
 from kdsl.cli.tune import ensure_built
 from kdsl.diagnostics import SpecError
-from kdsl.emit import operators
+from kdsl.lowering import values
 from kdsl.tuning import timing
 from kdsl.tuning.devices import local_devices
 from kdsl.tuning.packages import built_kernel, import_package
@@ -63,8 +63,8 @@ def test_a_package_can_be_checked_from_its_own_specs(kdsl, tmp_path):
 
 
 def test_check_fails_on_a_wrong_kernel(kdsl, monkeypatch):
-    plain = operators.literal
-    monkeypatch.setattr(operators, "literal", lambda node: plain(type(node)(2.5) if node.value == 2 else node))
+    plain = values._literal
+    monkeypatch.setattr(values, "_literal", lambda node: plain(type(node)(2.5) if node.value == 2 else node))
     status, printed = kdsl("check mine.kspec --kernel double")
     assert status == 1
     assert "FAILED  double" in printed

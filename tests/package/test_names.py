@@ -8,9 +8,9 @@ from string import Template
 import pytest
 
 from kdsl import reference
-from kdsl.emit import contract, names
-from kdsl.emit.function import RESERVED
+from kdsl.ir.names import RESERVED
 from kdsl.package import render_package
+from kdsl.passes import naming
 from kdsl.semantics.names import python_name
 from tests.building import on, stock
 
@@ -41,16 +41,16 @@ HOSTILE = "torch tl lambda out kl gl kp pid INT range float größe hopper slabs
 
 
 def test_no_template_has_a_variable_that_a_spec_could_take(monkeypatch):
-    """Marks each name that a Namer gives out, and finds none unmarked but those that it keeps back."""
+    """Marks each name that the naming pass gives out, and finds none unmarked but those that it keeps back."""
     program, unmarked = stock().program, set()
-    monkeypatch.setattr(names, "ascii_name", lambda name: f"{name}_given")
+    monkeypatch.setattr(naming, "ascii_name", lambda name: f"{name}_given")
     files = render_package(program, tuple(map(program.kernel, KERNELS.split()))).files
     for module in (ast.parse(text) for name, text in files.items() if name.endswith(".py") and "/" not in name):
         functions = {each.name: each for each in module.body if isinstance(each, ast.FunctionDef)}
         statements = (statement for each in functions.values() if each.decorator_list for statement in each.body)
         used = {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
         unmarked |= {name for name in used - functions.keys() if not re.search(r"_given(_\d+)?$", name)}
-    assert {"tl", "gl", "kp", "slabs", "hopper"} <= unmarked <= {*RESERVED, *contract.MODULES}
+    assert {"tl", "gl", "kl", "hopper"} <= unmarked <= RESERVED
 
 
 @pytest.mark.parametrize("schedule", SPECS)

@@ -53,7 +53,7 @@ def sabotaged(folder, fault):
     path = folder / "_total.py"
     hook = f"@triton.constexpr_function\ndef hook():\n    {fault}\n\n\n@triton.jit"
     path.write_text(
-        path.read_text().replace("@triton.jit", hook, 1).replace("    kl.follow", "    hook()\n    kl.follow")
+        path.read_text().replace("@triton.jit", hook, 1).replace("    kl.pdl_wait", "    hook()\n    kl.pdl_wait")
     )
     return package
 

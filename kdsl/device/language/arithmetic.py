@@ -58,7 +58,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def whole(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+def round_floats(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     """`floor`, `ceil` or `round` of a value that is an integer in some calls."""
     if not x.dtype.is_floating():
         return x
@@ -89,6 +89,13 @@ def fast_tanh(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         return libdevice.tanh(x)
+
+
+@triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    """In five instructions, where a division takes a dozen. The tensor cores wait while an epilogue runs."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
 
 
 @triton.jit

@@ -29,8 +29,8 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     columns = geometry.column_knob(stream)
     tiles = geometry.tile_sizes(stream, _ROWS, with_rest=False) | {stream.row: _ROWS // 2}
     copies = find_copies(stream, streamed_operands(stream, with_rest=False), tiles)
-    counter = Tensor(rewriter.fresh_name("claimed"), Element.fixed("i32"), (), "scratch")
-    flags = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (WORKS,), "scratch")
+    counter = Tensor(rewriter.fresh_name("tile_counter"), Element.fixed("i32"), (), "scratch")
+    flags = Tensor(rewriter.fresh_name("redo_flags"), Element.fixed("i32"), (WORKS,), "scratch")
     works = geometry.tile_count(stream, _ROWS) * geometry.batch_count(stream)
     launch = geometry.launch_of(HopperStream(stream, copies, counter, flags), tiles, Const(4), minimum(works, gpu.sms))
     group, distinct_groups = geometry.group_knob(stream, 8)

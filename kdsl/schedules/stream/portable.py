@@ -32,7 +32,9 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     programs = geometry.tile_count(stream, rows, may_decode) * geometry.batch_count(stream) * split
     flags = None
     if stream.needs_exact_loop is not FALSE and stream.can_store_twice:
-        flags = Tensor(rewriter.fresh_name("marks"), Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
+        flags = Tensor(
+            rewriter.fresh_name("redo_flags"), Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH
+        )
     body = PortableStream(stream, copies, redo_flags=flags, may_decode=may_decode)
     options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, formula.NONE)),)
     main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options)

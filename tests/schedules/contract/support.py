@@ -50,5 +50,5 @@ def on_hopper(trial, settings=None, variant="product"):
     """The launches of a configuration on an H100, and the first product's compiled kernel."""
     trial.binding = replace(trial.binding, gpu=HOPPER)
     program = trial.built.launches(trial.binding, configuration(trial, settings or {}, variant))
-    step = next(each for each in program.steps if "kp.multiply" in each.launch.function.src or variant != "product")
+    step = next(each for each in program.steps if "tl.dot(" in each.launch.function.src or variant != "product")
     return program, compile_request(step.request, HOPPER.target)

@@ -23,7 +23,7 @@ def test_one_launch_multiplies_and_the_result_is_right(build, name, variant, dev
     assert plan_kernel(built.program.kernel(name)).warnings == ()
     trial = built.trial(name, made_up(built, name, device, K=64))
     config = configuration(trial, COPIED, variant)
-    assert sum("kp.multiply" in s.launch.function.src for s in trial.built.launches(trial.binding, config).steps) == 1
+    assert sum("tl.dot(" in s.launch.function.src for s in trial.built.launches(trial.binding, config).steps) == 1
     with watched(device):
         assert trial.mismatch(config) is None
 

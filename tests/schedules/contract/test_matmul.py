@@ -85,7 +85,7 @@ def test_a_reduced_product_is_never_stored(built, name):
     trial = built.trial(name, made_up(built, name, "cpu", M=256, N=256, V=256))
     program = trial.built.launches(trial.binding, configuration(trial, {}))
     assert max(each.count for name, each in program.layouts.items() if name not in trial.binding.layouts) <= 1024
-    assert sum("kp.multiply" in step.launch.function.src for step in program.steps) == 1
+    assert sum("tl.dot(" in step.launch.function.src for step in program.steps) == 1
 
 
 @pytest.mark.parametrize("name", ["linear", "gated_linear", "block_scaled_linear"])
@@ -120,7 +120,7 @@ def test_rows_are_repeated_only_where_that_is_harmless(build, device, equation, 
     )
     trial = built.trial("f", made_up(built, "f", device, M=37))
     config = configuration(trial, COPIED)
-    assert ("kp.tile_start" in trial.built.launches(trial.binding, config).steps[0].launch.function.src) == backs_up
+    assert ("BACKS_UP" in trial.built.launches(trial.binding, config).steps[0].launch.function.src) == backs_up
     with watched(device):
         assert trial.mismatch(config) is None
 

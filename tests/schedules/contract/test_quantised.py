@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kdsl.device.products import packed
+from kdsl.device.language import packed
 from kdsl.schedules import plan_kernel
 from tests.building import ROOT
 from tests.schedules.contract.support import HOPPER, configuration, made_up, on_hopper
@@ -87,7 +87,7 @@ def test_an_optional_scale_counts_only_when_given(build, device):
 def test_a_product_in_a_factor_is_on_the_tensor_cores(build, name):
     trial = trial_of(build, name, "cpu")
     steps = trial.built.launches(trial.binding, configuration(trial, {"split": 1})).steps
-    assert sum("kp.multiply" in step.launch.function.src for step in steps) == 2
+    assert sum("tl.dot(" in step.launch.function.src for step in steps) == 2
 
 
 def emulated(assembly, registers):

@@ -1,0 +1,1 @@
+"""The tile IR as Triton text."""

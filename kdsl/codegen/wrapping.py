@@ -1,0 +1,63 @@
+"""Breaks a long line of Python at its loosest operators, or else inside its brackets."""
+
+import re
+import textwrap
+
+WIDTH = 120
+_TOKENS = re.compile(
+    r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[][(){}]| (?:if|else|or|and|[-+*/%&|^<>=!]+)(?= )|,(?= )"""
+)
+# From the loosest. A line ends with a comma, or the next starts with its operator.
+_LEVELS = ((",",), (" if", " else"), (" or",), (" and",), (" |",), (" &",), (" +", " -"), (" *", " /", " //"))
+_STATEMENT = re.compile(r"((?:el)?if |while |return |for \w+ in |[\w, :.]+ [-+*|&]?= )?(.*?)(:?)")
+
+
+def wrap(line: str) -> list[str]:
+    if len(line) <= WIDTH:
+        return [line]
+    code = line.lstrip()
+    indent = line[: len(line) - len(code)]
+    if code.startswith(("#", '"""')):
+        return textwrap.wrap(line, WIDTH, subsequent_indent=indent + "# " * (code[0] == "#"), break_long_words=False)
+    if code.endswith(","):  # it is already in brackets
+        return _expression(code, indent)
+    head, body, colon = _STATEMENT.fullmatch(code).groups("")  # type: ignore[union-attr]
+    return _brackets(head + (f"({body})" if _split(body) else body) + colon, indent)
+
+
+def _top_level(text: str) -> list[re.Match[str]]:
+    """The operators outside all brackets, and the outermost brackets."""
+    found, depth = [], 0
+    for token in _TOKENS.finditer(text):
+        depth -= token[0] in ")]}"
+        found += [token] * (depth == 0)
+        depth += token[0] in "([{"
+    return found
+
+
+def _split(text: str) -> list[str]:
+    tokens = _top_level(text)
+    for level in _LEVELS:
+        if cuts := [each.start() + (each[0] == ",") for each in tokens if each[0] in level]:
+            return [text[a:b].strip() for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    return []
+
+
+def _expression(text: str, indent: str) -> list[str]:
+    if len(indent + text) <= WIDTH:
+        return [indent + text]
+    if not (parts := _split(text)):
+        return _brackets(text, indent)
+    rows = parts[:1]
+    for part in parts[1:]:
+        rows[-1:] = [f"{rows[-1]} {part}"] if len(f"{indent}{rows[-1]} {part}") <= WIDTH else [rows[-1], part]
+    return [line for row in rows for line in _expression(row, indent)]
+
+
+def _brackets(text: str, indent: str) -> list[str]:
+    """Opens the longest pair. A line with none stays as long as it is."""
+    marks = [each.start() for each in _top_level(text) if each[0] in "()[]{}"]
+    first, last = max(zip(marks[::2], marks[1::2], strict=True), key=lambda pair: pair[1] - pair[0], default=(0, 0))
+    if last - first < 2:
+        return [indent + text]
+    return [indent + text[: first + 1], *_expression(text[first + 1 : last], indent + "    "), indent + text[last:]]

@@ -1,1 +1,0 @@
-"""Launches to Triton functions."""

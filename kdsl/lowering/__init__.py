@@ -1,0 +1,1 @@
+"""Lowers a plan's launches to functions of the tile IR."""

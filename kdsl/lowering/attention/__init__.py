@@ -1,0 +1,1 @@
+"""The stream schedule's launches: attention, with any score, mask and sums."""

@@ -1,0 +1,127 @@
+"""Hopper attention's producer."""
+
+from contextlib import ExitStack
+
+from kdsl.analysis.operands import stored_operand
+from kdsl.ir import ops
+from kdsl.ir.values import FALSE, I32, TRUE, ZERO, Operand, Type, Value, Variable
+from kdsl.lowering.attention import rows
+from kdsl.lowering.attention.hopper.shared import BY_TMA, COPY_LAYOUT, Shared, Work
+from kdsl.lowering.attention.keys import find_keys, tma_rows
+from kdsl.lowering.memory import access
+from kdsl.lowering.parameters import INT, constant, descriptor, pointer
+from kdsl.lowering.scope import Binding, Scope
+from kdsl.semantics import expr
+from kdsl.semantics.expr import Expr, Index
+from kdsl.semantics.formula import config, equal
+
+
+class Producer:
+    work: Work  # what it posts, once it has run
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._stream, self._builder = shared, shared.stream, shared.scope.builder
+
+    def run(self) -> None:
+        shared, builder = self._shared, self._builder
+        self._tile, self._step = builder.variable("tiles_done", 0), builder.variable("steps_done", 0)
+        if shared.may_leak is FALSE:
+            self._round(FALSE)
+            return
+        with (
+            builder.loop(
+                "REDO", ops.choose(shared.may_leak, 2, 1), carries=(self._tile, self._step), unroll=True
+            ) as redo,
+            builder.only_if(ops.either(ops.negated(redo), ops.effect("hopper.any_flag", shared.flags))),
+        ):
+            self._round(redo)
+
+    def _round(self, redo: Value) -> None:
+        scope, stream, builder = self._shared.scope.inner(), self._stream, self._builder
+        work, turn = builder.variable("work", ops.choose(redo, 0, ops.PROGRAM)), builder.variable("turn", 0)
+        tiles, batches = rows.tile_counts(scope, stream)
+        with builder.loop_while(lambda: work < tiles * batches, (work, turn, self._tile, self._step)):
+            start, end = rows.locate(scope, stream, work.to(INT))
+            with builder.only_if(TRUE if stream.row.is_rectangular else start < end), ExitStack() as loops:
+                if redo is not FALSE:
+                    self._loop_over_runs(scope, loops, redo, work.value, start, end)
+                self._load_tile(scope, redo, work.value, start.value, end.value)
+            builder.assign(turn, turn + 1)
+            counter, is_dynamic = (
+                pointer(self._shared.body.tile_counter),
+                constant("DYNAMIC", equal(config.grid, "dynamic")),
+            )
+            builder.assign(
+                work, ops.choose(redo, turn, ops.effect("hopper.next_work", turn, counter, is_dynamic, type=Type(I32)))
+            )
+        self._post(redo, (0,), "No steps: the round ends.")
+
+    def _post(self, redo: Value, fields: tuple[Operand, ...], comment: str = "") -> None:
+        number = self._tile + (ZERO if redo is FALSE else redo)
+        self._builder.call("hopper.post", self._shared.queue, number, fields, comment=comment)
+
+    def _loop_over_runs(
+        self, scope: Scope, loops: ExitStack, redo: Value, work: Value, start: Variable, end: Variable
+    ) -> None:
+        """In the second round, those of a flagged tile's rows. In the first, the tile is its one run."""
+        builder, alike = self._builder, scope(self._stream.rows_alike)
+        last = builder.let("row_end", ops.minimum(start + 2 * self._shared.rows, end))
+        runs = ops.read(Type(I32), "hopper.runs_to_redo", self._shared.redo_flags + work, start, last, alike)
+        count, carries = ops.choose(redo, ops.guarded(runs, redo), 1), (start, end, self._tile, self._step)
+        run = loops.enter_context(builder.loop("run", count, carries=carries, hoists=False))
+        with builder.only_if(redo):
+            builder.assign(start, ops.where(run.eq(0), start, end))
+            builder.assign(end, ops.apply("kl.end_of_run", start, last, alike))
+
+    def _load_tile(self, scope: Scope, redo: Value, number: Value, start: Value, end: Value) -> None:
+        shared, stream, builder, qk = self._shared, self._stream, self._builder, self._shared.dot.main
+        rows.bind_extremes(scope, stream, start, end)
+        keys = find_keys(scope, stream, by_lanes=False)
+        why = "With nothing to see, it takes one step that is all masked."
+        keys.steps = builder.define("steps", ops.maximum(keys.steps, 1), why)
+        self.work = Work(keys, start if redo is FALSE else number, start, end, {x: scope(x) for x in shared.known})
+        self._post(redo, tuple(self.work.fields))
+        rows.bind_features(scope, stream, COPY_LAYOUT)
+        with builder.loop("HALF", 2, unroll=True) as half:
+            rows.bind(inner := scope.inner(), stream.row, start + half * shared.rows, end, COPY_LAYOUT)
+            shared.q.gather(
+                2 * self._tile + half, *_pointers(inner, qk.query, (stream.row, qk.feature), expr.TRUE), FALSE
+            )
+        with builder.loop("step", keys.steps, carries=[self._step], hoists=False) as step:
+            self._load_step(scope.inner(), redo, start, *keys.tile_at(scope, step))
+            builder.assign(self._step, self._step + 1)
+        builder.assign(self._tile, self._tile + 1)
+
+    def _load_step(self, scope: Scope, redo: Value, first_row: Value, start: Value, end: Value) -> None:
+        shared, stream, qk = self._shared, self._stream, self._shared.dot.main
+        assert shared.product.value is not None
+        operands = ((shared.k, qk.key, qk.feature), (shared.v, shared.product.value, shared.feature))
+        # Conditions that the bounds of a run of rows do not capture are taken from its first row's mask.
+        is_masked = redo if stream.leaves_row_tests else FALSE
+        self._builder.pin(start, end)
+
+        def by_tma() -> None:
+            for ring, operand, _ in operands:
+                load = shared.body.copies[operand]
+                found = descriptor(load.view, BY_TMA, guard=shared.tma)[0]
+                at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, load, start, end), 0)
+                ring.tma_load(self._step, (found,), (ops.hinted(f"{load.view.tensor.name}_at", at),))
+
+        def by_pointers() -> None:
+            rows.bind(scope, stream.key, start, end, COPY_LAYOUT)
+            for ring, operand, feature in operands:
+                pointers, mask = _pointers(scope, operand, (stream.key, feature), stream.live)
+                if ring is shared.v and is_masked is not FALSE:
+                    scope.bind(stream.row, first_row, Binding(first_row >= 0))
+                    scope.bind(stream.column, scope(stream.key), scope.bindings[stream.key])
+                    scope.define(stream.end, end)
+                    mask &= ops.choose(is_masked, ops.named("is_seen", scope.mask((), [stream.mask])), True)
+                ring.gather(self._step, pointers, mask, FALSE if is_masked is FALSE else shared.tma)
+
+        self._builder.when(ops.both(shared.tma, ops.negated(is_masked)), by_tma, by_pointers)
+
+
+def _pointers(scope: Scope, operand: Expr, indices: tuple[Index, ...], live: Expr) -> tuple[Value, Value]:
+    load = stored_operand(operand)
+    assert load is not None
+    return access(scope, load.tensor, load.subscripts, {*indices, *load.reach}, live)

@@ -1,0 +1,72 @@
+"""What the producer and the consumers of Hopper attention have in common."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kdsl.analysis.operands import element_of
+from kdsl.ir import ops
+from kdsl.ir.values import FALSE, Value, symbol
+from kdsl.lowering.attention.keys import KeyRange
+from kdsl.lowering.parameters import INT, constant, element_type, pointer
+from kdsl.lowering.scope import Scope
+from kdsl.lowering.warp_specialisation import Ring
+from kdsl.schedules.stream.body import HopperStream, Stream
+from kdsl.schedules.stream.hopper import QUERY_SLOTS
+from kdsl.semantics import expr
+from kdsl.semantics.expr import Expr, Load, Reduce, walk
+from kdsl.semantics.formula import config, equal
+
+COPY_LAYOUT = symbol("hopper.COPY_LAYOUT")
+BY_TMA = equal(config.loads, "tma")
+
+
+@dataclass(frozen=True)
+class Work:
+    """A work descriptor: what the producer has found for a tile of rows. With no steps, it ends a round."""
+
+    keys: KeyRange
+    number: Value
+    start: Value
+    end: Value
+    known: dict[Expr, Value]
+
+    @property
+    def fields(self) -> list[Value]:
+        return list(dict.fromkeys((*self.keys.fields, self.number, self.start, self.end, *self.known.values())))
+
+    def received(self, fields: list[Value]) -> Work:
+        new = dict(zip(self.fields, fields, strict=True))
+        known = {node: new[value] for node, value in self.known.items()}
+        return Work(self.keys.replaced(new), new[self.number], new[self.start], new[self.end], known)
+
+
+class Shared:
+    """Allocates the work queue and the rings."""
+
+    def __init__(self, scope: Scope, body: HopperStream) -> None:
+        self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
+        (self.dot,), (self.product,) = self.stream.dots, self.stream.products
+        assert self.product.feature is not None
+        self.feature, self.dtype = self.product.feature, element_type(element_of(self.dot.main.query))
+        self.may_leak = FALSE if self.stream.may_leak is expr.FALSE else constant("MAY_LEAK", self.stream.may_leak)
+        self.tma = constant("TMA", BY_TMA) if body.copies else FALSE
+        self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
+        self.redo_flags, self.known = pointer(body.redo_flags), _known(scope, self.stream)
+        fields = 3 + len(self.known) + 3 * len(self.stream.spans.looped) + bool(self.stream.spans.prepass)
+        self.flags = builder.variable("flags", None if self.may_leak is FALSE else ops.effect("hopper.make_flags"))
+        queue = ops.effect("hopper.make_work_queue", INT, max(8, 1 << (fields - 1).bit_length()))
+        self.queue = builder.variable("work_queue", queue)
+        depth, stages = scope.block(self.dot.main.feature), constant("STAGES", config.stages)
+        query_slots = 2 * constant("QUERY_SLOTS", QUERY_SLOTS)
+        self.q = Ring(builder, "q_ring", query_slots, [(self.dtype, self.rows, depth)], 1, FALSE)
+        self.k = Ring(builder, "k_ring", stages, [(self.dtype, self.columns, depth)], 2, self.tma)
+        self.v = Ring(builder, "v_ring", stages, [(self.dtype, self.columns, scope.block(self.feature))], 2, self.tma)
+
+
+def _known(scope: Scope, stream: Stream) -> list[Expr]:
+    """What the producer works out anyway, and a consumer would have to load: the batch indices, and some bounds."""
+    interior = set(walk(*(bound for span in stream.spans.inner for bound in (span.lo, span.hi))))
+    bounds = walk(stream.row.hi, *(bound for span in stream.spans.looped for bound in (span.lo, span.hi)))
+    scalars = (n for n in bounds if n.types == expr.INT and n.axes.isdisjoint(scope.launch.tiling.dimensions))
+    return [*stream.batch, *(n for n in scalars if isinstance(n, Load) or (isinstance(n, Reduce) and n in interior))]

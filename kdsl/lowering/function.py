@@ -1,0 +1,46 @@
+"""A launch as a function of the tile IR."""
+
+from collections.abc import Callable
+
+from kdsl.ir.statements import Function
+from kdsl.lowering.attention.hopper import lower_hopper_attention
+from kdsl.lowering.attention.portable import lower_attention
+from kdsl.lowering.gemm.hopper import lower_hopper_gemm
+from kdsl.lowering.gemm.portable import lower_gemm, lower_split_k_merge
+from kdsl.lowering.nest import lower_nest
+from kdsl.lowering.scope import Scope
+from kdsl.schedules.contract.hopper import HopperGemm
+from kdsl.schedules.contract.model import Contraction, SplitKMerge
+from kdsl.schedules.plan import Launch, Plan, Variant
+from kdsl.schedules.stream.body import HopperStream, PortableStream
+
+# By the type of a launch's body.
+_LOWERINGS: dict[type, Callable[[Plan, Launch], Scope]] = {
+    type(None): lower_nest,
+    Contraction: lower_gemm,
+    SplitKMerge: lower_split_k_merge,
+    HopperGemm: lower_hopper_gemm,
+    PortableStream: lower_attention,
+    HopperStream: lower_hopper_attention,
+}
+_PURPOSES = {
+    "merge": "Merges the partial results.",
+    "copy": "Copies what will be overwritten.",
+    "redo": "Does the flagged tiles again, keeping NaN and infinity out of the dots.",
+    "early": "Works out what a later launch needs whole.",
+}
+
+
+def lower_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Function:
+    body = _LOWERINGS[type(launch.body)](plan, launch).builder.body
+    is_gluon = isinstance(launch.body, HopperGemm | HopperStream)
+    return Function(name, _summary(variant, launch), body, is_gluon, tuple(plan.kernel.tensors))
+
+
+def _summary(variant: Variant, launch: Launch) -> str:
+    targets = dict.fromkeys(each.target.name for each in launch.fusion.equations if each.target.role != "check")
+    if not targets:
+        return "Asserts that the subscripts are in range."
+    is_main = launch.body is not None or all(each.body is None for each in variant.launches)
+    purpose = _PURPOSES.get(launch.fusion.purpose, f"{variant.summary[0].upper()}{variant.summary[1:]}." * is_main)
+    return f"{purpose} Writes {', '.join(targets)}.".strip()

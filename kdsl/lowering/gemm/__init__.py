@@ -1,0 +1,1 @@
+"""The contract schedule's launches: GEMMs with any operands and epilogue."""

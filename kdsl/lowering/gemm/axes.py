@@ -1,0 +1,59 @@
+"""Binds the indices of a GEMM tile's axes. An axis may run through several indices, the last fastest."""
+
+from kdsl.ir import ops
+from kdsl.ir.values import FALSE, Operand, Type, Value, lift
+from kdsl.lowering.parameters import INT, constant, size
+from kdsl.lowering.scope import Binding, Scope
+from kdsl.schedules.contract.model import Axis, TmaAccess, points
+from kdsl.schedules.contract.packing import LaneGroup
+from kdsl.semantics import expr
+from kdsl.semantics.expr import Const, Index
+from kdsl.semantics.formula import Formula, divides, maximum
+
+
+def block_of(axis: Axis, tile: Formula) -> Value:
+    return constant(f"BLOCK_{axis.name.upper()}", tile)
+
+
+def is_even(axis: Axis, tile: Formula) -> Value:
+    return FALSE if axis.is_ragged else constant(f"EVEN_{axis.name.upper()}", divides(tile, axis.length))
+
+
+def lanes(start: Value, count: Value, dimension: int, layout: Value | None = None) -> Value:
+    return start + ops.lanes(count, INT, dimension, 2, layout)
+
+
+def bind_axis(
+    scope: Scope, axis: Axis, positions: Value, even: Value = FALSE, suffix: str = "", is_summed: bool = False
+) -> None:
+    """Positions count from 0 along the axis, except that a ragged one's are its index's own values."""
+    first, *others = axis.members
+    is_shifted = not others and first.is_rectangular
+    positions = ops.named(axis.name + suffix, scope.from_start(first, positions) if is_shifted else positions)
+    mask = ops.named(f"{axis.name}{suffix}_mask", (positions < scope(axis.length if others else first.hi)) | even)
+    scope.builder.pin(positions, mask)
+    for index, digit in (digits(scope, axis.members, positions, is_summed) if others else {first: positions}).items():
+        scope.bind(index, ops.named(index.name + suffix, digit), Binding(mask))
+
+
+def digits(scope: Scope, indices: tuple[Index, ...], position: Value, is_summed: bool = False) -> dict[Index, Value]:
+    """The point at a position. Each step along a summed axis divides afresh, so its lengths are compiled in."""
+    lengths = {index: maximum(points(index), 1) for index in indices}
+    counts = {
+        index: constant(f"{index.name.upper()}_LENGTH", each) if is_summed else size(f"{index.name}_length", each)
+        for index, each in lengths.items()
+    }
+    return {index: scope.from_start(index, digit) for index, digit in ops.unravel(position, counts).items()}
+
+
+def bind_lane_group(scope: Scope, group: LaneGroup, start: Value, block: Value, even: Value) -> None:
+    coarse, run, count = group.coarse, group.run // group.inner, scope.block(group.coarse)
+    start = start if group.base is expr.ZERO else scope(group.base) + start
+    length = scope(run) if isinstance(run, Const) else constant("RUN", run)
+    runs = ops.call(Type(INT, (count,)), "kl.runs", start, length, block, count, INT)
+    positions = ops.named(coarse.name, ops.expand(runs, scope.launch.tiling.dimensions[coarse]))
+    scope.bind(coarse, positions, Binding(ops.named(f"{coarse.name}_mask", (positions < scope(coarse.hi)) | even)))
+
+
+def coordinates(scope: Scope, access: TmaAccess, *last: Operand) -> Value:
+    return lift((*map(scope, access.leading), *last))

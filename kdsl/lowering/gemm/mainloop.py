@@ -1,0 +1,216 @@
+"""The loops that work out one tile's sums."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kdsl.ir import ops
+from kdsl.ir.values import F32, FALSE, I32, TRUE, Type, Value, Variable, lift
+from kdsl.lowering import dots
+from kdsl.lowering.casts import dtype_of
+from kdsl.lowering.gemm import axes
+from kdsl.lowering.gemm.operands import OperandTile
+from kdsl.lowering.gemm.scheduler import Tile
+from kdsl.lowering.parameters import INT, constant, flag
+from kdsl.lowering.scope import Scope
+from kdsl.lowering.values import is_compile_time
+from kdsl.schedules.contract import footprint
+from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, KLoop
+from kdsl.semantics import build, expr, formula
+from kdsl.semantics.expr import Expr, Reduce, conjuncts, loads_in
+from kdsl.semantics.formula import gpu
+
+Totals = dict[Reduce, Value]
+
+
+def accumulator_type(body: Contraction, total: Reduce) -> Value:
+    dot = next((dot for dot in body.dots if total in dot.matmuls), None)
+    if dot is None:
+        return dtype_of(total)
+    if dot.is_integer in (expr.TRUE, expr.FALSE):
+        return I32 if dot.is_integer is expr.TRUE else F32
+    return constant("ACC", formula.dtype(formula.where(dot.is_integer, "i32", "f32")))
+
+
+def define_total(scope: Scope, total: Reduce, tile: Value, name: str = "total") -> None:
+    """In the type that the language gives the sum."""
+    value = tile if tile.type.dtype is dtype_of(total) else tile.to(dtype_of(total))
+    scope.define(total, ops.named(scope.name(total, name), value))
+
+
+def flatten(body: Contraction) -> Value:
+    """Whether the loop over tiles and the K loop are pipelined as one."""
+    is_wanted = (body.settings.resident > 0) & formula.equal(body.settings.split, 1)
+    return constant("FLATTEN", is_wanted) if body.is_flat else FALSE
+
+
+class Mainloop:
+    def __init__(self, body: Contraction, tile: Tile, fits_tma: Value) -> None:
+        self._body, self._tile, self._fits_tma = body, tile, fits_tma
+        self._swap, self._stages = constant("SWAP", body.settings.swap), constant("STAGES", body.settings.stages)
+        self._even = axes.is_even(body.columns, body.settings.columns)
+
+    def run(self, scope: Scope) -> Totals:
+        """Returns each sum's tile, with its rows first."""
+        body, tile = self._body, self._tile
+        # Only where rows are contiguous is it worth a compile to know that tiles divide them.
+        loads = (each for each in loads_in(*(dot.left.value for dot in body.dots)) if each.subscripts[1:])
+        is_contiguous = any(body.rows.members[-1] in each.subscripts[-1].axes for each in loads)
+        even = axes.is_even(body.rows, body.settings.rows) if is_contiguous else FALSE
+        axes.bind_axis(scope, body.rows, axes.lanes(tile.row, tile.height, 0), even)
+        for dot in body.dots:
+            self._bind_columns(scope, dot)
+        axes.bind_axis(scope, body.columns, axes.lanes(tile.column, tile.width, 1), self._even, "_across")
+        totals: Totals = {}
+        for loop in body.loops:
+            totals |= self._block_loop(scope, loop) if isinstance(loop, BlockLoop) else self._k_loop(scope, loop, True)
+            for total, value in totals.items() if body.inits and loop is body.loops[0] else ():
+                define_total(scope, total, value, "first_total")
+        return {total: totals[total] for total in body.totals}
+
+    def _columns_of(self, dot: Dot) -> tuple[Value, Value]:
+        """The start and width of the right operand's tile."""
+        column, width = self._tile.column, self._tile.width
+        return 2 * column if dot.is_interleaved else column, 2 * width if dot.matmuls[1:] else width
+
+    def _bind_columns(self, scope: Scope, dot: Dot) -> None:
+        start, width = self._columns_of(dot)
+        offsets = ops.lanes(width, INT, 0, 2)
+        if dot.selector is not None:
+            offsets = ops.named("lanes", offsets)
+            scope.bind(dot.selector, ops.named(dot.selector.name, offsets // self._tile.width))
+            offsets = offsets % self._tile.width
+        axes.bind_axis(scope, dot.columns, start + offsets, self._even)
+        for group in (each for each in dot.lane_groups if each.fine in dot.columns.members):
+            axes.bind_lane_group(scope, group, start, width, self._even)
+
+    def _k_loop(self, scope: Scope, loop: KLoop, is_outermost: bool) -> Totals:
+        axis, builder, block = loop.axis, scope.builder, axes.block_of(loop.axis, loop.tile)
+        accumulators = [self._start(scope, dot) for dot in loop.dots]
+        lo, hi = (axis.members[0].lo, axis.members[0].hi) if axis.is_ragged else (expr.ZERO, axis.length)
+        first, end, has_steps = scope(lo), scope(hi), TRUE
+        if is_outermost:
+            first, end = self._share(scope, axis.name, first, end, block, loop.needed)
+            # Without the test, ptxas sees a way round the loop to its last wait, and waits after every dot.
+            has_steps = ops.either(flatten(self._body), first < end)
+        elif (
+            not axis.is_ragged
+        ):  # so a block of one tile has no loop, which would keep the outer one from loading ahead
+            end = constant(f"{axis.name.upper()}_LENGTH", axis.length)
+        stages, even = self._stages if is_outermost else None, axes.is_even(axis, loop.tile)
+        with (
+            self._if_needed(scope, loop.needed),
+            builder.only_if(has_steps),
+            builder.loop(f"{axis.name}_start", first, end, block, carries=accumulators, num_stages=stages) as start,
+        ):
+            inner = scope.inner()
+            axes.bind_axis(inner, axis, axes.lanes(start, block, 1), even, is_summed=True)
+            for group in (each for dot in loop.dots for each in dot.lane_groups if each.fine in axis.members):
+                axes.bind_lane_group(inner, group, start, block, even)
+            for dot, acc in zip(loop.dots, accumulators, strict=True):
+                self._multiply(inner, dot, axis, start, acc)
+        totals: Totals = {}
+        for dot, acc in zip(loop.dots, accumulators, strict=True):
+            totals |= self._finish(scope, dot, acc)
+            for matmul in dot.matmuls if self._body.may_hide_nan(dot) else ():
+                totals[matmul] = self._redo(scope, loop, matmul, totals[matmul], (first, end))
+        return totals
+
+    def _swapped(self, tile: Value) -> Value:
+        return ops.choose(self._swap, ops.transposed(tile), tile)
+
+    def _start(self, scope: Scope, dot: Dot) -> Variable:
+        """With `SWAP` the operands change places, so the accumulator is transposed."""
+        matmul, shape = dot.matmuls[0], (self._tile.height, self._columns_of(dot)[1])
+        dtype = accumulator_type(self._body, matmul)
+        start = ops.choose(self._swap, ops.full(shape[::-1], 0, dtype), ops.full(shape, 0, dtype))
+        if matmul in self._body.inits:
+            start = self._swapped(ops.named("acc", ops.full(shape, 0, F32) + scope(self._body.inits[matmul])))
+        return scope.builder.variable("acc", start, scope.comment(matmul))
+
+    def _multiply(self, scope: Scope, dot: Dot, summed: Axis, start: Value, acc: Variable) -> None:
+        column = (*[lift(0)] * bool(dot.selector), self._columns_of(dot)[0])
+        left = OperandTile(scope, dot.left, self._body.rows, summed, (self._tile.row, start), self._fits_tma)
+        right = OperandTile(scope, dot.right, dot.columns, summed, (*column, start), TRUE)
+        a, b = dots.promoted(left.value(), right.value(), (left.name, right.name))
+        scope.builder.pin(a, b)
+        options = (
+            dots.precision(dot.left.value, dot.right.value),
+            scope(dot.fast) if is_compile_time(dot.fast) else constant("FAST", dot.fast),
+        )
+        sides = (dots.dot(x, ops.transposed(y), acc.value, *options) for x, y in ((b, a), (a, b)))
+        scope.builder.assign(acc, ops.choose(self._swap, *sides))
+        if (
+            waits := flag("WAIT", footprint.is_first_in_registers(dot, self._body) & gpu.reuses_registers)
+        ) is not FALSE:
+            scope.builder.assign(acc, ops.apply("kl.wait_for_dot", acc, waits))
+
+    def _finish(self, scope: Scope, dot: Dot, acc: Variable) -> Totals:
+        type = Type(accumulator_type(self._body, dot.matmuls[0]), (self._tile.height, self._tile.width))
+        upright = ops.named("acc", self._swapped(acc.value))
+        if not dot.matmuls[1:]:
+            return {dot.matmuls[0]: scope.builder.let("acc", upright)}
+        split = ops.call(Type(), "kl.split_columns" if dot.selector else "kl.deinterleave", upright)
+        tiles = ops.results(split, [(f"{scope.name(each, 'total')}_acc", type) for each in dot.matmuls])
+        scope.builder.pin(*tiles)
+        return dict(zip(dot.matmuls, tiles, strict=True))
+
+    def _redo(self, scope: Scope, loop: KLoop, matmul: Reduce, tile: Value, bounds: tuple[Value, Value]) -> Value:
+        """Only the NaNs are replaced, or a row's bits would depend on the other rows of its tile."""
+        body, builder, axis = self._body, scope.builder, loop.axis
+        total = builder.variable("total", tile)
+        has_nan = ops.any(total.ne(total) & scope.mask(body.rows.members + body.columns.members))
+        why = "A NaN may come from a term that the condition leaves out, so such a tile is summed again term by term."
+        with self._if_needed(scope, loop.needed), builder.only_if(has_nan, why):
+            # Plain zeros would get a layout in which each thread has an address for every row.
+            again = builder.variable("again", ops.where(total.ne(total), 0.0 if tile.type.dtype is F32 else 0, total))
+            with builder.loop(f"{axis.name}_term", *bounds, carries=[again]) as at:
+                inner = scope.inner()
+                point = {axis.members[0]: at} if axis.is_ragged else axes.digits(scope, axis.members, at, True)
+                for index, digit in point.items():
+                    inner.bind(index, ops.named(index.name, digit))
+                term = inner(build.select(matmul.predicate, matmul.body, expr.ZERO))
+                builder.assign(again, (again + term).to(tile.type.dtype or F32))
+            builder.assign(total, ops.where(total.ne(total), again, total))
+        return total.value
+
+    def _block_loop(self, scope: Scope, loop: BlockLoop) -> Totals:
+        builder, tile, index = scope.builder, self._tile, loop.index
+        for group in loop.lane_groups:
+            axes.bind_lane_group(scope, group, tile.column, tile.width, self._even)
+        totals = {
+            total: builder.variable(
+                f"{scope.name(total, 'total')}_acc",
+                ops.full((tile.height, tile.width), 0, dtype_of(total)),
+                scope.comment(total),
+            )
+            for total in loop.totals
+        }
+        bounds = self._share(scope, index.name, scope(index.lo), scope(index.hi), lift(1), loop.needed)
+        with (
+            self._if_needed(scope, loop.needed),
+            builder.loop(index.name, *bounds, carries=totals.values(), num_stages=self._stages) as at,
+        ):
+            inner = scope.inner()
+            inner.bind(index, at)
+            for k_loop in loop.k_loops:
+                for matmul, product in self._k_loop(inner, k_loop, False).items():
+                    define_total(inner, matmul, product, "block")
+            for total, term in loop.terms:
+                builder.assign(totals[total], totals[total] + inner(term))
+        return {total: each.value for total, each in totals.items()}
+
+    def _share(self, scope: Scope, name: str, lo: Value, hi: Value, step: Value, needed: Expr) -> list[Value]:
+        """This split's part of a range. It is empty if no result of the tile uses the sums."""
+        if (is_used := scope.mask((), [each for each in conjuncts(needed) if not is_compile_time(each)])) is not TRUE:
+            hi = ops.where(is_used, hi, lo)
+        share = ops.call(
+            Type(), "kl.split_k_range", lo, hi, self._tile.split, constant("SPLIT", self._body.settings.split), step
+        )
+        bounds = ops.results(share, [(f"{name}_{end}", Type(INT)) for end in ("first", "end")])
+        scope.builder.pin(*bounds)
+        return bounds
+
+    @contextmanager
+    def _if_needed(self, scope: Scope, needed: Expr) -> Iterator[None]:
+        with scope.builder.only_if(scope(build.all_of(filter(is_compile_time, conjuncts(needed))))):
+            yield

@@ -1,0 +1,123 @@
+"""A GEMM in plain Triton: the loop over its tiles, their epilogue, and the launch that merges split-K partials."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from kdsl.ir import ops
+from kdsl.ir.statements import Evaluate, If, Statement, Store
+from kdsl.ir.values import F32, FALSE, ONE, TRUE, Type, Value
+from kdsl.lowering import stores
+from kdsl.lowering.casts import BITCAST
+from kdsl.lowering.checks import ON_HOPPER, add_checkers
+from kdsl.lowering.gemm import axes
+from kdsl.lowering.gemm.mainloop import Mainloop, Totals, accumulator_type, define_total, flatten
+from kdsl.lowering.gemm.packed import lower_packed
+from kdsl.lowering.gemm.scheduler import Tile, TileScheduler
+from kdsl.lowering.memory import access
+from kdsl.lowering.parameters import constant, descriptor, stride
+from kdsl.lowering.scope import Scope
+from kdsl.schedules.contract.model import Contraction, SplitKMerge, TmaAccess
+from kdsl.schedules.contract.wave_tail import backs_up, can_halve_rows, can_have_tail
+from kdsl.schedules.plan import Launch, Plan
+from kdsl.semantics import expr
+
+
+def lower_gemm(plan: Plan, launch: Launch) -> Scope:
+    body = launch.body
+    assert isinstance(body, Contraction)
+    scope, settings = Scope(plan, launch, lower_packed), body.settings
+    builder, workers, splits = scope.builder, add_checkers(scope, ON_HOPPER), constant("SPLIT", settings.split)
+    pid = builder.let("pid", workers.program)
+    builder.call("kl.pdl_wait", constant("OVERLAP", launch.overlap))
+    scheduler = TileScheduler(scope, body, settings.rows, settings.columns, splits, can_have_tail(body))
+    with ExitStack() as loops:
+        if body.rows.is_ragged:
+            number = loops.enter_context(builder.loop("tile", pid, scheduler.count, workers.programs))
+        else:
+            turns = ops.apply("tl.cdiv", scheduler.count - (ops.PROGRAM - workers.checkers), workers.programs)
+            turns = ops.choose(constant("PERSISTENT", settings.resident > 0), turns, 1)
+            turn = loops.enter_context(builder.loop("turn", ops.named("turns", turns), flatten=flatten(body)))
+            number = builder.let("tile", pid + turn * workers.programs)
+        tile, fits_tma = scheduler.locate(scope, number, constant("GROUP", settings.group), backs_up(body)), TRUE
+        if can_halve_rows(body):
+            rows, halves = body.rows.members[0], constant("HALVED_TAIL", settings.halved_tail)
+            left = builder.let(f"{rows.name}_left", scope(rows.hi) - tile.row)
+            is_short = loops.enter_context(builder.loop("IS_SHORT", ops.choose(halves, 2, 1), unroll=True))
+            fits = ops.either(ops.negated(halves), (left <= tile.height // 2).eq(is_short))
+            loops.enter_context(builder.only_if(fits, "A group's last tile is half as high, if that holds it."))
+            tile = replace(tile, height=builder.let("HEIGHT", ops.apply(">>", tile.height, is_short)))
+            fits_tma = ops.negated(is_short)
+        totals = Mainloop(body, tile, fits_tma).run(scope.inner())
+        builder.when(
+            splits > 1 if body.partials else FALSE,
+            lambda: _store_partials(scope.inner(), body, tile, totals),
+            lambda: _epilogue(scope.inner(), body, tile, totals),
+        )
+    return scope
+
+
+def lower_split_k_merge(plan: Plan, launch: Launch) -> Scope:
+    assert isinstance(launch.body, SplitKMerge)
+    scope, body = Scope(plan, launch, lower_packed), launch.body.contraction
+    number = scope.builder.let("pid", add_checkers(scope, ON_HOPPER).program)
+    scope.builder.call("kl.pdl_wait", constant("OVERLAP", launch.overlap))
+    scheduler = TileScheduler(scope, body, launch.tiles[body.rows.members[0]], launch.tiles[body.columns.members[0]])
+    with ExitStack() as loops:
+        if body.rows.is_ragged:
+            number = loops.enter_context(scope.builder.loop("tile", number, scheduler.count, ops.PROGRAMS))
+        _bind_tile(scope, body, tile := scheduler.locate(scope, number, ONE), FALSE, "")
+        for total, place in zip(body.totals, body.partials, strict=True):
+            which, split, *point = place.subscripts
+            for index in split.axes:
+                scope.bind(index, 0)
+            pointers, mask = access(scope, place.tensor, (which, expr.ZERO, *point), place.reach, exists=True)
+            dtype, splits = accumulator_type(body, total), constant("SPLIT", body.settings.split)
+            merged = ops.read(
+                Type(dtype, pointers.shape), "kl.sum_partials", pointers, stride(place.tensor, 1), mask, splits, dtype
+            )
+            define_total(scope, total, merged)
+        _store_results(scope, body, tile, [None] * len(body.equations))
+    return scope
+
+
+def _bind_tile(scope: Scope, body: Contraction, tile: Tile, even: Value, suffix: str) -> None:
+    axes.bind_axis(scope, body.rows, axes.lanes(tile.row, tile.height, 0), FALSE, suffix)
+    axes.bind_axis(scope, body.columns, axes.lanes(tile.column, tile.width, 1), even, suffix)
+
+
+def _store_partials(scope: Scope, body: Contraction, tile: Tile, totals: Totals) -> None:
+    """Those of an integer sum are kept as their bits."""
+    _bind_tile(scope, body, tile, axes.is_even(body.columns, body.settings.columns), "_out")
+    for value, place in zip(totals.values(), body.partials, strict=True):
+        pointers, mask = access(scope, place.tensor, place.subscripts, place.reach, exists=True)
+        scope.builder.add(Store(pointers, value if value.type.dtype is F32 else value.to(F32, BITCAST), mask))
+
+
+def _epilogue(scope: Scope, body: Contraction, tile: Tile, totals: Totals) -> None:
+    """A few columns at a time, which takes less shared memory and fewer registers."""
+    count = constant("PIECES", body.settings.pieces)
+    with scope.builder.loop("piece", count, unroll=True) as piece:
+        width = tile.width // count
+        tile = replace(tile, column=scope.builder.let("piece_start", tile.column + piece * width), width=width)
+        _bind_tile(scope, body, tile, axes.is_even(body.columns, body.settings.columns), "_out")
+        for reduction in body.tile_reductions:
+            for index, number in zip(reduction.indices, reduction.tiles, strict=True):
+                start, size = (tile.row, tile.height) if index in body.rows.members else (tile.column, width)
+                scope.bind(number, ops.named(number.name, start // size))
+        for total, value in totals.items():
+            type = Type(value.type.dtype, (tile.height, width))
+            define_total(scope, total, ops.call(type, "kl.subtile", value, piece, count))
+        _store_results(scope, body, tile, body.copies)
+
+
+def _store_results(scope: Scope, body: Contraction, tile: Tile, accesses: Sequence[TmaAccess | None]) -> None:
+    made: list[Statement] = []
+    for equation, tma in zip(body.equations, accesses, strict=True):
+        scope.define(equation.value, scope.local(equation.value, equation.target.name))
+        made.append(stores.store(scope, equation))
+        if tma is not None:
+            (found, exists), at = descriptor(tma.view, tma.when), axes.coordinates(scope, tma, tile.row, tile.column)
+            copy = Evaluate(ops.effect("kl.tma_store", found, at, stores.rounded(scope, equation)))
+            made[-1] = If(exists, [copy], [replace(made[-1], comment="")], comment=stores.comment(equation))
+    scope.builder.add(*stores.after_loads(scope, body.equations, made))

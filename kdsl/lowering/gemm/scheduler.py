@@ -1,0 +1,95 @@
+"""The tile scheduler, which numbers a GEMM's tiles: by batch, then by split, then by row and column."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from kdsl.ir import ops
+from kdsl.ir.values import FALSE, ONE, TRUE, ZERO, Type, Value
+from kdsl.lowering.gemm.axes import block_of, digits
+from kdsl.lowering.parameters import INT, constant, count, flag
+from kdsl.lowering.scope import Binding, Scope
+from kdsl.schedules.contract.model import Contraction, points
+from kdsl.semantics import build
+from kdsl.semantics.formula import Formula, next_power_of_2, num_tiles
+
+_INDEX = Type(INT)
+
+
+@dataclass(frozen=True)
+class Tile:
+    row: Value
+    column: Value
+    height: Value
+    width: Value
+    split: Value  # which part of the sums it has
+
+
+class TileScheduler:
+    def __init__(
+        self,
+        scope: Scope,
+        body: Contraction,
+        rows: Formula,
+        columns: Formula,
+        splits: Value = ONE,
+        has_tail: bool = False,
+    ) -> None:
+        self._body, self._splits = body, splits
+        self._height, self._width = block_of(body.rows, rows), block_of(body.columns, columns)
+        across = body.settings.column_tiles if has_tail else num_tiles(body.columns.length, columns)
+        self._columns = count(f"{body.columns.name}_tiles", across)
+        self._first = count(f"first_{body.columns.name}_tile", body.settings.first_tile) if has_tail else ZERO
+        self._batches = count("batches", build.product(map(points, body.outer))) if body.outer else ONE
+        self._rows = (
+            count(f"{body.rows.name}_tiles", num_tiles(body.rows.length, rows))
+            if not body.rows.is_ragged
+            else self._count_ragged(scope)
+        )
+        self.count = functools.reduce(operator.mul, (self._batches, splits, self._rows, self._columns))
+
+    def _count_ragged(self, outer: Scope) -> Value:
+        """In a grouped GEMM, each lane counts the tiles of one group."""
+        scope, (rows, *_), owner, live = outer.inner(), self._body.rows.members, self._body.owner, TRUE
+        if owner is not None:
+            lanes = ops.lanes(constant(f"{owner.name.upper()}_LANES", next_power_of_2(points(owner))), INT)
+            every = ops.named(f"every_{owner.name}", scope.from_start(owner, lanes))
+            scope.bind(owner, every, Binding(live := ops.named(f"every_{owner.name}_mask", every < scope(owner.hi))))
+        counts = ops.apply("kl.count_tiles", scope(rows.lo), scope(rows.hi), live, self._height, INT)
+        if owner is not None:
+            counts = ops.named("tile_counts", counts)
+            self._ends = outer.builder.let("tile_ends", ops.call(counts.type, "tl.cumsum", counts, 0))
+        return outer.builder.let(f"{rows.name}_tiles", counts if owner is None else ops.reduce("tl.sum", counts, 0))
+
+    def locate(self, scope: Scope, number: Value, group: Value, backs_up: Formula | None = None) -> Tile:
+        """Binds the batch indices of a tile."""
+        body, builder = self._body, scope.builder
+        place = ops.call(Type(), "kl.grouped_order", number, self._rows, self._columns, group)
+        if body.has_whole_rows and body.outer:
+            place = ops.call(Type(), "kl.grouped_batches", number, self._rows, self._batches, self._splits, group)
+        names = ("batch", f"{body.rows.name}_tile", f"{body.columns.name}_tile")
+        batch, row, column = ops.results(place, [(name, _INDEX) for name in names])
+        split = ZERO if self._splits is ONE else builder.let("split", batch % self._splits)
+        for index in body.partials[0].subscripts[1].axes if body.partials and split is not ZERO else ():
+            scope.bind(index, split)
+        for index, digit in digits(scope, body.outer, batch // self._splits).items():
+            scope.bind(index, builder.let(index.name, digit))
+        if body.owner is not None:
+            found = ops.call(Type(), "kl.find_group", row, self._ends)
+            owner, row = ops.results(found, [(body.owner.name, _INDEX), (names[1], _INDEX)])
+            scope.bind(body.owner, builder.let(body.owner.name, scope.from_start(body.owner, owner)))
+        start = row * self._height
+        if body.rows.is_ragged:
+            start = scope.from_start(body.rows.members[0], start)
+        elif backs_up is not None and (moves := flag("BACKS_UP", backs_up)) is not FALSE:
+            start = ops.choose(moves, ops.maximum(ops.minimum(start, scope(body.rows.length) - self._height), 0), start)
+        row = builder.let(f"{body.rows.name}_start", start)
+        return Tile(
+            row,
+            builder.let(f"{body.columns.name}_start", (self._first + column) * self._width),
+            self._height,
+            self._width,
+            split,
+        )

@@ -1,0 +1,93 @@
+"""Loads, and the pointers and masks of loads and stores.
+
+A load is masked by the ranges of its own indices, and by the tensor's size wherever a subscript is not proved to be
+inside it. So it is safe to make anywhere, whatever conditions the spec puts around it.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+
+from kdsl.analysis.range_tests import range_tests
+from kdsl.ir import ops
+from kdsl.ir.values import ZERO, Value
+from kdsl.lowering.casts import widened
+from kdsl.lowering.parameters import constant, element_type, pointer, presence, stride
+from kdsl.lowering.scope import Scope
+from kdsl.schedules.bounds.checks import UnclampedLoad
+from kdsl.schedules.plan import is_part
+from kdsl.schedules.stream.body import HopperStream, PortableStream
+from kdsl.semantics import expr
+from kdsl.semantics.expr import Expr, Index, Load, Tensor
+from kdsl.semantics.formula import config, equal, where
+
+_EVICT = constant("EVICT", where(equal(config.cache, "default"), "", "evict_first"))
+
+
+def access(
+    scope: Scope,
+    tensor: Tensor,
+    subscripts: tuple[Expr, ...],
+    indices: Iterable[Index],
+    predicate: Expr = expr.TRUE,
+    exists: bool = False,
+) -> tuple[Value, Value]:
+    """The pointers and mask of a load or store made at each point of `indices`. Missing subscripts are 0."""
+    wanted = set(indices)
+    indices = [index for index in scope.launch.fusion.indices if index in wanted]
+    prover = scope.plan.prover.assuming([predicate], indices)
+    offsets, checks = list[Value](), [predicate]
+    for dimension, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=False)):
+        checks += (unproved := range_tests(subscript, size, prover))
+        if any(subscript in check.children for check in unproved):
+            scope.define(subscript, scope.local(subscript, f"{tensor.name}_index"))
+        at, step = scope(subscript), stride(tensor, dimension)
+        if tensor.folded and dimension == 0:
+            offsets.append(ops.elementwise("kl.unfold", at, step))
+        elif at is not ZERO:
+            offsets.append(at * step)
+    # In attention's loop, a tile of offsets is half the registers and work of a tile of pointers that is added to.
+    if isinstance(scope.launch.body, PortableStream | HopperStream):
+        offsets = [functools.reduce(operator.add, offsets, ZERO)]
+    pointers = scope.spanning(functools.reduce(operator.add, offsets, pointer(tensor, exists)), indices)
+    return ops.hinted(f"{tensor.name}_ptrs", pointers), ops.hinted(f"{tensor.name}_mask", scope.mask(indices, checks))
+
+
+def load_as_stored(scope: Scope, node: Load, indices: Iterable[Index], live: Expr = expr.TRUE) -> Value:
+    """In the tensor's own type, and 0 where it is masked."""
+    pointers, mask = access(scope, node.tensor, node.subscripts, indices, live)
+    return ops.load(pointers, mask, element_type(node.tensor.element), other=0.0)
+
+
+def load_either(scope: Scope, condition: Expr, first: Load, second: Load, indices: set[Index], live: Expr) -> Value:
+    """The choice is made between the pointers, so the elements need not pass through registers."""
+    (a, mask), (b, other) = (access(scope, each.tensor, each.subscripts, indices, live) for each in (first, second))
+    mask = mask if mask is other else ops.where(scope(condition), mask, other)
+    return ops.load(ops.where(scope(condition), a, b), mask, element_type(first.tensor.element), other=0.0)
+
+
+def load(scope: Scope, node: Load) -> Value:
+    value = load_from(scope, node, *access(scope, node.tensor, node.subscripts, node.reach))
+    return ops.choose(presence(node.tensor), value, {expr.F32: 0.0, expr.BOOL: False}.get(node.types, 0))
+
+
+def load_from(scope: Scope, node: Load, pointers: Value, mask: Value) -> Value:
+    """Widened to the type that it is computed in."""
+    tensor, policy = node.tensor, _EVICT if _is_last_use(scope, node) else None
+    value = ops.load(
+        pointers, mask, element_type(tensor.element), other=0 if node.is_integer else None, eviction_policy=policy
+    )
+    value = widened(value, tensor.element)
+    if tensor.splits is not None and not isinstance(node, UnclampedLoad):
+        value = ops.elementwise("kl.clamp_offset", value, scope(tensor.splits))
+    return value
+
+
+def _is_last_use(scope: Scope, node: Load) -> bool:
+    """Whether the launch has no further use for what this load reads."""
+    fusion = scope.launch.fusion
+    if "cache" not in scope.launch.knobs or node.tensor.role == "scratch" or fusion.purpose == "copy":
+        return False
+    is_own = node.reach >= {index for index in fusion.grid if not is_part(index)}
+    is_wide = len(node.reach) > 1 or len(fusion.indices) == 1
+    return is_own and is_wide and all(scope.bindings[index].is_last_pass for index in node.reach)

@@ -1,0 +1,197 @@
+"""A launch of the map and reduce schedules: its grid, loops and stores."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from kdsl.diagnostics import error
+from kdsl.ir import ops
+from kdsl.ir.values import FALSE, TRUE, Type, Value
+from kdsl.lowering import latency, memory, pairs, reducers, stores
+from kdsl.lowering.checks import add_checkers
+from kdsl.lowering.parameters import INT, constant, presence, size
+from kdsl.lowering.scope import Binding, Scope
+from kdsl.lowering.values import lower_value
+from kdsl.schedules.nest import loops
+from kdsl.schedules.nest.pairs import Pair, find_pairs
+from kdsl.schedules.plan import BoundsCheck, Launch, Plan, Strided
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import Expr, Index, Load, Reduce, loads_in, reduces
+from kdsl.semantics.formula import config, divides, equal, gpu, where
+from kdsl.semantics.limits import MOST_LOOPS
+from kdsl.transforms.loaded_bounds import may_be_any
+
+_Accumulators = dict[Reduce, reducers.Accumulator]
+
+
+def lower_nest(plan: Plan, launch: Launch) -> Scope:
+    found = find_pairs(loads_in(*launch.fusion.expressions), launch.tiling, plan.prover)
+    scope = Scope(plan, launch, functools.partial(_lower, {each: p for p in found for each in (p.even, p.odd)}))
+    positions = _bind_grid(scope, add_checkers(scope).program)
+    for index in (each for each in launch.fusion.indices if each in launch.fusion.held):
+        _bind_tile(scope, index, scope(index.lo))
+    block = loops.build_nest(launch.fusion)
+    # All that needs no memory comes first, since it can be done while the previous launch still runs.
+    overlap = constant("OVERLAP", launch.overlap)
+    with scope.builder.only_if(overlap.eq("prefetch")):
+        _prefetch(scope.inner(), block, positions)
+    scope.builder.call("kl.pdl_wait", overlap)
+    _block(scope, block, {}, True, 0)
+    return scope
+
+
+def _lower(paired: dict[Load, Pair], scope: Scope, node: Expr) -> Value:
+    if isinstance(node, Load) and node in paired:
+        return pairs.load_pair(scope, paired[node])[node is paired[node].odd]
+    return lower_value(scope, node)
+
+
+def _bind_grid(scope: Scope, program: Value) -> dict[Index, Value]:
+    """Returns this program's position along each index. The last runs fastest, unless `order` is `outer`."""
+    launch, grid = scope.launch, scope.launch.fusion.grid
+    pid = ops.named("pid", program) if grid[1:] else program
+    counts = {index: size(f"{index.name}_tiles", launch.tile_count(index)) for index in grid}
+    positions = ops.unravel(pid, counts)
+    if "order" in launch.knobs:
+        outer = ops.unravel(pid, dict(reversed(counts.items())))
+        is_outer = constant("OUTER_FIRST", equal(config.order, "outer"))
+        positions = {index: ops.choose(is_outer, outer[index], each) for index, each in positions.items()}
+    for index in grid:
+        is_tiled = index in launch.tiling.dimensions
+        name = f"pid_{index.name}" if is_tiled or index.lo is not expr.ZERO else index.name
+        position = positions[index] = scope.builder.let(name, positions[index])
+        if is_tiled:
+            _bind_tile(scope, index, scope.from_start(index, position * scope.block(index)))
+        else:
+            scope.bind(index, scope.builder.let(index.name, scope.from_start(index, position)))
+    return positions
+
+
+def _bind_tile(
+    scope: Scope,
+    index: Index,
+    start: Value,
+    lo: Value | None = None,
+    hi: Value | None = None,
+    is_last_pass: bool = True,
+) -> None:
+    launch, lanes = scope.launch, scope.builder.let(index.name, start + scope.lanes(index))
+    even: Value = FALSE
+    # The length of a row is worth a compile of its own when tiles divide it. A batch size is not.
+    if _has_static_range(index) and (index in launch.tiling.contiguous or index in launch.fusion.held):
+        even = constant(f"EVEN_{index.name.upper()}", divides(launch.tiles[index], build.length(index)))
+    mask = ((lanes < (hi or scope(index.hi))) & (TRUE if lo is None else lanes >= lo)) | even
+    scope.bind(index, lanes, Binding(scope.builder.let(f"{index.name}_mask", mask), start, is_last_pass))
+
+
+def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
+    def prefetch(loads: list[Load]) -> None:
+        for load in loads:
+            pointers, mask = memory.access(scope, load.tensor, load.subscripts, load.reach)
+            is_first = (positions[index].eq(0) for index in latency.rows_that_share(load, scope.launch))
+            with scope.builder.only_if(presence(load.tensor)):
+                scope.builder.call("kl.prefetch", pointers, ops.all_of((mask, *is_first)))
+
+    prefetch(latency.direct_loads(block, scope.launch.fusion))
+    for loop in block.loops[:1]:
+        index, loads = loop.index, latency.direct_loads(loop.body, scope.launch.fusion)
+        if any(index in load.reach for load in loads) and _has_static_range(index):
+            _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)))
+            prefetch(loads)
+
+
+def _first_tile(scope: Scope, index: Index, lo: Value) -> Value:
+    """Where this program's first tile starts."""
+    return lo + scope(index.part) * scope.block(index) if isinstance(index, Strided) else lo
+
+
+def _block(scope: Scope, block: loops.Block, outer: _Accumulators, is_last_pass: bool, depth: int) -> None:
+    fusion = scope.launch.fusion
+    scope.builder.pin(*map(scope, latency.early_loads(block, fusion)))
+    for pair in latency.paired_sums(block, fusion):
+        reducers.sum_together(scope, *pair)
+
+    def add_loops(only_store: bool) -> None:
+        for loop in (each for each in block.loops if only_store == (each.stores and not each.reducers)):
+            _loop(scope, loop, outer, is_last_pass and loop is block.loops[-1], depth + 1)
+
+    add_loops(only_store=False)
+    for accumulator in dict.fromkeys(outer[each] for each in block.updates):
+        accumulator.update(scope)
+    waiting = stores.after_loads(scope, block.stores, pairs.paired_stores(scope, block.stores))
+    add_loops(only_store=True)
+    scope.builder.add(*waiting)
+
+
+def _updated(block: loops.Block) -> Iterator[Reduce]:
+    yield from block.updates
+    for loop in block.loops:
+        yield from (each for each in _updated(loop.body) if each not in loop.reducers)
+
+
+def _loop(scope: Scope, loop: loops.Loop, outer: _Accumulators, is_last_pass: bool, depth: int) -> None:
+    if depth > MOST_LOOPS:
+        hint = "each index of a reducer is a loop; write an inner result to a tensor, and go on in another kernel"
+        raise error(f"this kernel's loops nest more than {MOST_LOOPS} deep", None, hint)
+    index, launch = loop.index, scope.launch
+    lo, hi = scope.local(index.lo, f"{index.name}_lo"), scope.local(index.hi, f"{index.name}_hi")
+    bounds = _share(scope, index, *_range(scope, loop, lo, hi))
+    scope.builder.pin(lo, hi, *bounds)
+    own = reducers.start_accumulators(scope, loop.reducers)
+    accumulators = outer | own
+    carries = dict.fromkeys(variable for each in _updated(loop.body) for variable in accumulators[each].carries)
+    stages = _stages(launch) if "stages" in launch.knobs and not loop.body.loops else None
+    with scope.builder.loop(f"{index.name}_start", *bounds, carries=carries, num_stages=stages) as start:
+        inner = scope.inner()
+        _bind_tile(inner, index, start, lo if _is_tile(scope, index.lo) else None, hi, is_last_pass)
+        _block(inner, loop.body, accumulators, is_last_pass, depth)
+    for accumulator in dict.fromkeys(own.values()):
+        accumulator.finish(scope)
+
+
+def _stages(launch: Launch) -> Value:
+    """For AMD, Triton 3.6 fails to pipeline a loop that has an assertion."""
+    checks = (each for each in launch.fusion.equations if isinstance(each, BoundsCheck))
+    has_assertion = any(map(launch.fusion.looped, checks))
+    return constant("STAGES", where(gpu.capability > 0, config.stages, 1) if has_assertion else config.stages)
+
+
+def _range(scope: Scope, loop: loops.Loop, lo: Value, hi: Value) -> tuple[Value, Value]:
+    """Where lanes have bounds of their own, the loop covers them all, and each lane is masked by its own."""
+    index = loop.index
+    if _has_static_range(index):
+        return lo, hi
+    live = scope.mask(index.lo.reach | index.hi.reach, loop.conditions)
+    if _is_tile(scope, index.lo):
+        lo = ops.named(f"{index.name}_first", ops.call(Type(INT), "kl.loop_start", lo, live, INT))
+    if live is not TRUE or index.hi.types != expr.INT or _is_tile(scope, index.hi):
+        hi = hi if index.hi.types == expr.INT else ops.apply("kl.saturate", scope.tensor(index.hi), INT)
+        hi = ops.named(f"{index.name}_end", ops.call(Type(INT), "kl.loop_end", lo, hi, live, INT))
+    return lo, hi
+
+
+def _share(scope: Scope, index: Index, start: Value, end: Value) -> tuple[Value, Value, Value]:
+    """This program's start, end and step. Where each has one tile, the compiler is shown that there is no loop."""
+    block = scope.block(index)
+    if not isinstance(index, Strided):
+        return start, end, block
+    assert isinstance(index.part, Index)
+    first, step = _first_tile(scope, index, start), scope(index.part.hi) * block
+    if may_be_any(index.lo):  # an empty range may start at the greatest integer, where an offset would wrap
+        first = ops.where(start < end, first, start)
+    first = ops.named(f"{index.name}_first", first)
+    if not _has_static_range(index):
+        return first, end, step
+    once = constant(f"ONE_{index.name.upper()}_TILE", equal(scope.launch.tile_count(index), index.part.hi))
+    end = ops.named(f"{index.name}_end", ops.choose(once, first + block, end))
+    return first, end, ops.named(f"{index.name}_step", ops.choose(once, block, step))
+
+
+def _is_tile(scope: Scope, node: Expr) -> bool:
+    return reduces(node) or not node.reach.isdisjoint(scope.launch.tiling.dimensions)
+
+
+def _has_static_range(index: Index) -> bool:
+    """Unlike `is_rectangular`, it also holds for a program's share of such a range."""
+    return index.lo.is_static and index.hi.is_static

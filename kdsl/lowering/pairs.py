@@ -1,0 +1,58 @@
+"""Loads and stores of even and odd elements, made as one access to a tile that is twice as wide."""
+
+from collections.abc import Iterable
+
+from kdsl.ir import ops
+from kdsl.ir.statements import Statement, Store
+from kdsl.ir.values import ZERO, Type, Value
+from kdsl.lowering import memory, stores
+from kdsl.lowering.parameters import INT, stride
+from kdsl.lowering.scope import Scope
+from kdsl.schedules.nest.pairs import Pair, find_pairs
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import Expr, Index, Load
+from kdsl.semantics.kernel import Equation
+
+
+def load_pair(scope: Scope, pair: Pair) -> list[Value]:
+    name, shape = pair.even.tensor.name, scope.shape(pair.even.reach)
+    both = ops.named(f"{name}_pairs", memory.load_from(scope, pair.even, *_access(scope, pair, pair.even.reach)))
+    split = ops.call(Type(), "tl.split", ops.call(Type(), "tl.reshape", both, (*shape, 2)))
+    apart = tuple(memory.load(scope, each) for each in (pair.even, pair.odd))
+    parts = [(f"{name}_{each}", Type(both.type.dtype, shape)) for each in ("even", "odd")]
+    return ops.results(ops.choose(scope(pair.condition), split, apart), parts, scope.comment(pair.even))
+
+
+def paired_stores(scope: Scope, equations: tuple[Equation, ...]) -> list[Statement]:
+    """Of all these equations, in pairs where they can be."""
+    domains: dict[object, dict[Load, Equation]] = {}
+    for each in (each for each in equations if not each.accumulates):
+        domains.setdefault((frozenset(each.indices), each.predicate), {})[each.destination] = each
+    together: list[Statement] = []
+    unless: dict[Equation, Expr] = dict.fromkeys(equations, expr.FALSE)
+    for domain in domains.values():
+        for pair in find_pairs(domain, scope.launch.tiling, scope.plan.prover):
+            even, odd = domain[pair.even], domain[pair.odd]
+            if pair.even.reach == set(even.indices) and pair.index not in even.predicate.reach:
+                together.append(stores.only_if(scope(pair.condition), _store(scope, pair, even, odd)))
+                unless[even] = unless[odd] = pair.condition
+    needed = ((each, build.negate(condition)) for each, condition in unless.items() if condition is not expr.TRUE)
+    return [*(stores.only_if(scope(when), stores.store(scope, each)) for each, when in needed), *together]
+
+
+def _store(scope: Scope, pair: Pair, even: Equation, odd: Equation) -> Store:
+    pointers, mask = _access(scope, pair, even.indices, even.predicate)
+    halves = (scope.spanning(stores.rounded(scope, each), each.indices) for each in (even, odd))
+    value = ops.call(Type(None, pointers.shape), "tl.interleave", *halves)
+    return Store(pointers, value, mask, eviction=stores.eviction(scope, even), comment=stores.comment(even))
+
+
+def _access(scope: Scope, pair: Pair, indices: Iterable[Index], predicate: Expr = expr.TRUE) -> tuple[Value, Value]:
+    tensor, index, tiling = pair.even.tensor, pair.index, scope.launch.tiling
+    row, row_mask = memory.access(scope, tensor, pair.even.subscripts[:-1], set(indices) - {index}, predicate)
+    lanes = ops.lanes(2 * scope.block(index), INT, tiling.dimensions[index], tiling.rank)
+    start = scope.bindings[index].start
+    lanes = ops.named(f"{index.name}_pairs", lanes if start is ZERO else 2 * start + lanes)
+    mask = ops.named(f"{index.name}_pairs_mask", lanes < 2 * scope(index.hi))
+    pointers = row + (scope(pair.base) + lanes) * stride(tensor, len(tensor.shape) - 1)
+    return ops.hinted(f"{tensor.name}_ptrs", pointers), row_mask & mask

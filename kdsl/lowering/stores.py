@@ -1,0 +1,69 @@
+"""Equations as stores, atomic adds and assertions."""
+
+from collections.abc import Iterable
+
+from kdsl.ir import ops
+from kdsl.ir.statements import Evaluate, If, Statement, Store, statements
+from kdsl.ir.values import POINTER, TRUE, Type, Value
+from kdsl.lowering.casts import narrowed
+from kdsl.lowering.memory import access
+from kdsl.lowering.parameters import constant, presence
+from kdsl.lowering.scope import Scope, spec_line
+from kdsl.schedules.plan import BoundsCheck
+from kdsl.semantics.expr import loads_in
+from kdsl.semantics.formula import config, equal, where
+from kdsl.semantics.kernel import Equation
+
+_EVICT = constant("EVICT_STORES", where(equal(config.cache, "bypass"), "evict_first", ""))
+
+
+def rounded(scope: Scope, equation: Equation) -> Value:
+    value = ops.hinted(equation.target.name, scope.tensor(equation.value), comment(equation))
+    return narrowed(value, equation.value, equation.target.element)
+
+
+def comment(equation: Equation) -> str:
+    return "" if equation.target.role in ("scratch", "check") else spec_line(equation.span)
+
+
+def eviction(scope: Scope, equation: Equation) -> Value | None:
+    is_plain = equation.target.role != "scratch" and not equation.accumulates
+    return _EVICT if is_plain and "cache" in scope.launch.knobs else None
+
+
+def only_if(condition: Value, statement: Statement) -> Statement:
+    return statement if condition is TRUE else If(condition, [statement])
+
+
+def store(scope: Scope, equation: Equation) -> Statement:
+    if isinstance(equation, BoundsCheck):
+        return only_if(presence(equation.target), assertion(scope, equation))
+    value, launch = rounded(scope, equation), scope.launch
+    pointers, mask = access(scope, equation.target, equation.subscripts, equation.indices, equation.predicate)
+    if launch.fusion.reducers and launch.tiling.dimensions.keys().isdisjoint(equation.indices):
+        shape = scope.shape(())  # reductions keep their dimensions
+        pointers = ops.call(Type(POINTER, shape), "tl.broadcast_to", pointers, shape)
+    made = Store(pointers, value, mask, equation.accumulates, eviction(scope, equation), comment=comment(equation))
+    return only_if(presence(equation.target), made)
+
+
+def assertion(scope: Scope, check: BoundsCheck, traps: Value | None = None) -> Statement:
+    """`traps` says when it stops the GPU without the message."""
+    fails = scope.tensor(check.value) if scope.mask(check.indices) is TRUE else scope.mask(check.indices, [check.value])
+    if traps is None:
+        return Evaluate(ops.effect("tl.device_assert", ~fails, check.message))
+    return Evaluate(ops.effect("kl.require", ~fails, check.message, traps))
+
+
+def after_loads(scope: Scope, equations: Iterable[Equation], stores: list[Statement]) -> list[Statement]:
+    """Makes all the stores' loads here, since an `inout` is read as it was on entry. The caller adds the result."""
+    scope.builder.pin(*(value for each in statements(stores) for value in each.operands))
+    written = {each.target for each in equations}
+    if not written or written.isdisjoint(each.tensor for each in loads_in(*scope.launch.fusion.expressions)):
+        return stores
+    barrier = ops.effect("tl.debug_barrier")
+    return [Evaluate(barrier, comment="Every thread has read what is about to be overwritten."), *stores]
+
+
+def add_stores(scope: Scope, equations: tuple[Equation, ...]) -> None:
+    scope.builder.add(*after_loads(scope, equations, [store(scope, each) for each in equations]))

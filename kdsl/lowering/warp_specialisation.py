@@ -1,0 +1,67 @@
+"""What Hopper's warp-specialised kernels are built from: mbarrier rings and asynchronous wgmma."""
+
+from collections.abc import Iterable
+
+from kdsl.ir import ops
+from kdsl.ir.builder import Builder
+from kdsl.ir.values import TRUE, Operand, Type, Value, lift
+
+
+def accumulator_layout(name: str, width: Value, bits: int = 16) -> Value:
+    """Of a wgmma whose operands have so many bits."""
+    return ops.named(name, ops.constexpr("hopper.mma_layout", width, bits))
+
+
+def allocate(slots: Operand, dtype: Value, rows: Operand, width: Operand) -> Value:
+    return ops.effect("hopper.allocate", dtype, slots, rows, width)
+
+
+class Ring:
+    """Slots of shared memory that a producer fills and consumers release in turn. Their uses are numbered from 0."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        name: str,
+        slots: Value,
+        tiles: Iterable[tuple[Value, Operand, Operand]],
+        consumers: int,
+        by_tma: Value = TRUE,
+    ) -> None:
+        """Each slot has these tiles, each given by its type, rows and width."""
+        self._builder, self._by_tma = builder, by_tma
+        buffers = tuple(allocate(slots, *each) for each in tiles)
+        self.variable = builder.variable(name, ops.effect("hopper.make_ring", buffers, by_tma, consumers))
+
+    def tma_load(self, number: Operand, descriptors: tuple[Value, ...], coordinates: tuple[Value, ...]) -> None:
+        self._builder.call("hopper.tma_load", self.variable, number, descriptors, coordinates)
+
+    def gather(self, number: Operand, pointers: Value, mask: Value, by_tma: Value) -> None:
+        """`by_tma` says whether the ring was made for that."""
+        self._builder.call("hopper.gather", self.variable, number, pointers, mask, by_tma)
+
+    def wait(self, number: Operand, exists: Operand = True) -> None:
+        self._builder.call("hopper.wait_full", self.variable, number, self._by_tma, *[exists] * (exists is not True))
+
+    def tile(self, number: Operand, which: int = 0) -> Value:
+        return ops.call(Type(), "hopper.slot", self.variable, number, *[which] * bool(which))
+
+    def release(self, number: Operand) -> None:
+        self._builder.call("hopper.release", self.variable, number)
+
+
+def transposed(tile: Value) -> Value:
+    """Of a tile in shared memory."""
+    return ops.call(Type(), ".permute", tile, (1, 0))
+
+
+def wgmma(a: Operand, b: Value, acc: Value | Type) -> Value:
+    """Starts `acc + a @ b`, or just `a @ b` if given a type."""
+    if isinstance(acc, Type):
+        return ops.effect("hopper.wgmma", a, b, type=acc)
+    return ops.effect("hopper.wgmma", a, b, acc, type=acc.type)
+
+
+def wait(started: Operand, pending: int, *operands: Operand) -> Value:
+    """Its result, once only `pending` later ones still run. The operands' registers are read until then."""
+    return ops.effect("hopper.wait", pending, started, *operands, type=lift(started).type)
