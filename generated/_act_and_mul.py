@@ -36,40 +36,38 @@ def act_and_mul(
 def act_and_mul_tiled(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
-    M, n_tiles, N,
+    n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-    x_2 = tl.load(x_ptrs_2, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
-    product = 0.5 * x
-
-    # def gelu_tanh(x) = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3)))
-    product_2 = product * (1.0 + libdevice.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x))))
-    value = product * (1.0 + tl.erf(x * 0.7071067811865476)) if act == "gelu" else product_2
-
-    # y[m, n] = T(act(x[m, n])) * x[m, N + n]
-    product_3 = (x * tl.sigmoid(x) if act == "silu" else value).to(T).to(tl.float32) * x_2
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
+    x_2 = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, product_3.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y = 0.5 * x * (1.0 + libdevice.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x))))
+    if act == "gelu":
+        y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    y = (x * tl.sigmoid(x) if act == "silu" else y).to(T).to(tl.float32) * x_2
+    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="9c830acf12ab")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="16d7d4898b6a")

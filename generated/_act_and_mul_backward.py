@@ -38,66 +38,64 @@ def act_and_mul_backward(
 def act_and_mul_backward_tiled(
     dy_ptr, x_ptr, dx_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dx_stride_0, dx_stride_1,
-    M, n_tiles, N,
+    n_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, act: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program computes one tile. Writes dx."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1, m_mask & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_mask = m_mask & n_mask
+        kl.prefetch(dy_ptrs, dy_mask)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    dy_mask = m_mask & n_mask
+    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let gate = x[m, n]
-    x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    gate = tl.load(x_ptrs_2, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-    value = tl.sigmoid(gate)
-
-    # def gelu_slope(x) = 0.5 * (1 + erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * exp(-0.5 * x * x)
-    total = 1.0 + tl.erf(gate * 0.7071067811865476)
-
-    # def gelu_tanh_slope(x) = 0.5 * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) * (
-    value_2 = libdevice.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)))
-    total_2 = 1.0 + value_2
-
-    # 1 + x * (1 - tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) * 0.7978845608028654 * (1 + 0.134145 * x * x)
-    product = gate * (1.0 - value_2) * 0.7978845608028654 * (1.0 + 0.134145 * gate * gate)
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    gate = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let slope = silu_slope(gate) if act == silu else gelu_slope(gate) if act == gelu else gelu_tanh_slope(gate)
-    value_3 = 0.5 * total + 0.3989422804014327 * gate * tl.exp(-0.5 * gate * gate) if act == "gelu" else 0.5 * total_2 * (1.0 + product)
-    slope = value * (1.0 + gate * (1.0 - value)) if act == "silu" else value_3
+    dx = tl.sigmoid(gate)
+    gate_term = 1.0 + tl.erf(gate * 0.7071067811865476)
+    slope = 0.5 * gate_term + 0.3989422804014327 * gate * tl.exp(-0.5 * gate * gate)
+    gate_tanh = libdevice.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)))
+    gate_term_2 = 1.0 + gate * (1.0 - gate_tanh) * 0.7978845608028654 * (1.0 + 0.134145 * gate * gate)
+    if act == "silu":
+        slope = dx * (1.0 + gate * (1.0 - dx))
+    elif act == "gelu":
+        slope = slope
+    else:
+        slope = 0.5 * (1.0 + gate_tanh) * gate_term_2
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-
-    # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
-    product_2 = 0.5 * gate
-
-    # dx[m, N + n] = dy[m, n] * T(act(gate))
-    value_4 = gate * value if act == "silu" else product_2 * total if act == "gelu" else product_2 * total_2
-    dx_ptrs_2 = dx_ptr + kl.unfold(m, dx_stride_0) + (N + n) * dx_stride_1
-
-    # dx[m, n] = dy[m, n] * x[m, N + n] * slope
-    tl.store(dx_ptrs, (dy * x * slope).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx_mask = m_mask & n_mask
+    tl.store(dx_ptrs, (dy * x * slope).to(T), dx_mask, eviction_policy=EVICT_STORES)
 
     # dx[m, N + n] = dy[m, n] * T(act(gate))
-    tl.store(dx_ptrs_2, (dy * value_4.to(T).to(tl.float32)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + (N + n) * dx_stride_1
+    gate_term = 0.5 * gate * gate_term if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
+    dx = dy * (gate * dx if act == "silu" else gate_term).to(T).to(tl.float32)
+    tl.store(dx_ptrs, dx.to(T), dx_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="14edd2a9286f")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="2c36d6cb5806")

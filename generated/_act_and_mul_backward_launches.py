@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul_backward",
-    digest="14edd2a9286f",
+    digest="2c36d6cb5806",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="e84f42880c3a",
+            digest="74aa1506c1e7",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -87,7 +87,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "dx"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
+                        "tiles(N, tile.n)", "N", "M", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "act", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

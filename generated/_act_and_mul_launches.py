@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul",
-    digest="9c830acf12ab",
+    digest="16d7d4898b6a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="7b0b0fde9d51",
+            digest="ab8e6b40c818",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -89,7 +89,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
+                        "tiles(N, tile.n)", "N", "M", "dtype(call.int)", "tile.m", "tile.n", "divides(tile.n, N)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "act", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

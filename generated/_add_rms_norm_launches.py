@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="add_rms_norm",
-    digest="76e7d9e76772",
+    digest="fe753117c0b5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="b45e76199f6d",
+            digest="ebcf2ecea7ce",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -91,9 +91,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -104,8 +104,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "w", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
+                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -114,7 +114,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="00341d03fc07",
+            digest="da0848708f94",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -169,7 +169,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)", "next_power_of_2(N)",
+                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -178,7 +178,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="a9254fe89a85",
+            digest="d93d18b8ad1d",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -244,8 +244,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "residual", "w"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)", "tile.n",
-                        "dtype(T)", "config.stages", "'' if config.cache == 'default' else 'evict_first'",
+                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
+                        "config.stages", "dtype(T)", "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

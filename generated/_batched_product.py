@@ -6,7 +6,6 @@ import triton.language as tl
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._batched_product_launches import DESCRIPTION
 
 
@@ -31,27 +30,30 @@ def batched_product(
     return KERNEL((a, b, y), (), ())
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles", "batches"])
+@triton.jit(do_not_specialize=["batches", "m_tiles", "n_tiles", "M"])
 def batched_product_product(
     a_ptr, b_ptr, y_ptr, partial_ptr,
-    a_stride_0, a_stride_1, a_stride_2, b_stride_0, b_stride_1, b_stride_2, y_stride_0, y_stride_1, y_stride_2,
+    a_stride_0, a_stride_1, a_stride_2,
+    b_stride_0, b_stride_1, b_stride_2,
+    y_stride_0, y_stride_1, y_stride_2,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
-    n_tiles, m_tiles, batches, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    N, K, batches, m_tiles, n_tiles, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     a_desc, b_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(batches * SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(batches * SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        i = matrix // SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        i = batch // SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = n_tile * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -59,26 +61,38 @@ def batched_product_product(
         n_mask = (n < N) | EVEN_N
 
         # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-        acc = kp.zeros(BLOCK_M, BLOCK_N, tl.float32, SWAP)
-        k_first, k_end = kp.share(0, K, part, SPLIT, BLOCK_K)
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_mask = (k < K) | EVEN_K
                 a_ptrs = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k * a_stride_2
-                a = tl.load(a_ptrs, m_mask & k_mask, other=0.0) if a_desc is None else kp.fetch(a_desc, (i, m_start, k_start), A_FLIPPED)
+                if a_desc is not None:
+                    a = kl.tma_load(a_desc, (i, m_start, k_start), A_TRANSPOSED)
+                else:
+                    a = tl.load(a_ptrs, m_mask & k_mask, other=0.0)
                 b_ptrs = b_ptr + kl.unfold(i, b_stride_0) + k * b_stride_1 + n * b_stride_2
-                b = tl.load(b_ptrs, n_mask & k_mask, other=0.0) if b_desc is None else kp.fetch(b_desc, (i, n_start, k_start), B_FLIPPED)
-                acc = kp.multiply(a, b, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
+                if b_desc is not None:
+                    b = kl.tma_load(b_desc, (i, n_start, k_start), B_TRANSPOSED)
+                else:
+                    b = tl.load(b_ptrs, n_mask & k_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(b, a.T, acc, input_precision=PRECISION)
+                else:
+                    acc = tl.dot(a, b.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + i * partial_stride_2 + m_part * partial_stride_3 + n_part * partial_stride_4
-            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial_ptrs = (
+                partial_ptr + split * partial_stride_1 + i * partial_stride_2 + m_out * partial_stride_3
+                + n_out * partial_stride_4
+            )
+            tl.store(partial_ptrs, acc, m_out_mask & n_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -86,70 +100,73 @@ def batched_product_product(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-                y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m_out * y_stride_1 + n_out * y_stride_2
-                if y_desc is None:
-                    tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (i, m_start, piece_start), total.to(T))
                 else:
-                    kp.put(y_desc, (i, m_start, piece_start), total.to(T))
+                    y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m_out * y_stride_1 + n_out * y_stride_2
+                    tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles", "batches"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def batched_product_product_merge(
     y_ptr, partial_ptr,
-    y_stride_0, y_stride_1, y_stride_2, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    partial_stride_4,
-    n_tiles, m_tiles, batches, M, N,
+    y_stride_0, y_stride_1, y_stride_2,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3, partial_stride_4,
+    N, m_tiles, n_tiles, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
     T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    batch, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
-    partial_ptrs = partial_ptr + matrix * partial_stride_2 + m * partial_stride_3 + n * partial_stride_4
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    partial_ptrs = partial_ptr + batch * partial_stride_2 + m * partial_stride_3 + n * partial_stride_4
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
-    y_ptrs = y_ptr + kl.unfold(matrix, y_stride_0) + m * y_stride_1 + n * y_stride_2
+    y_ptrs = y_ptr + kl.unfold(batch, y_stride_0) + m * y_stride_1 + n * y_stride_2
     tl.store(y_ptrs, total.to(T), m_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["B", "M"])
 def batched_product_looped(
     a_ptr, b_ptr, y_ptr,
-    a_stride_0, a_stride_1, a_stride_2, b_stride_0, b_stride_1, b_stride_2, y_stride_0, y_stride_1, y_stride_2,
-    B, m_tiles, M, n_tiles, N, K,
+    a_stride_0, a_stride_1, a_stride_2,
+    b_stride_0, b_stride_1, b_stride_2,
+    y_stride_0, y_stride_1, y_stride_2,
+    n_tiles, m_tiles, N, K, B, M,
     INT: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    OVERLAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_i = pid // n_tiles // m_tiles
-    pid_m = pid // n_tiles % m_tiles
-    pid_n = pid % n_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[:, None, None, None]
     i_mask = i < B
+    pid_m = pid // n_tiles % m_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-        k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k_ahead * a_stride_2, i_mask & m_mask & k_ahead_mask)
-        kl.prefetch(b_ptr + kl.unfold(i, b_stride_0) + k_ahead * b_stride_1 + n * b_stride_2, i_mask & n_mask & k_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        k_2 = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_mask_2 = (k_2 < K) | EVEN_K
+        a_ptrs_2 = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k_2 * a_stride_2
+        kl.prefetch(a_ptrs_2, i_mask & m_mask & k_mask_2)
+        b_ptrs_2 = b_ptr + kl.unfold(i, b_stride_0) + k_2 * b_stride_1 + n * b_stride_2
+        kl.prefetch(b_ptrs_2, i_mask & n_mask & k_mask_2)
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_I, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
@@ -161,11 +178,11 @@ def batched_product_looped(
         b_ptrs = b_ptr + kl.unfold(i, b_stride_0) + k * b_stride_1 + n * b_stride_2
         b = tl.load(b_ptrs, i_mask & n_mask & k_mask).to(tl.float32)
         total_acc += tl.where(k_mask, a * b, 0.0)
-    total = kl.sum(total_acc, 3)
+    total = tl.sum(total_acc, 3, keep_dims=True)
 
     # y[i, m, n] = sum(k: a[i, m, k] * b[i, k, n])
     y_ptrs = y_ptr + kl.unfold(i, y_stride_0) + m * y_stride_1 + n * y_stride_2
     tl.store(y_ptrs, total.to(T), i_mask & m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="065d2612e787")
+KERNEL = runtime.Kernel(batched_product, DESCRIPTION, digest="0049cacd6068")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="batched_product",
-    digest="065d2612e787",
+    digest="0049cacd6068",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="6fd614c96c47",
+            digest="508a11073b24",
             preferred="not (K <= 9 and (N <= 9 or M <= 9))",
             knobs=(
                 runtime.Knob(
@@ -177,31 +177,31 @@ DESCRIPTION = runtime.Description(
                     tensors=("a", "b", "y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, tile.n)",
-                        "tiles(M, tile.m)",
-                        "B",
-                        "M",
                         "N",
                         "K",
+                        "B",
+                        "tiles(M, tile.m)",
+                        "tiles(N, tile.n)",
+                        "M",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m",
-                        "tile.n",
+                        "launch.resident > 0",
                         "split.k",
+                        "launch.resident > 0 and split.k == 1",
                         "config.group",
                         "launch.tma and not (launch.tma and stride2.a == 1)",
-                        "launch.swap",
+                        "tile.m",
+                        "tile.n",
                         "divides(tile.n, N)",
+                        "launch.swap",
                         "tile.k",
+                        "config.stages",
                         "divides(tile.k, K)",
                         "launch.tma and stride2.a == 1",
                         "launch.tma and stride1.b == 1",
-                        "'tf32x3' if gpu.capability else 'ieee'",
-                        "config.stages",
-                        "launch.resident > 0 and split.k == 1",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "config.pieces",
                         "dtype(T)",
-                        "launch.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -263,11 +263,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(launch.width, 128))",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "B",
-                        "M",
                         "N",
+                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
+                        "tiles(N, fit(launch.width, 128))",
+                        "M",
                         "dtype(call.int)",
                         "config.overlap",
                         "fit(launch.height, 4 if launch.height <= 64 else 16)",
@@ -280,7 +279,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="772f907eafbc",
+            digest="f997d8c910d6",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(
@@ -350,8 +349,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("a", "b", "y"),
                     scalars=(),
                     values=(
-                        "B", "tiles(M, tile.m)", "M", "tiles(N, tile.n)", "N", "K", "dtype(call.int)", "tile.i",
-                        "tile.m", "tile.n", "divides(tile.n, N)", "config.overlap", "divides(tile.k, K)", "tile.k",
+                        "tiles(N, tile.n)", "tiles(M, tile.m)", "N", "K", "B", "M", "dtype(call.int)", "tile.i",
+                        "tile.m", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.k", "divides(tile.k, K)",
                         "config.stages", "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

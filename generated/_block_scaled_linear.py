@@ -7,9 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
-from ._kdsl_device import slabs
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._block_scaled_linear_launches import DESCRIPTION
 
 
@@ -35,70 +34,73 @@ def block_scaled_linear(
     return KERNEL((x, w, x_scale, w_scale, y), (), ())
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
 def block_scaled_linear_product(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-    w_scale_stride_1, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, first_n_tile, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_RUN: tl.constexpr,
-    BLOCK_I: tl.constexpr, I_LENGTH: tl.constexpr, EVEN_I: tl.constexpr, X_FLIPPED: tl.constexpr,
-    W_FLIPPED: tl.constexpr, F32: tl.constexpr, BLOCK_N_2: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    w_scale_stride_1, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr,
+    BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
+    SWAP: tl.constexpr, I_LENGTH: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, BLOCK_N_RUN: tl.constexpr, PIECES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=False):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = (n < N) | EVEN_N
-        n_across = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_across_mask = (n_across < N) | EVEN_N
-        n_run = kp.runs(n_start, 128, BLOCK_N, BLOCK_N_RUN, INT)[None, :]
-        n_run_mask = (n_run < tl.cdiv(N, 128)) | EVEN_N
 
         # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-        total_tile = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        g_first, g_end = kp.share(0, K // 128, part, SPLIT, 1)
-        for g in tl.range(g_first, g_end, 1, num_stages=STAGES):
+        total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        g_first, g_end = kl.split_k_range(0, K // 128, split, SPLIT, 1)
+        n_run = kl.runs(n_start, 128, BLOCK_N, BLOCK_N_RUN, INT)[None, :]
+        n_run_mask = (n_run < tl.cdiv(N, 128)) | EVEN_N
+        for g in tl.range(g_first, g_end, num_stages=STAGES):
             # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-            acc = kp.zeros(BLOCK_M, BLOCK_N, tl.float32, SWAP)
+            acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for i_start in range(0, I_LENGTH, BLOCK_I):
                 i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
                 i_mask = (i < 128) | EVEN_I
-
-                # let block = sum(i < 128: x[m, 128 * g + i] * w[n, 128 * g + i])
-                total = 128 * g + i
-                x_ptrs = x_ptr + m * x_stride_0 + total * x_stride_1
-                x = tl.load(x_ptrs, m_mask & i_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (g, m_start, i_start), X_FLIPPED)
-                w_ptrs = w_ptr + n * w_stride_0 + total * w_stride_1
-                w = tl.load(w_ptrs, n_mask & i_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (g, n_start, i_start), W_FLIPPED)
-                acc = kp.multiply(x, w, acc, SWAP, F32, True)
-            block_tile = kp.upright(acc, SWAP)
+                x_ptrs = x_ptr + m * x_stride_0 + (128 * g + i) * x_stride_1
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (g, m_start, i_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptrs, m_mask & i_mask, other=0.0)
+                w_ptrs = w_ptr + n * w_stride_0 + (128 * g + i) * w_stride_1
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (g, n_start, i_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptrs, n_mask & i_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(w, x.T, acc, max_num_imprecise_acc=None)
+                else:
+                    acc = tl.dot(x, w.T, acc, max_num_imprecise_acc=None)
+            if SWAP:
+                acc = acc.T
 
             # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-            x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1
-            x_scale = tl.load(x_scale_ptrs, m_mask)
-            w_scale_ptrs = w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1
-            w_scale = tl.load(w_scale_ptrs, n_run_mask)
-            total_tile = total_tile + kp.spread(x_scale * w_scale, BLOCK_N_2) * block_tile
-
+            x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask)
+            w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1, n_run_mask)
+            total_acc += kl.repeat(x_scale * w_scale, BLOCK_N) * acc
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+            tl.store(partial_ptrs, total_acc, m_out_mask & n_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -106,28 +108,30 @@ def block_scaled_linear_product(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total_2 = kp.piece(total_tile, piece, PIECES)
+                total = kl.subtile(total_acc, piece, PIECES)
 
                 # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-                y_ptrs = y_ptr + m_out * y_stride_0 + n_out * y_stride_1
-                if y_desc is None:
-                    tl.store(y_ptrs, total_2.to(tl.bfloat16), m_out_mask & n_out_mask)
+                if y_desc is not None:
+                    total_bfloat16 = total.to(tl.bfloat16)
+                    kl.tma_store(y_desc, (m_start, piece_start), total_bfloat16)
                 else:
-                    kp.put(y_desc, (m_start, piece_start), total_2.to(tl.bfloat16))
+                    y_ptrs = y_ptr + m_out * y_stride_0 + n_out * y_stride_1
+                    total_bfloat16 = total.to(tl.bfloat16)
+                    tl.store(y_ptrs, total_bfloat16, m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def block_scaled_linear_product_merge(
     y_ptr, partial_ptr,
-    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, m_tiles, M, N,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -135,119 +139,116 @@ def block_scaled_linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, total.to(tl.bfloat16), m_mask & n_mask)
+    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, total.to(tl.bfloat16), m_mask & n_mask)
 
 
-@gluon.jit
-def block_scaled_linear_hopper_load(
-    ring,
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-    w_scale_stride_1, y_stride_0, y_stride_1,
-    n_tiles, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    x_desc, w_desc, y_desc,
-):
-    """Keeps the ring full."""
-    step = 0
-    for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
-        n_start = n_tile * BLOCK_N
-        for counter in range(0, K // 128, 1):
-            slabs.fill(ring, step, x_desc, (counter, m_start, 0), w_desc, (counter, n_start, 0))
-            step += 1
-
-
-@gluon.jit
-def block_scaled_linear_hopper_compute(
-    ring, outbox, HALF: tl.constexpr,
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
-    w_scale_stride_1, y_stride_0, y_stride_1,
-    n_tiles, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
-    x_desc, w_desc, y_desc,
-):
-    """Works out half of each tile's rows."""
-    step = 0
-    for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
-        n_start = n_tile * BLOCK_N
-        totals = slabs.zeros()
-        for counter in range(0, K // 128, 1):
-            for slab in gl.static_range(SLABS):
-                slab_start = m_start + (HALF * SLABS + slab) * 64
-                m = slab_start + slabs.lanes(64, 0, INT)
-                m_mask = m < M
-                n = n_start + slabs.lanes(BLOCK_N, 1, INT)
-                n_mask = (n < N) | EVEN_N
-                n_run = n_start // 128
-
-                # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
-                x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0 + counter * x_scale_stride_1
-                x_scale = tl.load(x_scale_ptrs, m_mask)
-                w_scale_ptrs = w_scale_ptr + n_run * w_scale_stride_0 + counter * w_scale_stride_1
-                w_scale = tl.load(w_scale_ptrs)
-                block = slabs.multiply(ring, step, HALF, slab, SLABS)
-                totals = slabs.add(totals, slab, x_scale * w_scale * block)
-            step += 1
-        for slab in gl.static_range(SLABS):
-            slab_out_start = m_start + (HALF * SLABS + slab) * 64
-            m_out = slab_out_start + slabs.lanes(64, 0, INT)
-            m_out_mask = m_out < M
-            n_out = n_start + slabs.lanes(BLOCK_N, 1, INT)
-            n_out_mask = (n_out < N) | EVEN_N
-            total = totals[slab]
-            slabs.put(outbox, HALF, y_desc, (slab_out_start, n_start), total.to(tl.bfloat16))
-    slabs.drain()
-
-
-@gluon.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def block_scaled_linear_hopper(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
     w_scale_stride_1, y_stride_0, y_stride_1,
-    n_tiles, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, STAGES: tl.constexpr,
+    K, m_tiles, n_tiles, M,
+    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """One warp group loads, and two multiply and add up in turn. Writes y."""
-    ring = slabs.make_ring(x_desc, w_desc, STAGES, BLOCK_M)
-    outbox = slabs.make_outbox(y_desc)
-    kl.follow_previous_launch(OVERLAP)
+    ring = hopper.make_ring(
+        (hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, 128), hopper.allocate(w_desc.dtype, STAGES, 128, 128)), True, 2
+    )
+    staging = hopper.allocate(y_desc.dtype, 2, 64, 128)
+    kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
-            (block_scaled_linear_hopper_load, (
-                ring, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
-                x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0, y_stride_1, n_tiles,
-                m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, STAGES, x_desc,
-                w_desc, y_desc,
-            )),
-            (block_scaled_linear_hopper_compute, (
-                ring, outbox, 0, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
-                w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0,
-                y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N,
-                STAGES, x_desc, w_desc, y_desc,
-            )),
-            (block_scaled_linear_hopper_compute, (
-                ring, outbox, 1, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
-                w_stride_1, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1, y_stride_0,
-                y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N,
-                STAGES, x_desc, w_desc, y_desc,
-            )),
+            (
+                block_scaled_linear_hopper_producer,
+                (ring, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, x_desc, w_desc)
+            ),
+            (
+                block_scaled_linear_hopper_consumer,
+                (
+                    0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
+                    w_scale_stride_1, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, y_desc
+                )
+            ),
+            (
+                block_scaled_linear_hopper_consumer,
+                (
+                    1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, x_scale_stride_1, w_scale_stride_0,
+                    w_scale_stride_1, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, y_desc
+                )
+            ),
         ],
         [4, 4],
-        [232, 232],
+        (232, 232),
     )
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="e2b746fe29fb")
+@gluon.jit
+def block_scaled_linear_hopper_producer(
+    ring,
+    K, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    x_desc, w_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        for k_tile in range(0, K // 128):
+            hopper.tma_load(ring, step, (x_desc, w_desc), ((k_tile, m_start, 0), (k_tile, n_start, 0)))
+            step += 1
+
+
+@gluon.jit
+def block_scaled_linear_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, staging,
+    x_scale_ptr, w_scale_ptr,
+    x_scale_stride_0, x_scale_stride_1, w_scale_stride_0, w_scale_stride_1,
+    K, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SUBTILES: tl.constexpr,
+    y_desc,
+):
+    """Works out half of each tile's rows."""
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(128, 8)
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        totals = (gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT), gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT))
+        for k_tile in range(0, K // 128):
+            for subtile in tl.static_range(SUBTILES):
+                subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
+                m = subtile_start + hopper.lanes(64, 0, ACC_LAYOUT, INT)
+                m_mask = m < M
+
+                # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+                x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + k_tile * x_scale_stride_1, m_mask)
+                n_run = n_start // 128
+                w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                a = hopper.slot(ring, step).slice((CONSUMER * SUBTILES + subtile) * 64, 64)
+                pending = hopper.wgmma(a, hopper.slot(ring, step, 1).permute((1, 0)))
+                block = hopper.wait(0, pending)
+                if subtile == SUBTILES - 1:
+                    hopper.release(ring, step)
+                totals = hopper.accumulate(totals, subtile, x_scale * w_scale * block)
+            step += 1
+        for subtile in tl.static_range(SUBTILES):
+            subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
+            total = totals[subtile]
+
+            # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
+            hopper.tma_store(y_desc, (subtile_start, n_start), total.to(tl.bfloat16), staging.index(CONSUMER))
+    hopper.wait_for_stores()
+
+
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="f2423614f74c")

@@ -38,26 +38,27 @@ def cross_entropy_split_partials(
     logits_ptr, partial_max_ptr, partial_sum_ptr,
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
-    M, v_part_tiles, V, split_v,
+    v_part_tiles, V, M, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    ONE_V_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_part_tiles
-    v_part = pid % v_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
-        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        v_2 = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_mask_2 = (v_2 < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+    kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
-    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
-    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
+    maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -66,12 +67,12 @@ def cross_entropy_split_partials(
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
-        peaks, totals = kl.add_exponentials(peaks, totals, score)
-    peak, total = kl.finish_exponentials(peaks, totals)
+        maxima, totals = kl.add_exponentials(maxima, totals, score)
+    row_max, row_sum = kl.finish_exponentials(maxima, totals)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
+    tl.store(partial_max_ptrs, row_max, m_mask)
     partial_sum_ptrs = partial_sum_ptr + v_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    tl.store(partial_max_ptrs, peak, m_mask)
-    tl.store(partial_sum_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, row_sum, m_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "M", "split_v"])
@@ -80,9 +81,9 @@ def cross_entropy_split_merge(
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0, partial_max_stride_0, partial_max_stride_1,
     partial_sum_stride_0, partial_sum_stride_1,
-    M, split_v, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, EVEN_V_PARTS: tl.constexpr,
-    BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    V, M, split_v,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_V_PARTS: tl.constexpr,
+    EVEN_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
     """Merges the partial results. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
@@ -91,11 +92,13 @@ def cross_entropy_split_merge(
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[:, None]
     v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
-    kl.follow_previous_launch(OVERLAP)
+        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+        kl.prefetch(label_ptrs, m_mask)
+    kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
-    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+    label = tl.load(label_ptrs, m_mask, other=0)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, v_parts_mask & m_mask)
     partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -104,17 +107,17 @@ def cross_entropy_split_merge(
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
     logits = tl.load(logits_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
-
-    # for m if label[m] != ignore:
-    condition = label != ignore
-    peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0)
-    value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 0)
-
-    # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
-    tl.store(loss_ptrs, tl.where(condition, value - logits + tl.log(total), 0.0), m_mask)
-    tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
+    row_max = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    loss = kl.finite_or_zero(row_max)
+    partial_sum_term = tl.where(v_parts_mask, tl.exp(partial_max - loss) * partial_sum, 0.0)
+    total = tl.sum(partial_sum_term, 0, keep_dims=True)
+    label_ignore_test = label != ignore
+    loss = tl.where(label_ignore_test, loss - logits + tl.log(total), 0.0)
+    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask)
+    m_mask_test = ~(m_mask & label_ignore_test & ((label >= V) | (label < 0)))
+    tl.device_assert(
+        m_mask_test, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
+    )
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -122,8 +125,8 @@ def cross_entropy_row(
     logits_ptr, label_ptr, loss_ptr,
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
-    M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAP: tl.constexpr,
+    V, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes loss."""
@@ -133,29 +136,33 @@ def cross_entropy_row(
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = (v < V) | EVEN_V
     if OVERLAP == "prefetch":
-        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
-    kl.follow_previous_launch(OVERLAP)
+        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+        kl.prefetch(label_ptrs, m_mask)
+        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_mask = m_mask & v_mask
+        kl.prefetch(logits_ptrs, logits_mask)
+    kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
-    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+    label = tl.load(label_ptrs, m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-    logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
-    logits_2 = tl.load(logits_ptrs_2, m_mask & (label >= 0) & (label < V)).to(tl.float32)
-
-    # for m if label[m] != ignore:
-    condition = label != ignore
-    peak = kl.max(tl.where(v_mask, logits, float("-inf")), 1)
-    value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_mask, tl.exp(logits - value), 0.0), 1)
-
-    # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
-    tl.store(loss_ptrs, tl.where(condition, value - logits_2 + tl.log(total), 0.0), m_mask, eviction_policy=EVICT_STORES)
-    tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
+    logits_mask = m_mask & v_mask
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
+    logits_2 = tl.load(logits_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+    row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
+    loss = kl.finite_or_zero(row_max)
+    total = tl.sum(tl.where(v_mask, tl.exp(logits - loss), 0.0), 1, keep_dims=True)
+    label_ignore_test = label != ignore
+    loss = tl.where(label_ignore_test, loss - logits_2 + tl.log(total), 0.0)
+    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask, eviction_policy=EVICT_STORES)
+    m_mask_test = ~(m_mask & label_ignore_test & ((label >= V) | (label < 0)))
+    tl.device_assert(
+        m_mask_test, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
+    )
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -163,47 +170,50 @@ def cross_entropy_looped(
     logits_ptr, label_ptr, loss_ptr,
     ignore: tl.int64,
     logits_stride_0, logits_stride_1, label_stride_0, loss_stride_0,
-    M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr,
-    PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, EVICT_STORES: tl.constexpr,
+    V, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
+    MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes loss."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
-        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+        kl.prefetch(label_ptrs, m_mask)
+        v_2 = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_mask_2 = (v_2 < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+    kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
-    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
+    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+    label = tl.load(label_ptrs, m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
-    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
-    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
+    logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
+    logits_2 = tl.load(logits_ptrs_2, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+    maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
 
         # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        logits_2 = tl.load(logits_ptrs_2, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-        score = tl.where(v_mask, logits_2, float("-inf"))
-        peaks, totals = kl.add_exponentials(peaks, totals, score)
-    peak, total = kl.finish_exponentials(peaks, totals)
+        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+        score = tl.where(v_mask, logits, float("-inf"))
+        maxima, totals = kl.add_exponentials(maxima, totals, score)
+    row_max, row_sum = kl.finish_exponentials(maxima, totals)
+    loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
+    label_ignore_test = label != ignore
+    loss = kl.finite_or_zero(row_max) - logits_2 + tl.log(row_sum)
+    tl.store(loss_ptrs, tl.where(label_ignore_test, loss, 0.0), m_mask, eviction_policy=EVICT_STORES)
+    m_mask_test = ~(m_mask & label_ignore_test & ((label >= V) | (label < 0)))
+    tl.device_assert(
+        m_mask_test, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
+    )
 
-    # for m if label[m] != ignore:
-    condition = label != ignore
-    value = tl.where(condition, kl.finite_or_zero(peak) - logits + tl.log(total), 0.0)
 
-    # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    tl.store(loss_ptr + kl.unfold(m, loss_stride_0), value, m_mask, eviction_policy=EVICT_STORES)
-    tl.device_assert(~(m_mask & condition & ((label >= V) | (label < 0))), "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'")
-
-
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="e0c468c290fe")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="f0e06393880c")

@@ -40,26 +40,27 @@ def cross_entropy_backward_split_partials(
     logits_ptr, partial_max_ptr, partial_sum_ptr,
     logits_stride_0, logits_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
-    M, v_part_tiles, V, split_v,
+    v_part_tiles, V, M, split_v,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
-    ONE_V_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_V_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_part_tiles
-    v_part = pid % v_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
-        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        v_2 = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_mask_2 = (v_2 < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+    kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
     v_step = BLOCK_V if ONE_V_TILE else split_v * BLOCK_V
-    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
-    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
+    maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(v_first, v_end, v_step, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -68,12 +69,12 @@ def cross_entropy_backward_split_partials(
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
-        peaks, totals = kl.add_exponentials(peaks, totals, score)
-    peak, total = kl.finish_exponentials(peaks, totals)
+        maxima, totals = kl.add_exponentials(maxima, totals, score)
+    row_max, row_sum = kl.finish_exponentials(maxima, totals)
     partial_max_ptrs = partial_max_ptr + v_part * partial_max_stride_0 + m * partial_max_stride_1
+    tl.store(partial_max_ptrs, row_max, m_mask)
     partial_sum_ptrs = partial_sum_ptr + v_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    tl.store(partial_max_ptrs, peak, m_mask)
-    tl.store(partial_sum_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, row_sum, m_mask)
 
 
 @triton.jit(do_not_specialize=["ignore", "M", "split_v"])
@@ -82,49 +83,57 @@ def cross_entropy_backward_split(
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
     partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    M, v_tiles, V, split_v,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, EVEN_V_PARTS: tl.constexpr,
-    BLOCK_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    v_tiles, V, M, split_v,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V_PARTS: tl.constexpr,
+    EVEN_V_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dlogits."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // v_tiles
-    pid_v = pid % v_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_v = pid % v_tiles
     v = pid_v * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = (v < V) | EVEN_V
     v_parts = tl.arange(0, BLOCK_V_PARTS).to(INT)[None, :]
     v_parts_mask = (v_parts < split_v) | EVEN_V_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
-        kl.prefetch(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
-    kl.follow_previous_launch(OVERLAP)
+        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+        kl.prefetch(label_ptrs, m_mask)
+        dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
+        kl.prefetch(dloss_ptrs, m_mask)
+        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_mask = m_mask & v_mask
+        kl.prefetch(logits_ptrs, logits_mask)
+    kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
-    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+    label = tl.load(label_ptrs, m_mask, other=0)
+    dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
+    dloss = tl.load(dloss_ptrs, m_mask)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_mask = m_mask & v_mask
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & v_parts_mask)
     partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & v_parts_mask)
-    peak = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1)
-    value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 1)
-    p = tl.exp2((logits - value) * 1.4426950408889634 - tl.log2(total))
+    row_max = kl.max(tl.where(v_parts_mask, partial_max, float("-inf")), 1, keep_dims=True)
+    row_max_finite_or_zero = kl.finite_or_zero(row_max)
+    partial_sum_term = tl.where(v_parts_mask, tl.exp(partial_max - row_max_finite_or_zero) * partial_sum, 0.0)
+    total = tl.sum(partial_sum_term, 1, keep_dims=True)
+    p = tl.exp2((logits - row_max_finite_or_zero) * 1.4426950408889634 - tl.log2(total))
 
     # let own = dloss[m] if v == label[m] else 0
     own = tl.where(v == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    dlogits = tl.where(label == ignore, 0.0, dloss * p - own)
+    tl.store(dlogits_ptrs, dlogits.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -132,8 +141,8 @@ def cross_entropy_backward_row(
     dloss_ptr, logits_ptr, label_ptr, dlogits_ptr,
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
-    M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr, OVERLAP: tl.constexpr,
+    V, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dlogits."""
@@ -143,29 +152,37 @@ def cross_entropy_backward_row(
     v = tl.arange(0, BLOCK_V).to(INT)[None, :]
     v_mask = (v < V) | EVEN_V
     if OVERLAP == "prefetch":
-        kl.prefetch(label_ptr + kl.unfold(m, label_stride_0), m_mask)
-        kl.prefetch(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1, m_mask & v_mask)
-    kl.follow_previous_launch(OVERLAP)
+        label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+        kl.prefetch(label_ptrs, m_mask)
+        dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
+        kl.prefetch(dloss_ptrs, m_mask)
+        logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
+        logits_mask = m_mask & v_mask
+        kl.prefetch(logits_ptrs, logits_mask)
+    kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
-    label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
-    dloss = tl.load(dloss_ptr + kl.unfold(m, dloss_stride_0), m_mask)
+    label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
+    label = tl.load(label_ptrs, m_mask, other=0)
+    dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
+    dloss = tl.load(dloss_ptrs, m_mask)
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-    peak = kl.max(tl.where(v_mask, logits, float("-inf")), 1)
-    difference = logits - kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(v_mask, tl.exp(difference), 0.0), 1)
-    p = tl.exp2(difference * 1.4426950408889634 - tl.log2(total))
+    logits_mask = m_mask & v_mask
+    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
+    logits_minus_row_max = logits - kl.finite_or_zero(row_max)
+    total = tl.sum(tl.where(v_mask, tl.exp(logits_minus_row_max), 0.0), 1, keep_dims=True)
+    p = tl.exp2(logits_minus_row_max * 1.4426950408889634 - tl.log2(total))
 
     # let own = dloss[m] if v == label[m] else 0
     own = tl.where(v == label, dloss, 0.0)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    dlogits = tl.where(label == ignore, 0.0, dloss * p - own)
+    tl.store(dlogits_ptrs, dlogits.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -173,21 +190,22 @@ def cross_entropy_backward_looped(
     dloss_ptr, logits_ptr, label_ptr, dlogits_ptr,
     ignore: tl.int64,
     dloss_stride_0, logits_stride_0, logits_stride_1, label_stride_0, dlogits_stride_0, dlogits_stride_1,
-    M, V,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_V: tl.constexpr, BLOCK_V: tl.constexpr,
-    PEAKS: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    V, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_V: tl.constexpr, EVEN_V: tl.constexpr,
+    MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dlogits."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_ahead_mask = (v_ahead < V) | EVEN_V
-        kl.prefetch(logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1, m_mask & v_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
-    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
-    totals = tl.zeros((BLOCK_M, BLOCK_V if PEAKS == 1 else PEAKS), tl.float32)
+        v_2 = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_mask_2 = (v_2 < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+    kl.pdl_wait(OVERLAP)
+    maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
         v = v_start + tl.arange(0, BLOCK_V).to(INT)[None, :]
         v_mask = (v < V) | EVEN_V
@@ -196,8 +214,8 @@ def cross_entropy_backward_looped(
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask).to(tl.float32)
         score = tl.where(v_mask, logits, float("-inf"))
-        peaks, totals = kl.add_exponentials(peaks, totals, score)
-    peak, total = kl.finish_exponentials(peaks, totals)
+        maxima, totals = kl.add_exponentials(maxima, totals, score)
+    row_max, row_sum = kl.finish_exponentials(maxima, totals)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     label = tl.load(label_ptr + kl.unfold(m, label_stride_0), m_mask, other=0)
@@ -209,14 +227,15 @@ def cross_entropy_backward_looped(
         # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
         logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
-        p = tl.exp2((logits - kl.finite_or_zero(peak)) * 1.4426950408889634 - tl.log2(total))
+        p = tl.exp2((logits - kl.finite_or_zero(row_max)) * 1.4426950408889634 - tl.log2(row_sum))
 
         # let own = dloss[m] if v == label[m] else 0
         own = tl.where(v == label, dloss, 0.0)
 
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
         dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-        tl.store(dlogits_ptrs, tl.where(label == ignore, 0.0, dloss * p - own).to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+        dlogits = tl.where(label == ignore, 0.0, dloss * p - own)
+        tl.store(dlogits_ptrs, dlogits.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="3c8f25872f0e")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0b7d4395496f")

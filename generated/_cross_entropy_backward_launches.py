@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="cross_entropy_backward",
-    digest="3c8f25872f0e",
+    digest="0b7d4395496f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="a2ffd314d6fa",
+            digest="29af1f1399c1",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -93,9 +93,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
                         "tiles(split.v, 1)",
                         "V",
+                        "M",
                         "split.v",
                         "dtype(call.int)",
                         "tile.m",
@@ -107,8 +107,8 @@ DESCRIPTION = runtime.Description(
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -119,8 +119,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("dloss", "logits", "label", "dlogits", "partial_max", "partial_sum"),
                     scalars=("ignore",),
                     values=(
-                        "M", "tiles(V, tile.v)", "V", "split.v", "dtype(call.int)", "tile.m", "tile.v",
-                        "divides(tile.v, V)", "divides(next_power_of_2(split.v), split.v)", "next_power_of_2(split.v)",
+                        "tiles(V, tile.v)", "V", "M", "split.v", "dtype(call.int)", "tile.m", "tile.v",
+                        "divides(tile.v, V)", "next_power_of_2(split.v)", "divides(next_power_of_2(split.v), split.v)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -129,7 +129,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="cf2dedc0b7ac",
+            digest="52b53b1b8336",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -184,7 +184,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("dloss", "logits", "label", "dlogits"),
                     scalars=("ignore",),
                     values=(
-                        "M", "V", "dtype(call.int)", "tile.m", "divides(next_power_of_2(V), V)", "next_power_of_2(V)",
+                        "V", "M", "dtype(call.int)", "tile.m", "next_power_of_2(V)", "divides(next_power_of_2(V), V)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -193,7 +193,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9baa24dc0c73",
+            digest="3b28461f9380",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -259,13 +259,13 @@ DESCRIPTION = runtime.Description(
                     tensors=("dloss", "logits", "label", "dlogits"),
                     scalars=("ignore",),
                     values=(
-                        "M",
                         "V",
+                        "M",
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "divides(tile.v, V)",
                         "tile.v",
+                        "divides(tile.v, V)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"

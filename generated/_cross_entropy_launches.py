@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="cross_entropy",
-    digest="e0c468c290fe",
+    digest="f0e06393880c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="2031bf93ff28",
+            digest="37152fe7cdcb",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(
@@ -95,9 +95,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
                         "tiles(split.v, 1)",
                         "V",
+                        "M",
                         "split.v",
                         "dtype(call.int)",
                         "tile.m",
@@ -109,8 +109,8 @@ DESCRIPTION = runtime.Description(
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -124,14 +124,14 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "label", "loss", "partial_max", "partial_sum"),
                     scalars=("ignore",),
                     values=(
+                        "V",
                         "M",
                         "split.v",
-                        "V",
                         "dtype(call.int)",
                         "fit(M, min(4096 // next_power_of_2(split.v), config.merge))",
                         "divides(fit(M, min(4096 // next_power_of_2(split.v), config.merge)), M)",
-                        "divides(next_power_of_2(split.v), split.v)",
                         "next_power_of_2(split.v)",
+                        "divides(next_power_of_2(split.v), split.v)",
                         "config.overlap",
                     ),
                     options=(
@@ -143,7 +143,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="476e70e1ca1c",
+            digest="abbe87efc324",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -198,7 +198,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "M", "V", "dtype(call.int)", "tile.m", "divides(next_power_of_2(V), V)", "next_power_of_2(V)",
+                        "V", "M", "dtype(call.int)", "tile.m", "next_power_of_2(V)", "divides(next_power_of_2(V), V)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -211,7 +211,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="167ab4a523ab",
+            digest="5af4787ff72a",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -258,19 +258,19 @@ DESCRIPTION = runtime.Description(
                     tensors=("logits", "label", "loss"),
                     scalars=("ignore",),
                     values=(
-                        "M",
                         "V",
+                        "M",
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "divides(tile.v, V)",
                         "tile.v",
+                        "divides(tile.v, V)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.v >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, V) else 1"
                         ),
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                     options=(

@@ -41,716 +41,851 @@ def document_attention(
     return KERNEL((q, k, v, document, o), (scale,), (causal,))
 
 
-
-
-@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group"])
+@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group"])
 def document_attention_stream(
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
-    row_tiles, batch_count, split_j, group, h_group_count, N, D, E,
-    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    k_desc, k_desc_2, v_desc,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    document_stride_0, document_stride_1,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    h_group_count, N, D, E, row_tiles, split_j, batch_count, group,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr,
+    T: tl.constexpr, EXACT_REDO: tl.constexpr, REDO_LAUNCH: tl.constexpr,
+    k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT)
-    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    b = element // h_group_count
-    h_group = element % h_group_count
+    b = batch // h_group_count
+    h_group = batch % h_group_count
     row_start = tile * BLOCK_I
     row_count = tl.cast(N * R, INT)
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
-
-    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     h_member = row % R
     h = h_group * R + h_member
     i = row // R
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
     # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-
-        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
     j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
-    tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
 
-    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-    i_2 = tile_row // R
+    # Narrows the loop to the columns that some row may see.
+    first = tl.zeros((1, BLOCK_J_SCAN), INT) + j_hi
+    last = tl.zeros((1, BLOCK_J_SCAN), INT) + j_lo
+    sure = tl.zeros((1, BLOCK_J_SCAN), INT)
+    tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
     tile_row_mask = tile_row < row_count
+    i_2 = tile_row // R
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-    document_ptrs = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
-    document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
-    least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
-    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
-
-    # Narrow the loop to the columns that some row may see.
-    found = kl.start_lanes((j_hi, j_lo, j_lo * 0), BLOCK_J_SCAN)
-    for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
-        j_scan = scan_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
+    document_ptrs_2 = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
+    document_2 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
+    document_int = tl.cast(document_2, INT)
+    least = tl.min(tl.min(tl.where(tile_row_mask, document_int, kl.highest(INT)), 1), 0)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, document_int, kl.lowest(INT)), 1), 0)
+    for prepass_start in range(j_lo, j_hi, BLOCK_J_SCAN):
+        j_scan = prepass_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
         j_scan_mask = j_scan < j_hi
-        document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-        document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
-        found = kl.scan_lanes(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
-    found = kl.finish_lanes(found)
-    j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
-    unsure = found[1] - found[0] - found[2]
+        document_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+        document = tl.load(document_ptrs, j_scan_mask, other=0).to(INT)
+        may_be_seen = j_scan_mask & (least <= document) & (greatest >= document)
+        is_seen = j_scan_mask & (least == document) & (greatest == document)
+        first, last, sure = kl.extend_span(first, last, sure, j_scan, may_be_seen, is_seen)
+    first = tl.min(first)
+    last = tl.max(last)
+    sure = tl.sum(sure)
+    j_lo = tl.minimum(tl.maximum(j_lo, first), j_hi)
+    j_hi = tl.maximum(tl.minimum(j_hi, last), j_lo)
+    unsure = last - first - sure
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
     i_first = row_start // R
-    j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
+    unmasked_hi = tl.minimum(N, i_first + 1) if causal else N
     sign, rate = kl.sign_and_rate(scale)
-    document_ptrs_3 = document_ptr + (b * document_stride_0 + i * document_stride_1)
-    document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
+    row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_I,), tl.float32)
+    acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+    k_offset = b * k_stride_0 + h_group * k_stride_1
+    document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+    document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+    v_offset = b * v_stride_0 + h_group * v_stride_1
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-    total = tl.full((BLOCK_I,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < end
         k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        product = kl.dot(q, k.T, None, F32)
+        if k_desc is not None:
+            k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), 0)
+        else:
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
-
-            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-            product = kl.dot(q_rest, k_rest.T, product, F32)
-        score = product
-        if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
-            j_mask = j < end
-
-            # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-            document_ptrs_4 = document_ptr + (b * document_stride_0 + j * document_stride_1)
-            document_4 = tl.load(document_ptrs_4, j_mask, other=0).to(INT)
-            seen = condition & (document_3 == document_4)
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            d_rest_mask = d_rest < D
+            if k_rest_desc is not None:
+                k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), BLOCK_D)
+            else:
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            qk = tl.dot(q_rest, k_rest.T, qk)
+        score = qk
+        unmasked_hi_unsure_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
+        if unmasked_hi_unsure_test | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product, start)
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_j_hi_test = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+            document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+            j_mask = j < j_hi
+
+            # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+            document = tl.load(document_ptrs, j_mask, other=0).to(INT)
+            mask = j_j_hi_test & (document_2 == document)
+            score = tl.where(mask, score, float("-inf"))
+        score = kl.depend_on(score, qk, start)
         v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, N), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
+        if v_desc is not None:
+            v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, N), 0)
+        else:
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(T), v, acc * rescale[:, None])
+
+    # A dot gives 0 * NaN to the rows that do not see a value, so such a tile is done again.
     if EXACT_REDO:
-        has_nan = kl.rows_with_nan(acc, peak)
+        has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
-            kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_of_rows(has_nan):
-            i_first = row_start // R
-            j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
-            sign, rate = kl.sign_and_rate(scale)
-            document_ptrs_3 = document_ptr + (b * document_stride_0 + i * document_stride_1)
-            document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
-            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = (e < E) | EVEN_E
-            peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-            total = tl.full((BLOCK_I,), 0.0, tl.float32)
-            acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                condition_2 = j_2 < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
-                j_mask_2 = j_2 < end
-
-                # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                document_ptrs_5 = document_ptr + (b * document_stride_0 + j_2 * document_stride_1)
-                document_5 = tl.load(document_ptrs_5, j_mask_2, other=0).to(INT)
-                seen_2 = row_mask & (condition_2 & (document_3 == document_5))
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                j_key_mask_2 = j_key_2 < end
-                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
-
-                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                product_2 = kl.dot(q, k_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
-
-                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                score = product_2
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                acc = kl.add_other_values(score, v_2, acc, seen_2)
+            kl.set_flag(redo_flags_ptr + work, has_nan)
+        elif kl.any(has_nan[:, None]):
+            row_max, row_sum, acc = document_attention_stream_redo_exactly(
+                first_step, end_step, j_lo, row_start, row_count, j_hi, b, q, h_group, q_rest, k_ptr, v_ptr,
+                document_ptr, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2,
+                v_stride_3, document_stride_0, document_stride_1, N, D, E, BLOCK_I, BLOCK_E, BLOCK_J, INT, causal, R,
+                BLOCK_D, EVEN_D, BLOCK_D_REST, EVEN_E, T
+            )
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(scale)
-        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
-        row_total = total[:, None]
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-        tl.store(partial_max_ptrs, row_peak, row_mask)
-        tl.store(partial_sum_ptrs, row_total, row_mask)
+        partial_max_ptrs = (
+            partial_max_ptr
+            + (
+                j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+                + i * partial_max_stride_3
+            )
+        )
+        tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(scale), row_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr
+            + (
+                j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+                + i * partial_sum_stride_3
+            )
+        )
+        row_sum_column = row_sum[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+                + i * partial_acc_stride_3 + e * partial_acc_stride_4
+            )
+        )
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
-        row_total_2 = total[:, None]
-
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+        row_sum_column = row_sum[:, None]
+        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
 
 
-
-
-@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "works"])
-def document_attention_stream_redo(
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
-    row_tiles, batch_count, split_j, group, h_group_count, N, D, E, works,
-    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, F32: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
-    EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit
+def document_attention_stream_redo_exactly(
+    first_step, end_step, j_lo, row_start, row_count, j_hi, b, q, h_group, q_rest,
+    k_ptr, v_ptr, document_ptr,
+    scale,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
+    document_stride_1,
+    N, D, E,
+    BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, causal: tl.constexpr,
+    R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, EVEN_E: tl.constexpr,
+    T: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
-    if kl.any_marked(marks_ptr, works):
+    """Sums a tile again, keeping NaN and infinity out of the dots."""
+    row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_I,), tl.float32)
+    acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+    row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+    row_mask = row < row_count
+    i = row // R
+
+    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+    i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+    document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+    document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < D) | EVEN_D
+    sign, rate = kl.sign_and_rate(scale)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+        start = j_lo + step * BLOCK_J
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+        j_mask = j < j_hi
+
+        # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+        document = tl.load(document_ptrs, j_mask, other=0).to(INT)
+        mask = row_mask & (j < i_minimum) & (document_2 == document)
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        j_key_mask = j_key < j_hi
+
+        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        qk = tl.dot(q, k.T)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            d_rest_mask = d_rest < D
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            qk = tl.dot(q_rest, k_rest.T, qk)
+        score = qk
+        if sign != 1.0:
+            score *= sign
+        score = tl.where(mask, score, float("-inf"))
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        finite = kl.finite_values(v)
+        acc = tl.dot(p.to(T), finite, acc * rescale[:, None])
+        acc = kl.add_nonfinite(p, v, acc, mask)
+    return row_max, row_sum, acc
+
+
+@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group"])
+def document_attention_stream_redo(
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    document_stride_0, document_stride_1,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    h_group_count, N, D, E, works, row_tiles, split_j, batch_count, group,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum,
+    partial_acc."""
+    kl.pdl_wait(OVERLAP)
+    if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
-            if kl.take_mark(marks_ptr + work):
-                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+            if kl.take_flag(redo_flags_ptr + work):
+                tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
                 j_part = tile % split_j
                 tile = tile // split_j
-                b = element // h_group_count
-                h_group = element % h_group_count
+                b = batch // h_group_count
+                h_group = batch % h_group_count
                 row_start = tile * BLOCK_I
                 row_count = tl.cast(N * R, INT)
                 row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
-
-                # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
                 h_member = row % R
                 h = h_group * R + h_member
                 i = row // R
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-
-                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
                 j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
-                tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
 
-                # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-                i_2 = tile_row // R
+                # Narrows the loop to the columns that some row may see.
+                first = tl.zeros((1, BLOCK_J_SCAN), INT) + j_hi
+                last = tl.zeros((1, BLOCK_J_SCAN), INT) + j_lo
+                sure = tl.zeros((1, BLOCK_J_SCAN), INT)
+                tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
                 tile_row_mask = tile_row < row_count
+                i_2 = tile_row // R
 
                 # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                document_ptrs = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
-                document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
-                least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
-                greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
-
-                # Narrow the loop to the columns that some row may see.
-                found = kl.start_lanes((j_hi, j_lo, j_lo * 0), BLOCK_J_SCAN)
-                for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
-                    j_scan = scan_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
+                document_ptrs_2 = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
+                document_2 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
+                document_int = tl.cast(document_2, INT)
+                least = tl.min(tl.min(tl.where(tile_row_mask, document_int, kl.highest(INT)), 1), 0)
+                greatest = tl.max(tl.max(tl.where(tile_row_mask, document_int, kl.lowest(INT)), 1), 0)
+                for prepass_start in range(j_lo, j_hi, BLOCK_J_SCAN):
+                    j_scan = prepass_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
                     j_scan_mask = j_scan < j_hi
-                    document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-                    document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
-                    found = kl.scan_lanes(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
-                found = kl.finish_lanes(found)
-                j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
-                unsure = found[1] - found[0] - found[2]
+                    document_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+                    document = tl.load(document_ptrs, j_scan_mask, other=0).to(INT)
+                    may_be_seen = j_scan_mask & (least <= document) & (greatest >= document)
+                    is_seen = j_scan_mask & (least == document) & (greatest == document)
+                    first, last, sure = kl.extend_span(first, last, sure, j_scan, may_be_seen, is_seen)
+                first = tl.min(first)
+                last = tl.max(last)
+                sure = tl.sum(sure)
+                j_lo = tl.minimum(tl.maximum(j_lo, first), j_hi)
+                j_hi = tl.maximum(tl.minimum(j_hi, last), j_lo)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                i_first = row_start // R
-                j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
+                end_step = (j_part + 1) * steps // split_j if SPLIT else steps
                 sign, rate = kl.sign_and_rate(scale)
-                document_ptrs_3 = document_ptr + (b * document_stride_0 + i * document_stride_1)
-                document_3 = tl.load(document_ptrs_3, row_mask, other=0).to(INT)
+                row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+                row_sum = tl.zeros((BLOCK_I,), tl.float32)
+                acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+                i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+                document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-                total = tl.full((BLOCK_I,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    condition_2 = j_2 < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
-                    j_mask_2 = j_2 < end
+                for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+                    start = j_lo + step * BLOCK_J
+                    j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                    j_mask = j < j_hi
 
                     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                    document_ptrs_5 = document_ptr + (b * document_stride_0 + j_2 * document_stride_1)
-                    document_5 = tl.load(document_ptrs_5, j_mask_2, other=0).to(INT)
-                    seen_2 = row_mask & (condition_2 & (document_3 == document_5))
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask_2 = j_key_2 < end
-                    k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+                    document = tl.load(document_ptrs, j_mask, other=0).to(INT)
+                    mask = row_mask & (j < i_minimum) & (document_2 == document)
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    j_key_mask = j_key < j_hi
 
                     # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                    product_2 = kl.dot(q, k_2.T, None, F32)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
-
-                        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                        product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                    score = product_2
+                        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        k_ptrs = (
+                            k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                        )
+                        d_rest_mask = d_rest < D
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        qk = tl.dot(q_rest, k_rest.T, qk)
+                    score = qk
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+                    score = tl.where(mask, score, float("-inf"))
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                    row_sum = row_sum * rescale + tl.sum(p, 1)
+                    finite = kl.finite_values(v)
+                    acc = tl.dot(p.to(T), finite, acc * rescale[:, None])
+                    acc = kl.add_nonfinite(p, v, acc, mask)
                 if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(scale)
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
-                    row_total = total[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
+                    partial_max_ptrs = (
+                        partial_max_ptr
+                        + (
+                            j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+                            + i * partial_max_stride_3
+                        )
+                    )
+                    tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(scale), row_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr
+                        + (
+                            j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+                            + i * partial_sum_stride_3
+                        )
+                    )
+                    row_sum_column = row_sum[:, None]
+                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    partial_acc_ptrs = (
+                        partial_acc_ptr
+                        + (
+                            j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+                            + i * partial_acc_stride_3 + e * partial_acc_stride_4
+                        )
+                    )
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
-                    row_total_2 = total[:, None]
-
                     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
                     o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-                    tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+                    row_sum_column = row_sum[:, None]
+                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "split_j"])
 def document_attention_stream_merge(
     o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_tiles, G, R, i_tiles, N, e_tiles, E, split_j,
+    e_tiles, i_tiles, h_tiles, N, E, G, R, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // i_tiles // h_tiles
-    pid_h = pid // e_tiles // i_tiles % h_tiles
-    pid_i = pid // e_tiles % i_tiles
-    pid_e = pid % e_tiles
+    pid_h = pid // e_tiles // i_tiles
+    b = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
+    pid_i = pid // e_tiles % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < N
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
-    kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3
+    kl.pdl_wait(OVERLAP)
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+        + i * partial_max_stride_3
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+        + i * partial_sum_stride_3
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
+    partial_acc_ptrs = (
+        partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+        + i * partial_acc_stride_3 + e * partial_acc_stride_4
+    )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = tl.exp(partial_max - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
+    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask)
 
 
-@gluon.jit
-def document_attention_hopper_load(
-    board, flags, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, marks_ptr,
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group"])
+def document_attention_hopper(
+    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, redo_flags_ptr, tile_counter_ptr,
     scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3, marks_stride_0,
-    row_tiles, batch_count, group, h_group_count, N, D, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    document_stride_0, document_stride_1,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    redo_flags_stride_0,
+    h_group_count, N, D, E, row_tiles, batch_count, group,
+    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+    MAY_LEAK: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J_SCAN: tl.constexpr, EVEN_D: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr, UNDER: tl.constexpr,
     k_desc, v_desc,
 ):
-    """Finds each tile's keys, and keeps the queues full."""
-    task, number = 0, 0
-    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    flags = hopper.make_flags()
+    work_queue = hopper.make_work_queue(INT, 16)
+    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
+    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), TMA, 2)
+    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), TMA, 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                document_attention_hopper_producer,
+                (
+                    flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, document_ptr, redo_flags_ptr,
+                    tile_counter_ptr, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
+                    k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
+                    document_stride_1, h_group_count, N, D, E, row_tiles, batch_count, group, MAY_LEAK, INT,
+                    BLOCK_TILE_ROW, R, BLOCK_ROW, causal, BLOCK_J_SCAN, BLOCK_J, BLOCK_D, EVEN_D, TMA, BLOCK_E, EVEN_E,
+                    DYNAMIC, k_desc, v_desc
+                )
+            ),
+            (
+                document_attention_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, v_ring, flags, document_ptr, o_ptr, redo_flags_ptr, scale,
+                    document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, N, E, BLOCK_J,
+                    BLOCK_E, BLOCK_ROW, TMA, causal, R, INT, T, UNDER, MAY_LEAK, EVEN_E
+                )
+            ),
+            (
+                document_attention_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, v_ring, flags, document_ptr, o_ptr, redo_flags_ptr, scale,
+                    document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, N, E, BLOCK_J,
+                    BLOCK_E, BLOCK_ROW, TMA, causal, R, INT, T, UNDER, MAY_LEAK, EVEN_E
+                )
+            ),
+        ],
+        [4, 4],
+        hopper.consumer_registers(False),
+    )
+
+
+@gluon.jit
+def document_attention_hopper_producer(
+    flags, work_queue, q_ring, k_ring, v_ring,
+    q_ptr, k_ptr, v_ptr, document_ptr, redo_flags_ptr, tile_counter_ptr,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1,
+    h_group_count, N, D, E, row_tiles, batch_count, group,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
+    k_desc, v_desc,
+):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
-            work, turn = 0 if REDO else tl.program_id(0), 0
+            work = 0 if REDO else tl.program_id(0)
+            turn = 0
             while work < row_tiles * batch_count:
-                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-                b = element // h_group_count
-                h_group = element % h_group_count
+                tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+                b = batch // h_group_count
+                h_group = batch % h_group_count
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(N * R, INT)
                 row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
+                for run in range(work_runs_to_redo if REDO else 1):
                     if REDO:
                         row_start = tl.where(run == 0, row_start, row_count)
                         row_count = kl.end_of_run(row_start, row_end, R)
                     j_lo = tl.cast(0, INT)
                     i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
                     j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
-                    tile_row = row_start + hopper.lanes(BLOCK_TILE_ROW, 1, hopper.SCAN, INT)
 
-                    # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-                    i = tile_row // R
+                    # Narrows the loop to the columns that some row may see.
+                    first = j_lo * 0 + j_hi
+                    last = j_lo * 0 + j_lo
+                    sure = j_lo * 0
+                    tile_row = row_start + hopper.lanes(BLOCK_TILE_ROW, 1, hopper.ROW_LAYOUT, INT)
                     tile_row_mask = tile_row < row_count
+                    i_2 = tile_row // R
 
                     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                    document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
-                    document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
-                    least = kl.least(tl.where(tile_row_mask, tl.cast(document, INT), kl.highest(INT)))
-                    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(document, INT), kl.lowest(INT)))
-
-                    # Narrow the loop to the columns that some row may see.
-                    found = j_hi, j_lo, j_lo * 0
-                    for scan_start in range(j_lo, j_hi, BLOCK_J_SCAN):
-                        j_scan = scan_start + hopper.lanes(BLOCK_J_SCAN, 1, hopper.SCAN, INT)
+                    document_ptrs_2 = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
+                    document_3 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
+                    document_int = tl.cast(document_3, INT)
+                    least = tl.min(tl.min(tl.where(tile_row_mask, document_int, kl.highest(INT)), 1), 0)
+                    greatest = tl.max(tl.max(tl.where(tile_row_mask, document_int, kl.lowest(INT)), 1), 0)
+                    for prepass_start in range(j_lo, j_hi, BLOCK_J_SCAN):
+                        j_scan = prepass_start + hopper.lanes(BLOCK_J_SCAN, 1, hopper.ROW_LAYOUT, INT)
                         j_scan_mask = j_scan < j_hi
-                        document_ptrs_2 = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-                        document_2 = tl.load(document_ptrs_2, j_scan_mask, other=0).to(INT)
-                        found = kl.scan_columns(found, j_scan, j_scan_mask & ((least <= document_2) & (greatest >= document_2)), j_scan_mask & ((least == document_2) & (greatest == document_2)))
-                    j_lo, j_hi = kl.narrowed(j_lo, j_hi, found)
-                    unsure = found[1] - found[0] - found[2]
+                        document_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+                        document = tl.load(document_ptrs, j_scan_mask, other=0).to(INT)
+                        may_be_seen = j_scan_mask & (least <= document) & (greatest >= document)
+                        is_seen = j_scan_mask & (least == document) & (greatest == document)
+                        first, last, sure = kl.extend_span(first, last, sure, j_scan, may_be_seen, is_seen)
+                    j_lo = tl.minimum(tl.maximum(j_lo, first), j_hi)
+                    j_hi = tl.maximum(tl.minimum(j_hi, last), j_lo)
+                    unsure = last - first - sure
                     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                    steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, work, unsure))
-                    for HALF in gl.static_range(2):
-                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-                        # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+                    # With nothing to see, it takes one step that is all masked.
+                    steps = tl.maximum(steps, 1)
+                    hopper.post(
+                        work_queue, tiles_done + REDO,
+                        (steps, j_lo, j_hi, unsure, work, row_start, row_count, b, h_group)
+                    )
+                    for HALF in tl.static_range(2):
+                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
                         h_member = row % R
                         h = h_group * R + h_member
                         i_2 = row // R
-                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
                         row_mask = row < row_count
                         d_mask = (d < D) | EVEN_D
-                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i_2 * q_stride_2 + d * q_stride_3)
-                        hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                        hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
                     for step in range(steps):
-                        start, end = j_lo + step * BLOCK_J, j_hi
+                        start = j_lo + step * BLOCK_J
                         if TMA and not REDO:
-                            hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, N), 0))
-                            hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, N), 0))
+                            k_offset = b * k_stride_0 + h_group * k_stride_1
+                            k_at = kl.clipped_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), 0)
+                            hopper.tma_load(k_ring, steps_done, (k_desc,), (k_at,))
+                            v_offset = b * v_stride_0 + h_group * v_stride_1
+                            v_at = kl.clipped_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, N), 0)
+                            hopper.tma_load(v_ring, steps_done, (v_desc,), (v_at,))
                         else:
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                            j_key_mask = j_key < end
-                            d_mask_2 = (d_2 < D) | EVEN_D
-                            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
-                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2, TMA)
-                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            k_ptrs = (
+                                k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                            )
+                            j_key_mask = j_key < j_hi
+                            d_mask = (d < D) | EVEN_D
+                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, TMA)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+                            v_ptrs = (
+                                v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                            )
                             e_mask = (e < E) | EVEN_E
-                            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-                            i_3 = row_start // R
-                            condition = j_key < tl.minimum(tl.maximum(tl.minimum(N, i_3 + 1) if causal else N, 0), end)
-                            row_mask_2 = row_start >= 0
+                            i = row_start // R
 
                             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                            document_ptrs_3 = document_ptr + (b * document_stride_0 + i_3 * document_stride_1)
-                            document_3 = tl.load(document_ptrs_3, row_mask_2, other=0).to(INT)
-                            j_mask = j_key < end
-                            document_ptrs_4 = document_ptr + (b * document_stride_0 + j_key * document_stride_1)
-                            document_4 = tl.load(document_ptrs_4, j_mask, other=0).to(INT)
-                            seen = condition & (document_3 == document_4)
-                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask & (seen if REDO else True), TMA)
-                        number += 1
-                    task += 1
+                            is_seen = j_key < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+                            document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                            document = tl.load(document_ptrs, row_start >= 0, other=0).to(INT)
+                            document_ptrs = document_ptr + (b * document_stride_0 + j_key * document_stride_1)
+                            document_2 = tl.load(document_ptrs, j_key_mask, other=0).to(INT)
+                            is_seen &= document == document_2
+                            v_mask_redo_test = j_key_mask & e_mask & (is_seen if REDO else True)
+                            hopper.gather(v_ring, steps_done, v_ptrs, v_mask_redo_test, TMA)
+                        steps_done += 1
+                    tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
-            hopper.post(board, task + REDO, (0,))  # no steps: the end
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+
+            # No steps: the round ends.
+            hopper.post(work_queue, tiles_done + REDO, (0,))
 
 
 @gluon.jit
-def document_attention_hopper_compute(
-    HALF: tl.constexpr, board, flags, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, marks_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3, marks_stride_0,
-    row_tiles, batch_count, group, h_group_count, N, D, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
-    k_desc, v_desc,
+def document_attention_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, flags,
+    document_ptr, o_ptr, redo_flags_ptr,
+    scale,
+    document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    N, E,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr,
+    R: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, UNDER: tl.constexpr, MAY_LEAK: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
-    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
-    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    task, number = 0, 0
-    round, rounds = 0, 1
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    tiles_done = 0
+    steps_done = 0
+    round = 0
+    rounds = 1
     while round < rounds:
-        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
-        note = hopper.read(board, task + round, 9)
-        product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
-        while note[0] > 0:
-            hopper.release(keys, number)
-            steps, row_start, row_count, b, h_group, j_lo, j_hi, work, unsure = note
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        posted = hopper.read(work_queue, tiles_done + round, 9)
+        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
+        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        k_2 = hopper.slot(k_ring, steps_done)
+        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        qk = hopper.wait(0, next_qk_2)
+        while posted[0] > 0:
+            hopper.release(k_ring, steps_done)
+            steps, j_lo, j_hi, unsure, work, row_start, row_count, b, h_group = posted
             i_first = row_start // R
-            j_inner_hi = tl.minimum(N, i_first + 1) if causal else N
+            unmasked_hi = tl.minimum(N, i_first + 1) if causal else N
             sign, rate = kl.sign_and_rate(scale)
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+            row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+            row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
 
-            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            score_2 = qk
+            unmasked_hi_unsure_test_2 = (j_lo + BLOCK_J > unmasked_hi) | (j_lo + BLOCK_J > j_hi) | (unsure != 0)
+            if unmasked_hi_unsure_test_2 | (sign != 1.0):
+                if sign != 1.0:
+                    score_2 *= sign
+                j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
+                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_ROW
+                row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
+                i = row // R
+                i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+                document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                row_mask = row < row_count
+
+                # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+                document_ptrs_3 = document_ptr + (b * document_stride_0 + j_2 * document_stride_1)
+                j_mask_2 = j_2 < j_hi
+                document_3 = tl.load(document_ptrs_3, j_mask_2, other=0).to(INT)
+                mask_2 = (j_2 < i_minimum) & (document_2 == document_3)
+                score_2 = tl.where(mask_2, score_2, float("-inf"))
+            row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
+            row_sum = row_sum * rescale + tl.sum(p_2, 1)
+            p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
+            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            first_row = row_start + CONSUMER * BLOCK_ROW
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
             i = row // R
+            i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+            document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
             row_mask = row < row_count
 
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-            document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
-            document = tl.load(document_ptrs, row_mask, other=0).to(INT)
-            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-            start, end = j_lo, j_hi
-            score = product
-            if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
-                j_near = hopper.near(start, BLOCK_J, SCORES)
-                j = j_near + hopper.far(BLOCK_J, SCORES)
-                condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
-                j_mask = j < end
-
-                # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                document_ptrs_2 = document_ptr + (b * document_stride_0 + j * document_stride_1)
-                document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
-                seen = condition & (document == document_2)
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            weights = hopper.as_operand(score, T, SUMS)
+            document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
             for step in range(1, steps):
-                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-                summing = hopper.start_sums(weights, values, number, acc, TMA, rescale)
-                product = hopper.finish(scoring, 1)
-                hopper.release(keys, number + 1)
-                start, end = j_lo + step * BLOCK_J, j_hi
-                score = product
-                if (start + BLOCK_J > j_inner_hi) | (start + BLOCK_J > end) | (unsure != 0) | (sign != 1.0):
-                    j_near = hopper.near(start, BLOCK_J, SCORES)
-                    j = j_near + hopper.far(BLOCK_J, SCORES)
-                    condition = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), end)
-                    j_mask = j < end
+                hopper.wait_full(k_ring, steps_done + 1, TMA)
+                k = hopper.slot(k_ring, steps_done + 1)
+                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                hopper.wait_full(v_ring, steps_done, TMA)
+                acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+                pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+                qk = hopper.wait(1, next_qk)
+                hopper.release(k_ring, steps_done + 1)
 
-                    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                    document_ptrs_2 = document_ptr + (b * document_stride_0 + j * document_stride_1)
-                    document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
-                    seen = condition & (document == document_2)
+                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+                score = qk
+                start = j_lo + step * BLOCK_J
+                unmasked_hi_unsure_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
+                if unmasked_hi_unsure_test | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen, score, float("-inf"))
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
+                    j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                    j_mask = j < j_hi
+
+                    # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
+                    document = tl.load(document_ptrs, j_mask, other=0).to(INT)
+                    mask = (j < i_minimum) & (document_2 == document)
+                    score = tl.where(mask, score, float("-inf"))
+                row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
-                    hopper.hold_back(number)
-                acc = hopper.finish_sums(summing, weights, 0)
-                hopper.release(values, number)
-                weights = hopper.as_operand(score, T, SUMS)
-                number += 1
-
-            hopper.release(queries, 2 * task + HALF)
-            last_sums = hopper.start_sums(weights, values, number, acc, TMA, rescale)
-            task += 1
-            note = hopper.read(board, task + round, 9)
-            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-            acc = hopper.finish_sums(last_sums, weights, 1)
-            hopper.release(values, number)
-            number += 1
-            if ROW_MASKS:
-                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
-            row_total = hopper.as_rows(total, SUMS)[:, None]
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                steps_done += 1
+            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.wait_full(v_ring, steps_done, TMA)
+            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            tiles_done += 1
+            posted = hopper.read(work_queue, tiles_done + round, 9)
+            q = 2 * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
+            q = hopper.slot(q_ring, q)
+            k = hopper.slot(k_ring, steps_done + 1)
+            next_qk = hopper.wgmma(q, k.permute((1, 0)))
+            acc = hopper.wait(1, pv, p_operand)
+            hopper.release(v_ring, steps_done)
+            steps_done += 1
+            if MAY_LEAK:
+                row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+                may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
+                has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
 
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-            o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-            # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
+            row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+            o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
+            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
+            row_2 = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
             h_member = row_2 % R
             h = h_group * R + h_member
             i_2 = row_2 // R
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
             row_mask_2 = row_2 < row_count
             e_mask = (e < E) | EVEN_E
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
             tl.store(o_ptrs, o, row_mask_2 & e_mask)
-            product = hopper.finish(next_scores, 0)
-        if ROW_MASKS and round == 0:
-            hopper.set_flag(flags, HALF, has_nan)
+            qk = hopper.wait(0, next_qk)
+        if MAY_LEAK and round == 0:
+            hopper.set_flag(flags, CONSUMER, has_nan)
             rounds += hopper.any_flag(flags).to(tl.int32)
         round += 1
-
-
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group"])
-def document_attention_hopper(
-    q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr, marks_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3, marks_stride_0,
-    row_tiles, batch_count, group, h_group_count, N, D, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
-    k_desc, v_desc,
-):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    flags = hopper.make_flags()
-    board = hopper.make_board(INT, 16)
-    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
-    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
-    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
-    kl.follow_previous_launch(OVERLAP)
-    gl.warp_specialize(
-        [
-            (document_attention_hopper_load, (
-                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
-                marks_ptr, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
-                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
-                document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0, row_tiles,
-                batch_count, group, h_group_count, N, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER,
-                OVERLAP, k_desc, v_desc,
-            )),
-            (document_attention_hopper_compute, (
-                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
-                marks_ptr, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
-                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
-                document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0, row_tiles,
-                batch_count, group, h_group_count, N, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER,
-                OVERLAP, k_desc, v_desc,
-            )),
-            (document_attention_hopper_compute, (
-                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, document_ptr, o_ptr, claimed_ptr,
-                marks_ptr, scale, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1,
-                k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, document_stride_0,
-                document_stride_1, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0, row_tiles,
-                batch_count, group, h_group_count, N, D, E, INT, BLOCK_TILE_ROW, R, causal, BLOCK_J_SCAN, BLOCK_J,
-                BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER,
-                OVERLAP, k_desc, v_desc,
-            )),
-        ],
-        [4, 4],
-        hopper.registers(False),
-    )
 
 
 @triton.jit(do_not_specialize=["G"])
 def document_attention_looped(
     q_ptr, k_ptr, v_ptr, document_ptr, o_ptr,
     scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, document_stride_0, document_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    o_stride_3,
-    h_tiles, G, i_tiles, N, e_tiles, E, D,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    document_stride_0, document_stride_1,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    e_tiles, i_tiles, h_tiles, N, E, D, G,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_D: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // i_tiles // h_tiles
-    pid_h = pid // e_tiles // i_tiles % h_tiles
-    pid_i = pid // e_tiles % i_tiles
-    pid_e = pid % e_tiles
+    pid_h = pid // e_tiles // i_tiles
+    b = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
+    pid_i = pid // e_tiles % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, :, None, None]
     i_mask = i < N
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
-
-    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    quotient = h // R
     if OVERLAP == "prefetch":
-        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_ahead_mask = j_ahead < N
-        kl.prefetch(document_ptr + b * document_stride_0 + i * document_stride_1, i_mask)
-        kl.prefetch(document_ptr + b * document_stride_0 + j_ahead * document_stride_1, j_ahead_mask)
-        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3, h_mask & j_ahead_mask & e_mask)
-    kl.follow_previous_launch(OVERLAP)
-    peak = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = j_2 < N
+        document_ptrs_2 = document_ptr + b * document_stride_0 + i * document_stride_1
+        kl.prefetch(document_ptrs_2, i_mask)
+        kl.prefetch(document_ptr + b * document_stride_0 + j_2 * document_stride_1, j_mask_2)
+        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2 + e * v_stride_3
+        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & e_mask)
+    kl.pdl_wait(OVERLAP)
+    row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
+    weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+    row_max = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-    document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
-    document = tl.load(document_ptrs, i_mask, other=0).to(INT)
+    document_ptrs_2 = document_ptr + b * document_stride_0 + i * document_stride_1
+    document_2 = tl.load(document_ptrs_2, i_mask, other=0).to(INT)
     for j_start in range(0, N, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask = j < N
 
         # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document_ptrs_2 = document_ptr + b * document_stride_0 + j * document_stride_1
-        document_2 = tl.load(document_ptrs_2, j_mask, other=0).to(INT)
+        document_ptrs = document_ptr + b * document_stride_0 + j * document_stride_1
+        document = tl.load(document_ptrs, j_mask, other=0).to(INT)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
-        v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
+        v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
         v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
-        total_3_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+        total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
         for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
             d_mask = (d < D) | EVEN_D
@@ -758,23 +893,25 @@ def document_attention_looped(
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
             q = tl.load(q_ptrs, h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
+            k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
-            total_3_acc += tl.where(d_mask, q * k, 0.0)
-        total_3 = kl.sum(total_3_acc, 3)
+            total_acc += tl.where(d_mask, q * k, 0.0)
+        total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        s = scale * total_3
-        score = tl.where(j_mask & (document == document_2) & ((j <= i) | (not causal)), s, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 2), score)
-        total_acc = total_acc * rescale + weight
-        total_2_acc = total_2_acc * rescale + tl.where(j_mask & (document == document_2) & ((j <= i) | (not causal)), weight * v, 0.0)
-    total = kl.sum(total_acc, 2)
-    total_2 = kl.sum(total_2_acc, 2)
+        mask = j_mask & (document_2 == document) & ((j <= i) | (not causal))
+        s = scale * total
+        score = tl.where(mask, s, float("-inf"))
+        row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+        row_sum_acc = row_sum_acc * rescale + p
+        weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+    row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
+    weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
+    o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
+    tl.store(o_ptrs, o.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="d4811b7e88e5")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="96380ad37bce")

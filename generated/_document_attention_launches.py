@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="document_attention",
-    digest="d4811b7e88e5",
+    digest="96380ad37bce",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="576f8f02e09c",
+            digest="0772b15c3a93",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -169,7 +169,7 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="split.j > 1",
                 ),
-                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
@@ -177,17 +177,18 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "partial_max", "partial_sum", "partial_acc", "marks"),
+                    tensors=("q", "k", "v", "document", "o", "redo_flags", "partial_max", "partial_sum", "partial_acc"),
                     scalars=("scale",),
                     values=(
-                        "tiles(N * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "split.j",
-                        "config.group",
                         "tiles(G, 1)",
                         "N",
                         "D",
                         "E",
+                        "tiles(N * R, tile.i)",
+                        "split.j",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "config.group",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -197,16 +198,13 @@ DESCRIPTION = runtime.Description(
                         "causal",
                         "min(2048, 16 * config.warps * gpu.warp_size)",
                         "tile.j",
+                        "split.j > 1",
                         "max(next_power_of_2(E), 16)",
-                        "config.loads == 'tma'",
-                        "'tf32x3' if gpu.capability else 'ieee'",
+                        "config.stages",
                         "max(next_power_of_2(E), 16) <= E",
                         "dtype(T)",
-                        "split.j > 1",
-                        "stream.redo_launch",
                         "N > 1",
-                        "config.stages",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "stream.redo_launch",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -244,18 +242,19 @@ DESCRIPTION = runtime.Description(
                     is_rare=True,
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "partial_max", "partial_sum", "partial_acc", "marks"),
+                    tensors=("q", "k", "v", "document", "o", "redo_flags", "partial_max", "partial_sum", "partial_acc"),
                     scalars=("scale",),
                     values=(
-                        "tiles(N * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "split.j",
-                        "config.group",
                         "tiles(G, 1)",
                         "N",
                         "D",
                         "E",
                         "stream.works",
+                        "tiles(N * R, tile.i)",
+                        "split.j",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "config.group",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -265,13 +264,10 @@ DESCRIPTION = runtime.Description(
                         "causal",
                         "min(2048, 16 * config.warps * gpu.warp_size)",
                         "tile.j",
+                        "split.j > 1",
                         "max(next_power_of_2(E), 16)",
-                        "'tf32x3' if gpu.capability else 'ieee'",
                         "max(next_power_of_2(E), 16) <= E",
                         "dtype(T)",
-                        "split.j > 1",
-                        "N > 1",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(
@@ -285,17 +281,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(G * R, 1)", "G", "R", "tiles(N, 1)", "N", "tiles(E, fit(E, config.merge))", "E",
+                        "tiles(E, fit(E, config.merge))", "tiles(N, 1)", "tiles(G * R, 1)", "N", "E", "G", "R",
                         "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "divides(next_power_of_2(split.j), split.j)",
-                        "next_power_of_2(split.j)", "config.overlap", "dtype(T)",
+                        "divides(fit(E, config.merge), E)", "next_power_of_2(split.j)",
+                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="6c0adb9d3e5a",
+            digest="cb2908d561ed",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
@@ -360,8 +356,15 @@ DESCRIPTION = runtime.Description(
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
             ),
             scratch=(
-                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
-                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="N > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    (),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
+                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="N > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -369,14 +372,14 @@ DESCRIPTION = runtime.Description(
                     programs="min(tiles(N * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "document", "o", "claimed", "marks"),
+                    tensors=("q", "k", "v", "document", "o", "redo_flags", "tile_counter"),
                     scalars=("scale",),
                     values=(
-                        "tiles(N * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "N", "D", "E",
-                        "dtype(call.int)", "128", "R", "causal", "2048", "tile.j", "64", "next_power_of_2(D)",
-                        "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)", "N > 1", "config.grid == 'dynamic'", "config.stages", "stream.query_slots",
-                        "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
+                        "tiles(G, 1)", "N", "D", "E", "tiles(N * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group",
+                        "dtype(call.int)", "dtype(T)", "stream.query_slots", "64", "next_power_of_2(D)",
+                        "config.stages", "tile.j", "config.loads == 'tma'", "max(next_power_of_2(E), 16)",
+                        "config.overlap", "N > 1", "128", "R", "causal", "2048", "next_power_of_2(D) <= D",
+                        "max(next_power_of_2(E), 16) <= E", "config.grid == 'dynamic'", "config.weights == 'under'",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -404,7 +407,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="488c01e327cb",
+            digest="554ab35f6fbe",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -480,9 +483,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "document", "o"),
                     scalars=("scale",),
                     values=(
-                        "tiles(G * R, tile.h)", "G", "tiles(N, tile.i)", "N", "tiles(E, tile.e)", "E", "D",
+                        "tiles(E, tile.e)", "tiles(N, tile.i)", "tiles(G * R, tile.h)", "N", "E", "D", "G",
                         "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e", "divides(tile.e, E)", "config.overlap",
-                        "tile.j", "tile.d", "divides(tile.d, D)", "config.stages", "causal", "dtype(T)",
+                        "tile.j", "tile.d", "config.stages", "divides(tile.d, D)", "causal", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

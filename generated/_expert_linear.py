@@ -6,7 +6,6 @@ import triton.language as tl
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._expert_linear_launches import DESCRIPTION
 
 
@@ -35,190 +34,219 @@ def expert_linear(
     return KERNEL((x, w, starts, token, y), (), ())
 
 
-@triton.jit(do_not_specialize=["checks_end", "points", "P", "checkers", "points_2", "E", "M", "n_tiles"])
+@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "n_tiles"])
 def expert_linear_product(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr, partial_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    checks_end, points, P, checkers, points_2, E, M, n_tiles, N, K,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr,
-    BLOCK_N: tl.constexpr, SPLIT: tl.constexpr, E_LANES: tl.constexpr, GROUP: tl.constexpr, HALVES: tl.constexpr,
-    SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, W_FLIPPED: tl.constexpr,
-    F32: tl.constexpr, STAGES: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
+    N, K, checkers, checks_end, points, P, points_2, E, M, n_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, E_LANES: tl.constexpr,
+    BLOCK_P: tl.constexpr, SPLIT: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, HALVED_TAIL: tl.constexpr,
+    EVEN_N: tl.constexpr, SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     w_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
-            starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
-            starts_at = point - 1
-            starts_ptrs = starts_ptr + starts_at * starts_stride_0
-            starts_2 = tl.load(starts_ptrs, point_mask & (starts_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask & ((starts < starts_2) | (starts > tl.where(point == 0, 0, P)))), "expert_linear: 'starts' must start at 0, never decrease and end at or below P", TRAPS)
+            starts_2 = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
+            starts_index_2 = point - 1
+            starts_ptrs_2 = starts_ptr + starts_index_2 * starts_stride_0
+            starts_3 = tl.load(starts_ptrs_2, point_mask & (starts_index_2 >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((starts_2 < starts_3) | (starts_2 > tl.where(point == 0, 0, P))))
+            kl.require(
+                point_mask_test, "expert_linear: 'starts' must start at 0, never decrease and end at or below P", TRAPS
+            )
         if (checker >= checks_end) & (checker < checkers):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points_2
-            starts_3 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
-            token = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
-            kl.require(~(point_mask_2 & (point_2 < starts_3) & ((token >= M) | (token < 0))), "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'", TRAPS)
+            starts_4 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
+            token_2 = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
+            point_mask_test_2 = ~(point_mask_2 & (point_2 < starts_4) & ((token_2 >= M) | (token_2 < 0)))
+            kl.require(
+                point_mask_test_2,
+                "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'", TRAPS
+            )
         return
     pid = tl.program_id(0).to(INT) - checkers
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs_3 = starts_ptr + every_e * starts_stride_0
     every_e_mask = every_e < E + 1
-    starts_4 = kl.clamp_offset(tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT), P)
-    condition = every_e < E
-    starts_at_2 = every_e + 1
-    starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
-    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_2, every_e_mask & (starts_at_2 < E + 1), other=0).to(INT), P)
-    counts = kp.count_tiles(starts_4, tl.where(condition, starts_5, P), every_e_mask, BLOCK_P, INT)
-    ends = tl.cumsum(counts, 0)
-    p_tiles = tl.sum(counts, 0)
+    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_3, every_e_mask, other=0).to(INT), P)
+    starts_index_3 = every_e + 1
+    starts_ptrs_3 = starts_ptr + starts_index_3 * starts_stride_0
+    starts_mask = every_e_mask & (starts_index_3 < E + 1)
+    starts_6 = kl.clamp_offset(tl.load(starts_ptrs_3, starts_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_5, tl.where(every_e < E, starts_6, P), every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
     for tile in range(pid, SPLIT * p_tiles * n_tiles, tl.num_programs(0) - checkers):
-        matrix, p_tile, n_tile = kp.place(tile, p_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        e, own_tile = kp.find_owner(p_tile, ends)
-        starts_6 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
-        p_start = starts_6 + own_tile * BLOCK_P
+        batch, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
-        condition_2 = e < E
-        starts_at_3 = e + 1
-        starts_ptrs_3 = starts_ptr + starts_at_3 * starts_stride_0
-        starts_7 = kl.clamp_offset(tl.load(starts_ptrs_3, starts_at_3 < E + 1, other=0).to(INT), P)
-        p_left = tl.where(condition_2, starts_7, P) - p_start
-
-        # A range's last tile is half as high, if that holds it.
-        for short in tl.static_range(2 if HALVES else 1):
-            if not HALVES or (p_left <= BLOCK_P // 2) == short:
-                HEIGHT: tl.constexpr = BLOCK_P >> short
+        starts_index = e + 1
+        starts_ptrs = starts_ptr + starts_index * starts_stride_0
+        starts = kl.clamp_offset(tl.load(starts_ptrs, starts_index < E + 1, other=0).to(INT), P)
+        starts_term = tl.where(e < E, starts, P)
+        p_left = starts_term - p_start
+        for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
+            # A group's last tile is half as high, if that holds it.
+            if not HALVED_TAIL or (p_left <= BLOCK_P // 2) == IS_SHORT:
+                HEIGHT: tl.constexpr = BLOCK_P >> IS_SHORT
                 p = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                p_mask = p < tl.where(condition_2, starts_7, P)
+                p_mask = p < starts_term
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
                 n_mask = (n < N) | EVEN_N
 
                 # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-                acc = kp.zeros(HEIGHT, BLOCK_N, tl.float32, SWAP)
-                k_first, k_end = kp.share(0, tl.where(condition_2, K, 0), part, SPLIT, BLOCK_K)
-                token_2 = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+                acc = tl.zeros((BLOCK_N, HEIGHT), tl.float32) if SWAP else tl.zeros((HEIGHT, BLOCK_N), tl.float32)
+                k_first, k_end = kl.split_k_range(0, tl.where(e < E, K, 0), split, SPLIT, BLOCK_K)
                 if k_first < k_end:
+                    # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
+                    token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
                     for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                         k_mask = (k < K) | EVEN_K
-                        x_ptrs = x_ptr + token_2 * x_stride_0 + k * x_stride_1
-                        x = tl.load(x_ptrs, p_mask & k_mask & (token_2 >= 0) & (token_2 < M), other=0.0)
+                        x_mask = p_mask & k_mask & (token >= 0) & (token < M)
+                        x = tl.load(x_ptr + token * x_stride_0 + k * x_stride_1, x_mask, other=0.0)
                         w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
-                        w = tl.load(w_ptrs, n_mask & k_mask & condition_2, other=0.0) if w_desc is None else kp.fetch(w_desc, (e, n_start, k_start), W_FLIPPED)
-                        acc = kp.multiply(x, w, acc, SWAP, F32, False)
-                total_tile = kp.upright(acc, SWAP)
-
+                        if w_desc is not None:
+                            w = kl.tma_load(w_desc, (e, n_start, k_start), W_TRANSPOSED)
+                        else:
+                            w = tl.load(w_ptrs, n_mask & k_mask & (e < E), other=0.0)
+                        acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
+                if SWAP:
+                    acc = acc.T
                 if SPLIT > 1:
-                    p_part = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                    p_part_mask = p_part < tl.where(condition_2, starts_7, P)
-                    n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-                    n_part_mask = (n_part < N) | EVEN_N
-                    partial_ptrs = partial_ptr + part * partial_stride_1 + p_part * partial_stride_2 + n_part * partial_stride_3
-                    tl.store(partial_ptrs, total_tile, p_part_mask & n_part_mask)
+                    p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
+                    p_out_mask = p_out < starts_term
+                    n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+                    n_out_mask = (n_out < N) | EVEN_N
+                    partial_ptrs = (
+                        partial_ptr + split * partial_stride_1 + p_out * partial_stride_2 + n_out * partial_stride_3
+                    )
+                    tl.store(partial_ptrs, acc, p_out_mask & n_out_mask)
                 else:
                     for piece in tl.static_range(PIECES):
                         piece_start = n_start + piece * (BLOCK_N // PIECES)
                         p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                        p_out_mask = p_out < tl.where(condition_2, starts_7, P)
+                        p_out_mask = p_out < starts_term
                         n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                         n_out_mask = (n_out < N) | EVEN_N
-                        total = kp.piece(total_tile, piece, PIECES)
-                        y = tl.where(condition_2, total, 0.0)
+                        total = kl.subtile(acc, piece, PIECES)
+                        y = tl.where(e < E, total, 0.0)
 
                         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-                        y_ptrs = y_ptr + p_out * y_stride_0 + n_out * y_stride_1
-                        tl.store(y_ptrs, y.to(T), p_out_mask & n_out_mask)
+                        tl.store(y_ptr + p_out * y_stride_0 + n_out * y_stride_1, y.to(T), p_out_mask & n_out_mask)
 
 
 @triton.jit(do_not_specialize=["E", "P", "n_tiles"])
 def expert_linear_product_merge(
     starts_ptr, y_ptr, partial_ptr,
-    starts_stride_0, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, E, P, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, E_LANES: tl.constexpr,
+    starts_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, E, P, n_tiles,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, E_LANES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
     SPLIT: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     every_e = tl.arange(0, E_LANES).to(INT)
+    starts_ptrs_2 = starts_ptr + every_e * starts_stride_0
     every_e_mask = every_e < E + 1
-    starts = kl.clamp_offset(tl.load(starts_ptr + every_e * starts_stride_0, every_e_mask, other=0).to(INT), P)
-    condition = every_e < E
-    starts_at = every_e + 1
-    starts_ptrs = starts_ptr + starts_at * starts_stride_0
-    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask & (starts_at < E + 1), other=0).to(INT), P)
-    counts = kp.count_tiles(starts, tl.where(condition, starts_2, P), every_e_mask, BLOCK_P, INT)
-    ends = tl.cumsum(counts, 0)
-    p_tiles = tl.sum(counts, 0)
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs_2, every_e_mask, other=0).to(INT), P)
+    starts_index_2 = every_e + 1
+    starts_ptrs_2 = starts_ptr + starts_index_2 * starts_stride_0
+    starts_mask = every_e_mask & (starts_index_2 < E + 1)
+    starts_3 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_mask, other=0).to(INT), P)
+    tile_counts = kl.count_tiles(starts_2, tl.where(every_e < E, starts_3, P), every_e_mask, BLOCK_P, INT)
+    tile_ends = tl.cumsum(tile_counts, 0)
+    p_tiles = tl.sum(tile_counts, 0)
     for tile in range(pid, p_tiles * n_tiles, tl.num_programs(0)):
-        matrix, p_tile, n_tile = kp.place(tile, p_tiles, n_tiles, 1)
-        e, own_tile = kp.find_owner(p_tile, ends)
-        starts_3 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
-        p_start = starts_3 + own_tile * BLOCK_P
+        _, p_tile, n_tile = kl.grouped_order(tile, p_tiles, n_tiles, 1)
+        e, p_tile = kl.find_group(p_tile, tile_ends)
+        starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+        p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
-        condition_2 = e < E
-        starts_at_2 = e + 1
-        starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
-        starts_4 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT), P)
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
-        p_mask = p < tl.where(condition_2, starts_4, P)
+        starts_index = e + 1
+        starts_ptrs = starts_ptr + starts_index * starts_stride_0
+        starts = kl.clamp_offset(tl.load(starts_ptrs, starts_index < E + 1, other=0).to(INT), P)
+        p_mask = p < tl.where(e < E, starts, P)
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = n < N
         partial_ptrs = partial_ptr + p * partial_stride_2 + n * partial_stride_3
-        total = kp.add_parts(partial_ptrs, partial_stride_1, p_mask & n_mask, SPLIT, tl.float32)
-        y = tl.where(condition_2, total, 0.0)
+        total = kl.sum_partials(partial_ptrs, partial_stride_1, p_mask & n_mask, SPLIT, tl.float32)
+        y = tl.where(e < E, total, 0.0)
+
+        # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
         tl.store(y_ptr + p * y_stride_0 + n * y_stride_1, y.to(T), p_mask & n_mask)
 
 
-@triton.jit(do_not_specialize=["checks_end", "points", "P", "checkers", "points_2", "E", "M", "split_p"])
+@triton.jit(do_not_specialize=["checkers", "checks_end", "points", "P", "points_2", "E", "M", "split_p"])
 def expert_linear_looped(
     x_ptr, w_ptr, starts_ptr, token_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, w_stride_2, starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
-    checks_end, points, P, checkers, points_2, E, M, n_tiles, N, p_part_tiles, split_p, K,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    x_stride_0, x_stride_1,
+    w_stride_0, w_stride_1, w_stride_2,
+    starts_stride_0, token_stride_0, y_stride_0, y_stride_1,
+    p_part_tiles, n_tiles, N, K, checkers, checks_end, points, P, points_2, E, M, split_p,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, EVICT: tl.constexpr,
     T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
-            starts_at = point - 1
-            starts_ptrs = starts_ptr + starts_at * starts_stride_0
-            starts_2 = tl.load(starts_ptrs, point_mask & (starts_at >= 0), other=0).to(INT)
-            tl.device_assert(~(point_mask & ((starts < starts_2) | (starts > tl.where(point == 0, 0, P)))), "expert_linear: 'starts' must start at 0, never decrease and end at or below P")
+            starts_index = point - 1
+            starts_ptrs = starts_ptr + starts_index * starts_stride_0
+            starts_2 = tl.load(starts_ptrs, point_mask & (starts_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((starts < starts_2) | (starts > tl.where(point == 0, 0, P))))
+            tl.device_assert(
+                point_mask_test, "expert_linear: 'starts' must start at 0, never decrease and end at or below P"
+            )
         if (checker >= checks_end) & (checker < checkers):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points_2
             starts_3 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
-            token = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
-            tl.device_assert(~(point_mask_2 & (point_2 < starts_3) & ((token >= M) | (token < 0))), "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'")
+            token_2 = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
+            point_mask_test_2 = ~(point_mask_2 & (point_2 < starts_3) & ((token_2 >= M) | (token_2 < 0)))
+            tl.device_assert(
+                point_mask_test_2,
+                "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'"
+            )
         return
-    pid = (tl.program_id(0) - checkers).to(INT)
+    pid = tl.program_id(0).to(INT) - checkers
     e = pid // p_part_tiles // n_tiles
     pid_n = pid // p_part_tiles % n_tiles
-    p_part = pid % p_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
-    kl.follow_previous_launch(OVERLAP)
+    p_part = pid % p_part_tiles
+    kl.pdl_wait(OVERLAP)
     starts_4 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
-    condition = e < E
-    starts_at_2 = e + 1
-    starts_ptrs_2 = starts_ptr + starts_at_2 * starts_stride_0
-    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_at_2 < E + 1, other=0).to(INT), P)
-    p_hi = tl.where(condition, starts_5, P)
+    starts_index_2 = e + 1
+    starts_ptrs_2 = starts_ptr + starts_index_2 * starts_stride_0
+    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_index_2 < E + 1, other=0).to(INT), P)
+    p_hi = tl.where(e < E, starts_5, P)
     p_first = starts_4 + p_part * BLOCK_P
     for p_start in range(p_first, p_hi, split_p * BLOCK_P):
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
@@ -226,20 +254,20 @@ def expert_linear_looped(
         total_acc = tl.zeros((BLOCK_P, BLOCK_N, BLOCK_K), tl.float32)
 
         # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
-        token_2 = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
+        token = tl.load(token_ptr + p * token_stride_0, p_mask, other=0).to(INT)
         for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
             k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
             k_mask = (k < K) | EVEN_K
 
             # y[p, n] = sum(k: x[token[p], k] * w[e, n, k])
             w_ptrs = w_ptr + e * w_stride_0 + n * w_stride_1 + k * w_stride_2
-            w = tl.load(w_ptrs, n_mask & k_mask & condition, eviction_policy=EVICT).to(tl.float32)
-            x_ptrs = x_ptr + token_2 * x_stride_0 + k * x_stride_1
-            x = tl.load(x_ptrs, p_mask & k_mask & (token_2 >= 0) & (token_2 < M)).to(tl.float32)
+            w = tl.load(w_ptrs, n_mask & k_mask & (e < E), eviction_policy=EVICT).to(tl.float32)
+            x_mask = p_mask & k_mask & (token >= 0) & (token < M)
+            x = tl.load(x_ptr + token * x_stride_0 + k * x_stride_1, x_mask).to(tl.float32)
             total_acc += tl.where(k_mask, x * w, 0.0)
-        total = kl.sum(total_acc, 2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
         y_ptrs = y_ptr + p * y_stride_0 + n * y_stride_1
-        tl.store(y_ptrs, tl.where(condition, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
+        tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="f119b5e882bb")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="597108c53345")

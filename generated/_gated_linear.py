@@ -7,7 +7,6 @@ from triton.language.extra import libdevice
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._gated_linear_launches import DESCRIPTION
 
 
@@ -34,57 +33,67 @@ def gated_linear(
     return KERNEL((x, w, y), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
 def gated_linear_product(
     x_ptr, w_ptr, y_ptr, partial_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1,
-    partial_stride_2, partial_stride_3,
-    n_tiles, first_n_tile, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr,
-    PIECES: tl.constexpr, act: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    PIECES: tl.constexpr, act: tl.constexpr, T: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
+    half = lanes // BLOCK_N
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
-        lanes = tl.arange(0, 2 * BLOCK_N).to(INT)[:, None]
-        half = lanes // BLOCK_N
         n = n_start + lanes % BLOCK_N
         n_mask = (n < N) | EVEN_N
 
         # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-        acc = kp.zeros(BLOCK_M, 2 * BLOCK_N, tl.float32, SWAP)
-        k_first, k_end = kp.share(0, K, part, SPLIT, BLOCK_K)
+        acc = tl.zeros((2 * BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, 2 * BLOCK_N), tl.float32)
+        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_mask = (k < K) | EVEN_K
-                x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
-                x = tl.load(x_ptrs, m_mask & k_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, k_start), X_FLIPPED)
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
                 w_ptrs = w_ptr + (n + N * half) * w_stride_0 + k * w_stride_1
-                w = tl.load(w_ptrs, n_mask & k_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (0, n_start, k_start), False)
-                acc = kp.multiply(x, w, acc, SWAP, F32, False)
-        total_tile, total_tile_2 = kp.halves(kp.upright(acc, SWAP))
-
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (0, n_start, k_start), False)
+                else:
+                    w = tl.load(w_ptrs, n_mask & k_mask, other=0.0)
+                acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
+        if SWAP:
+            acc = acc.T
+        total_acc, total_acc_2 = kl.split_columns(acc)
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
-            partial_ptrs_2 = partial_ptr + partial_stride_0 + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
-            tl.store(partial_ptrs_2, total_tile_2, m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            split_term = split * partial_stride_1
+            m_out_term = m_out * partial_stride_2
+            n_out_term = n_out * partial_stride_3
+            partial_mask = m_out_mask & n_out_mask
+            tl.store(partial_ptr + split_term + m_out_term + n_out_term, total_acc, partial_mask)
+            partial_ptrs = partial_ptr + partial_stride_0 + split_term + m_out_term + n_out_term
+            tl.store(partial_ptrs, total_acc_2, partial_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -92,60 +101,54 @@ def gated_linear_product(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES)
-                total_2 = kp.piece(total_tile_2, piece, PIECES)
-
-                # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
-                product = 0.5 * total
-
-                # def gelu_tanh(x) = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3)))
-                value = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
-                value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
+                total = kl.subtile(total_acc, piece, PIECES)
+                y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
+                total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
+                y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
+                total_2 = kl.subtile(total_acc_2, piece, PIECES)
+                y = (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2
 
                 # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-                y = (total * kp.sigmoid(total) if act == "silu" else value_2) * total_2
-                y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
-                if y_desc is None:
-                    tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (m_start, piece_start), y.to(T))
                 else:
-                    kp.put(y_desc, (m_start, piece_start), y.to(T))
+                    y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
+                    tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def gated_linear_product_merge(
     y_ptr, partial_ptr,
-    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, m_tiles, M, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    act: tl.constexpr, T: tl.constexpr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
+    SPLIT: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
-    partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
-    partial_ptrs_2 = partial_ptr + partial_stride_0 + m * partial_stride_2 + n * partial_stride_3
-    total_2 = kp.add_parts(partial_ptrs_2, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
-
-    # def gelu(x) = 0.5 * x * (1 + erf(x * 0.7071067811865476))
-    product = 0.5 * total
-
-    # def gelu_tanh(x) = 0.5 * x * (1 + tanh(0.7978845608028654 * (x + 0.044715 * x ** 3)))
-    value = libdevice.tanh(0.7978845608028654 * (total + 0.044715 * (total * total * total)))
-    value_2 = product * (1.0 + tl.erf(total * 0.7071067811865476)) if act == "gelu" else product * (1.0 + value)
+    m_term = m * partial_stride_2
+    n_term = n * partial_stride_3
+    partial_ptrs = partial_ptr + m_term + n_term
+    partial_mask = m_mask & n_mask
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, partial_mask, SPLIT, tl.float32)
+    y = 0.5 * total * (1.0 + tl.erf(total * 0.7071067811865476))
+    total_term = 0.7978845608028654 * (total + 0.044715 * (total * total * total))
+    y = y if act == "gelu" else 0.5 * total * (1.0 + libdevice.tanh(total_term))
+    partial_ptrs = partial_ptr + partial_stride_0 + m_term + n_term
+    total_2 = kl.sum_partials(partial_ptrs, partial_stride_1, partial_mask, SPLIT, tl.float32)
+    y = (total * kl.fast_sigmoid(total) if act == "silu" else y) * total_2
 
     # y[m, n] = act(sum(k: x[m, k] * w[n, k])) * sum(k: x[m, k] * w[N + n, k])
-    y = (total * kp.sigmoid(total) if act == "silu" else value_2) * total_2
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, y.to(T), m_mask & n_mask)
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="538d7635d211")
+KERNEL = runtime.Kernel(gated_linear, DESCRIPTION, digest="3076fcb63912")

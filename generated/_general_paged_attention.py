@@ -8,7 +8,6 @@ from triton.language.extra import libdevice
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._general_paged_attention_launches import DESCRIPTION
 
 
@@ -93,1037 +92,1304 @@ def general_paged_attention(
     )
 
 
-
-
-@triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
+@triton.jit(
+    do_not_specialize=[
+        "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "checks_end_2", "points_2",
+        "points_3", "b_count", "P", "row_tiles", "split_j", "batch_count", "group", "B"
+    ]
+)
 def general_paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
-    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_max_ptr,
-    partial_sum_ptr, partial_acc_ptr, marks_ptr,
+    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, redo_flags_ptr,
+    partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     ahead: tl.int32, window: tl.int32, chunk: tl.int32, lookback: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
-    k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
-    first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
-    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_max_stride_0,
-    partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
-    checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, row_tiles, batch_count,
-    split_j, group, B,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
-    R: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr,
-    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+    k_scales_stride_0, k_scales_stride_1, k_scales_stride_2,
+    v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
+    is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1,
+    sink_stride_0, bias_stride_0, bias_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    lse_stride_0, lse_stride_1, redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    N, G, E, D, W, checkers, checks_end, points, checks_end_2, points_2, points_3, b_count, P, row_tiles, split_j,
+    batch_count, group, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, R: tl.constexpr,
+    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr,
+    S: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
-    HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr,
-    SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
+    drafts: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr, REDO_LAUNCH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+    HAS_LSE: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, lse, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+            cu_q_index = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            kl.require(
+                point_mask_test,
+                "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
+            )
         if (checker >= checks_end) & (checker < checks_end_2):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like = tl.zeros_like(point_2)
+            j_2 = point_zeros_like
+            found_2 = j_2 < j_2
             point_mask_2 = point_2 < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            condition = cu_q_3 < cu_q_4
-
-            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            condition_2 = 0 < lens
+            point_mask_test_2 = point_mask_2 & (0 < G * R)
+            point_mask_test_2 &= (
+                (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+            )
+            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
 
             # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
             first = tl.load(first_ptr + point_2 * first_stride_0, point_mask_2, other=0).to(INT) if HAS_FIRST else 0
-            condition_3 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
-            condition_4 = (S == 0) | (S * W < lens)
-            condition_5 = condition & condition_2 & condition_3 & condition_4
-            j_hi = tl.where(condition_5, lens, 0)
 
-            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT) if HAS_IS_CAUSAL else 0
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            lens_test_2 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            lens_test_3 = (S == 0) | (S * W < lens)
+            j_hi = tl.where((cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3, lens, 0)
+            searching_2 = point_mask_test_2 & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens) & (j_2 < j_hi)
+            while kl.any(searching_2):
+                t = point_zeros_like + cu_q_3
+                found = t < t
+                searching = point_mask_2 & searching_2 & (t < cu_q_4)
+                while kl.any(searching):
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    if HAS_IS_CAUSAL:
+                        is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT)
+                    else:
+                        is_causal = 0
 
-            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
-            j = tl.zeros_like(point_2) + 0
-            found = j < j
-            searching = point_mask_2 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
-            while kl.any_lane(searching):
-                t = tl.zeros_like(point_2) + cu_q_3
-                found_2 = t < t
-                searching_2 = point_mask_2 & searching & (t < cu_q_4)
-                while kl.any_lane(searching_2):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
                     pos = lens - (cu_q_4 - t)
-                    value = tl.cast(pos, tl.int64)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, value + ahead if HAS_AHEAD else tl.cast(lens, tl.int64))
-                    condition_6 = (j > value - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_7 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk if HAS_CHUNK else True
+                    pos_int64 = tl.cast(pos, tl.int64)
+                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
+
+                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                    if HAS_PREFIX:
+                        prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT)
+                    else:
+                        prefix = 0
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    span = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
-                    span_2 = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
-                    condition_8 = (j <= last) & condition_6 & condition_7 | ((span <= j) & (j < span_2) if HAS_SPAN else False)
-                    found_2 = found_2 | (searching_2 & condition_8)
-                    t = t + 1
-                    searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
-                peak = found_2.to(INT)
-                found = found | (searching & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
-                j = j + 1
-                searching = searching & ~found & (j < j_hi)
-            peak_2 = found.to(INT)
-            kl.require(~(point_mask_2 & condition & condition_2 & condition_3 & condition_4 & (peak_2 > 0)), "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+                    j_test = (j_2 > pos_int64 - window) | (j_2 < prefix if HAS_PREFIX else False)
+                    if HAS_CHUNK:
+                        j_test_2 = j_2 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                    else:
+                        j_test_2 = True
+                    j_test = (j_2 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask_2 & searching
+                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
+                    if HAS_SPAN:
+                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
+                    else:
+                        span_2 = 0
+                    found |= searching & (j_test | ((span <= j_2) & (j_2 < span_2) if HAS_SPAN else False))
+                    t += 1
+                    searching = searching & ~found & (t < cu_q_4)
+                searching_test = searching_2 & (0 < G * R)
+                searching_test &= (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
+                lens_test = searching_test & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens)
+                found = lens_test & (j_2 >= first if HAS_FIRST else True) & (found.to(INT) > 0)
+                found_2 |= found & ((S == 0) | (j_2 // S >= W))
+                j_2 += 1
+                searching_2 = searching_2 & ~found_2 & (j_2 < j_hi)
+            found_test = ~(
+                point_mask_2 & (cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3 & (found_2.to(INT) > 0)
+            )
+            kl.require(
+                found_test,
+                "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'",
+                TRAPS
+            )
         if (checker >= checks_end_2) & (checker < checkers):
             point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like_2 = tl.zeros_like(point_3)
+            j_3 = point_zeros_like_2
+            found_3 = j_3 < j_3
             point_mask_3 = point_3 < points_3
-            b = point_3 % b_count
+            point_mask_test_3 = point_mask_3 & (0 < G * R)
             j_block = point_3 // b_count
+            b = point_3 % b_count
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
             lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
-            condition_9 = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            j_block_lens_test = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
+            point_mask_j_block_test = (
+                point_mask_test_3
+                & (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
+                & j_block_lens_test
+            )
             cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            condition_10 = cu_q_5 < cu_q_6
-            condition_11 = 0 < lens_2
+            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
 
             # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
             first_2 = tl.load(first_ptr + b * first_stride_0, point_mask_3, other=0).to(INT) if HAS_FIRST else 0
-            rounded = first_2.to(tl.int64)
-            condition_12 = (not HAS_FIRST) | (rounded < lens_2)
-            condition_13 = (not HAS_FIRST) | (rounded < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
-            condition_14 = condition_9 & condition_10 & condition_11 & condition_12 & condition_13
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-            condition_15 = (table >= P) | (table < 0) | (S == 0)
-            j_hi_2 = tl.where(condition_14 & condition_15, lens_2, 0)
+            first_int64 = first_2.to(tl.int64)
+            lens_test = (not HAS_FIRST) | (first_int64 < lens_2)
+            first_test = (not HAS_FIRST) | (first_int64 < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
+            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
+            table_test = (table >= P) | (table < 0) | (S == 0)
+            j_hi_2 = tl.where(
+                j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test & table_test, lens_2, 0
+            )
+            searching_3 = (
+                point_mask_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2) & (j_3 < j_hi_2)
+            )
+            while kl.any(searching_3):
+                t = point_zeros_like_2 + cu_q_5
+                found = t < t
+                searching = point_mask_3 & searching_3 & (t < cu_q_6)
+                while kl.any(searching):
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    if HAS_IS_CAUSAL:
+                        is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT)
+                    else:
+                        is_causal = 0
 
-            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            is_causal_2 = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT) if HAS_IS_CAUSAL else 0
-
-            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            prefix_2 = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT) if HAS_PREFIX else 0
-            product = j_block * tl.maximum(S, 1)
-            j_2 = tl.zeros_like(point_3) + 0
-            found_3 = j_2 < j_2
-            searching_3 = point_mask_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
-            while kl.any_lane(searching_3):
-                t_2 = tl.zeros_like(point_3) + cu_q_5
-                found_4 = t_2 < t_2
-                searching_4 = point_mask_3 & searching_3 & (t_2 < cu_q_6)
-                while kl.any_lane(searching_4):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
-                    pos_2 = lens_2 - (cu_q_6 - t_2)
-                    value_2 = tl.cast(pos_2, tl.int64)
+                    pos = lens_2 - (cu_q_6 - t)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, value_2 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64))
-                    condition_16 = (j_2 > value_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_17 = j_2 >= (tl.cast(kl.floor_div(pos_2, chunk), tl.int64) - lookback) * chunk
+                    pos_int64 = tl.cast(pos, tl.int64)
+                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64)
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
+
+                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                    if HAS_PREFIX:
+                        prefix = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT)
+                    else:
+                        prefix = 0
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    span_3 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
-                    span_4 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
-                    condition_18 = (j_2 <= last_2) & condition_16 & (condition_17 if HAS_CHUNK else True) | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
-                    found_4 = found_4 | (searching_4 & condition_18)
-                    t_2 = t_2 + 1
-                    searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
-                peak_3 = found_4.to(INT)
-                found_3 = found_3 | (searching_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
-                j_2 = j_2 + 1
-                searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
-            peak_4 = found_3.to(INT)
-            kl.require(~(point_mask_3 & condition_9 & condition_10 & condition_11 & condition_12 & condition_13 & (peak_4 > 0) & condition_15), "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'", TRAPS)
+                    j_test = (j_3 > pos_int64 - window) | (j_3 < prefix if HAS_PREFIX else False)
+                    if HAS_CHUNK:
+                        j_test_2 = j_3 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                    else:
+                        j_test_2 = True
+                    j_test = (j_3 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask_3 & searching
+                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
+                    if HAS_SPAN:
+                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
+                    else:
+                        span_2 = 0
+                    found |= searching & (j_test | ((span <= j_3) & (j_3 < span_2) if HAS_SPAN else False))
+                    t += 1
+                    searching = searching & ~found & (t < cu_q_6)
+                searching_test = searching_3 & (0 < G * R)
+                searching_j_block_test = (
+                    searching_test
+                    & (
+                        (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                        | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                    )
+                    & j_block_lens_test
+                )
+                cu_q_lens_test = searching_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2)
+                found = cu_q_lens_test & (j_3 >= first_2 if HAS_FIRST else True) & (found.to(INT) > 0)
+                j_block_term = j_block * tl.maximum(S, 1)
+                found_3 |= found & (j_3 >= j_block_term) & (j_3 < j_block_term + tl.maximum(S, 1))
+                j_3 += 1
+                searching_3 = searching_3 & ~found_3 & (j_3 < j_hi_2)
+            lens_first_test = (
+                point_mask_3 & j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test
+            )
+            table_test = ~(lens_first_test & (found_3.to(INT) > 0) & table_test)
+            kl.require(
+                table_test,
+                "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'",
+                TRAPS
+            )
         return
-    kl.follow_previous_launch(OVERLAP)
-    work = (tl.program_id(0) - checkers).to(INT)
-    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+    kl.pdl_wait(OVERLAP)
+    work = tl.program_id(0).to(INT) - checkers
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    h_group = element
-    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+    h_group = batch
+    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
     row_start = tile * BLOCK_T
-    condition_19 = b_2 < B
+    cu_q_index_2 = b_2 + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_at_2 = b_2 + 1
-    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
+    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
     cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    product_2 = tl.maximum(tl.where(condition_19, cu_q_7, N) - cu_q_8, 0) * R
-    row_count = tl.cast(product_2, INT)
+    row_count = tl.cast(tl.maximum(tl.where(b_2 < B, cu_q_7, N) - cu_q_8, 0) * R, INT)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-    # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    t_3 = cu_q_8 + row // R
+    t = cu_q_8 + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (t_3 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (t_3 * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-        # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-    first_3 = tl.load(first_ptr + b_2 * first_stride_0, condition_19, other=0).to(INT) if HAS_FIRST else 0
-    bound = tl.maximum(0, first_3.to(tl.int64)) if HAS_FIRST else 0
+    first_3 = tl.load(first_ptr + b_2 * first_stride_0, b_2 < B, other=0).to(INT) if HAS_FIRST else 0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition_19, other=0).to(INT)
-    bound_2 = lens_3.to(tl.int64)
+    first_term = tl.maximum(0, first_3.to(tl.int64)) if HAS_FIRST else 0
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
     t_first = cu_q_8 + row_start // R
-    window_2 = window.to(tl.int64)
-    bound_3 = tl.maximum(bound, bound_2 + t_first + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
+    if HAS_WINDOW:
+        j_lo = tl.maximum(first_term, lens_3.to(tl.int64) + t_first + 1 - cu_q_7 - window.to(tl.int64))
+    else:
+        j_lo = first_term
     tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
-    t_4 = cu_q_8 + tile_row // R
+    tile_row_mask = tile_row < row_count
+    t_2 = cu_q_8 + tile_row // R
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos_3 = lens_3 - (cu_q_7 - t_4)
-    chunk_2 = chunk.to(tl.int64)
-    bound_4 = chunk_2 * lookback.to(tl.int64)
-    bound_5 = kl.floor_div(pos_3, chunk) * chunk_2 - bound_4
-    tile_row_mask = tile_row < row_count
-    least = kl.least(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.highest(tl.int64)))
-    condition_20 = b_2 >= B
-    bound_6 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), tl.minimum(lens_3, -2147483647), lens_3)
+    pos = lens_3 - (cu_q_7 - t_2)
+    pos_times_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
+    chunk_times_lookback = chunk.to(tl.int64) * lookback.to(tl.int64)
+    pos_int64 = tl.cast(pos_times_chunk - chunk_times_lookback, tl.int64)
+    least = tl.min(tl.min(tl.where(tile_row_mask, pos_int64, kl.highest(tl.int64)), 1), 0)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    is_causal_3 = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, condition_19, other=0).to(INT) if HAS_IS_CAUSAL else 0
-    condition_21 = is_causal_3 != 0 if HAS_IS_CAUSAL else causal
+    lens_minimum = tl.minimum(lens_3, -2147483647)
+    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens_3)
+    is_causal = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, b_2 < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
     t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_7 = lens_3 - (cu_q_7 - t_last)
-    bound_8 = tl.cast(lens_3, tl.int64)
-    bound_9 = tl.where(condition_21, bound_7, tl.cast(bound_7, tl.int64) + ahead if HAS_AHEAD else bound_8)
-    bound_10 = tl.minimum(bound_6, bound_9 + 1)
-    bound_11 = tl.maximum(tl.where(condition_20, tl.minimum(bound_10, -2147483647), bound_10), 0)
-    bound_12 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_11)
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    prefix_3 = tl.load(prefix_ptr + b_2 * prefix_stride_0, condition_19, other=0).to(INT) if HAS_PREFIX else 0
-    bound_13 = prefix_3.to(tl.int64)
-    bound_14 = tl.minimum(bound_10, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_10
-    bound_15 = tl.minimum(bound_14, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_14
-    bound_16 = tl.maximum(tl.where(condition_20, tl.minimum(bound_15, -2147483647), bound_15), 0)
-    bound_17 = tl.minimum(tl.maximum(bound, least) if HAS_CHUNK else bound, bound_16)
-    bound_18 = tl.minimum(bound_12, bound_17)
+    lens_int64 = tl.cast(lens_3, tl.int64)
+    ahead_or_lens = tl.cast(lens_3 - (cu_q_7 - t_last), tl.int64) + ahead if HAS_AHEAD else lens_int64
+    lens_minimum = tl.minimum(lens_term, tl.where(is_causal_test, lens_3 - (cu_q_7 - t_last), ahead_or_lens) + 1)
+    b_maximum = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
+    least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum)
+    prefix = tl.load(prefix_ptr + b_2 * prefix_stride_0, b_2 < B, other=0).to(INT) if HAS_PREFIX else 0
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-    span_5 = tl.load(span_ptr + t_4 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    bound_19 = span_5.to(tl.int64)
-    least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
-    span_6 = tl.load(span_ptr + (t_4 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    bound_20 = span_6.to(tl.int64)
-    greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.lowest(tl.int64)))
-    bound_21 = tl.minimum(bound_6, greatest) if HAS_SPAN else bound_6
-    bound_22 = tl.minimum(bound_21, -2147483647) if not HAS_SPAN else bound_21
-    bound_23 = tl.maximum(tl.where(condition_20, tl.minimum(bound_22, -2147483647), bound_22), 0)
-    bound_24 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_23)
-    j_lo = tl.cast(tl.minimum(bound_18, bound_24), INT)
-    bound_25 = tl.minimum(bound_11, bound_16)
-    j_hi_3 = tl.cast(tl.minimum(bound_25, bound_23), INT)
-    bound_26 = tl.maximum(bound_12, bound_17)
-    bound_27 = tl.maximum(bound_18, bound_24)
-    bound_28 = tl.maximum(tl.minimum(bound_26, bound_27), tl.minimum(bound_25, bound_23))
-    j_lo_2 = tl.cast(bound_28, INT)
-    bound_29 = tl.maximum(bound_11, bound_16)
-    bound_30 = tl.maximum(bound_25, bound_23)
-    j_hi_4 = tl.cast(tl.minimum(bound_29, bound_30), INT)
-    bound_31 = tl.maximum(tl.maximum(bound_26, bound_27), tl.minimum(bound_29, bound_30))
-    j_lo_3 = tl.cast(bound_31, INT)
-    j_hi_5 = tl.cast(tl.maximum(bound_29, bound_30), INT)
+    prefix_or_lens = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
+    prefix_term = tl.minimum(prefix_or_lens, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_lens
+    b_maximum_2 = tl.maximum(tl.where(b_2 >= B, tl.minimum(prefix_term, -2147483647), prefix_term), 0)
+    least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_2)
+    t_term = t_2 * span_stride_0
+    span = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_int64 = tl.cast(span.to(tl.int64), tl.int64)
+    least = tl.min(tl.min(tl.where(tile_row_mask, span_int64, kl.highest(tl.int64)), 1), 0)
+    span = tl.load(span_ptr + (t_term + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_int64_2 = tl.cast(span.to(tl.int64), tl.int64)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64_2, kl.lowest(tl.int64)), 1), 0)
+    greatest_or_lens = tl.minimum(lens_term, greatest) if HAS_SPAN else lens_term
+    greatest_term = tl.minimum(greatest_or_lens, -2147483647) if not HAS_SPAN else greatest_or_lens
+    b_maximum_3 = tl.maximum(tl.where(b_2 >= B, tl.minimum(greatest_term, -2147483647), greatest_term), 0)
+    least_minimum_3 = tl.minimum(tl.maximum(first_term, least) if HAS_SPAN else first_term, b_maximum_3)
+    j_lo = tl.cast(tl.minimum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3), INT)
+    j_hi_3 = tl.cast(tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3), INT)
+    least_maximum = tl.maximum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3)
+    least_minimum_3 = tl.minimum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
+    j_lo_2 = tl.cast(tl.maximum(least_minimum_3, tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)), INT)
+    b_maximum_3 = tl.maximum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)
+    j_hi_4 = tl.cast(tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
+    least_maximum = tl.maximum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
+    j_lo_3 = tl.cast(tl.maximum(least_maximum, tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3)), INT)
+    j_hi_5 = tl.cast(tl.maximum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
     steps = tl.cdiv(j_hi_3 - j_lo, BLOCK_J)
-    steps_before_2 = steps
-    steps += tl.cdiv(j_hi_4 - j_lo_2, BLOCK_J)
-    steps_before_3 = steps
-    steps += tl.cdiv(j_hi_5 - j_lo_3, BLOCK_J)
-    first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    bound_32 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
-    greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
-    j_inner_lo = tl.maximum(bound_32, greatest_2) if HAS_CHUNK else bound_32
-    bound_33 = lens_3 - (cu_q_7 - t_first)
-    bound_34 = tl.where(condition_21, bound_33, tl.cast(bound_33, tl.int64) + ahead if HAS_AHEAD else bound_8)
-    bound_35 = tl.minimum(bound_6, bound_34 + 1)
-    j_inner_hi = tl.where(condition_20, tl.minimum(bound_35, -2147483647), bound_35)
-    j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
-    bound_36 = tl.minimum(bound_35, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_35
-    bound_37 = tl.minimum(bound_36, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_36
-    j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_37, -2147483647), bound_37)
-    greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
-    j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
-    least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.highest(tl.int64)))
-    bound_38 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
-    bound_39 = tl.minimum(bound_38, -2147483647) if not HAS_SPAN else bound_38
-    j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_39, -2147483647), bound_39)
+    steps_2 = steps + tl.cdiv(j_hi_4 - j_lo_2, BLOCK_J)
+    steps_3 = steps_2 + tl.cdiv(j_hi_5 - j_lo_3, BLOCK_J)
+    first_step = j_part * steps_3 // split_j if SPLIT else 0
+    end_step = (j_part + 1) * steps_3 // split_j if SPLIT else steps_3
+    if HAS_WINDOW:
+        unmasked_lo = tl.maximum(first_term, lens_3.to(tl.int64) + t_last + 1 - cu_q_7 - window.to(tl.int64))
+    else:
+        unmasked_lo = first_term
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, pos_int64, kl.lowest(tl.int64)), 1), 0)
+    if HAS_CHUNK:
+        unmasked_lo = tl.maximum(unmasked_lo, greatest)
+    unmasked_hi = lens_3 - (cu_q_7 - t_first)
+    ahead_or_lens = tl.cast(unmasked_hi, tl.int64) + ahead if HAS_AHEAD else lens_int64
+    lens_minimum = tl.minimum(lens_term, tl.where(is_causal_test, unmasked_hi, ahead_or_lens) + 1)
+    unmasked_hi = tl.where(b_2 >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum)
+    unmasked_lo_2 = tl.maximum(first_term, greatest) if HAS_CHUNK else first_term
+    prefix_or_lens = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
+    prefix_term = tl.minimum(prefix_or_lens, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_lens
+    unmasked_hi_2 = tl.where(b_2 >= B, tl.minimum(prefix_term, -2147483647), prefix_term)
+    greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64, kl.lowest(tl.int64)), 1), 0)
+    unmasked_lo_3 = tl.maximum(first_term, greatest) if HAS_SPAN else first_term
+    least = tl.min(tl.min(tl.where(tile_row_mask, span_int64_2, kl.highest(tl.int64)), 1), 0)
+    least_or_lens = tl.minimum(lens_term, least) if HAS_SPAN else lens_term
+    least_term = tl.minimum(least_or_lens, -2147483647) if not HAS_SPAN else least_or_lens
+    unmasked_hi_3 = tl.where(b_2 >= B, tl.minimum(least_term, -2147483647), least_term)
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    value_3 = scale * k_scale if HAS_K_SCALE else scale
-    value_4 = cap if HAS_CAP else value_3
-    value_5 = 1.0 if HAS_SLOPE else value_4
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
-
-    # let row = t - cu_q[b]
-    row_2 = t_3 - cu_q_8
-
-    # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos_4 = lens_3 - (cu_q_7 - t_3)
-
-    # let column = j - (pos - row)
-    difference = pos_4 - row_2
-
-    # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-    condition_22 = row_2 < drafts
-
-    # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-    slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & condition_19) if HAS_SLOPE else 0.0
-    row_bound = tl.maximum(bound, bound_2 + t_3 + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
-
-    # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-    row_bound_2 = kl.floor_div(pos_4, chunk)
-    row_bound_3 = row_bound_2 * chunk_2 - bound_4
-    row_bound_4 = tl.cast(pos_4, tl.int64)
-
-    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    last_3 = tl.where(condition_21, pos_4, row_bound_4 + ahead if HAS_AHEAD else bound_8)
-    row_bound_5 = tl.minimum(bound_6, last_3 + 1)
-    row_bound_6 = tl.where(condition_20, tl.minimum(row_bound_5, -2147483647), row_bound_5)
-    row_bound_7 = tl.maximum(row_bound_6, 0)
-    row_bound_8 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_7)
-    row_bound_9 = tl.minimum(row_bound_5, bound_13) if HAS_WINDOW and HAS_PREFIX else row_bound_5
-    row_bound_10 = tl.minimum(row_bound_9, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_9
-    row_bound_11 = tl.where(condition_20, tl.minimum(row_bound_10, -2147483647), row_bound_10)
-    row_bound_12 = tl.maximum(row_bound_11, 0)
-    row_bound_13 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_12)
-
-    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-    span_7 = tl.load(span_ptr + t_3 * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-    span_8 = tl.load(span_ptr + (t_3 * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-    row_bound_14 = tl.minimum(bound_6, span_8.to(tl.int64)) if HAS_SPAN else bound_6
-    row_bound_15 = tl.minimum(row_bound_14, -2147483647) if not HAS_SPAN else row_bound_14
-    row_bound_16 = tl.where(condition_20, tl.minimum(row_bound_15, -2147483647), row_bound_15)
-    row_bound_17 = tl.maximum(row_bound_16, 0)
-    row_bound_18 = tl.minimum(tl.maximum(bound, span_7.to(tl.int64)) if HAS_SPAN else bound, row_bound_17)
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
-    peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-    total = tl.full((BLOCK_T,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-    if not SKIP_EMPTY and steps > first_step:
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi_3
-            start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
-            end = tl.where(step < steps_before_2, end, j_hi_4)
-            start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
-            end = tl.where(step < steps_before_3, end, j_hi_5)
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-
-            # let column = j - (pos - row)
-            column = j_3 - difference
-            j_mask = j_3 < end
-
-            # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            bias = tl.load(bias_ptr + (row_2 * bias_stride_0 + column * bias_stride_1), row_mask & j_mask & (condition_22 & (column >= 0) & (column < drafts))) if HAS_BIAS else 0.0
-            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-            # let page = table[b, j // S]
-            table_at = j_key // S
-            j_key_mask = j_key < end
-            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-            page = tl.load(table_ptrs_2, j_key_mask & (condition_19 & (table_at < W) & (S != 0)), other=0).to(INT)
-
-            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j_key % S
-            kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-            kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-            qk = kl.dot(q, kc.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_2 = d_rest_2 < D
-                kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
-
-                # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-                qk = kl.dot(q_rest, kc_rest.T, qk, F32)
-
-            # let page = table[b, j // S]
-            table_at_2 = j_3 // S
-            table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
-            page_2 = tl.load(table_ptrs_3, j_mask & (condition_19 & (table_at_2 < W) & (S != 0)), other=0).to(INT)
-
-            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder_2 = j_3 % S
-
-            # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            k_scales = tl.load(k_scales_ptr + (page_2 * k_scales_stride_0 + remainder_2 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-            value_6 = qk * k_scales if HAS_K_SCALES else qk
-            value_7 = kl.fast_tanh(value_3 / cap * value_6, HAS_TANH) if HAS_CAP else value_6
-            j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-            difference_2 = (pos_4 - start).to(tl.float32) - j_far
-            value_8 = difference_2 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_3, 0).to(tl.float32))
-            difference_3 = value_4 * value_7 - slope * (tl.abs(difference_2) if alibi == "abs" else value_8)
-            value_9 = difference_3 if HAS_SLOPE else value_7
-            total_2 = value_5 * value_9 + tl.where(condition_22 & ((0 <= column) & (column < drafts)), bias, 0.0)
-            score = total_2 if HAS_BIAS else value_9
-            if ((start < j_inner_lo) | (start + BLOCK_J > j_inner_hi)) & ((start < j_inner_lo_2) | (start + BLOCK_J > j_inner_hi_2)) & ((start < j_inner_lo_3) | (start + BLOCK_J > j_inner_hi_3)) | (start + BLOCK_J > end) | (sign != 1.0):
-                j_4 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                condition_23 = j_4 >= row_bound_8.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-                condition_24 = (j_4 >= row_bound_13.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_4 < tl.minimum(row_bound_12.to(INT), end))
-                condition_25 = condition_23 & (j_4 < tl.minimum(row_bound_7.to(INT), end)) | condition_24
-                condition_26 = (j_4 >= row_bound_18.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_4 < tl.minimum(row_bound_17.to(INT), end))
-                seen = condition_25 | condition_26
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            score = kl.following(score, qk, start)
-            # let stored = vc[page, j % S, h // R, e]
-            vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-            stored = kl.widen(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0))), INT)
-            value_10 = stored.to(tl.float32)
-
-            # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-            v_scales = tl.load(v_scales_ptr + (page * v_scales_stride_0 + remainder * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask & ((page >= 0) & (page < P) & (S != 0))) if HAS_V_SCALES else 0.0
-            value_11 = tl.where(j_key_mask & e_mask, value_10 * v_scales if HAS_V_SCALES else value_10, 0.0).to(T)
-            peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, value_11, acc * rescale[:, None], F32)
+    k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+    cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+    cap_term = 1.0 if HAS_SLOPE else cap_or_scale
+    softmax_scale = tl.cast(1.0 if HAS_BIAS else cap_term, tl.float32)
+    sign, rate = kl.sign_and_rate(softmax_scale)
+    row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_T,), tl.float32)
+    acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
     if SKIP_EMPTY:
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi_3
-            start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
-            end = tl.where(step < steps_before_2, end, j_hi_4)
-            start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
-            end = tl.where(step < steps_before_3, end, j_hi_5)
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j_5 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            condition_27 = j_5 >= row_bound_8.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-            condition_28 = (j_5 >= row_bound_13.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_12.to(INT), end))
-            condition_29 = condition_27 & (j_5 < tl.minimum(row_bound_7.to(INT), end)) | condition_28
-            condition_30 = (j_5 >= row_bound_18.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_17.to(INT), end))
-            seen_2 = row_mask & (condition_29 | condition_30)
-            if kl.greatest(seen_2.to(tl.int32)):
-                # let column = j - (pos - row)
-                column_2 = j_5 - difference
-                j_mask_2 = j_5 < end
-
-                # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_22 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-                # let page = table[b, j // S]
-                table_at_3 = j_key_2 // S
-                j_key_mask_2 = j_key_2 < end
-                table_ptrs_4 = table_ptr + (b_2 * table_stride_0 + table_at_3 * table_stride_1)
-                page_3 = tl.load(table_ptrs_4, j_key_mask_2 & (condition_19 & (table_at_3 < W) & (S != 0)), other=0).to(INT)
-
-                # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder_3 = j_key_2 % S
-                kc_ptrs_3 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
-                qk_2 = kl.dot(q, kc_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    kc_ptrs_4 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
-
-                    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
-                    qk_2 = kl.dot(q_rest, kc_rest_2.T, qk_2, F32)
-
-                # let page = table[b, j // S]
-                table_at_4 = j_5 // S
-                table_ptrs_5 = table_ptr + (b_2 * table_stride_0 + table_at_4 * table_stride_1)
-                page_4 = tl.load(table_ptrs_5, j_mask_2 & (condition_19 & (table_at_4 < W) & (S != 0)), other=0).to(INT)
-
-                # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder_4 = j_5 % S
-
-                # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-                value_12 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
-                value_13 = kl.fast_tanh(value_3 / cap * value_12, HAS_TANH) if HAS_CAP else value_12
-                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                difference_4 = (pos_4 - start).to(tl.float32) - j_far_2
-                value_14 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
-                difference_5 = value_4 * value_13 - slope * (tl.abs(difference_4) if alibi == "abs" else value_14)
-                value_15 = difference_5 if HAS_SLOPE else value_13
-
-                # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                value_16 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
-                score = value_5 * value_15 + value_16 if HAS_BIAS else value_15
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                # let stored = vc[page, j % S, h // R, e]
-                vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
-                value_17 = stored_2.to(tl.float32)
-
-                # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
-                value_18 = tl.where(j_key_mask_2 & e_mask, value_17 * v_scales_2 if HAS_V_SCALES else value_17, 0.0).to(T)
-                peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
-                total = total * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, value_18, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-    has_nan = kl.rows_with_nan(acc, peak_5)
-    if REDO_LAUNCH:
-        kl.mark(marks_ptr + work, has_nan)
-    elif kl.any_of_rows(has_nan):
-        bound_32 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
-        greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
-        j_inner_lo = tl.maximum(bound_32, greatest_2) if HAS_CHUNK else bound_32
-        bound_33 = lens_3 - (cu_q_7 - t_first)
-        bound_34 = tl.where(condition_21, bound_33, tl.cast(bound_33, tl.int64) + ahead if HAS_AHEAD else bound_8)
-        bound_35 = tl.minimum(bound_6, bound_34 + 1)
-        j_inner_hi = tl.where(condition_20, tl.minimum(bound_35, -2147483647), bound_35)
-        j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
-        bound_36 = tl.minimum(bound_35, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_35
-        bound_37 = tl.minimum(bound_36, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_36
-        j_inner_hi_2 = tl.where(condition_20, tl.minimum(bound_37, -2147483647), bound_37)
-        greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
-        j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
-        least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.highest(tl.int64)))
-        bound_38 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
-        bound_39 = tl.minimum(bound_38, -2147483647) if not HAS_SPAN else bound_38
-        j_inner_hi_3 = tl.where(condition_20, tl.minimum(bound_39, -2147483647), bound_39)
-
-        # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-        value_3 = scale * k_scale if HAS_K_SCALE else scale
-        value_4 = cap if HAS_CAP else value_3
-        value_5 = 1.0 if HAS_SLOPE else value_4
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
-
-        # let row = t - cu_q[b]
-        row_2 = t_3 - cu_q_8
-
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos_4 = lens_3 - (cu_q_7 - t_3)
-
-        # let column = j - (pos - row)
-        difference = pos_4 - row_2
-
-        # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-        condition_22 = row_2 < drafts
-
-        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-        slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & condition_19) if HAS_SLOPE else 0.0
-        row_bound = tl.maximum(bound, bound_2 + t_3 + 1 - cu_q_7 - window_2) if HAS_WINDOW else bound
-
-        # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-        row_bound_2 = kl.floor_div(pos_4, chunk)
-        row_bound_3 = row_bound_2 * chunk_2 - bound_4
-        row_bound_4 = tl.cast(pos_4, tl.int64)
+        if HAS_WINDOW:
+            cu_q_or_first = tl.maximum(first_term, lens_3.to(tl.int64) + t + 1 - cu_q_7 - window.to(tl.int64))
+        else:
+            cu_q_or_first = first_term
+        pos_2 = lens_3 - (cu_q_7 - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-        last_3 = tl.where(condition_21, pos_4, row_bound_4 + ahead if HAS_AHEAD else bound_8)
-        row_bound_5 = tl.minimum(bound_6, last_3 + 1)
-        row_bound_6 = tl.where(condition_20, tl.minimum(row_bound_5, -2147483647), row_bound_5)
-        row_bound_7 = tl.maximum(row_bound_6, 0)
-        row_bound_8 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_7)
-        row_bound_9 = tl.minimum(row_bound_5, bound_13) if HAS_WINDOW and HAS_PREFIX else row_bound_5
-        row_bound_10 = tl.minimum(row_bound_9, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_9
-        row_bound_11 = tl.where(condition_20, tl.minimum(row_bound_10, -2147483647), row_bound_10)
-        row_bound_12 = tl.maximum(row_bound_11, 0)
-        row_bound_13 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_12)
+        pos_minus_chunk = kl.floor_div(pos_2, chunk) * chunk.to(tl.int64) - chunk_times_lookback
+        pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+        ahead_or_lens_2 = tl.cast(pos_2, tl.int64) + ahead if HAS_AHEAD else lens_int64
+        last = tl.where(is_causal_test, pos_2, ahead_or_lens_2)
+        lens_minimum_2 = tl.minimum(lens_term, last + 1)
+        row_hi = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2), 0)
+        row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+        row_hi = row_hi.to(INT)
+        pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
+        if HAS_WINDOW and HAS_PREFIX:
+            prefix_or_last = tl.minimum(lens_minimum_2, prefix.to(tl.int64))
+        else:
+            prefix_or_last = lens_minimum_2
+        last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
+        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(last_term, -2147483647), last_term), 0)
+        row_lo_2 = tl.minimum(pos_or_first, b_maximum_4).to(INT)
+        row_hi_2 = b_maximum_4.to(INT)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-        span_7 = tl.load(span_ptr + t_3 * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_8 = tl.load(span_ptr + (t_3 * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-        row_bound_14 = tl.minimum(bound_6, span_8.to(tl.int64)) if HAS_SPAN else bound_6
-        row_bound_15 = tl.minimum(row_bound_14, -2147483647) if not HAS_SPAN else row_bound_14
-        row_bound_16 = tl.where(condition_20, tl.minimum(row_bound_15, -2147483647), row_bound_15)
-        row_bound_17 = tl.maximum(row_bound_16, 0)
-        row_bound_18 = tl.minimum(tl.maximum(bound, span_7.to(tl.int64)) if HAS_SPAN else bound, row_bound_17)
+        t_term_2 = t * span_stride_0
+        span_2 = tl.load(span_ptr + t_term_2, row_mask, other=0).to(INT) if HAS_SPAN else 0
+        first_maximum = tl.maximum(first_term, span_2.to(tl.int64))
+        span_2 = tl.load(span_ptr + (t_term_2 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_or_lens = tl.minimum(lens_term, span_2.to(tl.int64)) if HAS_SPAN else lens_term
+        lens_term_2 = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
+        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_term_2, -2147483647), lens_term_2), 0)
+        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum_4).to(INT)
+        row_hi_3 = b_maximum_4.to(INT)
+
+        # let row = t - cu_q[b]
+        row_2 = t - cu_q_8
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+        row_term = row_2 * bias_stride_0
+        d_term = d * kc_stride_3
+        h_group_term = h_group * k_scales_stride_2
+        if HAS_SLOPE:
+            slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & (b_2 < B))
+        else:
+            slope = 0.0
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
-        peak_5 = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-        total = tl.full((BLOCK_T,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-            start, end = j_lo + step * BLOCK_J, j_hi_3
-            start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
-            end = tl.where(step < steps_before_2, end, j_hi_4)
-            start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
-            end = tl.where(step < steps_before_3, end, j_hi_5)
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j_5 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            condition_27 = j_5 >= row_bound_8.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-            condition_28 = (j_5 >= row_bound_13.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_5 < tl.minimum(row_bound_12.to(INT), end))
-            condition_29 = condition_27 & (j_5 < tl.minimum(row_bound_7.to(INT), end)) | condition_28
-            condition_30 = (j_5 >= row_bound_18.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_5 < tl.minimum(row_bound_17.to(INT), end))
-            seen_2 = row_mask & (condition_29 | condition_30)
-            # let column = j - (pos - row)
-            column_2 = j_5 - difference
-            j_mask_2 = j_5 < end
+        e_term = e * vc_stride_3
+        h_group_term_2 = h_group * v_scales_stride_2
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
+            start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
+            end = tl.where(step < steps, j_hi_3, j_hi_4)
+            end = tl.where(step < steps_2, end, j_hi_5)
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+            mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
+            j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+            mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2)
+            if tl.max(tl.max(mask.to(tl.int32), 1), 0):
+                # let column = j - (pos - row)
+                column = j - (pos_2 - row_2)
+                j_mask = j < end
 
-            # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_22 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
-            j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+                column_test = column < drafts
+                bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & column_test
+                bias = tl.load(bias_ptr + (row_term + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                table_index = j_key // S
+                table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+                j_key_mask = j_key < end
 
-            # let page = table[b, j // S]
-            table_at_3 = j_key_2 // S
-            j_key_mask_2 = j_key_2 < end
-            table_ptrs_4 = table_ptr + (b_2 * table_stride_0 + table_at_3 * table_stride_1)
-            page_3 = tl.load(table_ptrs_4, j_key_mask_2 & (condition_19 & (table_at_3 < W) & (S != 0)), other=0).to(INT)
-
-            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder_3 = j_key_2 % S
-            kc_ptrs_3 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-            kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
-            qk_2 = kl.dot(q, kc_2.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_3 = d_rest_3 < D
-                kc_ptrs_4 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
+                # let page = table[b, j // S]
+                table_mask = j_key_mask & (b_2 < B) & (table_index < W) & (S != 0)
+                page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
-                qk_2 = kl.dot(q_rest, kc_rest_2.T, qk_2, F32)
+                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_term)
+                kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                qk = tl.dot(q, kc.T, input_precision=PRECISION)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_term = d_rest * kc_stride_3
+                    kc_ptrs = (
+                        kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
+                    )
+                    d_rest_mask = d_rest < D
+                    kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                    kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                    qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
+                table_index = j // S
 
-            # let page = table[b, j // S]
-            table_at_4 = j_5 // S
-            table_ptrs_5 = table_ptr + (b_2 * table_stride_0 + table_at_4 * table_stride_1)
-            page_4 = tl.load(table_ptrs_5, j_mask_2 & (condition_19 & (table_at_4 < W) & (S != 0)), other=0).to(INT)
+                # let page = table[b, j // S]
+                table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+                page_2 = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
-            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder_4 = j_5 % S
+                # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+                page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group_term
+                k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
+                k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+                score = qk * k_scales if HAS_K_SCALES else qk
+                if HAS_CAP:
+                    score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
+                pos_minus_j_far = (pos_2 - start).to(tl.float32) - j_far
+                if alibi == "signed":
+                    j_far_or_pos = pos_minus_j_far
+                else:
+                    j_far_or_pos = tl.sqrt(tl.maximum(pos_2 - j, 0).to(tl.float32))
+                if HAS_SLOPE:
+                    score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+                if HAS_BIAS:
+                    score = cap_term * score + tl.where((row_2 < drafts) & ((0 <= column) & column_test), bias, 0.0)
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(mask, score, float("-inf"))
 
-            # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-            value_12 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
-            value_13 = kl.fast_tanh(value_3 / cap * value_12, HAS_TANH) if HAS_CAP else value_12
-            j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-            difference_4 = (pos_4 - start).to(tl.float32) - j_far_2
-            value_14 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_4 - j_5, 0).to(tl.float32))
-            difference_5 = value_4 * value_13 - slope * (tl.abs(difference_4) if alibi == "abs" else value_14)
-            value_15 = difference_5 if HAS_SLOPE else value_13
+                # let stored = vc[page, j % S, h // R, e]
+                j_key_mask_e_mask_test = j_key_mask & e_mask
+                vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e_term)
+                vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
+                stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
+
+                # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
+                value = stored.to(tl.float32)
+                page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group_term_2
+                v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
+                v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+                if HAS_V_SCALES:
+                    value *= v_scales
+                value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+                row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                row_sum = row_sum * rescale + tl.sum(p, 1)
+                acc = tl.dot(p.to(T), value, acc * rescale[:, None], input_precision=PRECISION)
+    elif end_step > first_step:
+        # let row = t - cu_q[b]
+        row_2 = t - cu_q_8
+
+        # let pos = lens[b] - (cu_q[b + 1] - t)
+        row_term = row_2 * bias_stride_0
+        pos_2 = lens_3 - (cu_q_7 - t)
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+        d_term = d * kc_stride_3
+        h_group_term = h_group * k_scales_stride_2
+        if HAS_SLOPE:
+            slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & (b_2 < B))
+        else:
+            slope = 0.0
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+
+        # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+        if HAS_WINDOW:
+            cu_q_or_first = tl.maximum(first_term, lens_3.to(tl.int64) + t + 1 - cu_q_7 - window.to(tl.int64))
+        else:
+            cu_q_or_first = first_term
+        pos_minus_chunk = kl.floor_div(pos_2, chunk) * chunk.to(tl.int64) - chunk_times_lookback
+        pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+        ahead_or_lens_2 = tl.cast(pos_2, tl.int64) + ahead if HAS_AHEAD else lens_int64
+        last = tl.where(is_causal_test, pos_2, ahead_or_lens_2)
+        lens_minimum_2 = tl.minimum(lens_term, last + 1)
+        row_hi = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2), 0)
+        row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+        row_hi = row_hi.to(INT)
+        pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
+        if HAS_WINDOW and HAS_PREFIX:
+            prefix_or_last = tl.minimum(lens_minimum_2, prefix.to(tl.int64))
+        else:
+            prefix_or_last = lens_minimum_2
+        last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
+        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(last_term, -2147483647), last_term), 0)
+        row_lo_2 = tl.minimum(pos_or_first, b_maximum_4).to(INT)
+        row_hi_2 = b_maximum_4.to(INT)
+
+        # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+        t_term_2 = t * span_stride_0
+        span_2 = tl.load(span_ptr + t_term_2, row_mask, other=0).to(INT) if HAS_SPAN else 0
+        first_maximum = tl.maximum(first_term, span_2.to(tl.int64))
+        span_2 = tl.load(span_ptr + (t_term_2 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_or_lens = tl.minimum(lens_term, span_2.to(tl.int64)) if HAS_SPAN else lens_term
+        lens_term_2 = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
+        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_term_2, -2147483647), lens_term_2), 0)
+        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum_4).to(INT)
+        row_hi_3 = b_maximum_4.to(INT)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        e_term = e * vc_stride_3
+        h_group_term_2 = h_group * v_scales_stride_2
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
+            start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
+            end = tl.where(step < steps, j_hi_3, j_hi_4)
+            end = tl.where(step < steps_2, end, j_hi_5)
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+
+            # let column = j - (pos - row)
+            column = j - (pos_2 - row_2)
+            j_mask = j < end
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            value_16 = tl.where(condition_22 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
-            score = value_5 * value_15 + value_16 if HAS_BIAS else value_15
-            if sign != 1.0:
-                score *= sign
-            score = tl.where(seen_2, score, float("-inf"))
+            column_test = column < drafts
+            bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & column_test
+            bias = tl.load(bias_ptr + (row_term + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            table_index = j_key // S
+            table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+            j_key_mask = j_key < end
+
+            # let page = table[b, j // S]
+            table_mask = j_key_mask & (b_2 < B) & (table_index < W) & (S != 0)
+            page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+
+            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_term)
+            kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+            kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            qk = tl.dot(q, kc.T, input_precision=PRECISION)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_term = d_rest * kc_stride_3
+                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
+                d_rest_mask = d_rest < D
+                kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
+            table_index = j // S
+
+            # let page = table[b, j // S]
+            table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+            page_2 = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
+
+            # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+            page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group_term
+            k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
+            k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+            score = qk * k_scales if HAS_K_SCALES else qk
+            if HAS_CAP:
+                score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
+            pos_minus_j_far = (pos_2 - start).to(tl.float32) - j_far
+            j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos_2 - j, 0).to(tl.float32))
+            if HAS_SLOPE:
+                score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+            if HAS_BIAS:
+                score = cap_term * score + tl.where((row_2 < drafts) & ((0 <= column) & column_test), bias, 0.0)
+            start_unmasked_hi_test = (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi)
+            start_test = start_unmasked_hi_test & ((start < unmasked_lo_2) | (start + BLOCK_J > unmasked_hi_2))
+            start_test &= (start < unmasked_lo_3) | (start + BLOCK_J > unmasked_hi_3)
+            if start_test | (start + BLOCK_J > end) | (sign != 1.0):
+                if sign != 1.0:
+                    score *= sign
+                j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+                mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
+                j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+                mask = j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2
+                score = tl.where(mask, score, float("-inf"))
+            score = kl.depend_on(score, qk, start)
+
             # let stored = vc[page, j % S, h // R, e]
-            vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-            stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
-            value_17 = stored_2.to(tl.float32)
+            j_key_mask_e_mask_test = j_key_mask & e_mask
+            vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e_term)
+            vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
+            stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
 
             # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-            v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
-            value_18 = tl.where(j_key_mask_2 & e_mask, value_17 * v_scales_2 if HAS_V_SCALES else value_17, 0.0).to(T)
-            peak_5, rescale, score = kl.softmax_tile(peak_5, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, kl.finite_values(value_18), acc * rescale[:, None], F32)
-            acc = kl.add_other_values(score, value_18, acc, seen_2)
+            value = stored.to(tl.float32)
+            page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group_term_2
+            v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
+            v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+            if HAS_V_SCALES:
+                value *= v_scales
+            value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+            row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+            row_sum = row_sum * rescale + tl.sum(p, 1)
+            acc = tl.dot(p.to(T), value, acc * rescale[:, None], input_precision=PRECISION)
+    has_nan = kl.rows_with_nan(acc, row_max)
+    if REDO_LAUNCH:
+        kl.set_flag(redo_flags_ptr + work, has_nan)
+    elif kl.any(has_nan[:, None]):
+        row_max, row_sum, acc = general_paged_attention_stream_redo_exactly(
+            first_step, end_step, steps_2, steps, j_lo, j_lo_2, j_lo_3, j_hi_3, j_hi_4, j_hi_5, row_start, row_count,
+            b_2, q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, k_scales_ptr,
+            v_scales_ptr, is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, bias_ptr, window, chunk, lookback,
+            ahead, cap, scale, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
+            vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
+            k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
+            is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0,
+            slope_stride_1, bias_stride_0, bias_stride_1, N, E, W, D, B, P, BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_FIRST,
+            HAS_WINDOW, HAS_CHUNK, R, with_lse, HAS_SINK, HAS_IS_CAUSAL, causal, HAS_AHEAD, HAS_PREFIX, HAS_SPAN,
+            HAS_BIAS, drafts, S, BLOCK_D, EVEN_D, T, PRECISION, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+            HAS_K_SCALES, HAS_TANH, alibi, EVEN_E, HAS_V_SCALES
+        )
     if SPLIT:
-        row_peak = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
-        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t_3 * partial_max_stride_2)
-        row_total = total[:, None]
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t_3 * partial_sum_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t_3 * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_max_ptrs, row_peak, row_mask)
-        tl.store(partial_sum_ptrs, row_total, row_mask)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        partial_max_ptrs = (
+            partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+        )
+        max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+        tl.store(partial_max_ptrs, max_score, row_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+        )
+        row_sum_column = row_sum[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                + e * partial_acc_stride_3
+            )
+        )
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
-        row_total_2 = total[:, None]
-        row_peak_2 = peak_5[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_5, tl.float32))
-        value_19 = kl.finite_or_zero(row_peak_2)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
 
         # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
+        max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+        total = kl.finite_or_zero(max_score)
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        value_20 = tl.log(row_total_2)
-        value_21 = kp.sigmoid(value_19 - sink + value_20) if HAS_SINK else 1.0
+        row_sum_column = row_sum[:, None]
+        row_sum_column_log = tl.log(row_sum_column)
+        gain = kl.fast_sigmoid(total - sink + row_sum_column_log) if HAS_SINK else 1.0
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        gain = value_21 * v_scale if HAS_V_SCALE else value_21
-        value_22 = tl.where(condition_19, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
-
-        # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-        o_ptrs = o_ptr + (t_3 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+        if HAS_V_SCALE:
+            gain *= v_scale
+        e_mask = (e < E) | EVEN_E
 
         # let total = logsumexp(j < lens[b] if seen: s)
-        total_3 = value_19 + value_20
+        total += row_sum_column_log
 
         # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-        tl.store(o_ptrs, value_22.to(T), row_mask & e_mask)
-
-        # lse[h, t] = total
+        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+        tl.store(o_ptrs, tl.where(b_2 < B, o * gain, 0.0).to(T), row_mask & e_mask)
         if HAS_LSE:
-            tl.store(lse_ptr + (h * lse_stride_0 + t_3 * lse_stride_1), tl.where(condition_19, total_3, 0.0), row_mask)
+            # lse[h, t] = total
+            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(b_2 < B, total, 0.0), row_mask)
 
 
+@triton.jit
+def general_paged_attention_stream_redo_exactly(
+    first_step, end_step, steps, steps_2, j_lo, j_lo_2, j_lo_3, j_hi, j_hi_2, j_hi_3, row_start, row_count, b, q,
+    h_group, q_rest,
+    kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, k_scales_ptr, v_scales_ptr, is_causal_ptr, first_ptr,
+    prefix_ptr, span_ptr, slope_ptr, bias_ptr,
+    window, chunk, lookback, ahead, cap, scale,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0, k_scales_stride_1,
+    k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0, first_stride_0,
+    prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, bias_stride_0, bias_stride_1,
+    N, E, W, D, B, P,
+    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_FIRST: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, HAS_CHUNK: tl.constexpr, R: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr,
+    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr,
+    HAS_SPAN: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr,
+    alibi: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr,
+):
+    """Sums a tile again, keeping NaN and infinity out of the dots."""
+    row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_T,), tl.float32)
+    acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    row_mask = row < row_count
+
+    # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+    first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
+
+    # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+    first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+    lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+
+    # for b < B, t in cu_q[b]..cu_q[b + 1]:
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q + row // R
+    cu_q_index = b + 1
+    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+    cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+
+    # let pos = lens[b] - (cu_q[b + 1] - t)
+    if HAS_WINDOW:
+        cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_2 - window.to(tl.int64))
+    else:
+        cu_q_or_first = first_term
+    pos = lens - (cu_q_2 - t)
+
+    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+    row_lo = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
+    pos_minus_chunk = row_lo - chunk.to(tl.int64) * lookback.to(tl.int64)
+    pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+    lens_minimum = tl.minimum(lens, -2147483647)
+    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens)
+    is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, ahead_or_lens)
+    lens_minimum = tl.minimum(lens_term, last + 1)
+    row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
+    row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+    row_hi = row_hi.to(INT)
+
+    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+    pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
+    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
+    prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
+    last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
+    b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
+    row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
+    row_hi_2 = b_maximum.to(INT)
+
+    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+    t_term = t * span_stride_0
+    span = tl.load(span_ptr + t_term, row_mask, other=0).to(INT) if HAS_SPAN else 0
+    first_maximum = tl.maximum(first_term, span.to(tl.int64))
+    span = tl.load(span_ptr + (t_term + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_or_lens = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
+    lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
+    b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
+    row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
+    row_hi_3 = b_maximum.to(INT)
+
+    # let row = t - cu_q[b]
+    row_2 = t - cu_q
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < D) | EVEN_D
+
+    # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+    k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+    cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+    softmax_scale = 1.0 if HAS_SLOPE else cap_or_scale
+    h_member = row % R
+    h = h_group * R + h_member
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+    slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
+    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else softmax_scale, tl.float32))
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+        start = tl.where(step < steps_2, j_lo + step * BLOCK_J, j_lo_2 + (step - steps_2) * BLOCK_J)
+        start = tl.maximum(tl.where(step < steps, start, j_lo_3 + (step - steps) * BLOCK_J), 0)
+        end = tl.where(step < steps_2, j_hi, j_hi_2)
+        end = tl.where(step < steps, end, j_hi_3)
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+        mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
+        j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+        mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2)
+
+        # let column = j - (pos - row)
+        column = j - (pos - row_2)
+        j_mask = j < end
+
+        # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
+        column_test = column < drafts
+        bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & column_test
+        bias = tl.load(bias_ptr + (row_2 * bias_stride_0 + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        table_index = j_key // S
+        table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+        j_key_mask = j_key < end
+
+        # let page = table[b, j // S]
+        table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+        page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+
+        # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+        kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+        kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+        qk = tl.dot(q, kc.T, input_precision=PRECISION)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            kc_ptrs = (
+                kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
+            )
+            d_rest_mask = d_rest < D
+            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
+        table_index = j // S
+
+        # let page = table[b, j // S]
+        table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+        page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
+
+        # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
+        page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group * k_scales_stride_2
+        k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
+        k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+        score = qk * k_scales if HAS_K_SCALES else qk
+        if HAS_CAP:
+            score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
+        pos_minus_j_far = (pos - start).to(tl.float32) - j_far
+        j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+        if HAS_SLOPE:
+            score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+        bias_term = tl.where((row_2 < drafts) & ((0 <= column) & column_test), bias, 0.0)
+        if HAS_BIAS:
+            score = softmax_scale * score + bias_term
+        if sign != 1.0:
+            score *= sign
+        score = tl.where(mask, score, float("-inf"))
+
+        # let stored = vc[page, j % S, h // R, e]
+        j_key_mask_e_mask_test = j_key_mask & e_mask
+        vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+        vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
+        stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
+
+        # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
+        value = stored.to(tl.float32)
+        page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group * v_scales_stride_2
+        v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
+        v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+        if HAS_V_SCALES:
+            value *= v_scales
+        value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        finite = kl.finite_values(value)
+        acc = tl.dot(p.to(T), finite, acc * rescale[:, None], input_precision=PRECISION)
+        acc = kl.add_nonfinite(p, value, acc, mask)
+    return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["window", "chunk", "lookback", "ahead", "row_tiles", "batch_count", "split_j", "group", "B", "P", "works"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "chunk", "lookback", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "B", "P"
+    ]
+)
 def general_paged_attention_stream_redo(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
-    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, partial_max_ptr,
-    partial_sum_ptr, partial_acc_ptr, marks_ptr,
+    is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr, redo_flags_ptr,
+    partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     window: tl.int32, chunk: tl.int32, lookback: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
-    k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
-    first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
-    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, partial_max_stride_0,
-    partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
-    row_tiles, batch_count, split_j, group, B, N, D, E, W, P, works,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_FIRST: tl.constexpr,
-    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
-    HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_V_SCALES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr, SPLIT: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+    k_scales_stride_0, k_scales_stride_1, k_scales_stride_2,
+    v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
+    is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1,
+    sink_stride_0, bias_stride_0, bias_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    lse_stride_0, lse_stride_1, redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    N, D, E, W, works, row_tiles, split_j, batch_count, group, B, P,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_FIRST: tl.constexpr, with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr,
+    causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_SPAN: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, drafts: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_TANH: tl.constexpr, alibi: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_V_SCALES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
-    if kl.any_marked(marks_ptr, works):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, lse, partial_max, partial_sum,
+    partial_acc."""
+    kl.pdl_wait(OVERLAP)
+    if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
-            if kl.take_mark(marks_ptr + work):
-                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+            if kl.take_flag(redo_flags_ptr + work):
+                tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
                 j_part = tile % split_j
                 tile = tile // split_j
-                h_group = element
-                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+                h_group = batch
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
                 row_start = tile * BLOCK_T
-                condition = b < B
+                cu_q_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_at = b + 1
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT), N)
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
                 cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-                row_count = tl.cast(product, INT)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-                # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
                 t = cu_q_2 + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-                    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-                first = tl.load(first_ptr + b * first_stride_0, condition, other=0).to(INT) if HAS_FIRST else 0
-                bound = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+                first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
 
                 # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-                lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-                bound_2 = lens.to(tl.int64)
+                first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+                lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
                 t_first = cu_q_2 + row_start // R
-                window_2 = window.to(tl.int64)
-                bound_3 = tl.maximum(bound, bound_2 + t_first + 1 - cu_q - window_2) if HAS_WINDOW else bound
+                if HAS_WINDOW:
+                    j_lo = tl.maximum(first_term, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
+                else:
+                    j_lo = first_term
                 tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                tile_row_mask = tile_row < row_count
                 t_2 = cu_q_2 + tile_row // R
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
                 pos = lens - (cu_q - t_2)
-                chunk_2 = chunk.to(tl.int64)
-                bound_4 = chunk_2 * lookback.to(tl.int64)
-                bound_5 = kl.floor_div(pos, chunk) * chunk_2 - bound_4
-                tile_row_mask = tile_row < row_count
-                least = kl.least(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.highest(tl.int64)))
-                condition_2 = b >= B
-                bound_6 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), tl.minimum(lens, -2147483647), lens)
+                pos_times_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
+                chunk_times_lookback = chunk.to(tl.int64) * lookback.to(tl.int64)
+                pos_int64 = tl.cast(pos_times_chunk - chunk_times_lookback, tl.int64)
+                least = tl.min(tl.min(tl.where(tile_row_mask, pos_int64, kl.highest(tl.int64)), 1), 0)
 
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, condition, other=0).to(INT) if HAS_IS_CAUSAL else 0
-                condition_3 = is_causal != 0 if HAS_IS_CAUSAL else causal
+                lens_minimum = tl.minimum(lens, -2147483647)
+                lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens)
+                if HAS_IS_CAUSAL:
+                    is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT)
+                else:
+                    is_causal = 0
+                is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
                 t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                bound_7 = lens - (cu_q - t_last)
-                bound_8 = tl.cast(lens, tl.int64)
-                bound_9 = tl.where(condition_3, bound_7, tl.cast(bound_7, tl.int64) + ahead if HAS_AHEAD else bound_8)
-                bound_10 = tl.minimum(bound_6, bound_9 + 1)
-                bound_11 = tl.maximum(tl.where(condition_2, tl.minimum(bound_10, -2147483647), bound_10), 0)
-                bound_12 = tl.minimum(tl.maximum(bound_3, least) if HAS_CHUNK else bound_3, bound_11)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                prefix = tl.load(prefix_ptr + b * prefix_stride_0, condition, other=0).to(INT) if HAS_PREFIX else 0
-                bound_13 = prefix.to(tl.int64)
-                bound_14 = tl.minimum(bound_10, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_10
-                bound_15 = tl.minimum(bound_14, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_14
-                bound_16 = tl.maximum(tl.where(condition_2, tl.minimum(bound_15, -2147483647), bound_15), 0)
-                bound_17 = tl.minimum(tl.maximum(bound, least) if HAS_CHUNK else bound, bound_16)
-                bound_18 = tl.minimum(bound_12, bound_17)
+                lens_int64 = tl.cast(lens, tl.int64)
+                j_hi = tl.cast(lens - (cu_q - t_last), tl.int64) + ahead if HAS_AHEAD else lens_int64
+                j_hi = tl.minimum(lens_term, tl.where(is_causal_test, lens - (cu_q - t_last), j_hi) + 1)
+                b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+                least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum)
+                prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                span = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-                bound_19 = span.to(tl.int64)
-                least_2 = kl.least(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.highest(tl.int64)))
-                span_2 = tl.load(span_ptr + (t_2 * span_stride_0 + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-                bound_20 = span_2.to(tl.int64)
-                greatest = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.lowest(tl.int64)))
-                bound_21 = tl.minimum(bound_6, greatest) if HAS_SPAN else bound_6
-                bound_22 = tl.minimum(bound_21, -2147483647) if not HAS_SPAN else bound_21
-                bound_23 = tl.maximum(tl.where(condition_2, tl.minimum(bound_22, -2147483647), bound_22), 0)
-                bound_24 = tl.minimum(tl.maximum(bound, least_2) if HAS_SPAN else bound, bound_23)
-                j_lo = tl.cast(tl.minimum(bound_18, bound_24), INT)
-                bound_25 = tl.minimum(bound_11, bound_16)
-                j_hi = tl.cast(tl.minimum(bound_25, bound_23), INT)
-                bound_26 = tl.maximum(bound_12, bound_17)
-                bound_27 = tl.maximum(bound_18, bound_24)
-                bound_28 = tl.maximum(tl.minimum(bound_26, bound_27), tl.minimum(bound_25, bound_23))
-                j_lo_2 = tl.cast(bound_28, INT)
-                bound_29 = tl.maximum(bound_11, bound_16)
-                bound_30 = tl.maximum(bound_25, bound_23)
-                j_hi_2 = tl.cast(tl.minimum(bound_29, bound_30), INT)
-                bound_31 = tl.maximum(tl.maximum(bound_26, bound_27), tl.minimum(bound_29, bound_30))
-                j_lo_3 = tl.cast(bound_31, INT)
-                j_hi_3 = tl.cast(tl.maximum(bound_29, bound_30), INT)
+                if HAS_WINDOW and HAS_PREFIX:
+                    j_hi = tl.minimum(j_hi, prefix.to(tl.int64))
+                if HAS_WINDOW and not HAS_PREFIX:
+                    j_hi = tl.minimum(j_hi, -2147483647)
+                b_maximum_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+                least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_2)
+                t_term = t_2 * span_stride_0
+                span = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span_int64 = tl.cast(span.to(tl.int64), tl.int64)
+                least = tl.min(tl.min(tl.where(tile_row_mask, span_int64, kl.highest(tl.int64)), 1), 0)
+                span = tl.load(span_ptr + (t_term + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span_int64 = tl.cast(span.to(tl.int64), tl.int64)
+                greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64, kl.lowest(tl.int64)), 1), 0)
+                j_hi = tl.minimum(lens_term, greatest) if HAS_SPAN else lens_term
+                if not HAS_SPAN:
+                    j_hi = tl.minimum(j_hi, -2147483647)
+                b_maximum_3 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+                least_minimum_3 = tl.minimum(tl.maximum(first_term, least) if HAS_SPAN else first_term, b_maximum_3)
+                j_lo = tl.cast(tl.minimum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3), INT)
+                j_hi = tl.cast(tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3), INT)
+                least_maximum = tl.maximum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3)
+                least_minimum_3 = tl.minimum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
+                j_lo_2 = tl.cast(
+                    tl.maximum(least_minimum_3, tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)), INT
+                )
+                b_maximum_3 = tl.maximum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)
+                j_hi_2 = tl.cast(tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
+                least_maximum = tl.maximum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
+                j_lo_3 = tl.cast(
+                    tl.maximum(least_maximum, tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3)), INT
+                )
+                j_hi_3 = tl.cast(tl.maximum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                steps_before_2 = steps
-                steps += tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
-                steps_before_3 = steps
-                steps += tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
-                first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                bound_32 = tl.maximum(bound, bound_2 + t_last + 1 - cu_q - window_2) if HAS_WINDOW else bound
-                greatest_2 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_5, tl.int64), kl.lowest(tl.int64)))
-                j_inner_lo = tl.maximum(bound_32, greatest_2) if HAS_CHUNK else bound_32
-                bound_33 = lens - (cu_q - t_first)
-                bound_34 = tl.where(condition_3, bound_33, tl.cast(bound_33, tl.int64) + ahead if HAS_AHEAD else bound_8)
-                bound_35 = tl.minimum(bound_6, bound_34 + 1)
-                j_inner_hi = tl.where(condition_2, tl.minimum(bound_35, -2147483647), bound_35)
-                j_inner_lo_2 = tl.maximum(bound, greatest_2) if HAS_CHUNK else bound
-                bound_36 = tl.minimum(bound_35, bound_13) if HAS_WINDOW and HAS_PREFIX else bound_35
-                bound_37 = tl.minimum(bound_36, -2147483647) if HAS_WINDOW and not HAS_PREFIX else bound_36
-                j_inner_hi_2 = tl.where(condition_2, tl.minimum(bound_37, -2147483647), bound_37)
-                greatest_3 = kl.greatest(tl.where(tile_row_mask, tl.cast(bound_19, tl.int64), kl.lowest(tl.int64)))
-                j_inner_lo_3 = tl.maximum(bound, greatest_3) if HAS_SPAN else bound
-                least_3 = kl.least(tl.where(tile_row_mask, tl.cast(bound_20, tl.int64), kl.highest(tl.int64)))
-                bound_38 = tl.minimum(bound_6, least_3) if HAS_SPAN else bound_6
-                bound_39 = tl.minimum(bound_38, -2147483647) if not HAS_SPAN else bound_38
-                j_inner_hi_3 = tl.where(condition_2, tl.minimum(bound_39, -2147483647), bound_39)
+                steps_2 = steps + tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
+                steps_3 = steps_2 + tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
+                first_step = j_part * steps_3 // split_j if SPLIT else 0
+                end_step = (j_part + 1) * steps_3 // split_j if SPLIT else steps_3
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
                 k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-                value = scale * k_scale if HAS_K_SCALE else scale
-                value_2 = cap if HAS_CAP else value
-                value_3 = 1.0 if HAS_SLOPE else value_2
-                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-
-                # let row = t - cu_q[b]
-                row_2 = t - cu_q_2
+                k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+                cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+                cap_term = 1.0 if HAS_SLOPE else cap_or_scale
+                softmax_scale = tl.cast(1.0 if HAS_BIAS else cap_term, tl.float32)
+                sign, rate = kl.sign_and_rate(softmax_scale)
+                row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                row_sum = tl.zeros((BLOCK_T,), tl.float32)
+                acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
-                pos_2 = lens - (cu_q - t)
-
-                # let column = j - (pos - row)
-                difference = pos_2 - row_2
-
-                # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                condition_4 = row_2 < drafts
-
-                # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-                slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & condition) if HAS_SLOPE else 0.0
-                row_bound = tl.maximum(bound, bound_2 + t + 1 - cu_q - window_2) if HAS_WINDOW else bound
-
-                # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-                row_bound_2 = kl.floor_div(pos_2, chunk)
-                row_bound_3 = row_bound_2 * chunk_2 - bound_4
-                row_bound_4 = tl.cast(pos_2, tl.int64)
+                if HAS_WINDOW:
+                    cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
+                else:
+                    cu_q_or_first = first_term
+                pos = lens - (cu_q - t)
 
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                last = tl.where(condition_3, pos_2, row_bound_4 + ahead if HAS_AHEAD else bound_8)
-                row_bound_5 = tl.minimum(bound_6, last + 1)
-                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), 0)
-                row_bound_7 = tl.minimum(tl.maximum(row_bound, row_bound_3) if HAS_CHUNK else row_bound, row_bound_6)
-                row_bound_8 = tl.minimum(row_bound_5, bound_13) if HAS_WINDOW and HAS_PREFIX else row_bound_5
-                row_bound_9 = tl.minimum(row_bound_8, -2147483647) if HAS_WINDOW and not HAS_PREFIX else row_bound_8
-                row_bound_10 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_9, -2147483647), row_bound_9), 0)
-                row_bound_11 = tl.minimum(tl.maximum(bound, row_bound_3) if HAS_CHUNK else bound, row_bound_10)
+                pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
+                pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+                ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else lens_int64
+                last = tl.where(is_causal_test, pos, ahead_or_lens)
+                lens_minimum = tl.minimum(lens_term, last + 1)
+                row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
+                row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+                row_hi = row_hi.to(INT)
+                pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
+                if HAS_WINDOW and HAS_PREFIX:
+                    prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64))
+                else:
+                    prefix_or_last = lens_minimum
+                last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
+                b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
+                row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
+                row_hi_2 = b_maximum.to(INT)
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                span_3 = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
-                span_4 = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-                row_bound_12 = tl.minimum(bound_6, span_4.to(tl.int64)) if HAS_SPAN else bound_6
-                row_bound_13 = tl.minimum(row_bound_12, -2147483647) if not HAS_SPAN else row_bound_12
-                row_bound_14 = tl.where(condition_2, tl.minimum(row_bound_13, -2147483647), row_bound_13)
-                row_bound_15 = tl.maximum(row_bound_14, 0)
-                row_bound_16 = tl.minimum(tl.maximum(bound, span_3.to(tl.int64)) if HAS_SPAN else bound, row_bound_15)
+                t_term = t * span_stride_0
+                span = tl.load(span_ptr + t_term, row_mask, other=0).to(INT) if HAS_SPAN else 0
+                first_maximum = tl.maximum(first_term, span.to(tl.int64))
+                span = tl.load(span_ptr + (t_term + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span_or_lens = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
+                lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
+                b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
+                row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
+                row_hi_3 = b_maximum.to(INT)
+
+                # let row = t - cu_q[b]
+                row = t - cu_q_2
+
+                # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
+                if HAS_SLOPE:
+                    slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B))
+                else:
+                    slope = 0.0
+                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-                total = tl.full((BLOCK_T,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    start = tl.where(step < steps_before_2, start, j_lo_2 + (step - steps_before_2) * BLOCK_J)
-                    end = tl.where(step < steps_before_2, end, j_hi_2)
-                    start = tl.where(step < steps_before_3, start, j_lo_3 + (step - steps_before_3) * BLOCK_J)
-                    end = tl.where(step < steps_before_3, end, j_hi_3)
-                    start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                    j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    condition_9 = j_3 >= row_bound_7.to(INT) if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
-                    condition_10 = (j_3 >= row_bound_11.to(INT) if HAS_FIRST or HAS_CHUNK else True) & (j_3 < tl.minimum(row_bound_10.to(INT), end))
-                    condition_11 = condition_9 & (j_3 < tl.minimum(row_bound_6.to(INT), end)) | condition_10
-                    condition_12 = (j_3 >= row_bound_16.to(INT) if HAS_FIRST or HAS_SPAN else True) & (j_3 < tl.minimum(row_bound_15.to(INT), end))
-                    seen = row_mask & (condition_11 | condition_12)
+                for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+                    start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
+                    start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
+                    end = tl.where(step < steps, j_hi, j_hi_2)
+                    end = tl.where(step < steps_2, end, j_hi_3)
+                    j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
+                    mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
+                    j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+                    mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2)
+
                     # let column = j - (pos - row)
-                    column_2 = j_3 - difference
-                    j_mask_2 = j_3 < end
+                    column = j - (pos - row)
+                    j_mask = j < end
 
                     # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                    bias_2 = tl.load(bias_ptr + (row_2 * bias_stride_0 + column_2 * bias_stride_1), row_mask & j_mask_2 & (condition_4 & (column_2 >= 0) & (column_2 < drafts))) if HAS_BIAS else 0.0
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    column_test = column < drafts
+                    bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & column_test
+                    if HAS_BIAS:
+                        bias = tl.load(bias_ptr + (row * bias_stride_0 + column * bias_stride_1), bias_mask)
+                    else:
+                        bias = 0.0
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    table_index = j_key // S
+                    table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                    j_key_mask = j_key < end
 
                     # let page = table[b, j // S]
-                    table_at_3 = j_key_2 // S
-                    j_key_mask_2 = j_key_2 < end
-                    table_ptrs_3 = table_ptr + (b * table_stride_0 + table_at_3 * table_stride_1)
-                    page_3 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_3 < W) & (S != 0)), other=0).to(INT)
+                    table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+                    page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
                     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    remainder_3 = j_key_2 % S
-                    kc_ptrs_3 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                    kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
-                    qk_2 = kl.dot(q, kc_2.T, None, F32)
+                    kc_ptrs = (
+                        kc_ptr
+                        + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                    )
+                    kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                    kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                    qk = tl.dot(q, kc.T, input_precision=PRECISION)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        kc_ptrs_4 = kc_ptr + (page_3 * kc_stride_0 + remainder_3 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
-
-                        # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                        kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_3 >= 0) & (page_3 < P) & (S != 0)), other=0.0), T)
-                        qk_2 = kl.dot(q_rest, kc_rest_2.T, qk_2, F32)
+                        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        kc_ptrs = (
+                            kc_ptr
+                            + (
+                                page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
+                                + d_rest * kc_stride_3
+                            )
+                        )
+                        d_rest_mask = d_rest < D
+                        kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                        kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                        qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
+                    table_index = j // S
 
                     # let page = table[b, j // S]
-                    table_at_4 = j_3 // S
-                    table_ptrs_4 = table_ptr + (b * table_stride_0 + table_at_4 * table_stride_1)
-                    page_4 = tl.load(table_ptrs_4, j_mask_2 & (condition & (table_at_4 < W) & (S != 0)), other=0).to(INT)
-
-                    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    remainder_4 = j_3 % S
+                    table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                    page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
                     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                    k_scales_2 = tl.load(k_scales_ptr + (page_4 * k_scales_stride_0 + remainder_4 * k_scales_stride_1 + h_group * k_scales_stride_2), j_mask_2 & ((page_4 >= 0) & (page_4 < P) & (S != 0))) if HAS_K_SCALES else 0.0
-                    value_10 = qk_2 * k_scales_2 if HAS_K_SCALES else qk_2
-                    value_11 = kl.fast_tanh(value / cap * value_10, HAS_TANH) if HAS_CAP else value_10
-                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    difference_4 = (pos_2 - start).to(tl.float32) - j_far_2
-                    value_12 = difference_4 if alibi == "signed" else tl.sqrt(tl.maximum(pos_2 - j_3, 0).to(tl.float32))
-                    difference_5 = value_2 * value_11 - slope * (tl.abs(difference_4) if alibi == "abs" else value_12)
-                    value_13 = difference_5 if HAS_SLOPE else value_11
-
-                    # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                    value_14 = tl.where(condition_4 & ((0 <= column_2) & (column_2 < drafts)), bias_2, 0.0)
-                    score = value_3 * value_13 + value_14 if HAS_BIAS else value_13
+                    page_plus_h_group = (
+                        page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group * k_scales_stride_2
+                    )
+                    k_scales_mask = j_mask & (page_2 >= 0) & (page_2 < P) & (S != 0)
+                    k_scales = tl.load(k_scales_ptr + page_plus_h_group, k_scales_mask) if HAS_K_SCALES else 0.0
+                    score = qk * k_scales if HAS_K_SCALES else qk
+                    if HAS_CAP:
+                        score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
+                    pos_minus_j_far = (pos - start).to(tl.float32) - j_far
+                    if alibi == "signed":
+                        j_far_or_pos = pos_minus_j_far
+                    else:
+                        j_far_or_pos = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+                    if HAS_SLOPE:
+                        score = (
+                            cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+                        )
+                    if HAS_BIAS:
+                        score = cap_term * score + tl.where((row < drafts) & ((0 <= column) & column_test), bias, 0.0)
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen, score, float("-inf"))
+                    score = tl.where(mask, score, float("-inf"))
+
                     # let stored = vc[page, j % S, h // R, e]
-                    vc_ptrs_2 = vc_ptr + (page_3 * vc_stride_0 + remainder_3 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                    stored_2 = kl.widen(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_3 >= 0) & (page_3 < P) & (S != 0))), INT)
-                    value_15 = stored_2.to(tl.float32)
+                    j_key_mask_e_mask_test = j_key_mask & e_mask
+                    vc_ptrs = (
+                        vc_ptr
+                        + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                    )
+                    vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
+                    stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
 
                     # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                    v_scales_2 = tl.load(v_scales_ptr + (page_3 * v_scales_stride_0 + remainder_3 * v_scales_stride_1 + h_group * v_scales_stride_2), j_key_mask_2 & ((page_3 >= 0) & (page_3 < P) & (S != 0))) if HAS_V_SCALES else 0.0
-                    value_16 = tl.where(j_key_mask_2 & e_mask, value_15 * v_scales_2 if HAS_V_SCALES else value_15, 0.0).to(T)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(value_16), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, value_16, acc, seen)
+                    value = stored.to(tl.float32)
+                    page_plus_h_group = (
+                        page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group * v_scales_stride_2
+                    )
+                    v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
+                    v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
+                    if HAS_V_SCALES:
+                        value *= v_scales
+                    value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+                    row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                    row_sum = row_sum * rescale + tl.sum(p, 1)
+                    finite = kl.finite_values(value)
+                    acc = tl.dot(p.to(T), finite, acc * rescale[:, None], input_precision=PRECISION)
+                    acc = kl.add_nonfinite(p, value, acc, mask)
                 if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-                    row_total = total[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
+                    partial_max_ptrs = (
+                        partial_max_ptr
+                        + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+                    )
+                    max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+                    tl.store(partial_max_ptrs, max_score, row_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr
+                        + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+                    )
+                    row_sum_column = row_sum[:, None]
+                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    partial_acc_ptrs = (
+                        partial_acc_ptr
+                        + (
+                            j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                            + e * partial_acc_stride_3
+                        )
+                    )
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
-                    row_total_2 = total[:, None]
-                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else value_3, tl.float32))
-                    value_17 = kl.finite_or_zero(row_peak_2)
-
                     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
+                    max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+                    total = kl.finite_or_zero(max_score)
                     sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-                    value_18 = tl.log(row_total_2)
-                    value_19 = kp.sigmoid(value_17 - sink + value_18) if HAS_SINK else 1.0
+                    row_sum_column = row_sum[:, None]
+                    row_sum_column_log = tl.log(row_sum_column)
+                    gain = kl.fast_sigmoid(total - sink + row_sum_column_log) if HAS_SINK else 1.0
                     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-                    gain = value_19 * v_scale if HAS_V_SCALE else value_19
-                    value_20 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)) * gain, 0.0)
+                    if HAS_V_SCALE:
+                        gain *= v_scale
+
+                    # let total = logsumexp(j < lens[b] if seen: s)
+                    total += row_sum_column_log
 
                     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
                     o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-
-                    # let total = logsumexp(j < lens[b] if seen: s)
-                    total_3 = value_17 + value_18
-
-                    # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-                    tl.store(o_ptrs, value_20.to(T), row_mask & e_mask)
-
-                    # lse[h, t] = total
+                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+                    tl.store(o_ptrs, tl.where(b < B, o * gain, 0.0).to(T), row_mask & e_mask)
                     if HAS_LSE:
-                        tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(condition, total_3, 0.0), row_mask)
+                        # lse[h, t] = total
+                        tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(b < B, total, 0.0), row_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
 def general_paged_attention_stream_merge(
     cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1,
-    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    N, h_tiles, G, R, e_tiles, E, split_j, B,
+    cu_q_stride_0, sink_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    e_tiles, h_tiles, N, G, R, E, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
     HAS_V_SCALE: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // e_tiles // h_tiles
-    pid_h = pid // e_tiles % h_tiles
-    pid_e = pid % e_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
     t_mask = t < N
+    pid_h = pid // e_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
@@ -1134,468 +1400,587 @@ def general_paged_attention_stream_merge(
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask)
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+    partial_acc_ptrs = (
+        partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+        + e * partial_acc_stride_3
+    )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
 
     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = kl.finite_or_zero(peak)
-    value_2 = tl.exp(partial_max - value)
-    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_sum, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
-    value_3 = tl.sigmoid(value - sink + tl.log(total)) if HAS_SINK else 1.0
-    gain = value_3 * v_scale if HAS_V_SCALE else value_3
-    value_4 = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max_finite_or_zero = kl.finite_or_zero(row_max)
+    partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
+    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
+    gain = tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else 1.0
+    if HAS_V_SCALE:
+        gain *= v_scale
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, value_4.to(T), t_mask & h_mask & e_mask)
+    o = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
+    tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
 def general_paged_attention_stream_merge_2(
     cu_q_ptr, lse_ptr, partial_max_ptr, partial_sum_ptr,
-    cu_q_stride_0, lse_stride_0, lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    cu_q_stride_0, lse_stride_0, lse_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    G, R, t_tiles, N, split_j, B,
-    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, EVEN_J_PARTS: tl.constexpr,
-    BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
+    t_tiles, G, R, N, split_j, B,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_T: tl.constexpr, EVEN_T: tl.constexpr, BLOCK_J_PARTS: tl.constexpr,
+    EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Merges the partial results. Writes lse."""
     pid = tl.program_id(0).to(INT)
     pid_h = pid // t_tiles
-    pid_t = pid % t_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < G * R
+    pid_t = pid % t_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, None, :]
     t_mask = (t < N) | EVEN_T
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & t_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & t_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = kl.finite_or_zero(peak)
-    total = kl.sum(tl.where(j_parts_mask, tl.exp(partial_max - value) * partial_sum, 0.0), 0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max_finite_or_zero = kl.finite_or_zero(row_max)
+    partial_sum_term = tl.where(j_parts_mask, tl.exp(partial_max - row_max_finite_or_zero) * partial_sum, 0.0)
+    total = tl.sum(partial_sum_term, 0, keep_dims=True)
 
     # let total = logsumexp(j < lens[b] if seen: s)
-    total_2 = value + tl.log(total)
-
-    # lse[h, t] = total
+    total = row_max_finite_or_zero + tl.log(total)
     if HAS_LSE:
-        tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, tl.where(t < cu_q, total_2, 0.0), h_mask & t_mask)
+        # lse[h, t] = total
+        lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+        tl.store(lse_ptrs, tl.where(t < cu_q, total, 0.0), h_mask & t_mask)
 
 
-@triton.jit(do_not_specialize=["ahead", "window", "chunk", "lookback", "checks_end", "points", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "B", "split_t"])
+@triton.jit(
+    do_not_specialize=[
+        "ahead", "window", "chunk", "lookback", "checkers", "checks_end", "points", "checks_end_2", "points_2",
+        "points_3", "b_count", "P", "B", "split_t"
+    ]
+)
 def general_paged_attention_looped(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, k_scales_ptr, v_scales_ptr,
     is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, sink_ptr, bias_ptr, o_ptr, lse_ptr,
     ahead: tl.int32, window: tl.int32, chunk: tl.int32, lookback: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
-    k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2, is_causal_stride_0,
-    first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1, sink_stride_0,
-    bias_stride_0, bias_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1,
-    checks_end, points, N, checks_end_2, points_2, W, G, E, D, checkers, points_3, b_count, P, b_tiles, t_part_tiles, B,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+    k_scales_stride_0, k_scales_stride_1, k_scales_stride_2,
+    v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
+    is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0, slope_stride_1,
+    sink_stride_0, bias_stride_0, bias_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    lse_stride_0, lse_stride_1,
+    N, G, E, D, W, t_part_tiles, b_tiles, checkers, checks_end, points, checks_end_2, points_2, points_3, b_count, P, B,
     split_t,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr, R: tl.constexpr,
-    with_lse: tl.constexpr, HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_IS_CAUSAL: tl.constexpr,
-    causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_PREFIX: tl.constexpr,
-    HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, R: tl.constexpr, with_lse: tl.constexpr,
+    HAS_SINK: tl.constexpr, HAS_K_SCALES: tl.constexpr, HAS_FIRST: tl.constexpr, S: tl.constexpr,
+    HAS_IS_CAUSAL: tl.constexpr, causal: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_PREFIX: tl.constexpr, HAS_CHUNK: tl.constexpr, HAS_SPAN: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr,
-    HAS_V_SCALES: tl.constexpr, drafts: tl.constexpr, HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr,
+    HAS_V_SCALES: tl.constexpr, HAS_BIAS: tl.constexpr, drafts: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr, HAS_CAP: tl.constexpr, alibi: tl.constexpr,
     EVICT_STORES: tl.constexpr, HAS_LSE: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o, lse."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            tl.device_assert(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N")
+            cu_q_index = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                point_mask_test, "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
         if (checker >= checks_end) & (checker < checks_end_2):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like = tl.zeros_like(point_2)
+            j_2 = point_zeros_like
+            found_2 = j_2 < j_2
             point_mask_2 = point_2 < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            condition = cu_q_3 < cu_q_4
-
-            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            condition_2 = 0 < lens
+            point_mask_test_2 = point_mask_2 & (0 < G * R)
+            point_mask_test_2 &= (
+                (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+            )
+            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
 
             # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
             first = tl.load(first_ptr + point_2 * first_stride_0, point_mask_2, other=0).to(INT) if HAS_FIRST else 0
-            condition_3 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
-            condition_4 = (S == 0) | (S * W < lens)
-            condition_5 = condition & condition_2 & condition_3 & condition_4
-            j_hi = tl.where(condition_5, lens, 0)
 
-            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT) if HAS_IS_CAUSAL else 0
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
+            lens_test_2 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            lens_test_3 = (S == 0) | (S * W < lens)
+            j_hi = tl.where((cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3, lens, 0)
+            searching_2 = point_mask_test_2 & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens) & (j_2 < j_hi)
+            while kl.any(searching_2):
+                t = point_zeros_like + cu_q_3
+                found = t < t
+                searching = point_mask_2 & searching_2 & (t < cu_q_4)
+                while kl.any(searching):
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    if HAS_IS_CAUSAL:
+                        is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT)
+                    else:
+                        is_causal = 0
 
-            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT) if HAS_PREFIX else 0
-            j = tl.zeros_like(point_2) + 0
-            found = j < j
-            searching = point_mask_2 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j < j_hi)
-            while kl.any_lane(searching):
-                t = tl.zeros_like(point_2) + cu_q_3
-                found_2 = t < t
-                searching_2 = point_mask_2 & searching & (t < cu_q_4)
-                while kl.any_lane(searching_2):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
                     pos = lens - (cu_q_4 - t)
-                    value = tl.cast(pos, tl.int64)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, value + ahead if HAS_AHEAD else tl.cast(lens, tl.int64))
-                    condition_6 = (j > value - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_7 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk if HAS_CHUNK else True
+                    pos_int64 = tl.cast(pos, tl.int64)
+                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
+
+                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                    if HAS_PREFIX:
+                        prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT)
+                    else:
+                        prefix = 0
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    span = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
-                    span_2 = tl.load(tl.broadcast_to(span_ptr + t * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_2 & searching_2, other=0).to(INT) if HAS_SPAN else 0
-                    condition_8 = (j <= last) & condition_6 & condition_7 | ((span <= j) & (j < span_2) if HAS_SPAN else False)
-                    found_2 = found_2 | (searching_2 & condition_8)
-                    t = t + 1
-                    searching_2 = searching_2 & ~found_2 & (t < cu_q_4)
-                peak = found_2.to(INT)
-                found = found | (searching & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition & condition_3 & condition_4 & condition_2 & (j >= first if HAS_FIRST else True) & (peak > 0) & ((S == 0) | (j // S >= W)))
-                j = j + 1
-                searching = searching & ~found & (j < j_hi)
-            peak_2 = found.to(INT)
-            tl.device_assert(~(point_mask_2 & condition & condition_2 & condition_3 & condition_4 & (peak_2 > 0)), "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'")
+                    j_test = (j_2 > pos_int64 - window) | (j_2 < prefix if HAS_PREFIX else False)
+                    if HAS_CHUNK:
+                        j_test_2 = j_2 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                    else:
+                        j_test_2 = True
+                    j_test = (j_2 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask_2 & searching
+                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
+                    if HAS_SPAN:
+                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
+                    else:
+                        span_2 = 0
+                    found |= searching & (j_test | ((span <= j_2) & (j_2 < span_2) if HAS_SPAN else False))
+                    t += 1
+                    searching = searching & ~found & (t < cu_q_4)
+                searching_test = searching_2 & (0 < G * R)
+                searching_test &= (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
+                lens_test = searching_test & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens)
+                found = lens_test & (j_2 >= first if HAS_FIRST else True) & (found.to(INT) > 0)
+                found_2 |= found & ((S == 0) | (j_2 // S >= W))
+                j_2 += 1
+                searching_2 = searching_2 & ~found_2 & (j_2 < j_hi)
+            found_test = ~(
+                point_mask_2 & (cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3 & (found_2.to(INT) > 0)
+            )
+            tl.device_assert(
+                found_test,
+                "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
+            )
         if (checker >= checks_end_2) & (checker < checkers):
             point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like_2 = tl.zeros_like(point_3)
+            j_3 = point_zeros_like_2
+            found_3 = j_3 < j_3
             point_mask_3 = point_3 < points_3
-            b = point_3 % b_count
+            point_mask_test_3 = point_mask_3 & (0 < G * R)
             j_block = point_3 // b_count
+            b = point_3 % b_count
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
             lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
-            condition_9 = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            j_block_lens_test = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
+            point_mask_j_block_test = (
+                point_mask_test_3
+                & (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
+                & j_block_lens_test
+            )
             cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            condition_10 = cu_q_5 < cu_q_6
-            condition_11 = 0 < lens_2
+            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
 
             # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
             first_2 = tl.load(first_ptr + b * first_stride_0, point_mask_3, other=0).to(INT) if HAS_FIRST else 0
-            rounded = first_2.to(tl.int64)
-            condition_12 = (not HAS_FIRST) | (rounded < lens_2)
-            condition_13 = (not HAS_FIRST) | (rounded < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
-            condition_14 = condition_9 & condition_10 & condition_11 & condition_12 & condition_13
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-            condition_15 = (table >= P) | (table < 0) | (S == 0)
-            j_hi_2 = tl.where(condition_14 & condition_15, lens_2, 0)
+            first_int64 = first_2.to(tl.int64)
+            lens_test = (not HAS_FIRST) | (first_int64 < lens_2)
+            first_test = (not HAS_FIRST) | (first_int64 < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
+            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
+            table_test = (table >= P) | (table < 0) | (S == 0)
+            j_hi_2 = tl.where(
+                j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test & table_test, lens_2, 0
+            )
+            searching_3 = (
+                point_mask_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2) & (j_3 < j_hi_2)
+            )
+            while kl.any(searching_3):
+                t = point_zeros_like_2 + cu_q_5
+                found = t < t
+                searching = point_mask_3 & searching_3 & (t < cu_q_6)
+                while kl.any(searching):
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    if HAS_IS_CAUSAL:
+                        is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT)
+                    else:
+                        is_causal = 0
 
-            # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            is_causal_2 = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT) if HAS_IS_CAUSAL else 0
-
-            # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            prefix_2 = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT) if HAS_PREFIX else 0
-            product = j_block * tl.maximum(S, 1)
-            j_2 = tl.zeros_like(point_3) + 0
-            found_3 = j_2 < j_2
-            searching_3 = point_mask_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 < j_hi_2)
-            while kl.any_lane(searching_3):
-                t_2 = tl.zeros_like(point_3) + cu_q_5
-                found_4 = t_2 < t_2
-                searching_4 = point_mask_3 & searching_3 & (t_2 < cu_q_6)
-                while kl.any_lane(searching_4):
                     # let pos = lens[b] - (cu_q[b + 1] - t)
-                    pos_2 = lens_2 - (cu_q_6 - t_2)
-                    value_2 = tl.cast(pos_2, tl.int64)
+                    pos = lens_2 - (cu_q_6 - t)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    last_2 = tl.where(is_causal_2 != 0 if HAS_IS_CAUSAL else causal, pos_2, value_2 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64))
-                    condition_16 = (j_2 > value_2 - window) | (j_2 < prefix_2 if HAS_PREFIX else False) if HAS_WINDOW else True
-                    condition_17 = j_2 >= (tl.cast(kl.floor_div(pos_2, chunk), tl.int64) - lookback) * chunk
+                    pos_int64 = tl.cast(pos, tl.int64)
+                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64)
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
+
+                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                    if HAS_PREFIX:
+                        prefix = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT)
+                    else:
+                        prefix = 0
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    span_3 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
-                    span_4 = tl.load(tl.broadcast_to(span_ptr + t_2 * span_stride_0 + span_stride_1, (BLOCK_CHECK,)), point_mask_3 & searching_4, other=0).to(INT) if HAS_SPAN else 0
-                    condition_18 = (j_2 <= last_2) & condition_16 & (condition_17 if HAS_CHUNK else True) | ((span_3 <= j_2) & (j_2 < span_4) if HAS_SPAN else False)
-                    found_4 = found_4 | (searching_4 & condition_18)
-                    t_2 = t_2 + 1
-                    searching_4 = searching_4 & ~found_4 & (t_2 < cu_q_6)
-                peak_3 = found_4.to(INT)
-                found_3 = found_3 | (searching_3 & (0 < G * R) & ((0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)) & condition_9 & condition_10 & condition_12 & condition_13 & condition_11 & (j_2 >= first_2 if HAS_FIRST else True) & (peak_3 > 0) & (j_2 >= product) & (j_2 < product + tl.maximum(S, 1)))
-                j_2 = j_2 + 1
-                searching_3 = searching_3 & ~found_3 & (j_2 < j_hi_2)
-            peak_4 = found_3.to(INT)
-            tl.device_assert(~(point_mask_3 & condition_9 & condition_10 & condition_11 & condition_12 & condition_13 & (peak_4 > 0) & condition_15), "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'")
+                    j_test = (j_3 > pos_int64 - window) | (j_3 < prefix if HAS_PREFIX else False)
+                    if HAS_CHUNK:
+                        j_test_2 = j_3 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                    else:
+                        j_test_2 = True
+                    j_test = (j_3 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask_3 & searching
+                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
+                    if HAS_SPAN:
+                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
+                    else:
+                        span_2 = 0
+                    found |= searching & (j_test | ((span <= j_3) & (j_3 < span_2) if HAS_SPAN else False))
+                    t += 1
+                    searching = searching & ~found & (t < cu_q_6)
+                searching_test = searching_3 & (0 < G * R)
+                searching_j_block_test = (
+                    searching_test
+                    & (
+                        (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                        | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                    )
+                    & j_block_lens_test
+                )
+                cu_q_lens_test = searching_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2)
+                found = cu_q_lens_test & (j_3 >= first_2 if HAS_FIRST else True) & (found.to(INT) > 0)
+                j_block_term = j_block * tl.maximum(S, 1)
+                found_3 |= found & (j_3 >= j_block_term) & (j_3 < j_block_term + tl.maximum(S, 1))
+                j_3 += 1
+                searching_3 = searching_3 & ~found_3 & (j_3 < j_hi_2)
+            lens_first_test = (
+                point_mask_3 & j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test
+            )
+            table_test = ~(lens_first_test & (found_3.to(INT) > 0) & table_test)
+            tl.device_assert(
+                table_test,
+                "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'"
+            )
         return
-    pid = (tl.program_id(0) - checkers).to(INT)
+    pid = tl.program_id(0).to(INT) - checkers
     pid_h = pid // t_part_tiles // b_tiles
-    b_2 = pid // t_part_tiles % b_tiles
-    t_part = pid % t_part_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
-    kl.follow_previous_launch(OVERLAP)
+    b_2 = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    condition_19 = b_2 < B
-    cu_q_at_2 = b_2 + 1
-    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(condition_19, cu_q_8, N)
+    cu_q_index_2 = b_2 + 1
+    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
+    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b_2 < B, cu_q_8, N)
+    t_first = cu_q_7 + t_part * BLOCK_T
 
     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition_19, other=0).to(INT)
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
+    j_end = kl.loop_end(0, lens_3, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-    first_3 = tl.load(first_ptr + b_2 * first_stride_0, condition_19, other=0).to(INT) if HAS_FIRST else 0
+    first_3 = tl.load(first_ptr + b_2 * first_stride_0, b_2 < B, other=0).to(INT) if HAS_FIRST else 0
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    is_causal_3 = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, condition_19, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    is_causal = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, b_2 < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    prefix_3 = tl.load(prefix_ptr + b_2 * prefix_stride_0, condition_19, other=0).to(INT) if HAS_PREFIX else 0
+    prefix = tl.load(prefix_ptr + b_2 * prefix_stride_0, b_2 < B, other=0).to(INT) if HAS_PREFIX else 0
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-    slope = tl.load(slope_ptr + b_2 * slope_stride_0 + h * slope_stride_1, h_mask & condition_19, eviction_policy=EVICT) if HAS_SLOPE else 0.0
-
-    # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    quotient = h // R
+    if HAS_SLOPE:
+        slope = tl.load(
+            slope_ptr + b_2 * slope_stride_0 + h * slope_stride_1, h_mask & (b_2 < B), eviction_policy=EVICT
+        )
+    else:
+        slope = 0.0
+    h_term = h // R * k_scales_stride_2
+    h_term_2 = h // R * v_scales_stride_2
+    h_term_3 = h // R * kc_stride_2
+    is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
+    lens_int64 = tl.cast(lens_3, tl.int64)
+    k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < E) | EVEN_E
-        t_first = cu_q_7 + t_part * BLOCK_T
         for t_start in range(t_first, t_hi, split_t * BLOCK_T):
-            t_3 = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
-            t_3_mask = t_3 < t_hi
-            j_end = kl.loop_end(0, lens_3, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
-            peak_5 = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
-            total_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, 1), tl.float32)
-            total_2_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_E), tl.float32)
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+            t_mask = t < t_hi
+            row_sum_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, 1), tl.float32)
+            weighted_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_E), tl.float32)
+            row_max = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
 
             # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-            span_5 = tl.load(span_ptr + t_3 * span_stride_0, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
-            span_6 = tl.load(span_ptr + t_3 * span_stride_0 + span_stride_1, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
+            span = tl.load(span_ptr + t * span_stride_0, t_mask, other=0).to(INT) if HAS_SPAN else 0
+            span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, t_mask, other=0).to(INT) if HAS_SPAN else 0
 
             # let row = t - cu_q[b]
-            row = t_3 - cu_q_7
+            row = t - cu_q_7
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
-            pos_3 = lens_3 - (cu_q_8 - t_3)
-            value_3 = tl.cast(pos_3, tl.int64)
+            pos = lens_3 - (cu_q_8 - t)
 
             # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-            last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, value_3 + ahead if HAS_AHEAD else tl.cast(lens_3, tl.int64))
+            pos_int64 = tl.cast(pos, tl.int64)
+            last = tl.where(is_causal_test, pos, pos_int64 + ahead if HAS_AHEAD else lens_int64)
             for j_start in range(0, j_end, BLOCK_J):
-                j_3 = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-                j_3_mask = j_3 < lens_3
+                j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+                j_mask = j < lens_3
+                table_index = j // S
 
                 # let page = table[b, j // S]
-                table_at = j_3 // S
-                table_ptrs_2 = table_ptr + b_2 * table_stride_0 + table_at * table_stride_1
-                page = tl.load(table_ptrs_2, j_3_mask & condition_19 & (table_at < W) & (S != 0), other=0).to(INT)
-
-                # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder = j_3 % S
+                table_ptrs = table_ptr + b_2 * table_stride_0 + table_index * table_stride_1
+                page = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + remainder * k_scales_stride_1 + quotient * k_scales_stride_2, h_mask & j_3_mask & (page >= 0) & (page < P) & (S != 0)) if HAS_K_SCALES else 0.0
+                j_term = j % S * k_scales_stride_1
+                k_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
+                if HAS_K_SCALES:
+                    k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + j_term + h_term, k_scales_mask)
+                else:
+                    k_scales = 0.0
 
                 # let stored = vc[page, j % S, h // R, e]
-                vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + quotient * vc_stride_2 + e * vc_stride_3
-                stored = kl.widen(tl.load(vc_ptrs, h_mask & j_3_mask & e_mask & (page >= 0) & (page < P) & (S != 0)), INT)
+                vc_ptrs = vc_ptr + page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2 + e * vc_stride_3
+                vc_mask = h_mask & j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+                stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                v_scales = tl.load(v_scales_ptr + page * v_scales_stride_0 + remainder * v_scales_stride_1 + quotient * v_scales_stride_2, h_mask & j_3_mask & (page >= 0) & (page < P) & (S != 0)) if HAS_V_SCALES else 0.0
+                j_term = j % S * v_scales_stride_1
+                v_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
+                if HAS_V_SCALES:
+                    v_scales = tl.load(v_scales_ptr + page * v_scales_stride_0 + j_term + h_term_2, v_scales_mask)
+                else:
+                    v_scales = 0.0
 
                 # let column = j - (pos - row)
-                column = j_3 - (pos_3 - row)
+                column = j - (pos - row)
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, t_3_mask & j_3_mask & (row < drafts) & (column >= 0) & (column < drafts)) if HAS_BIAS else 0.0
+                column_test = column < drafts
+                bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & column_test
+                bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
                 qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
                 for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                     d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                     d_mask = (d < D) | EVEN_D
 
                     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    q_ptrs = q_ptr + t_3 * q_stride_0 + h * q_stride_1 + d * q_stride_2
-                    q = tl.load(q_ptrs, h_mask & t_3_mask & d_mask).to(tl.float32)
-                    kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-                    kc = kl.widen(tl.load(kc_ptrs, h_mask & j_3_mask & d_mask & (page >= 0) & (page < P) & (S != 0)), INT)
+                    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                    q = tl.load(q_ptrs, h_mask & t_mask & d_mask).to(tl.float32)
+                    kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_3 + d * kc_stride_3
+                    kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                    kc = kl.widen(tl.load(kc_ptrs, kc_mask), INT)
                     qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
-                qk = kl.sum(qk_acc, 3)
+                qk = tl.sum(qk_acc, 3, keep_dims=True)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                in_window = (j_3 > value_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
+                j_mask_test = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
+                j_mask_j_test = j_mask_test & (j >= first_3 if HAS_FIRST else True)
+                in_window = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
 
                 # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-                condition_20 = j_3 >= (tl.cast(kl.floor_div(pos_3, chunk), tl.int64) - lookback) * chunk
-                in_chunks = condition_20 if HAS_CHUNK else True
+                in_chunks = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk if HAS_CHUNK else True
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                in_span = (span_5 <= j_3) & (j_3 < span_6) if HAS_SPAN else False
+                in_span = (span <= j) & (j < span_2) if HAS_SPAN else False
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                product_2 = (scale * k_scale if HAS_K_SCALE else scale) * qk
-                z = product_2 * k_scales if HAS_K_SCALES else product_2
+                mask = j_mask_j_test & ((j <= last) & in_window & in_chunks | in_span)
+                z = k_scale_or_scale * qk
+                if HAS_K_SCALES:
+                    z *= k_scales
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-                value_4 = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-                difference = pos_3 - j_3
-                value_5 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
-                product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_5)
-                value_6 = value_4 - product_3 if HAS_SLOPE else value_4
-
-                # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                value_7 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
-
-                # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-                s = value_6 + value_7 if HAS_BIAS else value_6
-                score = tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), s, float("-inf"))
-                peak_5, rescale, weight = kl.softmax_step(peak_5, kl.max(score, 2), score)
-                total_acc = total_acc * rescale + weight
-                value_8 = stored.to(tl.float32)
+                s = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+                pos_sqrt = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+                pos_term = (pos - j).to(tl.float32) if alibi == "signed" else pos_sqrt
+                if HAS_SLOPE:
+                    s = s - slope * (tl.abs(pos - j).to(tl.float32) if alibi == "abs" else pos_term)
+                if HAS_BIAS:
+                    s += tl.where((row < drafts) & ((0 <= column) & column_test), bias, 0.0)
+                score = tl.where(mask, s, float("-inf"))
+                row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+                row_sum_acc = row_sum_acc * rescale + p
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                value_9 = (value_8 * v_scales if HAS_V_SCALES else value_8).to(T).to(tl.float32)
-                total_2_acc = total_2_acc * rescale + tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), weight * value_9, 0.0)
-            total = kl.sum(total_acc, 2)
-            total_2 = kl.sum(total_2_acc, 2)
-            value_10 = kl.finite_or_zero(peak_5)
-            value_11 = tl.log(total)
+                value = stored.to(tl.float32)
+                value = (value * v_scales if HAS_V_SCALES else value).to(T).to(tl.float32)
+                weighted_acc = weighted_acc * rescale + tl.where(mask, p * value, 0.0)
+            row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
+            weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
             # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
-            value_12 = tl.sigmoid(value_10 - sink + value_11) if HAS_SINK else 1.0
-            gain = value_12 * v_scale if HAS_V_SCALE else value_12
-            value_13 = tl.where(condition_19, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
+            gain = tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else 1.0
+            if HAS_V_SCALE:
+                gain *= v_scale
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            o_ptrs = o_ptr + t_3 * o_stride_0 + h * o_stride_1 + e * o_stride_2
-            tl.store(o_ptrs, value_13.to(T), h_mask & t_3_mask & e_mask, eviction_policy=EVICT_STORES)
-    t_first = cu_q_7 + t_part * BLOCK_T
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            o = tl.where(b_2 < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum) * gain, 0.0)
+            tl.store(o_ptrs, o.to(T), h_mask & t_mask & e_mask, eviction_policy=EVICT_STORES)
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
-        t_3 = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
-        t_3_mask = t_3 < t_hi
-        j_end = kl.loop_end(0, lens_3, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
-        peak_5 = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
-        total_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, 1), tl.float32)
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
+        t_mask = t < t_hi
+        row_sum_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, 1), tl.float32)
+        row_max = tl.full((BLOCK_H, BLOCK_T, 1, 1), float("-inf"), tl.float32)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-        span_5 = tl.load(span_ptr + t_3 * span_stride_0, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_6 = tl.load(span_ptr + t_3 * span_stride_0 + span_stride_1, t_3_mask, other=0).to(INT) if HAS_SPAN else 0
+        span = tl.load(span_ptr + t * span_stride_0, t_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, t_mask, other=0).to(INT) if HAS_SPAN else 0
 
         # let row = t - cu_q[b]
-        row = t_3 - cu_q_7
+        row = t - cu_q_7
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos_3 = lens_3 - (cu_q_8 - t_3)
-        value_3 = tl.cast(pos_3, tl.int64)
+        pos = lens_3 - (cu_q_8 - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-        last_3 = tl.where(is_causal_3 != 0 if HAS_IS_CAUSAL else causal, pos_3, value_3 + ahead if HAS_AHEAD else tl.cast(lens_3, tl.int64))
+        pos_int64 = tl.cast(pos, tl.int64)
+        last = tl.where(is_causal_test, pos, pos_int64 + ahead if HAS_AHEAD else lens_int64)
         for j_start in range(0, j_end, BLOCK_J):
-            j_3 = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-            j_3_mask = j_3 < lens_3
+            j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+            j_mask = j < lens_3
+            table_index = j // S
 
             # let page = table[b, j // S]
-            table_at = j_3 // S
-            table_ptrs_2 = table_ptr + b_2 * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs_2, j_3_mask & condition_19 & (table_at < W) & (S != 0), other=0).to(INT)
-
-            # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j_3 % S
+            table_ptrs = table_ptr + b_2 * table_stride_0 + table_index * table_stride_1
+            page = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + remainder * k_scales_stride_1 + quotient * k_scales_stride_2, h_mask & j_3_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT) if HAS_K_SCALES else 0.0
+            page_term = page * k_scales_stride_0
+            j_term = j % S * k_scales_stride_1
+            k_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
+            if HAS_K_SCALES:
+                k_scales = tl.load(k_scales_ptr + page_term + j_term + h_term, k_scales_mask, eviction_policy=EVICT)
+            else:
+                k_scales = 0.0
 
             # let column = j - (pos - row)
-            column = j_3 - (pos_3 - row)
+            column = j - (pos - row)
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, t_3_mask & j_3_mask & (row < drafts) & (column >= 0) & (column < drafts)) if HAS_BIAS else 0.0
+            column_test = column < drafts
+            bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & column_test
+            bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
             qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                 d_mask = (d < D) | EVEN_D
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                q_ptrs = q_ptr + t_3 * q_stride_0 + h * q_stride_1 + d * q_stride_2
-                q = tl.load(q_ptrs, h_mask & t_3_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-                kc = kl.widen(tl.load(kc_ptrs, h_mask & j_3_mask & d_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT), INT)
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, h_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_3 + d * kc_stride_3
+                kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                kc = kl.widen(tl.load(kc_ptrs, kc_mask, eviction_policy=EVICT), INT)
                 qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
-            qk = kl.sum(qk_acc, 3)
+            qk = tl.sum(qk_acc, 3, keep_dims=True)
 
             # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            in_window = (j_3 > value_3 - window) | (j_3 < prefix_3 if HAS_PREFIX else False) if HAS_WINDOW else True
+            j_mask_test = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
+            j_mask_j_test = j_mask_test & (j >= first_3 if HAS_FIRST else True)
+            in_window = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
 
             # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
-            condition_20 = j_3 >= (tl.cast(kl.floor_div(pos_3, chunk), tl.int64) - lookback) * chunk
-            in_chunks = condition_20 if HAS_CHUNK else True
+            in_chunks = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk if HAS_CHUNK else True
 
             # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-            in_span = (span_5 <= j_3) & (j_3 < span_6) if HAS_SPAN else False
+            in_span = (span <= j) & (j < span_2) if HAS_SPAN else False
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            product_2 = (scale * k_scale if HAS_K_SCALE else scale) * qk
-            z = product_2 * k_scales if HAS_K_SCALES else product_2
+            mask = j_mask_j_test & ((j <= last) & in_window & in_chunks | in_span)
+            z = k_scale_or_scale * qk
+            if HAS_K_SCALES:
+                z *= k_scales
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-            value_4 = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-            difference = pos_3 - j_3
-            value_5 = difference.to(tl.float32) if alibi == "signed" else tl.sqrt(tl.maximum(difference, 0).to(tl.float32))
-            product_3 = slope * (tl.abs(difference).to(tl.float32) if alibi == "abs" else value_5)
-            value_6 = value_4 - product_3 if HAS_SLOPE else value_4
-
-            # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            value_7 = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
-
-            # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-            s = value_6 + value_7 if HAS_BIAS else value_6
-            score = tl.where(j_3_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK)) & (j_3 >= first_3 if HAS_FIRST else True) & ((j_3 <= last_3) & in_window & in_chunks | in_span), s, float("-inf"))
-            peak_5, rescale, weight = kl.softmax_step(peak_5, kl.max(score, 2), score)
-            total_acc = total_acc * rescale + weight
-        total = kl.sum(total_acc, 2)
-        value_8 = kl.finite_or_zero(peak_5)
-        value_9 = tl.log(total)
+            s = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+            pos_sqrt = tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
+            pos_term = (pos - j).to(tl.float32) if alibi == "signed" else pos_sqrt
+            if HAS_SLOPE:
+                s = s - slope * (tl.abs(pos - j).to(tl.float32) if alibi == "abs" else pos_term)
+            if HAS_BIAS:
+                s += tl.where((row < drafts) & ((0 <= column) & column_test), bias, 0.0)
+            score = tl.where(mask, s, float("-inf"))
+            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+            row_sum_acc = row_sum_acc * rescale + p
+        row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
 
         # let total = logsumexp(j < lens[b] if seen: s)
-        total_2 = value_8 + value_9
-
-        # lse[h, t] = total
+        total = kl.finite_or_zero(row_max) + tl.log(row_sum)
         if HAS_LSE:
-            tl.store(lse_ptr + h * lse_stride_0 + t_3 * lse_stride_1, tl.where(condition_19, total_2, 0.0), h_mask & t_3_mask, eviction_policy=EVICT_STORES)
+            # lse[h, t] = total
+            lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
+            tl.store(lse_ptrs, tl.where(b_2 < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="bc0e72259a8a")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="e0b139b3c0fc")

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="general_paged_attention",
-    digest="bc0e72259a8a",
+    digest="e0b139b3c0fc",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -69,7 +69,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="14e7a36fdf7e",
+            digest="d2a9721089bf",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -186,7 +186,7 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="split.j > 1",
                 ),
-                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
+                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="stream.redo_launch"),
             ),
             launches=(
                 runtime.Launch(
@@ -205,25 +205,16 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
-                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_max",
-                        "partial_sum", "partial_acc", "marks",
+                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "redo_flags",
+                        "partial_max", "partial_sum", "partial_acc",
                     ),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
                         "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W",
                         "G",
                         "E",
                         "D",
+                        "W",
                         (
                             "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
@@ -233,23 +224,33 @@ DESCRIPTION = runtime.Description(
                             " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
                             " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
                         ),
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        (
+                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
+                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
+                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
+                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
+                        ),
+                        "B",
                         "W * B",
                         "B",
                         "P",
                         "N * R // tile.t + B + 1",
-                        "tiles(G, 1)",
                         "split.j",
+                        "tiles(G, 1)",
                         "config.group",
                         "B",
                         "dtype(call.int)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
-                        "given.first",
-                        "S",
                         "R",
                         "with_lse",
                         "given.sink",
                         "given.k_scales",
+                        "given.first",
+                        "S",
                         "given.is_causal",
                         "causal",
                         "given.ahead",
@@ -257,30 +258,29 @@ DESCRIPTION = runtime.Description(
                         "given.prefix",
                         "given.chunk",
                         "given.span",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.t",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))",
                         "tile.j",
-                        "max(next_power_of_2(E), 16)",
+                        "split.j > 1",
                         "given.bias",
                         "given.slope",
                         "given.cap",
                         "given.k_scale",
+                        "max(next_power_of_2(E), 16)",
+                        "config.empty == 'skip'",
+                        "config.stages",
                         "drafts",
                         "dtype(T)",
-                        "'tf32x3' if gpu.capability else 'ieee'",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "gpu.capability >= 75",
                         "alibi",
                         "max(next_power_of_2(E), 16) <= E",
                         "given.v_scales",
+                        "stream.redo_launch",
                         "given.v_scale",
                         "with_lse",
-                        "split.j > 1",
-                        "stream.redo_launch",
-                        "config.empty == 'skip'",
-                        "config.stages",
                     ),
                     options=(
                         ("maxnreg", "config.registers if config.registers < 255 else None"),
@@ -296,25 +296,26 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "q", "kc", "vc", "cu_q", "lens", "table", "k_scale", "v_scale", "k_scales", "v_scales",
-                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "partial_max",
-                        "partial_sum", "partial_acc", "marks",
+                        "is_causal", "first", "prefix", "span", "slope", "sink", "bias", "o", "lse", "redo_flags",
+                        "partial_max", "partial_sum", "partial_acc",
                     ),
                     scalars=("window", "chunk", "lookback", "ahead", "cap", "scale"),
                     values=(
-                        "N * R // tile.t + B + 1",
-                        "tiles(G, 1)",
-                        "split.j",
-                        "config.group",
-                        "B",
                         "N",
                         "D",
                         "E",
                         "W",
-                        "P",
                         "stream.works",
+                        "N * R // tile.t + B + 1",
+                        "split.j",
+                        "tiles(G, 1)",
+                        "config.group",
+                        "B",
+                        "P",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
-                        "tile.t",
                         "R",
+                        "tile.t",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))",
@@ -329,15 +330,16 @@ DESCRIPTION = runtime.Description(
                         "given.prefix",
                         "given.span",
                         "tile.j",
-                        "max(next_power_of_2(E), 16)",
+                        "split.j > 1",
                         "given.bias",
                         "given.slope",
                         "given.cap",
                         "given.k_scale",
+                        "max(next_power_of_2(E), 16)",
                         "drafts",
                         "S",
                         "dtype(T)",
-                        "'tf32x3' if gpu.capability else 'ieee'",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         "given.k_scales",
                         "gpu.capability >= 75",
                         "alibi",
@@ -345,8 +347,6 @@ DESCRIPTION = runtime.Description(
                         "given.v_scales",
                         "given.v_scale",
                         "with_lse",
-                        "split.j > 1",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                     ),
                 ),
                 runtime.Launch(
@@ -360,11 +360,11 @@ DESCRIPTION = runtime.Description(
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "N",
+                        "tiles(E, fit(E, config.merge))",
                         "tiles(G * R, 1)",
+                        "N",
                         "G",
                         "R",
-                        "tiles(E, fit(E, config.merge))",
                         "E",
                         "split.j",
                         "B",
@@ -373,8 +373,8 @@ DESCRIPTION = runtime.Description(
                         "1",
                         "fit(E, config.merge)",
                         "divides(fit(E, config.merge), E)",
-                        "divides(next_power_of_2(split.j), split.j)",
                         "next_power_of_2(split.j)",
+                        "divides(next_power_of_2(split.j), split.j)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.sink",
                         "given.v_scale",
@@ -392,17 +392,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "G", "R", "tiles(N, fit(N, config.merge))", "N", "split.j", "B", "dtype(call.int)", "1",
-                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)",
-                        "divides(next_power_of_2(split.j), split.j)", "next_power_of_2(split.j)", "config.overlap",
-                        "with_lse",
+                        "tiles(N, fit(N, config.merge))", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1",
+                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)", "next_power_of_2(split.j)",
+                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "with_lse",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="looped",
-            digest="3ab1f65ebfc7",
+            digest="404954818723",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -493,20 +492,13 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("ahead", "window", "chunk", "lookback", "cap", "scale"),
                     values=(
-                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
-                        "B + 1",
                         "N",
-                        (
-                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
-                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
-                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
-                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
-                        ),
-                        "B",
-                        "W",
                         "G",
                         "E",
                         "D",
+                        "W",
+                        "tiles(split.t, 1)",
+                        "tiles(B + 1, 1)",
                         (
                             "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
                             " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
@@ -516,21 +508,29 @@ DESCRIPTION = runtime.Description(
                             " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
                             " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
                         ),
+                        "tiles(B + 1, 2 * config.warps * gpu.warp_size)",
+                        "B + 1",
+                        (
+                            "tiles(B + 1, 2 * config.warps * gpu.warp_size) +"
+                            " (tiles(B, 2 * config.warps * gpu.warp_size) if 0 < G * R"
+                            " and (0 < E or (with_lse or 0 < E and given.sink or 0 < E) and given.k_scales"
+                            " or (with_lse or 0 < E and given.sink or 0 < E) and 0 < D) else 0)"
+                        ),
+                        "B",
                         "W * B",
                         "B",
                         "P",
-                        "tiles(B + 1, 1)",
-                        "tiles(split.t, 1)",
                         "B",
                         "split.t",
                         "dtype(call.int)",
+                        "config.overlap",
                         "2 * config.warps * gpu.warp_size",
-                        "given.first",
-                        "S",
                         "R",
                         "with_lse",
                         "given.sink",
                         "given.k_scales",
+                        "given.first",
+                        "S",
                         "given.is_causal",
                         "causal",
                         "given.ahead",
@@ -538,7 +538,6 @@ DESCRIPTION = runtime.Description(
                         "given.prefix",
                         "given.chunk",
                         "given.span",
-                        "config.overlap",
                         "tile.h",
                         "tile.e",
                         "divides(tile.e, E)",
@@ -549,12 +548,12 @@ DESCRIPTION = runtime.Description(
                         "given.slope",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "given.v_scales",
-                        "drafts",
                         "given.bias",
+                        "drafts",
                         "tile.d",
+                        "config.stages",
                         "divides(tile.d, D)",
                         "dtype(T)",
-                        "config.stages",
                         "given.cap",
                         "alibi",
                         "'evict_first' if config.cache == 'bypass' else ''",

@@ -38,110 +38,124 @@ def group_quant(
 @triton.jit(do_not_specialize=["M", "split_i"])
 def group_quant_split_partials(
     x_ptr, partial_max_ptr,
-    x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    M, g_tiles, N, i_part_tiles, split_i,
+    x_stride_0, x_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    i_part_tiles, g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
-    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, ONE_I_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, ONE_I_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_part_tiles // g_tiles
-    pid_g = pid // i_part_tiles % g_tiles
-    i_part = pid % i_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
+    pid_g = pid // i_part_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
+    i_part = pid % i_part_tiles
     if OVERLAP == "prefetch":
-        i_ahead = i_part * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-        i_ahead_mask = (i_ahead < group) | EVEN_I
-        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1, m_mask & g_mask & i_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        i_2 = i_part * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_mask_2 = (i_2 < group) | EVEN_I
+        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_2) * x_stride_1
+        partial_max_mask = m_mask & g_mask
+        kl.prefetch(x_ptrs_2, partial_max_mask & i_mask_2)
+    kl.pdl_wait(OVERLAP)
     i_first = i_part * BLOCK_I
     i_end = i_first + BLOCK_I if ONE_I_TILE else group
     i_step = BLOCK_I if ONE_I_TILE else split_i * BLOCK_I
-    peak_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
+    row_max_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
+    partial_max_mask = m_mask & g_mask
     for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
         x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+        v = tl.load(x_ptrs, partial_max_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-        peak_acc = kl.maximum(peak_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
-    peak = kl.max(peak_acc, 2)
-    partial_max_ptrs = partial_max_ptr + i_part * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
-    tl.store(partial_max_ptrs, peak, m_mask & g_mask)
+        row_max_acc = kl.maximum(row_max_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
+    row_max = kl.max(row_max_acc, 2, keep_dims=True)
+    partial_max_ptrs = (
+        partial_max_ptr + i_part * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
+    )
+    tl.store(partial_max_ptrs, row_max, partial_max_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_i"])
 def group_quant_split_merge(
     scale_ptr, partial_max_ptr,
-    scale_stride_0, scale_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    M, g_tiles, N, split_i,
+    scale_stride_0, scale_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_G: tl.constexpr,
-    EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
+    BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr, Q: tl.constexpr,
 ):
     """Merges the partial results. Writes scale."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
-    pid_g = pid % g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[None, :, None]
     m_mask = m < M
+    pid_g = pid % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :]
     g_mask = (g < N // group) | EVEN_G
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[:, None, None]
     i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
-    kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
+    kl.pdl_wait(OVERLAP)
+    partial_max_ptrs = (
+        partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, i_parts_mask & m_mask & g_mask)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-    peak = kl.max(tl.where(i_parts_mask, partial_max, float("-inf")), 0)
-    s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
+    row_max = kl.max(tl.where(i_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # scale[m, g] = s
-    scale_ptrs = scale_ptr + m * scale_stride_0 + g * scale_stride_1
-    tl.store(scale_ptrs, s, m_mask & g_mask)
+    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_i"])
 def group_quant_split(
     x_ptr, y_ptr, partial_max_ptr,
-    x_stride_0, x_stride_1, y_stride_0, y_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    M, g_tiles, N, i_tiles, split_i,
+    x_stride_0, x_stride_1, y_stride_0, y_stride_1,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    i_tiles, g_tiles, N, M, split_i,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
-    EVEN_I: tl.constexpr, EVEN_I_PARTS: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_I: tl.constexpr, BLOCK_I_PARTS: tl.constexpr, EVEN_I_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // i_tiles // g_tiles
-    pid_g = pid // i_tiles % g_tiles
-    pid_i = pid % i_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
+    pid_g = pid // i_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
+    pid_i = pid % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < group) | EVEN_I
     i_parts = tl.arange(0, BLOCK_I_PARTS).to(INT)[None, None, :]
     i_parts_mask = (i_parts < split_i) | EVEN_I_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1, m_mask & g_mask & i_mask)
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+        x_mask = m_mask & g_mask & i_mask
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
 
     # let v = x[m, g * group + i]
     x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-    v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
-    partial_max_ptrs = partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
+    x_mask = m_mask & g_mask & i_mask
+    v = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    partial_max_ptrs = (
+        partial_max_ptr + i_parts * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, m_mask & g_mask & i_parts_mask)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-    peak = kl.max(tl.where(i_parts_mask, partial_max, float("-inf")), 2)
-    s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
+    row_max = kl.max(tl.where(i_parts_mask, partial_max, float("-inf")), 2, keep_dims=True)
+    s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # y[m, g * group + i] = v / s
     y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
@@ -152,42 +166,40 @@ def group_quant_split(
 def group_quant_row(
     x_ptr, y_ptr, scale_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
-    M, g_tiles, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, EVEN_I: tl.constexpr,
-    BLOCK_I: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
+    g_tiles, N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, BLOCK_I: tl.constexpr,
+    EVEN_I: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes scale, y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
-    pid_g = pid % g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
+    pid_g = pid % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     i = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < group) | EVEN_I
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1, m_mask & g_mask & i_mask)
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
+        x_mask = m_mask & g_mask & i_mask
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
 
     # let v = x[m, g * group + i]
     x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-    v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & g_mask & i_mask
+    v = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-    peak = kl.max(tl.where(i_mask, tl.abs(v), float("-inf")), 2)
-    s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
+    row_max = kl.max(tl.where(i_mask, tl.abs(v), float("-inf")), 2, keep_dims=True)
+    s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
 
     # scale[m, g] = s
-    scale_ptrs = scale_ptr + m * scale_stride_0 + g * scale_stride_1
+    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
     # y[m, g * group + i] = v / s
     y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
-
-    # scale[m, g] = s
-    tl.store(scale_ptrs, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
-
-    # y[m, g * group + i] = v / s
     tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
@@ -195,54 +207,56 @@ def group_quant_row(
 def group_quant_looped(
     x_ptr, y_ptr, scale_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, scale_stride_0, scale_stride_1,
-    M, g_tiles, N,
+    g_tiles, N, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_G: tl.constexpr, group: tl.constexpr, OVERLAP: tl.constexpr,
-    EVEN_I: tl.constexpr, BLOCK_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT_STORES: tl.constexpr,
-    EVICT: tl.constexpr,
+    BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr, STAGES: tl.constexpr, Q: tl.constexpr, EVICT: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes scale, y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // g_tiles
-    pid_g = pid % g_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
+    pid_g = pid % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     if OVERLAP == "prefetch":
-        i_ahead = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-        i_ahead_mask = (i_ahead < group) | EVEN_I
-        kl.prefetch(x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1, m_mask & g_mask & i_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
-    peak_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
+        i_2 = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_mask_2 = (i_2 < group) | EVEN_I
+        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_2) * x_stride_1
+        scale_mask = m_mask & g_mask
+        kl.prefetch(x_ptrs_2, scale_mask & i_mask_2)
+    kl.pdl_wait(OVERLAP)
+    row_max_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
+    scale_mask = m_mask & g_mask
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
         x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        v = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
+        v = tl.load(x_ptrs, scale_mask & i_mask).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-        peak_acc = kl.maximum(peak_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
-    peak = kl.max(peak_acc, 2)
+        row_max_acc = kl.maximum(row_max_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
+    row_max = kl.max(row_max_acc, 2, keep_dims=True)
 
     # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
-    s = kl.maximum(peak, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
-
-    # scale[m, g] = s
-    scale_ptrs = scale_ptr + m * scale_stride_0 + g * scale_stride_1
+    s = kl.maximum(row_max, 1e-10) / (448.0 if Q == tl.float8e4nv else 127.0)
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
         x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+        v = tl.load(x_ptrs, scale_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # y[m, g * group + i] = v / s
         y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
-        tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
-    tl.store(scale_ptrs, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
+        tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), scale_mask & i_mask, eviction_policy=EVICT_STORES)
+
+    # scale[m, g] = s
+    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, scale_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="97c2f12f4b83")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="4808b7b7cdec")

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="group_quant",
-    digest="97c2f12f4b83",
+    digest="4808b7b7cdec",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="22798461bd6f",
+            digest="7d0e21d033f4",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -112,10 +112,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "partial_max"),
                     scalars=(),
                     values=(
-                        "M",
+                        "tiles(split.i, 1)",
                         "tiles(N / group, tile.g)",
                         "N",
-                        "tiles(split.i, 1)",
+                        "M",
                         "split.i",
                         "dtype(call.int)",
                         "tile.m",
@@ -125,8 +125,8 @@ DESCRIPTION = runtime.Description(
                         "tile.i",
                         "divides(tile.i, group)",
                         "tiles(group, tile.i) == split.i",
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -146,9 +146,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("scale", "partial_max"),
                     scalars=(),
                     values=(
-                        "M",
                         "tiles(N / group, fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)))",
                         "N",
+                        "M",
                         "split.i",
                         "dtype(call.int)",
                         (
@@ -158,8 +158,8 @@ DESCRIPTION = runtime.Description(
                         "fit(N / group, min(4096 // next_power_of_2(split.i), config.merge))",
                         "group",
                         "divides(fit(N / group, min(4096 // next_power_of_2(split.i), config.merge)), N / group)",
-                        "divides(next_power_of_2(split.i), split.i)",
                         "next_power_of_2(split.i)",
+                        "divides(next_power_of_2(split.i), split.i)",
                         "config.overlap",
                         "dtype(Q)",
                     ),
@@ -172,9 +172,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "partial_max"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N / group, tile.g)", "N", "tiles(group, tile.i)", "split.i", "dtype(call.int)",
-                        "tile.m", "tile.g", "group", "tile.i", "divides(tile.i, group)",
-                        "divides(next_power_of_2(split.i), split.i)", "next_power_of_2(split.i)", "config.overlap",
+                        "tiles(group, tile.i)", "tiles(N / group, tile.g)", "N", "M", "split.i", "dtype(call.int)",
+                        "tile.m", "tile.g", "group", "tile.i", "divides(tile.i, group)", "next_power_of_2(split.i)",
+                        "divides(next_power_of_2(split.i), split.i)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -183,7 +183,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="4a10251b94fd",
+            digest="d6401ce63306",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -252,8 +252,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g", "group",
-                        "divides(next_power_of_2(group), group)", "next_power_of_2(group)", "config.overlap",
+                        "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group",
+                        "next_power_of_2(group)", "divides(next_power_of_2(group), group)", "config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(Q)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -262,7 +262,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="5c2cdb391cbe",
+            digest="d54b56b9f339",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -335,10 +335,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "scale"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N / group, tile.g)", "N", "dtype(call.int)", "tile.m", "tile.g", "group",
-                        "config.overlap", "divides(tile.i, group)", "tile.i", "config.stages", "dtype(Q)",
-                        "'evict_first' if config.cache == 'bypass' else ''",
+                        "tiles(N / group, tile.g)", "N", "M", "dtype(call.int)", "tile.m", "tile.g", "group",
+                        "config.overlap", "tile.i", "divides(tile.i, group)", "config.stages", "dtype(Q)",
                         "'' if config.cache == 'default' else 'evict_first'",
+                        "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
             ),

@@ -6,7 +6,6 @@ import triton.language as tl
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._int4_linear_launches import DESCRIPTION
 
 
@@ -35,28 +34,29 @@ def int4_linear(
     return KERNEL((x, w, scale, zero, y), (), ())
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
 def int4_linear_product(
     x_ptr, w_ptr, scale_ptr, zero_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, scale_stride_0, scale_stride_1, zero_stride_0, zero_stride_1,
-    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, first_n_tile, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, BLOCK_K_WORD: tl.constexpr, BLOCK_K_RUN: tl.constexpr, RUN: tl.constexpr, Z: tl.constexpr,
-    BLOCK_K_RUN_2: tl.constexpr, X_FLIPPED: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, HAS_ZERO: tl.constexpr,
-    F32: tl.constexpr, WAIT: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    HAS_ZERO: tl.constexpr, BLOCK_K_WORD: tl.constexpr, T: tl.constexpr, NATIVE: tl.constexpr, RUN: tl.constexpr,
+    BLOCK_K_RUN: tl.constexpr, Z: tl.constexpr, BLOCK_K_RUN_2: tl.constexpr, WAIT: tl.constexpr, PIECES: tl.constexpr,
     x_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -64,37 +64,49 @@ def int4_linear_product(
         n_mask = (n < N) | EVEN_N
 
         # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-        acc = kp.zeros(BLOCK_M, BLOCK_N, tl.float32, SWAP)
-        k_first, k_end = kp.share(0, K, part, SPLIT, BLOCK_K)
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_mask = (k < K) | EVEN_K
-                k_word = kp.runs(k_start, 2, BLOCK_K, BLOCK_K_WORD, INT)[None, :]
-                k_word_mask = (k_word < K // 2) | EVEN_K
-                k_run = kp.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN, INT)[None, :]
-                k_run_mask = (k_run < K // Z) | EVEN_K
-                k_run_2 = kp.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN_2, INT)[None, :]
-                k_run_2_mask = (k_run_2 < K // Z) | EVEN_K
-                x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
-                x = tl.load(x_ptrs, m_mask & k_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, k_start), X_FLIPPED)
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
+                k_word = kl.runs(k_start, 2, BLOCK_K, BLOCK_K_WORD, INT)[None, :]
                 w_ptrs = w_ptr + n * w_stride_0 + k_word * w_stride_1
+                k_word_mask = (k_word < K // 2) | EVEN_K
                 w = tl.load(w_ptrs, n_mask & k_word_mask, other=0).to(INT)
-                zero = tl.load(zero_ptr + k_run * zero_stride_0 + n * zero_stride_1, n_mask & k_run_mask, other=0).to(INT) if HAS_ZERO else 0
-                codes = kp.subtract(kp.unpack_as(w, (0, 4), 4, 1, 0, T, NATIVE), kp.spread(kl.convert(zero, T), BLOCK_K), NATIVE) if HAS_ZERO else kp.unpack_as(w, (0, 4), 4, 1, 8, T, NATIVE)
-                scale_ptrs = scale_ptr + k_run_2 * scale_stride_0 + n * scale_stride_1
-                scales = kp.spread(tl.load(scale_ptrs, n_mask & k_run_2_mask, other=0.0), BLOCK_K)
-                w_2 = tl.where(k_mask, kp.times(codes, scales, NATIVE), tl.zeros((), T))
-                acc = kp.multiply(x, w_2, acc, SWAP, F32, False, WAIT)
-        total_tile = kp.upright(acc, SWAP)
-
+                codes = kl.unpack_as(w, (0, 4), 4, 1, 0, T, NATIVE)
+                k_run = kl.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN, INT)[None, :]
+                k_run_mask = (k_run < K // Z) | EVEN_K
+                if HAS_ZERO:
+                    zero = tl.load(
+                        zero_ptr + k_run * zero_stride_0 + n * zero_stride_1, n_mask & k_run_mask, other=0
+                    ).to(INT)
+                else:
+                    zero = 0
+                if HAS_ZERO:
+                    codes = kl.half_subtract(codes, kl.repeat(kl.convert(zero, T), BLOCK_K), NATIVE)
+                else:
+                    codes = kl.unpack_as(w, (0, 4), 4, 1, 8, T, NATIVE)
+                k_run = kl.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN_2, INT)[None, :]
+                scale_ptrs = scale_ptr + k_run * scale_stride_0 + n * scale_stride_1
+                k_run_mask = (k_run < K // Z) | EVEN_K
+                scales = kl.repeat(tl.load(scale_ptrs, n_mask & k_run_mask, other=0.0), BLOCK_K)
+                w = tl.where(k_mask, kl.half_multiply(codes, scales, NATIVE), tl.zeros((), T))
+                acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
+                acc = kl.wait_for_dot(acc, WAIT)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & n_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -102,29 +114,29 @@ def int4_linear_product(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-                y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
-                if y_desc is None:
-                    tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (m_start, piece_start), total.to(T))
                 else:
-                    kp.put(y_desc, (m_start, piece_start), total.to(T))
+                    y_ptrs = y_ptr + kl.unfold(m_out, y_stride_0) + n_out * y_stride_1
+                    tl.store(y_ptrs, total.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def int4_linear_product_merge(
     y_ptr, partial_ptr,
-    y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, m_tiles, M, N,
+    y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
     T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -132,11 +144,10 @@ def int4_linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # y[m, n] = sum(k: x[m, k] * T((code - (zero[k // Z, n] ?? 8)) * scale[k // Z, n]))
-    y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, total.to(T), m_mask & n_mask)
+    tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="8003c11f83ab")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="ba6237a09573")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="int4_linear",
-    digest="8003c11f83ab",
+    digest="ba6237a09573",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="8662ba372a22",
+            digest="b7c9d98b7aa6",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),
@@ -191,44 +191,43 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "scale", "zero", "y", "partial"),
                     scalars=(),
                     values=(
-                        "launch.column_tiles",
-                        "launch.first_tile",
-                        "tiles(M, tile.m)",
-                        "M",
                         "N",
                         "K",
+                        "tiles(M, tile.m)",
+                        "launch.column_tiles",
+                        "M",
+                        "launch.first_tile",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m",
-                        "tile.n",
+                        "launch.resident > 0",
                         "split.k",
+                        "launch.resident > 0 and split.k == 1",
                         "config.group",
                         "launch.tma and not (launch.tma and folded2.x == 1)",
-                        "launch.swap",
+                        "tile.m",
+                        "tile.n",
                         "divides(tile.n, N)",
+                        "launch.swap",
                         "tile.k",
+                        "config.stages",
                         "divides(tile.k, K)",
+                        "launch.tma and folded2.x == 1",
+                        "given.zero",
                         "tile.k // 2",
+                        "dtype(T)",
+                        "gpu.capability >= 80",
+                        "Z",
                         (
                             "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
                             " min(4 * config.warps * gpu.warp_size // tile.n, tile.k // 16))"
                         ),
                         "Z",
-                        "Z",
                         (
                             "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
                             " min(2 * config.warps * gpu.warp_size // tile.n, tile.k // 16))"
                         ),
-                        "launch.tma and folded2.x == 1",
-                        "dtype(T)",
-                        "gpu.capability >= 80",
-                        "given.zero",
-                        "'tf32x3' if gpu.capability else 'ieee'",
-                        "gpu.reuses_registers and (True if launch.swap else False)",
-                        "config.stages",
-                        "launch.resident > 0 and split.k == 1",
+                        "(True if launch.swap else False) and gpu.reuses_registers",
                         "config.pieces",
-                        "launch.resident > 0",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -271,44 +270,43 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "scale", "zero", "y", "partial"),
                     scalars=(),
                     values=(
-                        "launch.tail_tiles",
-                        "2 * launch.full_waves",
-                        "tiles(M, tile.m)",
-                        "M",
                         "N",
                         "K",
+                        "tiles(M, tile.m)",
+                        "launch.tail_tiles",
+                        "M",
+                        "2 * launch.full_waves",
                         "dtype(call.int)",
                         "'early' if config.overlap == 'late' and split.k > 1 else config.overlap",
-                        "tile.m",
-                        "tile.n // 2",
+                        "False",
                         "split.k",
+                        "False",
                         "config.group",
                         "launch.tma and not (launch.tma and folded2.x == 1)",
-                        "launch.swap",
+                        "tile.m",
+                        "tile.n // 2",
                         "divides(tile.n // 2, N)",
+                        "launch.swap",
                         "tile.k",
+                        "launch.tail_stages",
                         "divides(tile.k, K)",
+                        "launch.tma and folded2.x == 1",
+                        "given.zero",
                         "tile.k // 2",
+                        "dtype(T)",
+                        "gpu.capability >= 80",
+                        "Z",
                         (
                             "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
                             " min(4 * config.warps * gpu.warp_size // (tile.n // 2), tile.k // 16))"
                         ),
                         "Z",
-                        "Z",
                         (
                             "max(tile.k // ((tile.k | Z) & -(tile.k | Z)),"
                             " min(2 * config.warps * gpu.warp_size // (tile.n // 2), tile.k // 16))"
                         ),
-                        "launch.tma and folded2.x == 1",
-                        "dtype(T)",
-                        "gpu.capability >= 80",
-                        "given.zero",
-                        "'tf32x3' if gpu.capability else 'ieee'",
-                        "gpu.reuses_registers and (True if launch.swap else False)",
-                        "launch.tail_stages",
-                        "False",
+                        "(True if launch.swap else False) and gpu.reuses_registers",
                         "1",
-                        "False",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -354,10 +352,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("y", "partial"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(launch.width, 128))",
-                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
-                        "M",
                         "N",
+                        "tiles(M, fit(launch.height, 4 if launch.height <= 64 else 16))",
+                        "tiles(N, fit(launch.width, 128))",
+                        "M",
                         "dtype(call.int)",
                         "config.overlap",
                         "fit(launch.height, 4 if launch.height <= 64 else 16)",

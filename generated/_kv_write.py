@@ -39,113 +39,136 @@ def kv_write(
 @triton.jit(do_not_specialize=["checkers", "points", "P", "N", "G"])
 def kv_write_split(
     k_ptr, kc_ptr, slot_ptr, k_scale_ptr,
-    k_stride_0, k_stride_1, k_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, slot_stride_0,
-    checkers, points, P, N, g_tiles, G, d_tiles, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    k_stride_0, k_stride_1, k_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    slot_stride_0,
+    d_tiles, g_tiles, D, checkers, points, P, N, G,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_T: tl.constexpr,
     BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, EVICT: tl.constexpr,
     C: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes kc."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checkers:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
 
             # for t if slot[t] >= 0:
             slot = tl.load(slot_ptr + point * slot_stride_0, point_mask, other=0)
-            tl.device_assert(~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
+            point_mask_test = ~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
+            tl.device_assert(
+                point_mask_test,
+                "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'"
+            )
         return
-    pid = (tl.program_id(0) - checkers).to(INT)
+    pid = tl.program_id(0).to(INT) - checkers
     pid_t = pid // d_tiles // g_tiles
-    pid_g = pid // d_tiles % g_tiles
-    pid_d = pid % d_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
     t_mask = t < N
+    pid_g = pid // d_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
+    pid_d = pid % d_tiles
     d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
     d_mask = (d < D) | EVEN_D
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
-        kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2, t_mask & g_mask & d_mask)
+        slot_ptrs = slot_ptr + t * slot_stride_0
+        kl.prefetch(slot_ptrs, t_mask)
+        k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
+        k_mask = t_mask & g_mask & d_mask
+        kl.prefetch(k_ptrs, k_mask)
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
-    slot_2 = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
+    slot_ptrs = slot_ptr + t * slot_stride_0
+    slot_2 = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-    k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_mask = t_mask & g_mask & d_mask
+    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    kc_at = kl.floor_div(slot_2, S)
-    kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot_2, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & (slot_2 >= 0) & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+    kc_index = kl.floor_div(slot_2, S)
+    kc_ptrs = (
+        kc_ptr + kc_index * kc_stride_0 + kl.floor_mod(slot_2, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    )
+    kc_mask = t_mask & g_mask & d_mask & (slot_2 >= 0) & (kc_index < P) & (S != 0)
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
 def kv_write_split_2(
     v_ptr, vc_ptr, slot_ptr, v_scale_ptr,
-    v_stride_0, v_stride_1, v_stride_2, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
-    N, g_tiles, G, e_tiles, E, P,
+    v_stride_0, v_stride_1, v_stride_2,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    slot_stride_0,
+    e_tiles, g_tiles, E, N, G, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    OVERLAP: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr,
+    OVERLAP: tl.constexpr, HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row. Writes vc."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // e_tiles // g_tiles
-    pid_g = pid // e_tiles % g_tiles
-    pid_e = pid % e_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
     t_mask = t < N
+    pid_g = pid // e_tiles % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
-        kl.prefetch(v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2, t_mask & g_mask & e_mask)
+        slot_ptrs = slot_ptr + t * slot_stride_0
+        kl.prefetch(slot_ptrs, t_mask)
+        v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
+        v_mask = t_mask & g_mask & e_mask
+        kl.prefetch(v_ptrs, v_mask)
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
-    slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
+    slot_ptrs = slot_ptr + t * slot_stride_0
+    slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-    v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_mask = t_mask & g_mask & e_mask
+    v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-
-    # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    vc_at = kl.floor_div(slot, S)
-
-    # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    vc_ptrs = vc_ptr + vc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & (slot >= 0) & (vc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+    vc_index = kl.floor_div(slot, S)
+    vc_ptrs = vc_ptr + vc_index * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
+    vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
 def kv_write_row(
     k_ptr, v_ptr, kc_ptr, vc_ptr, slot_ptr, k_scale_ptr, v_scale_ptr,
-    k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, kc_stride_0, kc_stride_1, kc_stride_2,
-    kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
-    N, g_tiles, G, D, E, P,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_E: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, C: tl.constexpr, S: tl.constexpr, EVICT_STORES: tl.constexpr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    slot_stride_0,
+    g_tiles, D, E, N, G, P,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, EVICT: tl.constexpr, S: tl.constexpr, C: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_CHECK: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // g_tiles
-    pid_g = pid % g_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
     t_mask = t < N
+    pid_g = pid % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
@@ -153,85 +176,97 @@ def kv_write_row(
     e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
-        kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2, t_mask & g_mask & d_mask)
+        slot_ptrs = slot_ptr + t * slot_stride_0
+        kl.prefetch(slot_ptrs, t_mask)
+        k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
+        k_mask = t_mask & g_mask & d_mask
+        kl.prefetch(k_ptrs, k_mask)
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
-        kl.prefetch(v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2, t_mask & g_mask & e_mask)
+        v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
+        v_mask = t_mask & g_mask & e_mask
+        kl.prefetch(v_ptrs, v_mask)
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
-    slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
+    slot_ptrs = slot_ptr + t * slot_stride_0
+    slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
-    k = tl.load(k_ptrs, t_mask & g_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+    k_mask = t_mask & g_mask & d_mask
+    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
-    v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    v_mask = t_mask & g_mask & e_mask
+    v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    kc_index = kl.floor_div(slot, S)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    kc_at = kl.floor_div(slot, S)
-
-    # for t if slot[t] >= 0:
-    condition = slot >= 0
-
-    # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    slot_floor_mod = kl.floor_mod(slot, S)
+    kc_ptrs = kc_ptr + kc_index * kc_stride_0 + slot_floor_mod * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
+    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-
-    # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
-    tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
-
-    # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
-    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+    vc_ptrs = vc_ptr + kc_index * vc_stride_0 + slot_floor_mod * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
+    vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (kc_index < P) & (S != 0)
+    tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
-        tl.device_assert(~(t_mask & condition & ((S == 0) | (kc_at >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
+        t_mask_test = ~(t_mask & (slot >= 0) & ((S == 0) | (kc_index >= P)))
+        tl.device_assert(
+            t_mask_test,
+            "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'"
+        )
 
 
 @triton.jit(do_not_specialize=["N", "G", "P"])
 def kv_write_looped(
     k_ptr, v_ptr, kc_ptr, vc_ptr, slot_ptr, k_scale_ptr, v_scale_ptr,
-    k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, kc_stride_0, kc_stride_1, kc_stride_2,
-    kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, slot_stride_0,
-    N, g_tiles, G, D, P, E,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, HAS_CHECK: tl.constexpr, C: tl.constexpr,
-    EVICT_STORES: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
-    HAS_V_SCALE: tl.constexpr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    slot_stride_0,
+    g_tiles, D, E, N, G, P,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, HAS_K_SCALE: tl.constexpr, STAGES: tl.constexpr, S: tl.constexpr, C: tl.constexpr,
+    EVICT_STORES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, EVICT: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_CHECK: tl.constexpr,
 ):
     """Each program loops along its rows. Writes kc, vc."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // g_tiles
-    pid_g = pid % g_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
     t_mask = t < N
+    pid_g = pid % g_tiles
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < G
     if OVERLAP == "prefetch":
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
-        d_ahead = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-        d_ahead_mask = (d_ahead < D) | EVEN_D
-        kl.prefetch(slot_ptr + t * slot_stride_0, t_mask)
-        kl.prefetch(k_ptr + t * k_stride_0 + g * k_stride_1 + d_ahead * k_stride_2, t_mask & g_mask & d_ahead_mask)
+        slot_ptrs = slot_ptr + t * slot_stride_0
+        kl.prefetch(slot_ptrs, t_mask)
+        d_2 = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_mask_2 = (d_2 < D) | EVEN_D
+        kl.prefetch(slot_ptrs, t_mask)
+        k_ptrs_2 = k_ptr + t * k_stride_0 + g * k_stride_1 + d_2 * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & g_mask & d_mask_2)
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
 
     # for t if slot[t] >= 0:
-    slot = tl.load(slot_ptr + t * slot_stride_0, t_mask, other=0)
-    condition = slot >= 0
+    slot_ptrs = slot_ptr + t * slot_stride_0
+    slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    kc_at = kl.floor_div(slot, S)
+    kc_index = kl.floor_div(slot, S)
+    slot_floor_mod = kl.floor_mod(slot, S)
     for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
         d_mask = (d < D) | EVEN_D
@@ -239,11 +274,13 @@ def kv_write_looped(
         # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
         k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & g_mask & d_mask).to(tl.float32)
-        kc_ptrs = kc_ptr + kc_at * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-        tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), t_mask & g_mask & d_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+        kc_ptrs = kc_ptr + kc_index * kc_stride_0 + slot_floor_mod * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+        kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
+        tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
     # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+    vc_index = kl.floor_div(slot, S)
     for e_start in tl.range(0, E, BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
         e_mask = (e < E) | EVEN_E
@@ -251,10 +288,15 @@ def kv_write_looped(
         # vc[slot[t] // S, slot[t] % S, g, e] = v[t, g, e] / (v_scale ?? 1)
         v_ptrs = v_ptr + t * v_stride_0 + g * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, t_mask & g_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-        vc_ptrs = vc_ptr + kc_at * vc_stride_0 + kl.floor_mod(slot, S) * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
-        tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), t_mask & g_mask & e_mask & condition & (kc_at < P) & (S != 0), eviction_policy=EVICT_STORES)
+        vc_ptrs = vc_ptr + vc_index * vc_stride_0 + slot_floor_mod * vc_stride_1 + g * vc_stride_2 + e * vc_stride_3
+        vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
+        tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
-        tl.device_assert(~(t_mask & condition & ((S == 0) | (kl.floor_div(slot, S) >= P))), "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'")
+        t_mask_test = ~(t_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
+        tl.device_assert(
+            t_mask_test,
+            "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'"
+        )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="6855ed5ff045")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="cc81627c597e")

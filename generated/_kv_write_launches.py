@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="kv_write",
-    digest="6855ed5ff045",
+    digest="cc81627c597e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="60f883ff21ce",
+            digest="92093c77af2d",
             preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
                 runtime.Knob(
@@ -105,18 +105,18 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "kc", "slot", "k_scale"),
                     scalars=(),
                     values=(
+                        "tiles(D, tile.d)",
+                        "tiles(G, tile.g)",
+                        "D",
                         "tiles(N, 2 * config.warps * gpu.warp_size) if 0 < G and (0 < D or 0 < E) else 0",
                         "N",
                         "P",
                         "N",
-                        "tiles(G, tile.g)",
                         "G",
-                        "tiles(D, tile.d)",
-                        "D",
                         "dtype(call.int)",
+                        "config.overlap",
                         "2 * config.warps * gpu.warp_size",
                         "S",
-                        "config.overlap",
                         "tile.t",
                         "tile.g",
                         "tile.d",
@@ -139,9 +139,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("v", "vc", "slot", "v_scale"),
                     scalars=(),
                     values=(
-                        "N", "tiles(G, tile.g)", "G", "tiles(E, tile.e)", "E", "P", "dtype(call.int)", "tile.t",
+                        "tiles(E, tile.e)", "tiles(G, tile.g)", "E", "N", "G", "P", "dtype(call.int)", "tile.t",
                         "tile.g", "tile.e", "divides(tile.e, E)", "config.overlap", "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
+                        "'' if config.cache == 'default' else 'evict_first'", "S", "dtype(C)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),
@@ -149,7 +149,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="a84673e37a53",
+            digest="7c06008dd3cf",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -219,10 +219,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
-                        "N", "tiles(G, tile.g)", "G", "D", "E", "P", "dtype(call.int)", "tile.t", "tile.g",
-                        "divides(next_power_of_2(D), D)", "next_power_of_2(D)", "divides(next_power_of_2(E), E)",
-                        "next_power_of_2(E)", "config.overlap", "given.k_scale", "given.v_scale",
-                        "'' if config.cache == 'default' else 'evict_first'", "dtype(C)", "S",
+                        "tiles(G, tile.g)", "D", "E", "N", "G", "P", "dtype(call.int)", "tile.t", "tile.g",
+                        "next_power_of_2(D)", "divides(next_power_of_2(D), D)", "next_power_of_2(E)",
+                        "divides(next_power_of_2(E), E)", "config.overlap", "given.k_scale", "given.v_scale",
+                        "'' if config.cache == 'default' else 'evict_first'", "S", "dtype(C)",
                         "'evict_first' if config.cache == 'bypass' else ''", "0 < G and (0 < D or 0 < E)",
                     ),
                     options=(
@@ -234,7 +234,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="c8c4523f30c4",
+            digest="af98fc0fd4cf",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -300,11 +300,11 @@ DESCRIPTION = runtime.Description(
                     tensors=("k", "v", "kc", "vc", "slot", "k_scale", "v_scale"),
                     scalars=(),
                     values=(
-                        "N", "tiles(G, tile.g)", "G", "D", "P", "E", "dtype(call.int)", "tile.t", "tile.g",
-                        "config.overlap", "divides(tile.d, D)", "tile.d", "given.k_scale", "S",
-                        "0 < G and (0 < D or 0 < E)", "dtype(C)", "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.stages", "tile.e", "divides(tile.e, E)",
+                        "tiles(G, tile.g)", "D", "E", "N", "G", "P", "dtype(call.int)", "tile.t", "tile.g",
+                        "config.overlap", "tile.d", "divides(tile.d, D)", "given.k_scale", "config.stages", "S",
+                        "dtype(C)", "'evict_first' if config.cache == 'bypass' else ''", "tile.e", "divides(tile.e, E)",
                         "'' if config.cache == 'default' else 'evict_first'", "given.v_scale",
+                        "0 < G and (0 < D or 0 < E)",
                     ),
                     options=(
                         ("debug", "True"),

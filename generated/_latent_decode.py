@@ -41,67 +41,85 @@ def latent_decode(
     return KERNEL((q, cache, lens, table, o), (scale,), (E,))
 
 
-
-
-@triton.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "H"])
+@triton.jit(
+    do_not_specialize=[
+        "checkers", "checks_end", "points", "points_2", "b_count", "P", "row_tiles", "split_j", "batch_count", "group",
+        "H"
+    ]
+)
 def latent_decode_stream(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1,
-    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, split_j, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    cache_stride_0, cache_stride_1, cache_stride_2,
+    lens_stride_0, table_stride_0, table_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    W, D, checkers, checks_end, points, points_2, b_count, P, row_tiles, split_j, batch_count, group, H,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, TRAPS: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, F32: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
-    KEY_IS_VALUE: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr, STAGES: tl.constexpr, KEY_IS_VALUE: tl.constexpr,
+    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            kl.require(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+            point_mask_test = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+            kl.require(
+                point_mask_test,
+                "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS
+            )
         if (checker >= checks_end) & (checker < checkers):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points_2
-            b = point_2 % b_count
             j_block = point_2 // b_count
+            b = point_2 % b_count
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
-            kl.require(~(point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2) & ((table >= P) | (table < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'", TRAPS)
+            point_mask_lens_test = point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2)
+            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs_2, point_mask_2, other=0).to(INT)
+            lens_test = ~(point_mask_lens_test & ((table >= P) | (table < 0) | (S == 0)))
+            kl.require(
+                lens_test,
+                "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'",
+                TRAPS
+            )
         return
-    kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal((tl.program_id(0) - checkers).to(INT), row_tiles * split_j, batch_count, group)
+    kl.pdl_wait(OVERLAP)
+    work = tl.program_id(0).to(INT) - checkers
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    b_2 = element
+    b_2 = batch
     row_start = tile * BLOCK_H
     row_count = tl.cast(H, INT)
     h = row_start + tl.arange(0, BLOCK_H).to(INT)[:, None]
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     h_mask = h < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
     q = tl.load(q_ptrs, h_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-        # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        q_rest = tl.load(q_ptrs_2, h_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, h_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
@@ -109,378 +127,441 @@ def latent_decode_stream(
     j_hi = tl.cast(tl.maximum(lens_3, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
     sign, rate = kl.sign_and_rate(scale)
+    row_max = tl.full((BLOCK_H,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_H,), tl.float32)
+    acc = tl.zeros((BLOCK_H, BLOCK_E), tl.float32)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_H,), float("-inf"), tl.float32)
-    total = tl.full((BLOCK_H,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_H, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
-        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        start = tl.maximum(j_lo + step * BLOCK_J, 0)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        table_index = j_key // S
+        table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+        j_key_mask = j_key < j_hi
 
         # let page = table[b, j // S]
-        table_at = j_key // S
-        j_key_mask = j_key < end
-        table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-        page = tl.load(table_ptrs_2, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
+        page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        remainder = j_key % S
-        cache_ptrs = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2)
-        cache = tl.load(cache_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
-        product = kl.dot(q, cache.T, None, F32)
+        cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+        cache_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+        cache = tl.load(cache_ptrs, cache_mask, other=0.0)
+        qk = tl.dot(q, cache.T)
         if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            cache_ptrs_2 = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + d_rest_2 * cache_stride_2)
-
-            # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-            cache_rest = tl.load(cache_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
-            product = kl.dot(q_rest, cache_rest.T, product, F32)
-        score = product
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_rest * cache_stride_2)
+            d_rest_mask = d_rest < D
+            cache_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            cache_rest = tl.load(cache_ptrs, cache_mask, other=0.0)
+            qk = tl.dot(q_rest, cache_rest.T, qk)
+        score = qk
         if (start + BLOCK_J > lens_3) | (sign != 1.0):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = j < tl.minimum(tl.maximum(lens_3, 0), end)
             if sign != 1.0:
                 score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product, start)
-        cache_ptrs_3 = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2)
-        cache_2 = cache if KEY_IS_VALUE else tl.load(cache_ptrs_3, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0)
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        acc = kl.weigh(score, cache_2, acc * rescale[:, None], F32)
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask = j < tl.minimum(tl.maximum(lens_3, 0), j_hi)
+            score = tl.where(mask, score, float("-inf"))
+        score = kl.depend_on(score, qk, start)
+        cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
+        cache_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+        cache = cache if KEY_IS_VALUE else tl.load(cache_ptrs, cache_mask, other=0.0)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(T), cache, acc * rescale[:, None])
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(scale)
-        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b_2 * partial_max_stride_1 + h * partial_max_stride_2)
-        row_total = total[:, None]
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b_2 * partial_sum_stride_1 + h * partial_sum_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_max_ptrs, row_peak, h_mask)
-        tl.store(partial_sum_ptrs, row_total, h_mask)
+        partial_max_ptrs = (
+            partial_max_ptr + (j_part * partial_max_stride_0 + b_2 * partial_max_stride_1 + h * partial_max_stride_2)
+        )
+        tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(scale), h_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + b_2 * partial_sum_stride_1 + h * partial_sum_stride_2)
+        )
+        row_sum_column = row_sum[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, h_mask)
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2
+                + e * partial_acc_stride_3
+            )
+        )
         tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
     else:
-        row_total_2 = total[:, None]
-        o_ptrs = o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), h_mask & e_mask)
+        # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
+        row_sum_column = row_sum[:, None]
+        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+        tl.store(o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), h_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "H", "split_j"])
 def latent_decode_stream_merge(
     o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
-    partial_acc_stride_2, partial_acc_stride_3,
-    B, h_tiles, H, e_tiles, split_j,
+    o_stride_0, o_stride_1, o_stride_2,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    e_tiles, h_tiles, B, H, split_j,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
-    EVEN_E: tl.constexpr, EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr,
     T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
     pid_b = pid // e_tiles // h_tiles
-    pid_h = pid // e_tiles % h_tiles
-    pid_e = pid % e_tiles
     b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[None, :, None, None]
     b_mask = b < B
+    pid_h = pid // e_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < H
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
-    kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+    kl.pdl_wait(OVERLAP)
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & b_mask & h_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & b_mask & h_mask)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + e * partial_acc_stride_3
+    partial_acc_ptrs = (
+        partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+        + e * partial_acc_stride_3
+    )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & b_mask & h_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = tl.exp(partial_max - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
+    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
     tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), b_mask & h_mask & e_mask)
 
 
-@gluon.jit
-def latent_decode_hopper_load(
-    board, queries, keys, values,
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
+@gluon.jit(
+    do_not_specialize=[
+        "row_tiles", "batch_count", "group", "H", "P", "checkers", "checks_end", "points", "points_2", "b_count"
+    ]
+)
+def latent_decode_hopper(
+    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, tile_counter_ptr,
     scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    cache_stride_0, cache_stride_1, cache_stride_2,
+    lens_stride_0, table_stride_0, table_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    D, W, row_tiles, batch_count, group, H, P, checkers, checks_end, points, points_2, b_count,
+    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_TILE_ROW: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
+    DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, UNDER: tl.constexpr,
 ):
-    """Finds each tile's keys, and keeps the queues full."""
-    task, number = 0, 0
-    work, turn = tl.program_id(0), 0
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    work_queue = hopper.make_work_queue(INT, 8)
+    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D),), False, 1)
+    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), False, 2)
+    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), False, 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                latent_decode_hopper_producer,
+                (
+                    work_queue, q_ring, k_ring, v_ring, q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
+                    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
+                    table_stride_0, table_stride_1, D, W, row_tiles, batch_count, group, H, P, INT, BLOCK_TILE_ROW,
+                    BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, S, BLOCK_E, E, EVEN_E, DYNAMIC
+                )
+            ),
+            (
+                latent_decode_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, BLOCK_E, BLOCK_H, T, UNDER, E, EVEN_E
+                )
+            ),
+            (
+                latent_decode_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, scale, lens_stride_0,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, W, checkers, checks_end, points,
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, BLOCK_E, BLOCK_H, T, UNDER, E, EVEN_E
+                )
+            ),
+        ],
+        [4, 4],
+        hopper.consumer_registers(False),
+    )
+
+
+@gluon.jit
+def latent_decode_hopper_producer(
+    work_queue, q_ring, k_ring, v_ring,
+    q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
+    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
+    table_stride_1,
+    D, W, row_tiles, batch_count, group, H, P,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, E: tl.constexpr,
+    EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
+):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    work = tl.program_id(0)
+    turn = 0
     while work < row_tiles * batch_count:
-        tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-        b_2 = element
+        tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+        b = batch
         row_start = tile * BLOCK_TILE_ROW
         row_count = tl.cast(H, INT)
         j_lo = tl.cast(0, INT)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0).to(INT)
-        j_hi = tl.cast(tl.maximum(lens_3, 0), INT)
+        lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+        j_hi = tl.cast(tl.maximum(lens, 0), INT)
         steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-        hopper.post(board, task, (steps, row_start, row_count, b_2, lens_3, j_lo, j_hi))
-        for HALF in gl.static_range(2):
-            h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY, INT)
-            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+
+        # With nothing to see, it takes one step that is all masked.
+        steps = tl.maximum(steps, 1)
+        hopper.post(work_queue, tiles_done, (steps, j_lo, j_hi, row_start, row_count, b, lens))
+        for HALF in tl.static_range(2):
+            h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY_LAYOUT, INT)
+            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
             h_mask = h < row_count
             d_mask = (d < D) | EVEN_D
-            q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-            hopper.gather(queries, 2 * task + HALF, q_ptrs, h_mask & d_mask)
+            hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, h_mask & d_mask, False)
         for step in range(steps):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+            start = tl.maximum(j_lo + step * BLOCK_J, 0)
+            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+            table_index = j_key // S
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            j_key_mask = j_key < j_hi
 
             # let page = table[b, j // S]
-            table_at = j_key // S
-            j_key_mask = j_key < end
-            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-            page = tl.load(table_ptrs_2, j_key_mask & ((table_at < W) & (S != 0)), other=0).to(INT)
-
-            # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-            remainder = j_key % S
-            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-            d_mask_2 = (d_2 < D) | EVEN_D
-            cache_ptrs = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + d_2 * cache_stride_2)
-            hopper.gather(keys, number, cache_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            page = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
+            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+            cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+            d_mask = (d < D) | EVEN_D
+            cache_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+            hopper.gather(k_ring, steps_done, cache_ptrs, cache_mask, False)
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
             e_mask = (e < E) | EVEN_E
-            cache_ptrs_2 = cache_ptr + (page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2)
-            hopper.gather(values, number, cache_ptrs_2, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
-            number += 1
-        task += 1
+            cache_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+            hopper.gather(v_ring, steps_done, cache_ptrs, cache_mask, False)
+            steps_done += 1
+        tiles_done += 1
         turn += 1
-        work = hopper.next_work(turn, claimed_ptr, DYNAMIC)
-    hopper.post(board, task, (0,))  # no steps: the end
+        work = hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+
+    # No steps: the round ends.
+    hopper.post(work_queue, tiles_done, (0,))
 
 
 @gluon.jit
-def latent_decode_hopper_compute(
-    HALF: tl.constexpr, board, queries, keys, values,
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+def latent_decode_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring,
+    lens_ptr, table_ptr, o_ptr,
+    scale,
+    lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
+    W, checkers, checks_end, points, points_2, b_count, P,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    BLOCK_H: tl.constexpr, T: tl.constexpr, UNDER: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
-    if HALF == 0:
+    if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
                 lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-                kl.require(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+                point_mask_test = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+                kl.require(
+                    point_mask_test,
+                    "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", True
+                )
             if (check_tile >= checks_end) & (check_tile < checkers):
-                point_2 = (check_tile - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
+                point_2 = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask_2 = point_2 < points_2
-                b = point_2 % b_count
                 j_block = point_2 // b_count
+                b = point_2 % b_count
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
                 lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
+                point_mask_lens_test = point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2)
                 table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
                 table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
-                kl.require(~(point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2) & ((table >= P) | (table < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'", TRAPS)
-    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
-    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    task, number = 0, 0
-    note = hopper.read(board, task, 7)
-    product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, False), 0)
-    while note[0] > 0:
-        hopper.release(keys, number)
-        steps, row_start, row_count, b_2, lens_3, j_lo, j_hi = note
+                lens_test = ~(point_mask_lens_test & ((table >= P) | (table < 0) | (S == 0)))
+                kl.require(
+                    lens_test,
+                    "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'",
+                    True
+                )
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    tiles_done = 0
+    steps_done = 0
+    posted = hopper.read(work_queue, tiles_done, 7)
+    tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
+    hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+    hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
+    q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+    k_2 = hopper.slot(k_ring, steps_done)
+    next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+    qk = hopper.wait(0, next_qk_2)
+    while posted[0] > 0:
+        hopper.release(k_ring, steps_done)
+        steps, j_lo, j_hi, row_start, row_count, b, lens = posted
         sign, rate = kl.sign_and_rate(scale)
-        peak = gl.full([BLOCK_H], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-        total = gl.zeros([BLOCK_H], tl.float32, gl.SliceLayout(1, SCORES))
-        acc = gl.zeros([BLOCK_H, BLOCK_E], tl.float32, SUMS)
-        start, end = j_lo, j_hi
-        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-        score = product
-        if (start + BLOCK_J > lens_3) | (sign != 1.0):
-            j_near = hopper.near(start, BLOCK_J, SCORES)
-            j = j_near + hopper.far(BLOCK_J, SCORES)
-            seen = j < tl.minimum(tl.maximum(lens_3, 0), end)
+        row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+        row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+        acc = gl.zeros((BLOCK_H, BLOCK_E), tl.float32, ACC_LAYOUT)
+
+        # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
+        score_2 = qk
+        start_2 = tl.maximum(j_lo, 0)
+        if (start_2 + BLOCK_J > lens) | (sign != 1.0):
             if sign != 1.0:
-                score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        weights = hopper.as_operand(score, T, SUMS)
+                score_2 *= sign
+            j_near_2 = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
+            j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+            lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
+            mask_2 = j_2 < lens_minimum
+            score_2 = tl.where(mask_2, score_2, float("-inf"))
+        row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
+        row_sum = row_sum * rescale + tl.sum(p_2, 1)
+        p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+        tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
+        q = hopper.slot(q_ring, tiles_done_plus_consumer)
+        lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
         for step in range(1, steps):
-            scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
-            summing = hopper.start_sums(weights, values, number, acc, False, rescale)
-            product = hopper.finish(scoring, 1)
-            hopper.release(keys, number + 1)
-            start, end = j_lo + step * BLOCK_J, j_hi
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            score = product
-            if (start + BLOCK_J > lens_3) | (sign != 1.0):
-                j_near = hopper.near(start, BLOCK_J, SCORES)
-                j = j_near + hopper.far(BLOCK_J, SCORES)
-                seen = j < tl.minimum(tl.maximum(lens_3, 0), end)
+            hopper.wait_full(k_ring, steps_done + 1, False)
+            k = hopper.slot(k_ring, steps_done + 1)
+            next_qk = hopper.wgmma(q, k.permute((1, 0)))
+            hopper.wait_full(v_ring, steps_done, False)
+            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            qk = hopper.wait(1, next_qk)
+            hopper.release(k_ring, steps_done + 1)
+
+            # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
+            score = qk
+            start = tl.maximum(j_lo + step * BLOCK_J, 0)
+            if (start + BLOCK_J > lens) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
+                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                mask = j < lens_minimum
+                score = tl.where(mask, score, float("-inf"))
+            row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+            row_sum = row_sum * rescale + tl.sum(p, 1)
             if UNDER:
-                hopper.hold_back(number)
-            acc = hopper.finish_sums(summing, weights, 0)
-            hopper.release(values, number)
-            weights = hopper.as_operand(score, T, SUMS)
-            number += 1
-
-        hopper.release(queries, 2 * task + HALF)
-        last_sums = hopper.start_sums(weights, values, number, acc, False, rescale)
-        task += 1
-        note = hopper.read(board, task, 7)
-        next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
-        acc = hopper.finish_sums(last_sums, weights, 1)
-        hopper.release(values, number)
-        number += 1
-        row_total = hopper.as_rows(total, SUMS)[:, None]
+                hopper.scheduling_barrier(steps_done)
+            acc = hopper.wait(0, pv, p_operand)
+            hopper.release(v_ring, steps_done)
+            p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+            steps_done += 1
+        hopper.release(q_ring, tiles_done_plus_consumer)
+        hopper.wait_full(v_ring, steps_done, False)
+        acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+        pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+        tiles_done += 1
+        posted = hopper.read(work_queue, tiles_done, 7)
+        q = 2 * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, q, False, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
+        q = hopper.slot(q_ring, q)
+        k = hopper.slot(k_ring, steps_done + 1)
+        next_qk = hopper.wgmma(q, k.permute((1, 0)))
+        acc = hopper.wait(1, pv, p_operand)
+        hopper.release(v_ring, steps_done)
+        steps_done += 1
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        o = gl.convert_layout(tl.broadcast_to(tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), (BLOCK_H, BLOCK_E)).to(T), hopper.COPY)
-        h = row_start + HALF * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY, INT)
-        e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+        row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
+        o = gl.convert_layout(o, hopper.COPY_LAYOUT)
+        h = row_start + CONSUMER * BLOCK_H + hopper.lanes(BLOCK_H, 0, hopper.COPY_LAYOUT, INT)
+        e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
         h_mask = h < row_count
         e_mask = (e < E) | EVEN_E
-        o_ptrs = o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, o, h_mask & e_mask)
-        product = hopper.finish(next_scores, 0)
-
-
-@gluon.jit(do_not_specialize=["checks_end", "points", "checkers", "points_2", "b_count", "P", "row_tiles", "batch_count", "group", "H"])
-def latent_decode_hopper(
-    q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr,
-    scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    checks_end, points, W, checkers, points_2, b_count, P, row_tiles, batch_count, group, H, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, S: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
-    E: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
-):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    board = hopper.make_board(INT, 8)
-    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_H, BLOCK_D, False, 1)
-    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
-    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, False, 2)
-    kl.follow_previous_launch(OVERLAP)
-    gl.warp_specialize(
-        [
-            (latent_decode_hopper_load, (
-                board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
-                q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
-                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, TRAPS, S,
-                BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER, OVERLAP,
-            )),
-            (latent_decode_hopper_compute, (
-                0, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
-                q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
-                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, TRAPS, S,
-                BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER, OVERLAP,
-            )),
-            (latent_decode_hopper_compute, (
-                1, board, queries, keys, values, q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr, claimed_ptr, scale,
-                q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, checks_end, points, W, checkers,
-                points_2, b_count, P, row_tiles, batch_count, group, H, D, INT, BLOCK_CHECK, TRAPS, S,
-                BLOCK_TILE_ROW, BLOCK_J, BLOCK_H, BLOCK_D, EVEN_D, BLOCK_E, E, EVEN_E, T, DYNAMIC, STAGES,
-                QUERY_SLOTS, UNDER, OVERLAP,
-            )),
-        ],
-        [4, 4],
-        hopper.registers(False),
-    )
+        tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, h_mask & e_mask)
+        qk = hopper.wait(0, next_qk)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "H", "P"])
 def latent_decode_looped(
     q_ptr, cache_ptr, lens_ptr, table_ptr, o_ptr,
     scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
-    table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-    checkers, points, W, h_tiles, H, e_tiles, P, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    cache_stride_0, cache_stride_1, cache_stride_2,
+    lens_stride_0, table_stride_0, table_stride_1,
+    o_stride_0, o_stride_1, o_stride_2,
+    W, e_tiles, h_tiles, D, checkers, points, H, P,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_H: tl.constexpr,
     BLOCK_E: tl.constexpr, E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_CHECK: tl.constexpr,
+    STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CHECK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checkers:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            tl.device_assert(~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens))), "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'")
+            point_mask_test = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+            tl.device_assert(
+                point_mask_test,
+                "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
+            )
         return
-    pid = (tl.program_id(0) - checkers).to(INT)
+    pid = tl.program_id(0).to(INT) - checkers
     b = pid // e_tiles // h_tiles
     pid_h = pid // e_tiles % h_tiles
-    pid_e = pid % e_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
     e_mask = (e < E) | EVEN_E
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
     lens_2 = tl.load(lens_ptr + b * lens_stride_0).to(INT)
-    peak = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+    row_sum_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
+    weighted_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+    row_max = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
     for j_start in range(0, lens_2, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens_2
+        table_index = j // S
 
         # let page = table[b, j // S]
-        table_at = j // S
-        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
-
-        # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        remainder = j % S
+        table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
+        page = tl.load(table_ptrs, j_mask & (table_index < W) & (S != 0), other=0).to(INT)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        cache_ptrs = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + e * cache_stride_2
-        cache = tl.load(cache_ptrs, j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-        total_3_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+        cache_ptrs_2 = cache_ptr + page * cache_stride_0 + j % S * cache_stride_1 + e * cache_stride_2
+        cache_mask_2 = j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+        cache_2 = tl.load(cache_ptrs_2, cache_mask_2).to(tl.float32)
+        total_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
         for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
             d_mask = (d < D) | EVEN_D
@@ -488,32 +569,38 @@ def latent_decode_looped(
             # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
-            cache_ptrs_2 = cache_ptr + page * cache_stride_0 + remainder * cache_stride_1 + d * cache_stride_2
-            cache_2 = tl.load(cache_ptrs_2, j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-            total_3_acc += tl.where(d_mask, q * cache_2, 0.0)
-        total_3 = kl.sum(total_3_acc, 2)
+            cache_ptrs = cache_ptr + page * cache_stride_0 + j % S * cache_stride_1 + d * cache_stride_2
+            cache_mask = j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+            cache = tl.load(cache_ptrs, cache_mask).to(tl.float32)
+            total_acc += tl.where(d_mask, q * cache, 0.0)
+        total = tl.sum(total_acc, 2, keep_dims=True)
 
         # let s = scale * sum(d: q[b, h, d] * cache[page, j % S, d])
-        s = scale * total_3
+        s = scale * total
         score = tl.where(j_mask, s, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
-        total_acc = total_acc * rescale + weight
-        total_2_acc = total_2_acc * rescale + tl.where(j_mask, weight * cache, 0.0)
-    total = kl.sum(total_acc, 0)
-    total_2 = kl.sum(total_2_acc, 0)
-    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+        row_sum_acc = row_sum_acc * rescale + p
+        weighted_acc = weighted_acc * rescale + tl.where(j_mask, p * cache_2, 0.0)
+    row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
+    weighted = tl.sum(weighted_acc, 0, keep_dims=True)
     j_end = kl.loop_end(0, lens_2, (0 < H) & (0 < E), INT)
     for j_start in tl.range(0, j_end, BLOCK_J, num_stages=STAGES):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
         j_mask = j < lens_2
+        table_index = j // S
 
         # let page = table[b, j // S]
-        table_at = j // S
-        table_ptrs = table_ptr + b * table_stride_0 + table_at * table_stride_1
-        page = tl.load(table_ptrs, j_mask & (table_at < W) & (S != 0), other=0).to(INT)
+        table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
+        page = tl.load(table_ptrs, j_mask & (table_index < W) & (S != 0), other=0).to(INT)
         if HAS_CHECK:
-            tl.device_assert(~(j_mask & ((page >= P) | (page < 0) | (S == 0))), "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'")
-    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
+            j_mask_test = ~(j_mask & ((page >= P) | (page < 0) | (S == 0)))
+            tl.device_assert(
+                j_mask_test,
+                "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'"
+            )
+    o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
+    o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
+    tl.store(o_ptrs, o.to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="1dfd05a731b1")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="5ad5b22ac417")

@@ -39,21 +39,21 @@ def layer_norm(
 def layer_norm_split_partials(
     x_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    M, n_part_tiles, N, split_n,
+    n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
@@ -66,7 +66,7 @@ def layer_norm_split_partials(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc += tl.where(n_mask, x, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
 
@@ -75,31 +75,31 @@ def layer_norm_split_partials(
 def layer_norm_split_partials_2(
     x_ptr, partial_sum_ptr, partial_sum_2_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
-    M, n_part_tiles, split_n, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr,
-    STAGES: tl.constexpr,
+    n_part_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    total_2 = kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1)
+    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -107,9 +107,9 @@ def layer_norm_split_partials_2(
         # let c = x[m, n] - mean(n: x[m, n])
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
+        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
         total_acc += tl.where(n_mask, c * c, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     tl.store(partial_sum_2_ptrs, total, m_mask)
 
@@ -120,32 +120,37 @@ def layer_norm_split(
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
-    M, n_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr,
-    EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    n_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
+            n_mask_pid_m_test = n_mask & (pid_m == 0)
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask_pid_m_test)
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+            n_mask_pid_m_test = n_mask & (pid_m == 0)
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask_pid_m_test)
+    kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
@@ -154,17 +159,20 @@ def layer_norm_split(
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-    total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
+    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
 
     # let c = x[m, n] - mean(n: x[m, n])
     c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 1))
+    partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    value = product * w if HAS_W else product
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y = c * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    if HAS_W:
+        y *= w
+    tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -172,8 +180,8 @@ def layer_norm_row(
     x_ptr, w_ptr, bias_ptr, y_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
@@ -183,31 +191,37 @@ def layer_norm_row(
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
+            n_mask_pid_m_test = n_mask & (pid_m == 0)
+            kl.prefetch(w_ptr + n * w_stride_0, n_mask_pid_m_test)
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+            n_mask_pid_m_test = n_mask & (pid_m == 0)
+            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask_pid_m_test)
+    kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
-    total = kl.sum(tl.where(n_mask, x, 0.0), 1)
+    total = tl.sum(tl.where(n_mask, x, 0.0), 1, keep_dims=True)
 
     # let c = x[m, n] - mean(n: x[m, n])
     c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-    total_2 = kl.sum(tl.where(n_mask, c * c, 0.0), 1)
+    total = tl.sum(tl.where(n_mask, c * c, 0.0), 1, keep_dims=True)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-    product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    value = product * w if HAS_W else product
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y = c * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+    if HAS_W:
+        y *= w
+    tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -215,8 +229,8 @@ def layer_norm_looped(
     x_ptr, w_ptr, bias_ptr, y_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, bias_stride_0, y_stride_0, y_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_W: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
@@ -225,10 +239,10 @@ def layer_norm_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -238,8 +252,9 @@ def layer_norm_looped(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, x, 0.0)
-    total = kl.sum(total_acc, 1)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_term = total / tl.cast(tl.maximum(N, 1), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -247,9 +262,9 @@ def layer_norm_looped(
         # let c = x[m, n] - mean(n: x[m, n])
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_2_acc += tl.where(n_mask, c * c, 0.0)
-    total_2 = kl.sum(total_2_acc, 1)
+        c = x - total_term
+        total_acc += tl.where(n_mask, c * c, 0.0)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -263,13 +278,14 @@ def layer_norm_looped(
         bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
+        c = x - total_term
 
         # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
-        product = c * tl.rsqrt(total_2 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-        value = product * w if HAS_W else product
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        tl.store(y_ptrs, (value + bias if HAS_BIAS else value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y = c * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        if HAS_W:
+            y *= w
+        tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="6bf82a4daed1")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="676e7fb212ad")

@@ -48,36 +48,39 @@ def layer_norm_backward_columns_partials(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1,
     N, M, split_m,
-    INT: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    HAS_W: tl.constexpr, ONE_M_TILE: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
-    STAGES: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
+    HAS_W: tl.constexpr, ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
-    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx, partial_sum, partial_sum_2."""
+    """Each program works through its share of the rows, keeping column sums that are then merged. Writes dx,
+    partial_sum, partial_sum_2."""
     m_part = tl.program_id(0).to(INT)
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
-        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
+        n_term = n * dy_stride_1
+        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n * x_stride_1, m_mask_2 & n_mask)
         if HAS_W:
             kl.prefetch(w_ptr + n * w_stride_0, n_mask & (m_part == 0))
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
     # let g = dy[m, n] * (w[n] ?? 1)
+    n_term = n * dy_stride_1
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
@@ -86,14 +89,14 @@ def layer_norm_backward_columns_partials(
 
         # let g = dy[m, n] * (w[n] ?? 1)
         g = dy * w if HAS_W else dy
-        total_3, total_4 = kl.sum_both(tl.where(n_mask, x, 0.0), tl.where(n_mask, g, 0.0), 1)
+        total, total_2 = kl.sum_both(tl.where(n_mask, x, 0.0), tl.where(n_mask, g, 0.0), 1)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total_3 / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_5 = kl.sum(tl.where(n_mask, c * c, 0.0), 1)
+        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
+        total = tl.sum(tl.where(n_mask, c * c, 0.0), 1, keep_dims=True)
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(total_5 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
         # let u = c * r
         u = c * r
@@ -102,18 +105,19 @@ def layer_norm_backward_columns_partials(
         total_acc += tl.where(m_mask, dy * u, 0.0)
 
         # dbias[n] = sum(m: dy[m, n])
-        total_2_acc += tl.where(m_mask, dy, 0.0)
-        total_6 = kl.sum(tl.where(n_mask, g * c, 0.0), 1)
+        total_acc_2 += tl.where(m_mask, dy, 0.0)
+        total = tl.sum(tl.where(n_mask, g * c, 0.0), 1, keep_dims=True)
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-        ratio = tl.where(N > 0, total_6 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        tl.store(dx_ptrs, (r * (g - total_4 / tl.cast(tl.maximum(N, 1), tl.float32) - u * ratio)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
-    total = kl.sum(total_acc, 0)
-    total_2 = kl.sum(total_2_acc, 0)
+        dx = u * (tl.where(N > 0, total * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
+        dx = r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)
+        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    total = tl.sum(total_acc, 0, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1
-    partial_sum_2_ptrs = partial_sum_2_ptr + m_part * partial_sum_2_stride_0 + n * partial_sum_2_stride_1
     tl.store(partial_sum_ptrs, total, n_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + m_part * partial_sum_2_stride_0 + n * partial_sum_2_stride_1
     tl.store(partial_sum_2_ptrs, total_2, n_mask)
 
 
@@ -123,8 +127,8 @@ def layer_norm_backward_columns_merge(
     dw_stride_0, dbias_stride_0, partial_sum_stride_0, partial_sum_stride_1, partial_sum_2_stride_0,
     partial_sum_2_stride_1,
     N, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
-    BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr, HAS_DW: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
+    EVEN_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DW: tl.constexpr, W: tl.constexpr, HAS_DBIAS: tl.constexpr,
 ):
     """Merges the partial results. Writes dw, dbias."""
     pid_n = tl.program_id(0).to(INT)
@@ -132,19 +136,20 @@ def layer_norm_backward_columns_merge(
     n_mask = (n < N) | EVEN_N
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + m_parts * partial_sum_stride_0 + n * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_parts_mask & n_mask)
     partial_sum_2_ptrs = partial_sum_2_ptr + m_parts * partial_sum_2_stride_0 + n * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_parts_mask & n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum, 0.0), tl.where(m_parts_mask, partial_sum_2, 0.0), 0)
+    partial_sum_2_term = tl.where(m_parts_mask, partial_sum_2, 0.0)
+    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum, 0.0), partial_sum_2_term, 0)
     if HAS_DW:
+        # dw[n] = sum(m: dy[m, n] * u)
         tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
-
-    # dbias[n] = sum(m: dy[m, n])
     if HAS_DBIAS:
+        # dbias[n] = sum(m: dy[m, n])
         tl.store(dbias_ptr + n * dbias_stride_0, total_2.to(W), n_mask)
 
 
@@ -153,29 +158,29 @@ def layer_norm_backward_split_partials(
     dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_2_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_2_stride_0, partial_sum_2_stride_1,
-    M, n_part_tiles, N, split_n,
+    n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum, partial_sum_2."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+            kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -190,12 +195,12 @@ def layer_norm_backward_split_partials(
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
         total_acc += tl.where(n_mask, x, 0.0)
         g = dy * w if HAS_W else dy
-        total_2_acc += tl.where(n_mask, g, 0.0)
-    total = kl.sum(total_acc, 1)
-    total_2 = kl.sum(total_2_acc, 1)
+        total_acc_2 += tl.where(n_mask, g, 0.0)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
+    partial_sum_2_ptrs = partial_sum_2_ptr + n_part * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     tl.store(partial_sum_2_ptrs, total_2, m_mask)
 
 
@@ -203,36 +208,38 @@ def layer_norm_backward_split_partials(
 def layer_norm_backward_split_partials_2(
     dy_ptr, partial_sum_3_ptr,
     dy_stride_0, dy_stride_1, partial_sum_3_stride_0, partial_sum_3_stride_1,
-    N, m_part_tiles, M, split_m,
+    m_part_tiles, N, M, split_m,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    ONE_M_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_M_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_3."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
-    m_part = pid % m_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    m_part = pid % m_part_tiles
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
-        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
+        n_term = n * dy_stride_1
+        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
+    kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_term = n * dy_stride_1
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # dbias[n] = sum(m: dy[m, n])
         total_acc += tl.where(m_mask, dy, 0.0)
-    total = kl.sum(total_acc, 0)
+    total = tl.sum(total_acc, 0, keep_dims=True)
     partial_sum_3_ptrs = partial_sum_3_ptr + m_part * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
     tl.store(partial_sum_3_ptrs, total, n_mask)
 
@@ -242,35 +249,35 @@ def layer_norm_backward_split_partials_3(
     dy_ptr, x_ptr, w_ptr, partial_sum_ptr, partial_sum_4_ptr, partial_sum_5_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_5_stride_0, partial_sum_5_stride_1,
-    M, n_part_tiles, split_n, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N_PARTS: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    n_part_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N_PARTS: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
     OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, HAS_W: tl.constexpr, ONE_N_TILE: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_4, partial_sum_5."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+            kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    total_3 = kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1)
+    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -285,17 +292,17 @@ def layer_norm_backward_split_partials_3(
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total_3 / tl.cast(tl.maximum(N, 1), tl.float32)
+        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
         total_acc += tl.where(n_mask, c * c, 0.0)
 
         # let g = dy[m, n] * (w[n] ?? 1)
         g = dy * w if HAS_W else dy
-        total_2_acc += tl.where(n_mask, g * c, 0.0)
-    total = kl.sum(total_acc, 1)
-    total_2 = kl.sum(total_2_acc, 1)
+        total_acc_2 += tl.where(n_mask, g * c, 0.0)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_part * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
-    partial_sum_5_ptrs = partial_sum_5_ptr + n_part * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
     tl.store(partial_sum_4_ptrs, total, m_mask)
+    partial_sum_5_ptrs = partial_sum_5_ptr + n_part * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
     tl.store(partial_sum_5_ptrs, total_2, m_mask)
 
 
@@ -305,35 +312,37 @@ def layer_norm_backward_split_partials_4(
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_4_stride_0, partial_sum_4_stride_1, partial_sum_6_stride_0, partial_sum_6_stride_1,
-    N, m_part_tiles, split_n, M, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr,
+    m_part_tiles, N, split_n, M, split_m,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, ONE_M_TILE: tl.constexpr,
+    STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum_6."""
     pid = tl.program_id(0).to(INT)
     pid_n = pid // m_part_tiles
-    m_part = pid % m_part_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
+    m_part = pid % m_part_tiles
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
-        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
+        n_term = n * dy_stride_1
+        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
+        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n * x_stride_1, m_mask_2 & n_mask)
+    kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_term = n * dy_stride_1
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
@@ -343,19 +352,21 @@ def layer_norm_backward_split_partials_4(
         partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
         partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
         partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
-        total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
-        c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_4, 0.0), 1))
+        partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
+        total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
+        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
+        partial_sum_4_term = tl.where(n_parts_mask, partial_sum_4, 0.0)
+        total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(total_3 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
         # let u = c * r
         u = c * r
 
         # dw[n] = sum(m: dy[m, n] * u)
         total_acc += tl.where(m_mask, dy * u, 0.0)
-    total = kl.sum(total_acc, 0)
+    total = tl.sum(total_acc, 0, keep_dims=True)
     partial_sum_6_ptrs = partial_sum_6_ptr + m_part * partial_sum_6_stride_0 + n * partial_sum_6_stride_1
     tl.store(partial_sum_6_ptrs, total, n_mask)
 
@@ -367,65 +378,76 @@ def layer_norm_backward_split(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1, partial_sum_4_stride_0,
     partial_sum_4_stride_1, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_stride_0, partial_sum_stride_1,
     partial_sum_5_stride_0, partial_sum_5_stride_1,
-    M, n_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
+    n_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_W: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_mask = m_mask & n_mask
+        kl.prefetch(dy_ptrs, dy_mask)
         if HAS_W:
             kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    dy_mask = m_mask & n_mask
+    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     partial_sum_5_ptrs = partial_sum_5_ptr + n_parts * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
     partial_sum_5 = tl.load(partial_sum_5_ptrs, m_mask & n_parts_mask)
-    total = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_4, 0.0), 1))
+    partial_sum_4_term = tl.where(n_parts_mask, partial_sum_4, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_4_term, 1, keep_dims=True))
 
     # let r = rsqrt(mean(n: c * c) + eps)
     r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     g = dy * w if HAS_W else dy
-    total_2 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_2, 0.0), 1))
-    total_3 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1))
+    partial_sum_2_term = tl.where(n_parts_mask, partial_sum_2, 0.0)
+    total = kl.as_scalar_if_one(tl.sum(partial_sum_2_term, 1, keep_dims=True))
+    partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_term, 1, keep_dims=True))
 
     # let c = x[m, n] - mean(n: x[m, n])
-    c = x - total_3 / tl.cast(tl.maximum(N, 1), tl.float32)
+    c = x - total_2 / tl.cast(tl.maximum(N, 1), tl.float32)
 
     # let u = c * r
     u = c * r
-    total_4 = kl.as_scalar_if_one(kl.sum(tl.where(n_parts_mask, partial_sum_5, 0.0), 1))
+    partial_sum_5_term = tl.where(n_parts_mask, partial_sum_5, 0.0)
+    total_2 = kl.as_scalar_if_one(tl.sum(partial_sum_5_term, 1, keep_dims=True))
 
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-    ratio = tl.where(N > 0, total_4 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-    tl.store(dx_ptrs, (r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - u * ratio)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx = u * (tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
+    dx = r * (g - total / tl.cast(tl.maximum(N, 1), tl.float32) - dx)
+    tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -434,8 +456,8 @@ def layer_norm_backward_split_merge(
     dw_stride_0, dbias_stride_0, partial_sum_6_stride_0, partial_sum_6_stride_1, partial_sum_3_stride_0,
     partial_sum_3_stride_1,
     N, split_m,
-    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_M_PARTS: tl.constexpr,
-    BLOCK_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, W: tl.constexpr, HAS_DW: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_M_PARTS: tl.constexpr,
+    EVEN_M_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DW: tl.constexpr, W: tl.constexpr, HAS_DBIAS: tl.constexpr,
 ):
     """Merges the partial results. Writes dw, dbias."""
     pid_n = tl.program_id(0).to(INT)
@@ -443,19 +465,20 @@ def layer_norm_backward_split_merge(
     n_mask = (n < N) | EVEN_N
     m_parts = tl.arange(0, BLOCK_M_PARTS).to(INT)[:, None]
     m_parts_mask = (m_parts < split_m) | EVEN_M_PARTS
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     partial_sum_6_ptrs = partial_sum_6_ptr + m_parts * partial_sum_6_stride_0 + n * partial_sum_6_stride_1
     partial_sum_6 = tl.load(partial_sum_6_ptrs, m_parts_mask & n_mask)
     partial_sum_3_ptrs = partial_sum_3_ptr + m_parts * partial_sum_3_stride_0 + n * partial_sum_3_stride_1
     partial_sum_3 = tl.load(partial_sum_3_ptrs, m_parts_mask & n_mask)
 
     # dw[n] = sum(m: dy[m, n] * u)
-    total, total_2 = kl.sum_both(tl.where(m_parts_mask, partial_sum_6, 0.0), tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
+    partial_sum_6_term = tl.where(m_parts_mask, partial_sum_6, 0.0)
+    total, total_2 = kl.sum_both(partial_sum_6_term, tl.where(m_parts_mask, partial_sum_3, 0.0), 0)
     if HAS_DW:
+        # dw[n] = sum(m: dy[m, n] * u)
         tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask)
-
-    # dbias[n] = sum(m: dy[m, n])
     if HAS_DBIAS:
+        # dbias[n] = sum(m: dy[m, n])
         tl.store(dbias_ptr + n * dbias_stride_0, total_2.to(W), n_mask)
 
 
@@ -464,8 +487,8 @@ def layer_norm_backward_looped(
     dy_ptr, x_ptr, w_ptr, dx_ptr,
     eps: tl.float32,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, dx_stride_0, dx_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     HAS_W: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
@@ -473,15 +496,15 @@ def layer_norm_backward_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
+        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
         if HAS_W:
-            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+            kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -496,11 +519,12 @@ def layer_norm_backward_looped(
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
         total_acc += tl.where(n_mask, x, 0.0)
         g = dy * w if HAS_W else dy
-        total_2_acc += tl.where(n_mask, g, 0.0)
-    total = kl.sum(total_acc, 1)
-    total_2 = kl.sum(total_2_acc, 1)
-    total_3_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_4_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        total_acc_2 += tl.where(n_mask, g, 0.0)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 1, keep_dims=True)
+    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_term = total / tl.cast(tl.maximum(N, 1), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -515,20 +539,17 @@ def layer_norm_backward_looped(
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
-        total_3_acc += tl.where(n_mask, c * c, 0.0)
+        c = x - total_term
+        total_acc += tl.where(n_mask, c * c, 0.0)
 
         # let g = dy[m, n] * (w[n] ?? 1)
         g = dy * w if HAS_W else dy
-        total_4_acc += tl.where(n_mask, g * c, 0.0)
-    total_3 = kl.sum(total_3_acc, 1)
-    total_4 = kl.sum(total_4_acc, 1)
+        total_acc_2 += tl.where(n_mask, g * c, 0.0)
+    total = tl.sum(total_acc, 1, keep_dims=True)
+    total_3 = tl.sum(total_acc_2, 1, keep_dims=True)
 
     # let r = rsqrt(mean(n: c * c) + eps)
-    r = tl.rsqrt(total_3 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-
-    # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
-    ratio = tl.where(N > 0, total_4 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32)
+    r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -546,14 +567,16 @@ def layer_norm_backward_looped(
         g = dy * w if HAS_W else dy
 
         # let c = x[m, n] - mean(n: x[m, n])
-        c = x - total / tl.cast(tl.maximum(N, 1), tl.float32)
+        c = x - total_term
 
         # let u = c * r
         u = c * r
 
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-        tl.store(dx_ptrs, (r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - u * ratio)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx = u * (tl.where(N > 0, total_3 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
+        dx = r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)
+        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -563,76 +586,77 @@ def layer_norm_backward_looped_2(
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dbias_stride_0,
     N, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    EVICT: tl.constexpr, STAGES: tl.constexpr, W: tl.constexpr, HAS_DW: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVICT: tl.constexpr, STAGES: tl.constexpr, HAS_DW: tl.constexpr, W: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_DBIAS: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dw, dbias."""
     pid_n = tl.program_id(0).to(INT)
-    n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-    n_mask = (n < N) | EVEN_N
+    n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+    n_mask_2 = (n_2 < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
-        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1, m_ahead_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
-    total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
+        n_term = n_2 * dy_stride_1
+        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask_2)
+        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n_2 * x_stride_1, m_mask_2 & n_mask_2)
+    kl.pdl_wait(OVERLAP)
+    total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_term = n_2 * dy_stride_1
     for m_start in range(0, M, BLOCK_M):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy = tl.load(dy_ptrs, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        total_3_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1
+        x_2 = tl.load(x_ptrs_2, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
+        total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
-            n_2 = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_2_mask = (n_2 < N) | EVEN_N
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_mask = (n < N) | EVEN_N
 
             # let c = x[m, n] - mean(n: x[m, n])
-            x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1
-            x_2 = tl.load(x_ptrs_2, m_mask & n_2_mask).to(tl.float32)
-            total_3_acc += tl.where(n_2_mask, x_2, 0.0)
-        total_3 = kl.sum(total_3_acc, 1)
-        total_4_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for n_start_2 in tl.range(0, N, BLOCK_N, num_stages=STAGES):
-            n_3 = n_start_2 + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_3_mask = (n_3 < N) | EVEN_N
+            x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+            x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
+            total_acc += tl.where(n_mask, x, 0.0)
+        total = tl.sum(total_acc, 1, keep_dims=True)
+        total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        total_term = total / tl.cast(tl.maximum(N, 1), tl.float32)
+        for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
+            n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_mask = (n < N) | EVEN_N
 
             # let c = x[m, n] - mean(n: x[m, n])
-            x_ptrs_3 = x_ptr + kl.unfold(m, x_stride_0) + n_3 * x_stride_1
-            x_3 = tl.load(x_ptrs_3, m_mask & n_3_mask, eviction_policy=EVICT).to(tl.float32)
-            c = x_3 - total_3 / tl.cast(tl.maximum(N, 1), tl.float32)
-            total_4_acc += tl.where(n_3_mask, c * c, 0.0)
-        total_4 = kl.sum(total_4_acc, 1)
-        c_2 = x - total_3 / tl.cast(tl.maximum(N, 1), tl.float32)
+            x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+            x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+            c = x - total_term
+            total_acc += tl.where(n_mask, c * c, 0.0)
+        total = tl.sum(total_acc, 1, keep_dims=True)
+        c = x_2 - total_term
 
         # let r = rsqrt(mean(n: c * c) + eps)
-        r = tl.rsqrt(total_4 / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
+        r = tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
         # let u = c * r
-        u = c_2 * r
+        u = c * r
 
         # dw[n] = sum(m: dy[m, n] * u)
-        total_acc += tl.where(m_mask, dy * u, 0.0)
+        total_acc_2 += tl.where(m_mask, dy * u, 0.0)
 
         # dbias[n] = sum(m: dy[m, n])
-        total_2_acc += tl.where(m_mask, dy, 0.0)
-    total = kl.sum(total_acc, 0)
-    total_2 = kl.sum(total_2_acc, 0)
-
-    # dw[n] = sum(m: dy[m, n] * u)
+        total_acc_3 += tl.where(m_mask, dy, 0.0)
+    total = tl.sum(total_acc_2, 0, keep_dims=True)
+    total_2 = tl.sum(total_acc_3, 0, keep_dims=True)
     if HAS_DW:
-        tl.store(dw_ptr + n * dw_stride_0, total.to(W), n_mask, eviction_policy=EVICT_STORES)
-
-    # dbias[n] = sum(m: dy[m, n])
+        # dw[n] = sum(m: dy[m, n] * u)
+        tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
     if HAS_DBIAS:
-        tl.store(dbias_ptr + n * dbias_stride_0, total_2.to(W), n_mask, eviction_policy=EVICT_STORES)
+        # dbias[n] = sum(m: dy[m, n])
+        tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="fd76c2c9cc55")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="78391f87b38b")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="layer_norm_backward",
-    digest="fd76c2c9cc55",
+    digest="78391f87b38b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="4e494c7ee804",
+            digest="82ca54cb87a5",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -90,16 +90,16 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "split.m",
                         "dtype(call.int)",
-                        "divides(next_power_of_2(N), N)",
                         "next_power_of_2(N)",
+                        "divides(next_power_of_2(N), N)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
                         "given.w",
                         "tiles(M, tile.m) == split.m",
+                        "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.stages",
                     ),
                 ),
                 runtime.Launch(
@@ -121,11 +121,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "next_power_of_2(split.m)",
+                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
-                        "dtype(W)",
                         "given.w",
+                        "dtype(W)",
                         "given.bias",
                     ),
                 ),
@@ -133,7 +133,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="04b007b0a3fb",
+            digest="af65dc86bf06",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -205,9 +205,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "given.w", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "given.w", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -218,9 +218,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "partial_sum_3"),
                     scalars=(),
                     values=(
-                        "N", "tiles(split.m, 1)", "M", "split.m", "dtype(call.int)", "tile.n", "divides(tile.n, N)",
-                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.m, 1)", "N", "M", "split.m", "dtype(call.int)", "tile.n", "divides(tile.n, N)",
+                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -231,10 +231,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "partial_sum", "partial_sum_4", "partial_sum_5"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "split.n", "N", "dtype(call.int)", "tile.m",
-                        "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "given.w", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m",
+                        "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "given.w", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -245,10 +245,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "partial_sum", "partial_sum_4", "partial_sum_6"),
                     scalars=("eps",),
                     values=(
-                        "N", "tiles(split.m, 1)", "split.n", "M", "split.m", "dtype(call.int)", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
-                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.m, 1)", "N", "split.n", "M", "split.m", "dtype(call.int)", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -259,16 +259,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "dx", "partial_sum_4", "partial_sum_2", "partial_sum", "partial_sum_5"),
                     scalars=("eps",),
                     values=(
-                        "M",
                         "tiles(N, tile.n)",
                         "N",
+                        "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.w",
                         "'' if config.cache == 'default' else 'evict_first'",
@@ -295,11 +295,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "next_power_of_2(split.m)",
+                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
-                        "dtype(W)",
                         "given.w",
+                        "dtype(W)",
                         "given.bias",
                     ),
                 ),
@@ -307,7 +307,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="9a7fccf7df8f",
+            digest="68b4186e2361",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -354,7 +354,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)", "tile.n",
+                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
                         "given.w", "config.stages", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -368,7 +368,7 @@ DESCRIPTION = runtime.Description(
                     scalars=("eps",),
                     values=(
                         "N", "M", "dtype(call.int)", "tile.n", "divides(tile.n, N)", "config.overlap", "tile.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages", "dtype(W)", "given.w",
+                        "'' if config.cache == 'default' else 'evict_first'", "config.stages", "given.w", "dtype(W)",
                         "'evict_first' if config.cache == 'bypass' else ''", "given.bias",
                     ),
                 ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="layer_norm",
-    digest="6bf82a4daed1",
+    digest="676e7fb212ad",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -34,7 +34,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="571cb273bf1f",
+            digest="ae0ab5951e49",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -101,9 +101,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -114,10 +114,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "split.n", "N", "dtype(call.int)", "tile.m",
-                        "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m",
+                        "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -128,8 +128,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "bias", "y", "partial_sum", "partial_sum_2"),
                     scalars=("eps",),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
+                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap", "given.w", "given.bias", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -138,7 +138,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="42e66059b096",
+            digest="75ef6bea7a9f",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -193,7 +193,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)", "next_power_of_2(N)",
+                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
                         "config.overlap", "given.w", "given.bias", "'' if config.cache == 'default' else 'evict_first'",
                         "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -202,7 +202,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="96728185b822",
+            digest="844f4a080a67",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -268,7 +268,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "bias", "y"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)", "tile.n",
+                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
                         "config.stages", "'' if config.cache == 'default' else 'evict_first'", "given.w", "given.bias",
                         "dtype(T)", "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -7,7 +7,6 @@ from triton.language.extra import libdevice
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._linear_input_gradient_launches import DESCRIPTION
 
 
@@ -38,27 +37,29 @@ def linear_input_gradient(
     return KERNEL((dy, x, w, bias, dx), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
 def linear_input_gradient_product_early(
     dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, partial1_stride_0,
-    partial1_stride_1, partial1_stride_2, partial1_stride_3, early_stride_0, early_stride_1,
-    n_tiles, first_n_tile, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_C: tl.constexpr,
-    EVEN_C: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    FLATTEN: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    HAS_EARLY: tl.constexpr, PERSISTENT: tl.constexpr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0,
+    partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
+    early_stride_0, early_stride_1,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_C: tl.constexpr, act: tl.constexpr, STAGES: tl.constexpr, EVEN_C: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
     x_desc, w_desc, early_desc,
 ):
     """Works out what a later launch needs whole. Writes early."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -66,27 +67,36 @@ def linear_input_gradient_product_early(
         n_mask = (n < N) | EVEN_N
 
         # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
-        acc = kp.zeros(BLOCK_M, BLOCK_N, tl.float32, SWAP)
-        c_first, c_end = kp.share(0, K, part, SPLIT, BLOCK_C)
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        c_first, c_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_C)
         if act != "identity":
             if FLATTEN or c_first < c_end:
                 for c_start in tl.range(c_first, c_end, BLOCK_C, num_stages=STAGES):
                     c = c_start + tl.arange(0, BLOCK_C).to(INT)[None, :]
                     c_mask = (c < K) | EVEN_C
-                    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + c * x_stride_1
-                    x = tl.load(x_ptrs, m_mask & c_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, c_start), X_FLIPPED)
-                    w_ptrs = w_ptr + n * w_stride_0 + c * w_stride_1
-                    w = tl.load(w_ptrs, n_mask & c_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (n_start, c_start), W_FLIPPED)
-                    acc = kp.multiply(x, w, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
+                    if x_desc is not None:
+                        x = kl.tma_load(x_desc, (m_start, c_start), X_TRANSPOSED)
+                    else:
+                        x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + c * x_stride_1, m_mask & c_mask, other=0.0)
+                    if w_desc is not None:
+                        w = kl.tma_load(w_desc, (n_start, c_start), W_TRANSPOSED)
+                    else:
+                        w = tl.load(w_ptr + n * w_stride_0 + c * w_stride_1, n_mask & c_mask, other=0.0)
+                    if SWAP:
+                        acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial1_ptrs = partial1_ptr + part * partial1_stride_1 + m_part * partial1_stride_2 + n_part * partial1_stride_3
-            tl.store(partial1_ptrs, total_tile, m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial1_ptrs = (
+                partial1_ptr + split * partial1_stride_1 + m_out * partial1_stride_2 + n_out * partial1_stride_3
+            )
+            tl.store(partial1_ptrs, acc, m_out_mask & n_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -94,117 +104,111 @@ def linear_input_gradient_product_early(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES)
 
                 # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
                 dy_ptrs = dy_ptr + kl.unfold(m_out, dy_stride_0) + n_out * dy_stride_1
                 dy = tl.load(dy_ptrs, m_out_mask & n_out_mask).to(tl.float32)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
                 bias = tl.load(bias_ptr + n_out * bias_stride_0, n_out_mask).to(tl.float32) if HAS_BIAS else 0.0
                 z = total + bias if HAS_BIAS else total
 
-                # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-                value = kp.sigmoid(z)
-
-                # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
-                value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
-
-                # def tanh_slope(x, t) = 0.5 * (1 + t) + 0.3989422804014327 * x * (1 - t * t) * (1 + 0.134145 * x * x)
-                product = 0.3989422804014327 * z
-                total_2 = 0.5 * (1.0 + value_2) + product * (1.0 - value_2 * value_2) * (1.0 + 0.134145 * z * z)
-
-                # def erf_slope(x) = 0.5 * (1 + erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * exp(-0.5 * x * x)
-                total_3 = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + product * tl.exp(-0.5 * z * z)
-
-                # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act == gelu_tanh)
-                value_3 = value * (1.0 + z * (1.0 - value)) if act == "silu" else total_2 if act == "gelu_tanh" else total_3
-                slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
-
-                # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-                early = dy * slope
-                if early_desc is None:
-                    if HAS_EARLY:
-                        tl.store(early_ptr + m_out * early_stride_0 + n_out * early_stride_1, early.to(T), m_out_mask & n_out_mask)
+                # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
+                # gelu_tanh)
+                slope = kl.fast_sigmoid(z)
+                z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
+                z_term = 0.3989422804014327 * z
+                z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
+                z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
+                if act == "gelu_tanh":
+                    z_term = z_term_2
+                if act == "relu":
+                    slope = tl.where(z > 0.0, 1.0, 0.0)
+                elif act == "silu":
+                    slope *= 1.0 + z * (1.0 - slope)
                 else:
-                    kp.put(early_desc, (m_start, piece_start), early.to(T))
+                    slope = z_term
+                early = dy * slope
+                if early_desc is not None:
+                    kl.tma_store(early_desc, (m_start, piece_start), early.to(T))
+                elif HAS_EARLY:
+                    early_ptrs = early_ptr + m_out * early_stride_0 + n_out * early_stride_1
+                    tl.store(early_ptrs, early.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def linear_input_gradient_product_merge(
     dy_ptr, bias_ptr, partial1_ptr, early_ptr,
-    dy_stride_0, dy_stride_1, bias_stride_0, partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
+    dy_stride_0, dy_stride_1, bias_stride_0,
+    partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
     early_stride_0, early_stride_1,
-    n_tiles, m_tiles, M, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
+    N, m_tiles, n_tiles, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, act: tl.constexpr,
+    HAS_BIAS: tl.constexpr, SPLIT: tl.constexpr, HAS_EARLY: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes early."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
-    partial1_ptrs = partial1_ptr + m * partial1_stride_2 + n * partial1_stride_3
-    total = kp.add_parts(partial1_ptrs, partial1_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
+    partial1_ptrs = partial1_ptr + m * partial1_stride_2 + n * partial1_stride_3
+    total = kl.sum_partials(partial1_ptrs, partial1_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
     z = total + bias if HAS_BIAS else total
 
-    # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-    value = kp.sigmoid(z)
-
-    # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
-    value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
-
-    # def tanh_slope(x, t) = 0.5 * (1 + t) + 0.3989422804014327 * x * (1 - t * t) * (1 + 0.134145 * x * x)
-    product = 0.3989422804014327 * z
-    total_2 = 0.5 * (1.0 + value_2) + product * (1.0 - value_2 * value_2) * (1.0 + 0.134145 * z * z)
-
-    # def erf_slope(x) = 0.5 * (1 + erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * exp(-0.5 * x * x)
-    total_3 = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + product * tl.exp(-0.5 * z * z)
-
     # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act == gelu_tanh)
-    value_3 = value * (1.0 + z * (1.0 - value)) if act == "silu" else total_2 if act == "gelu_tanh" else total_3
-    slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
-
-    # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
+    slope = kl.fast_sigmoid(z)
+    z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
+    z_term = 0.3989422804014327 * z
+    z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
+    z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
+    if act == "gelu_tanh":
+        z_term = z_term_2
+    if act == "relu":
+        slope = tl.where(z > 0.0, 1.0, 0.0)
+    elif act == "silu":
+        slope *= 1.0 + z * (1.0 - slope)
+    else:
+        slope = z_term
     early = dy * slope
     if HAS_EARLY:
         tl.store(early_ptr + m * early_stride_0 + n * early_stride_1, early.to(T), m_mask & n_mask)
 
 
-@triton.jit(do_not_specialize=["M", "k_tiles", "first_k_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M", "first_k_tile"])
 def linear_input_gradient_product(
     dy_ptr, w_ptr, dx_ptr, early_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, w_stride_0, w_stride_1, dx_stride_0, dx_stride_1, early_stride_0, early_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    k_tiles, first_k_tile, m_tiles, M, K, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_N: tl.constexpr,
-    EVEN_N: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY: tl.constexpr,
-    EARLY_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    K, N, m_tiles, k_tiles, M, first_k_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr, EVEN_N: tl.constexpr, act: tl.constexpr,
+    DY_TRANSPOSED: tl.constexpr, HAS_EARLY: tl.constexpr, EARLY_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     dy_desc, early_desc, w_desc, dx_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dx."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * k_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, k_tile = kp.place(tile, m_tiles, k_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, k_tile = kl.grouped_order(tile, m_tiles, k_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         k_start = (first_k_tile + k_tile) * BLOCK_K
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -212,26 +216,42 @@ def linear_input_gradient_product(
         k_mask = (k < K) | EVEN_K
 
         # dx[m, k] = sum(n: dz * w[n, k])
-        acc = kp.zeros(BLOCK_M, BLOCK_K, tl.float32, SWAP)
-        n_first, n_end = kp.share(0, N, part, SPLIT, BLOCK_N)
+        acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+        n_first, n_end = kl.split_k_range(0, N, split, SPLIT, BLOCK_N)
         if FLATTEN or n_first < n_end:
             for n_start in tl.range(n_first, n_end, BLOCK_N, num_stages=STAGES):
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
                 n_mask = (n < N) | EVEN_N
                 dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-                dy = (tl.load(dy_ptrs, m_mask & n_mask, other=0.0) if dy_desc is None else kp.fetch(dy_desc, (m_start, n_start), DY_FLIPPED)) if act == "identity" else tl.load(early_ptr + m * early_stride_0 + n * early_stride_1, m_mask & n_mask, other=0.0) if early_desc is None else kp.fetch(early_desc, (m_start, n_start), EARLY_FLIPPED)
-                w_ptrs = w_ptr + n * w_stride_0 + k * w_stride_1
-                w = tl.load(w_ptrs, k_mask & n_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (k_start, n_start), W_FLIPPED)
-                acc = kp.multiply(dy, w, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
+                dy_ptrs_load = tl.load(dy_ptrs, m_mask & n_mask, other=0.0)
+                if act == "identity":
+                    dy = (
+                        kl.tma_load(dy_desc, (m_start, n_start), DY_TRANSPOSED) if dy_desc is not None else dy_ptrs_load
+                    )
+                elif HAS_EARLY:
+                    dy = (
+                        kl.tma_load(early_desc, (m_start, n_start), EARLY_TRANSPOSED) if early_desc is not None
+                        else tl.load(early_ptr + m * early_stride_0 + n * early_stride_1, m_mask & n_mask, other=0.0)
+                    )
+                else:
+                    dy = None
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (k_start, n_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, k_mask & n_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(w, dy.T, acc, input_precision=PRECISION)
+                else:
+                    acc = tl.dot(dy, w.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            k_part = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_part_mask = (k_part < K) | EVEN_K
-            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + k_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, m_part_mask & k_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+            k_out_mask = (k_out < K) | EVEN_K
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + k_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & k_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = k_start + piece * (BLOCK_K // PIECES)
@@ -239,29 +259,29 @@ def linear_input_gradient_product(
                 m_out_mask = m_out < M
                 k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
                 k_out_mask = (k_out < K) | EVEN_K
-                total = kp.piece(total_tile, piece, PIECES)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # dx[m, k] = sum(n: dz * w[n, k])
-                dx_ptrs = dx_ptr + kl.unfold(m_out, dx_stride_0) + k_out * dx_stride_1
-                if dx_desc is None:
-                    tl.store(dx_ptrs, total.to(T), m_out_mask & k_out_mask)
+                if dx_desc is not None:
+                    kl.tma_store(dx_desc, (m_start, piece_start), total.to(T))
                 else:
-                    kp.put(dx_desc, (m_start, piece_start), total.to(T))
+                    dx_ptrs = dx_ptr + kl.unfold(m_out, dx_stride_0) + k_out * dx_stride_1
+                    tl.store(dx_ptrs, total.to(T), m_out_mask & k_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "k_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "k_tiles", "M"])
 def linear_input_gradient_product_merge_2(
     dx_ptr, partial_ptr,
-    dx_stride_0, dx_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    k_tiles, m_tiles, M, K,
+    dx_stride_0, dx_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    K, m_tiles, k_tiles, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
     T: tl.constexpr,
 ):
     """Merges the partial results. Writes dx."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, k_tile = kp.place(tile, m_tiles, k_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, k_tile = kl.grouped_order(pid, m_tiles, k_tiles, 1)
     m_start = m_tile * BLOCK_M
     k_start = k_tile * BLOCK_K
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -269,11 +289,10 @@ def linear_input_gradient_product_merge_2(
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
     partial_ptrs = partial_ptr + m * partial_stride_2 + k * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & k_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & k_mask, SPLIT, tl.float32)
 
     # dx[m, k] = sum(n: dz * w[n, k])
-    dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1
-    tl.store(dx_ptrs, total.to(T), m_mask & k_mask)
+    tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="d7bf5d26cc08")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="aeb404b62ead")

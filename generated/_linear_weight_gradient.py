@@ -7,7 +7,6 @@ from triton.language.extra import libdevice
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._linear_weight_gradient_launches import DESCRIPTION
 
 
@@ -40,27 +39,29 @@ def linear_weight_gradient(
     return KERNEL((dy, x, w, bias, dw, dbias), (), (act,))
 
 
-@triton.jit(do_not_specialize=["M", "m_tiles", "first_m_tile", "n_tiles"])
+@triton.jit(do_not_specialize=["n_tiles", "m_tiles", "first_m_tile", "M"])
 def linear_weight_gradient_product_early(
     dy_ptr, x_ptr, w_ptr, bias_ptr, partial1_ptr, early_ptr,
-    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, partial1_stride_0,
-    partial1_stride_1, partial1_stride_2, partial1_stride_3, early_stride_0, early_stride_1,
-    m_tiles, first_m_tile, n_tiles, N, M, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_M: tl.constexpr, BLOCK_C: tl.constexpr,
-    EVEN_C: tl.constexpr, W_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    FLATTEN: tl.constexpr, act: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr,
-    HAS_EARLY: tl.constexpr, PERSISTENT: tl.constexpr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0,
+    partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
+    early_stride_0, early_stride_1,
+    N, K, n_tiles, m_tiles, first_m_tile, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_C: tl.constexpr, act: tl.constexpr, STAGES: tl.constexpr, EVEN_C: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr,
+    HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
     w_desc, x_desc, early_desc,
 ):
     """Works out what a later launch needs whole. Writes early."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * n_tiles * m_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * n_tiles * m_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, n_tile, m_tile = kp.place(tile, n_tiles, m_tiles, GROUP)
-        part = matrix % SPLIT
-        n_start = kp.tile_start(n_tile, BLOCK_N, N, BACKS_UP)
+        batch, n_tile, m_tile = kl.grouped_order(tile, n_tiles, m_tiles, GROUP)
+        split = batch % SPLIT
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
         m_start = (first_m_tile + m_tile) * BLOCK_M
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = n < N
@@ -68,27 +69,36 @@ def linear_weight_gradient_product_early(
         m_mask = (m < M) | EVEN_M
 
         # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
-        acc = kp.zeros(BLOCK_N, BLOCK_M, tl.float32, SWAP)
-        c_first, c_end = kp.share(0, K, part, SPLIT, BLOCK_C)
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        c_first, c_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_C)
         if act != "identity":
             if FLATTEN or c_first < c_end:
                 for c_start in tl.range(c_first, c_end, BLOCK_C, num_stages=STAGES):
                     c = c_start + tl.arange(0, BLOCK_C).to(INT)[None, :]
                     c_mask = (c < K) | EVEN_C
-                    w_ptrs = w_ptr + n * w_stride_0 + c * w_stride_1
-                    w = tl.load(w_ptrs, n_mask & c_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (n_start, c_start), W_FLIPPED)
-                    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + c * x_stride_1
-                    x = tl.load(x_ptrs, m_mask & c_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, c_start), X_FLIPPED)
-                    acc = kp.multiply(w, x, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
+                    if w_desc is not None:
+                        w = kl.tma_load(w_desc, (n_start, c_start), W_TRANSPOSED)
+                    else:
+                        w = tl.load(w_ptr + n * w_stride_0 + c * w_stride_1, n_mask & c_mask, other=0.0)
+                    if x_desc is not None:
+                        x = kl.tma_load(x_desc, (m_start, c_start), X_TRANSPOSED)
+                    else:
+                        x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + c * x_stride_1, m_mask & c_mask, other=0.0)
+                    if SWAP:
+                        acc = tl.dot(x, w.T, acc, input_precision=PRECISION)
+                    else:
+                        acc = tl.dot(w, x.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-            n_part_mask = n_part < N
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
-            m_part_mask = (m_part < M) | EVEN_M
-            partial1_ptrs = partial1_ptr + part * partial1_stride_1 + n_part * partial1_stride_2 + m_part * partial1_stride_3
-            tl.store(partial1_ptrs, total_tile, n_part_mask & m_part_mask)
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+            n_out_mask = n_out < N
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
+            m_out_mask = (m_out < M) | EVEN_M
+            partial1_ptrs = (
+                partial1_ptr + split * partial1_stride_1 + n_out * partial1_stride_2 + m_out * partial1_stride_3
+            )
+            tl.store(partial1_ptrs, acc, n_out_mask & m_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = m_start + piece * (BLOCK_M // PIECES)
@@ -96,117 +106,111 @@ def linear_weight_gradient_product_early(
                 n_out_mask = n_out < N
                 m_out = piece_start + tl.arange(0, BLOCK_M // PIECES).to(INT)[None, :]
                 m_out_mask = (m_out < M) | EVEN_M
-                total = kp.piece(total_tile, piece, PIECES)
 
                 # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
                 dy_ptrs = dy_ptr + kl.unfold(m_out, dy_stride_0) + n_out * dy_stride_1
                 dy = tl.load(dy_ptrs, n_out_mask & m_out_mask).to(tl.float32)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
                 bias = tl.load(bias_ptr + n_out * bias_stride_0, n_out_mask).to(tl.float32) if HAS_BIAS else 0.0
                 z = total + bias if HAS_BIAS else total
 
-                # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-                value = kp.sigmoid(z)
-
-                # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
-                value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
-
-                # def tanh_slope(x, t) = 0.5 * (1 + t) + 0.3989422804014327 * x * (1 - t * t) * (1 + 0.134145 * x * x)
-                product = 0.3989422804014327 * z
-                total_2 = 0.5 * (1.0 + value_2) + product * (1.0 - value_2 * value_2) * (1.0 + 0.134145 * z * z)
-
-                # def erf_slope(x) = 0.5 * (1 + erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * exp(-0.5 * x * x)
-                total_3 = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + product * tl.exp(-0.5 * z * z)
-
-                # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act == gelu_tanh)
-                value_3 = value * (1.0 + z * (1.0 - value)) if act == "silu" else total_2 if act == "gelu_tanh" else total_3
-                slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
-
-                # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-                early = dy * slope
-                if early_desc is None:
-                    if HAS_EARLY:
-                        tl.store(early_ptr + n_out * early_stride_0 + m_out * early_stride_1, early.to(T), n_out_mask & m_out_mask)
+                # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
+                # gelu_tanh)
+                slope = kl.fast_sigmoid(z)
+                z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
+                z_term = 0.3989422804014327 * z
+                z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
+                z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
+                if act == "gelu_tanh":
+                    z_term = z_term_2
+                if act == "relu":
+                    slope = tl.where(z > 0.0, 1.0, 0.0)
+                elif act == "silu":
+                    slope *= 1.0 + z * (1.0 - slope)
                 else:
-                    kp.put(early_desc, (n_start, piece_start), early.to(T))
+                    slope = z_term
+                early = dy * slope
+                if early_desc is not None:
+                    kl.tma_store(early_desc, (n_start, piece_start), early.to(T))
+                elif HAS_EARLY:
+                    early_ptrs = early_ptr + n_out * early_stride_0 + m_out * early_stride_1
+                    tl.store(early_ptrs, early.to(T), n_out_mask & m_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "m_tiles", "n_tiles"])
+@triton.jit(do_not_specialize=["n_tiles", "m_tiles", "M"])
 def linear_weight_gradient_product_merge(
     dy_ptr, bias_ptr, partial1_ptr, early_ptr,
-    dy_stride_0, dy_stride_1, bias_stride_0, partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
+    dy_stride_0, dy_stride_1, bias_stride_0,
+    partial1_stride_0, partial1_stride_1, partial1_stride_2, partial1_stride_3,
     early_stride_0, early_stride_1,
-    m_tiles, n_tiles, N, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, SPLIT: tl.constexpr,
-    act: tl.constexpr, HAS_BIAS: tl.constexpr, T: tl.constexpr, HAS_EARLY: tl.constexpr,
+    N, n_tiles, m_tiles, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, act: tl.constexpr,
+    HAS_BIAS: tl.constexpr, SPLIT: tl.constexpr, HAS_EARLY: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes early."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, n_tile, m_tile = kp.place(tile, n_tiles, m_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, n_tile, m_tile = kl.grouped_order(pid, n_tiles, m_tiles, 1)
     n_start = n_tile * BLOCK_N
     m_start = m_tile * BLOCK_M
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
     n_mask = n < N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
     m_mask = m < M
-    partial1_ptrs = partial1_ptr + n * partial1_stride_2 + m * partial1_stride_3
-    total = kp.add_parts(partial1_ptrs, partial1_stride_1, n_mask & m_mask, SPLIT, tl.float32)
 
     # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
     dy = tl.load(dy_ptrs, n_mask & m_mask).to(tl.float32)
+    partial1_ptrs = partial1_ptr + n * partial1_stride_2 + m * partial1_stride_3
+    total = kl.sum_partials(partial1_ptrs, partial1_stride_1, n_mask & m_mask, SPLIT, tl.float32)
 
     # let z = sum(c: x[m, c] * w[n, c]) + (bias[n] ?? 0)
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask).to(tl.float32) if HAS_BIAS else 0.0
     z = total + bias if HAS_BIAS else total
 
-    # def silu_slope(x) = sigmoid(x) * (1 + x * (1 - sigmoid(x)))
-    value = kp.sigmoid(z)
-
-    # def gelu_slope(x, by_tanh) = tanh_slope(x, tanh(0.7978845608028654 * (x + 0.044715 * x ** 3))) if by_tanh else erf_slope(x)
-    value_2 = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
-
-    # def tanh_slope(x, t) = 0.5 * (1 + t) + 0.3989422804014327 * x * (1 - t * t) * (1 + 0.134145 * x * x)
-    product = 0.3989422804014327 * z
-    total_2 = 0.5 * (1.0 + value_2) + product * (1.0 - value_2 * value_2) * (1.0 + 0.134145 * z * z)
-
-    # def erf_slope(x) = 0.5 * (1 + erf(x * 0.7071067811865476)) + 0.3989422804014327 * x * exp(-0.5 * x * x)
-    total_3 = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + product * tl.exp(-0.5 * z * z)
-
     # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act == gelu_tanh)
-    value_3 = value * (1.0 + z * (1.0 - value)) if act == "silu" else total_2 if act == "gelu_tanh" else total_3
-    slope = tl.where(z > 0.0, 1.0, 0.0) if act == "relu" else value_3
-
-    # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
+    slope = kl.fast_sigmoid(z)
+    z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
+    z_term = 0.3989422804014327 * z
+    z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
+    z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
+    if act == "gelu_tanh":
+        z_term = z_term_2
+    if act == "relu":
+        slope = tl.where(z > 0.0, 1.0, 0.0)
+    elif act == "silu":
+        slope *= 1.0 + z * (1.0 - slope)
+    else:
+        slope = z_term
     early = dy * slope
     if HAS_EARLY:
         tl.store(early_ptr + n * early_stride_0 + m * early_stride_1, early.to(T), n_mask & m_mask)
 
 
-@triton.jit(do_not_specialize=["M", "k_tiles", "first_k_tile", "n_tiles"])
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles", "first_k_tile", "M"])
 def linear_weight_gradient_product(
     dy_ptr, x_ptr, dw_ptr, early_ptr, partial_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dw_stride_0, dw_stride_1, early_stride_0, early_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    k_tiles, first_k_tile, n_tiles, N, K, M,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, EVEN_K: tl.constexpr,
-    BLOCK_M: tl.constexpr, EVEN_M: tl.constexpr, act: tl.constexpr, DY_FLIPPED: tl.constexpr, HAS_EARLY: tl.constexpr,
-    EARLY_FLIPPED: tl.constexpr, X_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    FLATTEN: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr, PERSISTENT: tl.constexpr,
+    N, K, n_tiles, k_tiles, first_k_tile, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_N: tl.constexpr,
+    EVEN_K: tl.constexpr, SWAP: tl.constexpr, BLOCK_M: tl.constexpr, STAGES: tl.constexpr, EVEN_M: tl.constexpr,
+    act: tl.constexpr, DY_TRANSPOSED: tl.constexpr, HAS_EARLY: tl.constexpr, EARLY_TRANSPOSED: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr, PIECES: tl.constexpr, T: tl.constexpr,
     dy_desc, early_desc, x_desc, dw_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes dw."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * n_tiles * k_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * n_tiles * k_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, n_tile, k_tile = kp.place(tile, n_tiles, k_tiles, GROUP)
-        part = matrix % SPLIT
-        n_start = kp.tile_start(n_tile, BLOCK_N, N, BACKS_UP)
+        batch, n_tile, k_tile = kl.grouped_order(tile, n_tiles, k_tiles, GROUP)
+        split = batch % SPLIT
+        n_start = tl.maximum(tl.minimum(n_tile * BLOCK_N, N - BLOCK_N), 0) if BACKS_UP else n_tile * BLOCK_N
         k_start = (first_k_tile + k_tile) * BLOCK_K
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
         n_mask = (n < N) | EVEN_N
@@ -214,26 +218,42 @@ def linear_weight_gradient_product(
         k_mask = (k < K) | EVEN_K
 
         # dw[n, k] = sum(m: dz * x[m, k])
-        acc = kp.zeros(BLOCK_N, BLOCK_K, tl.float32, SWAP)
-        m_first, m_end = kp.share(0, M, part, SPLIT, BLOCK_M)
+        acc = tl.zeros((BLOCK_K, BLOCK_N), tl.float32) if SWAP else tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+        m_first, m_end = kl.split_k_range(0, M, split, SPLIT, BLOCK_M)
         if FLATTEN or m_first < m_end:
             for m_start in tl.range(m_first, m_end, BLOCK_M, num_stages=STAGES):
                 m = m_start + tl.arange(0, BLOCK_M).to(INT)[None, :]
                 m_mask = (m < M) | EVEN_M
                 dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-                dy = (tl.load(dy_ptrs, n_mask & m_mask, other=0.0) if dy_desc is None else kp.fetch(dy_desc, (n_start, m_start), DY_FLIPPED)) if act == "identity" else tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, n_mask & m_mask, other=0.0) if early_desc is None else kp.fetch(early_desc, (n_start, m_start), EARLY_FLIPPED)
-                x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1
-                x = tl.load(x_ptrs, k_mask & m_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (k_start, m_start), X_FLIPPED)
-                acc = kp.multiply(dy, x, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
+                dy_ptrs_load = tl.load(dy_ptrs, n_mask & m_mask, other=0.0)
+                if act == "identity":
+                    dy = (
+                        kl.tma_load(dy_desc, (n_start, m_start), DY_TRANSPOSED) if dy_desc is not None else dy_ptrs_load
+                    )
+                elif HAS_EARLY:
+                    dy = (
+                        kl.tma_load(early_desc, (n_start, m_start), EARLY_TRANSPOSED) if early_desc is not None
+                        else tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, n_mask & m_mask, other=0.0)
+                    )
+                else:
+                    dy = None
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (k_start, m_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, k_mask & m_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(x, dy.T, acc, input_precision=PRECISION)
+                else:
+                    acc = tl.dot(dy, x.T, acc, input_precision=PRECISION)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
-            n_part_mask = n_part < N
-            k_part = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
-            k_part_mask = (k_part < K) | EVEN_K
-            partial_ptrs = partial_ptr + part * partial_stride_1 + n_part * partial_stride_2 + k_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, n_part_mask & k_part_mask)
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
+            n_out_mask = n_out < N
+            k_out = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
+            k_out_mask = (k_out < K) | EVEN_K
+            partial_ptrs = partial_ptr + split * partial_stride_1 + n_out * partial_stride_2 + k_out * partial_stride_3
+            tl.store(partial_ptrs, acc, n_out_mask & k_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = k_start + piece * (BLOCK_K // PIECES)
@@ -241,29 +261,29 @@ def linear_weight_gradient_product(
                 n_out_mask = n_out < N
                 k_out = piece_start + tl.arange(0, BLOCK_K // PIECES).to(INT)[None, :]
                 k_out_mask = (k_out < K) | EVEN_K
-                total = kp.piece(total_tile, piece, PIECES)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # dw[n, k] = sum(m: dz * x[m, k])
-                dw_ptrs = dw_ptr + n_out * dw_stride_0 + k_out * dw_stride_1
-                if dw_desc is None:
-                    tl.store(dw_ptrs, total.to(T), n_out_mask & k_out_mask)
+                if dw_desc is not None:
+                    kl.tma_store(dw_desc, (n_start, piece_start), total.to(T))
                 else:
-                    kp.put(dw_desc, (n_start, piece_start), total.to(T))
+                    dw_ptrs = dw_ptr + n_out * dw_stride_0 + k_out * dw_stride_1
+                    tl.store(dw_ptrs, total.to(T), n_out_mask & k_out_mask)
 
 
-@triton.jit(do_not_specialize=["k_tiles", "n_tiles"])
+@triton.jit(do_not_specialize=["n_tiles", "k_tiles"])
 def linear_weight_gradient_product_merge_2(
     dw_ptr, partial_ptr,
-    dw_stride_0, dw_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    k_tiles, n_tiles, N, K,
+    dw_stride_0, dw_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, n_tiles, k_tiles,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SPLIT: tl.constexpr,
     T: tl.constexpr,
 ):
     """Merges the partial results. Writes dw."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, n_tile, k_tile = kp.place(tile, n_tiles, k_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, n_tile, k_tile = kl.grouped_order(pid, n_tiles, k_tiles, 1)
     n_start = n_tile * BLOCK_N
     k_start = k_tile * BLOCK_K
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
@@ -271,11 +291,10 @@ def linear_weight_gradient_product_merge_2(
     k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
     k_mask = k < K
     partial_ptrs = partial_ptr + n * partial_stride_2 + k * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, n_mask & k_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, n_mask & k_mask, SPLIT, tl.float32)
 
     # dw[n, k] = sum(m: dz * x[m, k])
-    dw_ptrs = dw_ptr + n * dw_stride_0 + k * dw_stride_1
-    tl.store(dw_ptrs, total.to(T), n_mask & k_mask)
+    tl.store(dw_ptr + n * dw_stride_0 + k * dw_stride_1, total.to(T), n_mask & k_mask)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -284,35 +303,38 @@ def linear_weight_gradient_product_2(
     dy_stride_0, dy_stride_1, dbias_stride_0, early_stride_0, early_stride_1,
     N, M,
     INT: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr,
-    HAS_EARLY: tl.constexpr, act: tl.constexpr, T: tl.constexpr, HAS_DBIAS: tl.constexpr,
+    HAS_EARLY: tl.constexpr, act: tl.constexpr, HAS_DBIAS: tl.constexpr, T: tl.constexpr,
 ):
     """Writes dbias."""
     pid_n = tl.program_id(0).to(INT)
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_ahead_mask = m_ahead < M
-        kl.prefetch(dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1, m_ahead_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_mask_2 = m_2 < M
+        n_term = n * dy_stride_1
+        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    n_term = n * dy_stride_1
     for m_start in range(0, M, BLOCK_M):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
-        early = tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, m_mask & n_mask).to(tl.float32) if HAS_EARLY else 0.0
+        dy = tl.load(dy_ptr + kl.unfold(m, dy_stride_0) + n_term, m_mask & n_mask).to(tl.float32)
+        if HAS_EARLY:
+            early = tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, m_mask & n_mask).to(tl.float32)
+        else:
+            early = 0.0
         dz = dy if act == "identity" else early
 
         # dbias[n] = sum(m: dz)
         total_acc += tl.where(m_mask, dz, 0.0)
-    total = kl.sum(total_acc, 0)
-
-    # dbias[n] = sum(m: dz)
+    total = tl.sum(total_acc, 0, keep_dims=True)
     if HAS_DBIAS:
+        # dbias[n] = sum(m: dz)
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="374803873a40")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="537081aa5026")

@@ -42,381 +42,492 @@ def masked_attention(
     return KERNEL((q, k, v, mask, bias, o), (scale, cap), ())
 
 
-
-
-@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I"])
+@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "I"])
 def masked_attention_stream(
-    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
+    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
-    bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_max_stride_0,
-    partial_max_stride_1, partial_max_stride_2, partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-    partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
-    row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
-    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
-    HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, SKIP_EMPTY: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    k_desc, k_desc_2, v_desc,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    h_group_count, D, J, E, row_tiles, split_j, batch_count, group, I,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, SKIP_EMPTY: tl.constexpr,
+    STAGES: tl.constexpr, PRECISION: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    REDO_LAUNCH: tl.constexpr,
+    k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     work = tl.program_id(0).to(INT)
-    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    b = element // h_group_count
-    h_group = element % h_group_count
+    b = batch // h_group_count
+    h_group = batch % h_group_count
     row_start = tile * BLOCK_I
     row_count = tl.cast(I * R, INT)
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
-
-    # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     h_member = row % R
     h = h_group * R + h_member
     i = row // R
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-
-        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     j_hi = tl.cast(tl.maximum(J, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
-    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-    e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-    total = tl.full((BLOCK_I,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-    if not SKIP_EMPTY and steps > first_step:
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+    softmax_scale = tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32)
+    sign, rate = kl.sign_and_rate(softmax_scale)
+    row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_I,), tl.float32)
+    acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+    if SKIP_EMPTY:
+        j_hi_minimum = tl.minimum(tl.maximum(J, 0), j_hi)
+        k_offset = b * k_stride_0 + h_group * k_stride_1
+        v_offset = b * v_stride_0 + h_group * v_stride_1
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            j_mask = j < end
+            mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
+            j_mask = j < j_hi
 
             # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-            mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
             mask = tl.load(mask_ptrs, row_mask & j_mask)
-            seen = (j < tl.minimum(tl.maximum(J, 0), end)) & mask
-            j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            j_mask_2 = j_2 < end
-
-            # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-            bias = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_2 * bias_stride_3), row_mask & j_mask_2).to(tl.float32) if HAS_BIAS else 0.0
-            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            j_key_mask = j_key < end
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
-
-            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-            product = kl.dot(q, k.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_2 = d_rest_2 < D
-                k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
+            mask = row_mask & (j < j_hi_minimum) & mask
+            if tl.max(tl.max(mask.to(tl.int32), 1), 0):
+                # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+                i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+                bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d * k_stride_3)
+                j_key_mask = j_key < j_hi
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-                product = kl.dot(q_rest, k_rest.T, product, F32)
-            z = scale * product
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                qk = tl.dot(q, k.T, input_precision=PRECISION)
+                if BLOCK_D_REST:
+                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    d_rest_term = d_rest * k_stride_3
+                    k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d_rest_term)
+                    d_rest_mask = d_rest < D
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
+                z = scale * qk
+
+                # let capped = cap * tanh(z / cap) ?? z
+                capped = cap * kl.fast_tanh(z / cap, HAS_TANH) if HAS_CAP else z
+                if HAS_BIAS:
+                    score = tl.where(bias <= -30000.0, -30000.0, capped + bias)
+                elif HAS_CAP:
+                    score = kl.fast_tanh(scale / cap * qk, HAS_TANH)
+                else:
+                    score = qk
+                if sign != 1.0:
+                    score *= sign
+                score = tl.where(mask, score, float("-inf"))
+                v_ptrs = v_ptr + (v_offset + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                row_sum = row_sum * rescale + tl.sum(p, 1)
+                acc = tl.dot(p.to(T), v, acc * rescale[:, None], input_precision=PRECISION)
+    elif end_step > first_step:
+        j_hi_minimum = tl.minimum(tl.maximum(J, 0), j_hi)
+        k_offset = b * k_stride_0 + h_group * k_stride_1
+        v_offset = b * v_stride_0 + h_group * v_stride_1
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            start = j_lo + step * BLOCK_J
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
+            j_mask = j < j_hi
+
+            # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+            mask = tl.load(mask_ptrs, row_mask & j_mask)
+            mask = (j < j_hi_minimum) & mask
+
+            # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+            i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+            bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d * k_stride_3)
+            j_key_mask = j_key < j_hi
+
+            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+            if k_desc is not None:
+                k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            qk = tl.dot(q, k.T, input_precision=PRECISION)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                d_rest_term = d_rest * k_stride_3
+                k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d_rest_term)
+                d_rest_mask = d_rest < D
+                if k_rest_desc is not None:
+                    k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
+                else:
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
+            z = scale * qk
 
             # let capped = cap * tanh(z / cap) ?? z
             capped = cap * kl.fast_tanh(z / cap, HAS_TANH) if HAS_CAP else z
-            value = tl.where(bias <= -30000.0, -30000.0, capped + bias) if HAS_BIAS else kl.fast_tanh(scale / cap * product, HAS_TANH) if HAS_CAP else product
-            score = value
-            if True:
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            score = kl.following(score, product, start)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-            v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-    if SKIP_EMPTY:
-        for step in tl.range(first_step, steps, num_stages=STAGES):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            j_mask_3 = j_3 < end
-
-            # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-            mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
-            mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
-            seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
-            if kl.greatest(seen_2.to(tl.int32)):
-                # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-                bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                j_key_mask_2 = j_key_2 < end
-                k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
-
-                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                product_2 = kl.dot(q, k_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
-
-                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                    product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                z_2 = scale * product_2
-
-                # let capped = cap * tanh(z / cap) ?? z
-                capped_2 = cap * kl.fast_tanh(z_2 / cap, HAS_TANH) if HAS_CAP else z_2
-                value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-                value_3 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else value_2
-                score = value_3
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, v_2, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-    has_nan = kl.rows_with_nan(acc, peak)
-    if REDO_LAUNCH:
-        kl.mark(marks_ptr + work, has_nan)
-    elif kl.any_of_rows(has_nan):
-        sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
-        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-        e_mask = (e < E) | EVEN_E
-        peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-        total = tl.full((BLOCK_I,), 0.0, tl.float32)
-        acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-        for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-            start, end = j_lo + step * BLOCK_J, j_hi
-            j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            j_mask_3 = j_3 < end
-
-            # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-            mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
-            mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
-            seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
-            # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-            bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
-            j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            j_key_mask_2 = j_key_2 < end
-            k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
-
-            # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-            k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-            product_2 = kl.dot(q, k_2.T, None, F32)
-            if BLOCK_D_REST:
-                d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                d_rest_mask_3 = d_rest_3 < D
-                k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
-
-                # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-            z_2 = scale * product_2
-
-            # let capped = cap * tanh(z / cap) ?? z
-            capped_2 = cap * kl.fast_tanh(z_2 / cap, HAS_TANH) if HAS_CAP else z_2
-            value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-            value_3 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else value_2
-            score = value_3
+            if HAS_BIAS:
+                score = tl.where(bias <= -30000.0, -30000.0, capped + bias)
+            elif HAS_CAP:
+                score = kl.fast_tanh(scale / cap * qk, HAS_TANH)
+            else:
+                score = qk
             if sign != 1.0:
                 score *= sign
-            score = tl.where(seen_2, score, float("-inf"))
-            v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-            v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-            acc = kl.add_other_values(score, v_2, acc, seen_2)
+            score = tl.where(mask, score, float("-inf"))
+            score = kl.depend_on(score, qk, start)
+            v_ptrs = v_ptr + (v_offset + j_key * v_stride_2 + e * v_stride_3)
+            if v_desc is not None:
+                v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+            row_sum = row_sum * rescale + tl.sum(p, 1)
+            acc = tl.dot(p.to(T), v, acc * rescale[:, None], input_precision=PRECISION)
+    has_nan = kl.rows_with_nan(acc, row_max)
+    if REDO_LAUNCH:
+        kl.set_flag(redo_flags_ptr + work, has_nan)
+    elif kl.any(has_nan[:, None]):
+        row_max, row_sum, acc = masked_attention_stream_redo_exactly(
+            first_step, end_step, j_lo, row_start, row_count, j_hi, b, h_group, q, q_rest, k_ptr, v_ptr, mask_ptr,
+            bias_ptr, cap, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2,
+            v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1, bias_stride_2,
+            bias_stride_3, J, D, E, BLOCK_I, BLOCK_E, BLOCK_J, INT, R, HAS_BIAS, BLOCK_D, EVEN_D, PRECISION,
+            BLOCK_D_REST, HAS_CAP, HAS_TANH, EVEN_E, T
+        )
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
-        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
-        row_total = total[:, None]
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-        tl.store(partial_max_ptrs, row_peak, row_mask)
-        tl.store(partial_sum_ptrs, row_total, row_mask)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        partial_max_ptrs = (
+            partial_max_ptr
+            + (
+                j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+                + i * partial_max_stride_3
+            )
+        )
+        tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(softmax_scale), row_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr
+            + (
+                j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+                + i * partial_sum_stride_3
+            )
+        )
+        row_sum_column = row_sum[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+                + i * partial_acc_stride_3 + e * partial_acc_stride_4
+            )
+        )
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
-        row_total_2 = total[:, None]
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+        row_sum_column = row_sum[:, None]
+        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
 
 
-
-
-@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "works"])
-def masked_attention_stream_redo(
-    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
-    cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
-    bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_max_stride_0,
-    partial_max_stride_1, partial_max_stride_2, partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1,
-    partial_sum_stride_2, partial_sum_stride_3, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-    partial_acc_stride_3, partial_acc_stride_4, marks_stride_0,
-    row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E, works,
-    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_BIAS: tl.constexpr,
-    HAS_CAP: tl.constexpr, F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
-    SPLIT: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit
+def masked_attention_stream_redo_exactly(
+    first_step, end_step, j_lo, row_start, row_count, j_hi, b, h_group, q, q_rest,
+    k_ptr, v_ptr, mask_ptr, bias_ptr,
+    cap, scale,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, mask_stride_0,
+    mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    J, D, E,
+    BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
+    HAS_BIAS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
-    if kl.any_marked(marks_ptr, works):
+    """Sums a tile again, keeping NaN and infinity out of the dots."""
+    row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_I,), tl.float32)
+    acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+    row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+    row_mask = row < row_count
+    i = row // R
+    h_member = row % R
+    h = h_group * R + h_member
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < D) | EVEN_D
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+        start = j_lo + step * BLOCK_J
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
+        j_mask = j < j_hi
+
+        # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
+        mask = tl.load(mask_ptrs, row_mask & j_mask)
+        mask = row_mask & (j < tl.minimum(tl.maximum(J, 0), j_hi)) & mask
+
+        # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
+        i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+        bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        j_key_mask = j_key < j_hi
+
+        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        qk = tl.dot(q, k.T, input_precision=PRECISION)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            d_rest_mask = d_rest < D
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
+        z = scale * qk
+
+        # let capped = cap * tanh(z / cap) ?? z
+        capped = cap * kl.fast_tanh(z / cap, HAS_TANH) if HAS_CAP else z
+        if HAS_BIAS:
+            score = tl.where(bias <= -30000.0, -30000.0, capped + bias)
+        elif HAS_CAP:
+            score = kl.fast_tanh(scale / cap * qk, HAS_TANH)
+        else:
+            score = qk
+        if sign != 1.0:
+            score *= sign
+        score = tl.where(mask, score, float("-inf"))
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        finite = kl.finite_values(v)
+        acc = tl.dot(p.to(T), finite, acc * rescale[:, None], input_precision=PRECISION)
+        acc = kl.add_nonfinite(p, v, acc, mask)
+    return row_max, row_sum, acc
+
+
+@triton.jit(do_not_specialize=["works", "row_tiles", "split_j", "batch_count", "group", "I"])
+def masked_attention_stream_redo(
+    q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
+    h_group_count, D, J, E, works, row_tiles, split_j, batch_count, group, I,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr, PRECISION: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum,
+    partial_acc."""
+    kl.pdl_wait(OVERLAP)
+    if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
-            if kl.take_mark(marks_ptr + work):
-                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+            if kl.take_flag(redo_flags_ptr + work):
+                tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
                 j_part = tile % split_j
                 tile = tile // split_j
-                b = element // h_group_count
-                h_group = element % h_group_count
+                b = batch // h_group_count
+                h_group = batch % h_group_count
                 row_start = tile * BLOCK_I
                 row_count = tl.cast(I * R, INT)
                 row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
-
-                # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
                 h_member = row % R
                 h = h_group * R + h_member
                 i = row // R
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-
-                    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 j_hi = tl.cast(tl.maximum(J, 0), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
+                end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+                softmax_scale = tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32)
+                sign, rate = kl.sign_and_rate(softmax_scale)
+                row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
+                row_sum = tl.zeros((BLOCK_I,), tl.float32)
+                acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_I,), float("-inf"), tl.float32)
-                total = tl.full((BLOCK_I,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    j_3 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    j_mask_3 = j_3 < end
+                for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+                    start = j_lo + step * BLOCK_J
+                    j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    mask_ptrs = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j * mask_stride_2)
+                    j_mask = j < j_hi
 
                     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-                    mask_ptrs_2 = mask_ptr + (b * mask_stride_0 + i * mask_stride_1 + j_3 * mask_stride_2)
-                    mask_2 = tl.load(mask_ptrs_2, row_mask & j_mask_3)
-                    seen_2 = row_mask & ((j_3 < tl.minimum(tl.maximum(J, 0), end)) & mask_2)
+                    mask = tl.load(mask_ptrs, row_mask & j_mask)
+                    mask = row_mask & (j < tl.minimum(tl.maximum(J, 0), j_hi)) & mask
+
                     # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-                    bias_2 = tl.load(bias_ptr + (b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_3 * bias_stride_3), row_mask & j_mask_3).to(tl.float32) if HAS_BIAS else 0.0
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask_2 = j_key_2 < end
-                    k_ptrs_3 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d * k_stride_3)
+                    i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
+                    bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                    product_2 = kl.dot(q, k_2.T, None, F32)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    qk = tl.dot(q, k.T, input_precision=PRECISION)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        k_ptrs_4 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key_2 * k_stride_2 + d_rest_3 * k_stride_3)
-
-                        # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                        product_2 = kl.dot(q_rest, k_rest_2.T, product_2, F32)
-                    z_2 = scale * product_2
+                        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        k_ptrs = (
+                            k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                        )
+                        d_rest_mask = d_rest < D
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
+                    z = scale * qk
 
                     # let capped = cap * tanh(z / cap) ?? z
-                    capped_2 = cap * kl.fast_tanh(z_2 / cap, HAS_TANH) if HAS_CAP else z_2
-                    value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-                    value_3 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else value_2
-                    score = value_3
+                    capped = cap * kl.fast_tanh(z / cap, HAS_TANH) if HAS_CAP else z
+                    if HAS_BIAS:
+                        score = tl.where(bias <= -30000.0, -30000.0, capped + bias)
+                    elif HAS_CAP:
+                        score = kl.fast_tanh(scale / cap * qk, HAS_TANH)
+                    else:
+                        score = qk
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    v_ptrs_2 = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key_2 * v_stride_2 + e * v_stride_3)
-                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+                    score = tl.where(mask, score, float("-inf"))
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                    row_sum = row_sum * rescale + tl.sum(p, 1)
+                    finite = kl.finite_values(v)
+                    acc = tl.dot(p.to(T), finite, acc * rescale[:, None], input_precision=PRECISION)
+                    acc = kl.add_nonfinite(p, v, acc, mask)
                 if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_BIAS else cap if HAS_CAP else scale, tl.float32))
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3)
-                    row_total = total[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
+                    partial_max_ptrs = (
+                        partial_max_ptr
+                        + (
+                            j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+                            + i * partial_max_stride_3
+                        )
+                    )
+                    tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(softmax_scale), row_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr
+                        + (
+                            j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+                            + i * partial_sum_stride_3
+                        )
+                    )
+                    row_sum_column = row_sum[:, None]
+                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    partial_acc_ptrs = (
+                        partial_acc_ptr
+                        + (
+                            j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+                            + i * partial_acc_stride_3 + e * partial_acc_stride_4
+                        )
+                    )
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
-                    row_total_2 = total[:, None]
-
                     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
                     o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-                    tl.store(o_ptrs, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)).to(T), row_mask & e_mask)
+                    row_sum_column = row_sum[:, None]
+                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
 def masked_attention_stream_merge(
     o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_max_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_max_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, partial_acc_stride_4,
-    h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
+    e_tiles, i_tiles, h_tiles, E, G, R, I, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // i_tiles // h_tiles
-    pid_h = pid // e_tiles // i_tiles % h_tiles
-    pid_i = pid // e_tiles % i_tiles
-    pid_e = pid % e_tiles
+    pid_h = pid // e_tiles // i_tiles
+    b = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
+    pid_i = pid // e_tiles % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
-    kl.follow_previous_launch(OVERLAP)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2 + i * partial_max_stride_3
+    kl.pdl_wait(OVERLAP)
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2
+        + i * partial_max_stride_3
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+        + i * partial_sum_stride_3
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & i_mask)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2 + i * partial_acc_stride_3 + e * partial_acc_stride_4
+    partial_acc_ptrs = (
+        partial_acc_ptr + j_parts * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
+        + i * partial_acc_stride_3 + e * partial_acc_stride_4
+    )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = tl.exp(partial_max - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
+    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
@@ -427,41 +538,45 @@ def masked_attention_stream_merge(
 def masked_attention_looped(
     q_ptr, k_ptr, v_ptr, mask_ptr, bias_ptr, o_ptr,
     cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
-    bias_stride_2, bias_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
-    h_tiles, G, i_tiles, I, e_tiles, E, J, D,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    e_tiles, i_tiles, h_tiles, E, J, D, G, I,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, EVEN_J: tl.constexpr, BLOCK_J: tl.constexpr, HAS_BIAS: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
+    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, EVEN_J: tl.constexpr, HAS_BIAS: tl.constexpr,
+    BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // i_tiles // h_tiles
-    pid_h = pid // e_tiles // i_tiles % h_tiles
-    pid_i = pid // e_tiles % i_tiles
-    pid_e = pid % e_tiles
+    pid_h = pid // e_tiles // i_tiles
+    b = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
+    pid_i = pid // e_tiles % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, :, None, None]
     i_mask = i < I
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
-
-    # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-    quotient = h // R
     if OVERLAP == "prefetch":
-        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_ahead_mask = (j_ahead < J) | EVEN_J
-        kl.prefetch(mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j_ahead * mask_stride_2, i_mask & j_ahead_mask)
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = (j_2 < J) | EVEN_J
+        mask_ptrs_2 = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j_2 * mask_stride_2
+        kl.prefetch(mask_ptrs_2, i_mask & j_mask_2)
         if HAS_BIAS:
-            kl.prefetch(bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_ahead * bias_stride_3, h_mask & i_mask & j_ahead_mask)
-        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3, h_mask & j_ahead_mask & e_mask)
-    kl.follow_previous_launch(OVERLAP)
-    peak = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
-    total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
-    total_2_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+            bias_ptrs = bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_2 * bias_stride_3
+            kl.prefetch(bias_ptrs, h_mask & i_mask & j_mask_2)
+        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2 + e * v_stride_3
+        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & e_mask)
+    kl.pdl_wait(OVERLAP)
+    row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
+    weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+    row_max = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
     for j_start in range(0, J, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask = (j < J) | EVEN_J
@@ -471,12 +586,18 @@ def masked_attention_looped(
         mask = tl.load(mask_ptrs, i_mask & j_mask)
 
         # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-        bias = tl.load(bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3, h_mask & i_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
+        bias_mask = h_mask & i_mask & j_mask
+        if HAS_BIAS:
+            bias = tl.load(
+                bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3, bias_mask
+            ).to(tl.float32)
+        else:
+            bias = 0.0
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
-        v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
+        v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
         v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
-        total_3_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+        total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
         for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
             d_mask = (d < D) | EVEN_D
@@ -484,13 +605,13 @@ def masked_attention_looped(
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
             q = tl.load(q_ptrs, h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
+            k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
-            total_3_acc += tl.where(d_mask, q * k, 0.0)
-        total_3 = kl.sum(total_3_acc, 3)
+            total_acc += tl.where(d_mask, q * k, 0.0)
+        total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        z = scale * total_3
+        z = scale * total
 
         # let capped = cap * tanh(z / cap) ?? z
         capped = cap * libdevice.tanh(z / cap) if HAS_CAP else z
@@ -498,15 +619,16 @@ def masked_attention_looped(
         # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
         s = tl.where(bias <= -30000.0, -30000.0, capped + bias) if HAS_BIAS else capped
         score = tl.where(j_mask & mask, s, float("-inf"))
-        peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 2), score)
-        total_acc = total_acc * rescale + weight
-        total_2_acc = total_2_acc * rescale + tl.where(j_mask & mask, weight * v, 0.0)
-    total = kl.sum(total_acc, 2)
-    total_2 = kl.sum(total_2_acc, 2)
+        row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
+        row_sum_acc = row_sum_acc * rescale + p
+        weighted_acc = weighted_acc * rescale + tl.where(j_mask & mask, p * v, 0.0)
+    row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
+    weighted = tl.sum(weighted_acc, 2, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    tl.store(o_ptrs, tl.where(total == 0.0, 0.0, total_2 / total).to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
+    o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
+    tl.store(o_ptrs, o.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="fb4aaba7af74")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="d3ad52fb585a")

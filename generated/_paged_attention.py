@@ -10,7 +10,6 @@ from kdsl import runtime
 
 from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._paged_attention_launches import DESCRIPTION
 
 
@@ -58,630 +57,783 @@ def paged_attention(
     return KERNEL((q, kc, vc, cu_q, lens, table, k_scale, v_scale, slope, sink, o), (scale, window, cap), ())
 
 
-
-
-@triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "split_j", "group", "B"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2", "points_3", "b_count", "P",
+        "row_tiles", "split_j", "batch_count", "group", "B"
+    ]
+)
 def paged_attention_stream(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
+    redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
-    partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
-    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, split_j,
-    group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
-    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, T: tl.constexpr, F32: tl.constexpr,
-    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr, EXACT_REDO: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    W, D, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, row_tiles, split_j,
+    batch_count, group, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    S: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, DECODES: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr,
+    STAGES: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, EXACT_REDO: tl.constexpr,
+    REDO_LAUNCH: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+            cu_q_index = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            kl.require(
+                point_mask_test, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
+            )
         if (checker >= checks_end) & (checker < checks_end_2):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            rounded = window.to(tl.int64)
+            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
             lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            rounded_2 = lens.to(tl.int64)
-            kl.require(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+            lens_int64 = lens.to(tl.int64)
+            lens_test = (not HAS_WINDOW) | (lens_int64 + cu_q_3 + 1 - cu_q_4 - window.to(tl.int64) < lens)
+            lens_test = point_mask_2 & (cu_q_3 < cu_q_4) & window_test & (0 < lens) & (0 < lens_int64) & lens_test
+            lens_cu_q_test = lens_test & ((not HAS_WINDOW) | (window.to(tl.int64) + cu_q_4 - cu_q_3 - 1 > 0))
+            lens_test = ~(lens_cu_q_test & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens_int64)))
+            kl.require(
+                lens_test,
+                "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS
+            )
         if (checker >= checks_end_2) & (checker < checkers):
             point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_3 = point_3 < points_3
-            b = point_3 % b_count
             j_block = point_3 // b_count
+            b = point_3 % b_count
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
             cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            rounded_3 = window.to(tl.int64)
-            rounded_4 = lens_2.to(tl.int64)
-            difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
-            product = tl.maximum(S, 1) * j_block
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-            kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
+            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
+            point_mask_cu_q_test = point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6)
+            window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
+            lens_int64_2 = lens_2.to(tl.int64)
+            lens_test_2 = point_mask_cu_q_test & window_test & (0 < lens_2) & (0 < lens_int64_2)
+            cu_q_minus_window = lens_int64_2 + cu_q_5 + 1 - cu_q_6 - window.to(tl.int64)
+            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_6 - cu_q_5 - 1 > 0)
+            j_block_term = tl.maximum(S, 1) * j_block
+            cu_q_test_2 = (not HAS_WINDOW) | (cu_q_minus_window < tl.maximum(S, 1) + j_block_term)
+            lens_cu_q_test_2 = lens_test_2 & ((not HAS_WINDOW) | (cu_q_minus_window < lens_2)) & cu_q_test & cu_q_test_2
+            lens_j_block_test = lens_cu_q_test_2 & (j_block_term < lens_int64_2)
+            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
+            j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
+            kl.require(
+                j_block_test,
+                "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'",
+                TRAPS
+            )
         return
-    kl.follow_previous_launch(OVERLAP)
-    work = (tl.program_id(0) - checkers).to(INT)
-    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+    kl.pdl_wait(OVERLAP)
+    work = tl.program_id(0).to(INT) - checkers
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    h_group = element
-    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N, DECODES)
+    h_group = batch
+    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
     row_start = tile * (R if DECODES else BLOCK_T)
-    condition = b_2 < B
+    cu_q_index_2 = b_2 + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_at_2 = b_2 + 1
-    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
+    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
+    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
     cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    product_2 = tl.maximum(tl.where(condition, cu_q_7, N) - cu_q_8, 0) * R
-    row_count = tl.cast(product_2, INT)
+    row_count = tl.cast(tl.maximum(tl.where(b_2 < B, cu_q_7, N) - cu_q_8, 0) * R, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
     t = cu_q_8 + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
-    bound = lens_3.to(tl.int64)
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
     t_first = cu_q_8 + row_start // R
-    bound_2 = bound + t_first + 1 - cu_q_7
-    window_2 = window.to(tl.int64)
-    condition_2 = HAS_WINDOW & (window_2 <= 0)
-    condition_3 = b_2 >= B
-    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_3 = bound + t_last + 1 - cu_q_7
-    bound_4 = tl.minimum(lens_3, bound_3)
-    bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
-    bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-    bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-    j_lo = tl.cast(bound_7, INT)
-    j_hi = tl.cast(bound_6, INT)
+    unmasked_hi = lens_3.to(tl.int64) + t_first + 1 - cu_q_7
+    j_lo = tl.maximum(0, unmasked_hi - window.to(tl.int64))
+    window_test_2 = HAS_WINDOW & (window.to(tl.int64) <= 0)
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    t_last = cu_q_8 + (row_end - 1) // R
+    unmasked_lo = lens_3.to(tl.int64) + t_last + 1 - cu_q_7
+    j_hi = tl.minimum(lens_3, unmasked_lo)
+    j_hi = tl.where(b_2 >= B, tl.minimum(j_hi, -2147483647), j_hi)
+    j_hi = tl.maximum(tl.where(window_test_2, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    j_lo = tl.cast(tl.minimum(j_lo if HAS_WINDOW else 0, j_hi), INT)
+    j_hi = tl.cast(j_hi, INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    tile_steps = steps
     first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-    bound_8 = tl.minimum(lens_3, bound_2)
-    bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
-    j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+    unmasked_lo = tl.maximum(0, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else 0
+    unmasked_hi = tl.minimum(lens_3, unmasked_hi)
+    unmasked_hi = tl.where(b_2 >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+    unmasked_hi = tl.where(window_test_2, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    value = scale * k_scale if HAS_K_SCALE else scale
-    value_2 = cap if HAS_CAP else value
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+    k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+    cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+    softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+    sign, rate = kl.sign_and_rate(softmax_scale)
+    row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_T,), tl.float32)
+    acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
     pos = lens_3 - (cu_q_7 - t)
-    row_bound = bound + t + 1 - cu_q_7
-    row_bound_2 = tl.minimum(lens_3, row_bound)
-    row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-    row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-    row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    row_hi = lens_3.to(tl.int64) + t + 1 - cu_q_7
+    cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+    row_hi = tl.minimum(lens_3, row_hi)
+    row_hi = tl.where(b_2 >= B, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.maximum(tl.where(window_test_2, tl.minimum(row_hi, -2147483647), row_hi), 0)
+    row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+    row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-    total = tl.full((BLOCK_T,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
-        start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        start = tl.maximum(j_lo + step * BLOCK_J, 0)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        table_index = j_key // S
+        table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+        j_key_mask = j_key < j_hi
 
         # let page = table[b, j // S]
-        table_at = j_key // S
-        j_key_mask = j_key < end
-        table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-        page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
+        table_mask = j_key_mask & (b_2 < B) & (table_index < W) & (S != 0)
+        page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-        remainder = j_key % S
-        kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-        kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-        product_3 = kl.dot(q, kc.T, None, F32)
+        kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+        kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+        kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+        qk = tl.dot(q, kc.T)
         if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-            product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
-        value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-        score = value_4
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            kc_ptrs = (
+                kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
+            )
+            d_rest_mask = d_rest < D
+            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            qk = tl.dot(q_rest, kc_rest.T, qk)
+        score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        if HAS_SLOPE:
+            score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+        if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product_3, start)
-        vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-        vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total = total * rescale + tl.sum(score, 1)
-        acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-    if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-        has_nan = kl.rows_with_nan(acc, peak)
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+            score = tl.where(mask, score, float("-inf"))
+        score = kl.depend_on(score, qk, start)
+        vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+        vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+        vc = kl.convert(tl.load(vc_ptrs, vc_mask, other=0.0), T)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(T), vc, acc * rescale[:, None])
+
+    # A dot gives 0 * NaN to the rows that do not see a value, so such a tile is done again.
+    if EXACT_REDO and (j_lo < unmasked_lo) | (j_hi > unmasked_hi):
+        has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
-            kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_of_rows(has_nan):
-            j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-            bound_8 = tl.minimum(lens_3, bound_2)
-            bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
-            j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-            value = scale * k_scale if HAS_K_SCALE else scale
-            value_2 = cap if HAS_CAP else value
-            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-
-            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-            # let pos = lens[b] - (cu_q[b + 1] - t)
-            pos = lens_3 - (cu_q_7 - t)
-            row_bound = bound + t + 1 - cu_q_7
-            row_bound_2 = tl.minimum(lens_3, row_bound)
-            row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-            row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-            row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = (e < E) | EVEN_E
-            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-            total = tl.full((BLOCK_T,), 0.0, tl.float32)
-            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-                # let page = table[b, j // S]
-                table_at_2 = j_key_2 // S
-                j_key_mask_2 = j_key_2 < end
-                table_ptrs_3 = table_ptr + (b_2 * table_stride_0 + table_at_2 * table_stride_1)
-                page_2 = tl.load(table_ptrs_3, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
-
-                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                remainder_2 = j_key_2 % S
-                kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                product_4 = kl.dot(q, kc_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
-
-                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                    product_4 = kl.dot(q_rest, kc_rest_2.T, product_4, F32)
-                value_5 = kl.fast_tanh(value / cap * product_4, HAS_TANH) if HAS_CAP else product_4
-                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
-                score = value_6
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
-                acc = kl.add_other_values(score, vc_2, acc, seen_2)
+            kl.set_flag(redo_flags_ptr + work, has_nan)
+        elif kl.any(has_nan[:, None]):
+            row_max, row_sum, acc = paged_attention_stream_redo_exactly(
+                first_step, end_step, j_lo, row_start, row_count, b_2, j_hi, q, h_group, q_rest, kc_ptr, vc_ptr,
+                cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, slope_ptr, window, cap, scale, kc_stride_0, kc_stride_1,
+                kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0,
+                lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, W, D, E, B, N, P, BLOCK_T, BLOCK_E,
+                BLOCK_J, INT, HAS_WINDOW, R, S, BLOCK_D, EVEN_D, T, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
+                HAS_TANH, EVEN_E
+            )
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-        row_total = total[:, None]
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_max_ptrs, row_peak, row_mask)
-        tl.store(partial_sum_ptrs, row_total, row_mask)
+        partial_max_ptrs = (
+            partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+        )
+        max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+        tl.store(partial_max_ptrs, max_score, row_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+        )
+        row_sum_column = row_sum[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                + e * partial_acc_stride_3
+            )
+        )
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
-        row_total_2 = total[:, None]
-
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
-        row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+        row_sum_column = row_sum[:, None]
+        mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
 
         # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        product_5 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_7 = product_5 if HAS_SINK else mixed
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+        max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+        o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column)) if HAS_SINK else mixed
+        o = tl.where(b_2 < B, o * v_scale if HAS_V_SCALE else o, 0.0)
+        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
     if REDO_BY_RUNS:
-        has_nan = kl.rows_with_nan(acc, peak)
-        if kl.has_leak(has_nan, row_start, row_end, R):
-            tl.debug_barrier()  # other threads will overwrite what has been stored
-            while tl.condition(row_start < row_end, disable_licm=True):
-                row_count = kl.end_of_run(row_start, row_end, R)
-                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-                # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-                t = cu_q_8 + row // R
-                h_member = row % R
-                h = h_group * R + h_member
-                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-                row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-
-                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-                if BLOCK_D_REST:
-                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-
-                # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
-                bound = lens_3.to(tl.int64)
-                t_first = cu_q_8 + row_start // R
-                bound_2 = bound + t_first + 1 - cu_q_7
-                window_2 = window.to(tl.int64)
-                condition_2 = HAS_WINDOW & (window_2 <= 0)
-                condition_3 = b_2 >= B
-                t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                bound_3 = bound + t_last + 1 - cu_q_7
-                bound_4 = tl.minimum(lens_3, bound_3)
-                bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
-                bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-                bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-                j_lo = tl.cast(bound_7, INT)
-                j_hi = tl.cast(bound_6, INT)
-                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-                    steps = tile_steps
-                first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-                bound_8 = tl.minimum(lens_3, bound_2)
-                bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
-                j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
-
-                # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-                value = scale * k_scale if HAS_K_SCALE else scale
-                value_2 = cap if HAS_CAP else value
-                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-
-                # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-                slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-                # let pos = lens[b] - (cu_q[b + 1] - t)
-                pos = lens_3 - (cu_q_7 - t)
-                row_bound = bound + t + 1 - cu_q_7
-                row_bound_2 = tl.minimum(lens_3, row_bound)
-                row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-                row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-                row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-                total = tl.full((BLOCK_T,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-
-                    # let page = table[b, j // S]
-                    table_at = j_key // S
-                    j_key_mask = j_key < end
-                    table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-                    page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
-
-                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    remainder = j_key % S
-                    kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                    kc = kl.convert(tl.load(kc_ptrs, j_key_mask & d_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-                    product_3 = kl.dot(q, kc.T, None, F32)
-                    if BLOCK_D_REST:
-                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_2 = d_rest_2 < D
-                        kc_ptrs_2 = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_rest_2 * kc_stride_3)
-
-                        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                        kc_rest = kl.convert(tl.load(kc_ptrs_2, j_key_mask & d_rest_mask_2 & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-                        product_3 = kl.dot(q_rest, kc_rest.T, product_3, F32)
-                    value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_4 = value_2 * value_3 - slope * ((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-                    score = value_4
-                    if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                        seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
-                        if sign != 1.0:
-                            score *= sign
-                        score = tl.where(seen, score, float("-inf"))
-                    score = kl.following(score, product_3, start)
-                    vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                    vc = kl.convert(tl.load(vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)), other=0.0), T)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, vc, acc * rescale[:, None], F32)
-                if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-                    row_total = total[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
-                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-                else:
-                    row_total_2 = total[:, None]
-
-                    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                    mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
-                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-
-                    # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
-                    sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-                    product_5 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
-
-                    # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-                    value_7 = product_5 if HAS_SINK else mixed
-                    v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-                    tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
-                row_start = row_count
+        if kl.has_leak(kl.rows_with_nan(acc, row_max), row_start, row_end, R):
+            paged_attention_stream_redo_runs(
+                row_start, row_count, b_2, h_group, j_part, steps, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
+                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+                window, cap, scale, q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2,
+                kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0,
+                table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
+                partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
+                partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
+                partial_acc_stride_2, partial_acc_stride_3, D, W, E, N, B, split_j, P, BLOCK_T, R, INT, BLOCK_D, EVEN_D,
+                BLOCK_D_REST, HAS_WINDOW, BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, BLOCK_E, S, T, HAS_TANH,
+                EVEN_E, HAS_SINK, HAS_V_SCALE
+            )
 
 
+@triton.jit
+def paged_attention_stream_redo_exactly(
+    first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest,
+    kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, slope_ptr,
+    window, cap, scale,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
+    W, D, E, B, N, P,
+    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    R: tl.constexpr, S: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+):
+    """Sums a tile again, keeping NaN and infinity out of the dots."""
+    row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_T,), tl.float32)
+    acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    row_mask = row < row_count
+
+    # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+    lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q + row // R
+    cu_q_index = b + 1
+
+    # for b < B, t in cu_q[b]..cu_q[b + 1]:
+    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    row_hi = lens.to(tl.int64) + t + 1 - cu_q
+    cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+    window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
+    row_hi = tl.minimum(lens, row_hi)
+    row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+    row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+    row_hi = row_hi.to(INT)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < D) | EVEN_D
+
+    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+    k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+    k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+    softmax_scale = cap if HAS_CAP else k_scale_or_scale
+    h_member = row % R
+    h = h_group * R + h_member
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+    # let pos = lens[b] - (cu_q[b + 1] - t)
+    pos = lens - (cu_q - t)
+    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+        start = tl.maximum(j_lo + step * BLOCK_J, 0)
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        table_index = j_key // S
+        table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+        j_key_mask = j_key < j_hi
+
+        # let page = table[b, j // S]
+        table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+        page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+        kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+        kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+        qk = tl.dot(q, kc.T)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            kc_ptrs = (
+                kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
+            )
+            d_rest_mask = d_rest < D
+            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            qk = tl.dot(q_rest, kc_rest.T, qk)
+        score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        if HAS_SLOPE:
+            score = softmax_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+        if sign != 1.0:
+            score *= sign
+        score = tl.where(mask, score, float("-inf"))
+        vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+        vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+        vc = kl.convert(tl.load(vc_ptrs, vc_mask, other=0.0), T)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        finite = kl.finite_values(vc)
+        acc = tl.dot(p.to(T), finite, acc * rescale[:, None])
+        acc = kl.add_nonfinite(p, vc, acc, mask)
+    return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["window", "row_tiles", "batch_count", "split_j", "group", "B", "N", "P", "works"])
-def paged_attention_stream_redo(
+@triton.jit
+def paged_attention_stream_redo_runs(
+    row_start, row_count, b, h_group, j_part, steps_2,
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    partial_max_ptr, partial_sum_ptr, partial_acc_ptr, marks_ptr,
-    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    window, cap, scale,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
-    partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
-    row_tiles, batch_count, split_j, group, B, N, D, W, P, E, works,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, S: tl.constexpr, T: tl.constexpr,
-    F32: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
-    SPLIT: tl.constexpr, EXACT_REDO: tl.constexpr, OVERLAP: tl.constexpr,
+    partial_acc_stride_2, partial_acc_stride_3,
+    D, W, E, N, B, split_j, P,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, BLOCK_E: tl.constexpr, S: tl.constexpr,
+    T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
-    if kl.any_marked(marks_ptr, works):
+    """Does a tile again, for each run of rows that share a mask."""
+    # Other threads will overwrite what has been stored.
+    tl.debug_barrier()
+    run_start = row_start
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    while tl.condition(run_start < row_end, disable_licm=True):
+        run_end = kl.end_of_run(run_start, row_end, R)
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        row = run_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu_q + row // R
+        h_member = row % R
+        h = h_group * R + h_member
+        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+        row_mask = row < run_end
+        d_mask = (d < D) | EVEN_D
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = None
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            d_rest_mask = d_rest < D
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+
+        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+        lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+        t_first = cu_q + run_start // R
+        cu_q_index = b + 1
+
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+        cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+        unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q_2
+        j_lo = tl.maximum(0, unmasked_hi - window.to(tl.int64))
+        window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
+        t_last = cu_q + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
+        unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_2
+        j_hi = tl.minimum(lens, unmasked_lo)
+        j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+        j_hi = tl.maximum(tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi), 0)
+        j_lo = tl.cast(tl.minimum(j_lo if HAS_WINDOW else 0, j_hi), INT)
+        j_hi = tl.cast(j_hi, INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        first_step = j_part * steps_2 // split_j if SPLIT else 0
+        end_step = (j_part + 1) * steps_2 // split_j if SPLIT else steps
+        unmasked_lo = tl.maximum(0, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else 0
+        unmasked_hi = tl.minimum(lens, unmasked_hi)
+        unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+        unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+
+        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+        k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
+        k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+        cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+        softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+        sign, rate = kl.sign_and_rate(softmax_scale)
+        row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+        row_sum = tl.zeros((BLOCK_T,), tl.float32)
+        acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
+        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+        # let pos = lens[b] - (cu_q[b + 1] - t)
+        pos = lens - (cu_q_2 - t)
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        row_hi = lens.to(tl.int64) + t + 1 - cu_q_2
+        cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+        row_hi = tl.minimum(lens, row_hi)
+        row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+        row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+        row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+        row_hi = row_hi.to(INT)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+            start = tl.maximum(j_lo + step * BLOCK_J, 0)
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            table_index = j_key // S
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            j_key_mask = j_key < j_hi
+
+            # let page = table[b, j // S]
+            table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+            page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+
+            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
+            kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+            kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+            kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            qk = tl.dot(q, kc.T)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                kc_ptrs = (
+                    kc_ptr
+                    + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
+                )
+                d_rest_mask = d_rest < D
+                kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                qk = tl.dot(q_rest, kc_rest.T, qk)
+            score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+            if HAS_SLOPE:
+                score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
+            if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
+                if sign != 1.0:
+                    score *= sign
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+                score = tl.where(mask, score, float("-inf"))
+            score = kl.depend_on(score, qk, start)
+            vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+            vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+            vc = kl.convert(tl.load(vc_ptrs, vc_mask, other=0.0), T)
+            row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+            row_sum = row_sum * rescale + tl.sum(p, 1)
+            acc = tl.dot(p.to(T), vc, acc * rescale[:, None])
+        if SPLIT:
+            partial_max_ptrs = (
+                partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+            )
+            max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+            tl.store(partial_max_ptrs, max_score, row_mask)
+            partial_sum_ptrs = (
+                partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+            )
+            row_sum_column = row_sum[:, None]
+            tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+            partial_acc_ptrs = (
+                partial_acc_ptr
+                + (
+                    j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                    + e * partial_acc_stride_3
+                )
+            )
+            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+        else:
+            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            row_sum_column = row_sum[:, None]
+            mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+
+            # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
+            sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
+
+            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+            o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
+            max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+            if HAS_SINK:
+                o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column))
+            else:
+                o = mixed
+            o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0)
+            tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+        run_start = run_end
+
+
+@triton.jit(do_not_specialize=["window", "works", "row_tiles", "split_j", "batch_count", "group", "B", "N", "P"])
+def paged_attention_stream_redo(
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    redo_flags_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    D, W, E, works, row_tiles, split_j, batch_count, group, B, N, P,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr,
+    SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr,
+    BLOCK_E: tl.constexpr, S: tl.constexpr, T: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum,
+    partial_acc."""
+    kl.pdl_wait(OVERLAP)
+    if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
-            if kl.take_mark(marks_ptr + work):
-                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+            if kl.take_flag(redo_flags_ptr + work):
+                tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
                 j_part = tile % split_j
                 tile = tile // split_j
-                h_group = element
-                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+                h_group = batch
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
                 row_start = tile * BLOCK_T
-                condition = b < B
+                cu_q_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_at = b + 1
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at * cu_q_stride_0, cu_q_at < B + 1, other=0).to(INT), N)
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
                 cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-                row_count = tl.cast(product, INT)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-                # o[t, h, e] = mixed * kept * (v_scale ?? 1)
                 t = cu_q_2 + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-                    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                lens = tl.load(lens_ptr + b * lens_stride_0, condition, other=0).to(INT)
-                bound = lens.to(tl.int64)
+                lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
                 t_first = cu_q_2 + row_start // R
-                bound_2 = bound + t_first + 1 - cu_q
-                window_2 = window.to(tl.int64)
-                condition_2 = HAS_WINDOW & (window_2 <= 0)
-                condition_3 = b >= B
+                j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
+                window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
                 t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                bound_3 = bound + t_last + 1 - cu_q
-                bound_4 = tl.minimum(lens, bound_3)
-                bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
-                bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-                bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-                j_lo = tl.cast(bound_7, INT)
-                j_hi = tl.cast(bound_6, INT)
+                j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q)
+                j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+                j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
+                j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, 0)), INT)
+                j_hi = tl.cast(tl.maximum(j_hi, 0), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                j_inner_lo = tl.maximum(0, bound_3 - window_2) if HAS_WINDOW else 0
-                bound_8 = tl.minimum(lens, bound_2)
-                bound_9 = tl.where(condition_3, tl.minimum(bound_8, -2147483647), bound_8)
-                j_inner_hi = tl.where(condition_2, tl.minimum(bound_9, -2147483647), bound_9)
+                end_step = (j_part + 1) * steps // split_j if SPLIT else steps
 
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-                value = scale * k_scale if HAS_K_SCALE else scale
-                value_2 = cap if HAS_CAP else value
-                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+                k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+                cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+                softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+                sign, rate = kl.sign_and_rate(softmax_scale)
+                row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                row_sum = tl.zeros((BLOCK_T,), tl.float32)
+                acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+                row_hi = lens.to(tl.int64) + t + 1 - cu_q
+                cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+                row_hi = tl.minimum(lens, row_hi)
+                row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+                row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+                row_hi = row_hi.to(INT)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
                 slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
                 pos = lens - (cu_q - t)
-                row_bound = bound + t + 1 - cu_q
-                row_bound_2 = tl.minimum(lens, row_bound)
-                row_bound_3 = tl.where(condition_3, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-                row_bound_4 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-                row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
+                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-                total = tl.full((BLOCK_T,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    seen_2 = row_mask & ((j_2 >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_4.to(INT), end)))
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+                    start = tl.maximum(j_lo + step * BLOCK_J, 0)
+                    j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    table_index = j_key // S
+                    table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                    j_key_mask = j_key < j_hi
 
                     # let page = table[b, j // S]
-                    table_at_2 = j_key_2 // S
-                    j_key_mask_2 = j_key_2 < end
-                    table_ptrs_2 = table_ptr + (b * table_stride_0 + table_at_2 * table_stride_1)
-                    page_2 = tl.load(table_ptrs_2, j_key_mask_2 & (condition & (table_at_2 < W) & (S != 0)), other=0).to(INT)
+                    table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+                    page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
                     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                    remainder_2 = j_key_2 % S
-                    kc_ptrs_3 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
-                    kc_2 = kl.convert(tl.load(kc_ptrs_3, j_key_mask_2 & d_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                    product_3 = kl.dot(q, kc_2.T, None, F32)
+                    kc_ptrs = (
+                        kc_ptr
+                        + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                    )
+                    kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                    kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                    qk = tl.dot(q, kc.T)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        kc_ptrs_4 = kc_ptr + (page_2 * kc_stride_0 + remainder_2 * kc_stride_1 + h_group * kc_stride_2 + d_rest_3 * kc_stride_3)
-
-                        # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                        kc_rest_2 = kl.convert(tl.load(kc_ptrs_4, j_key_mask_2 & d_rest_mask_3 & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                        product_3 = kl.dot(q_rest, kc_rest_2.T, product_3, F32)
-                    value_5 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_6 = value_2 * value_5 - slope * ((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_5
-                    score = value_6
+                        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        kc_ptrs = (
+                            kc_ptr
+                            + (
+                                page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
+                                + d_rest * kc_stride_3
+                            )
+                        )
+                        d_rest_mask = d_rest < D
+                        kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                        kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                        qk = tl.dot(q_rest, kc_rest.T, qk)
+                    score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+                    if HAS_SLOPE:
+                        score = cap_or_scale * score - slope * ((pos - start).to(tl.float32) - j_far)
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    vc_ptrs_2 = vc_ptr + (page_2 * vc_stride_0 + remainder_2 * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                    vc_2 = kl.convert(tl.load(vc_ptrs_2, j_key_mask_2 & e_mask & ((page_2 >= 0) & (page_2 < P) & (S != 0)), other=0.0), T)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total = total * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(vc_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, vc_2, acc, seen_2)
+                    score = tl.where(mask, score, float("-inf"))
+                    vc_ptrs = (
+                        vc_ptr
+                        + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                    )
+                    vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+                    vc = kl.convert(tl.load(vc_ptrs, vc_mask, other=0.0), T)
+                    row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                    row_sum = row_sum * rescale + tl.sum(p, 1)
+                    finite = kl.finite_values(vc)
+                    acc = tl.dot(p.to(T), finite, acc * rescale[:, None])
+                    acc = kl.add_nonfinite(p, vc, acc, mask)
                 if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-                    row_total = total[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
+                    partial_max_ptrs = (
+                        partial_max_ptr
+                        + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+                    )
+                    max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+                    tl.store(partial_max_ptrs, max_score, row_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr
+                        + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+                    )
+                    row_sum_column = row_sum[:, None]
+                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    partial_acc_ptrs = (
+                        partial_acc_ptr
+                        + (
+                            j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                            + e * partial_acc_stride_3
+                        )
+                    )
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
-                    row_total_2 = total[:, None]
-
                     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                    mixed = tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2))
-                    row_peak_2 = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
+                    row_sum_column = row_sum[:, None]
+                    mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
 
                     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
                     sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-                    product_4 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak_2) - sink + tl.log(row_total_2))
 
                     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-                    value_7 = product_4 if HAS_SINK else mixed
                     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
                     o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-                    tl.store(o_ptrs, tl.where(condition, value_7 * v_scale if HAS_V_SCALE else value_7, 0.0).to(T), row_mask & e_mask)
+                    max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+                    if HAS_SINK:
+                        o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column))
+                    else:
+                        o = mixed
+                    o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0)
+                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
 def paged_attention_stream_merge(
     cu_q_ptr, v_scale_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    cu_q_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1,
-    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
-    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
-    N, h_tiles, G, R, e_tiles, E, split_j, B,
+    cu_q_stride_0, sink_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    e_tiles, h_tiles, E, N, G, R, split_j, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_SINK: tl.constexpr,
     HAS_V_SCALE: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // e_tiles // h_tiles
-    pid_h = pid // e_tiles % h_tiles
-    pid_e = pid % e_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
     t_mask = t < N
+    pid_h = pid // e_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
@@ -692,13 +844,20 @@ def paged_attention_stream_merge(
             kl.prefetch(sink_ptr + h * sink_stride_0, h_mask)
         if HAS_V_SCALE:
             kl.prefetch(v_scale_ptr, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+    partial_acc_ptrs = (
+        partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+        + e * partial_acc_stride_3
+    )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
@@ -706,475 +865,575 @@ def paged_attention_stream_merge(
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = kl.finite_or_zero(peak)
-    value_2 = tl.exp(partial_max - value)
-    total = kl.sum(tl.where(j_parts_mask, value_2 * partial_sum, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value_2 * partial_acc, 0.0), 0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max_finite_or_zero = kl.finite_or_zero(row_max)
+    partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
+    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     mixed = tl.where(total == 0.0, 0.0, total_2 / total)
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-    value_3 = mixed * tl.sigmoid(value - sink + tl.log(total)) if HAS_SINK else mixed
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, tl.where(t < cu_q, value_3 * v_scale if HAS_V_SCALE else value_3, 0.0).to(T), t_mask & h_mask & e_mask)
+    o = mixed * tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else mixed
+    o = tl.where(t < cu_q, o * v_scale if HAS_V_SCALE else o, 0.0)
+    tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask)
+
+
+@gluon.jit(
+    do_not_specialize=[
+        "window", "row_tiles", "batch_count", "group", "B", "N", "P", "checkers", "checks_end", "points",
+        "checks_end_2", "points_2", "points_3", "b_count"
+    ]
+)
+def paged_attention_hopper(
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
+    redo_flags_ptr, tile_counter_ptr,
+    window: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    redo_flags_stride_0,
+    D, W, E, row_tiles, batch_count, group, B, N, P, checkers, checks_end, points, checks_end_2, points_2, points_3,
+    b_count,
+    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
+    R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, UNDER: tl.constexpr,
+    HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+):
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    flags = hopper.make_flags()
+    work_queue = hopper.make_work_queue(INT, 16)
+    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
+    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), False, 2)
+    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), False, 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                paged_attention_hopper_producer,
+                (
+                    flags, work_queue, q_ring, k_ring, v_ring, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
+                    redo_flags_ptr, tile_counter_ptr, window, q_stride_0, q_stride_1, q_stride_2, kc_stride_0,
+                    kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+                    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, D, W, E, row_tiles, batch_count,
+                    group, B, N, P, MAY_LEAK, INT, R, BLOCK_TILE_ROW, BLOCK_ROW, HAS_WINDOW, BLOCK_J, BLOCK_D, EVEN_D,
+                    S, BLOCK_E, EVEN_E, DYNAMIC
+                )
+            ),
+            (
+                paged_attention_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                    v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
+                    lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
+                    o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, BLOCK_E, BLOCK_ROW, BLOCK_TILE_ROW, R,
+                    HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, UNDER, MAY_LEAK, HAS_V_SCALE, HAS_SINK, EVEN_E
+                )
+            ),
+            (
+                paged_attention_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr,
+                    v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr, window, cap, scale, cu_q_stride_0,
+                    lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0,
+                    o_stride_1, o_stride_2, W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3,
+                    b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J, BLOCK_E, BLOCK_ROW, BLOCK_TILE_ROW, R,
+                    HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, T, UNDER, MAY_LEAK, HAS_V_SCALE, HAS_SINK, EVEN_E
+                )
+            ),
+        ],
+        [4, 4],
+        hopper.consumer_registers(False),
+    )
 
 
 @gluon.jit
-def paged_attention_hopper_load(
-    board, flags, queries, keys, values,
-    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    claimed_ptr, marks_ptr,
-    window: tl.int32, cap: tl.float32, scale: tl.float32,
+def paged_attention_hopper_producer(
+    flags, work_queue, q_ring, k_ring, v_ring,
+    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, redo_flags_ptr, tile_counter_ptr,
+    window,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
-    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
-    D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
+    D, W, E, row_tiles, batch_count, group, B, N, P,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, S: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
 ):
-    """Finds each tile's keys, and keeps the queues full."""
-    task, number = 0, 0
-    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
-            work, turn = 0 if REDO else tl.program_id(0), 0
+            work = 0 if REDO else tl.program_id(0)
+            turn = 0
             while work < row_tiles * batch_count:
-                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-                h_group = element
-                b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW, N)
+                tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+                h_group = batch
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
                 row_start = tile * BLOCK_TILE_ROW
-                condition = b_2 < B
+                cu_q_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_at_2 = b_2 + 1
-                cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
-                cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-                product_2 = tl.maximum(tl.where(condition, cu_q_7, N) - cu_q_8, 0) * R
-                row_count = tl.cast(product_2, INT)
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                    for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                    work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
+                    for run in range(work_runs_to_redo if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
                             row_count = kl.end_of_run(row_start, row_end, R)
-                        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                        lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
-                        bound = lens_3.to(tl.int64)
-                        t_first = cu_q_8 + row_start // R
-                        bound_2 = bound + t_first + 1 - cu_q_7
-                        window_2 = window.to(tl.int64)
-                        condition_2 = HAS_WINDOW & (window_2 <= 0)
-                        condition_3 = b_2 >= B
-                        t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-                        bound_3 = bound + t_last + 1 - cu_q_7
-                        bound_4 = tl.minimum(lens_3, bound_3)
-                        bound_5 = tl.where(condition_3, tl.minimum(bound_4, -2147483647), bound_4)
-                        bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(bound_5, -2147483647), bound_5), 0)
-                        bound_7 = tl.minimum(tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0, bound_6)
-                        j_lo = tl.cast(bound_7, INT)
-                        j_hi = tl.cast(bound_6, INT)
-                        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, work))
-                        for HALF in gl.static_range(2):
-                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-                            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-                            t = cu_q_8 + row // R
+                        # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                        lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+                        t_first = cu_q_2 + row_start // R
+                        if HAS_WINDOW:
+                            j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
+                        else:
+                            j_lo = 0
+                        window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
+                        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q)
+                        j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+                        j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
+                        j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, 0)), INT)
+                        j_hi = tl.cast(tl.maximum(j_hi, 0), INT)
+                        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+
+                        # With nothing to see, it takes one step that is all masked.
+                        steps = tl.maximum(steps, 1)
+                        hopper.post(
+                            work_queue, tiles_done + REDO,
+                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, lens)
+                        )
+                        for HALF in tl.static_range(2):
+                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+                            t = cu_q_2 + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
                             d_mask = (d < D) | EVEN_D
-                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-                            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                            hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
                         for step in range(steps):
-                            start, end = j_lo + step * BLOCK_J, j_hi
-                            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
+                            start = tl.maximum(j_lo + step * BLOCK_J, 0)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+                            table_index = j_key // S
+                            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                            j_key_mask = j_key < j_hi
 
                             # let page = table[b, j // S]
-                            table_at = j_key // S
-                            j_key_mask = j_key < end
-                            table_ptrs_2 = table_ptr + (b_2 * table_stride_0 + table_at * table_stride_1)
-                            page = tl.load(table_ptrs_2, j_key_mask & (condition & (table_at < W) & (S != 0)), other=0).to(INT)
-
-                            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                            remainder = j_key % S
-                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                            d_mask_2 = (d_2 < D) | EVEN_D
-                            kc_ptrs = kc_ptr + (page * kc_stride_0 + remainder * kc_stride_1 + h_group * kc_stride_2 + d_2 * kc_stride_3)
-                            hopper.gather(keys, number, kc_ptrs, j_key_mask & d_mask_2 & ((page >= 0) & (page < P) & (S != 0)))
-                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
+                            page = tl.load(table_ptrs, table_mask, other=0).to(INT)
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            kc_ptrs = (
+                                kc_ptr
+                                + (
+                                    page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
+                                    + d * kc_stride_3
+                                )
+                            )
+                            d_mask = (d < D) | EVEN_D
+                            kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                            hopper.gather(k_ring, steps_done, kc_ptrs, kc_mask, False)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+                            vc_ptrs = (
+                                vc_ptr
+                                + (
+                                    page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2
+                                    + e * vc_stride_3
+                                )
+                            )
                             e_mask = (e < E) | EVEN_E
-                            vc_ptrs = vc_ptr + (page * vc_stride_0 + remainder * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-                            hopper.gather(values, number, vc_ptrs, j_key_mask & e_mask & ((page >= 0) & (page < P) & (S != 0)))
-                            number += 1
-                        task += 1
+                            vc_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+                            hopper.gather(v_ring, steps_done, vc_ptrs, vc_mask, False)
+                            steps_done += 1
+                        tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
-            hopper.post(board, task + REDO, (0,))  # no steps: the end
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+
+            # No steps: the round ends.
+            hopper.post(work_queue, tiles_done + REDO, (0,))
 
 
 @gluon.jit
-def paged_attention_hopper_compute(
-    HALF: tl.constexpr, board, flags, queries, keys, values,
-    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    claimed_ptr, marks_ptr,
-    window: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
-    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
-    D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+def paged_attention_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, flags,
+    cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, redo_flags_ptr,
+    window, cap, scale,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0, o_stride_0, o_stride_1,
+    o_stride_2,
+    W, E, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count, P, B,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr,
+    BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
+    UNDER: tl.constexpr, MAY_LEAK: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
-    if HALF == 0:
+    if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-                cu_q_at = point - 1
-                cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-                kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+                cu_q_index = point - 1
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+                point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+                kl.require(
+                    point_mask_test, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N",
+                    True
+                )
             if (check_tile >= checks_end) & (check_tile < checks_end_2):
-                point_2 = (check_tile - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
+                point_2 = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask_2 = point_2 < points_2
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-                cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-                rounded = window.to(tl.int64)
+                cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
+                cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+                cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
+                cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+                window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
                 lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-                rounded_2 = lens.to(tl.int64)
-                kl.require(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS)
+                lens_int64 = lens.to(tl.int64)
+                lens_test = (not HAS_WINDOW) | (lens_int64 + cu_q_3 + 1 - cu_q_4 - window.to(tl.int64) < lens)
+                lens_test = point_mask_2 & (cu_q_3 < cu_q_4) & window_test & (0 < lens) & (0 < lens_int64) & lens_test
+                lens_cu_q_test = lens_test & ((not HAS_WINDOW) | (window.to(tl.int64) + cu_q_4 - cu_q_3 - 1 > 0))
+                lens_test = ~(lens_cu_q_test & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens_int64)))
+                kl.require(
+                    lens_test,
+                    "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", True
+                )
             if (check_tile >= checks_end_2) & (check_tile < checkers):
-                point_3 = (check_tile - checks_end_2) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                check_tile_term_2 = (check_tile - checks_end_2) * BLOCK_CHECK
+                point_3 = check_tile_term_2 + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask_3 = point_3 < points_3
-                b = point_3 % b_count
                 j_block = point_3 // b_count
+                b = point_3 % b_count
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                 lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
                 cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-                cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-                rounded_3 = window.to(tl.int64)
-                rounded_4 = lens_2.to(tl.int64)
-                difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
-                product = tl.maximum(S, 1) * j_block
+                cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
+                cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
+                point_mask_cu_q_test = (
+                    point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6)
+                )
+                window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
+                lens_int64_2 = lens_2.to(tl.int64)
+                lens_test_2 = point_mask_cu_q_test & window_test & (0 < lens_2) & (0 < lens_int64_2)
+                cu_q_minus_window = lens_int64_2 + cu_q_5 + 1 - cu_q_6 - window.to(tl.int64)
+                cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_6 - cu_q_5 - 1 > 0)
+                j_block_term = tl.maximum(S, 1) * j_block
+                cu_q_test_2 = (not HAS_WINDOW) | (cu_q_minus_window < tl.maximum(S, 1) + j_block_term)
+                lens_cu_q_test_2 = (
+                    lens_test_2 & ((not HAS_WINDOW) | (cu_q_minus_window < lens_2)) & cu_q_test & cu_q_test_2
+                )
+                lens_j_block_test = lens_cu_q_test_2 & (j_block_term < lens_int64_2)
                 table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
                 table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-                kl.require(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'", TRAPS)
-    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
-    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    task, number = 0, 0
-    round, rounds = 0, 1
+                j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
+                kl.require(
+                    j_block_test,
+                    "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'",
+                    True
+                )
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    tiles_done = 0
+    steps_done = 0
+    round = 0
+    rounds = 1
     while round < rounds:
-        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
-        note = hopper.read(board, task + round, 11)
-        product_3 = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, False), 0)
-        while note[0] > 0:
-            hopper.release(keys, number)
-            steps, row_start, row_count, h_group, b_2, cu_q_7, cu_q_8, lens_3, j_lo, j_hi, work = note
-            bound = lens_3.to(tl.int64)
-            t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            bound_2 = bound + t_last + 1 - cu_q_7
-            window_2 = window.to(tl.int64)
-            j_inner_lo = tl.maximum(0, bound_2 - window_2) if HAS_WINDOW else 0
-            condition = HAS_WINDOW & (window_2 <= 0)
-            condition_2 = b_2 >= B
-            t_first = cu_q_8 + row_start // R
-            bound_3 = bound + t_first + 1 - cu_q_7
-            bound_4 = tl.minimum(lens_3, bound_3)
-            bound_5 = tl.where(condition_2, tl.minimum(bound_4, -2147483647), bound_4)
-            j_inner_hi = tl.where(condition, tl.minimum(bound_5, -2147483647), bound_5)
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        posted = hopper.read(work_queue, tiles_done + round, 11)
+        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
+        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        k_2 = hopper.slot(k_ring, steps_done)
+        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        qk = hopper.wait(0, next_qk_2)
+        while posted[0] > 0:
+            hopper.release(k_ring, steps_done)
+            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, lens = posted
+            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            if HAS_WINDOW:
+                unmasked_lo = tl.maximum(0, lens.to(tl.int64) + t_last + 1 - cu_q - window.to(tl.int64))
+            else:
+                unmasked_lo = 0
+            window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
+            t_first = cu_q_2 + row_start // R
+            unmasked_hi = tl.minimum(lens, lens.to(tl.int64) + t_first + 1 - cu_q)
+            unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+            unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
             k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-            value = scale * k_scale if HAS_K_SCALE else scale
-            value_2 = cap if HAS_CAP else value
-            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
-
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
+            k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
+            cap_or_scale = cap if HAS_CAP else k_scale_or_scale
+            softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+            sign, rate = kl.sign_and_rate(softmax_scale)
+            row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+            row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
+            qk_term = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+            first_row = row_start + CONSUMER * BLOCK_ROW
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
             h_member = row % R
             h = h_group * R + h_member
             row_mask = row < row_count
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
             slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            t = cu_q_8 + row // R
+            t = cu_q_2 + row // R
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
-            pos = lens_3 - (cu_q_7 - t)
-            row_bound = bound + t + 1 - cu_q_7
-            row_bound_2 = tl.minimum(lens_3, row_bound)
-            row_bound_3 = tl.where(condition_2, tl.minimum(row_bound_2, -2147483647), row_bound_2)
-            row_bound_4 = tl.maximum(tl.where(condition, tl.minimum(row_bound_3, -2147483647), row_bound_3), 0)
-            row_bound_5 = tl.minimum(tl.maximum(0, row_bound - window_2) if HAS_WINDOW else 0, row_bound_4)
-            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-            start, end = j_lo, j_hi
-            start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-            value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-            j_near = hopper.near(start, BLOCK_J, SCORES)
-            j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-            value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-            score = value_4
-            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-                j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-                seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+            pos = lens - (cu_q - t)
+            start_2 = tl.maximum(j_lo, 0)
+            j_near_2 = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
+            j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
+            if HAS_SLOPE:
+                score_2 = cap_or_scale * qk_term - slope * ((pos - j_near_2).to(tl.float32) - j_far)
+            else:
+                score_2 = qk_term
+            if (start_2 < unmasked_lo) | (start_2 + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            weights = hopper.as_operand(score, T, SUMS)
+                    score_2 *= sign
+                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                t_minus_cu_q = lens.to(tl.int64) + t + 1 - cu_q
+                cu_q_term = tl.maximum(0, t_minus_cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
+                lens_minimum = tl.minimum(lens, t_minus_cu_q)
+                lens_term = tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum)
+                b_maximum = tl.maximum(tl.where(window_test, tl.minimum(lens_term, -2147483647), lens_term), 0)
+                row_lo = tl.minimum(cu_q_term, b_maximum).to(INT)
+                row_hi = b_maximum.to(INT)
+                row_hi_minimum = tl.minimum(row_hi, j_hi)
+                mask_2 = (j_2 >= row_lo if HAS_WINDOW else True) & (j_2 < row_hi_minimum)
+                score_2 = tl.where(mask_2, score_2, float("-inf"))
+            row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
+            row_sum = row_sum * rescale + tl.sum(p_2, 1)
+            p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
+            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            t_minus_cu_q = lens.to(tl.int64) + t + 1 - cu_q
+            cu_q_term = tl.maximum(0, t_minus_cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
+            lens_minimum = tl.minimum(lens, t_minus_cu_q)
+            lens_term = tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum)
+            b_maximum = tl.maximum(tl.where(window_test, tl.minimum(lens_term, -2147483647), lens_term), 0)
+            row_lo = tl.minimum(cu_q_term, b_maximum).to(INT)
+            row_hi = b_maximum.to(INT)
+            row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
-                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, False, False)
-                summing = hopper.start_sums(weights, values, number, acc, False, rescale)
-                product_3 = hopper.finish(scoring, 1)
-                hopper.release(keys, number + 1)
-                start, end = j_lo + step * BLOCK_J, j_hi
-                start = tl.maximum(start, 0)  # shows the compiler that a shift can divide it
-                value_3 = kl.fast_tanh(value / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                j_near = hopper.near(start, BLOCK_J, SCORES)
-                j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-                value_4 = value_2 * value_3 - slope * ((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_3
-                score = value_4
-                if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                    j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-                    j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-                    seen = (j >= row_bound_5.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_4.to(INT), end))
+                hopper.wait_full(k_ring, steps_done + 1, False)
+                k = hopper.slot(k_ring, steps_done + 1)
+                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                hopper.wait_full(v_ring, steps_done, False)
+                acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+                pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+                qk = hopper.wait(1, next_qk)
+                hopper.release(k_ring, steps_done + 1)
+                score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+                start = tl.maximum(j_lo + step * BLOCK_J, 0)
+                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                if HAS_SLOPE:
+                    score = cap_or_scale * score - slope * ((pos - j_near).to(tl.float32) - j_far)
+                if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen, score, float("-inf"))
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
+                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
+                    score = tl.where(mask, score, float("-inf"))
+                row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
-                    hopper.hold_back(number)
-                acc = hopper.finish_sums(summing, weights, 0)
-                hopper.release(values, number)
-                weights = hopper.as_operand(score, T, SUMS)
-                number += 1
-
-            hopper.release(queries, 2 * task + HALF)
-            last_sums = hopper.start_sums(weights, values, number, acc, False, rescale)
-            task += 1
-            note = hopper.read(board, task + round, 11)
-            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, False)
-            acc = hopper.finish_sums(last_sums, weights, 1)
-            hopper.release(values, number)
-            number += 1
-            if ROW_MASKS:
-                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
-            condition_3 = b_2 < B
-
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-            row_total = hopper.as_rows(total, SUMS)[:, None]
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                steps_done += 1
+            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.wait_full(v_ring, steps_done, False)
+            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            tiles_done += 1
+            posted = hopper.read(work_queue, tiles_done + round, 11)
+            q = 2 * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
+            q = hopper.slot(q_ring, q)
+            k = hopper.slot(k_ring, steps_done + 1)
+            next_qk = hopper.wgmma(q, k.permute((1, 0)))
+            acc = hopper.wait(1, pv, p_operand)
+            hopper.release(v_ring, steps_done)
+            steps_done += 1
+            if MAY_LEAK:
+                row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+                may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
+                has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            mixed = tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total))
-            row_peak = hopper.as_rows(peak, SUMS)[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value_2, tl.float32))
-            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SUMS, INT)
-
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            h_member_2 = row_2 % R
-            h_2 = h_group * R + h_member_2
-            row_mask_2 = row_2 < row_count
+            row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+            mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+            row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+            max_score = row_max_as_rows[:, None] * kl.size_of_scale(softmax_scale)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, ACC_LAYOUT, INT)
+            h_member = row % R
+            h = h_group * R + h_member
+            row_mask = row < row_count
 
             # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
-            sink = tl.load(sink_ptr + h_2 * sink_stride_0, row_mask_2) if HAS_SINK else 0.0
-            product_2 = mixed * kp.sigmoid(kl.finite_or_zero(row_peak) - sink + tl.log(row_total))
+            sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            value_5 = product_2 if HAS_SINK else mixed
-            value_6 = tl.where(condition_3, value_5 * v_scale if HAS_V_SCALE else value_5, 0.0)
-            o = gl.convert_layout(tl.broadcast_to(value_6, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-            row_3 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-            # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-            t_2 = cu_q_8 + row_3 // R
-            h_member_3 = row_3 % R
-            h_3 = h_group * R + h_member_3
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-            row_mask_3 = row_3 < row_count
+            if HAS_SINK:
+                o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column))
+            else:
+                o = mixed
+            v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
+            o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
+            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            t = cu_q_2 + row // R
+            h_member = row % R
+            h = h_group * R + h_member
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            row_mask = row < row_count
             e_mask = (e < E) | EVEN_E
-            o_ptrs = o_ptr + (t_2 * o_stride_0 + h_3 * o_stride_1 + e * o_stride_2)
-            tl.store(o_ptrs, o, row_mask_3 & e_mask)
-            product_3 = hopper.finish(next_scores, 0)
-        if ROW_MASKS and round == 0:
-            hopper.set_flag(flags, HALF, has_nan)
+            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, row_mask & e_mask)
+            qk = hopper.wait(0, next_qk)
+        if MAY_LEAK and round == 0:
+            hopper.set_flag(flags, CONSUMER, has_nan)
             rounds += hopper.any_flag(flags).to(tl.int32)
         round += 1
 
 
-@gluon.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "row_tiles", "batch_count", "group", "B"])
-def paged_attention_hopper(
-    q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
-    claimed_ptr, marks_ptr,
-    window: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
-    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group, B,
-    D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, HAS_V_SCALE: tl.constexpr,
-    HAS_SINK: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
-):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    flags = hopper.make_flags()
-    board = hopper.make_board(INT, 16)
-    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
-    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, False, 2)
-    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, False, 2)
-    kl.follow_previous_launch(OVERLAP)
-    gl.warp_specialize(
-        [
-            (paged_attention_hopper_load, (
-                board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
-                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, marks_ptr, window, cap, scale,
-                q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0,
-                vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
-                points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, BLOCK_J, BLOCK_ROW, BLOCK_D,
-                EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T,
-                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
-            )),
-            (paged_attention_hopper_compute, (
-                0, board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
-                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, marks_ptr, window, cap, scale,
-                q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0,
-                vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
-                points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, BLOCK_J, BLOCK_ROW, BLOCK_D,
-                EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T,
-                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
-            )),
-            (paged_attention_hopper_compute, (
-                1, board, flags, queries, keys, values, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
-                k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, claimed_ptr, marks_ptr, window, cap, scale,
-                q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0,
-                vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-                slope_stride_0, sink_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end,
-                points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, row_tiles, batch_count, group,
-                B, D, E, INT, BLOCK_CHECK, TRAPS, HAS_WINDOW, S, BLOCK_TILE_ROW, R, BLOCK_J, BLOCK_ROW, BLOCK_D,
-                EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, HAS_V_SCALE, HAS_SINK, T,
-                ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, UNDER, OVERLAP,
-            )),
-        ],
-        [4, 4],
-        hopper.registers(False),
-    )
-
-
-@triton.jit(do_not_specialize=["window", "checks_end", "points", "N", "checks_end_2", "points_2", "checkers", "points_3", "b_count", "P", "G", "B", "split_t"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "checkers", "checks_end", "points", "N", "checks_end_2", "points_2", "points_3", "b_count", "P", "G",
+        "B", "split_t"
+    ]
+)
 def paged_attention_looped(
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr,
     window: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-    vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0,
-    sink_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    checks_end, points, N, checks_end_2, points_2, W, checkers, points_3, b_count, P, h_tiles, G, e_tiles, E,
-    t_part_tiles, B, split_t, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3,
+    vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
+    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, sink_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    W, t_part_tiles, e_tiles, h_tiles, E, D, checkers, checks_end, points, N, checks_end_2, points_2, points_3, b_count,
+    P, G, B, split_t,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr,
     BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr,
     HAS_SINK: tl.constexpr, HAS_V_SCALE: tl.constexpr, BLOCK_J: tl.constexpr, HAS_K_SCALE: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, T: tl.constexpr,
-    STAGES: tl.constexpr, HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
+    T: tl.constexpr, HAS_CAP: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            tl.device_assert(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N")
+            cu_q_index = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                point_mask_test, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
         if (checker >= checks_end) & (checker < checks_end_2):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + point_2 * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + (point_2 + 1) * cu_q_stride_0, point_mask_2, other=0).to(INT), N)
-            rounded = window.to(tl.int64)
+            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
+            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
+            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
+            window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
             lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            rounded_2 = lens.to(tl.int64)
-            tl.device_assert(~(point_mask_2 & (cu_q_3 < cu_q_4) & ((not HAS_WINDOW) | (rounded > 0)) & (0 < lens) & (0 < rounded_2) & ((not HAS_WINDOW) | (rounded_2 + cu_q_3 + 1 - cu_q_4 - rounded < lens)) & ((not HAS_WINDOW) | (rounded + cu_q_4 - cu_q_3 - 1 > 0)) & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < rounded_2))), "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'")
+            lens_int64 = lens.to(tl.int64)
+            lens_test = (not HAS_WINDOW) | (lens_int64 + cu_q_3 + 1 - cu_q_4 - window.to(tl.int64) < lens)
+            lens_test = point_mask_2 & (cu_q_3 < cu_q_4) & window_test & (0 < lens) & (0 < lens_int64) & lens_test
+            lens_cu_q_test = lens_test & ((not HAS_WINDOW) | (window.to(tl.int64) + cu_q_4 - cu_q_3 - 1 > 0))
+            lens_test = ~(lens_cu_q_test & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens_int64)))
+            tl.device_assert(
+                lens_test,
+                "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
+            )
         if (checker >= checks_end_2) & (checker < checkers):
             point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_3 = point_3 < points_3
-            b = point_3 % b_count
             j_block = point_3 // b_count
+            b = point_3 % b_count
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
             cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptr + (b + 1) * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            rounded_3 = window.to(tl.int64)
-            rounded_4 = lens_2.to(tl.int64)
-            difference = rounded_4 + cu_q_5 + 1 - cu_q_6 - rounded_3
-            product = tl.maximum(S, 1) * j_block
-            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-            tl.device_assert(~(point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6) & ((not HAS_WINDOW) | (rounded_3 > 0)) & (0 < lens_2) & (0 < rounded_4) & ((not HAS_WINDOW) | (difference < lens_2)) & ((not HAS_WINDOW) | (rounded_3 + cu_q_6 - cu_q_5 - 1 > 0)) & ((not HAS_WINDOW) | (difference < tl.maximum(S, 1) + product)) & (product < rounded_4) & ((table >= P) | (table < 0) | (S == 0))), "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'")
+            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
+            point_mask_cu_q_test = point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6)
+            window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
+            lens_int64_2 = lens_2.to(tl.int64)
+            lens_test_2 = point_mask_cu_q_test & window_test & (0 < lens_2) & (0 < lens_int64_2)
+            cu_q_minus_window = lens_int64_2 + cu_q_5 + 1 - cu_q_6 - window.to(tl.int64)
+            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_6 - cu_q_5 - 1 > 0)
+            j_block_term = tl.maximum(S, 1) * j_block
+            cu_q_test_2 = (not HAS_WINDOW) | (cu_q_minus_window < tl.maximum(S, 1) + j_block_term)
+            lens_cu_q_test_2 = lens_test_2 & ((not HAS_WINDOW) | (cu_q_minus_window < lens_2)) & cu_q_test & cu_q_test_2
+            lens_j_block_test = lens_cu_q_test_2 & (j_block_term < lens_int64_2)
+            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
+            j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
+            tl.device_assert(
+                j_block_test,
+                "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'"
+            )
         return
-    pid = (tl.program_id(0) - checkers).to(INT)
-    b_2 = pid // t_part_tiles // e_tiles // h_tiles
-    pid_h = pid // t_part_tiles // e_tiles % h_tiles
-    pid_e = pid // t_part_tiles % e_tiles
-    t_part = pid % t_part_tiles
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_h = pid // t_part_tiles // e_tiles
+    b_2 = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
+    pid_e = pid // t_part_tiles % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
-    kl.follow_previous_launch(OVERLAP)
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
     cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    condition = b_2 < B
+    cu_q_index_2 = b_2 + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_at_2 = b_2 + 1
-    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + cu_q_at_2 * cu_q_stride_0, cu_q_at_2 < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(condition, cu_q_8, N)
+    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
+    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b_2 < B, cu_q_8, N)
     t_first = cu_q_7 + t_part * BLOCK_T
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
@@ -1184,41 +1443,36 @@ def paged_attention_looped(
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, condition, other=0).to(INT)
+    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
-
-    # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-    quotient = h // R
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
         t_mask = t < t_hi
-        peak = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
-        total_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
-        total_2_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
+        row_sum_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, 1), tl.float32)
+        weighted_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_E), tl.float32)
+        row_max = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         pos = lens_3 - (cu_q_8 - t)
         for j_start in range(0, lens_3, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None]
             j_mask = j < lens_3
+            table_index = j // S
 
             # let page = table[b, j // S]
-            table_at = j // S
-            table_ptrs_2 = table_ptr + b_2 * table_stride_0 + table_at * table_stride_1
-            page = tl.load(table_ptrs_2, j_mask & condition & (table_at < W) & (S != 0), other=0).to(INT)
-
-            # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            remainder = j % S
+            table_ptrs = table_ptr + b_2 * table_stride_0 + table_index * table_stride_1
+            page = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            vc_ptrs = vc_ptr + page * vc_stride_0 + remainder * vc_stride_1 + quotient * vc_stride_2 + e * vc_stride_3
-            vc = tl.load(vc_ptrs, j_mask & h_mask & e_mask & (page >= 0) & (page < P) & (S != 0), eviction_policy=EVICT).to(tl.float32)
-            total_3_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            vc_ptrs = vc_ptr + page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2 + e * vc_stride_3
+            vc_mask = j_mask & h_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+            vc = tl.load(vc_ptrs, vc_mask, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.zeros((BLOCK_J, BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                 d_mask = (d < D) | EVEN_D
@@ -1226,34 +1480,35 @@ def paged_attention_looped(
                 # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-                kc_ptrs = kc_ptr + page * kc_stride_0 + remainder * kc_stride_1 + quotient * kc_stride_2 + d * kc_stride_3
-                kc = tl.load(kc_ptrs, j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)).to(tl.float32)
-                total_3_acc += tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0)
-            total_3 = kl.sum(total_3_acc, 3)
+                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h // R * kc_stride_2 + d * kc_stride_3
+                kc_mask = j_mask & h_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
+                kc = tl.load(kc_ptrs, kc_mask).to(tl.float32)
+                total_acc += tl.where(d_mask, q * kc.to(T).to(tl.float32), 0.0)
+            total = tl.sum(total_acc, 3, keep_dims=True)
 
             # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            z = (scale * k_scale if HAS_K_SCALE else scale) * total_3
+            mask = j_mask & (j <= pos) & (j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True)
+            z = (scale * k_scale if HAS_K_SCALE else scale) * total
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
-            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-            s = value - slope * (pos - j).to(tl.float32) if HAS_SLOPE else value
-            score = tl.where(j_mask & (j <= pos) & (j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True), s, float("-inf"))
-            peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 0), score)
-            total_acc = total_acc * rescale + weight
-
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            rounded_5 = vc.to(T).to(tl.float32)
-            total_2_acc = total_2_acc * rescale + tl.where(j_mask & (j <= pos) & (j > tl.cast(pos, tl.int64) - window if HAS_WINDOW else True), weight * rounded_5, 0.0)
-        total = kl.sum(total_acc, 0)
-        total_2 = kl.sum(total_2_acc, 0)
+            s = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+            if HAS_SLOPE:
+                s = s - slope * (pos - j).to(tl.float32)
+            score = tl.where(mask, s, float("-inf"))
+            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
+            row_sum_acc = row_sum_acc * rescale + p
+            weighted_acc = weighted_acc * rescale + tl.where(mask, p * vc.to(T).to(tl.float32), 0.0)
+        row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
+        weighted = tl.sum(weighted_acc, 0, keep_dims=True)
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        mixed = tl.where(total == 0.0, 0.0, total_2 / total)
+        mixed = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
-        value_2 = mixed * tl.sigmoid(kl.finite_or_zero(peak) - sink + tl.log(total)) if HAS_SINK else mixed
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, tl.where(condition, value_2 * v_scale if HAS_V_SCALE else value_2, 0.0).to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
+        o = mixed * tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
+        o = tl.where(b_2 < B, o * v_scale if HAS_V_SCALE else o, 0.0)
+        tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="5de0bc4c4f40")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="43b325444c46")

@@ -39,21 +39,21 @@ def rms_norm(
 def rms_norm_split_partials(
     x_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    M, n_part_tiles, N, split_n,
+    n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
@@ -66,7 +66,7 @@ def rms_norm_split_partials(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc += tl.where(n_mask, x * x, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
 
@@ -76,42 +76,48 @@ def rms_norm_split(
     x_ptr, w_ptr, y_ptr, partial_sum_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    M, n_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
+    n_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+        w_ptrs = w_ptr + n * w_stride_0
+        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-    total = kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1)
+    w_ptrs = w_ptr + n * w_stride_0
+    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
     u = x * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y = u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w
+    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -119,8 +125,8 @@ def rms_norm_row(
     x_ptr, w_ptr, y_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
@@ -130,24 +136,30 @@ def rms_norm_row(
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-        kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+        w_ptrs = w_ptr + n * w_stride_0
+        kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
-    w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
-    total = kl.sum(tl.where(n_mask, x * x, 0.0), 1)
+    w_ptrs = w_ptr + n * w_stride_0
+    w = tl.load(w_ptrs, n_mask).to(tl.float32)
+    total = tl.sum(tl.where(n_mask, x * x, 0.0), 1, keep_dims=True)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
     u = x * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y = u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w
+    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -155,8 +167,8 @@ def rms_norm_looped(
     x_ptr, w_ptr, y_ptr,
     eps: tl.float32,
     x_stride_0, x_stride_1, w_stride_0, y_stride_0, y_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, gemma: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
@@ -164,10 +176,10 @@ def rms_norm_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -177,7 +189,7 @@ def rms_norm_looped(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, x * x, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -194,7 +206,8 @@ def rms_norm_looped(
 
         # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        tl.store(y_ptrs, (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y = u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w
+        tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="c01fa2b07759")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="168cc086f705")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="rms_norm_backward",
-    digest="7a434a6f905f",
+    digest="dfbba80a41a5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -30,7 +30,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="3fd9a2a963fc",
+            digest="c1fbe863f47b",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -90,16 +90,16 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "split.m",
                         "dtype(call.int)",
-                        "divides(next_power_of_2(N), N)",
                         "next_power_of_2(N)",
+                        "divides(next_power_of_2(N), N)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "tile.m",
                         "tiles(M, tile.m) == split.m",
+                        "config.stages",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
                         "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
-                        "config.stages",
                     ),
                 ),
                 runtime.Launch(
@@ -118,8 +118,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "next_power_of_2(split.m)",
+                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
                         "dtype(W)",
                     ),
@@ -128,7 +128,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="1a1f0af8b989",
+            digest="04788dd52bbb",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -197,9 +197,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "partial_sum", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "gemma", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'", "gemma",
                     ),
                 ),
                 runtime.Launch(
@@ -210,10 +210,10 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "partial_sum", "partial_sum_3"),
                     scalars=("eps",),
                     values=(
-                        "N", "tiles(split.m, 1)", "split.n", "M", "split.m", "dtype(call.int)", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
-                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.m, 1)", "N", "split.n", "M", "split.m", "dtype(call.int)", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
+                        "config.overlap", "tile.m", "tiles(M, tile.m) == split.m", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -224,16 +224,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "dx", "partial_sum", "partial_sum_2"),
                     scalars=("eps",),
                     values=(
-                        "M",
                         "tiles(N, tile.n)",
                         "N",
+                        "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
                         "tile.n",
                         "divides(tile.n, N)",
-                        "divides(next_power_of_2(split.n), split.n)",
                         "next_power_of_2(split.n)",
+                        "divides(next_power_of_2(split.n), split.n)",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "'' if config.cache == 'default' else 'evict_first'",
                         "gemma",
@@ -257,8 +257,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "fit(N, min(4096 // next_power_of_2(split.m), config.merge))",
                         "divides(fit(N, min(4096 // next_power_of_2(split.m), config.merge)), N)",
-                        "divides(next_power_of_2(split.m), split.m)",
                         "next_power_of_2(split.m)",
+                        "divides(next_power_of_2(split.m), split.m)",
                         "config.overlap",
                         "dtype(W)",
                     ),
@@ -267,7 +267,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="8e62c638f149",
+            digest="60edebcc1bcb",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -314,8 +314,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "x", "w", "dx"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)", "tile.n",
-                        "gemma", "config.stages", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
+                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
+                        "config.stages", "gemma", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

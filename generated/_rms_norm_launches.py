@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="rms_norm",
-    digest="c01fa2b07759",
+    digest="168cc086f705",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="463a4dae6388",
+            digest="3dbc39f83abf",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -99,9 +99,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -112,8 +112,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "y", "partial_sum"),
                     scalars=("eps",),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
+                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -122,7 +122,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="ce0076bf9569",
+            digest="84645cb1489f",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -178,7 +178,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "y"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)", "next_power_of_2(N)",
+                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -187,7 +187,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f3fa1ae27f9f",
+            digest="a23276ad0dc9",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -250,7 +250,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "w", "y"),
                     scalars=("eps",),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)", "tile.n",
+                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
                         "config.stages", "'' if config.cache == 'default' else 'evict_first'", "gemma", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

@@ -33,8 +33,9 @@ def rope(
 @triton.jit(do_not_specialize=["N", "H", "P"])
 def rope_tiled(
     x_ptr, pos_ptr, table_ptr,
-    x_stride_0, x_stride_1, x_stride_2, pos_stride_0, table_stride_0, table_stride_1,
-    N, h_tiles, H, i_tiles, R, P,
+    x_stride_0, x_stride_1, x_stride_2,
+    pos_stride_0, table_stride_0, table_stride_1,
+    i_tiles, h_tiles, R, N, H, P,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, EVEN_I: tl.constexpr,
     OVERLAP: tl.constexpr, neox: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
     HAS_CHECK: tl.constexpr,
@@ -42,66 +43,83 @@ def rope_tiled(
     """Each program computes one tile. Writes x."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // i_tiles // h_tiles
-    pid_h = pid // i_tiles % h_tiles
-    pid_i = pid % i_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
     t_mask = t < N
+    pid_h = pid // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
     h_mask = h < H
+    pid_i = pid % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
     i_mask = (i < R) | EVEN_I
+    if OVERLAP == "prefetch":
+        # let a = i if neox else 2 * i
+        t_plus_h = x_ptr + t * x_stride_0 + h * x_stride_1
+        a = i if neox else 2 * i
+        x_ptrs = t_plus_h + a * x_stride_2
+        x_mask = t_mask & h_mask & i_mask
+        kl.prefetch(x_ptrs, x_mask)
+        pos_ptrs = pos_ptr + t * pos_stride_0
+        kl.prefetch(pos_ptrs, t_mask)
+
+        # let b = i + R if neox else 2 * i + 1
+        b = i + R if neox else 2 * i + 1
+        x_ptrs_2 = t_plus_h + b * x_stride_2
+        kl.prefetch(x_ptrs_2, x_mask)
+    kl.pdl_wait(OVERLAP)
+    t_plus_h = x_ptr + t * x_stride_0 + h * x_stride_1
+    i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
+    x_ptrs_3 = t_plus_h + i_pairs * x_stride_2
+    i_pairs_mask = i_pairs < 2 * R
+    x_mask_i_pairs_mask_test = t_mask & h_mask & i_pairs_mask
+    x_pairs = tl.load(x_ptrs_3, x_mask_i_pairs_mask_test, eviction_policy=EVICT).to(tl.float32)
 
     # let a = i if neox else 2 * i
-    product = 2 * i
-    a = i if neox else product
+    a = i if neox else 2 * i
 
     # let b = i + R if neox else 2 * i + 1
-    b = i + R if neox else product + 1
-    if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2, t_mask & h_mask & i_mask)
-        kl.prefetch(pos_ptr + t * pos_stride_0, t_mask)
-        kl.prefetch(x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2, t_mask & h_mask & i_mask)
-    kl.follow_previous_launch(OVERLAP)
-    i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
-    i_pairs_mask = i_pairs < 2 * R
-    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
+    x_ptrs = t_plus_h + a * x_stride_2
+    x_mask = t_mask & h_mask & i_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    b = i + R if neox else 2 * i + 1
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
+    x_ptrs_2 = t_plus_h + b * x_stride_2
     if not neox:
-        x_pairs = tl.load(x_ptrs, t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT).to(tl.float32)
         x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
-    x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
-    x = x_even if not neox else tl.load(x_ptrs_2, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+    else:
+        x_even, x_odd = (x, tl.load(x_ptrs_2, x_mask, eviction_policy=EVICT).to(tl.float32))
 
     # let c = table[pos[t], i]
-    pos = tl.load(pos_ptr + t * pos_stride_0, t_mask, other=0)
-
-    # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_ptrs_3 = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
-    x_2 = x_odd if not neox else tl.load(x_ptrs_3, t_mask & h_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
-
-    # let c = table[pos[t], i]
+    pos_ptrs = pos_ptr + t * pos_stride_0
+    pos = tl.load(pos_ptrs, t_mask, other=0)
     table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
-    c = tl.load(table_ptrs, t_mask & i_mask & (pos >= 0) & (pos < P)).to(tl.float32)
+    table_mask = t_mask & i_mask & (pos >= 0) & (pos < P)
+    c = tl.load(table_ptrs, table_mask).to(tl.float32)
 
     # let s = table[pos[t], R + i]
-    table_ptrs_2 = table_ptr + pos * table_stride_0 + (R + i) * table_stride_1
-    s = tl.load(table_ptrs_2, t_mask & i_mask & (pos >= 0) & (pos < P)).to(tl.float32)
-    tl.debug_barrier()  # every thread has read what is about to be overwritten
+    table_ptrs = table_ptr + pos * table_stride_0 + (R + i) * table_stride_1
+    s = tl.load(table_ptrs, table_mask).to(tl.float32)
 
-    # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
+    # Every thread has read what is about to be overwritten.
+    tl.debug_barrier()
     if neox:
-        tl.store(x_ptrs_2, (x * c - x_2 * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
-
-    # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
+        # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
+        x_t = (x_even * c - x_odd * s).to(T)
+        tl.store(x_ptrs, x_t, x_mask, eviction_policy=EVICT_STORES)
     if neox:
-        tl.store(x_ptrs_3, (x_2 * c + x * s).to(T), t_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
+        # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
+        x_t_2 = (x_odd * c + x_even * s).to(T)
+        tl.store(x_ptrs_2, x_t_2, x_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
-        tl.device_assert(~(t_mask & ((pos >= P) | (pos < 0))), "rope: a subscript of table[pos[t], R + i] is out of range; check the values of 'pos'")
-
-    # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
+        t_mask_test = ~(t_mask & ((pos >= P) | (pos < 0)))
+        tl.device_assert(
+            t_mask_test, "rope: a subscript of table[pos[t], R + i] is out of range; check the values of 'pos'"
+        )
     if not neox:
-        tl.store(x_ptrs, tl.interleave((x * c - x_2 * s).to(T), (x_2 * c + x * s).to(T)), t_mask & h_mask & i_pairs_mask, eviction_policy=EVICT_STORES)
+        # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
+        x_t = (x_even * c - x_odd * s).to(T)
+        x_t_2 = (x_odd * c + x_even * s).to(T)
+        tl.store(x_ptrs_3, tl.interleave(x_t, x_t_2), x_mask_i_pairs_mask_test, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="ac691484147f")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="73df6257bcbf")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="rope",
-    digest="ac691484147f",
+    digest="73df6257bcbf",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="6caa93e7acb8",
+            digest="c269315731e3",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -97,7 +97,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "pos", "table"),
                     scalars=(),
                     values=(
-                        "N", "tiles(H, tile.h)", "H", "tiles(R, tile.i)", "R", "P", "dtype(call.int)", "tile.t",
+                        "tiles(R, tile.i)", "tiles(H, tile.h)", "R", "N", "H", "P", "dtype(call.int)", "tile.t",
                         "tile.h", "tile.i", "divides(tile.i, R)", "config.overlap", "neox",
                         "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''", "0 < H and 0 < R",

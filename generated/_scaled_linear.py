@@ -7,9 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
-from ._kdsl_device import slabs
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._scaled_linear_launches import DESCRIPTION
 
 
@@ -42,27 +41,28 @@ def scaled_linear(
     return KERNEL((x, w, x_scale, w_scale, y), (), (T, fast))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
 def scaled_linear_product(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
     partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, first_n_tile, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SUM: tl.constexpr, EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr,
-    FAST: tl.constexpr, STAGES: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr, Q: tl.constexpr,
-    T: tl.constexpr, PERSISTENT: tl.constexpr,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, ACC: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr,
+    X_TRANSPOSED: tl.constexpr, W_TRANSPOSED: tl.constexpr, FAST: tl.constexpr, PIECES: tl.constexpr, Q: tl.constexpr,
+    T: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -70,26 +70,39 @@ def scaled_linear_product(
         n_mask = (n < N) | EVEN_N
 
         # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
-        acc = kp.zeros(BLOCK_M, BLOCK_N, SUM, SWAP)
-        k_first, k_end = kp.share(0, K, part, SPLIT, BLOCK_K)
+        acc = tl.zeros((BLOCK_N, BLOCK_M), ACC) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), ACC)
+        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_mask = (k < K) | EVEN_K
-                x_ptrs = x_ptr + m * x_stride_0 + k * x_stride_1
-                x = tl.load(x_ptrs, m_mask & k_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, k_start), X_FLIPPED)
-                w_ptrs = w_ptr + n * w_stride_0 + k * w_stride_1
-                w = tl.load(w_ptrs, n_mask & k_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (n_start, k_start), W_FLIPPED)
-                acc = kp.multiply(x, w, acc, SWAP, F32, FAST)
-        total_tile = kp.upright(acc, SWAP)
-
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask, other=0.0)
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (n_start, k_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask, other=0.0)
+                if SWAP:
+                    acc = tl.dot(
+                        w, x.T, acc, max_num_imprecise_acc=None if FAST else BLOCK_K if BLOCK_K < 128 else 128,
+                        out_dtype=ACC
+                    )
+                else:
+                    acc = tl.dot(
+                        x, w.T, acc, max_num_imprecise_acc=None if FAST else BLOCK_K if BLOCK_K < 128 else 128,
+                        out_dtype=ACC
+                    )
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile.to(tl.float32, bitcast=True), m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+            tl.store(partial_ptrs, acc.to(tl.float32, bitcast=True), m_out_mask & n_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -97,33 +110,31 @@ def scaled_linear_product(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES).to(kl.widest(INT, Q))
+                total = kl.subtile(acc, piece, PIECES).to(kl.widest(INT, Q))
 
                 # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
                 x_scale = tl.load(x_scale_ptr + m_out * x_scale_stride_0, m_out_mask)
                 w_scale = tl.load(w_scale_ptr + n_out * w_scale_stride_0, n_out_mask)
                 y = total.to(tl.float32) * x_scale * w_scale
-                y_ptrs = y_ptr + m_out * y_stride_0 + n_out * y_stride_1
-                if y_desc is None:
-                    tl.store(y_ptrs, y.to(T), m_out_mask & n_out_mask)
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (m_start, piece_start), y.to(T))
                 else:
-                    kp.put(y_desc, (m_start, piece_start), y.to(T))
+                    tl.store(y_ptr + m_out * y_stride_0 + n_out * y_stride_1, y.to(T), m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def scaled_linear_product_merge(
     x_scale_ptr, w_scale_ptr, y_ptr, partial_ptr,
-    x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2,
-    partial_stride_3,
-    n_tiles, m_tiles, M, N,
+    x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    SUM: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
+    ACC: tl.constexpr, Q: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -131,7 +142,8 @@ def scaled_linear_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, SUM).to(kl.widest(INT, Q))
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, ACC)
+    total = total.to(kl.widest(INT, Q))
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
     x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
@@ -140,129 +152,145 @@ def scaled_linear_product_merge(
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y.to(T), m_mask & n_mask)
 
 
-@gluon.jit
-def scaled_linear_hopper_load(
-    ring,
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
-    n_tiles, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
-    x_desc, w_desc, y_desc,
-):
-    """Keeps the ring full."""
-    step = 0
-    for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
-        n_start = n_tile * BLOCK_N
-        for counter in range(0, K, 128):
-            slabs.fill(ring, step, x_desc, (m_start, counter), w_desc, (n_start, counter))
-            step += 1
-
-
-@gluon.jit
-def scaled_linear_hopper_compute(
-    ring, outbox, HALF: tl.constexpr,
-    x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
-    n_tiles, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
-    x_desc, w_desc, y_desc,
-):
-    """Works out half of each tile's rows."""
-    step = 0
-    for tile in range(gl.program_id(0).to(INT), m_tiles * n_tiles, gl.num_programs(0)):
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
-        n_start = n_tile * BLOCK_N
-        totals = slabs.zeros()
-        for counter in range(0, K, 128):
-            for slab in gl.static_range(SLABS):
-                block = slabs.multiply(ring, step, HALF, slab, SLABS)
-                totals = slabs.add(totals, slab, block)
-            step += 1
-        for slab in gl.static_range(SLABS):
-            slab_out_start = m_start + (HALF * SLABS + slab) * 64
-            m_out = slab_out_start + slabs.lanes(64, 0, INT)
-            m_out_mask = m_out < M
-            n_out = n_start + slabs.lanes(BLOCK_N, 1, INT)
-            n_out_mask = (n_out < N) | EVEN_N
-            total = totals[slab]
-
-            # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
-            x_scale = tl.load(x_scale_ptr + m_out * x_scale_stride_0, m_out_mask)
-            w_scale = tl.load(w_scale_ptr + n_out * w_scale_stride_0, n_out_mask)
-            slabs.put(outbox, HALF, y_desc, (slab_out_start, n_start), (total.to(tl.float32) * x_scale * w_scale).to(T))
-    slabs.drain()
-
-
-@gluon.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@gluon.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def scaled_linear_hopper(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
-    n_tiles, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SLABS: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr,
+    K, N, m_tiles, n_tiles, M,
+    STAGES: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BACKS_UP: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, SUBTILES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """One warp group loads, and two multiply and add up in turn. Writes y."""
-    ring = slabs.make_ring(x_desc, w_desc, STAGES, BLOCK_M)
-    outbox = slabs.make_outbox(y_desc)
-    kl.follow_previous_launch(OVERLAP)
+    ring = hopper.make_ring(
+        (hopper.allocate(x_desc.dtype, STAGES, BLOCK_M, 128), hopper.allocate(w_desc.dtype, STAGES, 128, 128)), True, 2
+    )
+    staging = hopper.allocate(y_desc.dtype, 2, 64, 128)
+    kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
-            (scaled_linear_hopper_load, (
-                ring, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0, w_stride_1,
-                x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT, OVERLAP,
-                BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
-            )),
-            (scaled_linear_hopper_compute, (
-                ring, outbox, 0, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
-                w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT,
-                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
-            )),
-            (scaled_linear_hopper_compute, (
-                ring, outbox, 1, x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr, x_stride_0, x_stride_1, w_stride_0,
-                w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1, n_tiles, m_tiles, M, N, K, INT,
-                OVERLAP, BLOCK_M, BLOCK_N, SLABS, GROUP, BACKS_UP, EVEN_N, T, STAGES, x_desc, w_desc, y_desc,
-            )),
+            (
+                scaled_linear_hopper_producer,
+                (ring, K, m_tiles, n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, x_desc, w_desc)
+            ),
+            (
+                scaled_linear_hopper_consumer,
+                (
+                    0, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, K, N, m_tiles,
+                    n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, EVEN_N, T, y_desc
+                )
+            ),
+            (
+                scaled_linear_hopper_consumer,
+                (
+                    1, ring, staging, x_scale_ptr, w_scale_ptr, x_scale_stride_0, w_scale_stride_0, K, N, m_tiles,
+                    n_tiles, M, INT, BACKS_UP, GROUP, BLOCK_M, BLOCK_N, SUBTILES, EVEN_N, T, y_desc
+                )
+            ),
         ],
         [4, 4],
-        [232, 232],
+        (232, 232),
     )
+
+
+@gluon.jit
+def scaled_linear_hopper_producer(
+    ring,
+    K, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    x_desc, w_desc,
+):
+    """Keeps the ring full."""
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        for k_tile in range(0, K, 128):
+            hopper.tma_load(ring, step, (x_desc, w_desc), ((m_start, k_tile), (n_start, k_tile)))
+            step += 1
+
+
+@gluon.jit
+def scaled_linear_hopper_consumer(
+    CONSUMER: tl.constexpr, ring, staging,
+    x_scale_ptr, w_scale_ptr,
+    x_scale_stride_0, w_scale_stride_0,
+    K, N, m_tiles, n_tiles, M,
+    INT: tl.constexpr, BACKS_UP: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SUBTILES: tl.constexpr, EVEN_N: tl.constexpr, T: tl.constexpr,
+    y_desc,
+):
+    """Works out half of each tile's rows."""
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(128, 8)
+    step = 0
+    for tile in range(tl.program_id(0).to(INT), m_tiles * n_tiles, tl.num_programs(0)):
+        _, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
+        n_start = n_tile * BLOCK_N
+        totals = (gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT), gl.zeros((64, BLOCK_N), tl.float32, ACC_LAYOUT))
+        for k_tile in range(0, K, 128):
+            for subtile in tl.static_range(SUBTILES):
+                n = n_start + hopper.lanes(BLOCK_N, 1, ACC_LAYOUT, INT)
+                n_mask = (n < N) | EVEN_N
+                if subtile == 0:
+                    hopper.wait_full(ring, step, True)
+                a = hopper.slot(ring, step).slice((CONSUMER * SUBTILES + subtile) * 64, 64)
+                pending = hopper.wgmma(a, hopper.slot(ring, step, 1).permute((1, 0)))
+                block = hopper.wait(0, pending)
+                if subtile == SUBTILES - 1:
+                    hopper.release(ring, step)
+                totals = hopper.accumulate(totals, subtile, block)
+            step += 1
+        for subtile in tl.static_range(SUBTILES):
+            subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
+            m = subtile_start + hopper.lanes(64, 0, ACC_LAYOUT, INT)
+            m_mask = m < M
+            n = n_start + hopper.lanes(BLOCK_N, 1, ACC_LAYOUT, INT)
+            n_mask = (n < N) | EVEN_N
+            total = totals[subtile]
+
+            # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
+            x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
+            w_scale = tl.load(w_scale_ptr + n * w_scale_stride_0, n_mask)
+            y = total.to(tl.float32) * x_scale * w_scale
+            hopper.tma_store(y_desc, (subtile_start, n_start), y.to(T), staging.index(CONSUMER))
+    hopper.wait_for_stores()
 
 
 @triton.jit(do_not_specialize=["M"])
 def scaled_linear_looped(
     x_ptr, w_ptr, x_scale_ptr, w_scale_ptr, y_ptr,
     x_stride_0, x_stride_1, w_stride_0, w_stride_1, x_scale_stride_0, w_scale_stride_0, y_stride_0, y_stride_1,
-    M, n_tiles, N, K,
+    n_tiles, N, K, M,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
-    EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr, Q: tl.constexpr, STAGES: tl.constexpr, fast: tl.constexpr,
-    T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, Q: tl.constexpr, STAGES: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :, None]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(x_scale_ptr + m * x_scale_stride_0, m_mask)
-        kl.prefetch(w_scale_ptr + n * w_scale_stride_0, n_mask & (pid_m == 0))
-        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_ahead_mask = (k_ahead < K) | EVEN_K
-        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
-        kl.prefetch(w_ptr + n * w_stride_0 + k_ahead * w_stride_1, n_mask & k_ahead_mask & (pid_m == 0))
-    kl.follow_previous_launch(OVERLAP)
+        x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0
+        kl.prefetch(x_scale_ptrs, m_mask)
+        w_scale_ptrs = w_scale_ptr + n * w_scale_stride_0
+        kl.prefetch(w_scale_ptrs, n_mask & (pid_m == 0))
+        k_2 = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_mask_2 = (k_2 < K) | EVEN_K
+        kl.prefetch(x_ptr + m * x_stride_0 + k_2 * x_stride_1, m_mask & k_mask_2)
+        kl.prefetch(w_ptr + n * w_stride_0 + k_2 * w_stride_1, n_mask & k_mask_2 & (pid_m == 0))
+    kl.pdl_wait(OVERLAP)
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
-    x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
-    w_scale = tl.load(w_scale_ptr + n * w_scale_stride_0, n_mask)
+    x_scale_ptrs = x_scale_ptr + m * x_scale_stride_0
+    x_scale = tl.load(x_scale_ptrs, m_mask)
+    w_scale_ptrs = w_scale_ptr + n * w_scale_stride_0
+    w_scale = tl.load(w_scale_ptrs, n_mask)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N, BLOCK_K), kl.widest(INT, Q))
     for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, None, :]
@@ -275,9 +303,9 @@ def scaled_linear_looped(
 
         # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
         total_acc += tl.where(k_mask, tl.cast(p, kl.widest(INT, Q)), 0)
-    total = kl.sum(total_acc, 2)
-    y_ptrs = y_ptr + m * y_stride_0 + n * y_stride_1
-    tl.store(y_ptrs, ((total if fast else total).to(tl.float32) * x_scale * w_scale).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    y = total.to(tl.float32) * x_scale * w_scale
+    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="70473e3205ce")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="6c28f64195ee")

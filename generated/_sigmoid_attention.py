@@ -9,7 +9,6 @@ from kdsl import runtime
 
 from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._sigmoid_attention_launches import DESCRIPTION
 
 
@@ -42,241 +41,350 @@ def sigmoid_attention(
     return KERNEL((q, k, v, o), (scale, bias), (causal,))
 
 
-
-
-@triton.jit(do_not_specialize=["row_tiles", "batch_count", "split_j", "group", "I", "J"])
+@triton.jit(do_not_specialize=["row_tiles", "split_j", "batch_count", "group", "I", "J"])
 def sigmoid_attention_stream(
     q_ptr, k_ptr, v_ptr, o_ptr, partial_sum_ptr,
     scale: tl.float32, bias: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
-    row_tiles, batch_count, split_j, group, h_group_count, I, D, J, E,
-    INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
-    F32: tl.constexpr, T: tl.constexpr, EVEN_E: tl.constexpr, SPLIT: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
-    k_desc, k_desc_2, v_desc,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    h_group_count, D, E, row_tiles, split_j, batch_count, group, I, J,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr,
+    BLOCK_E: tl.constexpr, STAGES: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
+    k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_sum."""
-    kl.follow_previous_launch(OVERLAP)
-    tile, element = kl.deal(tl.program_id(0).to(INT), row_tiles * split_j, batch_count, group)
+    kl.pdl_wait(OVERLAP)
+    work = tl.program_id(0).to(INT)
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    b = element // h_group_count
-    h_group = element % h_group_count
+    b = batch // h_group_count
+    h_group = batch % h_group_count
     row_start = tile * BLOCK_I
     row_count = tl.cast(I * R, INT)
     row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
-
-    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
     h_member = row % R
     h = h_group * R + h_member
     i = row // R
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
     # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
-
-        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
-    i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
+    row_end = tl.minimum(row_start + BLOCK_I, row_count)
+    i_last = (row_end - 1) // R
     j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    tile_steps = steps
     first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
     i_first = row_start // R
-    j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+    acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+    k_offset = b * k_stride_0 + h_group * k_stride_1
+    v_offset = b * v_stride_0 + h_group * v_stride_1
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
-    acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < end
         k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        product = kl.dot(q, k.T, None, F32)
+        if k_desc is not None:
+            k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
+        else:
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
-
-            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-            product = kl.dot(q_rest, k_rest.T, product, F32)
-        s = scale * product + bias
-        weight = kp.sigmoid(s)
-        if (start + BLOCK_J > j_inner_hi):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-            seen = j < row_bound
-            weight = tl.where(seen, weight, 0.0)
-        weight = kl.following(weight, product, start)
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            d_rest_mask = d_rest < D
+            if k_rest_desc is not None:
+                k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
+            else:
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            qk = tl.dot(q_rest, k_rest.T, qk)
+        s = scale * qk + bias
 
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        acc = kl.dot(weight.to(T), v, acc, F32)
+        weight = kl.fast_sigmoid(s)
+        if start + BLOCK_J > unmasked_hi:
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
+            weight = tl.where(mask, weight, 0.0)
+        weight = kl.depend_on(weight, qk, start)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        if v_desc is not None:
+            v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+        else:
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        acc = tl.dot(weight.to(T), v, acc)
     if SPLIT:
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3 + e * partial_sum_stride_4)
+        partial_sum_ptrs = (
+            partial_sum_ptr
+            + (
+                j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+                + i * partial_sum_stride_3 + e * partial_sum_stride_4
+            )
+        )
         tl.store(partial_sum_ptrs, acc, row_mask & e_mask)
     else:
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
         tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_I, row_count)
+
+    # A dot gives 0 * NaN to the rows that do not see a value, so such a tile is done again.
     if REDO_BY_RUNS:
-        has_nan = kl.rows_with_nan(acc)
-        if kl.has_leak(has_nan, row_start, row_end, R):
-            tl.debug_barrier()  # other threads will overwrite what has been stored
-            while tl.condition(row_start < row_end, disable_licm=True):
-                row_count = kl.end_of_run(row_start, row_end, R)
-                row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+        if kl.has_leak(kl.rows_with_nan(acc), row_start, row_end, R):
+            sigmoid_attention_stream_redo_runs(
+                row_start, row_count, b, h_group, j_part, steps, q_ptr, k_ptr, v_ptr, o_ptr, partial_sum_ptr, scale,
+                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+                partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+                partial_sum_stride_4, D, E, J, I, split_j, BLOCK_I, R, INT, BLOCK_D, EVEN_D, BLOCK_D_REST, causal,
+                BLOCK_J, SPLIT, BLOCK_E, EVEN_E, T, k_desc, k_rest_desc, v_desc
+            )
 
-                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-                h_member = row % R
-                h = h_group * R + h_member
-                i = row // R
-                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-                row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
 
-                # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-                if BLOCK_D_REST:
-                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+@triton.jit
+def sigmoid_attention_stream_redo_runs(
+    row_start, row_count, b, h_group, j_part, steps_2,
+    q_ptr, k_ptr, v_ptr, o_ptr, partial_sum_ptr,
+    scale, bias,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    D, E, J, I, split_j,
+    BLOCK_I: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr,
+    k_desc, k_rest_desc, v_desc,
+):
+    """Does a tile again, for each run of rows that share a mask."""
+    # Other threads will overwrite what has been stored.
+    tl.debug_barrier()
+    run_start = row_start
+    row_end = tl.minimum(row_start + BLOCK_I, row_count)
+    while tl.condition(run_start < row_end, disable_licm=True):
+        run_end = kl.end_of_run(run_start, row_end, R)
+        row = run_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
+        h_member = row % R
+        h = h_group * R + h_member
+        i = row // R
+        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
+        row_mask = row < run_end
+        d_mask = (d < D) | EVEN_D
 
-                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-                j_lo = tl.cast(0, INT)
-                i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
-                j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
-                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-                    steps = tile_steps
-                first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                i_first = row_start // R
-                j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
-                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
-                acc = tl.full((BLOCK_I, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask = j_key < end
-                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = None
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            d_rest_mask = d_rest < D
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        j_lo = tl.cast(0, INT)
+        i_last = (tl.minimum(run_start + BLOCK_I, run_end) - 1) // R
+        j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        first_step = j_part * steps_2 // split_j if SPLIT else 0
+        end_step = (j_part + 1) * steps_2 // split_j if SPLIT else steps
+        i_first = run_start // R
+        unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+        acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
+        k_offset = b * k_stride_0 + h_group * k_stride_1
+        v_offset = b * v_stride_0 + h_group * v_stride_1
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+            start = j_lo + step * BLOCK_J
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            j_key_mask = j_key < j_hi
 
-                    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                    k = k_desc.load(kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-                    product = kl.dot(q, k.T, None, F32)
-                    if BLOCK_D_REST:
-                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_2 = d_rest_2 < D
-                        k_ptrs_2 = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_2 * k_stride_3)
-
-                        # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                        k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-                        product = kl.dot(q_rest, k_rest.T, product, F32)
-                    s = scale * product + bias
-                    weight = kp.sigmoid(s)
-                    if (start + BLOCK_J > j_inner_hi):
-                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                        row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-                        seen = j < row_bound
-                        weight = tl.where(seen, weight, 0.0)
-                    weight = kl.following(weight, product, start)
-                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-
-                    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-                    v = v_desc.load(kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-                    acc = kl.dot(weight.to(T), v, acc, F32)
-                if SPLIT:
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3 + e * partial_sum_stride_4)
-                    tl.store(partial_sum_ptrs, acc, row_mask & e_mask)
+            # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
+            if k_desc is not None:
+                k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            qk = tl.dot(q, k.T)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                d_rest_mask = d_rest < D
+                if k_rest_desc is not None:
+                    k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-                    o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-                    tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
-                row_start = row_count
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                qk = tl.dot(q_rest, k_rest.T, qk)
+            s = scale * qk + bias
+
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            weight = kl.fast_sigmoid(s)
+            if start + BLOCK_J > unmasked_hi:
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
+                weight = tl.where(mask, weight, 0.0)
+            weight = kl.depend_on(weight, qk, start)
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            if v_desc is not None:
+                v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+            else:
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            acc = tl.dot(weight.to(T), v, acc)
+        if SPLIT:
+            partial_sum_ptrs = (
+                partial_sum_ptr
+                + (
+                    j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+                    + i * partial_sum_stride_3 + e * partial_sum_stride_4
+                )
+            )
+            tl.store(partial_sum_ptrs, acc, row_mask & e_mask)
+        else:
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+            tl.store(o_ptrs, acc.to(T), row_mask & e_mask)
+        run_start = run_end
 
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
 def sigmoid_attention_stream_merge(
     o_ptr, partial_sum_ptr,
-    o_stride_0, o_stride_1, o_stride_2, o_stride_3, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    partial_sum_stride_3, partial_sum_stride_4,
-    h_tiles, G, R, i_tiles, I, e_tiles, E, split_j,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    e_tiles, i_tiles, h_tiles, E, G, R, I, split_j,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // i_tiles // h_tiles
-    pid_h = pid // e_tiles // i_tiles % h_tiles
-    pid_i = pid // e_tiles % i_tiles
-    pid_e = pid % e_tiles
+    pid_h = pid // e_tiles // i_tiles
+    b = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
+    pid_i = pid // e_tiles % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :, None]
     i_mask = i < I
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
-    kl.follow_previous_launch(OVERLAP)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2 + i * partial_sum_stride_3 + e * partial_sum_stride_4
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2
+        + i * partial_sum_stride_3 + e * partial_sum_stride_4
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
 
     # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-    total = kl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0)
+    total = tl.sum(tl.where(j_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask)
 
 
-@gluon.jit
-def sigmoid_attention_hopper_load(
-    board, flags, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr,
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "I", "J"])
+def sigmoid_attention_hopper(
+    q_ptr, k_ptr, v_ptr, o_ptr, redo_flags_ptr, tile_counter_ptr,
     scale: tl.float32, bias: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0,
-    row_tiles, batch_count, group, h_group_count, I, J, D, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    redo_flags_stride_0,
+    h_group_count, D, E, row_tiles, batch_count, group, I, J,
+    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+    MAY_LEAK: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, EVEN_D: tl.constexpr,
+    EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr, UNDER: tl.constexpr,
     k_desc, v_desc,
 ):
-    """Finds each tile's keys, and keeps the queues full."""
-    task, number = 0, 0
-    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    flags = hopper.make_flags()
+    work_queue = hopper.make_work_queue(INT, 8)
+    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
+    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), TMA, 2)
+    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), TMA, 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                sigmoid_attention_hopper_producer,
+                (
+                    flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
+                    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+                    v_stride_0, v_stride_1, v_stride_2, v_stride_3, h_group_count, D, E, row_tiles, batch_count, group,
+                    I, J, MAY_LEAK, INT, BLOCK_TILE_ROW, R, BLOCK_ROW, causal, BLOCK_J, BLOCK_D, EVEN_D, TMA, BLOCK_E,
+                    EVEN_E, DYNAMIC, k_desc, v_desc
+                )
+            ),
+            (
+                sigmoid_attention_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, BLOCK_E, BLOCK_ROW, TMA, causal, R, INT, T,
+                    UNDER, MAY_LEAK, EVEN_E
+                )
+            ),
+            (
+                sigmoid_attention_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
+                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, BLOCK_E, BLOCK_ROW, TMA, causal, R, INT, T,
+                    UNDER, MAY_LEAK, EVEN_E
+                )
+            ),
+        ],
+        [4, 4],
+        hopper.consumer_registers(TMA),
+    )
+
+
+@gluon.jit
+def sigmoid_attention_hopper_producer(
+    flags, work_queue, q_ring, k_ring, v_ring,
+    q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
+    v_stride_1, v_stride_2, v_stride_3,
+    h_group_count, D, E, row_tiles, batch_count, group, I, J,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, TMA: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
+    k_desc, v_desc,
+):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
-            work, turn = 0 if REDO else tl.program_id(0), 0
+            work = 0 if REDO else tl.program_id(0)
+            turn = 0
             while work < row_tiles * batch_count:
-                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-                b = element // h_group_count
-                h_group = element % h_group_count
+                tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+                b = batch // h_group_count
+                h_group = batch % h_group_count
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(I * R, INT)
                 row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
+                for run in range(work_runs_to_redo if REDO else 1):
                     if REDO:
                         row_start = tl.where(run == 0, row_start, row_count)
                         row_count = kl.end_of_run(row_start, row_end, R)
@@ -284,232 +392,212 @@ def sigmoid_attention_hopper_load(
                     i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
                     j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
                     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                    steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                    hopper.post(board, task + REDO, (steps, row_start, row_count, b, h_group, j_lo, j_hi, work))
-                    for HALF in gl.static_range(2):
-                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-                        # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                    # With nothing to see, it takes one step that is all masked.
+                    steps = tl.maximum(steps, 1)
+                    hopper.post(
+                        work_queue, tiles_done + REDO, (steps, j_lo, j_hi, work, row_start, row_count, b, h_group)
+                    )
+                    for HALF in tl.static_range(2):
+                        row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
                         h_member = row % R
                         h = h_group * R + h_member
                         i = row // R
-                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                        d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                         row_mask = row < row_count
                         d_mask = (d < D) | EVEN_D
-                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-                        hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                        hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
                     for step in range(steps):
-                        start, end = j_lo + step * BLOCK_J, j_hi
+                        start = j_lo + step * BLOCK_J
                         if TMA:
-                            hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, b * k_stride_0 + h_group * k_stride_1, k_stride_2, start, tl.minimum(end, J), 0))
-                            hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, b * v_stride_0 + h_group * v_stride_1, v_stride_2, start, tl.minimum(end, J), 0))
+                            k_offset = b * k_stride_0 + h_group * k_stride_1
+                            k_at = kl.clipped_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
+                            hopper.tma_load(k_ring, steps_done, (k_desc,), (k_at,))
+                            v_offset = b * v_stride_0 + h_group * v_stride_1
+                            v_at = kl.clipped_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+                            hopper.tma_load(v_ring, steps_done, (v_desc,), (v_at,))
                         else:
-                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                            d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                            j_key_mask = j_key < end
-                            d_mask_2 = (d_2 < D) | EVEN_D
-                            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_2 * k_stride_3)
-                            hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+                            j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            k_ptrs = (
+                                k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                            )
+                            j_key_mask = j_key < j_hi
+                            d_mask = (d < D) | EVEN_D
+                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
+                            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+                            v_ptrs = (
+                                v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                            )
                             e_mask = (e < E) | EVEN_E
-                            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                            hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-                        number += 1
-                    task += 1
+                            hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                        steps_done += 1
+                    tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
-            hopper.post(board, task + REDO, (0,))  # no steps: the end
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+
+            # No steps: the round ends.
+            hopper.post(work_queue, tiles_done + REDO, (0,))
 
 
 @gluon.jit
-def sigmoid_attention_hopper_compute(
-    HALF: tl.constexpr, board, flags, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr,
-    scale: tl.float32, bias: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0,
-    row_tiles, batch_count, group, h_group_count, I, J, D, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
-    k_desc, v_desc,
+def sigmoid_attention_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, flags,
+    o_ptr, redo_flags_ptr,
+    scale, bias,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    E, J, I,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr,
+    R: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, UNDER: tl.constexpr, MAY_LEAK: tl.constexpr,
+    EVEN_E: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
-    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
-    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    task, number = 0, 0
-    round, rounds = 0, 1
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    tiles_done = 0
+    steps_done = 0
+    round = 0
+    rounds = 1
     while round < rounds:
-        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
-        note = hopper.read(board, task + round, 8)
-        product = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
-        while note[0] > 0:
-            hopper.release(keys, number)
-            steps, row_start, row_count, b, h_group, j_lo, j_hi, work = note
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        posted = hopper.read(work_queue, tiles_done + round, 8)
+        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
+        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        k_2 = hopper.slot(k_ring, steps_done)
+        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        qk = hopper.wait(0, next_qk_2)
+        while posted[0] > 0:
+            hopper.release(k_ring, steps_done)
+            steps, j_lo, j_hi, work, row_start, row_count, b, h_group = posted
             i_first = row_start // R
-            j_inner_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
+            unmasked_hi = tl.minimum(J, J + i_first + 1 - I) if causal else J
+            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
 
-            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-            i = row // R
-            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-            start, end = j_lo, j_hi
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-            s = scale * product + bias
-            weight = kp.sigmoid(s)
-            if (start + BLOCK_J > j_inner_hi):
-                j_near = hopper.near(start, BLOCK_J, SCORES)
-                j = j_near + hopper.far(BLOCK_J, SCORES)
-                row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-                seen = j < row_bound
-                weight = tl.where(seen, weight, 0.0)
-            weights = hopper.as_operand(weight, T, SUMS)
+            s_2 = scale * qk + bias
+
+            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+            weight_2 = kl.fast_sigmoid(s_2)
+            if j_lo + BLOCK_J > unmasked_hi:
+                j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
+                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_ROW
+                row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
+                i = row // R
+                i_minimum = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
+                mask_2 = j_2 < i_minimum
+                weight_2 = tl.where(mask_2, weight_2, 0.0)
+            p_operand = hopper.as_operand(weight_2, T, ACC_LAYOUT)
+            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
+            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            first_row = row_start + CONSUMER * BLOCK_ROW
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
+            i = row // R
+            i_minimum = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
             for step in range(1, steps):
-                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-                summing = hopper.start_sums(weights, values, number, acc, TMA)
-                product = hopper.finish(scoring, 1)
-                hopper.release(keys, number + 1)
-                start, end = j_lo + step * BLOCK_J, j_hi
+                hopper.wait_full(k_ring, steps_done + 1, TMA)
+                k = hopper.slot(k_ring, steps_done + 1)
+                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                hopper.wait_full(v_ring, steps_done, TMA)
+                pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+                qk = hopper.wait(1, next_qk)
+                hopper.release(k_ring, steps_done + 1)
+
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-                s = scale * product + bias
-                weight = kp.sigmoid(s)
-                if (start + BLOCK_J > j_inner_hi):
-                    j_near = hopper.near(start, BLOCK_J, SCORES)
-                    j = j_near + hopper.far(BLOCK_J, SCORES)
-                    row_bound = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), end)
-                    seen = j < row_bound
-                    weight = tl.where(seen, weight, 0.0)
+                s = scale * qk + bias
+
+                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                weight = kl.fast_sigmoid(s)
+                start = j_lo + step * BLOCK_J
+                if start + BLOCK_J > unmasked_hi:
+                    j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    mask = j < i_minimum
+                    weight = tl.where(mask, weight, 0.0)
                 if UNDER:
-                    hopper.hold_back(number)
-                acc = hopper.finish_sums(summing, weights, 0)
-                hopper.release(values, number)
-                weights = hopper.as_operand(weight, T, SUMS)
-                number += 1
-
-            hopper.release(queries, 2 * task + HALF)
-            last_sums = hopper.start_sums(weights, values, number, acc, TMA)
-            task += 1
-            note = hopper.read(board, task + round, 8)
-            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-            acc = hopper.finish_sums(last_sums, weights, 1)
-            hopper.release(values, number)
-            number += 1
-            if ROW_MASKS:
-                is_wanted = (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
-            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-            o = gl.convert_layout(acc.to(T), hopper.COPY)
-            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
-
-            # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
+                steps_done += 1
+            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.wait_full(v_ring, steps_done, TMA)
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            tiles_done += 1
+            posted = hopper.read(work_queue, tiles_done + round, 8)
+            q = 2 * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
+            q = hopper.slot(q_ring, q)
+            k = hopper.slot(k_ring, steps_done + 1)
+            next_qk = hopper.wgmma(q, k.permute((1, 0)))
+            acc = hopper.wait(1, pv, p_operand)
+            hopper.release(v_ring, steps_done)
+            steps_done += 1
+            if MAY_LEAK:
+                has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
+            o = acc.to(T)
+            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
+            row_2 = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
             h_member = row_2 % R
             h = h_group * R + h_member
             i_2 = row_2 // R
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
             row_mask = row_2 < row_count
             e_mask = (e < E) | EVEN_E
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
             tl.store(o_ptrs, o, row_mask & e_mask)
-            product = hopper.finish(next_scores, 0)
-        if ROW_MASKS and round == 0:
-            hopper.set_flag(flags, HALF, has_nan)
+            qk = hopper.wait(0, next_qk)
+        if MAY_LEAK and round == 0:
+            hopper.set_flag(flags, CONSUMER, has_nan)
             rounds += hopper.any_flag(flags).to(tl.int32)
         round += 1
-
-
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "I", "J"])
-def sigmoid_attention_hopper(
-    q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr,
-    scale: tl.float32, bias: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3, marks_stride_0,
-    row_tiles, batch_count, group, h_group_count, I, J, D, E,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    T: tl.constexpr, ROW_MASKS: tl.constexpr, DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr,
-    TMA: tl.constexpr, UNDER: tl.constexpr, OVERLAP: tl.constexpr,
-    k_desc, v_desc,
-):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    flags = hopper.make_flags()
-    board = hopper.make_board(INT, 8)
-    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
-    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
-    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
-    kl.follow_previous_launch(OVERLAP)
-    gl.warp_specialize(
-        [
-            (sigmoid_attention_hopper_load, (
-                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr, scale,
-                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
-                k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT,
-                BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
-            )),
-            (sigmoid_attention_hopper_compute, (
-                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr, scale,
-                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
-                k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT,
-                BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
-            )),
-            (sigmoid_attention_hopper_compute, (
-                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, o_ptr, claimed_ptr, marks_ptr, scale,
-                bias, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2,
-                k_stride_3, v_stride_0, v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2,
-                o_stride_3, marks_stride_0, row_tiles, batch_count, group, h_group_count, I, J, D, E, INT,
-                BLOCK_TILE_ROW, R, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, T, ROW_MASKS,
-                DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
-            )),
-        ],
-        [4, 4],
-        hopper.registers(TMA),
-    )
 
 
 @triton.jit(do_not_specialize=["G", "I", "J"])
 def sigmoid_attention_looped(
     q_ptr, k_ptr, v_ptr, o_ptr,
     scale: tl.float32, bias: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
-    v_stride_1, v_stride_2, v_stride_3, o_stride_0, o_stride_1, o_stride_2, o_stride_3,
-    h_tiles, G, i_tiles, I, e_tiles, E, J, D,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    v_stride_0, v_stride_1, v_stride_2, v_stride_3,
+    o_stride_0, o_stride_1, o_stride_2, o_stride_3,
+    e_tiles, i_tiles, h_tiles, E, D, G, I, J,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    STAGES: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    EVEN_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr,
+    EVEN_D: tl.constexpr, causal: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
-    b = pid // e_tiles // i_tiles // h_tiles
-    pid_h = pid // e_tiles // i_tiles % h_tiles
-    pid_i = pid // e_tiles % i_tiles
-    pid_e = pid % e_tiles
+    pid_h = pid // e_tiles // i_tiles
+    b = pid_h // h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
+    pid_i = pid // e_tiles % i_tiles
     i = pid_i * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, :, None, None]
     i_mask = i < I
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
-
-    # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-    quotient = h // R
     if OVERLAP == "prefetch":
-        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_ahead_mask = j_ahead < J
-        kl.prefetch(v_ptr + b * v_stride_0 + quotient * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3, h_mask & j_ahead_mask & e_mask)
-    kl.follow_previous_launch(OVERLAP)
-    total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
+        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_mask_2 = j_2 < J
+        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2 + e * v_stride_3
+        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & e_mask)
+    kl.pdl_wait(OVERLAP)
+    total_acc_2 = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
     for j_start in range(0, J, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask = j < J
 
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        v_ptrs = v_ptr + b * v_stride_0 + quotient * v_stride_1 + j * v_stride_2 + e * v_stride_3
+        v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
         v = tl.load(v_ptrs, h_mask & j_mask & e_mask).to(tl.float32)
-        total_2_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
+        total_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_D), tl.float32)
         for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
             d_mask = (d < D) | EVEN_D
@@ -517,21 +605,22 @@ def sigmoid_attention_looped(
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
             q = tl.load(q_ptrs, h_mask & i_mask & d_mask).to(tl.float32)
-            k_ptrs = k_ptr + b * k_stride_0 + quotient * k_stride_1 + j * k_stride_2 + d * k_stride_3
+            k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
             k = tl.load(k_ptrs, h_mask & j_mask & d_mask).to(tl.float32)
-            total_2_acc += tl.where(d_mask, q * k, 0.0)
-        total_2 = kl.sum(total_2_acc, 3)
+            total_acc += tl.where(d_mask, q * k, 0.0)
+        total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
-        s = scale * total_2 + bias
+        mask = j_mask & ((j <= i + J - I) | (not causal))
+        s = scale * total + bias
 
         # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
-        total_acc += tl.where(j_mask & ((j <= i + J - I) | (not causal)), tl.sigmoid(s).to(T).to(tl.float32) * v, 0.0)
-    total = kl.sum(total_acc, 2)
+        total_acc_2 += tl.where(mask, tl.sigmoid(s).to(T).to(tl.float32) * v, 0.0)
+    total = tl.sum(total_acc_2, 2, keep_dims=True)
 
     # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="dd8ed97bc3e3")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="f7214c589ee5")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="sigmoid_attention",
-    digest="dd8ed97bc3e3",
+    digest="f7214c589ee5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="15931de618a2",
+            digest="8a14fe61459f",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -158,15 +158,16 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "o", "partial_sum"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(I * R, tile.i)",
-                        "tiles(B, 1) * tiles(G, 1)",
-                        "split.j",
-                        "config.group",
                         "tiles(G, 1)",
-                        "I",
                         "D",
-                        "J",
                         "E",
+                        "tiles(I * R, tile.i)",
+                        "split.j",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "config.group",
+                        "I",
+                        "J",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -175,15 +176,12 @@ DESCRIPTION = runtime.Description(
                         "rest_tile(D, 16)",
                         "causal",
                         "tile.j",
-                        "max(next_power_of_2(E), 16)",
-                        "config.loads == 'tma'",
-                        "'tf32x3' if gpu.capability else 'ieee'",
-                        "dtype(T)",
-                        "max(next_power_of_2(E), 16) <= E",
                         "split.j > 1",
-                        "causal and I > 1",
+                        "max(next_power_of_2(E), 16)",
                         "config.stages",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "max(next_power_of_2(E), 16) <= E",
+                        "dtype(T)",
+                        "causal and I > 1",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -226,17 +224,17 @@ DESCRIPTION = runtime.Description(
                     tensors=("o", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(G * R, 1)", "G", "R", "tiles(I, 1)", "I", "tiles(E, fit(E, config.merge))", "E",
+                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
                         "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "divides(next_power_of_2(split.j), split.j)",
-                        "next_power_of_2(split.j)", "config.overlap", "dtype(T)",
+                        "divides(fit(E, config.merge), E)", "next_power_of_2(split.j)",
+                        "divides(next_power_of_2(split.j), split.j)", "config.overlap", "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="b349b6319093",
+            digest="1af7e9661862",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride4.q % 16 == 0"
@@ -301,8 +299,15 @@ DESCRIPTION = runtime.Description(
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
             ),
             scratch=(
-                runtime.Tensor("claimed", "i32", (), role="scratch", exists="config.grid == 'dynamic'", cleared="True"),
-                runtime.Tensor("marks", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    (),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                ),
+                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch", exists="causal and I > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -310,14 +315,14 @@ DESCRIPTION = runtime.Description(
                     programs="min(tiles(I * R, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "v", "o", "claimed", "marks"),
+                    tensors=("q", "k", "v", "o", "redo_flags", "tile_counter"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J", "D",
-                        "E", "dtype(call.int)", "128", "R", "causal", "tile.j", "64", "next_power_of_2(D)",
-                        "next_power_of_2(D) <= D", "max(next_power_of_2(E), 16)", "max(next_power_of_2(E), 16) <= E",
-                        "dtype(T)", "causal and I > 1", "config.grid == 'dynamic'", "config.stages",
-                        "stream.query_slots", "config.loads == 'tma'", "config.weights == 'under'", "config.overlap",
+                        "tiles(G, 1)", "D", "E", "tiles(I * R, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "I",
+                        "J", "dtype(call.int)", "dtype(T)", "stream.query_slots", "64", "next_power_of_2(D)",
+                        "config.stages", "tile.j", "config.loads == 'tma'", "max(next_power_of_2(E), 16)",
+                        "config.overlap", "causal and I > 1", "128", "R", "causal", "next_power_of_2(D) <= D",
+                        "max(next_power_of_2(E), 16) <= E", "config.grid == 'dynamic'", "config.weights == 'under'",
                     ),
                     descriptors=(
                         runtime.Descriptor(
@@ -345,7 +350,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="6e6c3a70b400",
+            digest="e8147bdd0870",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(
@@ -421,9 +426,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("q", "k", "v", "o"),
                     scalars=("scale", "bias"),
                     values=(
-                        "tiles(G * R, tile.h)", "G", "tiles(I, tile.i)", "I", "tiles(E, tile.e)", "E", "J", "D",
+                        "tiles(E, tile.e)", "tiles(I, tile.i)", "tiles(G * R, tile.h)", "E", "D", "G", "I", "J",
                         "dtype(call.int)", "tile.h", "R", "tile.i", "tile.e", "divides(tile.e, E)", "config.overlap",
-                        "tile.j", "tile.d", "divides(tile.d, D)", "config.stages", "causal", "dtype(T)",
+                        "tile.j", "tile.d", "config.stages", "divides(tile.d, D)", "causal", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
                 ),

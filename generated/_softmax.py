@@ -33,26 +33,26 @@ def softmax(
 def softmax_split_partials(
     x_ptr, partial_max_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    M, n_part_tiles, N, split_n,
+    n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, PEAKS: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_max, partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
-    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
-    totals = tl.zeros((BLOCK_M, BLOCK_N if PEAKS == 1 else PEAKS), tl.float32)
+    maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_N if MAXIMA == 1 else MAXIMA), tl.float32)
     for n_start in tl.range(n_first, n_end, n_step, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -61,12 +61,14 @@ def softmax_split_partials(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         score = tl.where(n_mask, x, float("-inf"))
-        peaks, totals = kl.add_exponentials(peaks, totals, score)
-    peak, total = kl.finish_exponentials(peaks, totals)
+        maxima, totals = kl.add_exponentials(maxima, totals, score)
+
+    # let e = exp(x[m, n] - max(n: x[m, n]))
+    row_max, row_sum = kl.finish_exponentials(maxima, totals)
     partial_max_ptrs = partial_max_ptr + n_part * partial_max_stride_0 + m * partial_max_stride_1
+    tl.store(partial_max_ptrs, row_max, m_mask)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
-    tl.store(partial_max_ptrs, peak, m_mask)
-    tl.store(partial_sum_ptrs, total, m_mask)
+    tl.store(partial_sum_ptrs, row_sum, m_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_n"])
@@ -74,48 +76,52 @@ def softmax_split(
     x_ptr, y_ptr, partial_max_ptr, partial_sum_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1, partial_max_stride_0, partial_max_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
-    M, n_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    n_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes y."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + n_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & n_parts_mask)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    peak = kl.max(tl.where(n_parts_mask, partial_max, float("-inf")), 1)
-    e = tl.exp(x - peak)
-    total = kl.sum(tl.where(n_parts_mask, tl.exp(partial_max - kl.finite_or_zero(peak)) * partial_sum, 0.0), 1)
+    row_max = kl.max(tl.where(n_parts_mask, partial_max, float("-inf")), 1, keep_dims=True)
+    e = tl.exp(x - row_max)
+    partial_max_times_partial_sum = tl.exp(partial_max - kl.finite_or_zero(row_max)) * partial_sum
+    total = tl.sum(tl.where(n_parts_mask, partial_max_times_partial_sum, 0.0), 1, keep_dims=True)
 
     # y[m, n] = e / sum(n: e)
-    value = tl.where(tl.abs(peak) < float("inf"), total, tl.where(N > 0, float("nan"), 0.0))
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    tl.store(y_ptrs, (e / value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    row_max_test = tl.abs(row_max) < float("inf")
+    y = e / tl.where(row_max_test, total, tl.where(N > 0, float("nan"), 0.0))
+    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
 def softmax_row(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes y."""
@@ -125,17 +131,20 @@ def softmax_row(
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        x_mask = m_mask & n_mask
+        kl.prefetch(x_ptrs, x_mask)
+    kl.pdl_wait(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    peak = kl.max(tl.where(n_mask, x, float("-inf")), 1)
-    e = tl.exp(x - peak)
+    x_mask = m_mask & n_mask
+    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    row_max = kl.max(tl.where(n_mask, x, float("-inf")), 1, keep_dims=True)
+    e = tl.exp(x - row_max)
 
     # y[m, n] = e / sum(n: e)
-    total = kl.sum(tl.where(n_mask, e, 0.0), 1)
+    total = tl.sum(tl.where(n_mask, e, 0.0), 1, keep_dims=True)
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
     tl.store(y_ptrs, (e / total).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
@@ -144,21 +153,21 @@ def softmax_row(
 def softmax_looped(
     x_ptr, y_ptr,
     x_stride_0, x_stride_1, y_stride_0, y_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
-    PEAKS: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    MAXIMA: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes y."""
     pid_m = tl.program_id(0).to(INT)
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
-    peaks = tl.full((BLOCK_M, PEAKS), float("-inf"), tl.float32)
-    totals = tl.zeros((BLOCK_M, BLOCK_N if PEAKS == 1 else PEAKS), tl.float32)
+        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
+    maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_N if MAXIMA == 1 else MAXIMA), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -167,11 +176,11 @@ def softmax_looped(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
         score = tl.where(n_mask, x, float("-inf"))
-        peaks, totals = kl.add_exponentials(peaks, totals, score)
-    peak, total = kl.finish_exponentials(peaks, totals)
+        maxima, totals = kl.add_exponentials(maxima, totals, score)
 
-    # y[m, n] = e / sum(n: e)
-    value = tl.where(tl.abs(peak) < float("inf"), total, tl.where(N > 0, float("nan"), 0.0))
+    # let e = exp(x[m, n] - max(n: x[m, n]))
+    row_max, row_sum = kl.finish_exponentials(maxima, totals)
+    row_max_test = tl.abs(row_max) < float("inf")
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -179,11 +188,12 @@ def softmax_looped(
         # let e = exp(x[m, n] - max(n: x[m, n]))
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-        e = tl.exp(x - peak)
+        e = tl.exp(x - row_max)
 
         # y[m, n] = e / sum(n: e)
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        tl.store(y_ptrs, (e / value).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y = e / tl.where(row_max_test, row_sum, tl.where(N > 0, float("nan"), 0.0))
+        tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="ecc80432c386")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="a3a7741467b0")

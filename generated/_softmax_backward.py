@@ -35,22 +35,22 @@ def softmax_backward(
 def softmax_backward_split_partials(
     dy_ptr, y_ptr, partial_sum_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, partial_sum_stride_0, partial_sum_stride_1,
-    M, n_part_tiles, N, split_n,
+    n_part_tiles, N, M, split_n,
     INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
-    ONE_N_TILE: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr,
+    ONE_N_TILE: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes partial_sum."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_part_tiles
-    n_part = pid % n_part_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n_ahead * y_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
+        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n_2 * y_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
     n_step = BLOCK_N if ONE_N_TILE else split_n * BLOCK_N
@@ -65,7 +65,7 @@ def softmax_backward_split_partials(
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
         y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         total_acc += tl.where(n_mask, dy * y, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + n_part * partial_sum_stride_0 + m * partial_sum_stride_1
     tl.store(partial_sum_ptrs, total, m_mask)
 
@@ -75,34 +75,39 @@ def softmax_backward_split(
     dy_ptr, y_ptr, dx_ptr, partial_sum_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1, partial_sum_stride_0,
     partial_sum_stride_1,
-    M, n_tiles, N, split_n,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, EVEN_N_PARTS: tl.constexpr,
-    BLOCK_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr,
-    EVICT_STORES: tl.constexpr,
+    n_tiles, N, M, split_n,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N_PARTS: tl.constexpr,
+    EVEN_N_PARTS: tl.constexpr, OVERLAP: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Several programs share each row, and their partial results are merged. Writes dx."""
     pid = tl.program_id(0).to(INT)
     pid_m = pid // n_tiles
-    pid_n = pid % n_tiles
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
+    pid_n = pid % n_tiles
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, m_mask & n_mask)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        y_mask = m_mask & n_mask
+        kl.prefetch(y_ptrs, y_mask)
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_mask = m_mask & n_mask
+        kl.prefetch(dy_ptrs, dy_mask)
+    kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    y_mask = m_mask & n_mask
+    y = tl.load(y_ptrs, y_mask, eviction_policy=EVICT).to(tl.float32)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    dy_mask = m_mask & n_mask
+    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
-    total = kl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1)
+    total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
     tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
@@ -111,8 +116,8 @@ def softmax_backward_split(
 def softmax_backward_row(
     dy_ptr, y_ptr, dx_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each row is read once and held in registers. Writes dx."""
@@ -122,16 +127,22 @@ def softmax_backward_row(
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, m_mask & n_mask)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1, m_mask & n_mask)
-    kl.follow_previous_launch(OVERLAP)
+        y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
+        y_mask = m_mask & n_mask
+        kl.prefetch(y_ptrs, y_mask)
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy_mask = m_mask & n_mask
+        kl.prefetch(dy_ptrs, dy_mask)
+    kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    y_mask = m_mask & n_mask
+    y = tl.load(y_ptrs, y_mask, eviction_policy=EVICT).to(tl.float32)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
-    total = kl.sum(tl.where(n_mask, dy * y, 0.0), 1)
+    dy_mask = m_mask & n_mask
+    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+    total = tl.sum(tl.where(n_mask, dy * y, 0.0), 1, keep_dims=True)
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
     tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
@@ -140,8 +151,8 @@ def softmax_backward_row(
 def softmax_backward_looped(
     dy_ptr, y_ptr, dx_ptr,
     dy_stride_0, dy_stride_1, y_stride_0, y_stride_1, dx_stride_0, dx_stride_1,
-    M, N,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_N: tl.constexpr,
+    N, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     STAGES: tl.constexpr, EVICT: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes dx."""
@@ -149,11 +160,11 @@ def softmax_backward_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_ahead_mask = (n_ahead < N) | EVEN_N
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1, m_mask & n_ahead_mask)
-        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n_ahead * y_stride_1, m_mask & n_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_mask_2 = (n_2 < N) | EVEN_N
+        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
+        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n_2 * y_stride_1, m_mask & n_mask_2)
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
@@ -165,7 +176,7 @@ def softmax_backward_looped(
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
         y = tl.load(y_ptrs, m_mask & n_mask).to(tl.float32)
         total_acc += tl.where(n_mask, dy * y, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = (n < N) | EVEN_N
@@ -179,4 +190,4 @@ def softmax_backward_looped(
         tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="98a23b39901c")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="74b558cdf422")

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="softmax_backward",
-    digest="98a23b39901c",
+    digest="74b558cdf422",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="6a868d36d679",
+            digest="9c61bf74b361",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -88,9 +88,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(split.n, 1)", "N", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
-                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n",
-                        "'' if config.cache == 'default' else 'evict_first'", "config.stages",
+                        "tiles(split.n, 1)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "config.overlap",
+                        "tile.n", "divides(tile.n, N)", "tiles(N, tile.n) == split.n", "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -101,8 +101,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "dx", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
+                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -111,7 +111,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="1bcfdc49f677",
+            digest="8ce006190170",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -166,7 +166,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "dx"),
                     scalars=(),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)", "next_power_of_2(N)",
+                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -175,7 +175,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="816020093a4b",
+            digest="3b3a35c32d7f",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -241,7 +241,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("dy", "y", "dx"),
                     scalars=(),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "config.overlap", "divides(tile.n, N)", "tile.n",
+                        "N", "M", "dtype(call.int)", "tile.m", "config.overlap", "tile.n", "divides(tile.n, N)",
                         "config.stages", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),

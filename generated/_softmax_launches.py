@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="softmax",
-    digest="ecc80432c386",
+    digest="a3a7741467b0",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="a5e62cf14540",
+            digest="d115db728587",
             preferred=(
                 "M < 4 * gpu.sms and N > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -91,9 +91,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M",
                         "tiles(split.n, 1)",
                         "N",
+                        "M",
                         "split.n",
                         "dtype(call.int)",
                         "tile.m",
@@ -105,8 +105,8 @@ DESCRIPTION = runtime.Description(
                             "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, N) else 1"
                         ),
-                        "'' if config.cache == 'default' else 'evict_first'",
                         "config.stages",
+                        "'' if config.cache == 'default' else 'evict_first'",
                     ),
                 ),
                 runtime.Launch(
@@ -117,8 +117,8 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "M", "tiles(N, tile.n)", "N", "split.n", "dtype(call.int)", "tile.m", "tile.n",
-                        "divides(tile.n, N)", "divides(next_power_of_2(split.n), split.n)", "next_power_of_2(split.n)",
+                        "tiles(N, tile.n)", "N", "M", "split.n", "dtype(call.int)", "tile.m", "tile.n",
+                        "divides(tile.n, N)", "next_power_of_2(split.n)", "divides(next_power_of_2(split.n), split.n)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -127,7 +127,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="483de9610394",
+            digest="3cb7f8d1d23d",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -182,7 +182,7 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M", "N", "dtype(call.int)", "tile.m", "divides(next_power_of_2(N), N)", "next_power_of_2(N)",
+                        "N", "M", "dtype(call.int)", "tile.m", "next_power_of_2(N)", "divides(next_power_of_2(N), N)",
                         "config.overlap", "'' if config.cache == 'default' else 'evict_first'", "dtype(T)",
                         "'evict_first' if config.cache == 'bypass' else ''",
                     ),
@@ -191,7 +191,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="ba1da78ce7f3",
+            digest="4bcacb963343",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -257,13 +257,13 @@ DESCRIPTION = runtime.Description(
                     tensors=("x", "y"),
                     scalars=(),
                     values=(
-                        "M",
                         "N",
+                        "M",
                         "dtype(call.int)",
                         "tile.m",
                         "config.overlap",
-                        "divides(tile.n, N)",
                         "tile.n",
+                        "divides(tile.n, N)",
                         (
                             "2 * config.warps * gpu.warp_size if tile.n >= 32 * config.warps * gpu.warp_size"
                             " and divides(16, N) else 1"

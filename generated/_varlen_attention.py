@@ -52,975 +52,1170 @@ def varlen_attention(
     return KERNEL((q, k, v, cu_q, cu_k, slope, o), (scale, window, cap, ahead), (causal,))
 
 
-
-
-@triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "N", "checkers", "L", "row_tiles", "batch_count", "split_j", "group"])
+@triton.jit(
+    do_not_specialize=[
+        "window", "ahead", "checkers", "checks_end", "points", "N", "L", "row_tiles", "split_j", "batch_count", "group"
+    ]
+)
 def varlen_attention_stream(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    marks_ptr,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr,
+    partial_acc_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0,
-    partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
-    checks_end, points, N, checkers, L, row_tiles, batch_count, split_j, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
-    DECODES: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, TMA: tl.constexpr, F32: tl.constexpr,
-    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, REDO_LAUNCH: tl.constexpr,
-    EXACT_REDO: tl.constexpr, REDO_BY_RUNS: tl.constexpr, STAGES: tl.constexpr,
-    k_desc, k_desc_2, v_desc,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    B, D, E, checkers, checks_end, points, N, L, row_tiles, split_j, batch_count, group,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, R: tl.constexpr,
+    BLOCK_T: tl.constexpr, DECODES: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr,
+    STAGES: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, EXACT_REDO: tl.constexpr,
+    REDO_LAUNCH: tl.constexpr, REDO_BY_RUNS: tl.constexpr,
+    k_desc, k_rest_desc, v_desc,
 ):
     """Each program takes a tile of rows through its keys. Writes o, partial_max, partial_sum, partial_acc."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+            cu_q_index = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            kl.require(
+                point_mask_test, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
+            )
         if (checker >= checks_end) & (checker < checkers):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points
             cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-            cu_k_at = point_2 - 1
-            cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
-            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
-            kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
+            cu_k_index = point_2 - 1
+            cu_k_ptrs = cu_k_ptr + cu_k_index * cu_k_stride_0
+            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_index >= 0), other=0).to(INT)
+            point_mask_test_2 = ~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L))))
+            kl.require(
+                point_mask_test_2, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L",
+                TRAPS
+            )
         return
-    kl.follow_previous_launch(OVERLAP)
-    work = (tl.program_id(0) - checkers).to(INT)
-    tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+    kl.pdl_wait(OVERLAP)
+    work = tl.program_id(0).to(INT) - checkers
+    tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    h_group = element
-    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N, DECODES)
+    h_group = batch
+    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
     row_start = tile * (R if DECODES else BLOCK_T)
-    condition = b < B
+    cu_q_index_2 = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    total = b + 1
-    cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
+    cu_q_ptrs_2 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
+    cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), N)
     cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    product = tl.maximum(tl.where(condition, cu_q_3, N) - cu_q_4, 0) * R
-    row_count = tl.cast(product, INT)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_3, N) - cu_q_4, 0) * R, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     t = cu_q_4 + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     row_mask = row < row_count
     d_mask = (d < D) | EVEN_D
-    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
     q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+    q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+    cu_k_ptrs_2 = cu_k_ptr + cu_q_index_2 * cu_k_stride_0
+    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), L)
     t_first = cu_q_4 + row_start // R
-    bound = cu_k_4 + t_first + 1 - cu_q_3
-    window_2 = window.to(tl.int64)
-    ahead_2 = ahead.to(tl.int64)
-    condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-    condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-    condition_4 = b >= B
-    t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-    bound_2 = cu_k_4 + t_last + 1 - cu_q_3
-    bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
-    bound_4 = ahead_2 + cu_k_4
-    bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
-    bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-    bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-    bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
-    bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
-    j_lo = tl.cast(bound_9, INT)
-    j_hi = tl.cast(bound_8, INT)
+    unmasked_hi = cu_k_4 + t_first + 1 - cu_q_3
+    j_lo = tl.maximum(cu_k_3, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k_3
+    ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
+    window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    t_last = cu_q_4 + (row_end - 1) // R
+    unmasked_lo = cu_k_4 + t_last + 1 - cu_q_3
+    j_hi = tl.minimum(cu_k_4, unmasked_lo) if causal else cu_k_4
+    if HAS_AHEAD:
+        j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_4 + t_last + 1 - cu_q_3)
+    j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+    j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
+    j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
+    j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k_3)), INT)
+    j_hi = tl.cast(tl.maximum(j_hi, cu_k_3), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-    tile_steps = steps
     first_step = j_part * steps // split_j if SPLIT else 0
-    steps = (j_part + 1) * steps // split_j if SPLIT else steps
-    j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
-    bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
-    bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
-    bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-    bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-    j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-    value = cap if HAS_CAP else scale
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+    end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+    unmasked_lo = tl.maximum(cu_k_3, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k_3
+    unmasked_hi = tl.minimum(cu_k_4, unmasked_hi) if causal else cu_k_4
+    if HAS_AHEAD:
+        unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_4 + t_first + 1 - cu_q_3)
+    unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+    unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+    unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+    cap_or_scale = cap if HAS_CAP else scale
+    softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+    sign, rate = kl.sign_and_rate(softmax_scale)
+    row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_T,), tl.float32)
+    acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
     pos = cu_k_4 - (cu_q_3 - t)
-    row_bound = cu_k_4 + t + 1 - cu_q_3
-    row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-    row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-    row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-    row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-    row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-    row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
+    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    t_minus_cu_q = cu_k_4 + t + 1 - cu_q_3
+    cu_k_maximum = tl.maximum(cu_k_3, t_minus_cu_q - window.to(tl.int64))
+    cu_k_term = tl.minimum(cu_k_4, t_minus_cu_q) if causal else cu_k_4
+    row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_4 + t + 1 - cu_q_3) if HAS_AHEAD else cu_k_term
+    row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k_3)
+    row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k_3, row_hi).to(INT)
+    row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
-    peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-    total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-    acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-    for step in tl.range(first_step, steps, num_stages=STAGES):
-        start, end = j_lo + step * BLOCK_J, j_hi
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        j_key_mask = j_key < end
         k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+        j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-        product_2 = kl.dot(q, k.T, None, F32)
+        if k_desc is not None:
+            k = kl.tma_load_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0)
+        else:
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
-            d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            d_rest_mask_2 = d_rest_2 < D
-            k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
-
-            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-            product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
-        value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-        score = value_3
-        if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+            d_rest_mask = d_rest < D
+            if k_rest_desc is not None:
+                k_rest = kl.tma_load_rows(
+                    k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
+                )
+            else:
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            qk = tl.dot(q_rest, k_rest.T, qk)
+        score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        if HAS_SLOPE:
+            score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+        if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
-            score = tl.where(seen, score, float("-inf"))
-        score = kl.following(score, product_2, start)
+            j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+            mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+            score = tl.where(mask, score, float("-inf"))
+        score = kl.depend_on(score, qk, start)
         v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-        v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-        peak, rescale, score = kl.softmax_tile(peak, score, rate)
-        total_2 = total_2 * rescale + tl.sum(score, 1)
-        acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone with such values kept out of it.
-    if EXACT_REDO and (j_lo < j_inner_lo) | (j_hi > j_inner_hi):
-        has_nan = kl.rows_with_nan(acc, peak)
+        if v_desc is not None:
+            v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
+        else:
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        acc = tl.dot(p.to(T), v, acc * rescale[:, None])
+
+    # A dot gives 0 * NaN to the rows that do not see a value, so such a tile is done again.
+    if EXACT_REDO and (j_lo < unmasked_lo) | (j_hi > unmasked_hi):
+        has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
-            kl.mark(marks_ptr + work, has_nan)
-        elif kl.any_of_rows(has_nan):
-            j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
-            bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
-            bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
-            bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-            bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-            j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-            value = cap if HAS_CAP else scale
-            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-
-            # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-            slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-            # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-            pos = cu_k_4 - (cu_q_3 - t)
-            row_bound = cu_k_4 + t + 1 - cu_q_3
-            row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-            row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-            row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-            row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-            row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-            row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
-            e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = (e < E) | EVEN_E
-            peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-            total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-            acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-            for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                start, end = j_lo + step * BLOCK_J, j_hi
-                j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
-                j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                j_key_mask_2 = j_key_2 < end
-                k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
-
-                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                product_3 = kl.dot(q, k_2.T, None, F32)
-                if BLOCK_D_REST:
-                    d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask_3 = d_rest_3 < D
-                    k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
-
-                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                    product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
-                value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
-                score = value_5
-                if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen_2, score, float("-inf"))
-                v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total_2 = total_2 * rescale + tl.sum(score, 1)
-                acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                acc = kl.add_other_values(score, v_2, acc, seen_2)
+            kl.set_flag(redo_flags_ptr + work, has_nan)
+        elif kl.any(has_nan[:, None]):
+            row_max, row_sum, acc = varlen_attention_stream_redo_exactly(
+                first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, k_ptr, v_ptr, cu_q_ptr,
+                cu_k_ptr, slope_ptr, window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
+                v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, slope_stride_0, B, D, E, L, N, BLOCK_T, BLOCK_E,
+                BLOCK_J, INT, HAS_WINDOW, R, HAS_AHEAD, causal, BLOCK_D, EVEN_D, BLOCK_D_REST, HAS_SLOPE, HAS_CAP,
+                HAS_TANH, EVEN_E, T
+            )
     if SPLIT:
-        row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-        partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-        row_total = total_2[:, None]
-        partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-        partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-        tl.store(partial_max_ptrs, row_peak, row_mask)
-        tl.store(partial_sum_ptrs, row_total, row_mask)
+        partial_max_ptrs = (
+            partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+        )
+        tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(softmax_scale), row_mask)
+        partial_sum_ptrs = (
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+        )
+        row_sum_column = row_sum[:, None]
+        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        partial_acc_ptrs = (
+            partial_acc_ptr
+            + (
+                j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                + e * partial_acc_stride_3
+            )
+        )
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
-        row_total_2 = total_2[:, None]
-        value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
-
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
-    # A dot gives 0 * NaN to the rows that do not see a value. The tile is then redone for each run of rows with one mask.
-    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+        row_sum_column = row_sum[:, None]
+        o = acc * (1.0 / row_sum_column)
+        o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0)
+        tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), row_mask & e_mask)
     if REDO_BY_RUNS:
-        has_nan = kl.rows_with_nan(acc, peak)
-        if kl.has_leak(has_nan, row_start, row_end, R):
-            tl.debug_barrier()  # other threads will overwrite what has been stored
-            while tl.condition(row_start < row_end, disable_licm=True):
-                row_count = kl.end_of_run(row_start, row_end, R)
-                row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                t = cu_q_4 + row // R
-                h_member = row % R
-                h = h_group * R + h_member
-                d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-                row_mask = row < row_count
-                d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-
-                # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
-                if BLOCK_D_REST:
-                    d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
-
-                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
-                t_first = cu_q_4 + row_start // R
-                bound = cu_k_4 + t_first + 1 - cu_q_3
-                window_2 = window.to(tl.int64)
-                ahead_2 = ahead.to(tl.int64)
-                condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-                condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-                condition_4 = b >= B
-                t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                bound_2 = cu_k_4 + t_last + 1 - cu_q_3
-                bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
-                bound_4 = ahead_2 + cu_k_4
-                bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
-                bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-                bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-                bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
-                bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
-                j_lo = tl.cast(bound_9, INT)
-                j_hi = tl.cast(bound_8, INT)
-                steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                if SPLIT:  # the parts of a run must be those of its tile, which other programs may not redo
-                    steps = tile_steps
-                first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                j_inner_lo = tl.maximum(cu_k_3, bound_2 - window_2) if HAS_WINDOW else cu_k_3
-                bound_10 = tl.minimum(cu_k_4, bound) if causal else cu_k_4
-                bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_10
-                bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-                bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-                j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-                value = cap if HAS_CAP else scale
-                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-
-                # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-                slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-                # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-                pos = cu_k_4 - (cu_q_3 - t)
-                row_bound = cu_k_4 + t + 1 - cu_q_3
-                row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-                row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-                row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-                row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-                row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
-                e = tl.arange(0, BLOCK_E).to(INT)[None, :]
-                e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-                total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask = j_key < end
-                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
-
-                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k = k_desc.load(kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_D) if TMA else tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
-                    product_2 = kl.dot(q, k.T, None, F32)
-                    if BLOCK_D_REST:
-                        d_rest_2 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_2 = d_rest_2 < D
-                        k_ptrs_2 = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest_2 * k_stride_2)
-
-                        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                        k_rest = k_desc_2.load(kl.clipped_rows(k_desc_2, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), BLOCK_D)).reshape(BLOCK_J, BLOCK_D_REST) if TMA else tl.load(k_ptrs_2, j_key_mask & d_rest_mask_2, other=0.0)
-                        product_2 = kl.dot(q_rest, k_rest.T, product_2, F32)
-                    value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-                    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_3 = value * value_2 - slope * tl.abs((pos - start).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-                    score = value_3
-                    if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                        seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
-                        if sign != 1.0:
-                            score *= sign
-                        score = tl.where(seen, score, float("-inf"))
-                    score = kl.following(score, product_2, start)
-                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                    v = v_desc.load(kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0)).reshape(BLOCK_J, BLOCK_E) if TMA else tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total_2 = total_2 * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, v, acc * rescale[:, None], F32)
-                if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-                    row_total = total_2[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
-                    tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
-                else:
-                    row_total_2 = total_2[:, None]
-                    value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
-
-                    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-                    tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
-                row_start = row_count
+        if kl.has_leak(kl.rows_with_nan(acc, row_max), row_start, row_end, R):
+            varlen_attention_stream_redo_runs(
+                row_start, row_count, b, h_group, j_part, steps, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr,
+                o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr, window, ahead, cap, scale, q_stride_0,
+                q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
+                cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0,
+                partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1,
+                partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
+                partial_acc_stride_3, D, B, E, N, L, split_j, BLOCK_T, R, INT, BLOCK_D, EVEN_D, BLOCK_D_REST,
+                HAS_WINDOW, HAS_AHEAD, causal, BLOCK_J, SPLIT, HAS_SLOPE, HAS_CAP, BLOCK_E, HAS_TANH, EVEN_E, T, k_desc,
+                k_rest_desc, v_desc
+            )
 
 
+@triton.jit
+def varlen_attention_stream_redo_exactly(
+    first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest,
+    k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr,
+    window, ahead, cap, scale,
+    k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0,
+    slope_stride_0,
+    B, D, E, L, N,
+    BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_J: tl.constexpr, INT: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    EVEN_E: tl.constexpr, T: tl.constexpr,
+):
+    """Sums a tile again, keeping NaN and infinity out of the dots."""
+    row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_T,), tl.float32)
+    acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    row_mask = row < row_count
+
+    # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+    cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_q_index = b + 1
+    cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+    cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q + row // R
+
+    # for b < B, t in cu_q[b]..cu_q[b + 1]:
+    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+    ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
+    window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
+    cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
+    row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q) if HAS_AHEAD else cu_k_term
+    row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
+    row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+    row_hi = row_hi.to(INT)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = (d < D) | EVEN_D
+    softmax_scale = cap if HAS_CAP else scale
+    h_member = row % R
+    h = h_group * R + h_member
+
+    # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+    slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+    # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+    pos = cu_k_2 - (cu_q - t)
+    j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = (e < E) | EVEN_E
+    for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+        start = j_lo + step * BLOCK_J
+        j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+        mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+        j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+        j_key_mask = j_key < j_hi
+
+        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        qk = tl.dot(q, k.T)
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+            d_rest_mask = d_rest < D
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            qk = tl.dot(q_rest, k_rest.T, qk)
+        score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        if HAS_SLOPE:
+            score = softmax_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+        if sign != 1.0:
+            score *= sign
+        score = tl.where(mask, score, float("-inf"))
+        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        finite = kl.finite_values(v)
+        acc = tl.dot(p.to(T), finite, acc * rescale[:, None])
+        acc = kl.add_nonfinite(p, v, acc, mask)
+    return row_max, row_sum, acc
 
 
-@triton.jit(do_not_specialize=["window", "ahead", "row_tiles", "batch_count", "split_j", "group", "N", "L", "works"])
-def varlen_attention_stream_redo(
+@triton.jit
+def varlen_attention_stream_redo_runs(
+    row_start, row_count, b, h_group, j_part, steps_2,
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    marks_ptr,
-    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    window, ahead, cap, scale,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0,
     partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, marks_stride_0,
-    row_tiles, batch_count, split_j, group, B, N, D, L, E, works,
-    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    D, B, E, N, L, split_j,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, F32: tl.constexpr,
-    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, EXACT_REDO: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+    k_desc, k_rest_desc, v_desc,
 ):
-    """Goes through the marked tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum, partial_acc."""
-    kl.follow_previous_launch(OVERLAP)
-    if kl.any_marked(marks_ptr, works):
+    """Does a tile again, for each run of rows that share a mask."""
+    # Other threads will overwrite what has been stored.
+    tl.debug_barrier()
+    run_start = row_start
+    row_end = tl.minimum(row_start + BLOCK_T, row_count)
+    while tl.condition(run_start < row_end, disable_licm=True):
+        run_end = kl.end_of_run(run_start, row_end, R)
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        row = run_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu_q + row // R
+        h_member = row % R
+        h = h_group * R + h_member
+        d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+        row_mask = row < run_end
+        d_mask = (d < D) | EVEN_D
+
+        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+        q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+        q_rest = None
+        if BLOCK_D_REST:
+            d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            d_rest_mask = d_rest < D
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+
+        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+        cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+        cu_q_index = b + 1
+        cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+        cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+        t_first = cu_q + run_start // R
+
+        # for b < B, t in cu_q[b]..cu_q[b + 1]:
+        cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+        cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+        unmasked_hi = cu_k_2 + t_first + 1 - cu_q_2
+        j_lo = tl.maximum(cu_k, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k
+        ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
+        window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
+        t_last = cu_q + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
+        unmasked_lo = cu_k_2 + t_last + 1 - cu_q_2
+        j_hi = tl.minimum(cu_k_2, unmasked_lo) if causal else cu_k_2
+        if HAS_AHEAD:
+            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_2 + t_last + 1 - cu_q_2)
+        j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+        j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
+        j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
+        j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k)), INT)
+        j_hi = tl.cast(tl.maximum(j_hi, cu_k), INT)
+        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+        first_step = j_part * steps_2 // split_j if SPLIT else 0
+        end_step = (j_part + 1) * steps_2 // split_j if SPLIT else steps
+        unmasked_lo = tl.maximum(cu_k, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k
+        unmasked_hi = tl.minimum(cu_k_2, unmasked_hi) if causal else cu_k_2
+        if HAS_AHEAD:
+            unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_2 + t_first + 1 - cu_q_2)
+        unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+        unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+        unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+        cap_or_scale = cap if HAS_CAP else scale
+        softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+        sign, rate = kl.sign_and_rate(softmax_scale)
+        row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+        row_sum = tl.zeros((BLOCK_T,), tl.float32)
+        acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+
+        # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
+        slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
+
+        # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
+        pos = cu_k_2 - (cu_q_2 - t)
+        j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
+        t_minus_cu_q = cu_k_2 + t + 1 - cu_q_2
+        cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+        cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
+        row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q_2) if HAS_AHEAD else cu_k_term
+        row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+        row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+        row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
+        row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+        row_hi = row_hi.to(INT)
+        e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+        e_mask = (e < E) | EVEN_E
+        for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+            start = j_lo + step * BLOCK_J
+            j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+            j_key_mask = j_key < j_hi
+
+            # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
+            if k_desc is not None:
+                k = kl.tma_load_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0)
+            else:
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            qk = tl.dot(q, k.T)
+            if BLOCK_D_REST:
+                d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+                d_rest_mask = d_rest < D
+                if k_rest_desc is not None:
+                    k_rest = kl.tma_load_rows(
+                        k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
+                    )
+                else:
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                qk = tl.dot(q_rest, k_rest.T, qk)
+            score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+            if HAS_SLOPE:
+                score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
+                if sign != 1.0:
+                    score *= sign
+                j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+                score = tl.where(mask, score, float("-inf"))
+            score = kl.depend_on(score, qk, start)
+            v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+            if v_desc is not None:
+                v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
+            else:
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+            row_sum = row_sum * rescale + tl.sum(p, 1)
+            acc = tl.dot(p.to(T), v, acc * rescale[:, None])
+        if SPLIT:
+            partial_max_ptrs = (
+                partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+            )
+            tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(softmax_scale), row_mask)
+            partial_sum_ptrs = (
+                partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+            )
+            row_sum_column = row_sum[:, None]
+            tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+            partial_acc_ptrs = (
+                partial_acc_ptr
+                + (
+                    j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                    + e * partial_acc_stride_3
+                )
+            )
+            tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
+        else:
+            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+            row_sum_column = row_sum[:, None]
+            o = acc * (1.0 / row_sum_column)
+            o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0)
+            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), row_mask & e_mask)
+        run_start = run_end
+
+
+@triton.jit(do_not_specialize=["window", "ahead", "works", "row_tiles", "split_j", "batch_count", "group", "N", "L"])
+def varlen_attention_stream_redo(
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr, partial_max_ptr, partial_sum_ptr,
+    partial_acc_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    redo_flags_stride_0,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    B, D, E, works, row_tiles, split_j, batch_count, group, N, L,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, BLOCK_J: tl.constexpr, SPLIT: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    BLOCK_E: tl.constexpr, HAS_TANH: tl.constexpr, EVEN_E: tl.constexpr, T: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, partial_max, partial_sum,
+    partial_acc."""
+    kl.pdl_wait(OVERLAP)
+    if kl.any_flagged(redo_flags_ptr, works):
         for work in range(tl.program_id(0).to(INT), works, tl.num_programs(0)):
-            if kl.take_mark(marks_ptr + work):
-                tile, element = kl.deal(work, row_tiles * split_j, batch_count, group)
+            if kl.take_flag(redo_flags_ptr + work):
+                tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
                 j_part = tile % split_j
                 tile = tile // split_j
-                h_group = element
-                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_T, N)
+                h_group = batch
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
                 row_start = tile * BLOCK_T
-                condition = b < B
+                cu_q_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                total = b + 1
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
                 cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                product = tl.maximum(tl.where(condition, cu_q, N) - cu_q_2, 0) * R
-                row_count = tl.cast(product, INT)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-
-                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                 t = cu_q_2 + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 row_mask = row < row_count
                 d_mask = (d < D) | EVEN_D
-                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
 
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
                 q = tl.load(q_ptrs, row_mask & d_mask, other=0.0)
+                q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_ptrs_2 = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
-
-                    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    q_rest = tl.load(q_ptrs_2, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                 cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+                cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+                cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
                 t_first = cu_q_2 + row_start // R
-                bound = cu_k_2 + t_first + 1 - cu_q
-                window_2 = window.to(tl.int64)
-                ahead_2 = ahead.to(tl.int64)
-                condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-                condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-                condition_4 = b >= B
+                j_lo = tl.maximum(cu_k, cu_k_2 + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
+                ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
+                window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
                 t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                bound_2 = cu_k_2 + t_last + 1 - cu_q
-                bound_3 = tl.minimum(cu_k_2, bound_2) if causal else cu_k_2
-                bound_4 = ahead_2 + cu_k_2
-                bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q) if HAS_AHEAD else bound_3
-                bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-                bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-                bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k)
-                bound_9 = tl.minimum(tl.maximum(cu_k, bound - window_2) if HAS_WINDOW else cu_k, bound_8)
-                j_lo = tl.cast(bound_9, INT)
-                j_hi = tl.cast(bound_8, INT)
+                j_hi = tl.minimum(cu_k_2, cu_k_2 + t_last + 1 - cu_q) if causal else cu_k_2
+                if HAS_AHEAD:
+                    j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_2 + t_last + 1 - cu_q)
+                j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+                j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
+                j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
+                j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k)), INT)
+                j_hi = tl.cast(tl.maximum(j_hi, cu_k), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 first_step = j_part * steps // split_j if SPLIT else 0
-                steps = (j_part + 1) * steps // split_j if SPLIT else steps
-                j_inner_lo = tl.maximum(cu_k, bound_2 - window_2) if HAS_WINDOW else cu_k
-                bound_10 = tl.minimum(cu_k_2, bound) if causal else cu_k_2
-                bound_11 = tl.minimum(bound_10, bound_4 + t_first + 1 - cu_q) if HAS_AHEAD else bound_10
-                bound_12 = tl.where(condition_4, tl.minimum(bound_11, -2147483647), bound_11)
-                bound_13 = tl.where(condition_3, tl.minimum(bound_12, -2147483647), bound_12)
-                j_inner_hi = tl.where(condition_2, tl.minimum(bound_13, -2147483647), bound_13)
-                value = cap if HAS_CAP else scale
-                sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
+                end_step = (j_part + 1) * steps // split_j if SPLIT else steps
+                cap_or_scale = cap if HAS_CAP else scale
+                softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+                sign, rate = kl.sign_and_rate(softmax_scale)
+                row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
+                row_sum = tl.zeros((BLOCK_T,), tl.float32)
+                acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+                t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+                cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
+                row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q) if HAS_AHEAD else cu_k_term
+                row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
+                row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+                row_hi = row_hi.to(INT)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
                 slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
                 # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
                 pos = cu_k_2 - (cu_q - t)
-                row_bound = cu_k_2 + t + 1 - cu_q
-                row_bound_2 = tl.minimum(cu_k_2, row_bound) if causal else cu_k_2
-                row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q) if HAS_AHEAD else row_bound_2
-                row_bound_4 = tl.where(condition_4, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-                row_bound_5 = tl.where(condition_3, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-                row_bound_6 = tl.maximum(tl.where(condition_2, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k)
-                row_bound_7 = tl.minimum(tl.maximum(cu_k, row_bound - window_2) if HAS_WINDOW else cu_k, row_bound_6)
+                j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
-                peak = tl.full((BLOCK_T,), float("-inf"), tl.float32)
-                total_2 = tl.full((BLOCK_T,), 0.0, tl.float32)
-                acc = tl.full((BLOCK_T, BLOCK_E), 0.0, tl.float32)
-                for step in tl.range(first_step, steps, num_stages=1, disable_licm=True):
-                    start, end = j_lo + step * BLOCK_J, j_hi
-                    j_2 = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    seen_2 = row_mask & ((j_2 >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j_2 < tl.minimum(row_bound_6.to(INT), end)))
-                    j_key_2 = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    j_key_mask_2 = j_key_2 < end
-                    k_ptrs_3 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
+                    start = j_lo + step * BLOCK_J
+                    j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
+                    mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
+                    j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
+                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                    j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k_2 = tl.load(k_ptrs_3, j_key_mask_2 & d_mask, other=0.0)
-                    product_3 = kl.dot(q, k_2.T, None, F32)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
-                        d_rest_3 = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        d_rest_mask_3 = d_rest_3 < D
-                        k_ptrs_4 = k_ptr + (j_key_2 * k_stride_0 + h_group * k_stride_1 + d_rest_3 * k_stride_2)
-
-                        # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                        k_rest_2 = tl.load(k_ptrs_4, j_key_mask_2 & d_rest_mask_3, other=0.0)
-                        product_3 = kl.dot(q_rest, k_rest_2.T, product_3, F32)
-                    value_4 = kl.fast_tanh(scale / cap * product_3, HAS_TANH) if HAS_CAP else product_3
-                    j_far_2 = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-                    value_5 = value * value_4 - slope * tl.abs((pos - start).to(tl.float32) - j_far_2) if HAS_SLOPE else value_4
-                    score = value_5
+                        d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
+                        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+                        d_rest_mask = d_rest < D
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        qk = tl.dot(q_rest, k_rest.T, qk)
+                    score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+                    if HAS_SLOPE:
+                        score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen_2, score, float("-inf"))
-                    v_ptrs_2 = v_ptr + (j_key_2 * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                    v_2 = tl.load(v_ptrs_2, j_key_mask_2 & e_mask, other=0.0)
-                    peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                    total_2 = total_2 * rescale + tl.sum(score, 1)
-                    acc = kl.weigh(score, kl.finite_values(v_2), acc * rescale[:, None], F32)
-                    acc = kl.add_other_values(score, v_2, acc, seen_2)
+                    score = tl.where(mask, score, float("-inf"))
+                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                    row_sum = row_sum * rescale + tl.sum(p, 1)
+                    finite = kl.finite_values(v)
+                    acc = tl.dot(p.to(T), finite, acc * rescale[:, None])
+                    acc = kl.add_nonfinite(p, v, acc, mask)
                 if SPLIT:
-                    row_peak = peak[:, None] * kl.size_of_scale(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-                    partial_max_ptrs = partial_max_ptr + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
-                    row_total = total_2[:, None]
-                    partial_sum_ptrs = partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
-                    partial_acc_ptrs = partial_acc_ptr + (j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3)
-                    tl.store(partial_max_ptrs, row_peak, row_mask)
-                    tl.store(partial_sum_ptrs, row_total, row_mask)
+                    partial_max_ptrs = (
+                        partial_max_ptr
+                        + (j_part * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2)
+                    )
+                    tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(softmax_scale), row_mask)
+                    partial_sum_ptrs = (
+                        partial_sum_ptr
+                        + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
+                    )
+                    row_sum_column = row_sum[:, None]
+                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    partial_acc_ptrs = (
+                        partial_acc_ptr
+                        + (
+                            j_part * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+                            + e * partial_acc_stride_3
+                        )
+                    )
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
-                    row_total_2 = total_2[:, None]
-                    value_6 = tl.where(condition, tl.where(row_total_2 == 0.0, 0.0, acc * (1.0 / row_total_2)), 0.0)
-
                     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-                    tl.store(o_ptrs, value_6.to(T), row_mask & e_mask)
+                    row_sum_column = row_sum[:, None]
+                    o = acc * (1.0 / row_sum_column)
+                    o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0)
+                    tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j"])
 def varlen_attention_stream_merge(
     cu_q_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
-    cu_q_stride_0, o_stride_0, o_stride_1, o_stride_2, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
-    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1,
-    partial_acc_stride_2, partial_acc_stride_3,
-    N, h_tiles, G, R, e_tiles, E, split_j, B,
+    cu_q_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+    e_tiles, h_tiles, E, B, N, G, R, split_j,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    EVEN_J_PARTS: tl.constexpr, BLOCK_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
+    BLOCK_J_PARTS: tl.constexpr, EVEN_J_PARTS: tl.constexpr, OVERLAP: tl.constexpr, T: tl.constexpr,
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
     pid_t = pid // e_tiles // h_tiles
-    pid_h = pid // e_tiles % h_tiles
-    pid_e = pid % e_tiles
     t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
     t_mask = t < N
+    pid_h = pid // e_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
+    pid_e = pid % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     j_parts = tl.arange(0, BLOCK_J_PARTS).to(INT)[:, None, None, None]
     j_parts_mask = (j_parts < split_j) | EVEN_J_PARTS
     if OVERLAP == "prefetch":
         kl.prefetch(cu_q_ptr + B * cu_q_stride_0, True)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     cu_q = kl.clamp_offset(tl.load(cu_q_ptr + B * cu_q_stride_0).to(INT), N)
-    partial_max_ptrs = partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    partial_max_ptrs = (
+        partial_max_ptr + j_parts * partial_max_stride_0 + h * partial_max_stride_1 + t * partial_max_stride_2
+    )
     partial_max = tl.load(partial_max_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_sum_ptrs = partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    partial_sum_ptrs = (
+        partial_sum_ptr + j_parts * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2
+    )
     partial_sum = tl.load(partial_sum_ptrs, j_parts_mask & t_mask & h_mask)
-    partial_acc_ptrs = partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2 + e * partial_acc_stride_3
+    partial_acc_ptrs = (
+        partial_acc_ptr + j_parts * partial_acc_stride_0 + h * partial_acc_stride_1 + t * partial_acc_stride_2
+        + e * partial_acc_stride_3
+    )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask)
-    peak = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0)
-    value = tl.exp(partial_max - kl.finite_or_zero(peak))
-    total = kl.sum(tl.where(j_parts_mask, value * partial_sum, 0.0), 0)
-    total_2 = kl.sum(tl.where(j_parts_mask, value * partial_acc, 0.0), 0)
+    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
+    total = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    tl.store(o_ptrs, tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total), 0.0).to(T), t_mask & h_mask & e_mask)
+    o = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total), 0.0)
+    tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask)
+
+
+@gluon.jit(
+    do_not_specialize=[
+        "window", "ahead", "row_tiles", "batch_count", "group", "N", "L", "checkers", "checks_end", "points"
+    ]
+)
+def varlen_attention_hopper(
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr, tile_counter_ptr,
+    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    redo_flags_stride_0,
+    B, D, E, row_tiles, batch_count, group, N, L, checkers, checks_end, points,
+    INT: tl.constexpr, T: tl.constexpr, QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr,
+    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, EVEN_D: tl.constexpr, EVEN_E: tl.constexpr, DYNAMIC: tl.constexpr,
+    BLOCK_CHECK: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
+    UNDER: tl.constexpr,
+    k_desc, v_desc,
+):
+    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
+    flags = hopper.make_flags()
+    work_queue = hopper.make_work_queue(INT, 16)
+    q_ring = hopper.make_ring((hopper.allocate(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D),), False, 1)
+    k_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_D),), TMA, 2)
+    v_ring = hopper.make_ring((hopper.allocate(T, STAGES, BLOCK_J, BLOCK_E),), TMA, 2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                varlen_attention_hopper_producer,
+                (
+                    flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, redo_flags_ptr,
+                    tile_counter_ptr, window, ahead, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
+                    k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, B, D, E, row_tiles,
+                    batch_count, group, N, L, MAY_LEAK, INT, R, BLOCK_TILE_ROW, BLOCK_ROW, HAS_WINDOW, HAS_AHEAD,
+                    causal, BLOCK_J, BLOCK_D, EVEN_D, TMA, BLOCK_E, EVEN_E, DYNAMIC, k_desc, v_desc
+                )
+            ),
+            (
+                varlen_attention_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr,
+                    window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
+                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, BLOCK_E, BLOCK_ROW,
+                    TMA, HAS_WINDOW, BLOCK_TILE_ROW, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, HAS_TANH, T, UNDER,
+                    MAY_LEAK, EVEN_E
+                )
+            ),
+            (
+                varlen_attention_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr,
+                    window, ahead, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1,
+                    o_stride_2, B, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_J, BLOCK_E, BLOCK_ROW,
+                    TMA, HAS_WINDOW, BLOCK_TILE_ROW, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, HAS_TANH, T, UNDER,
+                    MAY_LEAK, EVEN_E
+                )
+            ),
+        ],
+        [4, 4],
+        hopper.consumer_registers(TMA),
+    )
 
 
 @gluon.jit
-def varlen_attention_hopper_load(
-    board, flags, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, claimed_ptr, marks_ptr,
-    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
+def varlen_attention_hopper_producer(
+    flags, work_queue, q_ring, k_ring, v_ring,
+    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, redo_flags_ptr, tile_counter_ptr,
+    window, ahead,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
-    checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
+    cu_q_stride_0, cu_k_stride_0,
+    B, D, E, row_tiles, batch_count, group, N, L,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, BLOCK_ROW: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, TMA: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    DYNAMIC: tl.constexpr,
     k_desc, v_desc,
 ):
-    """Finds each tile's keys, and keeps the queues full."""
-    task, number = 0, 0
-    for REDO in gl.static_range(2 if ROW_MASKS else 1):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
-            work, turn = 0 if REDO else tl.program_id(0), 0
+            work = 0 if REDO else tl.program_id(0)
+            turn = 0
             while work < row_tiles * batch_count:
-                tile, element = kl.deal(work.to(INT), row_tiles, batch_count, group)
-                h_group = element
-                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, tile, R, BLOCK_TILE_ROW, N)
+                tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+                h_group = batch
+                b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
                 row_start = tile * BLOCK_TILE_ROW
-                condition = b < B
+                cu_q_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                total = b + 1
-                cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
-                cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                product = tl.maximum(tl.where(condition, cu_q_3, N) - cu_q_4, 0) * R
-                row_count = tl.cast(product, INT)
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                    for run in range(hopper.runs_to_redo(marks_ptr + work, row_start, row_end, R) if REDO else 1):
+                    work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
+                    for run in range(work_runs_to_redo if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
                             row_count = kl.end_of_run(row_start, row_end, R)
-                        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                        cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                        cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
-                        t_first = cu_q_4 + row_start // R
-                        bound = cu_k_4 + t_first + 1 - cu_q_3
-                        window_2 = window.to(tl.int64)
-                        ahead_2 = ahead.to(tl.int64)
-                        condition_2 = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-                        condition_3 = (HAS_WINDOW and causal) & (window_2 <= 0)
-                        condition_4 = b >= B
-                        t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-                        bound_2 = cu_k_4 + t_last + 1 - cu_q_3
-                        bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
-                        bound_4 = ahead_2 + cu_k_4
-                        bound_5 = tl.minimum(bound_3, bound_4 + t_last + 1 - cu_q_3) if HAS_AHEAD else bound_3
-                        bound_6 = tl.where(condition_4, tl.minimum(bound_5, -2147483647), bound_5)
-                        bound_7 = tl.where(condition_3, tl.minimum(bound_6, -2147483647), bound_6)
-                        bound_8 = tl.maximum(tl.where(condition_2, tl.minimum(bound_7, -2147483647), bound_7), cu_k_3)
-                        bound_9 = tl.minimum(tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3, bound_8)
-                        j_lo = tl.cast(bound_9, INT)
-                        j_hi = tl.cast(bound_8, INT)
-                        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-                        steps = tl.maximum(steps, 1)  # with nothing to see, one tile that is all masked
-                        hopper.post(board, task + REDO, (steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, work))
-                        for HALF in gl.static_range(2):
-                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
 
-                            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                            t = cu_q_4 + row // R
+                        # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+                        cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+                        cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+                        cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+                        t_first = cu_q_2 + row_start // R
+                        if HAS_WINDOW:
+                            j_lo = tl.maximum(cu_k, cu_k_2 + t_first + 1 - cu_q - window.to(tl.int64))
+                        else:
+                            j_lo = cu_k
+                        ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
+                        window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
+                        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        j_hi = tl.minimum(cu_k_2, cu_k_2 + t_last + 1 - cu_q) if causal else cu_k_2
+                        if HAS_AHEAD:
+                            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_2 + t_last + 1 - cu_q)
+                        j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+                        j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
+                        j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
+                        j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k)), INT)
+                        j_hi = tl.cast(tl.maximum(j_hi, cu_k), INT)
+                        steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+
+                        # With nothing to see, it takes one step that is all masked.
+                        steps = tl.maximum(steps, 1)
+                        hopper.post(
+                            work_queue, tiles_done + REDO,
+                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2)
+                        )
+                        for HALF in tl.static_range(2):
+                            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+                            t = cu_q_2 + row // R
                             h_member = row % R
                             h = h_group * R + h_member
-                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
+                            d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                             row_mask = row < row_count
                             d_mask = (d < D) | EVEN_D
-                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-                            hopper.gather(queries, 2 * task + HALF, q_ptrs, row_mask & d_mask)
+                            hopper.gather(q_ring, 2 * tiles_done + HALF, q_ptrs, row_mask & d_mask, False)
                         for step in range(steps):
-                            start, end = j_lo + step * BLOCK_J, j_hi
+                            start = j_lo + step * BLOCK_J
                             if TMA:
-                                hopper.copy(keys, number, k_desc, kl.clipped_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(end, L), 0))
-                                hopper.copy(values, number, v_desc, kl.clipped_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(end, L), 0))
+                                k_at = kl.clipped_rows(
+                                    k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0
+                                )
+                                hopper.tma_load(k_ring, steps_done, (k_desc,), (k_at,))
+                                v_at = kl.clipped_rows(
+                                    v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0
+                                )
+                                hopper.tma_load(v_ring, steps_done, (v_desc,), (v_at,))
                             else:
-                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY, INT)
-                                d_2 = hopper.lanes(BLOCK_D, 1, hopper.COPY, INT)
-                                j_key_mask = j_key < end
-                                d_mask_2 = (d_2 < D) | EVEN_D
-                                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_2 * k_stride_2)
-                                hopper.gather(keys, number, k_ptrs, j_key_mask & d_mask_2)
-                                e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-                                e_mask = (e < E) | EVEN_E
+                                j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
+                                d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
+                                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                                j_key_mask = j_key < j_hi
+                                d_mask = (d < D) | EVEN_D
+                                hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
+                                e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
                                 v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                                hopper.gather(values, number, v_ptrs, j_key_mask & e_mask)
-                            number += 1
-                        task += 1
+                                e_mask = (e < E) | EVEN_E
+                                hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                            steps_done += 1
+                        tiles_done += 1
                 turn += 1
-                work = turn if REDO else hopper.next_work(turn, claimed_ptr, DYNAMIC)
-            hopper.post(board, task + REDO, (0,))  # no steps: the end
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, DYNAMIC)
+
+            # No steps: the round ends.
+            hopper.post(work_queue, tiles_done + REDO, (0,))
 
 
 @gluon.jit
-def varlen_attention_hopper_compute(
-    HALF: tl.constexpr, board, flags, queries, keys, values,
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, claimed_ptr, marks_ptr,
-    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
-    checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    k_desc, v_desc,
+def varlen_attention_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, flags,
+    cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, redo_flags_ptr,
+    window, ahead, cap, scale,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
+    B, E, checkers, checks_end, points, N, L,
+    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_ROW: tl.constexpr,
+    TMA: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr,
+    UNDER: tl.constexpr, MAY_LEAK: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """Takes half of each tile's rows through their keys."""
-    if HALF == 0:
+    if CONSUMER == 0:
         for check_tile in range(tl.program_id(0).to(INT), checkers, tl.num_programs(0)):
             if check_tile < checks_end:
-                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-                cu_q_at = point - 1
-                cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-                kl.require(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
+                cu_q_index = point - 1
+                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+                point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+                kl.require(
+                    point_mask_test, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N",
+                    True
+                )
             if (check_tile >= checks_end) & (check_tile < checkers):
-                point_2 = (check_tile - checks_end) * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT).to(INT)
+                check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
+                point_2 = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask_2 = point_2 < points
                 cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-                cu_k_at = point_2 - 1
-                cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
-                cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
-                kl.require(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS)
-    SCORES: tl.constexpr = hopper.product_layout(BLOCK_J)
-    SUMS: tl.constexpr = hopper.product_layout(BLOCK_E)
-    task, number = 0, 0
-    round, rounds = 0, 1
+                cu_k_index = point_2 - 1
+                cu_k_ptrs = cu_k_ptr + cu_k_index * cu_k_stride_0
+                cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_index >= 0), other=0).to(INT)
+                point_mask_test_2 = ~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L))))
+                kl.require(
+                    point_mask_test_2, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L",
+                    True
+                )
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    tiles_done = 0
+    steps_done = 0
+    round = 0
+    rounds = 1
     while round < rounds:
-        has_nan = gl.full([BLOCK_ROW], False, tl.int1, gl.SliceLayout(1, SUMS))
-        note = hopper.read(board, task + round, 12)
-        product_2 = hopper.finish(hopper.start_scores(queries, 2 * task + HALF, keys, number, note[0] > 0, TMA), 0)
-        while note[0] > 0:
-            hopper.release(keys, number)
-            steps, row_start, row_count, h_group, b, cu_q_3, cu_q_4, cu_k_3, cu_k_4, j_lo, j_hi, work = note
-            t_last = cu_q_4 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            bound = cu_k_4 + t_last + 1 - cu_q_3
-            window_2 = window.to(tl.int64)
-            j_inner_lo = tl.maximum(cu_k_3, bound - window_2) if HAS_WINDOW else cu_k_3
-            ahead_2 = ahead.to(tl.int64)
-            condition = (HAS_WINDOW and HAS_AHEAD) & (ahead_2 + window_2 <= 0)
-            condition_2 = (HAS_WINDOW and causal) & (window_2 <= 0)
-            condition_3 = b >= B
-            t_first = cu_q_4 + row_start // R
-            bound_2 = cu_k_4 + t_first + 1 - cu_q_3
-            bound_3 = tl.minimum(cu_k_4, bound_2) if causal else cu_k_4
-            bound_4 = ahead_2 + cu_k_4
-            bound_5 = tl.minimum(bound_3, bound_4 + t_first + 1 - cu_q_3) if HAS_AHEAD else bound_3
-            bound_6 = tl.where(condition_3, tl.minimum(bound_5, -2147483647), bound_5)
-            bound_7 = tl.where(condition_2, tl.minimum(bound_6, -2147483647), bound_6)
-            j_inner_hi = tl.where(condition, tl.minimum(bound_7, -2147483647), bound_7)
-            value = cap if HAS_CAP else scale
-            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else value, tl.float32))
-            row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, SCORES, INT)
-
-            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
+        has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
+        posted = hopper.read(work_queue, tiles_done + round, 12)
+        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
+        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        k_2 = hopper.slot(k_ring, steps_done)
+        next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
+        qk = hopper.wait(0, next_qk_2)
+        while posted[0] > 0:
+            hopper.release(k_ring, steps_done)
+            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2 = posted
+            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            unmasked_lo = tl.maximum(cu_k, cu_k_2 + t_last + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
+            ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
+            window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
+            t_first = cu_q_2 + row_start // R
+            unmasked_hi = tl.minimum(cu_k_2, cu_k_2 + t_first + 1 - cu_q) if causal else cu_k_2
+            if HAS_AHEAD:
+                unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_2 + t_first + 1 - cu_q)
+            unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+            unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+            unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+            cap_or_scale = cap if HAS_CAP else scale
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32))
+            row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+            row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+            acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
+            qk_term = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+            first_row = row_start + CONSUMER * BLOCK_ROW
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
             h_member = row % R
             h = h_group * R + h_member
             row_mask = row < row_count
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
             slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-
-            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            t = cu_q_4 + row // R
+            t = cu_q_2 + row // R
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-            pos = cu_k_4 - (cu_q_3 - t)
-            row_bound = cu_k_4 + t + 1 - cu_q_3
-            row_bound_2 = tl.minimum(cu_k_4, row_bound) if causal else cu_k_4
-            row_bound_3 = tl.minimum(row_bound_2, bound_4 + t + 1 - cu_q_3) if HAS_AHEAD else row_bound_2
-            row_bound_4 = tl.where(condition_3, tl.minimum(row_bound_3, -2147483647), row_bound_3)
-            row_bound_5 = tl.where(condition_2, tl.minimum(row_bound_4, -2147483647), row_bound_4)
-            row_bound_6 = tl.maximum(tl.where(condition, tl.minimum(row_bound_5, -2147483647), row_bound_5), cu_k_3)
-            row_bound_7 = tl.minimum(tl.maximum(cu_k_3, row_bound - window_2) if HAS_WINDOW else cu_k_3, row_bound_6)
-            peak = gl.full([BLOCK_ROW], float("-inf"), tl.float32, gl.SliceLayout(1, SCORES))
-            total = gl.zeros([BLOCK_ROW], tl.float32, gl.SliceLayout(1, SCORES))
-            acc = gl.zeros([BLOCK_ROW, BLOCK_E], tl.float32, SUMS)
-            start, end = j_lo, j_hi
-            value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-            j_near = hopper.near(start, BLOCK_J, SCORES)
-            j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-            value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-            score = value_3
-            if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-                j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-                seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+            pos = cu_k_2 - (cu_q - t)
+            j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
+            j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
+            if HAS_SLOPE:
+                score_2 = cap_or_scale * qk_term - slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
+            else:
+                score_2 = qk_term
+            if (j_lo < unmasked_lo) | (j_lo + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
-                    score *= sign
-                score = tl.where(seen, score, float("-inf"))
-            peak, rescale, score = kl.softmax_tile(peak, score, rate)
-            total = total * rescale + tl.sum(score, 1)
-            weights = hopper.as_operand(score, T, SUMS)
+                    score_2 *= sign
+                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+                cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
+                if HAS_AHEAD:
+                    cu_k_term_2 = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q)
+                else:
+                    cu_k_term_2 = cu_k_term
+                cu_k_term_3 = tl.where(b >= B, tl.minimum(cu_k_term_2, -2147483647), cu_k_term_2)
+                b_term = tl.where(window_test, tl.minimum(cu_k_term_3, -2147483647), cu_k_term_3)
+                b_maximum = tl.maximum(tl.where(ahead_test, tl.minimum(b_term, -2147483647), b_term), cu_k)
+                row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, b_maximum).to(INT)
+                row_hi = b_maximum.to(INT)
+                row_hi_minimum = tl.minimum(row_hi, j_hi)
+                mask_2 = (j_2 >= row_lo if HAS_WINDOW else True) & (j_2 < row_hi_minimum)
+                score_2 = tl.where(mask_2, score_2, float("-inf"))
+            row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
+            row_sum = row_sum * rescale + tl.sum(p_2, 1)
+            p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
+            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+            cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+            cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
+            cu_k_term_2 = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q) if HAS_AHEAD else cu_k_term
+            cu_k_term_3 = tl.where(b >= B, tl.minimum(cu_k_term_2, -2147483647), cu_k_term_2)
+            b_term = tl.where(window_test, tl.minimum(cu_k_term_3, -2147483647), cu_k_term_3)
+            b_maximum = tl.maximum(tl.where(ahead_test, tl.minimum(b_term, -2147483647), b_term), cu_k)
+            row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, b_maximum).to(INT)
+            row_hi = b_maximum.to(INT)
+            row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
-                scoring = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, True, TMA, False)
-                summing = hopper.start_sums(weights, values, number, acc, TMA, rescale)
-                product_2 = hopper.finish(scoring, 1)
-                hopper.release(keys, number + 1)
-                start, end = j_lo + step * BLOCK_J, j_hi
-                value_2 = kl.fast_tanh(scale / cap * product_2, HAS_TANH) if HAS_CAP else product_2
-                j_near = hopper.near(start, BLOCK_J, SCORES)
-                j_far = hopper.far(BLOCK_J, SCORES).to(tl.float32)
-                value_3 = value * value_2 - slope * tl.abs((pos - j_near).to(tl.float32) - j_far) if HAS_SLOPE else value_2
-                score = value_3
-                if (start < j_inner_lo) | (start + BLOCK_J > j_inner_hi) | (sign != 1.0):
-                    j_near_2 = hopper.near(start, BLOCK_J, SCORES)
-                    j = j_near_2 + hopper.far(BLOCK_J, SCORES)
-                    seen = (j >= row_bound_7.to(INT) if HAS_WINDOW else True) & (j < tl.minimum(row_bound_6.to(INT), end))
+                hopper.wait_full(k_ring, steps_done + 1, TMA)
+                k = hopper.slot(k_ring, steps_done + 1)
+                next_qk = hopper.wgmma(q, k.permute((1, 0)))
+                hopper.wait_full(v_ring, steps_done, TMA)
+                acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+                pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+                qk = hopper.wait(1, next_qk)
+                hopper.release(k_ring, steps_done + 1)
+                score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+                start = j_lo + step * BLOCK_J
+                j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                if HAS_SLOPE:
+                    score = cap_or_scale * score - slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
+                if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
-                    score = tl.where(seen, score, float("-inf"))
-                peak, rescale, score = kl.softmax_tile(peak, score, rate)
-                total = total * rescale + tl.sum(score, 1)
+                    j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                    mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
+                    score = tl.where(mask, score, float("-inf"))
+                row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
+                row_sum = row_sum * rescale + tl.sum(p, 1)
                 if UNDER:
-                    hopper.hold_back(number)
-                acc = hopper.finish_sums(summing, weights, 0)
-                hopper.release(values, number)
-                weights = hopper.as_operand(score, T, SUMS)
-                number += 1
-
-            hopper.release(queries, 2 * task + HALF)
-            last_sums = hopper.start_sums(weights, values, number, acc, TMA, rescale)
-            task += 1
-            note = hopper.read(board, task + round, 12)
-            next_scores = hopper.start_scores(queries, 2 * task + HALF, keys, number + 1, note[0] > 0, TMA)
-            acc = hopper.finish_sums(last_sums, weights, 1)
-            hopper.release(values, number)
-            number += 1
-            if ROW_MASKS:
-                is_wanted = (hopper.as_rows(peak, SUMS) == hopper.as_rows(peak, SUMS)) & (round == 0)
-                has_nan |= hopper.mark_nan(acc, is_wanted, marks_ptr + work)
-            condition_4 = b < B
-            row_total = hopper.as_rows(total, SUMS)[:, None]
-            value_4 = tl.where(condition_4, tl.where(row_total == 0.0, 0.0, acc * (1.0 / row_total)), 0.0)
-            o = gl.convert_layout(tl.broadcast_to(value_4, (BLOCK_ROW, BLOCK_E)).to(T), hopper.COPY)
-            row_2 = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY, INT)
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                steps_done += 1
+            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.wait_full(v_ring, steps_done, TMA)
+            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            tiles_done += 1
+            posted = hopper.read(work_queue, tiles_done + round, 12)
+            q = 2 * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
+            q = hopper.slot(q_ring, q)
+            k = hopper.slot(k_ring, steps_done + 1)
+            next_qk = hopper.wgmma(q, k.permute((1, 0)))
+            acc = hopper.wait(1, pv, p_operand)
+            hopper.release(v_ring, steps_done)
+            steps_done += 1
+            if MAY_LEAK:
+                row_max_as_rows = hopper.as_rows(row_max, ACC_LAYOUT)
+                may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
+                has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            t_2 = cu_q_4 + row_2 // R
-            h_member_2 = row_2 % R
-            h_2 = h_group * R + h_member_2
-            e = hopper.lanes(BLOCK_E, 1, hopper.COPY, INT)
-            row_mask_2 = row_2 < row_count
+            row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
+            o = acc * (1.0 / row_sum_column)
+            o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
+            o = gl.convert_layout(o, hopper.COPY_LAYOUT)
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            t = cu_q_2 + row // R
+            h_member = row % R
+            h = h_group * R + h_member
+            e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
+            row_mask = row < row_count
             e_mask = (e < E) | EVEN_E
-            o_ptrs = o_ptr + (t_2 * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2)
-            tl.store(o_ptrs, o, row_mask_2 & e_mask)
-            product_2 = hopper.finish(next_scores, 0)
-        if ROW_MASKS and round == 0:
-            hopper.set_flag(flags, HALF, has_nan)
+            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, row_mask & e_mask)
+            qk = hopper.wait(0, next_qk)
+        if MAY_LEAK and round == 0:
+            hopper.set_flag(flags, CONSUMER, has_nan)
             rounds += hopper.any_flag(flags).to(tl.int32)
         round += 1
 
 
-@gluon.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "N", "checkers", "L", "row_tiles", "batch_count", "group"])
-def varlen_attention_hopper(
-    q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr, claimed_ptr, marks_ptr,
-    window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0,
-    checks_end, points, N, checkers, L, row_tiles, batch_count, group, B, D, E,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, R: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, ROW_MASKS: tl.constexpr,
-    DYNAMIC: tl.constexpr, STAGES: tl.constexpr, QUERY_SLOTS: tl.constexpr, TMA: tl.constexpr, UNDER: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    k_desc, v_desc,
-):
-    """One warp group loads, and two compute, working out weights while their products run. Writes o."""
-    flags = hopper.make_flags()
-    board = hopper.make_board(INT, 16)
-    queries = hopper.make_queue(T, 2 * QUERY_SLOTS, BLOCK_ROW, BLOCK_D, False, 1)
-    keys = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_D, TMA, 2)
-    values = hopper.make_queue(T, STAGES, BLOCK_J, BLOCK_E, TMA, 2)
-    kl.follow_previous_launch(OVERLAP)
-    gl.warp_specialize(
-        [
-            (varlen_attention_hopper_load, (
-                board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
-                claimed_ptr, marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0,
-                k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0,
-                slope_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end, points, N, checkers,
-                L, row_tiles, batch_count, group, B, D, E, INT, BLOCK_CHECK, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW,
-                HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP,
-                HAS_TANH, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
-            )),
-            (varlen_attention_hopper_compute, (
-                0, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
-                claimed_ptr, marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0,
-                k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0,
-                slope_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end, points, N, checkers,
-                L, row_tiles, batch_count, group, B, D, E, INT, BLOCK_CHECK, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW,
-                HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP,
-                HAS_TANH, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
-            )),
-            (varlen_attention_hopper_compute, (
-                1, board, flags, queries, keys, values, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
-                claimed_ptr, marks_ptr, window, ahead, cap, scale, q_stride_0, q_stride_1, q_stride_2, k_stride_0,
-                k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0,
-                slope_stride_0, o_stride_0, o_stride_1, o_stride_2, marks_stride_0, checks_end, points, N, checkers,
-                L, row_tiles, batch_count, group, B, D, E, INT, BLOCK_CHECK, TRAPS, BLOCK_TILE_ROW, R, HAS_WINDOW,
-                HAS_AHEAD, causal, BLOCK_J, BLOCK_ROW, BLOCK_D, EVEN_D, BLOCK_E, EVEN_E, HAS_SLOPE, HAS_CAP,
-                HAS_TANH, T, ROW_MASKS, DYNAMIC, STAGES, QUERY_SLOTS, TMA, UNDER, OVERLAP, k_desc, v_desc,
-            )),
-        ],
-        [4, 4],
-        hopper.registers(TMA),
-    )
-
-
-@triton.jit(do_not_specialize=["window", "ahead", "checks_end", "points", "N", "checkers", "L", "G", "split_t"])
+@triton.jit(do_not_specialize=["window", "ahead", "checkers", "checks_end", "points", "N", "L", "G", "split_t"])
 def varlen_attention_looped(
     q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, o_ptr,
     window: tl.int32, ahead: tl.int32, cap: tl.float32, scale: tl.float32,
-    q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-    cu_q_stride_0, cu_k_stride_0, slope_stride_0, o_stride_0, o_stride_1, o_stride_2,
-    checks_end, points, N, checkers, L, G, e_tiles, E, b_tiles, t_part_tiles, B, split_t, D,
-    INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_q_stride_0, cu_k_stride_0, slope_stride_0,
+    o_stride_0, o_stride_1, o_stride_2,
+    t_part_tiles, b_tiles, e_tiles, E, B, D, checkers, checks_end, points, N, L, G, split_t,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_H: tl.constexpr, R: tl.constexpr,
     BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    EVICT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, STAGES: tl.constexpr, causal: tl.constexpr,
+    EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr, causal: tl.constexpr,
     HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, HAS_CAP: tl.constexpr, T: tl.constexpr,
     EVICT_STORES: tl.constexpr,
 ):
     """Each program loops along its rows. Writes o."""
     checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
     if checker < checkers:
-        kl.follow_previous_launch(OVERLAP)
+        kl.pdl_wait(OVERLAP)
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_at = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_at * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_at >= 0), other=0).to(INT)
-            tl.device_assert(~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N)))), "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N")
+            cu_q_index = point - 1
+            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
+            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                point_mask_test, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N"
+            )
         if (checker >= checks_end) & (checker < checkers):
             point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask_2 = point_2 < points
             cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-            cu_k_at = point_2 - 1
-            cu_k_ptrs = cu_k_ptr + cu_k_at * cu_k_stride_0
-            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_at >= 0), other=0).to(INT)
-            tl.device_assert(~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L)))), "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L")
+            cu_k_index = point_2 - 1
+            cu_k_ptrs = cu_k_ptr + cu_k_index * cu_k_stride_0
+            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_index >= 0), other=0).to(INT)
+            point_mask_test_2 = ~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L))))
+            tl.device_assert(
+                point_mask_test_2, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L"
+            )
         return
-    pid = (tl.program_id(0) - checkers).to(INT)
-    pid_h = pid // t_part_tiles // b_tiles // e_tiles
-    pid_e = pid // t_part_tiles // b_tiles % e_tiles
-    b = pid // t_part_tiles % b_tiles
-    t_part = pid % t_part_tiles
+    pid = tl.program_id(0).to(INT) - checkers
+    pid_e = pid // t_part_tiles // b_tiles
+    pid_h = pid_e // e_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
+    pid_e = pid_e % e_tiles
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
-    kl.follow_previous_launch(OVERLAP)
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
     cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    condition = b < B
+    cu_q_index_2 = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    total = b + 1
-    cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + total * cu_q_stride_0, total < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(condition, cu_q_4, N)
+    cu_q_ptrs_2 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
+    cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_4, N)
     t_first = cu_q_3 + t_part * BLOCK_T
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptr + total * cu_k_stride_0, total < B + 1, other=0).to(INT), L)
+    cu_k_ptrs_2 = cu_k_ptr + cu_q_index_2 * cu_k_stride_0
+    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), L)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
-
-    # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-    quotient = h // R
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < t_hi
-        peak = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
-        total_2_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
-        total_3_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+        row_sum_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, 1), tl.float32)
+        weighted_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
+        row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
         pos = cu_k_4 - (cu_q_4 - t)
@@ -1029,9 +1224,9 @@ def varlen_attention_looped(
             j_mask = j < cu_k_4
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            v_ptrs = v_ptr + j * v_stride_0 + quotient * v_stride_1 + e * v_stride_2
+            v_ptrs = v_ptr + j * v_stride_0 + h // R * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, j_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-            total_4_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
                 d_mask = (d < D) | EVEN_D
@@ -1039,28 +1234,32 @@ def varlen_attention_looped(
                 # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
-                k_ptrs = k_ptr + j * k_stride_0 + quotient * k_stride_1 + d * k_stride_2
+                k_ptrs = k_ptr + j * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
                 k = tl.load(k_ptrs, j_mask & h_mask & d_mask).to(tl.float32)
-                total_4_acc += tl.where(d_mask, q * k, 0.0)
-            total_4 = kl.sum(total_4_acc, 3)
+                total_acc += tl.where(d_mask, q * k, 0.0)
+            total = tl.sum(total_acc, 3, keep_dims=True)
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-            z = scale * total_4
+            j_test = j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True
+            j_test_2 = j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True
+            mask = j_mask & ((j <= pos) | (not causal)) & j_test & j_test_2
+            z = scale * total
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
-            value = cap * libdevice.tanh(z / cap) if HAS_CAP else z
-            s = value - slope * tl.abs(pos - j).to(tl.float32) if HAS_SLOPE else value
-            score = tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), s, float("-inf"))
-            peak, rescale, weight = kl.softmax_step(peak, kl.max(score, 1), score)
-            total_2_acc = total_2_acc * rescale + weight
-            total_3_acc = total_3_acc * rescale + tl.where(j_mask & ((j <= pos) | (not causal)) & (j > pos - tl.cast(window, tl.int64) if HAS_WINDOW else True) & (j <= pos + tl.cast(ahead, tl.int64) if HAS_AHEAD else True), weight * v, 0.0)
-        total_2 = kl.sum(total_2_acc, 1)
-        total_3 = kl.sum(total_3_acc, 1)
-        value_2 = tl.where(condition, tl.where(total_2 == 0.0, 0.0, total_3 / total_2), 0.0)
+            s = cap * libdevice.tanh(z / cap) if HAS_CAP else z
+            if HAS_SLOPE:
+                s = s - slope * tl.abs(pos - j).to(tl.float32)
+            score = tl.where(mask, s, float("-inf"))
+            row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 1, keep_dims=True), score)
+            row_sum_acc = row_sum_acc * rescale + p
+            weighted_acc = weighted_acc * rescale + tl.where(mask, p * v, 0.0)
+        row_sum = tl.sum(row_sum_acc, 1, keep_dims=True)
+        weighted = tl.sum(weighted_acc, 1, keep_dims=True)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, value_2.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
+        o = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum), 0.0)
+        tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="2b62aefb2e64")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="c7fe5f39b257")

@@ -73,6 +73,13 @@ def fast_tanh(x: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def fast_sigmoid(x: tl.tensor) -> tl.tensor:
+    """In five instructions, where a division takes a dozen. The tensor cores wait while an epilogue runs."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
+    return root * root
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Multiplies by the reciprocal, then corrects by the remainder. Where lanes share `b`, that beats `div_rn`."""
     scale = tl.where(tl.abs(b) < 2.0**-100, 2.0**64, 1.0)  # or the reciprocal could overflow

@@ -6,8 +6,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
-    """An overlapped launch starts while the one before it still runs, and touches no memory until that has ended."""
+def pdl_wait(OVERLAP: tl.constexpr) -> None:
+    """With PDL a launch starts while the one before it still runs, and touches no memory until that has ended."""
     if OVERLAP != "none":
         gdc_wait()
     if OVERLAP == "early" or OVERLAP == "prefetch":
@@ -47,8 +47,9 @@ def clamp_offset(offset: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def any_lane(flags: tl.tensor) -> tl.tensor:
-    return tl.max(flags.to(tl.int32), 0) != 0
+def any(flags: tl.tensor) -> tl.tensor:
+    """In one reduction. For sm100, Triton 3.6 cannot reduce twice in turn over a dot's result, or reduce its vector."""
+    return tl.max(flags.to(tl.int32)) != 0
 
 
 @triton.jit

@@ -7,11 +7,6 @@ from ..._kdsl_device.language.arithmetic import LOG2_E, highest, lowest, maximum
 
 
 @triton.jit
-def sum(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.sum(x, axis, keep_dims=True)
-
-
-@triton.jit
 def as_scalar_if_one(x: tl.tensor) -> tl.tensor:
     """A tile of one element still has a layout, which Triton would force on every tile that it meets."""
     if x.numel == 1:
@@ -21,7 +16,7 @@ def as_scalar_if_one(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
 
 
@@ -29,14 +24,14 @@ def add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl
 def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Two sums for the barriers of one."""
     a, b = tl.broadcast(a, b)
-    a, b = tl.reduce((a, b), axis, add_both, keep_dims=True)
+    a, b = tl.reduce((a, b), axis, _add_both, keep_dims=True)
     return a, b
 
 
 @triton.jit
-def max(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+def max(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
     """Propagates NaN, which `tl.max` ignores."""
-    return tl.reduce(x, axis, maximum, keep_dims=True)
+    return tl.reduce(x, axis, maximum, keep_dims=keep_dims)
 
 
 @triton.jit
@@ -46,41 +41,41 @@ def finite_or_zero(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(peak: tl.tensor, tile_peak: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def online_softmax(row_max: tl.tensor, tile_max: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The new running maximum, the factor that brings earlier sums in line with it, and this tile's weights."""
-    new_peak = maximum(peak, tile_peak)
-    shift = finite_or_zero(new_peak)
-    drop = tl.minimum(peak - shift, 0.0)  # or an infinite peak would turn a sum of 0 into NaN
-    return new_peak, tl.exp2(drop * LOG2_E), tl.exp2((score - shift) * LOG2_E)
+    new_max = maximum(row_max, tile_max)
+    shift = finite_or_zero(new_max)
+    drop = tl.minimum(row_max - shift, 0.0)  # or an infinite maximum would turn a sum of 0 into NaN
+    return new_max, tl.exp2(drop * LOG2_E), tl.exp2((score - shift) * LOG2_E)
 
 
 @triton.jit
-def add_exponentials(peaks: tl.tensor, totals: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Takes in a tile along its last axis. With a peak for each run of four in a thread, no warp waits for another."""
-    LAST: tl.constexpr = len(peaks.shape) - 1
-    PEAKS: tl.constexpr = peaks.shape[LAST]
-    if PEAKS == 1:
-        peaks, rescale, weight = softmax_step(peaks, max(score, LAST), score)
-        return peaks, totals * rescale + weight
+def add_exponentials(maxima: tl.tensor, totals: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Takes in a tile along its last axis. With a maximum for each run of four in a thread, no warp waits for another."""
+    LAST: tl.constexpr = len(maxima.shape) - 1
+    MAXIMA: tl.constexpr = maxima.shape[LAST]
+    if MAXIMA == 1:
+        maxima, rescale, weight = online_softmax(maxima, max(score, LAST, True), score)
+        return maxima, totals * rescale + weight
     else:
-        score, _ = tl.broadcast(score, max(peaks, LAST))
-        runs = score.reshape(peaks.numel // PEAKS, score.shape[LAST] // (4 * PEAKS), PEAKS, 4)
-        before = peaks.reshape(runs.shape[0], 1, PEAKS, 1)
-        after, rescale, weight = softmax_step(before, max(max(runs, 3), 1), runs)
-        totals = totals * rescale.reshape(peaks.shape) + sum(sum(weight, 3), 1).reshape(peaks.shape)
-        return after.reshape(peaks.shape), totals
+        score, _ = tl.broadcast(score, max(maxima, LAST, True))
+        runs = score.reshape(maxima.numel // MAXIMA, score.shape[LAST] // (4 * MAXIMA), MAXIMA, 4)
+        before = maxima.reshape(runs.shape[0], 1, MAXIMA, 1)
+        after, rescale, weight = online_softmax(before, max(max(runs, 3, True), 1, True), runs)
+        totals = totals * rescale.reshape(maxima.shape) + tl.sum(tl.sum(weight, 3, True), 1, True).reshape(maxima.shape)
+        return after.reshape(maxima.shape), totals
 
 
 @triton.jit
-def finish_exponentials(peaks: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def finish_exponentials(maxima: tl.tensor, totals: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row's maximum, and its sum of exponentials in line with that."""
-    LAST: tl.constexpr = len(peaks.shape) - 1
-    if peaks.shape[LAST] == 1:
-        return peaks, sum(totals, LAST)
+    LAST: tl.constexpr = len(maxima.shape) - 1
+    if maxima.shape[LAST] == 1:
+        return maxima, tl.sum(totals, LAST, True)
     else:
-        peak = max(peaks, LAST)
-        _, rescale, _ = softmax_step(peaks, peak, peaks)
-        return peak, sum(totals * rescale, LAST)
+        row_max = max(maxima, LAST, True)
+        _, rescale, _ = online_softmax(maxima, row_max, maxima)
+        return row_max, tl.sum(totals * rescale, LAST, True)
 
 
 @triton.jit

@@ -1,9 +1,9 @@
-"""Factors that are stored as fields of words, with shared scales or as codes into a table."""
+"""GEMM operands that are stored as fields of words, with shared scales or as codes into a table."""
 
 import triton
 import triton.language as tl
 
-from ..._kdsl_device import language as kl
+from ..._kdsl_device.language.arithmetic import convert, floor_div
 
 
 @triton.jit
@@ -14,11 +14,11 @@ def runs(start: tl.tensor, RUN: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.con
     elif RUN > 0:
         return (start + tl.arange(0, LANES).to(INT) * (BLOCK // LANES)) // RUN
     else:
-        return kl.floor_div(start + tl.arange(0, LANES).to(INT) * (BLOCK // LANES), RUN)
+        return floor_div(start + tl.arange(0, LANES).to(INT) * (BLOCK // LANES), RUN)
 
 
 @triton.jit
-def spread(tile: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+def repeat(tile: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
     """Repeats each column until there are `LENGTH`."""
     rows: tl.constexpr = tile.shape[0]
     return tile[:, :, None].broadcast_to(rows, tile.shape[1], LENGTH // tile.shape[1]).reshape(rows, LENGTH)
@@ -45,12 +45,12 @@ def unpack_as(
         return (unpack(words, SHIFTS, BITS, INNER) - ZERO).to(dtype)
     else:
         power: tl.constexpr = 128 if dtype == tl.bfloat16 else 1024
-        raised = unpack_raised(words, SHIFTS, BITS, INNER, dtype, NATIVE)
-        return subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
+        raised = unpack_biased(words, SHIFTS, BITS, INNER, dtype, NATIVE)
+        return half_subtract(raised, tl.full((), power + ZERO, tl.float32).to(dtype), NATIVE)
 
 
 @triton.jit
-def unpack_raised(
+def unpack_biased(
     words: tl.tensor,
     SHIFTS: tl.constexpr,
     BITS: tl.constexpr,
@@ -69,12 +69,12 @@ def unpack_raised(
 
 
 @triton.jit
-def subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def half_subtract(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     return a - b if NATIVE else (a.to(tl.float32) - b.to(tl.float32)).to(a.dtype)
 
 
 @triton.jit
-def times(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+def half_multiply(a: tl.tensor, b: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """f32 holds the product of two 16-bit floats exactly, so either way it is rounded once."""
     return a * b if NATIVE else (a.to(tl.float32) * b.to(tl.float32)).to(a.dtype)
 
