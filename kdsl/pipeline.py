@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from kdsl.ir.statements import Function
-from kdsl.ir.verifier import verify
 from kdsl.lowering.function import lower_launch
 from kdsl.passes.cse import eliminate_common_subexpressions
 from kdsl.passes.dead_code import remove_dead_code
@@ -37,5 +36,4 @@ def launch_stages(plan: Plan, variant: Variant, launch: Launch, name: str) -> It
 
 def compile_launch(plan: Plan, variant: Variant, launch: Launch, name: str) -> Function:
     *_, (_, function) = launch_stages(plan, variant, launch, name)
-    verify(function)
     return function

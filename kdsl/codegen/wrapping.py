@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Iterator
 
 WIDTH = 120
 _TOKENS = re.compile(
@@ -36,7 +37,7 @@ def _top_level(text: str) -> list[re.Match[str]]:
 
 
 def _split(text: str) -> list[str]:
-    tokens = _top_level(text)
+    tokens = _top_level(text.removesuffix(","))
     for level in _LEVELS:
         if cuts := [each.start() + (each[0] == ",") for each in tokens if each[0] in level]:
             return [text[a:b].strip() for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
@@ -46,7 +47,9 @@ def _split(text: str) -> list[str]:
 def _expression(text: str, indent: str) -> list[str]:
     if len(indent + text) <= WIDTH:
         return [indent + text]
-    if not (parts := _split(text)):
+    if not (parts := _split(text)) and text[0] in "\"'":
+        return [indent + each for each in string_pieces(text, WIDTH - len(indent))]
+    if not parts:
         return _brackets(text, indent)
     rows = parts[:1]
     for part in parts[1:]:
@@ -61,3 +64,20 @@ def _brackets(text: str, indent: str) -> list[str]:
     if last - first < 2:
         return [indent + text]
     return [indent + text[: first + 1], *_expression(text[first + 1 : last], indent + "    "), indent + text[last:]]
+
+
+def string_pieces(literal: str, width: int) -> Iterator[str]:
+    """A string as adjacent literals. Each ends outside as many brackets as it can, and by choice before a keyword."""
+    quote = literal[0]
+    while len(literal) > width:
+        breaks, depth = [], 0
+        for found in re.finditer(r"[()]| (?:(?=(if|else|and|or) ))?", literal[: width - 1]):
+            depth += {"(": 1, ")": -1}.get(found[0], 0)
+            if found[0] == " " and found.start() > 1:
+                breaks.append((found.start() > width // 3, -depth, bool(found[1]), found.start()))
+        if not breaks:
+            break
+        *_, at = max(breaks)
+        yield literal[:at] + quote
+        literal = quote + literal[at:]
+    yield literal

@@ -48,8 +48,8 @@ class _Dumper:
                 self._texts.setdefault(value, Text(f"%{name}{'.' * bool(name)}{len(self._texts)}"))
                 yield f"  {self._texts[value]}{_type(value.type)} = {text}"
             yield f"  {self._head(statement)}"
-            for name, inner in statement.blocks.items():
-                yield from ["  else"] if name == "otherwise" and inner else []
+            for at, inner in enumerate(statement.blocks):
+                yield from ["  else"] if at and inner else []
                 yield from (f"  {line}" for line in self.block(inner, set(listed)))
 
     def _head(self, statement: ir.Statement) -> str:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from kdsl.ir.values import Definition, Parameter, Value
 from kdsl.semantics.expr import Tensor
@@ -15,6 +15,7 @@ S = TypeVar("S", bound="Statement")
 
 @dataclass(frozen=True)
 class Statement:
+    BLOCKS: ClassVar[tuple[str, ...]] = ()  # the fields that hold statements
     comment: str = field(default="", kw_only=True)
 
     @property
@@ -22,13 +23,15 @@ class Statement:
         """What it evaluates, outside its blocks."""
         return ()
 
-    @property
-    def blocks(self) -> dict[str, Block]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, list)}
-
     def map_blocks(self: S, change: Callable[[Block], Block]) -> S:
-        changed: dict[str, Any] = {name: change(block) for name, block in self.blocks.items()}
-        return replace(self, **changed) if changed else self
+        if not self.BLOCKS:
+            return self
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in self.BLOCKS}
+        return replace(self, **changed)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [getattr(self, name) for name in self.BLOCKS]
 
 
 Block = list[Statement]
@@ -83,6 +86,7 @@ class Return(Statement):
 class If(Statement):
     """Only one side is compiled if the condition is a compile-time value."""
 
+    BLOCKS = ("then", "otherwise")
     condition: Value
     then: Block
     otherwise: Block = field(default_factory=list)
@@ -104,6 +108,7 @@ class Carry:
 
 @dataclass(frozen=True)
 class Loop(Statement):
+    BLOCKS = ("body",)
     head: Value  # the range of a `For`, or the condition of a `While`
     carries: tuple[Carry, ...]
     body: Block
@@ -130,6 +135,7 @@ class For(Loop):
 class Region(Statement):
     """Becomes a function of its own, which recomputes the values that it shares with its caller."""
 
+    BLOCKS = ("body",)
     name: str
     summary: str
     body: Block
@@ -141,6 +147,7 @@ class Region(Statement):
 class Pipeline(Statement):
     """Warp specialisation: a producer fills the slots of mbarrier rings, and each consumer is a warp group."""
 
+    BLOCKS = ("roles",)
     rings: tuple[Definition, ...]
     roles: Block  # the producer's region and the consumers', and once they are functions, a call for each warp group
     consumers: int
@@ -164,12 +171,14 @@ class Function:
     names: Mapping[Hashable, str] = field(default_factory=dict)  # of its locals, variables and parameters
 
 
-def statements(block: Block) -> Iterator[Statement]:
+def statements(block: Block) -> Block:
     """At any depth, in the order of the text."""
+    found = []
     for statement in block:
-        yield statement
-        for inner in statement.blocks.values():
-            yield from statements(inner)
+        found.append(statement)
+        for name in statement.BLOCKS:
+            found += statements(getattr(statement, name))
+    return found
 
 
 def values_in(block: Block) -> list[Value]:

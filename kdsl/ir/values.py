@@ -5,19 +5,20 @@ A value has no place in the program until a pass gives it one, and one that no s
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from kdsl.semantics.graph import Node
 
 Operand: TypeAlias = "Arithmetic | bool | int | float | str | tuple[Operand, ...] | None"
 Role = Literal["pointer", "scalar", "stride", "size", "count", "constexpr", "descriptor"]
+_NONE: frozenset[Any] = frozenset()
 _BOOLEAN = ("<", "<=", ">", ">=", "==", "!=", "and", "or", "not", "is not")
 
 
-@dataclass(frozen=True)
-class Type:
+class Type(NamedTuple):
     """Extents and element types may be compile-time parameters. What is no number, such as a ring, has no dtype."""
 
     dtype: Value | None = None
@@ -88,6 +89,7 @@ class Value(Node, Arithmetic):
     args: tuple[Value, ...]
 
     if TYPE_CHECKING:
+        shape: ClassVar[tuple[Value, ...]]
         definitions: ClassVar[frozenset[Definition]]  # of the variables that it reads
         guards: ClassVar[frozenset[Value]]  # compile-time conditions without which it does not compile
         is_constexpr: ClassVar[bool]  # Python works it out while Triton compiles
@@ -96,25 +98,24 @@ class Value(Node, Arithmetic):
         has_effects: ClassVar[bool]
 
     def __post_init__(self) -> None:
-        args, empty = self.args, frozenset[Value]()
-        facts = {
-            "children": args,
-            "definitions": empty.union(*[each.definitions for each in args]),
-            "guards": empty.union(*[each.guards for each in args]),
-            "is_constexpr": all(each.is_constexpr for each in args),
-            "is_static": all(each.is_static for each in args),
-            "is_tensor": any(each.is_tensor for each in args),
-            "has_effects": any(each.has_effects for each in args),
-        }
-        vars(self).update(facts, **self._facts())
+        definitions = guards = _NONE
+        is_constexpr = is_static = True
+        is_tensor = has_effects = False
+        for each in self.args:
+            if each.definitions and not each.definitions <= definitions:
+                definitions = definitions | each.definitions
+            if each.guards:
+                guards = guards | each.guards
+            is_constexpr, is_static = is_constexpr and each.is_constexpr, is_static and each.is_static
+            is_tensor, has_effects = is_tensor or each.is_tensor, has_effects or each.has_effects
+        facts = vars(self)
+        facts.update(children=self.args, shape=self.type.shape, definitions=definitions, guards=guards)
+        facts.update(is_constexpr=is_constexpr, is_static=is_static, is_tensor=is_tensor, has_effects=has_effects)
+        facts.update(self._facts())
 
     def _facts(self) -> dict[str, object]:
         """Those that do not follow from the arguments'."""
         return {}
-
-    @property
-    def shape(self) -> tuple[Value, ...]:
-        return self.type.shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,6 +270,7 @@ class Effect(Call):
         return super()._facts() | {"is_static": False, "has_effects": True}
 
 
+@functools.lru_cache(1024)
 def symbol(text: str, dtype: Value | None = None) -> Constant:
     return Constant(Type(dtype), (), text)
 
@@ -279,8 +281,10 @@ _LITERAL_TYPES = {bool: BOOL, int: I32, float: F32}
 
 
 def lift(operand: Operand) -> Value:
-    if isinstance(operand, Value | Variable):
-        return operand if isinstance(operand, Value) else operand.value
+    if isinstance(operand, Value):
+        return operand
+    if isinstance(operand, Variable):
+        return operand.value
     if isinstance(operand, tuple):
         pattern = "({},)" if len(operand) == 1 else f"({', '.join(['{}'] * len(operand))})"
         return Syntax(Type(), tuple(map(lift, operand)), pattern)
@@ -295,13 +299,17 @@ ZERO, ONE, TRUE, FALSE, NONE = map(lift, (0, 1, True, False, None))
 
 def broadcast(values: Iterable[Value], dtype: Value | None = None) -> Type:
     """The type of an elementwise result. Whether the extents agree is for the verifier to say."""
-    types = [each.type for each in values]
     shape: tuple[Value, ...] = ()
-    for other in (each.shape for each in types if each.shape and each.shape != shape):
-        a, b = aligned(shape, other)
-        shape = tuple(y if x is ONE or (y is not ONE and ONE in extents(x)) else x for x, y in zip(a, b, strict=True))
-    dtype = dtype or max((each.dtype for each in types), key=lambda each: _RANKS.get(each, 3), default=None)
-    return Type(dtype, shape, next((each.layout for each in types if each.layout), None))
+    widest = layout = None
+    for own, other, placed in [each.type for each in values]:
+        widest = own if own is not widest and _RANKS.get(own, 3) > _RANKS.get(widest, 3) else widest
+        layout = layout or placed
+        if not shape or not other or other == shape:
+            shape = shape or other
+            continue
+        pairs = zip(*aligned(shape, other), strict=True)
+        shape = tuple([y if x is ONE or (y is not ONE and ONE in extents(x)) else x for x, y in pairs])
+    return Type(dtype or widest, shape, layout)
 
 
 def aligned(a: tuple[Value, ...], b: tuple[Value, ...]) -> tuple[tuple[Value, ...], tuple[Value, ...]]:

@@ -68,15 +68,17 @@ def _type_faults(value: Value) -> Iterator[str]:
 
 
 class _Scope:
-    """`known` has the definitions in scope and the values in locals. `is_placed` once passes have chosen those."""
+    """`known` has the definitions in scope. `is_placed` once the passes have put every local where it is computed."""
 
     def __init__(
         self, current: dict[Variable, Definition], known: set[Value], guards: frozenset[Value], is_placed: bool
     ) -> None:
         self._current, self._known, self._guards, self._is_placed = current, known, guards, is_placed
+        self._locals: set[Value] = set()
 
     def _inner(self, definitions: Iterable[Definition | None] = (), guards: Iterable[Value] = ()) -> "_Scope":
         scope = _Scope(dict(self._current), set(self._known), self._guards.union(guards), self._is_placed)
+        scope._locals |= self._locals
         scope._define(filter(None, definitions))
         return scope
 
@@ -90,8 +92,7 @@ class _Scope:
             yield f"{_show(value)} is used where {_show(guard)} may not hold"
         for each in value.definitions - self._known:
             yield f"{each.variable.name} is used out of scope in {_show(value)}"
-        locals_ = (each for each in self._known if each.args) if self._is_placed and value.definitions else None
-        for part in walk(value, skipping=locals_) if locals_ else ():
+        for part in walk(value, skipping=self._locals) if self._is_placed and value.definitions else ():
             if isinstance(part, Definition) and self._current[part.variable] is not part:
                 yield f"{part.variable.name} has been overwritten before {_show(value)}"
 
@@ -102,8 +103,9 @@ class _Scope:
                     yield from self._use_faults(value)
             match statement:
                 case ir.Let(value):
-                    self._known.add(value)
-                    yield from [f"{_show(value)} has effects, and cannot be moved"] * value.has_effects
+                    self._locals.add(value)
+                    if value.has_effects:
+                        yield f"{_show(value)} has effects, and cannot be moved"
                 case ir.Assign(_, targets):
                     self._define(targets)
                 case ir.Store(pointers, value, mask):
@@ -112,7 +114,8 @@ class _Scope:
                     if not all(_agree(pointers.shape, each.shape) for each in (value, mask)):
                         yield f"a store's tiles differ in extent: {_show(pointers)}, {_show(value)}"
                 case ir.If(condition, then, otherwise, results):
-                    yield from [f"{_show(condition)} is a tile, and no condition"] * bool(set(condition.shape) - {ONE})
+                    if set(condition.shape) - {ONE}:
+                        yield f"{_show(condition)} is a tile, and no condition"
                     yield from self._inner(guards=conjuncts(condition)).faults(then)
                     yield from self._inner().faults(otherwise)
                     self._define(results)

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import kdsl
+from kdsl.codegen.wrapping import WIDTH
 from kdsl.package.normal_form import normal_form
-from kdsl.package.printing import WIDTH, packed
+from kdsl.package.printing import packed
 
 DEVICE = "_kdsl_device"  # a package's copy
 _ROOT, _FOLDER = "kdsl.device", Path(kdsl.__file__).parent / "device"

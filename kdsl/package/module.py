@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from kdsl.codegen.printer import print_function
 from kdsl.codegen.templates import template
+from kdsl.codegen.wrapping import WIDTH
 from kdsl.ir.names import RESERVED, Namer
 from kdsl.ir.statements import Function
 from kdsl.package import linker
 from kdsl.package.description import describe_kernel, describe_launch, describe_variant
 from kdsl.package.digest import short_digest, variant_digest
 from kdsl.package.entry import make_entry
-from kdsl.package.printing import WIDTH, Call, Name, statement
+from kdsl.package.printing import Call, Name, statement
 from kdsl.pipeline import compile_launch
 from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.schedules.plan import Fusion, Plan

@@ -1,12 +1,11 @@
 """Prints calls and literals as Python, within the line width."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kdsl.codegen.templates import python_literal
+from kdsl.codegen.wrapping import WIDTH, string_pieces
 
-WIDTH = 120
 _INDENT = "    "
 _WIDEST_PACKED = 60  # a tuple with a wider item has one on each line
 
@@ -48,7 +47,7 @@ def _lines(value: object, indent: str, start: str, end: str) -> list[str]:
     elif isinstance(value, tuple | list):
         body = [line for each in value for line in _lines(each, inner, "", ",")]
     else:
-        body = [inner + each for each in _pieces(flat or "", WIDTH - len(inner))]
+        body = [inner + each for each in string_pieces(flat or "", WIDTH - len(inner))]
     return [f"{indent}{start}(", *body, f"{indent}){end}"]
 
 
@@ -70,20 +69,3 @@ def _flat(value: object) -> str | None:
             return None
         return f"{value.function}({', '.join(key + python_literal(each) for key, each in value.arguments)})"
     return None if isinstance(value, list) else python_literal(value)
-
-
-def _pieces(literal: str, width: int) -> Iterator[str]:
-    """A string as adjacent literals. Each ends outside as many brackets as it can, and by choice before a keyword."""
-    quote = literal[0]
-    while len(literal) > width:
-        breaks, depth = [], 0
-        for found in re.finditer(r"[()]| (?:(?=(if|else|and|or) ))?", literal[: width - 1]):
-            depth += {"(": 1, ")": -1}.get(found[0], 0)
-            if found[0] == " " and found.start() > 1:
-                breaks.append((found.start() > width // 3, -depth, bool(found[1]), found.start()))
-        if not breaks:
-            break
-        *_, at = max(breaks)
-        yield literal[:at] + quote
-        literal = quote + literal[at:]
-    yield literal

@@ -36,7 +36,7 @@ def _is_needed(statement: ir.Statement, used: set[Value], live: set[Variable]) -
         case ir.Assign(value, targets):
             return value.has_effects or any(each.variable in live for each in targets)
     has_effects = any(each.has_effects for each in statement.operands)
-    return has_effects or not statement.blocks or any(statement.blocks.values())
+    return has_effects or not statement.BLOCKS or any(statement.blocks)
 
 
 def _without_dead_results(statement: ir.Statement, live: set[Variable]) -> ir.Statement:

@@ -23,7 +23,7 @@ class _Scope:
 
     run_time: tuple[int, ...] = ()  # loops and branches that Triton compiles as such
     closed: frozenset[int] = frozenset()  # loops, whose names end with them
-    sides: frozenset[tuple[int, str]] = frozenset()  # of compile-time branches
+    sides: frozenset[tuple[int, int]] = frozenset()  # of compile-time branches
     unrolled: frozenset[int] = frozenset()
 
     def is_hidden_from(self, other: _Scope) -> bool:
@@ -128,7 +128,7 @@ class _Liveness:
                 self._assign(statement.index, scope)
                 self.unpacked.add(statement.index.variable)
                 self.ranges[statement.index.variable][0].start -= 0.5
-            for side, inner in statement.blocks.items():
+            for side, inner in enumerate(statement.blocks):
                 self._visit(inner, _entering(scope, statement, at, side), inside)
             self._ends[at] = self._position
 
@@ -142,10 +142,10 @@ class _Liveness:
             self.constants |= {value} if value.is_constexpr else set()
 
 
-def _entering(scope: _Scope, statement: ir.Statement, at: int, side: str) -> _Scope:
+def _entering(scope: _Scope, statement: ir.Statement, at: int, side: int) -> _Scope:
     if isinstance(statement, ir.If) and statement.condition.is_constexpr:
         return replace(scope, sides=scope.sides | {(at, side)})
     if isinstance(statement, ir.For) and statement.index.is_constexpr:
         return replace(scope, unrolled=scope.unrolled | {at})
     closed = scope.closed | {at} if isinstance(statement, ir.Loop) else scope.closed
-    return replace(scope, run_time=(*scope.run_time, 2 * at + (side == "otherwise")), closed=closed)
+    return replace(scope, run_time=(*scope.run_time, 2 * at + side), closed=closed)

@@ -20,7 +20,7 @@ def grouped_order(
 def grouped_batches(
     tile: tl.tensor, row_tiles: tl.tensor, batches: tl.tensor, SPLITS: tl.constexpr, GROUP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """As `grouped_order`, where a matrix has one column of tiles. Matrices such as heads share rows, as columns would."""
+    """As `grouped_order`, where a matrix has one column of tiles. Batches such as heads share rows like columns."""
     part, row, batch = grouped_order(tile, row_tiles, batches, GROUP)
     return batch * SPLITS + part, row, tile * 0
 

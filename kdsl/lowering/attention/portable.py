@@ -189,7 +189,7 @@ class _Rows:
             self._step(loop, step)
 
     def _loop_over_blocks(self, loop: _Loop) -> None:
-        """Sets a bit for each of the next tiles that some row may see, and for each that is whole. Then visits those."""
+        """Sets a bit for each of the next tiles that some row may see, and for each that is whole, and visits those."""
         scope, stream, builder, blocks = self._scope.inner(), self._stream, self._builder, self._stream.spans.blocks
         assert blocks is not None
         block, ahead, carries = self.keys.block, scope.block(blocks.column), self._carries(loop)
@@ -264,7 +264,7 @@ class _Rows:
                 self._accumulate(scope, step, state, score, mask if loop.is_exact else None)
 
     def _load_mask(self, scope: Scope, mask: Value, is_edge: Value) -> Value:
-        """One that is read from a tensor goes before the dots too. A tile within one of its blocks needs just bounds."""
+        """One that is read from a tensor goes before the dots too. A tile within one block needs just bounds."""
         stream, builder = self._stream, self._builder
         fits = flag("FITS_BLOCKS", tiles_fit_blocks(stream, scope.launch.tiles[stream.row]))
         if is_edge is TRUE:
