@@ -336,7 +336,8 @@ def general_paged_attention_stream(
             table_test = ~(lens_first_test & (found_3.to(INT) > 0) & table_test)
             kl.require(
                 table_test,
-                "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'",
+                "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range;"
+                " check the values of 'table'",
                 TRAPS
             )
         return
@@ -1716,7 +1717,8 @@ def general_paged_attention_looped(
             table_test = ~(lens_first_test & (found_3.to(INT) > 0) & table_test)
             tl.device_assert(
                 table_test,
-                "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range; check the values of 'table'"
+                "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range;"
+                " check the values of 'table'"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers

@@ -62,7 +62,8 @@ def kv_write_split(
             point_mask_test = ~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
             tl.device_assert(
                 point_mask_test,
-                "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'"
+                "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of"
+                " 'slot'"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers

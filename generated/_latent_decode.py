@@ -94,7 +94,8 @@ def latent_decode_stream(
             lens_test = ~(point_mask_lens_test & ((table >= P) | (table < 0) | (S == 0)))
             kl.require(
                 lens_test,
-                "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'",
+                "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of"
+                " 'table'",
                 TRAPS
             )
         return
@@ -406,7 +407,8 @@ def latent_decode_hopper_consumer(
                 lens_test = ~(point_mask_lens_test & ((table >= P) | (table < 0) | (S == 0)))
                 kl.require(
                     lens_test,
-                    "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'",
+                    "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values"
+                    " of 'table'",
                     True
                 )
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
@@ -596,7 +598,8 @@ def latent_decode_looped(
             j_mask_test = ~(j_mask & ((page >= P) | (page < 0) | (S == 0)))
             tl.device_assert(
                 j_mask_test,
-                "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of 'table'"
+                "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of"
+                " 'table'"
             )
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
     o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)

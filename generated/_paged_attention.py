@@ -152,7 +152,8 @@ def paged_attention_stream(
             j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
             kl.require(
                 j_block_test,
-                "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'",
+                "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
+                " values of 'table'",
                 TRAPS
             )
         return
@@ -1151,7 +1152,8 @@ def paged_attention_hopper_consumer(
                 j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
                 kl.require(
                     j_block_test,
-                    "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'",
+                    "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
+                    " values of 'table'",
                     True
                 )
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
@@ -1413,7 +1415,8 @@ def paged_attention_looped(
             j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
             tl.device_assert(
                 j_block_test,
-                "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the values of 'table'"
+                "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
+                " values of 'table'"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
