@@ -20,7 +20,7 @@ from kdsl.schedules import plan_kernel
 from kdsl.schedules.nest import loops as nest
 from kdsl.schedules.plan import BoundsCheck, KnobRange, Launch, Plan, Strided, Variant
 from kdsl.semantics import Kernel
-from kdsl.semantics.expr import FALSE, TRUE
+from kdsl.semantics.expr import FALSE, TRUE, Expr
 from kdsl.semantics.formula import text
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.names import python_name
@@ -97,7 +97,10 @@ def _kernel(plan: Plan) -> Iterator[str]:
 
 
 def _variant(variant: Variant) -> Iterator[str]:
-    fixed = {TRUE: "the default, unless an earlier variant is", FALSE: "used only where tuning picks it"}
+    fixed: dict[Expr, str] = {
+        TRUE: "the default, unless an earlier variant is",
+        FALSE: "used only where tuning picks it",
+    }
     if variant.applies is not TRUE:
         yield f"applies if {text(variant.applies)}"
     if variant.needs_table:
