@@ -50,24 +50,22 @@ def act_and_mul_tiled(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # y[m, n] = T(act(x[m, n])) * x[m, N + n]
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-    x_2 = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x_2 = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
     y = 0.5 * x * (1.0 + libdevice.tanh(0.7978845608028654 * (x + 0.044715 * (x * x * x))))
     if act == "gelu":
         y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
-    y = (x * tl.sigmoid(x) if act == "silu" else y).to(T).to(tl.float32) * x_2
-    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = ((x * tl.sigmoid(x) if act == "silu" else y).to(T).to(tl.float32) * x_2).to(T)
+    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="16d7d4898b6a")
+KERNEL = runtime.Kernel(act_and_mul, DESCRIPTION, digest="c0bfdf49e266")

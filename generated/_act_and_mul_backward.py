@@ -52,50 +52,44 @@ def act_and_mul_backward_tiled(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy_mask = m_mask & n_mask
-        kl.prefetch(dy_ptrs, dy_mask)
+        kl.prefetch(dy_ptrs, m_mask & n_mask)
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
-        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
+        x_n_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_n_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy_mask = m_mask & n_mask
-    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let gate = x[m, n]
-    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    gate = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x_n_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    gate = tl.load(x_n_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let slope = silu_slope(gate) if act == silu else gelu_slope(gate) if act == gelu else gelu_tanh_slope(gate)
-    dx = tl.sigmoid(gate)
-    gate_term = 1.0 + tl.erf(gate * 0.7071067811865476)
-    slope = 0.5 * gate_term + 0.3989422804014327 * gate * tl.exp(-0.5 * gate * gate)
+    dx = 1.0 + tl.erf(gate * 0.7071067811865476)
+    slope = 0.5 * dx + 0.3989422804014327 * gate * tl.exp(-0.5 * gate * gate)
     gate_tanh = libdevice.tanh(0.7978845608028654 * (gate + 0.044715 * (gate * gate * gate)))
-    gate_term_2 = 1.0 + gate * (1.0 - gate_tanh) * 0.7978845608028654 * (1.0 + 0.134145 * gate * gate)
+    gate_term = 1.0 + gate * (1.0 - gate_tanh) * 0.7978845608028654 * (1.0 + 0.134145 * gate * gate)
     if act == "silu":
-        slope = dx * (1.0 + gate * (1.0 - dx))
+        slope = tl.sigmoid(gate) * (1.0 + gate * (1.0 - tl.sigmoid(gate)))
     elif act == "gelu":
         slope = slope
     else:
-        slope = 0.5 * (1.0 + gate_tanh) * gate_term_2
+        slope = 0.5 * (1.0 + gate_tanh) * gate_term
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
-    dx_mask = m_mask & n_mask
-    tl.store(dx_ptrs, (dy * x * slope).to(T), dx_mask, eviction_policy=EVICT_STORES)
+    tl.store(dx_ptrs, (dy * x * slope).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # dx[m, N + n] = dy[m, n] * T(act(gate))
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + (N + n) * dx_stride_1
-    gate_term = 0.5 * gate * gate_term if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
-    dx = dy * (gate * dx if act == "silu" else gate_term).to(T).to(tl.float32)
-    tl.store(dx_ptrs, dx.to(T), dx_mask, eviction_policy=EVICT_STORES)
+    dx = 0.5 * gate * dx if act == "gelu" else 0.5 * gate * (1.0 + gate_tanh)
+    dx_out = (dy * (gate * tl.sigmoid(gate) if act == "silu" else dx).to(T).to(tl.float32)).to(T)
+    tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="2c36d6cb5806")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="80e282400ce3")

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul_backward",
-    digest="2c36d6cb5806",
+    digest="80e282400ce3",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="74aa1506c1e7",
+            digest="7f7728d6398e",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul",
-    digest="16d7d4898b6a",
+    digest="c0bfdf49e266",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="ab8e6b40c818",
+            digest="d2cb693e37fe",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -45,11 +45,12 @@ def add_rms_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        residual_ptrs_2 = residual_ptr + kl.unfold(m, residual_stride_0) + n_2 * residual_stride_1
-        kl.prefetch(residual_ptrs_2, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        residual_ptrs_2 = residual_ptr + kl.unfold(m, residual_stride_0) + n_ahead * residual_stride_1
+        kl.prefetch(residual_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -93,22 +94,18 @@ def add_rms_norm_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-        residual_mask = m_mask & n_mask
-        kl.prefetch(residual_ptrs, residual_mask)
+        kl.prefetch(residual_ptrs, m_mask & n_mask)
         w_ptrs = w_ptr + n * w_stride_0
         kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-    residual_mask = m_mask & n_mask
-    residual = tl.load(residual_ptrs, residual_mask, eviction_policy=EVICT).to(tl.float32)
+    residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
@@ -124,11 +121,11 @@ def add_rms_norm_split(
     tl.debug_barrier()
 
     # residual[m, n] = z
-    tl.store(residual_ptrs, z.to(T), residual_mask, eviction_policy=EVICT_STORES)
+    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
     x = z * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), x_mask, eviction_policy=EVICT_STORES)
+    tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -148,22 +145,18 @@ def add_rms_norm_row(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-        residual_mask = m_mask & n_mask
-        kl.prefetch(residual_ptrs, residual_mask)
+        kl.prefetch(residual_ptrs, m_mask & n_mask)
         w_ptrs = w_ptr + n * w_stride_0
         kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let z = T(x[m, n] + residual[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-    residual_mask = m_mask & n_mask
-    residual = tl.load(residual_ptrs, residual_mask, eviction_policy=EVICT).to(tl.float32)
+    residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
     w_ptrs = w_ptr + n * w_stride_0
@@ -177,11 +170,11 @@ def add_rms_norm_row(
     tl.debug_barrier()
 
     # residual[m, n] = z
-    tl.store(residual_ptrs, z.to(T), residual_mask, eviction_policy=EVICT_STORES)
+    tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
     # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
     x = z * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-    tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), x_mask, eviction_policy=EVICT_STORES)
+    tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -198,11 +191,12 @@ def add_rms_norm_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        residual_ptrs_2 = residual_ptr + kl.unfold(m, residual_stride_0) + n_2 * residual_stride_1
-        kl.prefetch(residual_ptrs_2, m_mask & n_mask_2)
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        residual_ptrs_2 = residual_ptr + kl.unfold(m, residual_stride_0) + n_ahead * residual_stride_1
+        kl.prefetch(residual_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -223,11 +217,9 @@ def add_rms_norm_looped(
 
         # let z = T(x[m, n] + residual[m, n])
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+        x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
         residual_ptrs = residual_ptr + kl.unfold(m, residual_stride_0) + n * residual_stride_1
-        residual_mask = m_mask & n_mask
-        residual = tl.load(residual_ptrs, residual_mask, eviction_policy=EVICT).to(tl.float32)
+        residual = tl.load(residual_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
         w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32)
@@ -239,11 +231,11 @@ def add_rms_norm_looped(
         tl.debug_barrier()
 
         # residual[m, n] = z
-        tl.store(residual_ptrs, z.to(T), residual_mask, eviction_policy=EVICT_STORES)
+        tl.store(residual_ptrs, z.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
         # x[m, n] = T(z * rsqrt(mean(n: z * z) + eps)) * w[n]
         x = z * tl.rsqrt(total / tl.cast(tl.maximum(N, 1), tl.float32) + eps)
-        tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), x_mask, eviction_policy=EVICT_STORES)
+        tl.store(x_ptrs, (x.to(T).to(tl.float32) * w).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="fe753117c0b5")
+KERNEL = runtime.Kernel(add_rms_norm, DESCRIPTION, digest="ed9e6c7d388e")

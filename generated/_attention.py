@@ -98,9 +98,9 @@ def attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
     i_first = row_start // R
     j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
@@ -123,8 +123,7 @@ def attention_stream(
         unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + J + i_first + 1 - I)
     unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
     unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-    cap_or_scale = cap if HAS_CAP else scale
-    softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+    softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
     sign, rate = kl.sign_and_rate(softmax_scale)
     row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_I,), tl.float32)
@@ -150,27 +149,28 @@ def attention_stream(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
             else:
-                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
         if HAS_SLOPE:
-            score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
@@ -180,11 +180,11 @@ def attention_stream(
             mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -218,8 +218,7 @@ def attention_stream(
                 + i * partial_sum_stride_3
             )
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
@@ -231,14 +230,13 @@ def attention_stream(
     else:
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        row_sum_column = row_sum[:, None]
-        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+        o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+        tl.store(o_ptrs, o_out, row_mask & e_mask)
         if HAS_LSE:
             # lse[b, h, i] = logsumexp(j if seen: s)
             lse_ptrs = lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2)
             max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
-            tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum_column), row_mask)
+            tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum[:, None]), row_mask)
     if REDO_BY_RUNS:
         if kl.has_leak(kl.rows_with_nan(acc, row_max), row_start, row_end, R):
             attention_stream_redo_runs(
@@ -285,7 +283,6 @@ def attention_stream_redo_exactly(
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
-    softmax_scale = cap if HAS_CAP else scale
     h_member = row % R
     h = h_group * R + h_member
 
@@ -295,7 +292,7 @@ def attention_stream_redo_exactly(
     # let pos = i + J - I
     pos = i + J - I
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
@@ -305,26 +302,27 @@ def attention_stream_redo_exactly(
         # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
         mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
         if HAS_SLOPE:
-            score = softmax_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -371,9 +369,9 @@ def attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
         i_first = run_start // R
         j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
@@ -395,8 +393,7 @@ def attention_stream_redo_runs(
             unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + J + i_first + 1 - I)
         unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-        cap_or_scale = cap if HAS_CAP else scale
-        softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+        softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
         sign, rate = kl.sign_and_rate(softmax_scale)
         row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
         row_sum = tl.zeros((BLOCK_I,), tl.float32)
@@ -422,27 +419,30 @@ def attention_stream_redo_runs(
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                k_j_key_ptrs = (
+                    k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                )
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+            slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
             if HAS_SLOPE:
-                score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+                score = (cap if HAS_CAP else scale) * score - slope_times_j_far
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
@@ -452,11 +452,11 @@ def attention_stream_redo_runs(
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                 score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -477,8 +477,7 @@ def attention_stream_redo_runs(
                     + i * partial_sum_stride_3
                 )
             )
-            row_sum_column = row_sum[:, None]
-            tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+            tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
             partial_acc_ptrs = (
                 partial_acc_ptr
                 + (
@@ -490,14 +489,13 @@ def attention_stream_redo_runs(
         else:
             # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
             o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-            row_sum_column = row_sum[:, None]
-            o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-            tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+            o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+            tl.store(o_ptrs, o_out, row_mask & e_mask)
             if HAS_LSE:
                 # lse[b, h, i] = logsumexp(j if seen: s)
                 lse_ptrs = lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2)
                 max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
-                tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum_column), row_mask)
+                tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum[:, None]), row_mask)
         run_start = run_end
 
 
@@ -548,9 +546,9 @@ def attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+                    q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
                 i_first = row_start // R
                 j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
                 ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
@@ -566,8 +564,7 @@ def attention_stream_redo(
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 first_step = j_part * steps // split_j if SPLIT else 0
                 end_step = (j_part + 1) * steps // split_j if SPLIT else steps
-                cap_or_scale = cap if HAS_CAP else scale
-                softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+                softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
                 sign, rate = kl.sign_and_rate(softmax_scale)
                 row_max = tl.full((BLOCK_I,), float("-inf"), tl.float32)
                 row_sum = tl.zeros((BLOCK_I,), tl.float32)
@@ -595,28 +592,29 @@ def attention_stream_redo(
                     # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
                     mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_ptrs = (
+                        k_j_key_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+                    slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
                     if HAS_SLOPE:
-                        score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+                        score = (cap if HAS_CAP else scale) * score - slope_times_j_far
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -639,8 +637,7 @@ def attention_stream_redo(
                             + i * partial_sum_stride_3
                         )
                     )
-                    row_sum_column = row_sum[:, None]
-                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
                     partial_acc_ptrs = (
                         partial_acc_ptr
                         + (
@@ -652,14 +649,13 @@ def attention_stream_redo(
                 else:
                     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
                     o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-                    row_sum_column = row_sum[:, None]
-                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+                    o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+                    tl.store(o_ptrs, o_out, row_mask & e_mask)
                     if HAS_LSE:
                         # lse[b, h, i] = logsumexp(j if seen: s)
                         lse_ptrs = lse_ptr + (b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2)
                         max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
-                        tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum_column), row_mask)
+                        tl.store(lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum[:, None]), row_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "split_j"])
@@ -675,9 +671,8 @@ def attention_stream_merge(
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -894,18 +889,18 @@ def attention_hopper_producer(
                         else:
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                            k_ptrs = (
+                            k_j_key_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
                             d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
+                            hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, False)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                            v_ptrs = (
+                            v_j_key_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
                             e_mask = (e < E) | EVEN_E
-                            hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                            hopper.gather(v_ring, steps_done, v_j_key_ptrs, j_key_mask & e_mask, False)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -937,10 +932,9 @@ def attention_hopper_consumer(
     while round < rounds:
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 8)
-        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         k_2 = hopper.slot(k_ring, steps_done)
         next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
         qk = hopper.wait(0, next_qk_2)
@@ -957,8 +951,7 @@ def attention_hopper_consumer(
                 unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + J + i_first + 1 - I)
             unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-            cap_or_scale = cap if HAS_CAP else scale
-            softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+            softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
             sign, rate = kl.sign_and_rate(softmax_scale)
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
@@ -978,38 +971,35 @@ def attention_hopper_consumer(
             pos = i + J - I
             j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
             j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
-            if HAS_SLOPE:
-                score_2 = cap_or_scale * qk_term - slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
-            else:
-                score_2 = qk_term
+            slope_times_j_far_2 = slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
+            score_2 = (cap if HAS_CAP else scale) * qk_term - slope_times_j_far_2 if HAS_SLOPE else qk_term
             if (j_lo < unmasked_lo) | (j_lo + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
                 window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
                 i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-                i_term_2 = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
-                i_term_3 = tl.where(window_test, tl.minimum(i_term_2, -2147483647), i_term_2)
-                ahead_maximum = tl.maximum(tl.where(ahead_test, tl.minimum(i_term_3, -2147483647), i_term_3), 0)
-                row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, ahead_maximum).to(INT)
-                row_hi = ahead_maximum.to(INT)
+                row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+                row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+                row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+                row_hi = row_hi.to(INT)
 
                 # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
-                mask_2 = (j_2 >= row_lo if HAS_WINDOW else True) & (j_2 < row_hi_minimum)
-                score_2 = tl.where(mask_2, score_2, float("-inf"))
+                mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
+                score_2 = tl.where(mask, score_2, float("-inf"))
             row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
-            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             window_maximum = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
             i_term = tl.minimum(J, J + i + 1 - I) if causal else J
-            i_term_2 = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
-            i_term_3 = tl.where(window_test, tl.minimum(i_term_2, -2147483647), i_term_2)
-            ahead_maximum = tl.maximum(tl.where(ahead_test, tl.minimum(i_term_3, -2147483647), i_term_3), 0)
-            row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, ahead_maximum).to(INT)
-            row_hi = ahead_maximum.to(INT)
+            row_hi = tl.minimum(i_term, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else i_term
+            row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+            row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+            row_lo = tl.minimum(window_maximum if HAS_WINDOW else 0, row_hi).to(INT)
+            row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
@@ -1023,8 +1013,9 @@ def attention_hopper_consumer(
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
                 j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                slope_times_j_far = slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
                 if HAS_SLOPE:
-                    score = cap_or_scale * score - slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
+                    score = (cap if HAS_CAP else scale) * score - slope_times_j_far
                 if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
@@ -1041,16 +1032,15 @@ def attention_hopper_consumer(
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 8)
-            q = 2 * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-            q = hopper.slot(q_ring, q)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             k = hopper.slot(k_ring, steps_done + 1)
             next_qk = hopper.wgmma(q, k.permute((1, 0)))
             acc = hopper.wait(1, pv, p_operand)
@@ -1128,7 +1118,6 @@ def attention_looped(
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
 
     # let pos = i + J - I
-    lse_mask = b_mask & h_mask & i_mask
     pos = i + J - I
     pos_minus_window = pos - tl.cast(window, tl.int64)
     pos_plus_ahead = pos + tl.cast(ahead, tl.int64)
@@ -1142,7 +1131,7 @@ def attention_looped(
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-            q = tl.load(q_ptrs, lse_mask & d_mask).to(tl.float32)
+            q = tl.load(q_ptrs, b_mask & h_mask & i_mask & d_mask).to(tl.float32)
             k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
             k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
             total_acc += tl.where(d_mask, q * k, 0.0)
@@ -1179,7 +1168,8 @@ def attention_looped(
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 q_ptrs = q_ptr + b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3
-                q = tl.load(q_ptrs, lse_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                q_mask = b_mask & h_mask & i_mask & d_mask
+                q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
                 k_ptrs = k_ptr + b * k_stride_0 + h // R * k_stride_1 + j * k_stride_2 + d * k_stride_3
                 k = tl.load(k_ptrs, b_mask & h_mask & j_mask & d_mask).to(tl.float32)
                 total_acc += tl.where(d_mask, q * k, 0.0)
@@ -1201,12 +1191,13 @@ def attention_looped(
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-        o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
-        tl.store(o_ptrs, o.to(T), lse_mask & e_mask, eviction_policy=EVICT_STORES)
+        o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
+        tl.store(o_ptrs, o_out, b_mask & h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
     if HAS_LSE:
         # lse[b, h, i] = logsumexp(j if seen: s)
         lse_ptrs = lse_ptr + b * lse_stride_0 + h * lse_stride_1 + i * lse_stride_2
-        tl.store(lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), lse_mask, eviction_policy=EVICT_STORES)
+        lse = kl.finite_or_zero(row_max_2) + tl.log(row_sum)
+        tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="0db7a0113e18")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="adf75f232d17")

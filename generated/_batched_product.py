@@ -160,12 +160,12 @@ def batched_product_looped(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, None, :, None]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        k_2 = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
-        k_mask_2 = (k_2 < K) | EVEN_K
-        a_ptrs_2 = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k_2 * a_stride_2
-        kl.prefetch(a_ptrs_2, i_mask & m_mask & k_mask_2)
-        b_ptrs_2 = b_ptr + kl.unfold(i, b_stride_0) + k_2 * b_stride_1 + n * b_stride_2
-        kl.prefetch(b_ptrs_2, i_mask & n_mask & k_mask_2)
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        a_ptrs_2 = a_ptr + kl.unfold(i, a_stride_0) + m * a_stride_1 + k_ahead * a_stride_2
+        kl.prefetch(a_ptrs_2, i_mask & m_mask & k_ahead_mask)
+        b_ptrs_2 = b_ptr + kl.unfold(i, b_stride_0) + k_ahead * b_stride_1 + n * b_stride_2
+        kl.prefetch(b_ptrs_2, i_mask & n_mask & k_ahead_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_I, BLOCK_M, BLOCK_N, BLOCK_K), tl.float32)
     for k_start in tl.range(0, K, BLOCK_K, num_stages=STAGES):

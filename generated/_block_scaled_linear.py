@@ -92,8 +92,8 @@ def block_scaled_linear_product(
 
             # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
             x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask)
-            w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1, n_run_mask)
-            total_acc += kl.repeat(x_scale * w_scale, BLOCK_N) * acc
+            w_scale_n_run = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1, n_run_mask)
+            total_acc += kl.repeat(x_scale * w_scale_n_run, BLOCK_N) * acc
         if SPLIT > 1:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
@@ -112,12 +112,11 @@ def block_scaled_linear_product(
 
                 # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
                 if y_desc is not None:
-                    total_bfloat16 = total.to(tl.bfloat16)
-                    kl.tma_store(y_desc, (m_start, piece_start), total_bfloat16)
+                    y_out = total.to(tl.bfloat16)
+                    kl.tma_store(y_desc, (m_start, piece_start), y_out)
                 else:
-                    y_ptrs = y_ptr + m_out * y_stride_0 + n_out * y_stride_1
-                    total_bfloat16 = total.to(tl.bfloat16)
-                    tl.store(y_ptrs, total_bfloat16, m_out_mask & n_out_mask)
+                    y_out = total.to(tl.bfloat16)
+                    tl.store(y_ptr + m_out * y_stride_0 + n_out * y_stride_1, y_out, m_out_mask & n_out_mask)
 
 
 @triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
@@ -232,7 +231,7 @@ def block_scaled_linear_hopper_consumer(
                 # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
                 x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + k_tile * x_scale_stride_1, m_mask)
                 n_run = n_start // 128
-                w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
+                w_scale_n_run = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
                 if subtile == 0:
                     hopper.wait_full(ring, step, True)
                 a = hopper.slot(ring, step).slice((CONSUMER * SUBTILES + subtile) * 64, 64)
@@ -240,7 +239,7 @@ def block_scaled_linear_hopper_consumer(
                 block = hopper.wait(0, pending)
                 if subtile == SUBTILES - 1:
                     hopper.release(ring, step)
-                totals = hopper.accumulate(totals, subtile, x_scale * w_scale * block)
+                totals = hopper.accumulate(totals, subtile, x_scale * w_scale_n_run * block)
             step += 1
         for subtile in tl.static_range(SUBTILES):
             subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64
@@ -251,4 +250,4 @@ def block_scaled_linear_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="f2423614f74c")
+KERNEL = runtime.Kernel(block_scaled_linear, DESCRIPTION, digest="2bb1c66d89f0")

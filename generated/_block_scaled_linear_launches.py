@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="block_scaled_linear",
-    digest="f2423614f74c",
+    digest="2bb1c66d89f0",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -23,7 +23,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="c139414eda6c",
+            digest="8e71f0739b94",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 64), 16)"),

@@ -49,10 +49,10 @@ def cross_entropy_split_partials(
     m_mask = m < M
     v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
-        v_2 = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask_2 = (v_2 < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_ahead_mask = (v_ahead < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
     kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
@@ -111,12 +111,11 @@ def cross_entropy_split_merge(
     loss = kl.finite_or_zero(row_max)
     partial_sum_term = tl.where(v_parts_mask, tl.exp(partial_max - loss) * partial_sum, 0.0)
     total = tl.sum(partial_sum_term, 0, keep_dims=True)
-    label_ignore_test = label != ignore
-    loss = tl.where(label_ignore_test, loss - logits + tl.log(total), 0.0)
+    loss = tl.where(label != ignore, loss - logits + tl.log(total), 0.0)
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask)
-    m_mask_test = ~(m_mask & label_ignore_test & ((label >= V) | (label < 0)))
+    in_range = ~(m_mask & (label != ignore) & ((label >= V) | (label < 0)))
     tl.device_assert(
-        m_mask_test, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
+        in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
 
 
@@ -139,8 +138,7 @@ def cross_entropy_row(
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        logits_mask = m_mask & v_mask
-        kl.prefetch(logits_ptrs, logits_mask)
+        kl.prefetch(logits_ptrs, m_mask & v_mask)
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -149,19 +147,17 @@ def cross_entropy_row(
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    logits_mask = m_mask & v_mask
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
-    logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
-    logits_2 = tl.load(logits_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
+    logits_label_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
+    logits_label = tl.load(logits_label_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     loss = kl.finite_or_zero(row_max)
     total = tl.sum(tl.where(v_mask, tl.exp(logits - loss), 0.0), 1, keep_dims=True)
-    label_ignore_test = label != ignore
-    loss = tl.where(label_ignore_test, loss - logits_2 + tl.log(total), 0.0)
+    loss = tl.where(label != ignore, loss - logits_label + tl.log(total), 0.0)
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask, eviction_policy=EVICT_STORES)
-    m_mask_test = ~(m_mask & label_ignore_test & ((label >= V) | (label < 0)))
+    in_range = ~(m_mask & (label != ignore) & ((label >= V) | (label < 0)))
     tl.device_assert(
-        m_mask_test, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
+        in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
 
 
@@ -181,10 +177,10 @@ def cross_entropy_looped(
     if OVERLAP == "prefetch":
         label_ptrs = label_ptr + kl.unfold(m, label_stride_0)
         kl.prefetch(label_ptrs, m_mask)
-        v_2 = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask_2 = (v_2 < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_ahead_mask = (v_ahead < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
     kl.pdl_wait(OVERLAP)
 
     # for m if label[m] != ignore:
@@ -192,8 +188,8 @@ def cross_entropy_looped(
     label = tl.load(label_ptrs, m_mask, other=0)
 
     # loss[m] = logsumexp(v: logits[m, v]) - logits[m, label[m]]
-    logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
-    logits_2 = tl.load(logits_ptrs_2, m_mask & (label >= 0) & (label < V)).to(tl.float32)
+    logits_label_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + label * logits_stride_1
+    logits_label = tl.load(logits_label_ptrs, m_mask & (label >= 0) & (label < V)).to(tl.float32)
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
     for v_start in tl.range(0, V, BLOCK_V, num_stages=STAGES):
@@ -207,13 +203,12 @@ def cross_entropy_looped(
         maxima, totals = kl.add_exponentials(maxima, totals, score)
     row_max, row_sum = kl.finish_exponentials(maxima, totals)
     loss_ptrs = loss_ptr + kl.unfold(m, loss_stride_0)
-    label_ignore_test = label != ignore
-    loss = kl.finite_or_zero(row_max) - logits_2 + tl.log(row_sum)
-    tl.store(loss_ptrs, tl.where(label_ignore_test, loss, 0.0), m_mask, eviction_policy=EVICT_STORES)
-    m_mask_test = ~(m_mask & label_ignore_test & ((label >= V) | (label < 0)))
+    loss = kl.finite_or_zero(row_max) - logits_label + tl.log(row_sum)
+    tl.store(loss_ptrs, tl.where(label != ignore, loss, 0.0), m_mask, eviction_policy=EVICT_STORES)
+    in_range = ~(m_mask & (label != ignore) & ((label >= V) | (label < 0)))
     tl.device_assert(
-        m_mask_test, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
+        in_range, "cross_entropy: a subscript of logits[m, label[m]] is out of range; check the values of 'label'"
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="f0e06393880c")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="6ca4bd86a60c")

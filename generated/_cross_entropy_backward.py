@@ -51,10 +51,10 @@ def cross_entropy_backward_split_partials(
     m_mask = m < M
     v_part = pid % v_part_tiles
     if OVERLAP == "prefetch":
-        v_2 = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask_2 = (v_2 < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+        v_ahead = v_part * BLOCK_V + tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_ahead_mask = (v_ahead < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
     kl.pdl_wait(OVERLAP)
     v_first = v_part * BLOCK_V
     v_end = v_first + BLOCK_V if ONE_V_TILE else V
@@ -103,8 +103,7 @@ def cross_entropy_backward_split(
         dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
         kl.prefetch(dloss_ptrs, m_mask)
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        logits_mask = m_mask & v_mask
-        kl.prefetch(logits_ptrs, logits_mask)
+        kl.prefetch(logits_ptrs, m_mask & v_mask)
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
@@ -115,8 +114,7 @@ def cross_entropy_backward_split(
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    logits_mask = m_mask & v_mask
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + v_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & v_parts_mask)
     partial_sum_ptrs = partial_sum_ptr + v_parts * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -132,8 +130,8 @@ def cross_entropy_backward_split(
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    dlogits = tl.where(label == ignore, 0.0, dloss * p - own)
-    tl.store(dlogits_ptrs, dlogits.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
+    tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -157,8 +155,7 @@ def cross_entropy_backward_row(
         dloss_ptrs = dloss_ptr + kl.unfold(m, dloss_stride_0)
         kl.prefetch(dloss_ptrs, m_mask)
         logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-        logits_mask = m_mask & v_mask
-        kl.prefetch(logits_ptrs, logits_mask)
+        kl.prefetch(logits_ptrs, m_mask & v_mask)
     kl.pdl_wait(OVERLAP)
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
@@ -169,8 +166,7 @@ def cross_entropy_backward_row(
 
     # let p = exp(logits[m, v] - logsumexp(v: logits[m, v]))
     logits_ptrs = logits_ptr + kl.unfold(m, logits_stride_0) + v * logits_stride_1
-    logits_mask = m_mask & v_mask
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs, m_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.max(tl.where(v_mask, logits, float("-inf")), 1, keep_dims=True)
     logits_minus_row_max = logits - kl.finite_or_zero(row_max)
     total = tl.sum(tl.where(v_mask, tl.exp(logits_minus_row_max), 0.0), 1, keep_dims=True)
@@ -181,8 +177,8 @@ def cross_entropy_backward_row(
 
     # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
     dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-    dlogits = tl.where(label == ignore, 0.0, dloss * p - own)
-    tl.store(dlogits_ptrs, dlogits.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+    dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
+    tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["ignore", "M"])
@@ -199,10 +195,10 @@ def cross_entropy_backward_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        v_2 = tl.arange(0, BLOCK_V).to(INT)[None, :]
-        v_mask_2 = (v_2 < V) | EVEN_V
-        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_2 * logits_stride_1
-        kl.prefetch(logits_ptrs_2, m_mask & v_mask_2)
+        v_ahead = tl.arange(0, BLOCK_V).to(INT)[None, :]
+        v_ahead_mask = (v_ahead < V) | EVEN_V
+        logits_ptrs_2 = logits_ptr + kl.unfold(m, logits_stride_0) + v_ahead * logits_stride_1
+        kl.prefetch(logits_ptrs_2, m_mask & v_ahead_mask)
     kl.pdl_wait(OVERLAP)
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V if MAXIMA == 1 else MAXIMA), tl.float32)
@@ -234,8 +230,8 @@ def cross_entropy_backward_looped(
 
         # dlogits[m, v] = 0 if label[m] == ignore else dloss[m] * p - own
         dlogits_ptrs = dlogits_ptr + kl.unfold(m, dlogits_stride_0) + v * dlogits_stride_1
-        dlogits = tl.where(label == ignore, 0.0, dloss * p - own)
-        tl.store(dlogits_ptrs, dlogits.to(T), m_mask & v_mask, eviction_policy=EVICT_STORES)
+        dlogits_out = tl.where(label == ignore, 0.0, dloss * p - own).to(T)
+        tl.store(dlogits_ptrs, dlogits_out, m_mask & v_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="0b7d4395496f")
+KERNEL = runtime.Kernel(cross_entropy_backward, DESCRIPTION, digest="29d3716b6339")

@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="cross_entropy",
-    digest="f0e06393880c",
+    digest="6ca4bd86a60c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="37152fe7cdcb",
+            digest="d972bebb2429",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(
@@ -143,7 +143,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="abbe87efc324",
+            digest="961f4c012eb7",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -211,7 +211,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="5af4787ff72a",
+            digest="c1aa1ea5e0b6",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -85,9 +85,9 @@ def document_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
     j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
@@ -101,18 +101,18 @@ def document_attention_stream(
     i_2 = tile_row // R
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-    document_ptrs_2 = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
-    document_2 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
-    document_int = tl.cast(document_2, INT)
+    document_ptrs = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
+    document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
+    document_int = tl.cast(document, INT)
     least = tl.min(tl.min(tl.where(tile_row_mask, document_int, kl.highest(INT)), 1), 0)
     greatest = tl.max(tl.max(tl.where(tile_row_mask, document_int, kl.lowest(INT)), 1), 0)
     for prepass_start in range(j_lo, j_hi, BLOCK_J_SCAN):
         j_scan = prepass_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
         j_scan_mask = j_scan < j_hi
-        document_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-        document = tl.load(document_ptrs, j_scan_mask, other=0).to(INT)
-        may_be_seen = j_scan_mask & (least <= document) & (greatest >= document)
-        is_seen = j_scan_mask & (least == document) & (greatest == document)
+        document_j_scan_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+        document_j_scan = tl.load(document_j_scan_ptrs, j_scan_mask, other=0).to(INT)
+        may_be_seen = j_scan_mask & (least <= document_j_scan) & (greatest >= document_j_scan)
+        is_seen = j_scan_mask & (least == document_j_scan) & (greatest == document_j_scan)
         first, last, sure = kl.extend_span(first, last, sure, j_scan, may_be_seen, is_seen)
     first = tl.min(first)
     last = tl.max(last)
@@ -130,52 +130,52 @@ def document_attention_stream(
     row_sum = tl.zeros((BLOCK_I,), tl.float32)
     acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
     k_offset = b * k_stride_0 + h_group * k_stride_1
-    document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
-    document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+    document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
+    document = tl.load(document_ptrs, row_mask, other=0).to(INT)
     v_offset = b * v_stride_0 + h_group * v_stride_1
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), 0)
         else:
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), BLOCK_D)
             else:
-                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = qk
-        unmasked_hi_unsure_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
-        if unmasked_hi_unsure_test | (sign != 1.0):
+        unmasked_hi_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
+        if unmasked_hi_test | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            j_j_hi_test = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
-            document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+            j_test = j < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
+            document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
             j_mask = j < j_hi
 
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-            document = tl.load(document_ptrs, j_mask, other=0).to(INT)
-            mask = j_j_hi_test & (document_2 == document)
+            document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+            mask = j_test & (document == document_j)
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, N), 0)
         else:
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -208,8 +208,7 @@ def document_attention_stream(
                 + i * partial_sum_stride_3
             )
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
@@ -221,9 +220,8 @@ def document_attention_stream(
     else:
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        row_sum_column = row_sum[:, None]
-        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+        o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+        tl.store(o_ptrs, o_out, row_mask & e_mask)
 
 
 @triton.jit
@@ -248,8 +246,8 @@ def document_attention_stream_redo_exactly(
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
     i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
-    document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
-    document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+    document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
+    document = tl.load(document_ptrs, row_mask, other=0).to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
     sign, rate = kl.sign_and_rate(scale)
@@ -258,31 +256,31 @@ def document_attention_stream_redo_exactly(
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
         start = j_lo + step * BLOCK_J
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-        document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+        document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
         j_mask = j < j_hi
 
         # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document = tl.load(document_ptrs, j_mask, other=0).to(INT)
-        mask = row_mask & (j < i_minimum) & (document_2 == document)
+        document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+        mask = row_mask & (j < i_minimum) & (document == document_j)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = qk
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -336,9 +334,9 @@ def document_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+                    q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
                 j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
@@ -352,18 +350,18 @@ def document_attention_stream_redo(
                 i_2 = tile_row // R
 
                 # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                document_ptrs_2 = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
-                document_2 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
-                document_int = tl.cast(document_2, INT)
+                document_ptrs = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
+                document = tl.load(document_ptrs, tile_row_mask, other=0).to(INT)
+                document_int = tl.cast(document, INT)
                 least = tl.min(tl.min(tl.where(tile_row_mask, document_int, kl.highest(INT)), 1), 0)
                 greatest = tl.max(tl.max(tl.where(tile_row_mask, document_int, kl.lowest(INT)), 1), 0)
                 for prepass_start in range(j_lo, j_hi, BLOCK_J_SCAN):
                     j_scan = prepass_start + tl.arange(0, BLOCK_J_SCAN).to(INT)[None, :]
                     j_scan_mask = j_scan < j_hi
-                    document_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-                    document = tl.load(document_ptrs, j_scan_mask, other=0).to(INT)
-                    may_be_seen = j_scan_mask & (least <= document) & (greatest >= document)
-                    is_seen = j_scan_mask & (least == document) & (greatest == document)
+                    document_j_scan_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+                    document_j_scan = tl.load(document_j_scan_ptrs, j_scan_mask, other=0).to(INT)
+                    may_be_seen = j_scan_mask & (least <= document_j_scan) & (greatest >= document_j_scan)
+                    is_seen = j_scan_mask & (least == document_j_scan) & (greatest == document_j_scan)
                     first, last, sure = kl.extend_span(first, last, sure, j_scan, may_be_seen, is_seen)
                 first = tl.min(first)
                 last = tl.max(last)
@@ -378,40 +376,40 @@ def document_attention_stream_redo(
                 row_sum = tl.zeros((BLOCK_I,), tl.float32)
                 acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
                 i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
-                document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
-                document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+                document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                document = tl.load(document_ptrs, row_mask, other=0).to(INT)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
                 for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
                     start = j_lo + step * BLOCK_J
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-                    document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                    document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
                     j_mask = j < j_hi
 
                     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                    document = tl.load(document_ptrs, j_mask, other=0).to(INT)
-                    mask = row_mask & (j < i_minimum) & (document_2 == document)
+                    document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+                    mask = row_mask & (j < i_minimum) & (document == document_j)
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi
 
                     # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_ptrs = (
+                        k_j_key_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = qk
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -433,8 +431,7 @@ def document_attention_stream_redo(
                             + i * partial_sum_stride_3
                         )
                     )
-                    row_sum_column = row_sum[:, None]
-                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
                     partial_acc_ptrs = (
                         partial_acc_ptr
                         + (
@@ -446,9 +443,8 @@ def document_attention_stream_redo(
                 else:
                     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
                     o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-                    row_sum_column = row_sum[:, None]
-                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+                    o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+                    tl.store(o_ptrs, o_out, row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "split_j"])
@@ -464,9 +460,8 @@ def document_attention_stream_merge(
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -607,17 +602,17 @@ def document_attention_hopper_producer(
 
                     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
                     document_ptrs_2 = document_ptr + (b * document_stride_0 + i_2 * document_stride_1)
-                    document_3 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
-                    document_int = tl.cast(document_3, INT)
+                    document_2 = tl.load(document_ptrs_2, tile_row_mask, other=0).to(INT)
+                    document_int = tl.cast(document_2, INT)
                     least = tl.min(tl.min(tl.where(tile_row_mask, document_int, kl.highest(INT)), 1), 0)
                     greatest = tl.max(tl.max(tl.where(tile_row_mask, document_int, kl.lowest(INT)), 1), 0)
                     for prepass_start in range(j_lo, j_hi, BLOCK_J_SCAN):
                         j_scan = prepass_start + hopper.lanes(BLOCK_J_SCAN, 1, hopper.ROW_LAYOUT, INT)
                         j_scan_mask = j_scan < j_hi
-                        document_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
-                        document = tl.load(document_ptrs, j_scan_mask, other=0).to(INT)
-                        may_be_seen = j_scan_mask & (least <= document) & (greatest >= document)
-                        is_seen = j_scan_mask & (least == document) & (greatest == document)
+                        document_j_scan_ptrs = document_ptr + (b * document_stride_0 + j_scan * document_stride_1)
+                        document_j_scan = tl.load(document_j_scan_ptrs, j_scan_mask, other=0).to(INT)
+                        may_be_seen = j_scan_mask & (least <= document_j_scan) & (greatest >= document_j_scan)
+                        is_seen = j_scan_mask & (least == document_j_scan) & (greatest == document_j_scan)
                         first, last, sure = kl.extend_span(first, last, sure, j_scan, may_be_seen, is_seen)
                     j_lo = tl.minimum(tl.maximum(j_lo, first), j_hi)
                     j_hi = tl.maximum(tl.minimum(j_hi, last), j_lo)
@@ -652,14 +647,14 @@ def document_attention_hopper_producer(
                         else:
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                            k_ptrs = (
+                            k_j_key_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
                             d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, TMA)
+                            hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, TMA)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                            v_ptrs = (
+                            v_j_key_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
                             e_mask = (e < E) | EVEN_E
@@ -669,11 +664,11 @@ def document_attention_hopper_producer(
                             is_seen = j_key < tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
                             document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
                             document = tl.load(document_ptrs, row_start >= 0, other=0).to(INT)
-                            document_ptrs = document_ptr + (b * document_stride_0 + j_key * document_stride_1)
-                            document_2 = tl.load(document_ptrs, j_key_mask, other=0).to(INT)
-                            is_seen &= document == document_2
-                            v_mask_redo_test = j_key_mask & e_mask & (is_seen if REDO else True)
-                            hopper.gather(v_ring, steps_done, v_ptrs, v_mask_redo_test, TMA)
+                            document_j_ptrs = document_ptr + (b * document_stride_0 + j_key * document_stride_1)
+                            document_j = tl.load(document_j_ptrs, j_key_mask, other=0).to(INT)
+                            is_seen &= document == document_j
+                            mask = j_key_mask & e_mask & (is_seen if REDO else True)
+                            hopper.gather(v_ring, steps_done, v_j_key_ptrs, mask, TMA)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -704,10 +699,9 @@ def document_attention_hopper_consumer(
     while round < rounds:
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 9)
-        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         k_2 = hopper.slot(k_ring, steps_done)
         next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
         qk = hopper.wait(0, next_qk_2)
@@ -723,40 +717,39 @@ def document_attention_hopper_consumer(
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             score_2 = qk
-            unmasked_hi_unsure_test_2 = (j_lo + BLOCK_J > unmasked_hi) | (j_lo + BLOCK_J > j_hi) | (unsure != 0)
-            if unmasked_hi_unsure_test_2 | (sign != 1.0):
+            unmasked_hi_test_2 = (j_lo + BLOCK_J > unmasked_hi) | (j_lo + BLOCK_J > j_hi) | (unsure != 0)
+            if unmasked_hi_test_2 | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
-                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j_near = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
+                j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
                 first_row = row_start + CONSUMER * BLOCK_ROW
                 row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
                 i = row // R
                 i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
-                document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+                document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
                 row_mask = row < row_count
 
                 # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
-                document_ptrs_3 = document_ptr + (b * document_stride_0 + j_2 * document_stride_1)
-                j_mask_2 = j_2 < j_hi
-                document_3 = tl.load(document_ptrs_3, j_mask_2, other=0).to(INT)
-                mask_2 = (j_2 < i_minimum) & (document_2 == document_3)
-                score_2 = tl.where(mask_2, score_2, float("-inf"))
+                document = tl.load(document_ptrs, row_mask, other=0).to(INT)
+                document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                j_mask = j < j_hi
+                document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+                mask = (j < i_minimum) & (document == document_j)
+                score_2 = tl.where(mask, score_2, float("-inf"))
             row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
-            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
             i = row // R
             i_minimum = tl.minimum(tl.maximum(tl.minimum(N, i + 1) if causal else N, 0), j_hi)
-            document_ptrs_2 = document_ptr + (b * document_stride_0 + i * document_stride_1)
+            document_ptrs = document_ptr + (b * document_stride_0 + i * document_stride_1)
             row_mask = row < row_count
 
             # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-            document_2 = tl.load(document_ptrs_2, row_mask, other=0).to(INT)
+            document = tl.load(document_ptrs, row_mask, other=0).to(INT)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.slot(k_ring, steps_done + 1)
@@ -770,18 +763,18 @@ def document_attention_hopper_consumer(
                 # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
                 score = qk
                 start = j_lo + step * BLOCK_J
-                unmasked_hi_unsure_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
-                if unmasked_hi_unsure_test | (sign != 1.0):
+                unmasked_hi_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
+                if unmasked_hi_test | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
                     j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
                     j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
-                    document_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
+                    document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
                     j_mask = j < j_hi
 
                     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-                    document = tl.load(document_ptrs, j_mask, other=0).to(INT)
-                    mask = (j < i_minimum) & (document_2 == document)
+                    document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
+                    mask = (j < i_minimum) & (document == document_j)
                     score = tl.where(mask, score, float("-inf"))
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                 row_sum = row_sum * rescale + tl.sum(p, 1)
@@ -791,16 +784,15 @@ def document_attention_hopper_consumer(
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 9)
-            q = 2 * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-            q = hopper.slot(q_ring, q)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             k = hopper.slot(k_ring, steps_done + 1)
             next_qk = hopper.wgmma(q, k.permute((1, 0)))
             acc = hopper.wait(1, pv, p_operand)
@@ -815,15 +807,15 @@ def document_attention_hopper_consumer(
             row_sum_column = hopper.as_rows(row_sum, ACC_LAYOUT)[:, None]
             o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
             o = gl.convert_layout(o, hopper.COPY_LAYOUT)
-            row_2 = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-            h_member = row_2 % R
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            h_member = row % R
             h = h_group * R + h_member
-            i_2 = row_2 // R
+            i = row // R
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-            row_mask_2 = row_2 < row_count
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+            row_mask = row < row_count
             e_mask = (e < E) | EVEN_E
-            tl.store(o_ptrs, o, row_mask_2 & e_mask)
+            tl.store(o_ptrs, o, row_mask & e_mask)
             qk = hopper.wait(0, next_qk)
         if MAY_LEAK and round == 0:
             hopper.set_flag(flags, CONSUMER, has_nan)
@@ -847,9 +839,8 @@ def document_attention_looped(
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -859,28 +850,29 @@ def document_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_mask_2 = j_2 < N
-        document_ptrs_2 = document_ptr + b * document_stride_0 + i * document_stride_1
-        kl.prefetch(document_ptrs_2, i_mask)
-        kl.prefetch(document_ptr + b * document_stride_0 + j_2 * document_stride_1, j_mask_2)
-        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2 + e * v_stride_3
-        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & e_mask)
+        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_ahead_mask = j_ahead < N
+        document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
+        kl.prefetch(document_ptrs, i_mask)
+        document_j_ptrs_2 = document_ptr + b * document_stride_0 + j_ahead * document_stride_1
+        kl.prefetch(document_j_ptrs_2, j_ahead_mask)
+        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3
+        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & e_mask)
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
     row_max = tl.full((BLOCK_H, BLOCK_I, 1, 1), float("-inf"), tl.float32)
 
     # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-    document_ptrs_2 = document_ptr + b * document_stride_0 + i * document_stride_1
-    document_2 = tl.load(document_ptrs_2, i_mask, other=0).to(INT)
+    document_ptrs = document_ptr + b * document_stride_0 + i * document_stride_1
+    document = tl.load(document_ptrs, i_mask, other=0).to(INT)
     for j_start in range(0, N, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
         j_mask = j < N
 
         # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
-        document_ptrs = document_ptr + b * document_stride_0 + j * document_stride_1
-        document = tl.load(document_ptrs, j_mask, other=0).to(INT)
+        document_j_ptrs = document_ptr + b * document_stride_0 + j * document_stride_1
+        document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
 
         # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
         v_ptrs = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j * v_stride_2 + e * v_stride_3
@@ -899,7 +891,7 @@ def document_attention_looped(
         total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        mask = j_mask & (document_2 == document) & ((j <= i) | (not causal))
+        mask = j_mask & (document == document_j) & ((j <= i) | (not causal))
         s = scale * total
         score = tl.where(mask, s, float("-inf"))
         row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
@@ -910,8 +902,8 @@ def document_attention_looped(
 
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
-    tl.store(o_ptrs, o.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
+    o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
+    tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="96380ad37bce")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="ae78c6bcbc05")

@@ -57,36 +57,36 @@ def expert_linear_product(
         if checker < checks_end:
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
-            starts_2 = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
-            starts_index_2 = point - 1
-            starts_ptrs_2 = starts_ptr + starts_index_2 * starts_stride_0
-            starts_3 = tl.load(starts_ptrs_2, point_mask & (starts_index_2 >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((starts_2 < starts_3) | (starts_2 > tl.where(point == 0, 0, P))))
-            kl.require(
-                point_mask_test, "expert_linear: 'starts' must start at 0, never decrease and end at or below P", TRAPS
-            )
+            starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
+            starts_previous_index = point - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = point_mask & (starts_previous_index >= 0)
+            starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+            in_range = ~(point_mask & ((starts < starts_previous) | (starts > tl.where(point == 0, 0, P))))
+            kl.require(in_range, "expert_linear: 'starts' must start at 0, never decrease and end at or below P", TRAPS)
         if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points_2
-            starts_4 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
-            token_2 = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
-            point_mask_test_2 = ~(point_mask_2 & (point_2 < starts_4) & ((token_2 >= M) | (token_2 < 0)))
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_2
+            starts = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
+            token = tl.load(token_ptr + point * token_stride_0, point_mask, other=0).to(INT)
+            in_range = ~(point_mask & (point < starts) & ((token >= M) | (token < 0)))
             kl.require(
-                point_mask_test_2,
-                "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'", TRAPS
+                in_range, "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'",
+                TRAPS
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
     kl.pdl_wait(OVERLAP)
     every_e = tl.arange(0, E_LANES).to(INT)
-    starts_ptrs_3 = starts_ptr + every_e * starts_stride_0
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
     every_e_mask = every_e < E + 1
-    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_3, every_e_mask, other=0).to(INT), P)
-    starts_index_3 = every_e + 1
-    starts_ptrs_3 = starts_ptr + starts_index_3 * starts_stride_0
-    starts_mask = every_e_mask & (starts_index_3 < E + 1)
-    starts_6 = kl.clamp_offset(tl.load(starts_ptrs_3, starts_mask, other=0).to(INT), P)
-    tile_counts = kl.count_tiles(starts_5, tl.where(every_e < E, starts_6, P), every_e_mask, BLOCK_P, INT)
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_index_2 = every_e + 1
+    starts_next_ptrs_2 = starts_ptr + starts_next_index_2 * starts_stride_0
+    starts_next_mask = every_e_mask & (starts_next_index_2 < E + 1)
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs_2, starts_next_mask, other=0).to(INT), P)
+    tile_counts = tl.where(every_e < E, starts_next_2, P)
+    tile_counts = kl.count_tiles(starts_2, tile_counts, every_e_mask, BLOCK_P, INT)
     tile_ends = tl.cumsum(tile_counts, 0)
     p_tiles = tl.sum(tile_counts, 0)
     for tile in range(pid, SPLIT * p_tiles * n_tiles, tl.num_programs(0) - checkers):
@@ -96,17 +96,17 @@ def expert_linear_product(
         starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
         p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
-        starts_index = e + 1
-        starts_ptrs = starts_ptr + starts_index * starts_stride_0
-        starts = kl.clamp_offset(tl.load(starts_ptrs, starts_index < E + 1, other=0).to(INT), P)
-        starts_term = tl.where(e < E, starts, P)
-        p_left = starts_term - p_start
+        starts_next_index = e + 1
+        starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+        starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+        p_hi = tl.where(e < E, starts_next, P)
+        p_left = p_hi - p_start
         for IS_SHORT in tl.static_range(2 if HALVED_TAIL else 1):
             # A group's last tile is half as high, if that holds it.
             if not HALVED_TAIL or (p_left <= BLOCK_P // 2) == IS_SHORT:
                 HEIGHT: tl.constexpr = BLOCK_P >> IS_SHORT
                 p = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                p_mask = p < starts_term
+                p_mask = p < p_hi
                 n = n_start + tl.arange(0, BLOCK_N).to(INT)[:, None]
                 n_mask = (n < N) | EVEN_N
 
@@ -131,7 +131,7 @@ def expert_linear_product(
                     acc = acc.T
                 if SPLIT > 1:
                     p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                    p_out_mask = p_out < starts_term
+                    p_out_mask = p_out < p_hi
                     n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
                     n_out_mask = (n_out < N) | EVEN_N
                     partial_ptrs = (
@@ -142,7 +142,7 @@ def expert_linear_product(
                     for piece in tl.static_range(PIECES):
                         piece_start = n_start + piece * (BLOCK_N // PIECES)
                         p_out = p_start + tl.arange(0, HEIGHT).to(INT)[:, None]
-                        p_out_mask = p_out < starts_term
+                        p_out_mask = p_out < p_hi
                         n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                         n_out_mask = (n_out < N) | EVEN_N
                         total = kl.subtile(acc, piece, PIECES)
@@ -165,14 +165,15 @@ def expert_linear_product_merge(
     pid = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
     every_e = tl.arange(0, E_LANES).to(INT)
-    starts_ptrs_2 = starts_ptr + every_e * starts_stride_0
+    starts_ptrs = starts_ptr + every_e * starts_stride_0
     every_e_mask = every_e < E + 1
-    starts_2 = kl.clamp_offset(tl.load(starts_ptrs_2, every_e_mask, other=0).to(INT), P)
-    starts_index_2 = every_e + 1
-    starts_ptrs_2 = starts_ptr + starts_index_2 * starts_stride_0
-    starts_mask = every_e_mask & (starts_index_2 < E + 1)
-    starts_3 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_mask, other=0).to(INT), P)
-    tile_counts = kl.count_tiles(starts_2, tl.where(every_e < E, starts_3, P), every_e_mask, BLOCK_P, INT)
+    starts_2 = kl.clamp_offset(tl.load(starts_ptrs, every_e_mask, other=0).to(INT), P)
+    starts_next_index_2 = every_e + 1
+    starts_next_ptrs_2 = starts_ptr + starts_next_index_2 * starts_stride_0
+    starts_next_mask = every_e_mask & (starts_next_index_2 < E + 1)
+    starts_next_2 = kl.clamp_offset(tl.load(starts_next_ptrs_2, starts_next_mask, other=0).to(INT), P)
+    tile_counts = tl.where(every_e < E, starts_next_2, P)
+    tile_counts = kl.count_tiles(starts_2, tile_counts, every_e_mask, BLOCK_P, INT)
     tile_ends = tl.cumsum(tile_counts, 0)
     p_tiles = tl.sum(tile_counts, 0)
     for tile in range(pid, p_tiles * n_tiles, tl.num_programs(0)):
@@ -182,10 +183,11 @@ def expert_linear_product_merge(
         p_start = starts + p_tile * BLOCK_P
         n_start = n_tile * BLOCK_N
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None]
-        starts_index = e + 1
-        starts_ptrs = starts_ptr + starts_index * starts_stride_0
-        starts = kl.clamp_offset(tl.load(starts_ptrs, starts_index < E + 1, other=0).to(INT), P)
-        p_mask = p < tl.where(e < E, starts, P)
+        starts_next_index = e + 1
+        starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+        starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+        p_hi = tl.where(e < E, starts_next, P)
+        p_mask = p < p_hi
         n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
         n_mask = n < N
         partial_ptrs = partial_ptr + p * partial_stride_2 + n * partial_stride_3
@@ -217,22 +219,20 @@ def expert_linear_looped(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             starts = tl.load(starts_ptr + point * starts_stride_0, point_mask, other=0).to(INT)
-            starts_index = point - 1
-            starts_ptrs = starts_ptr + starts_index * starts_stride_0
-            starts_2 = tl.load(starts_ptrs, point_mask & (starts_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((starts < starts_2) | (starts > tl.where(point == 0, 0, P))))
-            tl.device_assert(
-                point_mask_test, "expert_linear: 'starts' must start at 0, never decrease and end at or below P"
-            )
+            starts_previous_index = point - 1
+            starts_previous_ptrs = starts_ptr + starts_previous_index * starts_stride_0
+            starts_previous_mask = point_mask & (starts_previous_index >= 0)
+            starts_previous = tl.load(starts_previous_ptrs, starts_previous_mask, other=0).to(INT)
+            in_range = ~(point_mask & ((starts < starts_previous) | (starts > tl.where(point == 0, 0, P))))
+            tl.device_assert(in_range, "expert_linear: 'starts' must start at 0, never decrease and end at or below P")
         if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points_2
-            starts_3 = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
-            token_2 = tl.load(token_ptr + point_2 * token_stride_0, point_mask_2, other=0).to(INT)
-            point_mask_test_2 = ~(point_mask_2 & (point_2 < starts_3) & ((token_2 >= M) | (token_2 < 0)))
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_2
+            starts = kl.clamp_offset(tl.load(starts_ptr + E * starts_stride_0).to(INT), P)
+            token = tl.load(token_ptr + point * token_stride_0, point_mask, other=0).to(INT)
+            in_range = ~(point_mask & (point < starts) & ((token >= M) | (token < 0)))
             tl.device_assert(
-                point_mask_test_2,
-                "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'"
+                in_range, "expert_linear: a subscript of x[token[p], k] is out of range; check the values of 'token'"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
@@ -242,12 +242,12 @@ def expert_linear_looped(
     n_mask = (n < N) | EVEN_N
     p_part = pid % p_part_tiles
     kl.pdl_wait(OVERLAP)
-    starts_4 = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
-    starts_index_2 = e + 1
-    starts_ptrs_2 = starts_ptr + starts_index_2 * starts_stride_0
-    starts_5 = kl.clamp_offset(tl.load(starts_ptrs_2, starts_index_2 < E + 1, other=0).to(INT), P)
-    p_hi = tl.where(e < E, starts_5, P)
-    p_first = starts_4 + p_part * BLOCK_P
+    starts = kl.clamp_offset(tl.load(starts_ptr + e * starts_stride_0).to(INT), P)
+    starts_next_index = e + 1
+    starts_next_ptrs = starts_ptr + starts_next_index * starts_stride_0
+    starts_next = kl.clamp_offset(tl.load(starts_next_ptrs, starts_next_index < E + 1, other=0).to(INT), P)
+    p_hi = tl.where(e < E, starts_next, P)
+    p_first = starts + p_part * BLOCK_P
     for p_start in range(p_first, p_hi, split_p * BLOCK_P):
         p = p_start + tl.arange(0, BLOCK_P).to(INT)[:, None, None]
         p_mask = p < p_hi
@@ -270,4 +270,4 @@ def expert_linear_looped(
         tl.store(y_ptrs, tl.where(e < E, total, 0.0).to(T), p_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="597108c53345")
+KERNEL = runtime.Kernel(expert_linear, DESCRIPTION, digest="9e4d50a6b95f")

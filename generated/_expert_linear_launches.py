@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="expert_linear",
-    digest="597108c53345",
+    digest="9e4d50a6b95f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="ba523ed66b61",
+            digest="a56656c69f1d",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -253,7 +253,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="bf21e1980e28",
+            digest="605571fd374a",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(

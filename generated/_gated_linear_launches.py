@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="gated_linear",
-    digest="3076fcb63912",
+    digest="56d5c42ebf12",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="9df1ac642304",
+            digest="d3fffadf17d4",
             preferred="True",
             knobs=(
                 runtime.Knob(

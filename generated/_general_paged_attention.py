@@ -139,54 +139,55 @@ def general_paged_attention_stream(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_index = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
             kl.require(
-                point_mask_test,
-                "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
+                in_range, "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
             )
         if (checker >= checks_end) & (checker < checks_end_2):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like = tl.zeros_like(point_2)
-            j_2 = point_zeros_like
-            found_2 = j_2 < j_2
-            point_mask_2 = point_2 < points_2
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like = tl.zeros_like(point)
+            j = point_zeros_like
+            found_2 = j < j
+            point_mask = point < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            point_mask_test_2 = point_mask_2 & (0 < G * R)
-            point_mask_test_2 &= (
-                (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
-                | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+            mask_2 = (
+                point_mask & (0 < G * R)
+                & (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
             )
-            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
-            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs = cu_q_ptr + point * cu_q_stride_0
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (point + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
 
             # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-            first = tl.load(first_ptr + point_2 * first_stride_0, point_mask_2, other=0).to(INT) if HAS_FIRST else 0
+            first = tl.load(first_ptr + point * first_stride_0, point_mask, other=0).to(INT) if HAS_FIRST else 0
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            lens_test_2 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
-            lens_test_3 = (S == 0) | (S * W < lens)
-            j_hi = tl.where((cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3, lens, 0)
-            searching_2 = point_mask_test_2 & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens) & (j_2 < j_hi)
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            in_range = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            lens_test = (S == 0) | (S * W < lens)
+            j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & in_range & lens_test, lens, 0)
+            searching_2 = mask_2 & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
-                t = point_zeros_like + cu_q_3
+                t = point_zeros_like + cu_q
                 found = t < t
-                searching = point_mask_2 & searching_2 & (t < cu_q_4)
+                searching = point_mask & searching_2 & (t < cu_q_next)
                 while kl.any(searching):
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                     if HAS_IS_CAUSAL:
-                        is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT)
+                        is_causal = tl.load(is_causal_ptr + point * is_causal_stride_0, point_mask, other=0).to(INT)
                     else:
                         is_causal = 0
 
                     # let pos = lens[b] - (cu_q[b + 1] - t)
-                    pos = lens - (cu_q_4 - t)
+                    pos = lens - (cu_q_next - t)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                     pos_int64 = tl.cast(pos, tl.int64)
@@ -195,147 +196,137 @@ def general_paged_attention_stream(
 
                     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
                     if HAS_PREFIX:
-                        prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT)
+                        prefix = tl.load(prefix_ptr + point * prefix_stride_0, point_mask, other=0).to(INT)
                     else:
                         prefix = 0
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    j_test = (j_2 > pos_int64 - window) | (j_2 < prefix if HAS_PREFIX else False)
+                    j_test = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False)
                     if HAS_CHUNK:
-                        j_test_2 = j_2 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                        j_test_2 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
                     else:
                         j_test_2 = True
-                    j_test = (j_2 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
-                    span_mask = point_mask_2 & searching
+                    mask = (j <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask & searching
                     span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
                     if HAS_SPAN:
                         span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
                     else:
                         span_2 = 0
-                    found |= searching & (j_test | ((span <= j_2) & (j_2 < span_2) if HAS_SPAN else False))
+                    found |= searching & (mask | ((span <= j) & (j < span_2) if HAS_SPAN else False))
                     t += 1
-                    searching = searching & ~found & (t < cu_q_4)
-                searching_test = searching_2 & (0 < G * R)
-                searching_test &= (
-                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
-                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
-                )
-                lens_test = searching_test & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens)
-                found = lens_test & (j_2 >= first if HAS_FIRST else True) & (found.to(INT) > 0)
-                found_2 |= found & ((S == 0) | (j_2 // S >= W))
-                j_2 += 1
-                searching_2 = searching_2 & ~found_2 & (j_2 < j_hi)
-            found_test = ~(
-                point_mask_2 & (cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3 & (found_2.to(INT) > 0)
-            )
-            kl.require(
-                found_test,
-                "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'",
-                TRAPS
-            )
-        if (checker >= checks_end_2) & (checker < checkers):
-            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like_2 = tl.zeros_like(point_3)
-            j_3 = point_zeros_like_2
-            found_3 = j_3 < j_3
-            point_mask_3 = point_3 < points_3
-            point_mask_test_3 = point_mask_3 & (0 < G * R)
-            j_block = point_3 // b_count
-            b = point_3 % b_count
-
-            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
-
-            # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            j_block_lens_test = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
-            point_mask_j_block_test = (
-                point_mask_test_3
-                & (
-                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
-                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
-                )
-                & j_block_lens_test
-            )
-            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
-
-            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-            first_2 = tl.load(first_ptr + b * first_stride_0, point_mask_3, other=0).to(INT) if HAS_FIRST else 0
-            first_int64 = first_2.to(tl.int64)
-            lens_test = (not HAS_FIRST) | (first_int64 < lens_2)
-            first_test = (not HAS_FIRST) | (first_int64 < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
-            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
-            table_test = (table >= P) | (table < 0) | (S == 0)
-            j_hi_2 = tl.where(
-                j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test & table_test, lens_2, 0
-            )
-            searching_3 = (
-                point_mask_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2) & (j_3 < j_hi_2)
-            )
-            while kl.any(searching_3):
-                t = point_zeros_like_2 + cu_q_5
-                found = t < t
-                searching = point_mask_3 & searching_3 & (t < cu_q_6)
-                while kl.any(searching):
-                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    if HAS_IS_CAUSAL:
-                        is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT)
-                    else:
-                        is_causal = 0
-
-                    # let pos = lens[b] - (cu_q[b + 1] - t)
-                    pos = lens_2 - (cu_q_6 - t)
-
-                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    pos_int64 = tl.cast(pos, tl.int64)
-                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64)
-                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
-
-                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                    if HAS_PREFIX:
-                        prefix = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT)
-                    else:
-                        prefix = 0
-
-                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    j_test = (j_3 > pos_int64 - window) | (j_3 < prefix if HAS_PREFIX else False)
-                    if HAS_CHUNK:
-                        j_test_2 = j_3 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
-                    else:
-                        j_test_2 = True
-                    j_test = (j_3 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
-                    span_mask = point_mask_3 & searching
-                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
-                    if HAS_SPAN:
-                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
-                    else:
-                        span_2 = 0
-                    found |= searching & (j_test | ((span <= j_3) & (j_3 < span_2) if HAS_SPAN else False))
-                    t += 1
-                    searching = searching & ~found & (t < cu_q_6)
-                searching_test = searching_3 & (0 < G * R)
-                searching_j_block_test = (
-                    searching_test
+                    searching = searching & ~found & (t < cu_q_next)
+                mask = (
+                    searching_2 & (0 < G * R)
                     & (
                         (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
                         | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                     )
-                    & j_block_lens_test
                 )
-                cu_q_lens_test = searching_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2)
-                found = cu_q_lens_test & (j_3 >= first_2 if HAS_FIRST else True) & (found.to(INT) > 0)
-                j_block_term = j_block * tl.maximum(S, 1)
-                found_3 |= found & (j_3 >= j_block_term) & (j_3 < j_block_term + tl.maximum(S, 1))
-                j_3 += 1
-                searching_3 = searching_3 & ~found_3 & (j_3 < j_hi_2)
-            lens_first_test = (
-                point_mask_3 & j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test
-            )
-            table_test = ~(lens_first_test & (found_3.to(INT) > 0) & table_test)
+                mask = mask & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens)
+                found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
+                found_2 |= found & ((S == 0) | (j // S >= W))
+                j += 1
+                searching_2 = searching_2 & ~found_2 & (j < j_hi)
+            in_range = point_mask & (cu_q < cu_q_next) & (0 < lens) & in_range & lens_test
+            in_range = ~(in_range & (found_2.to(INT) > 0))
             kl.require(
-                table_test,
+                in_range,
+                "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'",
+                TRAPS
+            )
+        if (checker >= checks_end_2) & (checker < checkers):
+            point = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like = tl.zeros_like(point)
+            j = point_zeros_like
+            found_2 = j < j
+            point_mask = point < points_3
+            j_block = point // b_count
+            b = point % b_count
+
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            in_range = j_block < kl.ceil_div(lens, tl.maximum(S, 1))
+            mask_2 = (
+                point_mask & (0 < G * R)
+                & (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
+                & in_range
+            )
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
+
+            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+            first = tl.load(first_ptr + b * first_stride_0, point_mask, other=0).to(INT) if HAS_FIRST else 0
+            lens_test = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            first_test = (not HAS_FIRST) | (first.to(tl.int64) < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
+            mask_3 = in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+            table_test = (table >= P) | (table < 0) | (S == 0)
+            j_hi = tl.where(mask_3 & table_test, lens, 0)
+            searching_2 = mask_2 & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens) & (j < j_hi)
+            while kl.any(searching_2):
+                t = point_zeros_like + cu_q
+                found = t < t
+                searching = point_mask & searching_2 & (t < cu_q_next)
+                while kl.any(searching):
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    if HAS_IS_CAUSAL:
+                        is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask, other=0).to(INT)
+                    else:
+                        is_causal = 0
+
+                    # let pos = lens[b] - (cu_q[b + 1] - t)
+                    pos = lens - (cu_q_next - t)
+
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    pos_int64 = tl.cast(pos, tl.int64)
+                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
+
+                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                    prefix = tl.load(prefix_ptr + b * prefix_stride_0, point_mask, other=0).to(INT) if HAS_PREFIX else 0
+
+                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                    j_test = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False)
+                    if HAS_CHUNK:
+                        j_test_2 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                    else:
+                        j_test_2 = True
+                    mask = (j <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask & searching
+                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
+                    if HAS_SPAN:
+                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
+                    else:
+                        span_2 = 0
+                    found |= searching & (mask | ((span <= j) & (j < span_2) if HAS_SPAN else False))
+                    t += 1
+                    searching = searching & ~found & (t < cu_q_next)
+                mask = (
+                    searching_2 & (0 < G * R)
+                    & (
+                        (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                        | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                    )
+                    & in_range
+                )
+                mask = mask & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens)
+                found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
+                j_block_term = j_block * tl.maximum(S, 1)
+                found_2 |= found & (j >= j_block_term) & (j < j_block_term + tl.maximum(S, 1))
+                j += 1
+                searching_2 = searching_2 & ~found_2 & (j < j_hi)
+            in_range = point_mask & in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            in_range = ~(in_range & (found_2.to(INT) > 0) & table_test)
+            kl.require(
+                in_range,
                 "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range;"
                 " check the values of 'table'",
                 TRAPS
@@ -347,24 +338,24 @@ def general_paged_attention_stream(
     j_part = tile % split_j
     tile = tile // split_j
     h_group = batch
-    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
+    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
     row_start = tile * BLOCK_T
-    cu_q_index_2 = b_2 + 1
+    cu_q_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
-    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
-    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    row_count = tl.cast(tl.maximum(tl.where(b_2 < B, cu_q_7, N) - cu_q_8, 0) * R, INT)
+    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
     if row_start >= row_count:
         return
-    row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-    t = cu_q_8 + row // R
-    h_member = row % R
+    row_2 = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu_q_b + row_2 // R
+    h_member = row_2 % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-    row_mask = row < row_count
+    row_mask = row_2 < row_count
     d_mask = (d < D) | EVEN_D
 
     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -372,99 +363,101 @@ def general_paged_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-    first_3 = tl.load(first_ptr + b_2 * first_stride_0, b_2 < B, other=0).to(INT) if HAS_FIRST else 0
+    first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    first_term = tl.maximum(0, first_3.to(tl.int64)) if HAS_FIRST else 0
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
-    t_first = cu_q_8 + row_start // R
+    first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
+    lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+    t_first = cu_q_b + row_start // R
     if HAS_WINDOW:
-        j_lo = tl.maximum(first_term, lens_3.to(tl.int64) + t_first + 1 - cu_q_7 - window.to(tl.int64))
+        j_lo = tl.maximum(first_term, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
     else:
         j_lo = first_term
     tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
     tile_row_mask = tile_row < row_count
-    t_2 = cu_q_8 + tile_row // R
+    t_2 = cu_q_b + tile_row // R
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens_3 - (cu_q_7 - t_2)
-    pos_times_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
+    pos_2 = lens - (cu_q - t_2)
+    pos_times_chunk = kl.floor_div(pos_2, chunk) * chunk.to(tl.int64)
     chunk_times_lookback = chunk.to(tl.int64) * lookback.to(tl.int64)
     pos_int64 = tl.cast(pos_times_chunk - chunk_times_lookback, tl.int64)
     least = tl.min(tl.min(tl.where(tile_row_mask, pos_int64, kl.highest(tl.int64)), 1), 0)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    lens_minimum = tl.minimum(lens_3, -2147483647)
-    lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens_3)
-    is_causal = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, b_2 < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    lens_minimum_2 = tl.minimum(lens, -2147483647)
+    lens_term_2 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum_2, lens)
+    is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
-    t_last = cu_q_8 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    lens_int64 = tl.cast(lens_3, tl.int64)
-    ahead_or_lens = tl.cast(lens_3 - (cu_q_7 - t_last), tl.int64) + ahead if HAS_AHEAD else lens_int64
-    lens_minimum = tl.minimum(lens_term, tl.where(is_causal_test, lens_3 - (cu_q_7 - t_last), ahead_or_lens) + 1)
-    b_maximum = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-    least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum)
-    prefix = tl.load(prefix_ptr + b_2 * prefix_stride_0, b_2 < B, other=0).to(INT) if HAS_PREFIX else 0
+    j_hi = tl.cast(lens - (cu_q - t_last), tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    j_hi = tl.minimum(lens_term_2, tl.where(is_causal_test, lens - (cu_q - t_last), j_hi) + 1)
+    b_maximum_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum_2)
+    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-    prefix_or_lens = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
-    prefix_term = tl.minimum(prefix_or_lens, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_lens
-    b_maximum_2 = tl.maximum(tl.where(b_2 >= B, tl.minimum(prefix_term, -2147483647), prefix_term), 0)
-    least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_2)
-    t_term = t_2 * span_stride_0
-    span = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    span_int64 = tl.cast(span.to(tl.int64), tl.int64)
+    if HAS_WINDOW and HAS_PREFIX:
+        j_hi = tl.minimum(j_hi, prefix.to(tl.int64))
+    if HAS_WINDOW and not HAS_PREFIX:
+        j_hi = tl.minimum(j_hi, -2147483647)
+    b_maximum_3 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_3)
+    span_2 = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_int64 = tl.cast(span_2.to(tl.int64), tl.int64)
     least = tl.min(tl.min(tl.where(tile_row_mask, span_int64, kl.highest(tl.int64)), 1), 0)
-    span = tl.load(span_ptr + (t_term + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
-    span_int64_2 = tl.cast(span.to(tl.int64), tl.int64)
+    t_term = t_2 * span_stride_0 + span_stride_1
+    span_2 = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span_int64_2 = tl.cast(span_2.to(tl.int64), tl.int64)
     greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64_2, kl.lowest(tl.int64)), 1), 0)
-    greatest_or_lens = tl.minimum(lens_term, greatest) if HAS_SPAN else lens_term
-    greatest_term = tl.minimum(greatest_or_lens, -2147483647) if not HAS_SPAN else greatest_or_lens
-    b_maximum_3 = tl.maximum(tl.where(b_2 >= B, tl.minimum(greatest_term, -2147483647), greatest_term), 0)
-    least_minimum_3 = tl.minimum(tl.maximum(first_term, least) if HAS_SPAN else first_term, b_maximum_3)
+    j_hi = tl.minimum(lens_term_2, greatest) if HAS_SPAN else lens_term_2
+    if not HAS_SPAN:
+        j_hi = tl.minimum(j_hi, -2147483647)
+    b_maximum_4 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    least_minimum_3 = tl.minimum(tl.maximum(first_term, least) if HAS_SPAN else first_term, b_maximum_4)
     j_lo = tl.cast(tl.minimum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3), INT)
-    j_hi_3 = tl.cast(tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3), INT)
+    j_hi = tl.cast(tl.minimum(tl.minimum(b_maximum_2, b_maximum_3), b_maximum_4), INT)
     least_maximum = tl.maximum(tl.minimum(least_minimum, least_minimum_2), least_minimum_3)
     least_minimum_3 = tl.minimum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
-    j_lo_2 = tl.cast(tl.maximum(least_minimum_3, tl.minimum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)), INT)
-    b_maximum_3 = tl.maximum(tl.minimum(b_maximum, b_maximum_2), b_maximum_3)
-    j_hi_4 = tl.cast(tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
+    j_lo_2 = tl.cast(tl.maximum(least_minimum_3, tl.minimum(tl.minimum(b_maximum_2, b_maximum_3), b_maximum_4)), INT)
+    b_maximum_4 = tl.maximum(tl.minimum(b_maximum_2, b_maximum_3), b_maximum_4)
+    j_hi_2 = tl.cast(tl.minimum(tl.maximum(b_maximum_2, b_maximum_3), b_maximum_4), INT)
     least_maximum = tl.maximum(tl.maximum(least_minimum, least_minimum_2), least_maximum)
-    j_lo_3 = tl.cast(tl.maximum(least_maximum, tl.minimum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3)), INT)
-    j_hi_5 = tl.cast(tl.maximum(tl.maximum(b_maximum, b_maximum_2), b_maximum_3), INT)
-    steps = tl.cdiv(j_hi_3 - j_lo, BLOCK_J)
-    steps_2 = steps + tl.cdiv(j_hi_4 - j_lo_2, BLOCK_J)
-    steps_3 = steps_2 + tl.cdiv(j_hi_5 - j_lo_3, BLOCK_J)
+    j_lo_3 = tl.cast(tl.maximum(least_maximum, tl.minimum(tl.maximum(b_maximum_2, b_maximum_3), b_maximum_4)), INT)
+    j_hi_3 = tl.cast(tl.maximum(tl.maximum(b_maximum_2, b_maximum_3), b_maximum_4), INT)
+    steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
+    steps_2 = steps + tl.cdiv(j_hi_2 - j_lo_2, BLOCK_J)
+    steps_3 = steps_2 + tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
     first_step = j_part * steps_3 // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps_3 // split_j if SPLIT else steps_3
     if HAS_WINDOW:
-        unmasked_lo = tl.maximum(first_term, lens_3.to(tl.int64) + t_last + 1 - cu_q_7 - window.to(tl.int64))
+        unmasked_lo = tl.maximum(first_term, lens.to(tl.int64) + t_last + 1 - cu_q - window.to(tl.int64))
     else:
         unmasked_lo = first_term
     greatest = tl.max(tl.max(tl.where(tile_row_mask, pos_int64, kl.lowest(tl.int64)), 1), 0)
     if HAS_CHUNK:
         unmasked_lo = tl.maximum(unmasked_lo, greatest)
-    unmasked_hi = lens_3 - (cu_q_7 - t_first)
-    ahead_or_lens = tl.cast(unmasked_hi, tl.int64) + ahead if HAS_AHEAD else lens_int64
-    lens_minimum = tl.minimum(lens_term, tl.where(is_causal_test, unmasked_hi, ahead_or_lens) + 1)
-    unmasked_hi = tl.where(b_2 >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum)
+    unmasked_hi = tl.cast(lens - (cu_q - t_first), tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    unmasked_hi = tl.where(is_causal_test, lens - (cu_q - t_first), unmasked_hi)
+    lens_minimum_2 = tl.minimum(lens_term_2, unmasked_hi + 1)
+    unmasked_hi = tl.where(b >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2)
     unmasked_lo_2 = tl.maximum(first_term, greatest) if HAS_CHUNK else first_term
-    prefix_or_lens = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
+    prefix_or_lens = tl.minimum(lens_minimum_2, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum_2
     prefix_term = tl.minimum(prefix_or_lens, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_lens
-    unmasked_hi_2 = tl.where(b_2 >= B, tl.minimum(prefix_term, -2147483647), prefix_term)
+    unmasked_hi_2 = tl.where(b >= B, tl.minimum(prefix_term, -2147483647), prefix_term)
     greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64, kl.lowest(tl.int64)), 1), 0)
     unmasked_lo_3 = tl.maximum(first_term, greatest) if HAS_SPAN else first_term
     least = tl.min(tl.min(tl.where(tile_row_mask, span_int64_2, kl.highest(tl.int64)), 1), 0)
-    least_or_lens = tl.minimum(lens_term, least) if HAS_SPAN else lens_term
+    least_or_lens = tl.minimum(lens_term_2, least) if HAS_SPAN else lens_term_2
     least_term = tl.minimum(least_or_lens, -2147483647) if not HAS_SPAN else least_or_lens
-    unmasked_hi_3 = tl.where(b_2 >= B, tl.minimum(least_term, -2147483647), least_term)
+    unmasked_hi_3 = tl.where(b >= B, tl.minimum(least_term, -2147483647), least_term)
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -479,105 +472,97 @@ def general_paged_attention_stream(
     if SKIP_EMPTY:
         # let pos = lens[b] - (cu_q[b + 1] - t)
         if HAS_WINDOW:
-            cu_q_or_first = tl.maximum(first_term, lens_3.to(tl.int64) + t + 1 - cu_q_7 - window.to(tl.int64))
+            cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
         else:
             cu_q_or_first = first_term
-        pos_2 = lens_3 - (cu_q_7 - t)
+        pos = lens - (cu_q - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-        pos_minus_chunk = kl.floor_div(pos_2, chunk) * chunk.to(tl.int64) - chunk_times_lookback
+        pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
         pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
-        ahead_or_lens_2 = tl.cast(pos_2, tl.int64) + ahead if HAS_AHEAD else lens_int64
-        last = tl.where(is_causal_test, pos_2, ahead_or_lens_2)
-        lens_minimum_2 = tl.minimum(lens_term, last + 1)
-        row_hi = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2), 0)
+        ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+        last = tl.where(is_causal_test, pos, ahead_or_lens)
+        lens_minimum = tl.minimum(lens_term_2, last + 1)
+        row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
         row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
-        if HAS_WINDOW and HAS_PREFIX:
-            prefix_or_last = tl.minimum(lens_minimum_2, prefix.to(tl.int64))
-        else:
-            prefix_or_last = lens_minimum_2
+        prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
         last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
-        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(last_term, -2147483647), last_term), 0)
-        row_lo_2 = tl.minimum(pos_or_first, b_maximum_4).to(INT)
-        row_hi_2 = b_maximum_4.to(INT)
+        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
+        row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
+        row_hi_2 = b_maximum.to(INT)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-        t_term_2 = t * span_stride_0
-        span_2 = tl.load(span_ptr + t_term_2, row_mask, other=0).to(INT) if HAS_SPAN else 0
-        first_maximum = tl.maximum(first_term, span_2.to(tl.int64))
-        span_2 = tl.load(span_ptr + (t_term_2 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_or_lens = tl.minimum(lens_term, span_2.to(tl.int64)) if HAS_SPAN else lens_term
-        lens_term_2 = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
-        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_term_2, -2147483647), lens_term_2), 0)
-        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum_4).to(INT)
-        row_hi_3 = b_maximum_4.to(INT)
+        span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
+        first_maximum = tl.maximum(first_term, span.to(tl.int64))
+        span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_or_lens = tl.minimum(lens_term_2, span.to(tl.int64)) if HAS_SPAN else lens_term_2
+        lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
+        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
+        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
+        row_hi_3 = b_maximum.to(INT)
 
         # let row = t - cu_q[b]
-        row_2 = t - cu_q_8
+        row = t - cu_q_b
 
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-        row_term = row_2 * bias_stride_0
-        d_term = d * kc_stride_3
+        row_term = row * bias_stride_0
         h_group_term = h_group * k_scales_stride_2
-        if HAS_SLOPE:
-            slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & (b_2 < B))
-        else:
-            slope = 0.0
+        slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
-        e_term = e * vc_stride_3
         h_group_term_2 = h_group * v_scales_stride_2
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
             start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
-            end = tl.where(step < steps, j_hi_3, j_hi_4)
-            end = tl.where(step < steps_2, end, j_hi_5)
+            end = tl.where(step < steps, j_hi, j_hi_2)
+            end = tl.where(step < steps_2, end, j_hi_3)
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
             j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
             mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
-            j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
-            mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2)
+            mask_3 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+            mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | mask_3)
             if tl.max(tl.max(mask.to(tl.int32), 1), 0):
                 # let column = j - (pos - row)
-                column = j - (pos_2 - row_2)
+                column = j - (pos - row)
                 j_mask = j < end
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                column_test = column < drafts
-                bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & column_test
+                bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
                 bias = tl.load(bias_ptr + (row_term + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
                 j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 table_index = j_key // S
-                table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
                 j_key_mask = j_key < end
 
                 # let page = table[b, j // S]
-                table_mask = j_key_mask & (b_2 < B) & (table_index < W) & (S != 0)
+                table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
                 page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_term)
+                kc_ptrs = (
+                    kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
+                )
                 kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                 kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                 qk = tl.dot(q, kc.T, input_precision=PRECISION)
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     d_rest_term = d_rest * kc_stride_3
-                    kc_ptrs = (
+                    kc_d_rest_ptrs = (
                         kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
                     )
                     d_rest_mask = d_rest < D
-                    kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                    kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                    kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                    kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
                     qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
                 table_index = j // S
 
                 # let page = table[b, j // S]
-                table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
-                page_2 = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
+                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
                 page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group_term
@@ -586,132 +571,121 @@ def general_paged_attention_stream(
                 score = qk * k_scales if HAS_K_SCALES else qk
                 if HAS_CAP:
                     score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
-                pos_minus_j_far = (pos_2 - start).to(tl.float32) - j_far
-                if alibi == "signed":
-                    j_far_or_pos = pos_minus_j_far
-                else:
-                    j_far_or_pos = tl.sqrt(tl.maximum(pos_2 - j, 0).to(tl.float32))
+                pos_minus_j_far = (pos - start).to(tl.float32) - j_far
+                j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
                 if HAS_SLOPE:
                     score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+                bias_term = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
                 if HAS_BIAS:
-                    score = cap_term * score + tl.where((row_2 < drafts) & ((0 <= column) & column_test), bias, 0.0)
+                    score = cap_term * score + bias_term
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(mask, score, float("-inf"))
 
                 # let stored = vc[page, j % S, h // R, e]
-                j_key_mask_e_mask_test = j_key_mask & e_mask
-                vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e_term)
-                vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
-                stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
+                mask_2 = j_key_mask & e_mask
+                vc_ptrs = (
+                    vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+                )
+                stored = kl.widen(tl.load(vc_ptrs, mask_2 & (page >= 0) & (page < P) & (S != 0)), INT)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                 value = stored.to(tl.float32)
                 page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group_term_2
                 v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
                 v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
-                if HAS_V_SCALES:
-                    value *= v_scales
-                value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+                value = tl.where(mask_2, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 acc = tl.dot(p.to(T), value, acc * rescale[:, None], input_precision=PRECISION)
     elif end_step > first_step:
         # let row = t - cu_q[b]
-        row_2 = t - cu_q_8
+        row = t - cu_q_b
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        row_term = row_2 * bias_stride_0
-        pos_2 = lens_3 - (cu_q_7 - t)
+        row_term = row * bias_stride_0
+        pos = lens - (cu_q - t)
 
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
-        d_term = d * kc_stride_3
         h_group_term = h_group * k_scales_stride_2
-        if HAS_SLOPE:
-            slope = tl.load(slope_ptr + (b_2 * slope_stride_0 + h * slope_stride_1), row_mask & (b_2 < B))
-        else:
-            slope = 0.0
+        slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         if HAS_WINDOW:
-            cu_q_or_first = tl.maximum(first_term, lens_3.to(tl.int64) + t + 1 - cu_q_7 - window.to(tl.int64))
+            cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
         else:
             cu_q_or_first = first_term
-        pos_minus_chunk = kl.floor_div(pos_2, chunk) * chunk.to(tl.int64) - chunk_times_lookback
+        pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
         pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
-        ahead_or_lens_2 = tl.cast(pos_2, tl.int64) + ahead if HAS_AHEAD else lens_int64
-        last = tl.where(is_causal_test, pos_2, ahead_or_lens_2)
-        lens_minimum_2 = tl.minimum(lens_term, last + 1)
-        row_hi = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2), 0)
+        ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+        last = tl.where(is_causal_test, pos, ahead_or_lens)
+        lens_minimum = tl.minimum(lens_term_2, last + 1)
+        row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
         row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
-        if HAS_WINDOW and HAS_PREFIX:
-            prefix_or_last = tl.minimum(lens_minimum_2, prefix.to(tl.int64))
-        else:
-            prefix_or_last = lens_minimum_2
+        prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
         last_term = tl.minimum(prefix_or_last, -2147483647) if HAS_WINDOW and not HAS_PREFIX else prefix_or_last
-        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(last_term, -2147483647), last_term), 0)
-        row_lo_2 = tl.minimum(pos_or_first, b_maximum_4).to(INT)
-        row_hi_2 = b_maximum_4.to(INT)
+        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(last_term, -2147483647), last_term), 0)
+        row_lo_2 = tl.minimum(pos_or_first, b_maximum).to(INT)
+        row_hi_2 = b_maximum.to(INT)
 
         # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-        t_term_2 = t * span_stride_0
-        span_2 = tl.load(span_ptr + t_term_2, row_mask, other=0).to(INT) if HAS_SPAN else 0
-        first_maximum = tl.maximum(first_term, span_2.to(tl.int64))
-        span_2 = tl.load(span_ptr + (t_term_2 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
-        span_or_lens = tl.minimum(lens_term, span_2.to(tl.int64)) if HAS_SPAN else lens_term
-        lens_term_2 = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
-        b_maximum_4 = tl.maximum(tl.where(b_2 >= B, tl.minimum(lens_term_2, -2147483647), lens_term_2), 0)
-        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum_4).to(INT)
-        row_hi_3 = b_maximum_4.to(INT)
+        span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
+        first_maximum = tl.maximum(first_term, span.to(tl.int64))
+        span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+        span_or_lens = tl.minimum(lens_term_2, span.to(tl.int64)) if HAS_SPAN else lens_term_2
+        lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
+        b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
+        row_lo_3 = tl.minimum(first_maximum if HAS_SPAN else first_term, b_maximum).to(INT)
+        row_hi_3 = b_maximum.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
-        e_term = e * vc_stride_3
         h_group_term_2 = h_group * v_scales_stride_2
         for step in tl.range(first_step, end_step, num_stages=STAGES):
             start = tl.where(step < steps, j_lo + step * BLOCK_J, j_lo_2 + (step - steps) * BLOCK_J)
             start = tl.maximum(tl.where(step < steps_2, start, j_lo_3 + (step - steps_2) * BLOCK_J), 0)
-            end = tl.where(step < steps, j_hi_3, j_hi_4)
-            end = tl.where(step < steps_2, end, j_hi_5)
+            end = tl.where(step < steps, j_hi, j_hi_2)
+            end = tl.where(step < steps_2, end, j_hi_3)
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
 
             # let column = j - (pos - row)
-            column = j - (pos_2 - row_2)
+            column = j - (pos - row)
             j_mask = j < end
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            column_test = column < drafts
-            bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & column_test
+            bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
             bias = tl.load(bias_ptr + (row_term + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             table_index = j_key // S
-            table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
             j_key_mask = j_key < end
 
             # let page = table[b, j // S]
-            table_mask = j_key_mask & (b_2 < B) & (table_index < W) & (S != 0)
+            table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
             page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
             # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
-            kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_term)
+            kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d * kc_stride_3)
             kc_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
             kc = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q, kc.T, input_precision=PRECISION)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 d_rest_term = d_rest * kc_stride_3
-                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
+                kc_d_rest_ptrs = (
+                    kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
+                )
                 d_rest_mask = d_rest < D
-                kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
                 qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
             table_index = j // S
 
             # let page = table[b, j // S]
-            table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
-            page_2 = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
+            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            page_2 = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
             page_plus_h_group = page_2 * k_scales_stride_0 + j % S * k_scales_stride_1 + h_group_term
@@ -720,39 +694,37 @@ def general_paged_attention_stream(
             score = qk * k_scales if HAS_K_SCALES else qk
             if HAS_CAP:
                 score = kl.fast_tanh(k_scale_or_scale / cap * score, HAS_TANH)
-            pos_minus_j_far = (pos_2 - start).to(tl.float32) - j_far
-            j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos_2 - j, 0).to(tl.float32))
+            pos_minus_j_far = (pos - start).to(tl.float32) - j_far
+            j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
             if HAS_SLOPE:
                 score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
+            bias_term = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
             if HAS_BIAS:
-                score = cap_term * score + tl.where((row_2 < drafts) & ((0 <= column) & column_test), bias, 0.0)
-            start_unmasked_hi_test = (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi)
-            start_test = start_unmasked_hi_test & ((start < unmasked_lo_2) | (start + BLOCK_J > unmasked_hi_2))
+                score = cap_term * score + bias_term
+            start_test = (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi)
+            start_test &= (start < unmasked_lo_2) | (start + BLOCK_J > unmasked_hi_2)
             start_test &= (start < unmasked_lo_3) | (start + BLOCK_J > unmasked_hi_3)
             if start_test | (start + BLOCK_J > end) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
                 j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
                 mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
-                j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
-                mask = j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2
+                mask_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+                mask = j_test & (j < tl.minimum(row_hi, end)) | mask | mask_2
                 score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
 
             # let stored = vc[page, j % S, h // R, e]
-            j_key_mask_e_mask_test = j_key_mask & e_mask
-            vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e_term)
-            vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
-            stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
+            mask = j_key_mask & e_mask
+            vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
+            stored = kl.widen(tl.load(vc_ptrs, mask & (page >= 0) & (page < P) & (S != 0)), INT)
 
             # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
             value = stored.to(tl.float32)
             page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group_term_2
             v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
             v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
-            if HAS_V_SCALES:
-                value *= v_scales
-            value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+            value = tl.where(mask, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), value, acc * rescale[:, None], input_precision=PRECISION)
@@ -761,11 +733,11 @@ def general_paged_attention_stream(
         kl.set_flag(redo_flags_ptr + work, has_nan)
     elif kl.any(has_nan[:, None]):
         row_max, row_sum, acc = general_paged_attention_stream_redo_exactly(
-            first_step, end_step, steps_2, steps, j_lo, j_lo_2, j_lo_3, j_hi_3, j_hi_4, j_hi_5, row_start, row_count,
-            b_2, q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, k_scales_ptr,
-            v_scales_ptr, is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, bias_ptr, window, chunk, lookback,
-            ahead, cap, scale, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
-            vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
+            first_step, end_step, steps_2, steps, j_lo, j_lo_2, j_lo_3, j_hi, j_hi_2, j_hi_3, row_start, row_count, b,
+            q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, k_scales_ptr, v_scales_ptr,
+            is_causal_ptr, first_ptr, prefix_ptr, span_ptr, slope_ptr, bias_ptr, window, chunk, lookback, ahead, cap,
+            scale, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
+            vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, k_scales_stride_0,
             k_scales_stride_1, k_scales_stride_2, v_scales_stride_0, v_scales_stride_1, v_scales_stride_2,
             is_causal_stride_0, first_stride_0, prefix_stride_0, span_stride_0, span_stride_1, slope_stride_0,
             slope_stride_1, bias_stride_0, bias_stride_1, N, E, W, D, B, P, BLOCK_T, BLOCK_E, BLOCK_J, INT, HAS_FIRST,
@@ -784,8 +756,7 @@ def general_paged_attention_stream(
         partial_sum_ptrs = (
             partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
@@ -801,8 +772,7 @@ def general_paged_attention_stream(
         max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
         total = kl.finite_or_zero(max_score)
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-        row_sum_column = row_sum[:, None]
-        row_sum_column_log = tl.log(row_sum_column)
+        row_sum_column_log = tl.log(row_sum[:, None])
         gain = kl.fast_sigmoid(total - sink + row_sum_column_log) if HAS_SINK else 1.0
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
         if HAS_V_SCALE:
@@ -814,11 +784,11 @@ def general_paged_attention_stream(
 
         # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
         o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-        tl.store(o_ptrs, tl.where(b_2 < B, o * gain, 0.0).to(T), row_mask & e_mask)
+        o = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None]))
+        tl.store(o_ptrs, tl.where(b < B, o * gain, 0.0).to(T), row_mask & e_mask)
         if HAS_LSE:
             # lse[h, t] = total
-            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(b_2 < B, total, 0.0), row_mask)
+            tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), tl.where(b < B, total, 0.0), row_mask)
 
 
 @triton.jit
@@ -856,18 +826,18 @@ def general_paged_attention_stream_redo_exactly(
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    t = cu_q + row // R
+    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q_b + row // R
     cu_q_index = b + 1
     cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
     if HAS_WINDOW:
-        cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_2 - window.to(tl.int64))
+        cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
     else:
         cu_q_or_first = first_term
-    pos = lens - (cu_q_2 - t)
+    pos = lens - (cu_q - t)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
     row_lo = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
@@ -893,10 +863,9 @@ def general_paged_attention_stream_redo_exactly(
     row_hi_2 = b_maximum.to(INT)
 
     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-    t_term = t * span_stride_0
-    span = tl.load(span_ptr + t_term, row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
     first_maximum = tl.maximum(first_term, span.to(tl.int64))
-    span = tl.load(span_ptr + (t_term + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+    span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
     span_or_lens = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
     lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
     b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
@@ -904,7 +873,7 @@ def general_paged_attention_stream_redo_exactly(
     row_hi_3 = b_maximum.to(INT)
 
     # let row = t - cu_q[b]
-    row_2 = t - cu_q
+    row_2 = t - cu_q_b
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
 
@@ -930,16 +899,15 @@ def general_paged_attention_stream_redo_exactly(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
         j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
         mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
-        j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
-        mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2)
+        mask_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+        mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | mask_2)
 
         # let column = j - (pos - row)
         column = j - (pos - row_2)
         j_mask = j < end
 
         # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-        column_test = column < drafts
-        bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & column_test
+        bias_mask = row_mask & j_mask & (row_2 < drafts) & (column >= 0) & (column < drafts)
         bias = tl.load(bias_ptr + (row_2 * bias_stride_0 + column * bias_stride_1), bias_mask) if HAS_BIAS else 0.0
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
         table_index = j_key // S
@@ -957,12 +925,12 @@ def general_paged_attention_stream_redo_exactly(
         qk = tl.dot(q, kc.T, input_precision=PRECISION)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            kc_ptrs = (
+            kc_d_rest_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
             d_rest_mask = d_rest < D
-            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
         table_index = j // S
 
@@ -981,7 +949,7 @@ def general_paged_attention_stream_redo_exactly(
         j_far_or_pos = pos_minus_j_far if alibi == "signed" else tl.sqrt(tl.maximum(pos - j, 0).to(tl.float32))
         if HAS_SLOPE:
             score = cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
-        bias_term = tl.where((row_2 < drafts) & ((0 <= column) & column_test), bias, 0.0)
+        bias_term = tl.where((row_2 < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
         if HAS_BIAS:
             score = softmax_scale * score + bias_term
         if sign != 1.0:
@@ -989,19 +957,16 @@ def general_paged_attention_stream_redo_exactly(
         score = tl.where(mask, score, float("-inf"))
 
         # let stored = vc[page, j % S, h // R, e]
-        j_key_mask_e_mask_test = j_key_mask & e_mask
+        mask_2 = j_key_mask & e_mask
         vc_ptrs = vc_ptr + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
-        vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
-        stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
+        stored = kl.widen(tl.load(vc_ptrs, mask_2 & (page >= 0) & (page < P) & (S != 0)), INT)
 
         # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
         value = stored.to(tl.float32)
         page_plus_h_group = page * v_scales_stride_0 + j_key % S * v_scales_stride_1 + h_group * v_scales_stride_2
         v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
         v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
-        if HAS_V_SCALES:
-            value *= v_scales
-        value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+        value = tl.where(mask_2, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(value)
@@ -1060,10 +1025,10 @@ def general_paged_attention_stream_redo(
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
                 cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
+                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-                t = cu_q_2 + row // R
+                t = cu_q_b + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -1076,9 +1041,9 @@ def general_paged_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+                    q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
                 first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
@@ -1086,14 +1051,14 @@ def general_paged_attention_stream_redo(
                 # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
                 first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
                 lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-                t_first = cu_q_2 + row_start // R
+                t_first = cu_q_b + row_start // R
                 if HAS_WINDOW:
                     j_lo = tl.maximum(first_term, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
                 else:
                     j_lo = first_term
                 tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
                 tile_row_mask = tile_row < row_count
-                t_2 = cu_q_2 + tile_row // R
+                t_2 = cu_q_b + tile_row // R
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
                 pos = lens - (cu_q - t_2)
@@ -1110,11 +1075,10 @@ def general_paged_attention_stream_redo(
                 else:
                     is_causal = 0
                 is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
-                t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                lens_int64 = tl.cast(lens, tl.int64)
-                j_hi = tl.cast(lens - (cu_q - t_last), tl.int64) + ahead if HAS_AHEAD else lens_int64
+                j_hi = tl.cast(lens - (cu_q - t_last), tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
                 j_hi = tl.minimum(lens_term, tl.where(is_causal_test, lens - (cu_q - t_last), j_hi) + 1)
                 b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
                 least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum)
@@ -1127,11 +1091,11 @@ def general_paged_attention_stream_redo(
                     j_hi = tl.minimum(j_hi, -2147483647)
                 b_maximum_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
                 least_minimum_2 = tl.minimum(tl.maximum(first_term, least) if HAS_CHUNK else first_term, b_maximum_2)
-                t_term = t_2 * span_stride_0
-                span = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span = tl.load(span_ptr + t_2 * span_stride_0, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
                 span_int64 = tl.cast(span.to(tl.int64), tl.int64)
                 least = tl.min(tl.min(tl.where(tile_row_mask, span_int64, kl.highest(tl.int64)), 1), 0)
-                span = tl.load(span_ptr + (t_term + span_stride_1), tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
+                t_term = t_2 * span_stride_0 + span_stride_1
+                span = tl.load(span_ptr + t_term, tile_row_mask, other=0).to(INT) if HAS_SPAN else 0
                 span_int64 = tl.cast(span.to(tl.int64), tl.int64)
                 greatest = tl.max(tl.max(tl.where(tile_row_mask, span_int64, kl.lowest(tl.int64)), 1), 0)
                 j_hi = tl.minimum(lens_term, greatest) if HAS_SPAN else lens_term
@@ -1180,7 +1144,7 @@ def general_paged_attention_stream_redo(
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                 pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
                 pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
-                ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else lens_int64
+                ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
                 last = tl.where(is_causal_test, pos, ahead_or_lens)
                 lens_minimum = tl.minimum(lens_term, last + 1)
                 row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
@@ -1197,10 +1161,12 @@ def general_paged_attention_stream_redo(
                 row_hi_2 = b_maximum.to(INT)
 
                 # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                t_term = t * span_stride_0
-                span = tl.load(span_ptr + t_term, row_mask, other=0).to(INT) if HAS_SPAN else 0
+                span = tl.load(span_ptr + t * span_stride_0, row_mask, other=0).to(INT) if HAS_SPAN else 0
                 first_maximum = tl.maximum(first_term, span.to(tl.int64))
-                span = tl.load(span_ptr + (t_term + span_stride_1), row_mask, other=0).to(INT) if HAS_SPAN else 0
+                if HAS_SPAN:
+                    span = tl.load(span_ptr + (t * span_stride_0 + span_stride_1), row_mask, other=0).to(INT)
+                else:
+                    span = 0
                 span_or_lens = tl.minimum(lens_term, span.to(tl.int64)) if HAS_SPAN else lens_term
                 lens_term = tl.minimum(span_or_lens, -2147483647) if not HAS_SPAN else span_or_lens
                 b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(lens_term, -2147483647), lens_term), 0)
@@ -1208,7 +1174,7 @@ def general_paged_attention_stream_redo(
                 row_hi_3 = b_maximum.to(INT)
 
                 # let row = t - cu_q[b]
-                row = t - cu_q_2
+                row = t - cu_q_b
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
                 if HAS_SLOPE:
@@ -1226,16 +1192,15 @@ def general_paged_attention_stream_redo(
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                     j_test = j >= row_lo if HAS_FIRST or HAS_WINDOW or HAS_CHUNK else True
                     mask = (j >= row_lo_2 if HAS_FIRST or HAS_CHUNK else True) & (j < tl.minimum(row_hi_2, end))
-                    j_test_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
-                    mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | j_test_2)
+                    mask_2 = (j >= row_lo_3 if HAS_FIRST or HAS_SPAN else True) & (j < tl.minimum(row_hi_3, end))
+                    mask = row_mask & (j_test & (j < tl.minimum(row_hi, end)) | mask | mask_2)
 
                     # let column = j - (pos - row)
                     column = j - (pos - row)
                     j_mask = j < end
 
                     # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                    column_test = column < drafts
-                    bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & column_test
+                    bias_mask = row_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
                     if HAS_BIAS:
                         bias = tl.load(bias_ptr + (row * bias_stride_0 + column * bias_stride_1), bias_mask)
                     else:
@@ -1259,7 +1224,7 @@ def general_paged_attention_stream_redo(
                     qk = tl.dot(q, kc.T, input_precision=PRECISION)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        kc_ptrs = (
+                        kc_d_rest_ptrs = (
                             kc_ptr
                             + (
                                 page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
@@ -1267,8 +1232,8 @@ def general_paged_attention_stream_redo(
                             )
                         )
                         d_rest_mask = d_rest < D
-                        kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                        kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                        kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                        kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
                         qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
                     table_index = j // S
 
@@ -1294,20 +1259,20 @@ def general_paged_attention_stream_redo(
                         score = (
                             cap_or_scale * score - slope * (tl.abs(pos_minus_j_far) if alibi == "abs" else j_far_or_pos)
                         )
+                    bias_term = tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
                     if HAS_BIAS:
-                        score = cap_term * score + tl.where((row < drafts) & ((0 <= column) & column_test), bias, 0.0)
+                        score = cap_term * score + bias_term
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
 
                     # let stored = vc[page, j % S, h // R, e]
-                    j_key_mask_e_mask_test = j_key_mask & e_mask
+                    mask_2 = j_key_mask & e_mask
                     vc_ptrs = (
                         vc_ptr
                         + (page * vc_stride_0 + j_key % S * vc_stride_1 + h_group * vc_stride_2 + e * vc_stride_3)
                     )
-                    vc_mask = j_key_mask_e_mask_test & (page >= 0) & (page < P) & (S != 0)
-                    stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
+                    stored = kl.widen(tl.load(vc_ptrs, mask_2 & (page >= 0) & (page < P) & (S != 0)), INT)
 
                     # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
                     value = stored.to(tl.float32)
@@ -1316,9 +1281,7 @@ def general_paged_attention_stream_redo(
                     )
                     v_scales_mask = j_key_mask & (page >= 0) & (page < P) & (S != 0)
                     v_scales = tl.load(v_scales_ptr + page_plus_h_group, v_scales_mask) if HAS_V_SCALES else 0.0
-                    if HAS_V_SCALES:
-                        value *= v_scales
-                    value = tl.where(j_key_mask_e_mask_test, value, 0.0).to(T)
+                    value = tl.where(mask_2, value * v_scales if HAS_V_SCALES else value, 0.0).to(T)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(value)
@@ -1335,8 +1298,7 @@ def general_paged_attention_stream_redo(
                         partial_sum_ptr
                         + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     )
-                    row_sum_column = row_sum[:, None]
-                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
                     partial_acc_ptrs = (
                         partial_acc_ptr
                         + (
@@ -1350,8 +1312,7 @@ def general_paged_attention_stream_redo(
                     max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
                     total = kl.finite_or_zero(max_score)
                     sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
-                    row_sum_column = row_sum[:, None]
-                    row_sum_column_log = tl.log(row_sum_column)
+                    row_sum_column_log = tl.log(row_sum[:, None])
                     gain = kl.fast_sigmoid(total - sink + row_sum_column_log) if HAS_SINK else 1.0
                     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
                     if HAS_V_SCALE:
@@ -1362,7 +1323,7 @@ def general_paged_attention_stream_redo(
 
                     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
                     o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
-                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+                    o = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None]))
                     tl.store(o_ptrs, tl.where(b < B, o * gain, 0.0).to(T), row_mask & e_mask)
                     if HAS_LSE:
                         # lse[h, t] = total
@@ -1431,8 +1392,8 @@ def general_paged_attention_stream_merge(
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    o = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0)
-    tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask)
+    o_out = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total) * gain, 0.0).to(T)
+    tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["split_j", "B"])
@@ -1522,53 +1483,55 @@ def general_paged_attention_looped(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_index = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
             tl.device_assert(
-                point_mask_test, "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N"
+                in_range, "general_paged_attention: 'cu_q' must start at 0, never decrease and end at or below N"
             )
         if (checker >= checks_end) & (checker < checks_end_2):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like = tl.zeros_like(point_2)
-            j_2 = point_zeros_like
-            found_2 = j_2 < j_2
-            point_mask_2 = point_2 < points_2
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like = tl.zeros_like(point)
+            j = point_zeros_like
+            found_2 = j < j
+            point_mask = point < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            point_mask_test_2 = point_mask_2 & (0 < G * R)
-            point_mask_test_2 &= (
-                (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
-                | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+            mask_2 = (
+                point_mask & (0 < G * R)
+                & (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
             )
-            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
-            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs = cu_q_ptr + point * cu_q_stride_0
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (point + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
 
             # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-            first = tl.load(first_ptr + point_2 * first_stride_0, point_mask_2, other=0).to(INT) if HAS_FIRST else 0
+            first = tl.load(first_ptr + point * first_stride_0, point_mask, other=0).to(INT) if HAS_FIRST else 0
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            lens_test_2 = (not HAS_FIRST) | (first.to(tl.int64) < lens)
-            lens_test_3 = (S == 0) | (S * W < lens)
-            j_hi = tl.where((cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3, lens, 0)
-            searching_2 = point_mask_test_2 & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens) & (j_2 < j_hi)
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            in_range = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            lens_test = (S == 0) | (S * W < lens)
+            j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & in_range & lens_test, lens, 0)
+            searching_2 = mask_2 & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
-                t = point_zeros_like + cu_q_3
+                t = point_zeros_like + cu_q
                 found = t < t
-                searching = point_mask_2 & searching_2 & (t < cu_q_4)
+                searching = point_mask & searching_2 & (t < cu_q_next)
                 while kl.any(searching):
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                     if HAS_IS_CAUSAL:
-                        is_causal = tl.load(is_causal_ptr + point_2 * is_causal_stride_0, point_mask_2, other=0).to(INT)
+                        is_causal = tl.load(is_causal_ptr + point * is_causal_stride_0, point_mask, other=0).to(INT)
                     else:
                         is_causal = 0
 
                     # let pos = lens[b] - (cu_q[b + 1] - t)
-                    pos = lens - (cu_q_4 - t)
+                    pos = lens - (cu_q_next - t)
 
                     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                     pos_int64 = tl.cast(pos, tl.int64)
@@ -1577,146 +1540,136 @@ def general_paged_attention_looped(
 
                     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
                     if HAS_PREFIX:
-                        prefix = tl.load(prefix_ptr + point_2 * prefix_stride_0, point_mask_2, other=0).to(INT)
+                        prefix = tl.load(prefix_ptr + point * prefix_stride_0, point_mask, other=0).to(INT)
                     else:
                         prefix = 0
 
                     # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    j_test = (j_2 > pos_int64 - window) | (j_2 < prefix if HAS_PREFIX else False)
+                    j_test = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False)
                     if HAS_CHUNK:
-                        j_test_2 = j_2 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                        j_test_2 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
                     else:
                         j_test_2 = True
-                    j_test = (j_2 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
-                    span_mask = point_mask_2 & searching
+                    mask = (j <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask & searching
                     span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
                     if HAS_SPAN:
                         span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
                     else:
                         span_2 = 0
-                    found |= searching & (j_test | ((span <= j_2) & (j_2 < span_2) if HAS_SPAN else False))
+                    found |= searching & (mask | ((span <= j) & (j < span_2) if HAS_SPAN else False))
                     t += 1
-                    searching = searching & ~found & (t < cu_q_4)
-                searching_test = searching_2 & (0 < G * R)
-                searching_test &= (
-                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
-                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
-                )
-                lens_test = searching_test & (cu_q_3 < cu_q_4) & lens_test_2 & lens_test_3 & (0 < lens)
-                found = lens_test & (j_2 >= first if HAS_FIRST else True) & (found.to(INT) > 0)
-                found_2 |= found & ((S == 0) | (j_2 // S >= W))
-                j_2 += 1
-                searching_2 = searching_2 & ~found_2 & (j_2 < j_hi)
-            found_test = ~(
-                point_mask_2 & (cu_q_3 < cu_q_4) & (0 < lens) & lens_test_2 & lens_test_3 & (found_2.to(INT) > 0)
-            )
-            tl.device_assert(
-                found_test,
-                "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
-            )
-        if (checker >= checks_end_2) & (checker < checkers):
-            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_zeros_like_2 = tl.zeros_like(point_3)
-            j_3 = point_zeros_like_2
-            found_3 = j_3 < j_3
-            point_mask_3 = point_3 < points_3
-            point_mask_test_3 = point_mask_3 & (0 < G * R)
-            j_block = point_3 // b_count
-            b = point_3 % b_count
-
-            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
-
-            # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            j_block_lens_test = j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))
-            point_mask_j_block_test = (
-                point_mask_test_3
-                & (
-                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
-                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
-                )
-                & j_block_lens_test
-            )
-            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
-
-            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-            first_2 = tl.load(first_ptr + b * first_stride_0, point_mask_3, other=0).to(INT) if HAS_FIRST else 0
-            first_int64 = first_2.to(tl.int64)
-            lens_test = (not HAS_FIRST) | (first_int64 < lens_2)
-            first_test = (not HAS_FIRST) | (first_int64 < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
-            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
-            table_test = (table >= P) | (table < 0) | (S == 0)
-            j_hi_2 = tl.where(
-                j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test & table_test, lens_2, 0
-            )
-            searching_3 = (
-                point_mask_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2) & (j_3 < j_hi_2)
-            )
-            while kl.any(searching_3):
-                t = point_zeros_like_2 + cu_q_5
-                found = t < t
-                searching = point_mask_3 & searching_3 & (t < cu_q_6)
-                while kl.any(searching):
-                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    if HAS_IS_CAUSAL:
-                        is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask_3, other=0).to(INT)
-                    else:
-                        is_causal = 0
-
-                    # let pos = lens[b] - (cu_q[b + 1] - t)
-                    pos = lens_2 - (cu_q_6 - t)
-
-                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-                    pos_int64 = tl.cast(pos, tl.int64)
-                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens_2, tl.int64)
-                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
-
-                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                    if HAS_PREFIX:
-                        prefix = tl.load(prefix_ptr + b * prefix_stride_0, point_mask_3, other=0).to(INT)
-                    else:
-                        prefix = 0
-
-                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
-                    j_test = (j_3 > pos_int64 - window) | (j_3 < prefix if HAS_PREFIX else False)
-                    if HAS_CHUNK:
-                        j_test_2 = j_3 >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
-                    else:
-                        j_test_2 = True
-                    j_test = (j_3 <= last) & (j_test if HAS_WINDOW else True) & j_test_2
-                    span_mask = point_mask_3 & searching
-                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
-                    if HAS_SPAN:
-                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
-                    else:
-                        span_2 = 0
-                    found |= searching & (j_test | ((span <= j_3) & (j_3 < span_2) if HAS_SPAN else False))
-                    t += 1
-                    searching = searching & ~found & (t < cu_q_6)
-                searching_test = searching_3 & (0 < G * R)
-                searching_j_block_test = (
-                    searching_test
+                    searching = searching & ~found & (t < cu_q_next)
+                mask = (
+                    searching_2 & (0 < G * R)
                     & (
                         (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
                         | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                     )
-                    & j_block_lens_test
                 )
-                cu_q_lens_test = searching_j_block_test & (cu_q_5 < cu_q_6) & lens_test & first_test & (0 < lens_2)
-                found = cu_q_lens_test & (j_3 >= first_2 if HAS_FIRST else True) & (found.to(INT) > 0)
-                j_block_term = j_block * tl.maximum(S, 1)
-                found_3 |= found & (j_3 >= j_block_term) & (j_3 < j_block_term + tl.maximum(S, 1))
-                j_3 += 1
-                searching_3 = searching_3 & ~found_3 & (j_3 < j_hi_2)
-            lens_first_test = (
-                point_mask_3 & j_block_lens_test & (cu_q_5 < cu_q_6) & (0 < lens_2) & lens_test & first_test
-            )
-            table_test = ~(lens_first_test & (found_3.to(INT) > 0) & table_test)
+                mask = mask & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens)
+                found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
+                found_2 |= found & ((S == 0) | (j // S >= W))
+                j += 1
+                searching_2 = searching_2 & ~found_2 & (j < j_hi)
+            in_range = point_mask & (cu_q < cu_q_next) & (0 < lens) & in_range & lens_test
+            in_range = ~(in_range & (found_2.to(INT) > 0))
             tl.device_assert(
-                table_test,
+                in_range,
+                "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
+            )
+        if (checker >= checks_end_2) & (checker < checkers):
+            point = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_zeros_like = tl.zeros_like(point)
+            j = point_zeros_like
+            found_2 = j < j
+            point_mask = point < points_3
+            j_block = point // b_count
+            b = point % b_count
+
+            # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
+            lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
+
+            # for b < B, t in cu_q[b]..cu_q[b + 1]:
+            in_range = j_block < kl.ceil_div(lens, tl.maximum(S, 1))
+            mask_2 = (
+                point_mask & (0 < G * R)
+                & (
+                    (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                    | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                )
+                & in_range
+            )
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
+
+            # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
+            first = tl.load(first_ptr + b * first_stride_0, point_mask, other=0).to(INT) if HAS_FIRST else 0
+            lens_test = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            first_test = (not HAS_FIRST) | (first.to(tl.int64) < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
+            mask_3 = in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+            table_test = (table >= P) | (table < 0) | (S == 0)
+            j_hi = tl.where(mask_3 & table_test, lens, 0)
+            searching_2 = mask_2 & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens) & (j < j_hi)
+            while kl.any(searching_2):
+                t = point_zeros_like + cu_q
+                found = t < t
+                searching = point_mask & searching_2 & (t < cu_q_next)
+                while kl.any(searching):
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    if HAS_IS_CAUSAL:
+                        is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, point_mask, other=0).to(INT)
+                    else:
+                        is_causal = 0
+
+                    # let pos = lens[b] - (cu_q[b + 1] - t)
+                    pos = lens - (cu_q_next - t)
+
+                    # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
+                    pos_int64 = tl.cast(pos, tl.int64)
+                    last = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                    last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, last)
+
+                    # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
+                    prefix = tl.load(prefix_ptr + b * prefix_stride_0, point_mask, other=0).to(INT) if HAS_PREFIX else 0
+
+                    # let in_span = span[t, 0] <= j < span[t, 1] ?? false
+                    j_test = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False)
+                    if HAS_CHUNK:
+                        j_test_2 = j >= (tl.cast(kl.floor_div(pos, chunk), tl.int64) - lookback) * chunk
+                    else:
+                        j_test_2 = True
+                    mask = (j <= last) & (j_test if HAS_WINDOW else True) & j_test_2
+                    span_mask = point_mask & searching
+                    span = tl.load(span_ptr + t * span_stride_0, span_mask, other=0).to(INT) if HAS_SPAN else 0
+                    if HAS_SPAN:
+                        span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, span_mask, other=0).to(INT)
+                    else:
+                        span_2 = 0
+                    found |= searching & (mask | ((span <= j) & (j < span_2) if HAS_SPAN else False))
+                    t += 1
+                    searching = searching & ~found & (t < cu_q_next)
+                mask = (
+                    searching_2 & (0 < G * R)
+                    & (
+                        (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
+                        | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
+                    )
+                    & in_range
+                )
+                mask = mask & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens)
+                found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
+                j_block_term = j_block * tl.maximum(S, 1)
+                found_2 |= found & (j >= j_block_term) & (j < j_block_term + tl.maximum(S, 1))
+                j += 1
+                searching_2 = searching_2 & ~found_2 & (j < j_hi)
+            in_range = point_mask & in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            in_range = ~(in_range & (found_2.to(INT) > 0) & table_test)
+            tl.device_assert(
+                in_range,
                 "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range;"
                 " check the values of 'table'"
             )
@@ -1725,50 +1678,46 @@ def general_paged_attention_looped(
     pid_h = pid // t_part_tiles // b_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
-    b_2 = pid // t_part_tiles % b_tiles
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    cu_q_index_2 = b_2 + 1
-    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
-    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(b_2 < B, cu_q_8, N)
-    t_first = cu_q_7 + t_part * BLOCK_T
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_first = cu_q + t_part * BLOCK_T
 
     # let gain = (sigmoid(total - sink[h]) ?? 1) * (v_scale ?? 1)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
-    j_end = kl.loop_end(0, lens_3, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
+    lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+    j_end = kl.loop_end(0, lens, (0 < E) | (with_lse | (0 < E) & HAS_SINK), INT)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
-    first_3 = tl.load(first_ptr + b_2 * first_stride_0, b_2 < B, other=0).to(INT) if HAS_FIRST else 0
+    first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
-    is_causal = tl.load(is_causal_ptr + b_2 * is_causal_stride_0, b_2 < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
+    is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    prefix = tl.load(prefix_ptr + b_2 * prefix_stride_0, b_2 < B, other=0).to(INT) if HAS_PREFIX else 0
+    prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
 
     # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
     if HAS_SLOPE:
-        slope = tl.load(
-            slope_ptr + b_2 * slope_stride_0 + h * slope_stride_1, h_mask & (b_2 < B), eviction_policy=EVICT
-        )
+        slope = tl.load(slope_ptr + b * slope_stride_0 + h * slope_stride_1, h_mask & (b < B), eviction_policy=EVICT)
     else:
         slope = 0.0
     h_term = h // R * k_scales_stride_2
-    h_term_2 = h // R * v_scales_stride_2
-    h_term_3 = h // R * kc_stride_2
+    h_term_2 = h // R * kc_stride_2
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
-    lens_int64 = tl.cast(lens_3, tl.int64)
     k_scale_or_scale = scale * k_scale if HAS_K_SCALE else scale
     for e_start in range(0, E, BLOCK_E):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
@@ -1785,28 +1734,30 @@ def general_paged_attention_looped(
             span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, t_mask, other=0).to(INT) if HAS_SPAN else 0
 
             # let row = t - cu_q[b]
-            row = t - cu_q_7
+            row = t - cu_q
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
-            pos = lens_3 - (cu_q_8 - t)
+            pos = lens - (cu_q_next - t)
 
             # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
             pos_int64 = tl.cast(pos, tl.int64)
-            last = tl.where(is_causal_test, pos, pos_int64 + ahead if HAS_AHEAD else lens_int64)
+            ahead_or_lens = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+            last = tl.where(is_causal_test, pos, ahead_or_lens)
             for j_start in range(0, j_end, BLOCK_J):
                 j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-                j_mask = j < lens_3
+                j_mask = j < lens
                 table_index = j // S
 
                 # let page = table[b, j // S]
-                table_ptrs = table_ptr + b_2 * table_stride_0 + table_index * table_stride_1
-                page = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
+                table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
+                page = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                j_term = j % S * k_scales_stride_1
                 k_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
                 if HAS_K_SCALES:
-                    k_scales = tl.load(k_scales_ptr + page * k_scales_stride_0 + j_term + h_term, k_scales_mask)
+                    k_scales = tl.load(
+                        k_scales_ptr + page * k_scales_stride_0 + j % S * k_scales_stride_1 + h_term, k_scales_mask
+                    )
                 else:
                     k_scales = 0.0
 
@@ -1816,10 +1767,13 @@ def general_paged_attention_looped(
                 stored = kl.widen(tl.load(vc_ptrs, vc_mask), INT)
 
                 # let value = T(stored * v_scales[page, j % S, h // R] ?? stored)
-                j_term = j % S * v_scales_stride_1
                 v_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
                 if HAS_V_SCALES:
-                    v_scales = tl.load(v_scales_ptr + page * v_scales_stride_0 + j_term + h_term_2, v_scales_mask)
+                    v_scales = tl.load(
+                        v_scales_ptr + page * v_scales_stride_0 + j % S * v_scales_stride_1
+                        + h // R * v_scales_stride_2,
+                        v_scales_mask
+                    )
                 else:
                     v_scales = 0.0
 
@@ -1827,8 +1781,7 @@ def general_paged_attention_looped(
                 column = j - (pos - row)
 
                 # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-                column_test = column < drafts
-                bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & column_test
+                bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
                 bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
                 qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
                 for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
@@ -1838,15 +1791,14 @@ def general_paged_attention_looped(
                     # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                     q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                     q = tl.load(q_ptrs, h_mask & t_mask & d_mask).to(tl.float32)
-                    kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_3 + d * kc_stride_3
+                    kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_2 + d * kc_stride_3
                     kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                     kc = kl.widen(tl.load(kc_ptrs, kc_mask), INT)
                     qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
                 qk = tl.sum(qk_acc, 3, keep_dims=True)
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                j_mask_test = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
-                j_mask_j_test = j_mask_test & (j >= first_3 if HAS_FIRST else True)
+                mask = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
                 in_window = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
 
                 # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
@@ -1856,7 +1808,8 @@ def general_paged_attention_looped(
                 in_span = (span <= j) & (j < span_2) if HAS_SPAN else False
 
                 # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-                mask = j_mask_j_test & ((j <= last) & in_window & in_chunks | in_span)
+                in_chunks_test = (j <= last) & in_window & in_chunks | in_span
+                mask = mask & (j >= first if HAS_FIRST else True) & in_chunks_test
                 z = k_scale_or_scale * qk
                 if HAS_K_SCALES:
                     z *= k_scales
@@ -1868,7 +1821,7 @@ def general_paged_attention_looped(
                 if HAS_SLOPE:
                     s = s - slope * (tl.abs(pos - j).to(tl.float32) if alibi == "abs" else pos_term)
                 if HAS_BIAS:
-                    s += tl.where((row < drafts) & ((0 <= column) & column_test), bias, 0.0)
+                    s += tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
                 score = tl.where(mask, s, float("-inf"))
                 row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
                 row_sum_acc = row_sum_acc * rescale + p
@@ -1887,8 +1840,8 @@ def general_paged_attention_looped(
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-            o = tl.where(b_2 < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum) * gain, 0.0)
-            tl.store(o_ptrs, o.to(T), h_mask & t_mask & e_mask, eviction_policy=EVICT_STORES)
+            o_out = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum) * gain, 0.0).to(T)
+            tl.store(o_ptrs, o_out, h_mask & t_mask & e_mask, eviction_policy=EVICT_STORES)
     for t_start in range(t_first, t_hi, split_t * BLOCK_T):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[None, :, None, None]
         t_mask = t < t_hi
@@ -1900,29 +1853,31 @@ def general_paged_attention_looped(
         span_2 = tl.load(span_ptr + t * span_stride_0 + span_stride_1, t_mask, other=0).to(INT) if HAS_SPAN else 0
 
         # let row = t - cu_q[b]
-        row = t - cu_q_7
+        row = t - cu_q
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens_3 - (cu_q_8 - t)
+        pos = lens - (cu_q_next - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         pos_int64 = tl.cast(pos, tl.int64)
-        last = tl.where(is_causal_test, pos, pos_int64 + ahead if HAS_AHEAD else lens_int64)
+        ahead_or_lens = pos_int64 + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+        last = tl.where(is_causal_test, pos, ahead_or_lens)
         for j_start in range(0, j_end, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-            j_mask = j < lens_3
+            j_mask = j < lens
             table_index = j // S
 
             # let page = table[b, j // S]
-            table_ptrs = table_ptr + b_2 * table_stride_0 + table_index * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
+            table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
+            page = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            page_term = page * k_scales_stride_0
-            j_term = j % S * k_scales_stride_1
             k_scales_mask = h_mask & j_mask & (page >= 0) & (page < P) & (S != 0)
             if HAS_K_SCALES:
-                k_scales = tl.load(k_scales_ptr + page_term + j_term + h_term, k_scales_mask, eviction_policy=EVICT)
+                k_scales = tl.load(
+                    k_scales_ptr + page * k_scales_stride_0 + j % S * k_scales_stride_1 + h_term, k_scales_mask,
+                    eviction_policy=EVICT
+                )
             else:
                 k_scales = 0.0
 
@@ -1930,8 +1885,7 @@ def general_paged_attention_looped(
             column = j - (pos - row)
 
             # let added = (bias[row, column] if row < drafts and 0 <= column < drafts else 0) ?? 0
-            column_test = column < drafts
-            bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & column_test
+            bias_mask = t_mask & j_mask & (row < drafts) & (column >= 0) & (column < drafts)
             bias = tl.load(bias_ptr + row * bias_stride_0 + column * bias_stride_1, bias_mask) if HAS_BIAS else 0.0
             qk_acc = tl.zeros((BLOCK_H, BLOCK_T, BLOCK_J, BLOCK_D), tl.float32)
             for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
@@ -1941,15 +1895,14 @@ def general_paged_attention_looped(
                 # let qk = sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
                 q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, h_mask & t_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
-                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_3 + d * kc_stride_3
+                kc_ptrs = kc_ptr + page * kc_stride_0 + j % S * kc_stride_1 + h_term_2 + d * kc_stride_3
                 kc_mask = h_mask & j_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
                 kc = kl.widen(tl.load(kc_ptrs, kc_mask, eviction_policy=EVICT), INT)
                 qk_acc += tl.where(d_mask, q * kl.narrow(kc, T).to(tl.float32), 0.0)
             qk = tl.sum(qk_acc, 3, keep_dims=True)
 
             # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-            j_mask_test = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
-            j_mask_j_test = j_mask_test & (j >= first_3 if HAS_FIRST else True)
+            mask = j_mask & ((0 < E) | (with_lse | (0 < E) & HAS_SINK))
             in_window = (j > pos_int64 - window) | (j < prefix if HAS_PREFIX else False) if HAS_WINDOW else True
 
             # let in_chunks = j >= (pos // chunk - lookback) * chunk ?? true
@@ -1959,7 +1912,7 @@ def general_paged_attention_looped(
             in_span = (span <= j) & (j < span_2) if HAS_SPAN else False
 
             # let z = scale * (k_scale ?? 1) * qk * (k_scales[page, j % S, h // R] ?? 1)
-            mask = j_mask_j_test & ((j <= last) & in_window & in_chunks | in_span)
+            in_chunks_test = (j <= last) & in_window & in_chunks | in_span
             z = k_scale_or_scale * qk
             if HAS_K_SCALES:
                 z *= k_scales
@@ -1971,8 +1924,8 @@ def general_paged_attention_looped(
             if HAS_SLOPE:
                 s = s - slope * (tl.abs(pos - j).to(tl.float32) if alibi == "abs" else pos_term)
             if HAS_BIAS:
-                s += tl.where((row < drafts) & ((0 <= column) & column_test), bias, 0.0)
-            score = tl.where(mask, s, float("-inf"))
+                s += tl.where((row < drafts) & ((0 <= column) & (column < drafts)), bias, 0.0)
+            score = tl.where(mask & (j >= first if HAS_FIRST else True) & in_chunks_test, s, float("-inf"))
             row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 2, keep_dims=True), score)
             row_sum_acc = row_sum_acc * rescale + p
         row_sum = tl.sum(row_sum_acc, 2, keep_dims=True)
@@ -1982,7 +1935,7 @@ def general_paged_attention_looped(
         if HAS_LSE:
             # lse[h, t] = total
             lse_ptrs = lse_ptr + h * lse_stride_0 + t * lse_stride_1
-            tl.store(lse_ptrs, tl.where(b_2 < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
+            tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="e0b139b3c0fc")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="20e535f872ec")

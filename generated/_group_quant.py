@@ -54,24 +54,22 @@ def group_quant_split_partials(
     g_mask = g < N // group
     i_part = pid % i_part_tiles
     if OVERLAP == "prefetch":
-        i_2 = i_part * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-        i_mask_2 = (i_2 < group) | EVEN_I
-        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_2) * x_stride_1
-        partial_max_mask = m_mask & g_mask
-        kl.prefetch(x_ptrs_2, partial_max_mask & i_mask_2)
+        i_ahead = i_part * BLOCK_I + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_ahead_mask = (i_ahead < group) | EVEN_I
+        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & g_mask & i_ahead_mask)
     kl.pdl_wait(OVERLAP)
     i_first = i_part * BLOCK_I
     i_end = i_first + BLOCK_I if ONE_I_TILE else group
     i_step = BLOCK_I if ONE_I_TILE else split_i * BLOCK_I
     row_max_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
-    partial_max_mask = m_mask & g_mask
     for i_start in tl.range(i_first, i_end, i_step, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
         x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        v = tl.load(x_ptrs, partial_max_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+        v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
         row_max_acc = kl.maximum(row_max_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
@@ -79,7 +77,7 @@ def group_quant_split_partials(
     partial_max_ptrs = (
         partial_max_ptr + i_part * partial_max_stride_0 + m * partial_max_stride_1 + g * partial_max_stride_2
     )
-    tl.store(partial_max_ptrs, row_max, partial_max_mask)
+    tl.store(partial_max_ptrs, row_max, m_mask & g_mask)
 
 
 @triton.jit(do_not_specialize=["M", "split_i"])
@@ -221,21 +219,19 @@ def group_quant_looped(
     g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None]
     g_mask = g < N // group
     if OVERLAP == "prefetch":
-        i_2 = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
-        i_mask_2 = (i_2 < group) | EVEN_I
-        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_2) * x_stride_1
-        scale_mask = m_mask & g_mask
-        kl.prefetch(x_ptrs_2, scale_mask & i_mask_2)
+        i_ahead = tl.arange(0, BLOCK_I).to(INT)[None, None, :]
+        i_ahead_mask = (i_ahead < group) | EVEN_I
+        x_ptrs_2 = x_ptr + m * x_stride_0 + (g * group + i_ahead) * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & g_mask & i_ahead_mask)
     kl.pdl_wait(OVERLAP)
     row_max_acc = tl.full((BLOCK_M, BLOCK_G, BLOCK_I), float("-inf"), tl.float32)
-    scale_mask = m_mask & g_mask
     for i_start in tl.range(0, group, BLOCK_I, num_stages=STAGES):
         i = i_start + tl.arange(0, BLOCK_I).to(INT)[None, None, :]
         i_mask = (i < group) | EVEN_I
 
         # let v = x[m, g * group + i]
         x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        v = tl.load(x_ptrs, scale_mask & i_mask).to(tl.float32)
+        v = tl.load(x_ptrs, m_mask & g_mask & i_mask).to(tl.float32)
 
         # let s = maximum(max(i < group: abs(v)), 1e-10) / Q.max
         row_max_acc = kl.maximum(row_max_acc, tl.where(i_mask, tl.abs(v), float("-inf")))
@@ -249,14 +245,14 @@ def group_quant_looped(
 
         # let v = x[m, g * group + i]
         x_ptrs = x_ptr + m * x_stride_0 + (g * group + i) * x_stride_1
-        v = tl.load(x_ptrs, scale_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
+        v = tl.load(x_ptrs, m_mask & g_mask & i_mask, eviction_policy=EVICT).to(tl.float32)
 
         # y[m, g * group + i] = v / s
         y_ptrs = y_ptr + m * y_stride_0 + (g * group + i) * y_stride_1
-        tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), scale_mask & i_mask, eviction_policy=EVICT_STORES)
+        tl.store(y_ptrs, kl.narrow(kl.divide(v, s), Q), m_mask & g_mask & i_mask, eviction_policy=EVICT_STORES)
 
     # scale[m, g] = s
-    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, scale_mask, eviction_policy=EVICT_STORES)
+    tl.store(scale_ptr + m * scale_stride_0 + g * scale_stride_1, s, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="4808b7b7cdec")
+KERNEL = runtime.Kernel(group_quant, DESCRIPTION, digest="704087877f27")

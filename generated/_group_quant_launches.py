@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="group_quant",
-    digest="4808b7b7cdec",
+    digest="704087877f27",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="7d0e21d033f4",
+            digest="0e0e9b6c1df3",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -262,7 +262,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="d54b56b9f339",
+            digest="f96fa935d5b6",
             preferred="True",
             knobs=(
                 runtime.Knob(

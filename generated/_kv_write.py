@@ -59,9 +59,9 @@ def kv_write_split(
 
             # for t if slot[t] >= 0:
             slot = tl.load(slot_ptr + point * slot_stride_0, point_mask, other=0)
-            point_mask_test = ~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
+            in_range = ~(point_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
             tl.device_assert(
-                point_mask_test,
+                in_range,
                 "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of"
                 " 'slot'"
             )
@@ -88,18 +88,16 @@ def kv_write_split(
 
     # for t if slot[t] >= 0:
     slot_ptrs = slot_ptr + t * slot_stride_0
-    slot_2 = tl.load(slot_ptrs, t_mask, other=0)
+    slot = tl.load(slot_ptrs, t_mask, other=0)
 
     # kc[slot[t] // S, slot[t] % S, g, d] = k[t, g, d] / (k_scale ?? 1)
     k_ptrs = k_ptr + t * k_stride_0 + g * k_stride_1 + d * k_stride_2
     k_mask = t_mask & g_mask & d_mask
     k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
-    kc_index = kl.floor_div(slot_2, S)
-    kc_ptrs = (
-        kc_ptr + kc_index * kc_stride_0 + kl.floor_mod(slot_2, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
-    )
-    kc_mask = t_mask & g_mask & d_mask & (slot_2 >= 0) & (kc_index < P) & (S != 0)
+    kc_index = kl.floor_div(slot, S)
+    kc_ptrs = kc_ptr + kc_index * kc_stride_0 + kl.floor_mod(slot, S) * kc_stride_1 + g * kc_stride_2 + d * kc_stride_3
+    kc_mask = t_mask & g_mask & d_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(kc_ptrs, (kl.divide(k, k_scale) if HAS_K_SCALE else k).to(C), kc_mask, eviction_policy=EVICT_STORES)
 
 
@@ -219,9 +217,9 @@ def kv_write_row(
     vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (kc_index < P) & (S != 0)
     tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
-        t_mask_test = ~(t_mask & (slot >= 0) & ((S == 0) | (kc_index >= P)))
+        in_range = ~(t_mask & (slot >= 0) & ((S == 0) | (kc_index >= P)))
         tl.device_assert(
-            t_mask_test,
+            in_range,
             "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'"
         )
 
@@ -251,11 +249,11 @@ def kv_write_looped(
     if OVERLAP == "prefetch":
         slot_ptrs = slot_ptr + t * slot_stride_0
         kl.prefetch(slot_ptrs, t_mask)
-        d_2 = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
-        d_mask_2 = (d_2 < D) | EVEN_D
+        d_ahead = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_ahead_mask = (d_ahead < D) | EVEN_D
         kl.prefetch(slot_ptrs, t_mask)
-        k_ptrs_2 = k_ptr + t * k_stride_0 + g * k_stride_1 + d_2 * k_stride_2
-        kl.prefetch(k_ptrs_2, t_mask & g_mask & d_mask_2)
+        k_ptrs_2 = k_ptr + t * k_stride_0 + g * k_stride_1 + d_ahead * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & g_mask & d_ahead_mask)
         if HAS_K_SCALE:
             kl.prefetch(k_scale_ptr, True)
     kl.pdl_wait(OVERLAP)
@@ -293,11 +291,11 @@ def kv_write_looped(
         vc_mask = t_mask & g_mask & e_mask & (slot >= 0) & (vc_index < P) & (S != 0)
         tl.store(vc_ptrs, (kl.divide(v, v_scale) if HAS_V_SCALE else v).to(C), vc_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
-        t_mask_test = ~(t_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
+        in_range = ~(t_mask & (slot >= 0) & ((S == 0) | (kl.floor_div(slot, S) >= P)))
         tl.device_assert(
-            t_mask_test,
+            in_range,
             "kv_write: a subscript of kc[slot[t] // S, slot[t] % S, g, d] is out of range; check the values of 'slot'"
         )
 
 
-KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="cc81627c597e")
+KERNEL = runtime.Kernel(kv_write, DESCRIPTION, digest="3faeebfe53d9")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="kv_write",
-    digest="cc81627c597e",
+    digest="3faeebfe53d9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="92093c77af2d",
+            digest="cbb0ef2457f4",
             preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
                 runtime.Knob(

@@ -75,25 +75,25 @@ def latent_decode_stream(
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            point_mask_test = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+            in_range = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
             kl.require(
-                point_mask_test,
-                "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS
+                in_range, "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'",
+                TRAPS
             )
         if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points_2
-            j_block = point_2 // b_count
-            b = point_2 % b_count
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_2
+            j_block = point // b_count
+            b = point % b_count
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
-            point_mask_lens_test = point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2)
-            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs_2, point_mask_2, other=0).to(INT)
-            lens_test = ~(point_mask_lens_test & ((table >= P) | (table < 0) | (S == 0)))
+            lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
+            in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+            in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
             kl.require(
-                lens_test,
+                in_range,
                 "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of"
                 " 'table'",
                 TRAPS
@@ -104,12 +104,12 @@ def latent_decode_stream(
     tile, batch = kl.longest_first(work, row_tiles * split_j, batch_count, group)
     j_part = tile % split_j
     tile = tile // split_j
-    b_2 = batch
+    b = batch
     row_start = tile * BLOCK_H
     row_count = tl.cast(H, INT)
     h = row_start + tl.arange(0, BLOCK_H).to(INT)[:, None]
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
     h_mask = h < row_count
     d_mask = (d < D) | EVEN_D
 
@@ -118,14 +118,14 @@ def latent_decode_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (b_2 * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, h_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, h_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0).to(INT)
-    j_hi = tl.cast(tl.maximum(lens_3, 0), INT)
+    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    j_hi = tl.cast(tl.maximum(lens, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
@@ -139,7 +139,7 @@ def latent_decode_stream(
         start = tl.maximum(j_lo + step * BLOCK_J, 0)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
         table_index = j_key // S
-        table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+        table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
         j_key_mask = j_key < j_hi
 
         # let page = table[b, j // S]
@@ -152,48 +152,48 @@ def latent_decode_stream(
         qk = tl.dot(q, cache.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_rest * cache_stride_2)
+            cache_d_rest_ptrs = (
+                cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_rest * cache_stride_2)
+            )
             d_rest_mask = d_rest < D
-            cache_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            cache_rest = tl.load(cache_ptrs, cache_mask, other=0.0)
+            cache_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            cache_rest = tl.load(cache_d_rest_ptrs, cache_d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, cache_rest.T, qk)
         score = qk
-        if (start + BLOCK_J > lens_3) | (sign != 1.0):
+        if (start + BLOCK_J > lens) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
             j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
-            mask = j < tl.minimum(tl.maximum(lens_3, 0), j_hi)
+            mask = j < tl.minimum(tl.maximum(lens, 0), j_hi)
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
-        cache_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
-        cache = cache if KEY_IS_VALUE else tl.load(cache_ptrs, cache_mask, other=0.0)
+        cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
+        cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+        cache = cache if KEY_IS_VALUE else tl.load(cache_e_ptrs, cache_e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), cache, acc * rescale[:, None])
     if SPLIT:
         partial_max_ptrs = (
-            partial_max_ptr + (j_part * partial_max_stride_0 + b_2 * partial_max_stride_1 + h * partial_max_stride_2)
+            partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2)
         )
         tl.store(partial_max_ptrs, row_max[:, None] * kl.size_of_scale(scale), h_mask)
         partial_sum_ptrs = (
-            partial_sum_ptr + (j_part * partial_sum_stride_0 + b_2 * partial_sum_stride_1 + h * partial_sum_stride_2)
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2)
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, h_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], h_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
-                j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2
+                j_part * partial_acc_stride_0 + b * partial_acc_stride_1 + h * partial_acc_stride_2
                 + e * partial_acc_stride_3
             )
         )
         tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
     else:
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        row_sum_column = row_sum[:, None]
-        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-        tl.store(o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), h_mask & e_mask)
+        o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+        tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, h_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "H", "split_j"])
@@ -355,10 +355,10 @@ def latent_decode_hopper_producer(
             cache_mask = j_key_mask & d_mask & (page >= 0) & (page < P) & (S != 0)
             hopper.gather(k_ring, steps_done, cache_ptrs, cache_mask, False)
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-            cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
+            cache_e_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + e * cache_stride_2)
             e_mask = (e < E) | EVEN_E
-            cache_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
-            hopper.gather(v_ring, steps_done, cache_ptrs, cache_mask, False)
+            cache_e_mask = j_key_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+            hopper.gather(v_ring, steps_done, cache_e_ptrs, cache_e_mask, False)
             steps_done += 1
         tiles_done += 1
         turn += 1
@@ -387,26 +387,26 @@ def latent_decode_hopper_consumer(
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
                 lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-                point_mask_test = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+                in_range = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
                 kl.require(
-                    point_mask_test,
+                    in_range,
                     "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'", True
                 )
             if (check_tile >= checks_end) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point_2 = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
-                point_mask_2 = point_2 < points_2
-                j_block = point_2 // b_count
-                b = point_2 % b_count
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point_mask = point < points_2
+                j_block = point // b_count
+                b = point % b_count
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-                lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_2, other=0).to(INT)
-                point_mask_lens_test = point_mask_2 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (0 < lens_2)
+                lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
+                in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
                 table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-                table = tl.load(table_ptrs, point_mask_2, other=0).to(INT)
-                lens_test = ~(point_mask_lens_test & ((table >= P) | (table < 0) | (S == 0)))
+                table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+                in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
                 kl.require(
-                    lens_test,
+                    in_range,
                     "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values"
                     " of 'table'",
                     True
@@ -416,10 +416,9 @@ def latent_decode_hopper_consumer(
     tiles_done = 0
     steps_done = 0
     posted = hopper.read(work_queue, tiles_done, 7)
-    tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
-    hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+    hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
     hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
-    q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+    q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
     k_2 = hopper.slot(k_ring, steps_done)
     next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
     qk = hopper.wait(0, next_qk_2)
@@ -437,16 +436,15 @@ def latent_decode_hopper_consumer(
         if (start_2 + BLOCK_J > lens) | (sign != 1.0):
             if sign != 1.0:
                 score_2 *= sign
-            j_near_2 = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
-            j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+            j_near = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
+            j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
             lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
-            mask_2 = j_2 < lens_minimum
-            score_2 = tl.where(mask_2, score_2, float("-inf"))
+            mask = j < lens_minimum
+            score_2 = tl.where(mask, score_2, float("-inf"))
         row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
         row_sum = row_sum * rescale + tl.sum(p_2, 1)
         p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-        tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
-        q = hopper.slot(q_ring, tiles_done_plus_consumer)
+        q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         lens_minimum = tl.minimum(tl.maximum(lens, 0), j_hi)
         for step in range(1, steps):
             hopper.wait_full(k_ring, steps_done + 1, False)
@@ -476,16 +474,15 @@ def latent_decode_hopper_consumer(
             hopper.release(v_ring, steps_done)
             p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
             steps_done += 1
-        hopper.release(q_ring, tiles_done_plus_consumer)
+        hopper.release(q_ring, 2 * tiles_done + CONSUMER)
         hopper.wait_full(v_ring, steps_done, False)
         acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
         pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
         tiles_done += 1
         posted = hopper.read(work_queue, tiles_done, 7)
-        q = 2 * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, q, False, posted[0] > 0)
+        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
-        q = hopper.slot(q_ring, q)
+        q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         k = hopper.slot(k_ring, steps_done + 1)
         next_qk = hopper.wgmma(q, k.permute((1, 0)))
         acc = hopper.wait(1, pv, p_operand)
@@ -529,10 +526,9 @@ def latent_decode_looped(
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            point_mask_test = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
+            in_range = ~(point_mask & (0 < lens) & ((S == 0) | (S * W < lens)))
             tl.device_assert(
-                point_mask_test,
-                "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
+                in_range, "latent_decode: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
@@ -546,13 +542,13 @@ def latent_decode_looped(
     kl.pdl_wait(OVERLAP)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-    lens_2 = tl.load(lens_ptr + b * lens_stride_0).to(INT)
+    lens = tl.load(lens_ptr + b * lens_stride_0).to(INT)
     row_sum_acc = tl.zeros((BLOCK_J, BLOCK_H, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_E), tl.float32)
     row_max = tl.full((1, BLOCK_H, 1), float("-inf"), tl.float32)
-    for j_start in range(0, lens_2, BLOCK_J):
+    for j_start in range(0, lens, BLOCK_J):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
-        j_mask = j < lens_2
+        j_mask = j < lens
         table_index = j // S
 
         # let page = table[b, j // S]
@@ -560,9 +556,9 @@ def latent_decode_looped(
         page = tl.load(table_ptrs, j_mask & (table_index < W) & (S != 0), other=0).to(INT)
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
-        cache_ptrs_2 = cache_ptr + page * cache_stride_0 + j % S * cache_stride_1 + e * cache_stride_2
-        cache_mask_2 = j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
-        cache_2 = tl.load(cache_ptrs_2, cache_mask_2).to(tl.float32)
+        cache_e_ptrs = cache_ptr + page * cache_stride_0 + j % S * cache_stride_1 + e * cache_stride_2
+        cache_e_mask = j_mask & e_mask & (page >= 0) & (page < P) & (S != 0)
+        cache_e = tl.load(cache_e_ptrs, cache_e_mask).to(tl.float32)
         total_acc = tl.zeros((BLOCK_J, BLOCK_H, BLOCK_D), tl.float32)
         for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
@@ -582,28 +578,28 @@ def latent_decode_looped(
         score = tl.where(j_mask, s, float("-inf"))
         row_max, rescale, p = kl.online_softmax(row_max, kl.max(score, 0, keep_dims=True), score)
         row_sum_acc = row_sum_acc * rescale + p
-        weighted_acc = weighted_acc * rescale + tl.where(j_mask, p * cache_2, 0.0)
+        weighted_acc = weighted_acc * rescale + tl.where(j_mask, p * cache_e, 0.0)
     row_sum = tl.sum(row_sum_acc, 0, keep_dims=True)
     weighted = tl.sum(weighted_acc, 0, keep_dims=True)
-    j_end = kl.loop_end(0, lens_2, (0 < H) & (0 < E), INT)
+    j_end = kl.loop_end(0, lens, (0 < H) & (0 < E), INT)
     for j_start in tl.range(0, j_end, BLOCK_J, num_stages=STAGES):
         j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None]
-        j_mask = j < lens_2
+        j_mask = j < lens
         table_index = j // S
 
         # let page = table[b, j // S]
         table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
         page = tl.load(table_ptrs, j_mask & (table_index < W) & (S != 0), other=0).to(INT)
         if HAS_CHECK:
-            j_mask_test = ~(j_mask & ((page >= P) | (page < 0) | (S == 0)))
+            in_range = ~(j_mask & ((page >= P) | (page < 0) | (S == 0)))
             tl.device_assert(
-                j_mask_test,
+                in_range,
                 "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of"
                 " 'table'"
             )
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
-    tl.store(o_ptrs, o.to(T), h_mask & e_mask, eviction_policy=EVICT_STORES)
+    o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
+    tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="5ad5b22ac417")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="f86cef484b33")

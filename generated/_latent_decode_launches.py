@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="latent_decode",
-    digest="5ad5b22ac417",
+    digest="f86cef484b33",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -37,7 +37,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="526279f59ad0",
+            digest="f878da74c16f",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -211,7 +211,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0cd6026f23d4",
+            digest="c379ffb135e8",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
@@ -321,7 +321,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="b1a6694b9368",
+            digest="a5ce32d4f3ea",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(

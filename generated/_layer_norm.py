@@ -50,9 +50,10 @@ def layer_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -89,9 +90,10 @@ def layer_norm_split_partials_2(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -137,20 +139,18 @@ def layer_norm_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         if HAS_W:
-            n_mask_pid_m_test = n_mask & (pid_m == 0)
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask_pid_m_test)
+            mask = n_mask & (pid_m == 0)
+            kl.prefetch(w_ptr + n * w_stride_0, mask)
         if HAS_BIAS:
-            n_mask_pid_m_test = n_mask & (pid_m == 0)
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask_pid_m_test)
+            mask = n_mask & (pid_m == 0)
+            kl.prefetch(bias_ptr + n * bias_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
@@ -192,20 +192,18 @@ def layer_norm_row(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         if HAS_W:
-            n_mask_pid_m_test = n_mask & (pid_m == 0)
-            kl.prefetch(w_ptr + n * w_stride_0, n_mask_pid_m_test)
+            mask = n_mask & (pid_m == 0)
+            kl.prefetch(w_ptr + n * w_stride_0, mask)
         if HAS_BIAS:
-            n_mask_pid_m_test = n_mask & (pid_m == 0)
-            kl.prefetch(bias_ptr + n * bias_stride_0, n_mask_pid_m_test)
+            mask = n_mask & (pid_m == 0)
+            kl.prefetch(bias_ptr + n * bias_stride_0, mask)
     kl.pdl_wait(OVERLAP)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = c * rsqrt(mean(n: c * c) + eps) * (w[n] ?? 1) + (bias[n] ?? 0)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
@@ -239,9 +237,10 @@ def layer_norm_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -288,4 +287,4 @@ def layer_norm_looped(
         tl.store(y_ptrs, (y + bias if HAS_BIAS else y).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="676e7fb212ad")
+KERNEL = runtime.Kernel(layer_norm, DESCRIPTION, digest="9c13931bc586")

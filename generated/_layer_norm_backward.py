@@ -58,11 +58,12 @@ def layer_norm_backward_columns_partials(
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n * x_stride_1, m_mask_2 & n_mask)
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
+        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
         if HAS_W:
             kl.prefetch(w_ptr + n * w_stride_0, n_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
@@ -73,14 +74,13 @@ def layer_norm_backward_columns_partials(
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
     # let g = dy[m, n] * (w[n] ?? 1)
-    n_term = n * dy_stride_1
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
@@ -111,8 +111,8 @@ def layer_norm_backward_columns_partials(
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
         dx = u * (tl.where(N > 0, total * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
-        dx = r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)
-        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx_out = (r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)).to(T)
+        tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
     total = tl.sum(total_acc, 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     partial_sum_ptrs = partial_sum_ptr + m_part * partial_sum_stride_0 + n * partial_sum_stride_1
@@ -169,12 +169,14 @@ def layer_norm_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -219,22 +221,21 @@ def layer_norm_backward_split_partials_2(
     n_mask = (n < N) | EVEN_N
     m_part = pid % m_part_tiles
     if OVERLAP == "prefetch":
-        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    n_term = n * dy_stride_1
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # dbias[n] = sum(m: dy[m, n])
@@ -263,12 +264,14 @@ def layer_norm_backward_split_partials_3(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -326,23 +329,23 @@ def layer_norm_backward_split_partials_4(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n * x_stride_1, m_mask_2 & n_mask)
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
+        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    n_term = n * dy_stride_1
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
@@ -395,29 +398,25 @@ def layer_norm_backward_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy_mask = m_mask & n_mask
-        kl.prefetch(dy_ptrs, dy_mask)
+        kl.prefetch(dy_ptrs, m_mask & n_mask)
         if HAS_W:
             kl.prefetch(w_ptr + n * w_stride_0, n_mask & (pid_m == 0))
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
     partial_sum_4_ptrs = partial_sum_4_ptr + n_parts * partial_sum_4_stride_0 + m * partial_sum_4_stride_1
     partial_sum_4 = tl.load(partial_sum_4_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (w[n] ?? 1)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy_mask = m_mask & n_mask
-    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     w = tl.load(w_ptr + n * w_stride_0, n_mask).to(tl.float32) if HAS_W else 0.0
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
 
     # let c = x[m, n] - mean(n: x[m, n])
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     partial_sum_5_ptrs = partial_sum_5_ptr + n_parts * partial_sum_5_stride_0 + m * partial_sum_5_stride_1
@@ -446,8 +445,8 @@ def layer_norm_backward_split(
     # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
     dx = u * (tl.where(N > 0, total_2 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
-    dx = r * (g - total / tl.cast(tl.maximum(N, 1), tl.float32) - dx)
-    tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    dx_out = (r * (g - total / tl.cast(tl.maximum(N, 1), tl.float32) - dx)).to(T)
+    tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["split_m"])
@@ -496,12 +495,14 @@ def layer_norm_backward_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
         if HAS_W:
-            kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+            kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -575,8 +576,8 @@ def layer_norm_backward_looped(
         # dx[m, n] = r * (g - mean(n: g) - u * mean(n: g * u))
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
         dx = u * (tl.where(N > 0, total_3 * r, 0.0) / tl.cast(tl.maximum(N, 1), tl.float32))
-        dx = r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)
-        tl.store(dx_ptrs, dx.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        dx_out = (r * (g - total_2 / tl.cast(tl.maximum(N, 1), tl.float32) - dx)).to(T)
+        tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -594,21 +595,21 @@ def layer_norm_backward_looped_2(
     n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask_2 = (n_2 < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n_2 * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask_2)
-        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n_2 * x_stride_1, m_mask_2 & n_mask_2)
+        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n_2 * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask_2)
+        x_ptrs_3 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n_2 * x_stride_1
+        kl.prefetch(x_ptrs_3, m_ahead_mask & n_mask_2)
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_3 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    n_term = n_2 * dy_stride_1
     for m_start in range(0, M, BLOCK_M):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (w[n] ?? 1)
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
 
         # let c = x[m, n] - mean(n: x[m, n])
@@ -659,4 +660,4 @@ def layer_norm_backward_looped_2(
         tl.store(dbias_ptr + n_2 * dbias_stride_0, total_2.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="78391f87b38b")
+KERNEL = runtime.Kernel(layer_norm_backward, DESCRIPTION, digest="ee0788728f2e")

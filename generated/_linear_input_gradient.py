@@ -116,17 +116,17 @@ def linear_input_gradient_product_early(
 
                 # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
                 # gelu_tanh)
-                slope = kl.fast_sigmoid(z)
+                slope = kl.fast_sigmoid(z) * (1.0 + z * (1.0 - kl.fast_sigmoid(z)))
                 z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
                 z_term = 0.3989422804014327 * z
                 z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
                 z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
-                if act == "gelu_tanh":
-                    z_term = z_term_2
                 if act == "relu":
                     slope = tl.where(z > 0.0, 1.0, 0.0)
                 elif act == "silu":
-                    slope *= 1.0 + z * (1.0 - slope)
+                    slope = slope
+                elif act == "gelu_tanh":
+                    slope = z_term_2
                 else:
                     slope = z_term
                 early = dy * slope
@@ -169,17 +169,17 @@ def linear_input_gradient_product_merge(
     z = total + bias if HAS_BIAS else total
 
     # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act == gelu_tanh)
-    slope = kl.fast_sigmoid(z)
+    slope = kl.fast_sigmoid(z) * (1.0 + z * (1.0 - kl.fast_sigmoid(z)))
     z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
     z_term = 0.3989422804014327 * z
     z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
     z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
-    if act == "gelu_tanh":
-        z_term = z_term_2
     if act == "relu":
         slope = tl.where(z > 0.0, 1.0, 0.0)
     elif act == "silu":
-        slope *= 1.0 + z * (1.0 - slope)
+        slope = slope
+    elif act == "gelu_tanh":
+        slope = z_term_2
     else:
         slope = z_term
     early = dy * slope
@@ -295,4 +295,4 @@ def linear_input_gradient_product_merge_2(
     tl.store(dx_ptr + kl.unfold(m, dx_stride_0) + k * dx_stride_1, total.to(T), m_mask & k_mask)
 
 
-KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="aeb404b62ead")
+KERNEL = runtime.Kernel(linear_input_gradient, DESCRIPTION, digest="4254c615b510")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="linear_input_gradient",
-    digest="aeb404b62ead",
+    digest="4254c615b510",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="06a434053ed1",
+            digest="92b12209dd9b",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -118,17 +118,17 @@ def linear_weight_gradient_product_early(
 
                 # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act ==
                 # gelu_tanh)
-                slope = kl.fast_sigmoid(z)
+                slope = kl.fast_sigmoid(z) * (1.0 + z * (1.0 - kl.fast_sigmoid(z)))
                 z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
                 z_term = 0.3989422804014327 * z
                 z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
                 z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
-                if act == "gelu_tanh":
-                    z_term = z_term_2
                 if act == "relu":
                     slope = tl.where(z > 0.0, 1.0, 0.0)
                 elif act == "silu":
-                    slope *= 1.0 + z * (1.0 - slope)
+                    slope = slope
+                elif act == "gelu_tanh":
+                    slope = z_term_2
                 else:
                     slope = z_term
                 early = dy * slope
@@ -171,17 +171,17 @@ def linear_weight_gradient_product_merge(
     z = total + bias if HAS_BIAS else total
 
     # let slope = relu_slope(z) if act == relu else silu_slope(z) if act == silu else gelu_slope(z, act == gelu_tanh)
-    slope = kl.fast_sigmoid(z)
+    slope = kl.fast_sigmoid(z) * (1.0 + z * (1.0 - kl.fast_sigmoid(z)))
     z_tanh = libdevice.tanh(0.7978845608028654 * (z + 0.044715 * (z * z * z)))
     z_term = 0.3989422804014327 * z
     z_term_2 = 0.5 * (1.0 + z_tanh) + z_term * (1.0 - z_tanh * z_tanh) * (1.0 + 0.134145 * z * z)
     z_term = 0.5 * (1.0 + tl.erf(z * 0.7071067811865476)) + z_term * tl.exp(-0.5 * z * z)
-    if act == "gelu_tanh":
-        z_term = z_term_2
     if act == "relu":
         slope = tl.where(z > 0.0, 1.0, 0.0)
     elif act == "silu":
-        slope *= 1.0 + z * (1.0 - slope)
+        slope = slope
+    elif act == "gelu_tanh":
+        slope = z_term_2
     else:
         slope = z_term
     early = dy * slope
@@ -310,19 +310,19 @@ def linear_weight_gradient_product_2(
     n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
+        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    n_term = n * dy_stride_1
     for m_start in range(0, M, BLOCK_M):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let dz = dy[m, n] if act == identity else T(dy[m, n] * slope)
-        dy = tl.load(dy_ptr + kl.unfold(m, dy_stride_0) + n_term, m_mask & n_mask).to(tl.float32)
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
+        dy = tl.load(dy_ptrs, m_mask & n_mask).to(tl.float32)
         if HAS_EARLY:
             early = tl.load(early_ptr + n * early_stride_0 + m * early_stride_1, m_mask & n_mask).to(tl.float32)
         else:
@@ -337,4 +337,4 @@ def linear_weight_gradient_product_2(
         tl.store(dbias_ptr + n * dbias_stride_0, total.to(T), n_mask)
 
 
-KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="537081aa5026")
+KERNEL = runtime.Kernel(linear_weight_gradient, DESCRIPTION, digest="5c371d511039")

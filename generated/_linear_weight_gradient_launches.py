@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="linear_weight_gradient",
-    digest="537081aa5026",
+    digest="5c371d511039",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="b15443c24c89",
+            digest="23b5fd0544fd",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -88,9 +88,9 @@ def masked_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     j_hi = tl.cast(tl.maximum(J, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
@@ -103,8 +103,6 @@ def masked_attention_stream(
     acc = tl.zeros((BLOCK_I, BLOCK_E), tl.float32)
     if SKIP_EMPTY:
         j_hi_minimum = tl.minimum(tl.maximum(J, 0), j_hi)
-        k_offset = b * k_stride_0 + h_group * k_stride_1
-        v_offset = b * v_stride_0 + h_group * v_stride_1
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
         for step in tl.range(first_step, end_step, num_stages=STAGES):
@@ -121,18 +119,18 @@ def masked_attention_stream(
                 i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
                 bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
                 j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d * k_stride_3)
+                k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                 j_key_mask = j_key < j_hi
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
                 qk = tl.dot(q, k.T, input_precision=PRECISION)
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     d_rest_term = d_rest * k_stride_3
-                    k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d_rest_term)
+                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
                     d_rest_mask = d_rest < D
-                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                     qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
                 z = scale * qk
 
@@ -147,8 +145,8 @@ def masked_attention_stream(
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(mask, score, float("-inf"))
-                v_ptrs = v_ptr + (v_offset + j_key * v_stride_2 + e * v_stride_3)
-                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 acc = tl.dot(p.to(T), v, acc * rescale[:, None], input_precision=PRECISION)
@@ -172,24 +170,24 @@ def masked_attention_stream(
             i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
             bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T, input_precision=PRECISION)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 d_rest_term = d_rest * k_stride_3
-                k_ptrs = k_ptr + (k_offset + j_key * k_stride_2 + d_rest_term)
+                k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
             z = scale * qk
 
@@ -205,11 +203,11 @@ def masked_attention_stream(
                 score *= sign
             score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
-            v_ptrs = v_ptr + (v_offset + j_key * v_stride_2 + e * v_stride_3)
+            v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), v, acc * rescale[:, None], input_precision=PRECISION)
@@ -242,8 +240,7 @@ def masked_attention_stream(
                 + i * partial_sum_stride_3
             )
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
@@ -258,9 +255,8 @@ def masked_attention_stream(
 
         # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
         o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-        row_sum_column = row_sum[:, None]
-        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+        o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+        tl.store(o_ptrs, o_out, row_mask & e_mask)
 
 
 @triton.jit
@@ -303,17 +299,17 @@ def masked_attention_stream_redo_exactly(
         i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
         bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T, input_precision=PRECISION)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
         z = scale * qk
 
@@ -328,8 +324,8 @@ def masked_attention_stream_redo_exactly(
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -385,9 +381,9 @@ def masked_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+                    q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 j_hi = tl.cast(tl.maximum(J, 0), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
@@ -414,19 +410,19 @@ def masked_attention_stream_redo(
                     i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
                     bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T, input_precision=PRECISION)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_ptrs = (
+                        k_j_key_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
                     z = scale * qk
 
@@ -441,8 +437,8 @@ def masked_attention_stream_redo(
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -464,8 +460,7 @@ def masked_attention_stream_redo(
                             + i * partial_sum_stride_3
                         )
                     )
-                    row_sum_column = row_sum[:, None]
-                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
                     partial_acc_ptrs = (
                         partial_acc_ptr
                         + (
@@ -477,9 +472,8 @@ def masked_attention_stream_redo(
                 else:
                     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
                     o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-                    row_sum_column = row_sum[:, None]
-                    o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+                    o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
+                    tl.store(o_ptrs, o_out, row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["G", "R", "I", "split_j"])
@@ -495,9 +489,8 @@ def masked_attention_stream_merge(
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -552,9 +545,8 @@ def masked_attention_looped(
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -564,15 +556,15 @@ def masked_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_mask_2 = (j_2 < J) | EVEN_J
-        mask_ptrs_2 = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j_2 * mask_stride_2
-        kl.prefetch(mask_ptrs_2, i_mask & j_mask_2)
+        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_ahead_mask = (j_ahead < J) | EVEN_J
+        mask_ptrs_2 = mask_ptr + b * mask_stride_0 + i * mask_stride_1 + j_ahead * mask_stride_2
+        kl.prefetch(mask_ptrs_2, i_mask & j_ahead_mask)
         if HAS_BIAS:
-            bias_ptrs = bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_2 * bias_stride_3
-            kl.prefetch(bias_ptrs, h_mask & i_mask & j_mask_2)
-        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2 + e * v_stride_3
-        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & e_mask)
+            bias_ptrs = bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j_ahead * bias_stride_3
+            kl.prefetch(bias_ptrs, h_mask & i_mask & j_ahead_mask)
+        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3
+        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & e_mask)
     kl.pdl_wait(OVERLAP)
     row_sum_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, 1), tl.float32)
     weighted_acc = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
@@ -586,10 +578,10 @@ def masked_attention_looped(
         mask = tl.load(mask_ptrs, i_mask & j_mask)
 
         # let s = (-30000 if bias[b, h, i, j] <= -30000 else capped + bias[b, h, i, j]) ?? capped
-        bias_mask = h_mask & i_mask & j_mask
         if HAS_BIAS:
             bias = tl.load(
-                bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3, bias_mask
+                bias_ptr + b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3,
+                h_mask & i_mask & j_mask
             ).to(tl.float32)
         else:
             bias = 0.0
@@ -627,8 +619,8 @@ def masked_attention_looped(
 
     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
-    o = tl.where(row_sum == 0.0, 0.0, weighted / row_sum)
-    tl.store(o_ptrs, o.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
+    o_out = tl.where(row_sum == 0.0, 0.0, weighted / row_sum).to(T)
+    tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="d3ad52fb585a")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="585e47f06c6a")

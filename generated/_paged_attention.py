@@ -95,63 +95,60 @@ def paged_attention_stream(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_index = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
-            kl.require(
-                point_mask_test, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
-            )
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            kl.require(in_range, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS)
         if (checker >= checks_end) & (checker < checks_end_2):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points_2
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
-            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs = cu_q_ptr + point * cu_q_stride_0
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (point + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            lens_int64 = lens.to(tl.int64)
-            lens_test = (not HAS_WINDOW) | (lens_int64 + cu_q_3 + 1 - cu_q_4 - window.to(tl.int64) < lens)
-            lens_test = point_mask_2 & (cu_q_3 < cu_q_4) & window_test & (0 < lens) & (0 < lens_int64) & lens_test
-            lens_cu_q_test = lens_test & ((not HAS_WINDOW) | (window.to(tl.int64) + cu_q_4 - cu_q_3 - 1 > 0))
-            lens_test = ~(lens_cu_q_test & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens_int64)))
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            in_range = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            cu_q_next_test = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64) < lens
+            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
+            in_range = in_range & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test & ((S == 0) | (S * W < lens))
+            in_range = ~(in_range & ((S == 0) | (S * W < lens.to(tl.int64))))
             kl.require(
-                lens_test,
+                in_range,
                 "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS
             )
         if (checker >= checks_end_2) & (checker < checkers):
-            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_3 = point_3 < points_3
-            j_block = point_3 // b_count
-            b = point_3 % b_count
+            point = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_3
+            j_block = point // b_count
+            b = point % b_count
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+            lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
-            point_mask_cu_q_test = point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6)
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
+            in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-            lens_int64_2 = lens_2.to(tl.int64)
-            lens_test_2 = point_mask_cu_q_test & window_test & (0 < lens_2) & (0 < lens_int64_2)
-            cu_q_minus_window = lens_int64_2 + cu_q_5 + 1 - cu_q_6 - window.to(tl.int64)
-            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_6 - cu_q_5 - 1 > 0)
+            in_range = in_range & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            cu_q_next_minus_window = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64)
+            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
             j_block_term = tl.maximum(S, 1) * j_block
-            cu_q_test_2 = (not HAS_WINDOW) | (cu_q_minus_window < tl.maximum(S, 1) + j_block_term)
-            lens_cu_q_test_2 = lens_test_2 & ((not HAS_WINDOW) | (cu_q_minus_window < lens_2)) & cu_q_test & cu_q_test_2
-            lens_j_block_test = lens_cu_q_test_2 & (j_block_term < lens_int64_2)
-            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
-            j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
+            cu_q_next_test = (not HAS_WINDOW) | (cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term)
+            in_range = in_range & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test & cu_q_next_test
+            in_range &= j_block_term < lens.to(tl.int64)
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+            in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
             kl.require(
-                j_block_test,
+                in_range,
                 "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
                 " values of 'table'",
                 TRAPS
@@ -163,21 +160,21 @@ def paged_attention_stream(
     j_part = tile % split_j
     tile = tile // split_j
     h_group = batch
-    b_2, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
+    b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
     row_start = tile * (R if DECODES else BLOCK_T)
-    cu_q_index_2 = b_2 + 1
+    cu_q_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
-    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
-    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    row_count = tl.cast(tl.maximum(tl.where(b_2 < B, cu_q_7, N) - cu_q_8, 0) * R, INT)
+    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-    t = cu_q_8 + row // R
+    t = cu_q_b + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -190,31 +187,31 @@ def paged_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
-    t_first = cu_q_8 + row_start // R
-    unmasked_hi = lens_3.to(tl.int64) + t_first + 1 - cu_q_7
+    lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
+    t_first = cu_q_b + row_start // R
+    unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q
     j_lo = tl.maximum(0, unmasked_hi - window.to(tl.int64))
-    window_test_2 = HAS_WINDOW & (window.to(tl.int64) <= 0)
+    window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
-    t_last = cu_q_8 + (row_end - 1) // R
-    unmasked_lo = lens_3.to(tl.int64) + t_last + 1 - cu_q_7
-    j_hi = tl.minimum(lens_3, unmasked_lo)
-    j_hi = tl.where(b_2 >= B, tl.minimum(j_hi, -2147483647), j_hi)
-    j_hi = tl.maximum(tl.where(window_test_2, tl.minimum(j_hi, -2147483647), j_hi), 0)
+    t_last = cu_q_b + (row_end - 1) // R
+    unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q
+    j_hi = tl.minimum(lens, unmasked_lo)
+    j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
+    j_hi = tl.maximum(tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi), 0)
     j_lo = tl.cast(tl.minimum(j_lo if HAS_WINDOW else 0, j_hi), INT)
     j_hi = tl.cast(j_hi, INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
     unmasked_lo = tl.maximum(0, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else 0
-    unmasked_hi = tl.minimum(lens_3, unmasked_hi)
-    unmasked_hi = tl.where(b_2 >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-    unmasked_hi = tl.where(window_test_2, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+    unmasked_hi = tl.minimum(lens, unmasked_hi)
+    unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
+    unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -230,13 +227,13 @@ def paged_attention_stream(
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens_3 - (cu_q_7 - t)
+    pos = lens - (cu_q - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    row_hi = lens_3.to(tl.int64) + t + 1 - cu_q_7
+    row_hi = lens.to(tl.int64) + t + 1 - cu_q
     cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
-    row_hi = tl.minimum(lens_3, row_hi)
-    row_hi = tl.where(b_2 >= B, tl.minimum(row_hi, -2147483647), row_hi)
-    row_hi = tl.maximum(tl.where(window_test_2, tl.minimum(row_hi, -2147483647), row_hi), 0)
+    row_hi = tl.minimum(lens, row_hi)
+    row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+    row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
     row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -245,11 +242,11 @@ def paged_attention_stream(
         start = tl.maximum(j_lo + step * BLOCK_J, 0)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
         table_index = j_key // S
-        table_ptrs = table_ptr + (b_2 * table_stride_0 + table_index * table_stride_1)
+        table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
         j_key_mask = j_key < j_hi
 
         # let page = table[b, j // S]
-        table_mask = j_key_mask & (b_2 < B) & (table_index < W) & (S != 0)
+        table_mask = j_key_mask & (b < B) & (table_index < W) & (S != 0)
         page = tl.load(table_ptrs, table_mask, other=0).to(INT)
 
         # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
@@ -259,12 +256,12 @@ def paged_attention_stream(
         qk = tl.dot(q, kc.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            kc_ptrs = (
+            kc_d_rest_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
             d_rest_mask = d_rest < D
-            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk)
         score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         if HAS_SLOPE:
@@ -290,12 +287,11 @@ def paged_attention_stream(
             kl.set_flag(redo_flags_ptr + work, has_nan)
         elif kl.any(has_nan[:, None]):
             row_max, row_sum, acc = paged_attention_stream_redo_exactly(
-                first_step, end_step, j_lo, row_start, row_count, b_2, j_hi, q, h_group, q_rest, kc_ptr, vc_ptr,
-                cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, slope_ptr, window, cap, scale, kc_stride_0, kc_stride_1,
-                kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0,
-                lens_stride_0, table_stride_0, table_stride_1, slope_stride_0, W, D, E, B, N, P, BLOCK_T, BLOCK_E,
-                BLOCK_J, INT, HAS_WINDOW, R, S, BLOCK_D, EVEN_D, T, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                HAS_TANH, EVEN_E
+                first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr,
+                lens_ptr, table_ptr, k_scale_ptr, slope_ptr, window, cap, scale, kc_stride_0, kc_stride_1, kc_stride_2,
+                kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0,
+                table_stride_0, table_stride_1, slope_stride_0, W, D, E, B, N, P, BLOCK_T, BLOCK_E, BLOCK_J, INT,
+                HAS_WINDOW, R, S, BLOCK_D, EVEN_D, T, BLOCK_D_REST, HAS_SLOPE, HAS_CAP, HAS_K_SCALE, HAS_TANH, EVEN_E
             )
     if SPLIT:
         partial_max_ptrs = (
@@ -306,8 +302,7 @@ def paged_attention_stream(
         partial_sum_ptrs = (
             partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
@@ -318,23 +313,22 @@ def paged_attention_stream(
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-        row_sum_column = row_sum[:, None]
-        mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+        mixed = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None]))
 
         # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
         sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
 
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-        o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
         max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
-        o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column)) if HAS_SINK else mixed
-        o = tl.where(b_2 < B, o * v_scale if HAS_V_SCALE else o, 0.0)
-        tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+        sink_plus_row_sum_column = kl.finite_or_zero(max_score) - sink + tl.log(row_sum[:, None])
+        o = mixed * kl.fast_sigmoid(sink_plus_row_sum_column) if HAS_SINK else mixed
+        o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
+        tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
     if REDO_BY_RUNS:
         if kl.has_leak(kl.rows_with_nan(acc, row_max), row_start, row_end, R):
             paged_attention_stream_redo_runs(
-                row_start, row_count, b_2, h_group, j_part, steps, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
+                row_start, row_count, b, h_group, j_part, steps, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
                 k_scale_ptr, v_scale_ptr, slope_ptr, sink_ptr, o_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
                 window, cap, scale, q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2,
                 kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0,
@@ -369,8 +363,8 @@ def paged_attention_stream_redo_exactly(
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    t = cu_q + row // R
+    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q_b + row // R
     cu_q_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -423,12 +417,12 @@ def paged_attention_stream_redo_exactly(
         qk = tl.dot(q, kc.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            kc_ptrs = (
+            kc_d_rest_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
             d_rest_mask = d_rest < D
-            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+            kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk)
         score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         if HAS_SLOPE:
@@ -471,9 +465,9 @@ def paged_attention_stream_redo_runs(
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
     while tl.condition(run_start < row_end, disable_licm=True):
         run_end = kl.end_of_run(run_start, row_end, R)
-        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
         row = run_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu_q + row // R
+        t = cu_q_b + row // R
         h_member = row % R
         h = h_group * R + h_member
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -486,23 +480,23 @@ def paged_attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
         lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-        t_first = cu_q + run_start // R
+        t_first = cu_q_b + run_start // R
         cu_q_index = b + 1
 
         # for b < B, t in cu_q[b]..cu_q[b + 1]:
         cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-        cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-        unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q_2
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+        unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q
         j_lo = tl.maximum(0, unmasked_hi - window.to(tl.int64))
         window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-        t_last = cu_q + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
-        unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_2
+        t_last = cu_q_b + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
+        unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q
         j_hi = tl.minimum(lens, unmasked_lo)
         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
         j_hi = tl.maximum(tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi), 0)
@@ -530,9 +524,9 @@ def paged_attention_stream_redo_runs(
         slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens - (cu_q_2 - t)
+        pos = lens - (cu_q - t)
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        row_hi = lens.to(tl.int64) + t + 1 - cu_q_2
+        row_hi = lens.to(tl.int64) + t + 1 - cu_q
         cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
         row_hi = tl.minimum(lens, row_hi)
         row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
@@ -559,13 +553,13 @@ def paged_attention_stream_redo_runs(
             qk = tl.dot(q, kc.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                kc_ptrs = (
+                kc_d_rest_ptrs = (
                     kc_ptr
                     + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
                 )
                 d_rest_mask = d_rest < D
-                kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
                 qk = tl.dot(q_rest, kc_rest.T, qk)
             score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             if HAS_SLOPE:
@@ -592,8 +586,7 @@ def paged_attention_stream_redo_runs(
             partial_sum_ptrs = (
                 partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
             )
-            row_sum_column = row_sum[:, None]
-            tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+            tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
             partial_acc_ptrs = (
                 partial_acc_ptr
                 + (
@@ -604,22 +597,18 @@ def paged_attention_stream_redo_runs(
             tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
         else:
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            row_sum_column = row_sum[:, None]
-            mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+            mixed = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None]))
 
             # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
             sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1)
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-            o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
             max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
-            if HAS_SINK:
-                o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column))
-            else:
-                o = mixed
-            o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0)
-            tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+            sink_plus_row_sum_column = kl.finite_or_zero(max_score) - sink + tl.log(row_sum[:, None])
+            o = mixed * kl.fast_sigmoid(sink_plus_row_sum_column) if HAS_SINK else mixed
+            o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
+            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
         run_start = run_end
 
 
@@ -661,10 +650,10 @@ def paged_attention_stream_redo(
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
                 cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
+                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-                t = cu_q_2 + row // R
+                t = cu_q_b + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -677,16 +666,16 @@ def paged_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+                    q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                 lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-                t_first = cu_q_2 + row_start // R
+                t_first = cu_q_b + row_start // R
                 j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
                 window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-                t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
                 j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q)
                 j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                 j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -744,7 +733,7 @@ def paged_attention_stream_redo(
                     qk = tl.dot(q, kc.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        kc_ptrs = (
+                        kc_d_rest_ptrs = (
                             kc_ptr
                             + (
                                 page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
@@ -752,8 +741,8 @@ def paged_attention_stream_redo(
                             )
                         )
                         d_rest_mask = d_rest < D
-                        kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                        kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
+                        kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                        kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
                         qk = tl.dot(q_rest, kc_rest.T, qk)
                     score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                     if HAS_SLOPE:
@@ -783,8 +772,7 @@ def paged_attention_stream_redo(
                         partial_sum_ptr
                         + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     )
-                    row_sum_column = row_sum[:, None]
-                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
                     partial_acc_ptrs = (
                         partial_acc_ptr
                         + (
@@ -795,22 +783,18 @@ def paged_attention_stream_redo(
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                    row_sum_column = row_sum[:, None]
-                    mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+                    mixed = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None]))
 
                     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
                     sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
 
                     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
                     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-                    o_ptrs = o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2)
                     max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
-                    if HAS_SINK:
-                        o = mixed * kl.fast_sigmoid(kl.finite_or_zero(max_score) - sink + tl.log(row_sum_column))
-                    else:
-                        o = mixed
-                    o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0)
-                    tl.store(o_ptrs, o.to(T), row_mask & e_mask)
+                    sink_plus_row_sum_column = kl.finite_or_zero(max_score) - sink + tl.log(row_sum[:, None])
+                    o = mixed * kl.fast_sigmoid(sink_plus_row_sum_column) if HAS_SINK else mixed
+                    o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
+                    tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j", "B"])
@@ -878,8 +862,8 @@ def paged_attention_stream_merge(
     # o[t, h, e] = mixed * kept * (v_scale ?? 1)
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
     o = mixed * tl.sigmoid(row_max_finite_or_zero - sink + tl.log(total)) if HAS_SINK else mixed
-    o = tl.where(t < cu_q, o * v_scale if HAS_V_SCALE else o, 0.0)
-    tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask)
+    o_out = tl.where(t < cu_q, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
+    tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask)
 
 
 @gluon.jit(
@@ -984,8 +968,8 @@ def paged_attention_hopper_producer(
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
                 cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
+                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
                     work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
@@ -996,13 +980,13 @@ def paged_attention_hopper_producer(
 
                         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                         lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-                        t_first = cu_q_2 + row_start // R
+                        t_first = cu_q_b + row_start // R
                         if HAS_WINDOW:
                             j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
                         else:
                             j_lo = 0
                         window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-                        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
                         j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q)
                         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -1014,11 +998,11 @@ def paged_attention_hopper_producer(
                         steps = tl.maximum(steps, 1)
                         hopper.post(
                             work_queue, tiles_done + REDO,
-                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, lens)
+                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, lens)
                         )
                         for HALF in tl.static_range(2):
                             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-                            t = cu_q_2 + row // R
+                            t = cu_q_b + row // R
                             h_member = row % R
                             h = h_group * R + h_member
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
@@ -1088,70 +1072,64 @@ def paged_attention_hopper_consumer(
                 point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-                cu_q_index = point - 1
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-                point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+                cu_q_previous_index = point - 1
+                cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+                cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+                in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
                 kl.require(
-                    point_mask_test, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N",
-                    True
+                    in_range, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N", True
                 )
             if (check_tile >= checks_end) & (check_tile < checks_end_2):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point_2 = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
-                point_mask_2 = point_2 < points_2
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point_mask = point < points_2
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
-                cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
-                cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
-                cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+                cu_q_ptrs = cu_q_ptr + point * cu_q_stride_0
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, point_mask, other=0).to(INT), N)
+                cu_q_next_ptrs = cu_q_ptr + (point + 1) * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                 window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-                lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-                lens_int64 = lens.to(tl.int64)
-                lens_test = (not HAS_WINDOW) | (lens_int64 + cu_q_3 + 1 - cu_q_4 - window.to(tl.int64) < lens)
-                lens_test = point_mask_2 & (cu_q_3 < cu_q_4) & window_test & (0 < lens) & (0 < lens_int64) & lens_test
-                lens_cu_q_test = lens_test & ((not HAS_WINDOW) | (window.to(tl.int64) + cu_q_4 - cu_q_3 - 1 > 0))
-                lens_test = ~(lens_cu_q_test & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens_int64)))
+                lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+                in_range = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+                cu_q_next_test = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64) < lens
+                cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
+                in_range = in_range & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test & ((S == 0) | (S * W < lens))
+                in_range = ~(in_range & ((S == 0) | (S * W < lens.to(tl.int64))))
                 kl.require(
-                    lens_test,
+                    in_range,
                     "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", True
                 )
             if (check_tile >= checks_end_2) & (check_tile < checkers):
-                check_tile_term_2 = (check_tile - checks_end_2) * BLOCK_CHECK
-                point_3 = check_tile_term_2 + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
-                point_mask_3 = point_3 < points_3
-                j_block = point_3 // b_count
-                b = point_3 % b_count
+                check_tile_term = (check_tile - checks_end_2) * BLOCK_CHECK
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point_mask = point < points_3
+                j_block = point // b_count
+                b = point % b_count
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-                lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+                lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-                cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
-                cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
-                point_mask_cu_q_test = (
-                    point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6)
-                )
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
+                cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
+                in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
                 window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-                lens_int64_2 = lens_2.to(tl.int64)
-                lens_test_2 = point_mask_cu_q_test & window_test & (0 < lens_2) & (0 < lens_int64_2)
-                cu_q_minus_window = lens_int64_2 + cu_q_5 + 1 - cu_q_6 - window.to(tl.int64)
-                cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_6 - cu_q_5 - 1 > 0)
+                in_range = in_range & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+                cu_q_next_minus_window = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64)
+                cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
                 j_block_term = tl.maximum(S, 1) * j_block
-                cu_q_test_2 = (not HAS_WINDOW) | (cu_q_minus_window < tl.maximum(S, 1) + j_block_term)
-                lens_cu_q_test_2 = (
-                    lens_test_2 & ((not HAS_WINDOW) | (cu_q_minus_window < lens_2)) & cu_q_test & cu_q_test_2
-                )
-                lens_j_block_test = lens_cu_q_test_2 & (j_block_term < lens_int64_2)
+                cu_q_next_test = (not HAS_WINDOW) | (cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term)
+                in_range = in_range & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test & cu_q_next_test
+                in_range &= j_block_term < lens.to(tl.int64)
                 table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
-                table = tl.load(table_ptrs, point_mask_3, other=0).to(INT)
-                j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
+                table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+                in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
                 kl.require(
-                    j_block_test,
+                    in_range,
                     "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
                     " values of 'table'",
                     True
@@ -1165,23 +1143,22 @@ def paged_attention_hopper_consumer(
     while round < rounds:
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 11)
-        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         k_2 = hopper.slot(k_ring, steps_done)
         next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
-            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, lens = posted
-            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, lens = posted
+            t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
             if HAS_WINDOW:
                 unmasked_lo = tl.maximum(0, lens.to(tl.int64) + t_last + 1 - cu_q - window.to(tl.int64))
             else:
                 unmasked_lo = 0
             window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-            t_first = cu_q_2 + row_start // R
+            t_first = cu_q_b + row_start // R
             unmasked_hi = tl.minimum(lens, lens.to(tl.int64) + t_first + 1 - cu_q)
             unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
@@ -1204,7 +1181,7 @@ def paged_attention_hopper_consumer(
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
             slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-            t = cu_q_2 + row // R
+            t = cu_q_b + row // R
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
             pos = lens - (cu_q - t)
@@ -1218,29 +1195,28 @@ def paged_attention_hopper_consumer(
             if (start_2 < unmasked_lo) | (start_2 + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
-                t_minus_cu_q = lens.to(tl.int64) + t + 1 - cu_q
-                cu_q_term = tl.maximum(0, t_minus_cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
-                lens_minimum = tl.minimum(lens, t_minus_cu_q)
-                lens_term = tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum)
-                b_maximum = tl.maximum(tl.where(window_test, tl.minimum(lens_term, -2147483647), lens_term), 0)
-                row_lo = tl.minimum(cu_q_term, b_maximum).to(INT)
-                row_hi = b_maximum.to(INT)
+                j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                row_hi = lens.to(tl.int64) + t + 1 - cu_q
+                cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+                row_hi = tl.minimum(lens, row_hi)
+                row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+                row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+                row_hi = row_hi.to(INT)
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
-                mask_2 = (j_2 >= row_lo if HAS_WINDOW else True) & (j_2 < row_hi_minimum)
-                score_2 = tl.where(mask_2, score_2, float("-inf"))
+                mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
+                score_2 = tl.where(mask, score_2, float("-inf"))
             row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
-            q = hopper.slot(q_ring, tiles_done_plus_consumer)
-            t_minus_cu_q = lens.to(tl.int64) + t + 1 - cu_q
-            cu_q_term = tl.maximum(0, t_minus_cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
-            lens_minimum = tl.minimum(lens, t_minus_cu_q)
-            lens_term = tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum)
-            b_maximum = tl.maximum(tl.where(window_test, tl.minimum(lens_term, -2147483647), lens_term), 0)
-            row_lo = tl.minimum(cu_q_term, b_maximum).to(INT)
-            row_hi = b_maximum.to(INT)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
+            row_hi = lens.to(tl.int64) + t + 1 - cu_q
+            cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+            row_hi = tl.minimum(lens, row_hi)
+            row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+            row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
+            row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+            row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, False)
@@ -1270,16 +1246,15 @@ def paged_attention_hopper_consumer(
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
             hopper.wait_full(v_ring, steps_done, False)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 11)
-            q = 2 * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
-            q = hopper.slot(q_ring, q)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             k = hopper.slot(k_ring, steps_done + 1)
             next_qk = hopper.wgmma(q, k.permute((1, 0)))
             acc = hopper.wait(1, pv, p_operand)
@@ -1312,7 +1287,7 @@ def paged_attention_hopper_consumer(
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
             o = gl.convert_layout(o, hopper.COPY_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-            t = cu_q_2 + row // R
+            t = cu_q_b + row // R
             h_member = row % R
             h = h_group * R + h_member
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
@@ -1358,70 +1333,66 @@ def paged_attention_looped(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_index = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                point_mask_test, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N"
-            )
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(in_range, "paged_attention: 'cu_q' must start at 0, never decrease and end at or below N")
         if (checker >= checks_end) & (checker < checks_end_2):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points_2
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_2
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_ptrs_2 = cu_q_ptr + point_2 * cu_q_stride_0
-            cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
-            cu_q_ptrs_2 = cu_q_ptr + (point_2 + 1) * cu_q_stride_0
-            cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, point_mask_2, other=0).to(INT), N)
+            cu_q_ptrs = cu_q_ptr + point * cu_q_stride_0
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (point + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-            lens = tl.load(lens_ptr + point_2 * lens_stride_0, point_mask_2, other=0).to(INT)
-            lens_int64 = lens.to(tl.int64)
-            lens_test = (not HAS_WINDOW) | (lens_int64 + cu_q_3 + 1 - cu_q_4 - window.to(tl.int64) < lens)
-            lens_test = point_mask_2 & (cu_q_3 < cu_q_4) & window_test & (0 < lens) & (0 < lens_int64) & lens_test
-            lens_cu_q_test = lens_test & ((not HAS_WINDOW) | (window.to(tl.int64) + cu_q_4 - cu_q_3 - 1 > 0))
-            lens_test = ~(lens_cu_q_test & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens_int64)))
+            lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
+            in_range = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            cu_q_next_test = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64) < lens
+            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
+            in_range = in_range & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test & ((S == 0) | (S * W < lens))
+            in_range = ~(in_range & ((S == 0) | (S * W < lens.to(tl.int64))))
             tl.device_assert(
-                lens_test,
-                "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
+                in_range, "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
             )
         if (checker >= checks_end_2) & (checker < checkers):
-            point_3 = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_3 = point_3 < points_3
-            j_block = point_3 // b_count
-            b = point_3 % b_count
+            point = (checker - checks_end_2) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points_3
+            j_block = point // b_count
+            b = point % b_count
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-            lens_2 = tl.load(lens_ptr + b * lens_stride_0, point_mask_3, other=0).to(INT)
+            lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            cu_q_5 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask_3, other=0).to(INT), N)
-            cu_q_ptrs_3 = cu_q_ptr + (b + 1) * cu_q_stride_0
-            cu_q_6 = kl.clamp_offset(tl.load(cu_q_ptrs_3, point_mask_3, other=0).to(INT), N)
-            point_mask_cu_q_test = point_mask_3 & (j_block < kl.ceil_div(lens_2, tl.maximum(S, 1))) & (cu_q_5 < cu_q_6)
+            cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
+            cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
+            cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
+            in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-            lens_int64_2 = lens_2.to(tl.int64)
-            lens_test_2 = point_mask_cu_q_test & window_test & (0 < lens_2) & (0 < lens_int64_2)
-            cu_q_minus_window = lens_int64_2 + cu_q_5 + 1 - cu_q_6 - window.to(tl.int64)
-            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_6 - cu_q_5 - 1 > 0)
+            in_range = in_range & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            cu_q_next_minus_window = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64)
+            cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
             j_block_term = tl.maximum(S, 1) * j_block
-            cu_q_test_2 = (not HAS_WINDOW) | (cu_q_minus_window < tl.maximum(S, 1) + j_block_term)
-            lens_cu_q_test_2 = lens_test_2 & ((not HAS_WINDOW) | (cu_q_minus_window < lens_2)) & cu_q_test & cu_q_test_2
-            lens_j_block_test = lens_cu_q_test_2 & (j_block_term < lens_int64_2)
-            table_ptrs_2 = table_ptr + b * table_stride_0 + j_block * table_stride_1
-            table = tl.load(table_ptrs_2, point_mask_3, other=0).to(INT)
-            j_block_test = ~(lens_j_block_test & ((table >= P) | (table < 0) | (S == 0)))
+            cu_q_next_test = (not HAS_WINDOW) | (cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term)
+            in_range = in_range & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test & cu_q_next_test
+            in_range &= j_block_term < lens.to(tl.int64)
+            table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
+            table = tl.load(table_ptrs, point_mask, other=0).to(INT)
+            in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
             tl.device_assert(
-                j_block_test,
+                in_range,
                 "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
                 " values of 'table'"
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
     pid_h = pid // t_part_tiles // e_tiles
-    b_2 = pid_h // h_tiles
+    b = pid_h // h_tiles
     pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None]
     h_mask = h < G * R
@@ -1430,14 +1401,14 @@ def paged_attention_looped(
     e_mask = (e < E) | EVEN_E
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
-    cu_q_7 = kl.clamp_offset(tl.load(cu_q_ptr + b_2 * cu_q_stride_0).to(INT), N)
-    cu_q_index_2 = b_2 + 1
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    cu_q_next_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs_4 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
-    cu_q_8 = kl.clamp_offset(tl.load(cu_q_ptrs_4, cu_q_index_2 < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(b_2 < B, cu_q_8, N)
-    t_first = cu_q_7 + t_part * BLOCK_T
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_first = cu_q + t_part * BLOCK_T
 
     # let kept = sigmoid(logsumexp(j < lens[b] if seen: s) - sink[h]) ?? 1
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
@@ -1446,7 +1417,7 @@ def paged_attention_looped(
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
-    lens_3 = tl.load(lens_ptr + b_2 * lens_stride_0, b_2 < B, other=0).to(INT)
+    lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
 
     # let z = scale * (k_scale ?? 1) * sum(d: q[t, h, d] * T(kc[page, j % S, h // R, d]))
     k_scale = tl.load(k_scale_ptr) if HAS_K_SCALE else 0.0
@@ -1461,15 +1432,15 @@ def paged_attention_looped(
         row_max = tl.full((1, BLOCK_T, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens_3 - (cu_q_8 - t)
-        for j_start in range(0, lens_3, BLOCK_J):
+        pos = lens - (cu_q_next - t)
+        for j_start in range(0, lens, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[:, None, None, None]
-            j_mask = j < lens_3
+            j_mask = j < lens
             table_index = j // S
 
             # let page = table[b, j // S]
-            table_ptrs = table_ptr + b_2 * table_stride_0 + table_index * table_stride_1
-            page = tl.load(table_ptrs, j_mask & (b_2 < B) & (table_index < W) & (S != 0), other=0).to(INT)
+            table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
+            page = tl.load(table_ptrs, j_mask & (b < B) & (table_index < W) & (S != 0), other=0).to(INT)
 
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             vc_ptrs = vc_ptr + page * vc_stride_0 + j % S * vc_stride_1 + h // R * vc_stride_2 + e * vc_stride_3
@@ -1510,8 +1481,8 @@ def paged_attention_looped(
         # o[t, h, e] = mixed * kept * (v_scale ?? 1)
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
         o = mixed * tl.sigmoid(kl.finite_or_zero(row_max) - sink + tl.log(row_sum)) if HAS_SINK else mixed
-        o = tl.where(b_2 < B, o * v_scale if HAS_V_SCALE else o, 0.0)
-        tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
+        o_out = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
+        tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="43b325444c46")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="eb1c695903e3")

@@ -50,9 +50,10 @@ def rms_norm_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -93,16 +94,14 @@ def rms_norm_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         w_ptrs = w_ptr + n * w_stride_0
         kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
@@ -116,8 +115,8 @@ def rms_norm_split(
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y = u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w
-    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
+    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -137,16 +136,14 @@ def rms_norm_row(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
         w_ptrs = w_ptr + n * w_stride_0
         kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # let u = x[m, n] * rsqrt(mean(n: x[m, n] ** 2) + eps)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
     w_ptrs = w_ptr + n * w_stride_0
@@ -158,8 +155,8 @@ def rms_norm_row(
 
     # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y = u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w
-    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
+    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -176,9 +173,10 @@ def rms_norm_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -206,8 +204,8 @@ def rms_norm_looped(
 
         # y[m, n] = u * (1 + w[n]) if gemma else T(u) * w[n]
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        y = u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w
-        tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y_out = (u * (1.0 + w) if gemma else u.to(T).to(tl.float32) * w).to(T)
+        tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="168cc086f705")
+KERNEL = runtime.Kernel(rms_norm, DESCRIPTION, digest="bc1ea6e5db19")

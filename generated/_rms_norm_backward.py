@@ -56,11 +56,12 @@ def rms_norm_backward_columns_partials(
     n = tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n * x_stride_1, m_mask_2 & n_mask)
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
+        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
         w_ptrs = w_ptr + n * w_stride_0
         kl.prefetch(w_ptrs, n_mask & (m_part == 0))
     kl.pdl_wait(OVERLAP)
@@ -70,7 +71,6 @@ def rms_norm_backward_columns_partials(
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-    n_term = n * dy_stride_1
     w_ptrs = w_ptr + n * w_stride_0
     w = tl.load(w_ptrs, n_mask).to(tl.float32)
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
@@ -78,7 +78,7 @@ def rms_norm_backward_columns_partials(
         m_mask = m < M
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -146,11 +146,13 @@ def rms_norm_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
-        kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -200,23 +202,23 @@ def rms_norm_backward_split_partials_2(
     n_parts = tl.arange(0, BLOCK_N_PARTS).to(INT)[None, :]
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
-        m_2 = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask)
-        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n * x_stride_1, m_mask_2 & n_mask)
+        m_ahead = m_part * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask)
+        x_ptrs_2 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_ptrs_2, m_ahead_mask & n_mask)
     kl.pdl_wait(OVERLAP)
     m_first = m_part * BLOCK_M
     m_end = m_first + BLOCK_M if ONE_M_TILE else M
     m_step = BLOCK_M if ONE_M_TILE else split_m * BLOCK_M
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    n_term = n * dy_stride_1
     for m_start in tl.range(m_first, m_end, m_step, num_stages=STAGES):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -260,28 +262,24 @@ def rms_norm_backward_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy_mask = m_mask & n_mask
-        kl.prefetch(dy_ptrs, dy_mask)
+        kl.prefetch(dy_ptrs, m_mask & n_mask)
         w_ptrs = w_ptr + n * w_stride_0
         kl.prefetch(w_ptrs, n_mask & (pid_m == 0))
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
 
     # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy_mask = m_mask & n_mask
-    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     w_ptrs = w_ptr + n * w_stride_0
     w = tl.load(w_ptrs, n_mask).to(tl.float32)
 
     # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_2_ptrs = partial_sum_2_ptr + n_parts * partial_sum_2_stride_0 + m * partial_sum_2_stride_1
     partial_sum_2 = tl.load(partial_sum_2_ptrs, m_mask & n_parts_mask)
     partial_sum_term = tl.where(n_parts_mask, partial_sum, 0.0)
@@ -339,11 +337,13 @@ def rms_norm_backward_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
-        kl.prefetch(w_ptr + n_2 * w_stride_0, n_mask_2 & (pid_m == 0))
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        kl.prefetch(w_ptr + n_ahead * w_stride_0, n_ahead_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -406,20 +406,20 @@ def rms_norm_backward_looped_2(
     n_2 = pid_n * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask_2 = (n_2 < N) | EVEN_N
     if OVERLAP == "prefetch":
-        m_2 = tl.arange(0, BLOCK_M).to(INT)[:, None]
-        m_mask_2 = m_2 < M
-        n_term = n_2 * dy_stride_1
-        kl.prefetch(dy_ptr + kl.unfold(m_2, dy_stride_0) + n_term, m_mask_2 & n_mask_2)
-        kl.prefetch(x_ptr + kl.unfold(m_2, x_stride_0) + n_2 * x_stride_1, m_mask_2 & n_mask_2)
+        m_ahead = tl.arange(0, BLOCK_M).to(INT)[:, None]
+        m_ahead_mask = m_ahead < M
+        dy_ptrs_2 = dy_ptr + kl.unfold(m_ahead, dy_stride_0) + n_2 * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_ahead_mask & n_mask_2)
+        x_ptrs_3 = x_ptr + kl.unfold(m_ahead, x_stride_0) + n_2 * x_stride_1
+        kl.prefetch(x_ptrs_3, m_ahead_mask & n_mask_2)
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    n_term = n_2 * dy_stride_1
     for m_start in range(0, M, BLOCK_M):
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
 
         # let g = dy[m, n] * (1 + w[n] if gemma else w[n])
-        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_term
+        dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & n_mask_2, eviction_policy=EVICT).to(tl.float32)
 
         # let r = rsqrt(mean(n: x[m, n] ** 2) + eps)
@@ -448,4 +448,4 @@ def rms_norm_backward_looped_2(
     tl.store(dw_ptr + n_2 * dw_stride_0, total.to(W), n_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="dfbba80a41a5")
+KERNEL = runtime.Kernel(rms_norm_backward, DESCRIPTION, digest="0d256ec3a12a")

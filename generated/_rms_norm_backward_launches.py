@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="rms_norm_backward",
-    digest="dfbba80a41a5",
+    digest="0d256ec3a12a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -30,7 +30,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="c1fbe863f47b",
+            digest="ead3da0ea583",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -128,7 +128,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="04788dd52bbb",
+            digest="2d8cbbfed24f",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -267,7 +267,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="60edebcc1bcb",
+            digest="df74899ce667",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -53,9 +53,8 @@ def rope_tiled(
     i_mask = (i < R) | EVEN_I
     if OVERLAP == "prefetch":
         # let a = i if neox else 2 * i
-        t_plus_h = x_ptr + t * x_stride_0 + h * x_stride_1
         a = i if neox else 2 * i
-        x_ptrs = t_plus_h + a * x_stride_2
+        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
         x_mask = t_mask & h_mask & i_mask
         kl.prefetch(x_ptrs, x_mask)
         pos_ptrs = pos_ptr + t * pos_stride_0
@@ -63,31 +62,32 @@ def rope_tiled(
 
         # let b = i + R if neox else 2 * i + 1
         b = i + R if neox else 2 * i + 1
-        x_ptrs_2 = t_plus_h + b * x_stride_2
-        kl.prefetch(x_ptrs_2, x_mask)
+        x_b_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
+        x_b_mask = t_mask & h_mask & i_mask
+        kl.prefetch(x_b_ptrs, x_b_mask)
     kl.pdl_wait(OVERLAP)
-    t_plus_h = x_ptr + t * x_stride_0 + h * x_stride_1
     i_pairs = 2 * (pid_i * BLOCK_I) + tl.arange(0, 2 * BLOCK_I).to(INT)[None, None, :]
-    x_ptrs_3 = t_plus_h + i_pairs * x_stride_2
+    x_pair_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + i_pairs * x_stride_2
     i_pairs_mask = i_pairs < 2 * R
-    x_mask_i_pairs_mask_test = t_mask & h_mask & i_pairs_mask
-    x_pairs = tl.load(x_ptrs_3, x_mask_i_pairs_mask_test, eviction_policy=EVICT).to(tl.float32)
+    x_pair_mask = t_mask & h_mask & i_pairs_mask
+    x_pairs = tl.load(x_pair_ptrs, x_pair_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let a = i if neox else 2 * i
     a = i if neox else 2 * i
 
     # let b = i + R if neox else 2 * i + 1
-    x_ptrs = t_plus_h + a * x_stride_2
+    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
     x_mask = t_mask & h_mask & i_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
     b = i + R if neox else 2 * i + 1
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-    x_ptrs_2 = t_plus_h + b * x_stride_2
+    x_b_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
+    x_b_mask = t_mask & h_mask & i_mask
+    x = tl.load(x_b_ptrs, x_b_mask, eviction_policy=EVICT).to(tl.float32)
     if not neox:
         x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
     else:
-        x_even, x_odd = (x, tl.load(x_ptrs_2, x_mask, eviction_policy=EVICT).to(tl.float32))
+        x_even, x_odd = (tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32), x)
 
     # let c = table[pos[t], i]
     pos_ptrs = pos_ptr + t * pos_stride_0
@@ -104,22 +104,22 @@ def rope_tiled(
     tl.debug_barrier()
     if neox:
         # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-        x_t = (x_even * c - x_odd * s).to(T)
-        tl.store(x_ptrs, x_t, x_mask, eviction_policy=EVICT_STORES)
+        x_out = (x_even * c - x_odd * s).to(T)
+        tl.store(x_ptrs, x_out, x_mask, eviction_policy=EVICT_STORES)
     if neox:
         # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
-        x_t_2 = (x_odd * c + x_even * s).to(T)
-        tl.store(x_ptrs_2, x_t_2, x_mask, eviction_policy=EVICT_STORES)
+        x_out_2 = (x_odd * c + x_even * s).to(T)
+        tl.store(x_b_ptrs, x_out_2, x_b_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
-        t_mask_test = ~(t_mask & ((pos >= P) | (pos < 0)))
+        in_range = ~(t_mask & ((pos >= P) | (pos < 0)))
         tl.device_assert(
-            t_mask_test, "rope: a subscript of table[pos[t], R + i] is out of range; check the values of 'pos'"
+            in_range, "rope: a subscript of table[pos[t], R + i] is out of range; check the values of 'pos'"
         )
     if not neox:
         # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-        x_t = (x_even * c - x_odd * s).to(T)
-        x_t_2 = (x_odd * c + x_even * s).to(T)
-        tl.store(x_ptrs_3, tl.interleave(x_t, x_t_2), x_mask_i_pairs_mask_test, eviction_policy=EVICT_STORES)
+        x_out = (x_even * c - x_odd * s).to(T)
+        x_out_2 = (x_odd * c + x_even * s).to(T)
+        tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="73df6257bcbf")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="1c0323546529")

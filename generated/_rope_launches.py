@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="rope",
-    digest="73df6257bcbf",
+    digest="1c0323546529",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="c269315731e3",
+            digest="ac8e9d7803eb",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -253,8 +253,8 @@ def scaled_linear_hopper_consumer(
             # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
             x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0, m_mask)
             w_scale = tl.load(w_scale_ptr + n * w_scale_stride_0, n_mask)
-            y = total.to(tl.float32) * x_scale * w_scale
-            hopper.tma_store(y_desc, (subtile_start, n_start), y.to(T), staging.index(CONSUMER))
+            y_out = (total.to(tl.float32) * x_scale * w_scale).to(T)
+            hopper.tma_store(y_desc, (subtile_start, n_start), y_out, staging.index(CONSUMER))
     hopper.wait_for_stores()
 
 
@@ -280,10 +280,11 @@ def scaled_linear_looped(
         kl.prefetch(x_scale_ptrs, m_mask)
         w_scale_ptrs = w_scale_ptr + n * w_scale_stride_0
         kl.prefetch(w_scale_ptrs, n_mask & (pid_m == 0))
-        k_2 = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
-        k_mask_2 = (k_2 < K) | EVEN_K
-        kl.prefetch(x_ptr + m * x_stride_0 + k_2 * x_stride_1, m_mask & k_mask_2)
-        kl.prefetch(w_ptr + n * w_stride_0 + k_2 * w_stride_1, n_mask & k_mask_2 & (pid_m == 0))
+        k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, None, :]
+        k_ahead_mask = (k_ahead < K) | EVEN_K
+        kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
+        w_ptrs = w_ptr + n * w_stride_0 + k_ahead * w_stride_1
+        kl.prefetch(w_ptrs, n_mask & k_ahead_mask & (pid_m == 0))
     kl.pdl_wait(OVERLAP)
 
     # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
@@ -304,8 +305,8 @@ def scaled_linear_looped(
         # y[m, n] = (fast_sum(k: p) if fast else sum(k: p)) * x_scale[m] * w_scale[n]
         total_acc += tl.where(k_mask, tl.cast(p, kl.widest(INT, Q)), 0)
     total = tl.sum(total_acc, 2, keep_dims=True)
-    y = total.to(tl.float32) * x_scale * w_scale
-    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = (total.to(tl.float32) * x_scale * w_scale).to(T)
+    tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="6c28f64195ee")
+KERNEL = runtime.Kernel(scaled_linear, DESCRIPTION, digest="47f9d19d7fd2")

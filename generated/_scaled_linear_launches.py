@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="scaled_linear",
-    digest="6c28f64195ee",
+    digest="47f9d19d7fd2",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -397,7 +397,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="bfc731c1668b",
+            digest="88411e2014cf",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else K) > 0"
@@ -481,7 +481,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="69703c1a1a95",
+            digest="87c31d5686e1",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(

@@ -80,9 +80,9 @@ def sigmoid_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     row_end = tl.minimum(row_start + BLOCK_I, row_count)
     i_last = (row_end - 1) // R
@@ -100,23 +100,23 @@ def sigmoid_attention_stream(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
             else:
-                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         s = scale * qk + bias
 
@@ -127,11 +127,11 @@ def sigmoid_attention_stream(
             mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
             weight = tl.where(mask, weight, 0.0)
         weight = kl.depend_on(weight, qk, start)
-        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         acc = tl.dot(weight.to(T), v, acc)
     if SPLIT:
         partial_sum_ptrs = (
@@ -195,9 +195,9 @@ def sigmoid_attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
         j_lo = tl.cast(0, INT)
         i_last = (tl.minimum(run_start + BLOCK_I, run_end) - 1) // R
         j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
@@ -214,23 +214,25 @@ def sigmoid_attention_stream_redo_runs(
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                k_j_key_ptrs = (
+                    k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+                )
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             s = scale * qk + bias
 
@@ -241,11 +243,11 @@ def sigmoid_attention_stream_redo_runs(
                 mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
                 weight = tl.where(mask, weight, 0.0)
             weight = kl.depend_on(weight, qk, start)
-            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
             acc = tl.dot(weight.to(T), v, acc)
         if SPLIT:
             partial_sum_ptrs = (
@@ -274,9 +276,8 @@ def sigmoid_attention_stream_merge(
 ):
     """Merges the partial results. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -420,18 +421,18 @@ def sigmoid_attention_hopper_producer(
                         else:
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                            k_ptrs = (
+                            k_j_key_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
                             d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
+                            hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, False)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                            v_ptrs = (
+                            v_j_key_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
                             e_mask = (e < E) | EVEN_E
-                            hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                            hopper.gather(v_ring, steps_done, v_j_key_ptrs, j_key_mask & e_mask, False)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -462,10 +463,9 @@ def sigmoid_attention_hopper_consumer(
     while round < rounds:
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 8)
-        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         k_2 = hopper.slot(k_ring, steps_done)
         next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
         qk = hopper.wait(0, next_qk_2)
@@ -482,17 +482,16 @@ def sigmoid_attention_hopper_consumer(
             # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
             weight_2 = kl.fast_sigmoid(s_2)
             if j_lo + BLOCK_J > unmasked_hi:
-                j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
-                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                j_near = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
+                j = j_near + hopper.far(BLOCK_J, SCORE_LAYOUT)
                 first_row = row_start + CONSUMER * BLOCK_ROW
                 row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
                 i = row // R
                 i_minimum = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
-                mask_2 = j_2 < i_minimum
-                weight_2 = tl.where(mask_2, weight_2, 0.0)
+                mask = j < i_minimum
+                weight_2 = tl.where(mask, weight_2, 0.0)
             p_operand = hopper.as_operand(weight_2, T, ACC_LAYOUT)
-            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
-            q = hopper.slot(q_ring, tiles_done_plus_consumer)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             first_row = row_start + CONSUMER * BLOCK_ROW
             row = first_row + hopper.lanes(BLOCK_ROW, 0, SCORE_LAYOUT, INT)
             i = row // R
@@ -523,15 +522,14 @@ def sigmoid_attention_hopper_consumer(
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
             hopper.wait_full(v_ring, steps_done, TMA)
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 8)
-            q = 2 * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-            q = hopper.slot(q_ring, q)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             k = hopper.slot(k_ring, steps_done + 1)
             next_qk = hopper.wgmma(q, k.permute((1, 0)))
             acc = hopper.wait(1, pv, p_operand)
@@ -541,13 +539,13 @@ def sigmoid_attention_hopper_consumer(
                 has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
             o = acc.to(T)
             o = gl.convert_layout(o, hopper.COPY_LAYOUT)
-            row_2 = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-            h_member = row_2 % R
+            row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
+            h_member = row % R
             h = h_group * R + h_member
-            i_2 = row_2 // R
+            i = row // R
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i_2 * o_stride_2 + e * o_stride_3)
-            row_mask = row_2 < row_count
+            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+            row_mask = row < row_count
             e_mask = (e < E) | EVEN_E
             tl.store(o_ptrs, o, row_mask & e_mask)
             qk = hopper.wait(0, next_qk)
@@ -572,9 +570,8 @@ def sigmoid_attention_looped(
 ):
     """Each program loops along its rows. Writes o."""
     pid = tl.program_id(0).to(INT)
-    pid_h = pid // e_tiles // i_tiles
-    b = pid_h // h_tiles
-    pid_h = pid_h % h_tiles
+    b = pid // e_tiles // i_tiles // h_tiles
+    pid_h = pid // e_tiles // i_tiles % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[:, None, None, None]
     h_mask = h < G * R
     pid_i = pid // e_tiles % i_tiles
@@ -584,10 +581,10 @@ def sigmoid_attention_looped(
     e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
     e_mask = (e < E) | EVEN_E
     if OVERLAP == "prefetch":
-        j_2 = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
-        j_mask_2 = j_2 < J
-        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_2 * v_stride_2 + e * v_stride_3
-        kl.prefetch(v_ptrs_2, h_mask & j_mask_2 & e_mask)
+        j_ahead = tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+        j_ahead_mask = j_ahead < J
+        v_ptrs_2 = v_ptr + b * v_stride_0 + h // R * v_stride_1 + j_ahead * v_stride_2 + e * v_stride_3
+        kl.prefetch(v_ptrs_2, h_mask & j_ahead_mask & e_mask)
     kl.pdl_wait(OVERLAP)
     total_acc_2 = tl.zeros((BLOCK_H, BLOCK_I, BLOCK_J, BLOCK_E), tl.float32)
     for j_start in range(0, J, BLOCK_J):
@@ -623,4 +620,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="f7214c589ee5")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="7b0301e687c3")

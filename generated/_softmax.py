@@ -44,9 +44,10 @@ def softmax_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -92,14 +93,12 @@ def softmax_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_max_ptrs = partial_max_ptr + n_parts * partial_max_stride_0 + m * partial_max_stride_1
     partial_max = tl.load(partial_max_ptrs, m_mask & n_parts_mask)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
@@ -112,8 +111,8 @@ def softmax_split(
     # y[m, n] = e / sum(n: e)
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
     row_max_test = tl.abs(row_max) < float("inf")
-    y = e / tl.where(row_max_test, total, tl.where(N > 0, float("nan"), 0.0))
-    tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+    y_out = (e / tl.where(row_max_test, total, tl.where(N > 0, float("nan"), 0.0))).to(T)
+    tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -132,14 +131,12 @@ def softmax_row(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        x_mask = m_mask & n_mask
-        kl.prefetch(x_ptrs, x_mask)
+        kl.prefetch(x_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # let e = exp(x[m, n] - max(n: x[m, n]))
     x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    x_mask = m_mask & n_mask
-    x = tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+    x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     row_max = kl.max(tl.where(n_mask, x, float("-inf")), 1, keep_dims=True)
     e = tl.exp(x - row_max)
 
@@ -162,9 +159,10 @@ def softmax_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(x_ptr + kl.unfold(m, x_stride_0) + n_2 * x_stride_1, m_mask & n_mask_2)
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        x_ptrs_2 = x_ptr + kl.unfold(m, x_stride_0) + n_ahead * x_stride_1
+        kl.prefetch(x_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     maxima = tl.full((BLOCK_M, MAXIMA), float("-inf"), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_N if MAXIMA == 1 else MAXIMA), tl.float32)
@@ -192,8 +190,8 @@ def softmax_looped(
 
         # y[m, n] = e / sum(n: e)
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        y = e / tl.where(row_max_test, row_sum, tl.where(N > 0, float("nan"), 0.0))
-        tl.store(y_ptrs, y.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
+        y_out = (e / tl.where(row_max_test, row_sum, tl.where(N > 0, float("nan"), 0.0))).to(T)
+        tl.store(y_ptrs, y_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="a3a7741467b0")
+KERNEL = runtime.Kernel(softmax, DESCRIPTION, digest="dbc7ee989ac8")

@@ -46,10 +46,12 @@ def softmax_backward_split_partials(
     m_mask = m < M
     n_part = pid % n_part_tiles
     if OVERLAP == "prefetch":
-        n_2 = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
-        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n_2 * y_stride_1, m_mask & n_mask_2)
+        n_ahead = n_part * BLOCK_N + tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        y_ptrs_2 = y_ptr + kl.unfold(m, y_stride_0) + n_ahead * y_stride_1
+        kl.prefetch(y_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     n_first = n_part * BLOCK_N
     n_end = n_first + BLOCK_N if ONE_N_TILE else N
@@ -91,20 +93,16 @@ def softmax_backward_split(
     n_parts_mask = (n_parts < split_n) | EVEN_N_PARTS
     if OVERLAP == "prefetch":
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        y_mask = m_mask & n_mask
-        kl.prefetch(y_ptrs, y_mask)
+        kl.prefetch(y_ptrs, m_mask & n_mask)
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy_mask = m_mask & n_mask
-        kl.prefetch(dy_ptrs, dy_mask)
+        kl.prefetch(dy_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y_mask = m_mask & n_mask
-    y = tl.load(y_ptrs, y_mask, eviction_policy=EVICT).to(tl.float32)
+    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy_mask = m_mask & n_mask
-    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     partial_sum_ptrs = partial_sum_ptr + n_parts * partial_sum_stride_0 + m * partial_sum_stride_1
     partial_sum = tl.load(partial_sum_ptrs, m_mask & n_parts_mask)
     total = tl.sum(tl.where(n_parts_mask, partial_sum, 0.0), 1, keep_dims=True)
@@ -128,20 +126,16 @@ def softmax_backward_row(
     n_mask = (n < N) | EVEN_N
     if OVERLAP == "prefetch":
         y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-        y_mask = m_mask & n_mask
-        kl.prefetch(y_ptrs, y_mask)
+        kl.prefetch(y_ptrs, m_mask & n_mask)
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-        dy_mask = m_mask & n_mask
-        kl.prefetch(dy_ptrs, dy_mask)
+        kl.prefetch(dy_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = y[m, n] * (dy[m, n] - sum(n: dy[m, n] * y[m, n]))
     y_ptrs = y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1
-    y_mask = m_mask & n_mask
-    y = tl.load(y_ptrs, y_mask, eviction_policy=EVICT).to(tl.float32)
+    y = tl.load(y_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + n * dy_stride_1
-    dy_mask = m_mask & n_mask
-    dy = tl.load(dy_ptrs, dy_mask, eviction_policy=EVICT).to(tl.float32)
+    dy = tl.load(dy_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
     total = tl.sum(tl.where(n_mask, dy * y, 0.0), 1, keep_dims=True)
     dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + n * dx_stride_1
     tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
@@ -160,10 +154,12 @@ def softmax_backward_looped(
     m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M).to(INT)[:, None]
     m_mask = m < M
     if OVERLAP == "prefetch":
-        n_2 = tl.arange(0, BLOCK_N).to(INT)[None, :]
-        n_mask_2 = (n_2 < N) | EVEN_N
-        kl.prefetch(dy_ptr + kl.unfold(m, dy_stride_0) + n_2 * dy_stride_1, m_mask & n_mask_2)
-        kl.prefetch(y_ptr + kl.unfold(m, y_stride_0) + n_2 * y_stride_1, m_mask & n_mask_2)
+        n_ahead = tl.arange(0, BLOCK_N).to(INT)[None, :]
+        n_ahead_mask = (n_ahead < N) | EVEN_N
+        dy_ptrs_2 = dy_ptr + kl.unfold(m, dy_stride_0) + n_ahead * dy_stride_1
+        kl.prefetch(dy_ptrs_2, m_mask & n_ahead_mask)
+        y_ptrs_2 = y_ptr + kl.unfold(m, y_stride_0) + n_ahead * y_stride_1
+        kl.prefetch(y_ptrs_2, m_mask & n_ahead_mask)
     kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for n_start in tl.range(0, N, BLOCK_N, num_stages=STAGES):
@@ -190,4 +186,4 @@ def softmax_backward_looped(
         tl.store(dx_ptrs, (y * (dy - total)).to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="74b558cdf422")
+KERNEL = runtime.Kernel(softmax_backward, DESCRIPTION, digest="fe03f399b605")

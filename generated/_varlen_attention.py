@@ -89,24 +89,23 @@ def varlen_attention_stream(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_index = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
             kl.require(
-                point_mask_test, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
+                in_range, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", TRAPS
             )
         if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points
-            cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-            cu_k_index = point_2 - 1
-            cu_k_ptrs = cu_k_ptr + cu_k_index * cu_k_stride_0
-            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_index >= 0), other=0).to(INT)
-            point_mask_test_2 = ~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L))))
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
+            cu_k_previous_index = point - 1
+            cu_k_previous_ptrs = cu_k_ptr + cu_k_previous_index * cu_k_stride_0
+            cu_k_previous = tl.load(cu_k_previous_ptrs, point_mask & (cu_k_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_k < cu_k_previous) | (cu_k > tl.where(point == 0, 0, L))))
             kl.require(
-                point_mask_test_2, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L",
-                TRAPS
+                in_range, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", TRAPS
             )
         return
     kl.pdl_wait(OVERLAP)
@@ -117,19 +116,19 @@ def varlen_attention_stream(
     h_group = batch
     b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
     row_start = tile * (R if DECODES else BLOCK_T)
-    cu_q_index_2 = b + 1
+    cu_q_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs_2 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
-    cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), N)
-    cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_3, N) - cu_q_4, 0) * R, INT)
+    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-    t = cu_q_4 + row // R
+    t = cu_q_b + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -142,42 +141,41 @@ def varlen_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_k_ptrs_2 = cu_k_ptr + cu_q_index_2 * cu_k_stride_0
-    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), L)
-    t_first = cu_q_4 + row_start // R
-    unmasked_hi = cu_k_4 + t_first + 1 - cu_q_3
-    j_lo = tl.maximum(cu_k_3, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k_3
+    cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+    t_first = cu_q_b + row_start // R
+    unmasked_hi = cu_k_next + t_first + 1 - cu_q
+    j_lo = tl.maximum(cu_k, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
     window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
-    t_last = cu_q_4 + (row_end - 1) // R
-    unmasked_lo = cu_k_4 + t_last + 1 - cu_q_3
-    j_hi = tl.minimum(cu_k_4, unmasked_lo) if causal else cu_k_4
+    t_last = cu_q_b + (row_end - 1) // R
+    unmasked_lo = cu_k_next + t_last + 1 - cu_q
+    j_hi = tl.minimum(cu_k_next, unmasked_lo) if causal else cu_k_next
     if HAS_AHEAD:
-        j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_4 + t_last + 1 - cu_q_3)
+        j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
     j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
     j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
     j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
-    j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k_3)), INT)
-    j_hi = tl.cast(tl.maximum(j_hi, cu_k_3), INT)
+    j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k)), INT)
+    j_hi = tl.cast(tl.maximum(j_hi, cu_k), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
     first_step = j_part * steps // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps // split_j if SPLIT else steps
-    unmasked_lo = tl.maximum(cu_k_3, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k_3
-    unmasked_hi = tl.minimum(cu_k_4, unmasked_hi) if causal else cu_k_4
+    unmasked_lo = tl.maximum(cu_k, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k
+    unmasked_hi = tl.minimum(cu_k_next, unmasked_hi) if causal else cu_k_next
     if HAS_AHEAD:
-        unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_4 + t_first + 1 - cu_q_3)
+        unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q)
     unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
     unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
     unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-    cap_or_scale = cap if HAS_CAP else scale
-    softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+    softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
     sign, rate = kl.sign_and_rate(softmax_scale)
     row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_T,), tl.float32)
@@ -187,45 +185,46 @@ def varlen_attention_stream(
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-    pos = cu_k_4 - (cu_q_3 - t)
+    pos = cu_k_next - (cu_q - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    t_minus_cu_q = cu_k_4 + t + 1 - cu_q_3
-    cu_k_maximum = tl.maximum(cu_k_3, t_minus_cu_q - window.to(tl.int64))
-    cu_k_term = tl.minimum(cu_k_4, t_minus_cu_q) if causal else cu_k_4
-    row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_4 + t + 1 - cu_q_3) if HAS_AHEAD else cu_k_term
+    t_minus_cu_q = cu_k_next + t + 1 - cu_q
+    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q) if HAS_AHEAD else cu_k_next_term
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
-    row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k_3)
-    row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k_3, row_hi).to(INT)
+    row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
+    row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+        k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0)
         else:
-            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+            k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(
                     k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
                 )
             else:
-                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
         if HAS_SLOPE:
-            score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
         if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
             if sign != 1.0:
                 score *= sign
@@ -233,11 +232,11 @@ def varlen_attention_stream(
             mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+        v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
         else:
-            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -263,8 +262,7 @@ def varlen_attention_stream(
         partial_sum_ptrs = (
             partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
         )
-        row_sum_column = row_sum[:, None]
-        tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+        tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
         partial_acc_ptrs = (
             partial_acc_ptr
             + (
@@ -275,10 +273,9 @@ def varlen_attention_stream(
         tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
     else:
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-        row_sum_column = row_sum[:, None]
-        o = acc * (1.0 / row_sum_column)
-        o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0)
-        tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), row_mask & e_mask)
+        o = acc * (1.0 / row_sum[:, None])
+        o_out = tl.where(b < B, tl.where(row_sum[:, None] == 0.0, 0.0, o), 0.0).to(T)
+        tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
     if REDO_BY_RUNS:
         if kl.has_leak(kl.rows_with_nan(acc, row_max), row_start, row_end, R):
             varlen_attention_stream_redo_runs(
@@ -317,20 +314,20 @@ def varlen_attention_stream_redo_exactly(
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
     cu_q_index = b + 1
-    cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-    cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    t = cu_q + row // R
+    cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q_b + row // R
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
     cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
     cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-    t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+    t_minus_cu_q = cu_k_next + t + 1 - cu_q
     cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
     window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-    cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
-    row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q) if HAS_AHEAD else cu_k_term
+    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q) if HAS_AHEAD else cu_k_next_term
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
@@ -338,7 +335,6 @@ def varlen_attention_stream_redo_exactly(
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
-    softmax_scale = cap if HAS_CAP else scale
     h_member = row % R
     h = h_group * R + h_member
 
@@ -346,9 +342,9 @@ def varlen_attention_stream_redo_exactly(
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-    pos = cu_k_2 - (cu_q - t)
+    pos = cu_k_next - (cu_q - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
+    sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
     for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
@@ -356,26 +352,27 @@ def varlen_attention_stream_redo_exactly(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
         mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+        k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+            k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+        slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
         if HAS_SLOPE:
-            score = softmax_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+            score = (cap if HAS_CAP else scale) * score - slope_times_j_far
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+        v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -407,9 +404,9 @@ def varlen_attention_stream_redo_runs(
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
     while tl.condition(run_start < row_end, disable_licm=True):
         run_end = kl.end_of_run(run_start, row_end, R)
-        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
         row = run_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu_q + row // R
+        t = cu_q_b + row // R
         h_member = row % R
         h = h_group * R + h_member
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -422,29 +419,29 @@ def varlen_attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
         cu_q_index = b + 1
-        cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-        cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-        t_first = cu_q + run_start // R
+        cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+        cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+        t_first = cu_q_b + run_start // R
 
         # for b < B, t in cu_q[b]..cu_q[b + 1]:
         cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-        cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-        unmasked_hi = cu_k_2 + t_first + 1 - cu_q_2
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+        unmasked_hi = cu_k_next + t_first + 1 - cu_q
         j_lo = tl.maximum(cu_k, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k
         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
         window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-        t_last = cu_q + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
-        unmasked_lo = cu_k_2 + t_last + 1 - cu_q_2
-        j_hi = tl.minimum(cu_k_2, unmasked_lo) if causal else cu_k_2
+        t_last = cu_q_b + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
+        unmasked_lo = cu_k_next + t_last + 1 - cu_q
+        j_hi = tl.minimum(cu_k_next, unmasked_lo) if causal else cu_k_next
         if HAS_AHEAD:
-            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_2 + t_last + 1 - cu_q_2)
+            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
         j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -454,14 +451,13 @@ def varlen_attention_stream_redo_runs(
         first_step = j_part * steps_2 // split_j if SPLIT else 0
         end_step = (j_part + 1) * steps_2 // split_j if SPLIT else steps
         unmasked_lo = tl.maximum(cu_k, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k
-        unmasked_hi = tl.minimum(cu_k_2, unmasked_hi) if causal else cu_k_2
+        unmasked_hi = tl.minimum(cu_k_next, unmasked_hi) if causal else cu_k_next
         if HAS_AHEAD:
-            unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_2 + t_first + 1 - cu_q_2)
+            unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q)
         unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-        cap_or_scale = cap if HAS_CAP else scale
-        softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+        softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
         sign, rate = kl.sign_and_rate(softmax_scale)
         row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
         row_sum = tl.zeros((BLOCK_T,), tl.float32)
@@ -471,12 +467,15 @@ def varlen_attention_stream_redo_runs(
         slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-        pos = cu_k_2 - (cu_q_2 - t)
+        pos = cu_k_next - (cu_q - t)
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        t_minus_cu_q = cu_k_2 + t + 1 - cu_q_2
+        t_minus_cu_q = cu_k_next + t + 1 - cu_q
         cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-        cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
-        row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q_2) if HAS_AHEAD else cu_k_term
+        cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+        if HAS_AHEAD:
+            row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+        else:
+            row_hi = cu_k_next_term
         row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
@@ -487,29 +486,30 @@ def varlen_attention_stream_redo_runs(
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+            k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
             j_key_mask = j_key < j_hi
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0)
             else:
-                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+                k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(
                         k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
                     )
                 else:
-                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+            slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
             if HAS_SLOPE:
-                score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+                score = (cap if HAS_CAP else scale) * score - slope_times_j_far
             if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score *= sign
@@ -517,11 +517,11 @@ def varlen_attention_stream_redo_runs(
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                 score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
-            v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+            v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
             else:
-                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -533,8 +533,7 @@ def varlen_attention_stream_redo_runs(
             partial_sum_ptrs = (
                 partial_sum_ptr + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
             )
-            row_sum_column = row_sum[:, None]
-            tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+            tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
             partial_acc_ptrs = (
                 partial_acc_ptr
                 + (
@@ -545,10 +544,9 @@ def varlen_attention_stream_redo_runs(
             tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
         else:
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-            row_sum_column = row_sum[:, None]
-            o = acc * (1.0 / row_sum_column)
-            o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0)
-            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), row_mask & e_mask)
+            o = acc * (1.0 / row_sum[:, None])
+            o_out = tl.where(b < B, tl.where(row_sum[:, None] == 0.0, 0.0, o), 0.0).to(T)
+            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
         run_start = run_end
 
 
@@ -589,10 +587,10 @@ def varlen_attention_stream_redo(
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
                 cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
+                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-                t = cu_q_2 + row // R
+                t = cu_q_b + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -605,22 +603,22 @@ def varlen_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+                    q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                 cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-                cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-                t_first = cu_q_2 + row_start // R
-                j_lo = tl.maximum(cu_k, cu_k_2 + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
+                cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+                cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+                t_first = cu_q_b + row_start // R
+                j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
                 ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
                 window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-                t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                j_hi = tl.minimum(cu_k_2, cu_k_2 + t_last + 1 - cu_q) if causal else cu_k_2
+                t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q) if causal else cu_k_next
                 if HAS_AHEAD:
-                    j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_2 + t_last + 1 - cu_q)
+                    j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
                 j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                 j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
                 j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -629,16 +627,18 @@ def varlen_attention_stream_redo(
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
                 first_step = j_part * steps // split_j if SPLIT else 0
                 end_step = (j_part + 1) * steps // split_j if SPLIT else steps
-                cap_or_scale = cap if HAS_CAP else scale
-                softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32)
+                softmax_scale = tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32)
                 sign, rate = kl.sign_and_rate(softmax_scale)
                 row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
                 row_sum = tl.zeros((BLOCK_T,), tl.float32)
                 acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
-                t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+                t_minus_cu_q = cu_k_next + t + 1 - cu_q
                 cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-                cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
-                row_hi = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q) if HAS_AHEAD else cu_k_term
+                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+                if HAS_AHEAD:
+                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+                else:
+                    row_hi = cu_k_next_term
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
@@ -649,7 +649,7 @@ def varlen_attention_stream_redo(
                 slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
                 # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-                pos = cu_k_2 - (cu_q - t)
+                pos = cu_k_next - (cu_q - t)
                 j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
@@ -658,26 +658,27 @@ def varlen_attention_stream_redo(
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                     mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                    k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                     j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+                        k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
+                    slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
                     if HAS_SLOPE:
-                        score = cap_or_scale * score - slope * tl.abs((pos - start).to(tl.float32) - j_far)
+                        score = (cap if HAS_CAP else scale) * score - slope_times_j_far
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -693,8 +694,7 @@ def varlen_attention_stream_redo(
                         partial_sum_ptr
                         + (j_part * partial_sum_stride_0 + h * partial_sum_stride_1 + t * partial_sum_stride_2)
                     )
-                    row_sum_column = row_sum[:, None]
-                    tl.store(partial_sum_ptrs, row_sum_column, row_mask)
+                    tl.store(partial_sum_ptrs, row_sum[:, None], row_mask)
                     partial_acc_ptrs = (
                         partial_acc_ptr
                         + (
@@ -705,10 +705,9 @@ def varlen_attention_stream_redo(
                     tl.store(partial_acc_ptrs, acc, row_mask & e_mask)
                 else:
                     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-                    row_sum_column = row_sum[:, None]
-                    o = acc * (1.0 / row_sum_column)
-                    o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0)
-                    tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o.to(T), row_mask & e_mask)
+                    o = acc * (1.0 / row_sum[:, None])
+                    o_out = tl.where(b < B, tl.where(row_sum[:, None] == 0.0, 0.0, o), 0.0).to(T)
+                    tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, row_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "G", "R", "split_j"])
@@ -760,8 +759,8 @@ def varlen_attention_stream_merge(
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-    o = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total), 0.0)
-    tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask)
+    o_out = tl.where(t < cu_q, tl.where(total == 0.0, 0.0, total_2 / total), 0.0).to(T)
+    tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask)
 
 
 @gluon.jit(
@@ -863,8 +862,8 @@ def varlen_attention_hopper_producer(
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
                 cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_2 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_2, 0) * R, INT)
+                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
                     work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
@@ -875,19 +874,19 @@ def varlen_attention_hopper_producer(
 
                         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                         cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                        cu_k_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-                        cu_k_2 = kl.clamp_offset(tl.load(cu_k_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-                        t_first = cu_q_2 + row_start // R
+                        cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
+                        cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
+                        t_first = cu_q_b + row_start // R
                         if HAS_WINDOW:
-                            j_lo = tl.maximum(cu_k, cu_k_2 + t_first + 1 - cu_q - window.to(tl.int64))
+                            j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q - window.to(tl.int64))
                         else:
                             j_lo = cu_k
                         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
                         window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-                        t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-                        j_hi = tl.minimum(cu_k_2, cu_k_2 + t_last + 1 - cu_q) if causal else cu_k_2
+                        t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q) if causal else cu_k_next
                         if HAS_AHEAD:
-                            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_2 + t_last + 1 - cu_q)
+                            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
                         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -899,11 +898,11 @@ def varlen_attention_hopper_producer(
                         steps = tl.maximum(steps, 1)
                         hopper.post(
                             work_queue, tiles_done + REDO,
-                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2)
+                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, cu_k, cu_k_next)
                         )
                         for HALF in tl.static_range(2):
                             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-                            t = cu_q_2 + row // R
+                            t = cu_q_b + row // R
                             h_member = row % R
                             h = h_group * R + h_member
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
@@ -925,14 +924,14 @@ def varlen_attention_hopper_producer(
                             else:
                                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                                 d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                                k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                                 j_key_mask = j_key < j_hi
                                 d_mask = (d < D) | EVEN_D
-                                hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
+                                hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, False)
                                 e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                                v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                                v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                                 e_mask = (e < E) | EVEN_E
-                                hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
+                                hopper.gather(v_ring, steps_done, v_j_key_ptrs, j_key_mask & e_mask, False)
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
@@ -961,26 +960,24 @@ def varlen_attention_hopper_consumer(
                 point = check_tile * BLOCK_CHECK + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
                 point_mask = point < points
                 cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-                cu_q_index = point - 1
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-                point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
+                cu_q_previous_index = point - 1
+                cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+                cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+                in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
                 kl.require(
-                    point_mask_test, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N",
-                    True
+                    in_range, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N", True
                 )
             if (check_tile >= checks_end) & (check_tile < checkers):
                 check_tile_term = (check_tile - checks_end) * BLOCK_CHECK
-                point_2 = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
-                point_mask_2 = point_2 < points
-                cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-                cu_k_index = point_2 - 1
-                cu_k_ptrs = cu_k_ptr + cu_k_index * cu_k_stride_0
-                cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_index >= 0), other=0).to(INT)
-                point_mask_test_2 = ~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L))))
+                point = check_tile_term + gl.arange(0, BLOCK_CHECK, hopper.FLAT_LAYOUT).to(INT)
+                point_mask = point < points
+                cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
+                cu_k_previous_index = point - 1
+                cu_k_previous_ptrs = cu_k_ptr + cu_k_previous_index * cu_k_stride_0
+                cu_k_previous = tl.load(cu_k_previous_ptrs, point_mask & (cu_k_previous_index >= 0), other=0).to(INT)
+                in_range = ~(point_mask & ((cu_k < cu_k_previous) | (cu_k > tl.where(point == 0, 0, L))))
                 kl.require(
-                    point_mask_test_2, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L",
-                    True
+                    in_range, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L", True
                 )
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
@@ -991,29 +988,27 @@ def varlen_attention_hopper_consumer(
     while round < rounds:
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, ACC_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 12)
-        tiles_done_plus_consumer_2 = 2 * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, tiles_done_plus_consumer_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
-        q_2 = hopper.slot(q_ring, tiles_done_plus_consumer_2)
+        q_2 = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
         k_2 = hopper.slot(k_ring, steps_done)
         next_qk_2 = hopper.wgmma(q_2, k_2.permute((1, 0)))
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
-            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_2, cu_k, cu_k_2 = posted
-            t_last = cu_q_2 + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            unmasked_lo = tl.maximum(cu_k, cu_k_2 + t_last + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
+            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, cu_k, cu_k_next = posted
+            t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            unmasked_lo = tl.maximum(cu_k, cu_k_next + t_last + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
             ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
             window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-            t_first = cu_q_2 + row_start // R
-            unmasked_hi = tl.minimum(cu_k_2, cu_k_2 + t_first + 1 - cu_q) if causal else cu_k_2
+            t_first = cu_q_b + row_start // R
+            unmasked_hi = tl.minimum(cu_k_next, cu_k_next + t_first + 1 - cu_q) if causal else cu_k_next
             if HAS_AHEAD:
-                unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_2 + t_first + 1 - cu_q)
+                unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q)
             unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
-            cap_or_scale = cap if HAS_CAP else scale
-            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap_or_scale, tl.float32))
+            sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
             row_max = gl.full((BLOCK_ROW,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             row_sum = gl.zeros((BLOCK_ROW,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
             acc = gl.zeros((BLOCK_ROW, BLOCK_E), tl.float32, ACC_LAYOUT)
@@ -1026,49 +1021,49 @@ def varlen_attention_hopper_consumer(
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
             slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-            t = cu_q_2 + row // R
+            t = cu_q_b + row // R
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-            pos = cu_k_2 - (cu_q - t)
+            pos = cu_k_next - (cu_q - t)
             j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
             j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
-            if HAS_SLOPE:
-                score_2 = cap_or_scale * qk_term - slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
-            else:
-                score_2 = qk_term
+            slope_times_j_far_2 = slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
+            score_2 = (cap if HAS_CAP else scale) * qk_term - slope_times_j_far_2 if HAS_SLOPE else qk_term
             if (j_lo < unmasked_lo) | (j_lo + BLOCK_J > unmasked_hi) | (sign != 1.0):
                 if sign != 1.0:
                     score_2 *= sign
-                j_2 = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
-                t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+                j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
+                t_minus_cu_q = cu_k_next + t + 1 - cu_q
                 cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-                cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
+                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
                 if HAS_AHEAD:
-                    cu_k_term_2 = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q)
+                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
                 else:
-                    cu_k_term_2 = cu_k_term
-                cu_k_term_3 = tl.where(b >= B, tl.minimum(cu_k_term_2, -2147483647), cu_k_term_2)
-                b_term = tl.where(window_test, tl.minimum(cu_k_term_3, -2147483647), cu_k_term_3)
-                b_maximum = tl.maximum(tl.where(ahead_test, tl.minimum(b_term, -2147483647), b_term), cu_k)
-                row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, b_maximum).to(INT)
-                row_hi = b_maximum.to(INT)
+                    row_hi = cu_k_next_term
+                row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+                row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
+                row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+                row_hi = row_hi.to(INT)
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
-                mask_2 = (j_2 >= row_lo if HAS_WINDOW else True) & (j_2 < row_hi_minimum)
-                score_2 = tl.where(mask_2, score_2, float("-inf"))
+                mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
+                score_2 = tl.where(mask, score_2, float("-inf"))
             row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
-            tiles_done_plus_consumer = 2 * tiles_done + CONSUMER
-            q = hopper.slot(q_ring, tiles_done_plus_consumer)
-            t_minus_cu_q = cu_k_2 + t + 1 - cu_q
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
+            t_minus_cu_q = cu_k_next + t + 1 - cu_q
             cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-            cu_k_term = tl.minimum(cu_k_2, t_minus_cu_q) if causal else cu_k_2
-            cu_k_term_2 = tl.minimum(cu_k_term, ahead.to(tl.int64) + cu_k_2 + t + 1 - cu_q) if HAS_AHEAD else cu_k_term
-            cu_k_term_3 = tl.where(b >= B, tl.minimum(cu_k_term_2, -2147483647), cu_k_term_2)
-            b_term = tl.where(window_test, tl.minimum(cu_k_term_3, -2147483647), cu_k_term_3)
-            b_maximum = tl.maximum(tl.where(ahead_test, tl.minimum(b_term, -2147483647), b_term), cu_k)
-            row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, b_maximum).to(INT)
-            row_hi = b_maximum.to(INT)
+            cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+            if HAS_AHEAD:
+                row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+            else:
+                row_hi = cu_k_next_term
+            row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
+            row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
+            row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
+            row_lo = tl.minimum(cu_k_maximum if HAS_WINDOW else cu_k, row_hi).to(INT)
+            row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
                 hopper.wait_full(k_ring, steps_done + 1, TMA)
@@ -1082,8 +1077,9 @@ def varlen_attention_hopper_consumer(
                 score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                 start = j_lo + step * BLOCK_J
                 j_near = hopper.near(start, BLOCK_J, SCORE_LAYOUT)
+                slope_times_j_far = slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
                 if HAS_SLOPE:
-                    score = cap_or_scale * score - slope * tl.abs((pos - j_near).to(tl.float32) - j_far)
+                    score = (cap if HAS_CAP else scale) * score - slope_times_j_far
                 if (start < unmasked_lo) | (start + BLOCK_J > unmasked_hi) | (sign != 1.0):
                     if sign != 1.0:
                         score *= sign
@@ -1098,16 +1094,15 @@ def varlen_attention_hopper_consumer(
                 hopper.release(v_ring, steps_done)
                 p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
                 steps_done += 1
-            hopper.release(q_ring, tiles_done_plus_consumer)
+            hopper.release(q_ring, 2 * tiles_done + CONSUMER)
             hopper.wait_full(v_ring, steps_done, TMA)
             acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 12)
-            q = 2 * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, q, False, posted[0] > 0)
+            hopper.wait_full(q_ring, 2 * tiles_done + CONSUMER, False, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
-            q = hopper.slot(q_ring, q)
+            q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
             k = hopper.slot(k_ring, steps_done + 1)
             next_qk = hopper.wgmma(q, k.permute((1, 0)))
             acc = hopper.wait(1, pv, p_operand)
@@ -1124,7 +1119,7 @@ def varlen_attention_hopper_consumer(
             o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
             o = gl.convert_layout(o, hopper.COPY_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-            t = cu_q_2 + row // R
+            t = cu_q_b + row // R
             h_member = row % R
             h = h_group * R + h_member
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
@@ -1164,24 +1159,20 @@ def varlen_attention_looped(
             point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
             point_mask = point < points
             cu_q = tl.load(cu_q_ptr + point * cu_q_stride_0, point_mask, other=0).to(INT)
-            cu_q_index = point - 1
-            cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-            cu_q_2 = tl.load(cu_q_ptrs, point_mask & (cu_q_index >= 0), other=0).to(INT)
-            point_mask_test = ~(point_mask & ((cu_q < cu_q_2) | (cu_q > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                point_mask_test, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N"
-            )
+            cu_q_previous_index = point - 1
+            cu_q_previous_ptrs = cu_q_ptr + cu_q_previous_index * cu_q_stride_0
+            cu_q_previous = tl.load(cu_q_previous_ptrs, point_mask & (cu_q_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_q < cu_q_previous) | (cu_q > tl.where(point == 0, 0, N))))
+            tl.device_assert(in_range, "varlen_attention: 'cu_q' must start at 0, never decrease and end at or below N")
         if (checker >= checks_end) & (checker < checkers):
-            point_2 = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
-            point_mask_2 = point_2 < points
-            cu_k = tl.load(cu_k_ptr + point_2 * cu_k_stride_0, point_mask_2, other=0).to(INT)
-            cu_k_index = point_2 - 1
-            cu_k_ptrs = cu_k_ptr + cu_k_index * cu_k_stride_0
-            cu_k_2 = tl.load(cu_k_ptrs, point_mask_2 & (cu_k_index >= 0), other=0).to(INT)
-            point_mask_test_2 = ~(point_mask_2 & ((cu_k < cu_k_2) | (cu_k > tl.where(point_2 == 0, 0, L))))
-            tl.device_assert(
-                point_mask_test_2, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L"
-            )
+            point = (checker - checks_end) * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu_k = tl.load(cu_k_ptr + point * cu_k_stride_0, point_mask, other=0).to(INT)
+            cu_k_previous_index = point - 1
+            cu_k_previous_ptrs = cu_k_ptr + cu_k_previous_index * cu_k_stride_0
+            cu_k_previous = tl.load(cu_k_previous_ptrs, point_mask & (cu_k_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu_k < cu_k_previous) | (cu_k > tl.where(point == 0, 0, L))))
+            tl.device_assert(in_range, "varlen_attention: 'cu_k' must start at 0, never decrease and end at or below L")
         return
     pid = tl.program_id(0).to(INT) - checkers
     pid_e = pid // t_part_tiles // b_tiles
@@ -1194,19 +1185,19 @@ def varlen_attention_looped(
     b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
-    cu_q_3 = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    cu_q_index_2 = b + 1
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    cu_q_next_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs_2 = cu_q_ptr + cu_q_index_2 * cu_q_stride_0
-    cu_q_4 = kl.clamp_offset(tl.load(cu_q_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), N)
-    t_hi = tl.where(b < B, cu_q_4, N)
-    t_first = cu_q_3 + t_part * BLOCK_T
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_q_next, N)
+    t_first = cu_q + t_part * BLOCK_T
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
-    cu_k_3 = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_k_ptrs_2 = cu_k_ptr + cu_q_index_2 * cu_k_stride_0
-    cu_k_4 = kl.clamp_offset(tl.load(cu_k_ptrs_2, cu_q_index_2 < B + 1, other=0).to(INT), L)
+    cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
+    cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
 
     # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * abs(pos - j) ?? 0)
     slope = tl.load(slope_ptr + h * slope_stride_0, h_mask) if HAS_SLOPE else 0.0
@@ -1218,10 +1209,10 @@ def varlen_attention_looped(
         row_max = tl.full((BLOCK_T, 1, BLOCK_H, 1), float("-inf"), tl.float32)
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-        pos = cu_k_4 - (cu_q_4 - t)
-        for j_start in range(cu_k_3, cu_k_4, BLOCK_J):
+        pos = cu_k_next - (cu_q_next - t)
+        for j_start in range(cu_k, cu_k_next, BLOCK_J):
             j = j_start + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
-            j_mask = j < cu_k_4
+            j_mask = j < cu_k_next
 
             # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
             v_ptrs = v_ptr + j * v_stride_0 + h // R * v_stride_1 + e * v_stride_2
@@ -1258,8 +1249,8 @@ def varlen_attention_looped(
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        o = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum), 0.0)
-        tl.store(o_ptrs, o.to(T), t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
+        o_out = tl.where(b < B, tl.where(row_sum == 0.0, 0.0, weighted / row_sum), 0.0).to(T)
+        tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="c7fe5f39b257")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="e9bf31c1ccfe")

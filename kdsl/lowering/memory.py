@@ -18,9 +18,10 @@ from kdsl.schedules.bounds.checks import UnclampedLoad
 from kdsl.schedules.plan import is_part
 from kdsl.schedules.stream.body import HopperStream, PortableStream
 from kdsl.semantics import expr
-from kdsl.semantics.expr import Expr, Index, Load, Tensor
+from kdsl.semantics.expr import Const, Expr, Index, Load, Op, Tensor
 from kdsl.semantics.formula import config, equal, where
 
+_NEIGHBOURS = {"+": "next", "-": "previous"}
 _EVICT = constant("EVICT", where(equal(config.cache, "default"), "", "evict_first"))
 
 
@@ -36,11 +37,11 @@ def access(
     wanted = set(indices)
     indices = [index for index in scope.launch.fusion.indices if index in wanted]
     prover = scope.plan.prover.assuming([predicate], indices)
-    offsets, checks = list[Value](), [predicate]
+    offsets, checks, name = list[Value](), [predicate], name_of(scope, tensor, subscripts)
     for dimension, (subscript, size) in enumerate(zip(subscripts, tensor.shape, strict=False)):
         checks += (unproved := range_tests(subscript, size, prover))
-        if any(subscript in check.children for check in unproved):
-            scope.define(subscript, scope.local(subscript, f"{tensor.name}_index"))
+        if subscript.length > 3 and any(subscript in check.children for check in unproved):
+            scope.define(subscript, scope.local(subscript, f"{name}_index"))
         at, step = scope(subscript), stride(tensor, dimension)
         if tensor.folded and dimension == 0:
             offsets.append(ops.elementwise("kl.unfold", at, step))
@@ -50,7 +51,28 @@ def access(
     if isinstance(scope.launch.body, PortableStream | HopperStream):
         offsets = [functools.reduce(operator.add, offsets, ZERO)]
     pointers = scope.spanning(functools.reduce(operator.add, offsets, pointer(tensor, exists)), indices)
-    return ops.hinted(f"{tensor.name}_ptrs", pointers), ops.hinted(f"{tensor.name}_mask", scope.mask(indices, checks))
+    return ops.hinted(f"{name}_ptrs", pointers), ops.hinted(f"{name}_mask", scope.mask(indices, checks))
+
+
+def name_of(scope: Scope, tensor: Tensor, subscripts: tuple[Expr, ...]) -> str:
+    """The tensor's, with a subscript that sets this access apart from the launch's first, as in `cu_next`."""
+    first = next((each for each in scope.launch.fusion.accesses if each.tensor.name == tensor.name), None)
+    for own, other in zip(subscripts, first.subscripts if first else (), strict=False):
+        word, others = _word_for(scope, own), _word_for(scope, other)
+        if word in _NEIGHBOURS.values() or (
+            word and others not in _NEIGHBOURS.values() and not word.startswith(others)
+        ):
+            return f"{tensor.name}_{word}"
+    return tensor.name
+
+
+def _word_for(scope: Scope, subscript: Expr) -> str:
+    match subscript:
+        case Op("+" | "-" as op, (_, Const(1))):
+            return scope.name(subscript, _NEIGHBOURS[op])
+        case Load(tensor):
+            return scope.name(subscript, tensor.name)
+    return scope.name(subscript, str(getattr(subscript, "name", "")))
 
 
 def load_as_stored(scope: Scope, node: Load, indices: Iterable[Index], live: Expr = expr.TRUE) -> Value:

@@ -75,14 +75,16 @@ def _bind_tile(
     lo: Value | None = None,
     hi: Value | None = None,
     is_last_pass: bool = True,
+    suffix: str = "",
 ) -> None:
-    launch, lanes = scope.launch, scope.builder.let(index.name, start + scope.lanes(index))
+    launch, name = scope.launch, index.name + suffix
+    lanes = scope.builder.let(name, start + scope.lanes(index))
     even: Value = FALSE
     # The length of a row is worth a compile of its own when tiles divide it. A batch size is not.
     if _has_static_range(index) and (index in launch.tiling.contiguous or index in launch.fusion.held):
         even = constant(f"EVEN_{index.name.upper()}", divides(launch.tiles[index], build.length(index)))
     mask = ((lanes < (hi or scope(index.hi))) & (TRUE if lo is None else lanes >= lo)) | even
-    scope.bind(index, lanes, Binding(scope.builder.let(f"{index.name}_mask", mask), start, is_last_pass))
+    scope.bind(index, lanes, Binding(scope.builder.let(f"{name}_mask", mask), start, is_last_pass))
 
 
 def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -> None:
@@ -97,7 +99,7 @@ def _prefetch(scope: Scope, block: loops.Block, positions: dict[Index, Value]) -
     for loop in block.loops[:1]:
         index, loads = loop.index, latency.direct_loads(loop.body, scope.launch.fusion)
         if any(index in load.reach for load in loads) and _has_static_range(index):
-            _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)))
+            _bind_tile(scope, index, _first_tile(scope, index, scope(index.lo)), suffix="_ahead")
             prefetch(loads)
 
 

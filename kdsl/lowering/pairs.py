@@ -55,4 +55,4 @@ def _access(scope: Scope, pair: Pair, indices: Iterable[Index], predicate: Expr 
     lanes = ops.named(f"{index.name}_pairs", lanes if start is ZERO else 2 * start + lanes)
     mask = ops.named(f"{index.name}_pairs_mask", lanes < 2 * scope(index.hi))
     pointers = row + (scope(pair.base) + lanes) * stride(tensor, len(tensor.shape) - 1)
-    return ops.hinted(f"{tensor.name}_ptrs", pointers), row_mask & mask
+    return ops.hinted(f"{tensor.name}_pair_ptrs", pointers), ops.hinted(f"{tensor.name}_pair_mask", row_mask & mask)

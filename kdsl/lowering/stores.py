@@ -19,7 +19,7 @@ _EVICT = constant("EVICT_STORES", where(equal(config.cache, "bypass"), "evict_fi
 
 def rounded(scope: Scope, equation: Equation) -> Value:
     value = ops.hinted(equation.target.name, scope.tensor(equation.value), comment(equation))
-    return narrowed(value, equation.value, equation.target.element)
+    return ops.hinted(f"{equation.target.name}_out", narrowed(value, equation.value, equation.target.element))
 
 
 def comment(equation: Equation) -> str:
@@ -50,9 +50,10 @@ def store(scope: Scope, equation: Equation) -> Statement:
 def assertion(scope: Scope, check: BoundsCheck, traps: Value | None = None) -> Statement:
     """`traps` says when it stops the GPU without the message."""
     fails = scope.tensor(check.value) if scope.mask(check.indices) is TRUE else scope.mask(check.indices, [check.value])
+    in_range = ops.hinted("in_range", ~fails)
     if traps is None:
-        return Evaluate(ops.effect("tl.device_assert", ~fails, check.message))
-    return Evaluate(ops.effect("kl.require", ~fails, check.message, traps))
+        return Evaluate(ops.effect("tl.device_assert", in_range, check.message))
+    return Evaluate(ops.effect("kl.require", in_range, check.message, traps))
 
 
 def after_loads(scope: Scope, equations: Iterable[Equation], stores: list[Statement]) -> list[Statement]:

@@ -32,8 +32,12 @@ def lower_value(scope: Scope, node: Expr) -> Value:
             return scope.variables(node)
         case Given(name):
             return constant(f"HAS_{name.upper()}", node)
-        case Load(tensor):
-            return ops.named(scope.name(node, tensor.name), memory.load(scope, node), scope.comment(node))
+        case Load(tensor, subscripts):
+            return ops.named(
+                scope.name(node, memory.name_of(scope, tensor, subscripts)),
+                memory.load(scope, node),
+                scope.comment(node),
+            )
         case Cast(element, Bitcast() as bits) if bits.element == element:
             return scope(bits)
         case Bitcast(element, source, value):

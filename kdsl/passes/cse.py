@@ -15,7 +15,7 @@ from kdsl.ir.values import BOOL, POINTER, Choice, Dot, Item, Named, Operator, Re
 from kdsl.semantics.graph import walk
 from kdsl.semantics.printing import Text
 
-_LONGEST_REPEATED, _LONGEST_INLINE = 24, 88  # characters
+_LONGEST_REPEATED, _LONGEST_INLINE = 28, 88  # characters
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "/": "over", "//": "div", "%": "mod", "where": "or"}
 
 
@@ -70,8 +70,8 @@ class _Locals:
                 line if isinstance(value, Choice) else value.args
             ):
                 self._respell(value)
-        users = self._users[value]
-        is_shared = self._uses[value] + sum(not isinstance(each, Named) for each in users) > 1
+        users = [each for each in self._users[value] if not isinstance(each, Named)]
+        is_shared = self._uses[value] + len(users) > 1
         is_prefix = all(isinstance(x, Operator) and x.op in "+&" and x.op == getattr(value, "op", 0) for x in users)
         is_worth_it = self._length([value]) > _LONGEST_REPEATED - 8 * bool(value.shape) and not (users and is_prefix)
         if (
@@ -117,7 +117,7 @@ class _Locals:
         found = (self._subject(each) for each in value.args[word == "where" :])
         subjects = list(dict.fromkeys(name_of(each).lower() for each in found if each)) or ["value"]
         if value.type.dtype is BOOL:
-            return f"{'_'.join(subjects[:2])}_test"
+            return "mask" if word == "&" and value.shape else f"{subjects[0]}_test"
         if word in ("to", "cast"):
             return f"{subjects[0]}_{self._texts[value.args[1]].text.removeprefix('tl.').lower()}"
         if word in _WORDS and subjects[1:]:

@@ -22,7 +22,7 @@ class _Scope:
     """The blocks around a statement, each by its number."""
 
     run_time: tuple[int, ...] = ()  # loops and branches that Triton compiles as such
-    closed: frozenset[int] = frozenset()  # loops, whose names end with them
+    closed: frozenset[int] = frozenset()  # those whose names end with them
     sides: frozenset[tuple[int, int]] = frozenset()  # of compile-time branches
     unrolled: frozenset[int] = frozenset()
 
@@ -147,5 +147,10 @@ def _entering(scope: _Scope, statement: ir.Statement, at: int, side: int) -> _Sc
         return replace(scope, sides=scope.sides | {(at, side)})
     if isinstance(statement, ir.For) and statement.index.is_constexpr:
         return replace(scope, unrolled=scope.unrolled | {at})
-    closed = scope.closed | {at} if isinstance(statement, ir.Loop) else scope.closed
+    # Both sides of a run-time `if` would have to agree on a name that they share. An `and` may never reach run time.
+    is_branch = isinstance(statement, ir.If) and not statement.otherwise and statement.condition.is_tensor
+    is_closed = isinstance(statement, ir.Loop) or (
+        is_branch and getattr(statement.operands[0], "op", "") not in ("and", "or")
+    )
+    closed = scope.closed | {at} if is_closed else scope.closed
     return replace(scope, run_time=(*scope.run_time, 2 * at + side), closed=closed)

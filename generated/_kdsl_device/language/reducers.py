@@ -51,7 +51,7 @@ def online_softmax(row_max: tl.tensor, tile_max: tl.tensor, score: tl.tensor) ->
 
 @triton.jit
 def add_exponentials(maxima: tl.tensor, totals: tl.tensor, score: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Takes in a tile along its last axis. With a maximum for each run of four in a thread, no warp waits for another."""
+    """Takes in a tile along its last axis. With a maximum for each run of four elements, no warp waits."""
     LAST: tl.constexpr = len(maxima.shape) - 1
     MAXIMA: tl.constexpr = maxima.shape[LAST]
     if MAXIMA == 1:

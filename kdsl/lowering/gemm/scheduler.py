@@ -82,7 +82,12 @@ class TileScheduler:
             scope.bind(body.owner, builder.let(body.owner.name, scope.from_start(body.owner, owner)))
         start = row * self._height
         if body.rows.is_ragged:
-            start = scope.from_start(body.rows.members[0], start)
+            (rows,) = body.rows.members
+            scope.values |= {
+                rows.lo: scope.local(rows.lo, f"{rows.name}_lo"),
+                rows.hi: scope.local(rows.hi, f"{rows.name}_hi"),
+            }
+            start = scope.from_start(rows, start)
         elif backs_up is not None and (moves := flag("BACKS_UP", backs_up)) is not FALSE:
             start = ops.choose(moves, ops.maximum(ops.minimum(start, scope(body.rows.length) - self._height), 0), start)
         row = builder.let(f"{body.rows.name}_start", start)

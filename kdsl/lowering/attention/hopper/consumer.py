@@ -82,7 +82,7 @@ class Consumer:
 
     def _start_qk(self, step: Operand, exists: Value | None) -> Value:
         """A new tile's is started whether or not the tile `exists`, which keeps a branch from around the wgmma."""
-        shared, query = self._shared, 2 * self._tile + self._half
+        shared, query = self._shared, ops.hinted("query", 2 * self._tile + self._half)
         if exists is not None:
             shared.q.wait(query, exists)
         shared.k.wait(step, exists or True)
