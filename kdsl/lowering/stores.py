@@ -50,7 +50,7 @@ def store(scope: Scope, equation: Equation) -> Statement:
 def assertion(scope: Scope, check: BoundsCheck, traps: Value | None = None) -> Statement:
     """`traps` says when it stops the GPU without the message."""
     fails = scope.tensor(check.value) if scope.mask(check.indices) is TRUE else scope.mask(check.indices, [check.value])
-    in_range = ops.hinted("in_range", ~fails)
+    in_range = ops.hinted("in_range", ~ops.hinted("is_outside", fails))
     if traps is None:
         return Evaluate(ops.effect("tl.device_assert", in_range, check.message))
     return Evaluate(ops.effect("kl.require", in_range, check.message, traps))
