@@ -55,8 +55,8 @@ def act_and_mul_backward_tiled(
         kl.prefetch(dy_ptrs, m_mask & n_mask)
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + (N + n) * x_stride_1
         kl.prefetch(x_ptrs, m_mask & n_mask)
-        x_n_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-        kl.prefetch(x_n_ptrs, m_mask & n_mask)
+        x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+        kl.prefetch(x_ptrs, m_mask & n_mask)
     kl.pdl_wait(OVERLAP)
 
     # dx[m, n] = dy[m, n] * x[m, N + n] * slope
@@ -66,8 +66,8 @@ def act_and_mul_backward_tiled(
     x = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let gate = x[m, n]
-    x_n_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
-    gate = tl.load(x_n_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
+    x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
+    gate = tl.load(x_ptrs, m_mask & n_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let slope = silu_slope(gate) if act == silu else gelu_slope(gate) if act == gelu else gelu_tanh_slope(gate)
     dx = 1.0 + tl.erf(gate * 0.7071067811865476)
@@ -92,4 +92,4 @@ def act_and_mul_backward_tiled(
     tl.store(dx_ptrs, dx_out, m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="80e282400ce3")
+KERNEL = runtime.Kernel(act_and_mul_backward, DESCRIPTION, digest="e8782597648f")

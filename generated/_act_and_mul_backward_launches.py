@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="act_and_mul_backward",
-    digest="80e282400ce3",
+    digest="e8782597648f",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="7f7728d6398e",
+            digest="2ac9d53ce637",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -98,9 +98,9 @@ def attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     i_first = row_start // R
     j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
@@ -149,23 +149,23 @@ def attention_stream(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
             else:
-                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -180,11 +180,11 @@ def attention_stream(
             mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -302,17 +302,17 @@ def attention_stream_redo_exactly(
         # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
         mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -321,8 +321,8 @@ def attention_stream_redo_exactly(
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -369,9 +369,9 @@ def attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
         i_first = run_start // R
         j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
@@ -419,25 +419,23 @@ def attention_stream_redo_runs(
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                k_j_key_ptrs = (
-                    k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-                )
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -452,11 +450,11 @@ def attention_stream_redo_runs(
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                 score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
-            v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -546,9 +544,9 @@ def attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
                 i_first = row_start // R
                 j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
                 ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
@@ -592,19 +590,19 @@ def attention_stream_redo(
                     # let seen = (j <= pos or not causal) and (j > pos - window ?? true) and (j <= pos + ahead ?? true)
                     mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_j_key_ptrs = (
+                        k_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                     slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -613,8 +611,8 @@ def attention_stream_redo(
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -889,18 +887,18 @@ def attention_hopper_producer(
                         else:
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                            k_j_key_ptrs = (
+                            k_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
                             d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, False)
+                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                            v_j_key_ptrs = (
+                            v_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
                             e_mask = (e < E) | EVEN_E
-                            hopper.gather(v_ring, steps_done, v_j_key_ptrs, j_key_mask & e_mask, False)
+                            hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -1200,4 +1198,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="adf75f232d17")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="c306d9cf1b29")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="attention",
-    digest="adf75f232d17",
+    digest="c306d9cf1b29",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="97e703b7bc23",
+            digest="ab714affaa01",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

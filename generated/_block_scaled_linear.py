@@ -92,8 +92,8 @@ def block_scaled_linear_product(
 
             # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
             x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + g * x_scale_stride_1, m_mask)
-            w_scale_n_run = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1, n_run_mask)
-            total_acc += kl.repeat(x_scale * w_scale_n_run, BLOCK_N) * acc
+            w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + g * w_scale_stride_1, n_run_mask)
+            total_acc += kl.repeat(x_scale * w_scale, BLOCK_N) * acc
         if SPLIT > 1:
             m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
             m_out_mask = m_out < M
@@ -231,7 +231,7 @@ def block_scaled_linear_hopper_consumer(
                 # y[m, n] = sum(g: x_scale[m, g] * w_scale[n // 128, g] * block)
                 x_scale = tl.load(x_scale_ptr + m * x_scale_stride_0 + k_tile * x_scale_stride_1, m_mask)
                 n_run = n_start // 128
-                w_scale_n_run = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
+                w_scale = tl.load(w_scale_ptr + n_run * w_scale_stride_0 + k_tile * w_scale_stride_1)
                 if subtile == 0:
                     hopper.wait_full(ring, step, True)
                 a = hopper.slot(ring, step).slice((CONSUMER * SUBTILES + subtile) * 64, 64)
@@ -239,7 +239,7 @@ def block_scaled_linear_hopper_consumer(
                 block = hopper.wait(0, pending)
                 if subtile == SUBTILES - 1:
                     hopper.release(ring, step)
-                totals = hopper.accumulate(totals, subtile, x_scale * w_scale_n_run * block)
+                totals = hopper.accumulate(totals, subtile, x_scale * w_scale * block)
             step += 1
         for subtile in tl.static_range(SUBTILES):
             subtile_start = m_start + (CONSUMER * SUBTILES + subtile) * 64

@@ -85,9 +85,9 @@ def document_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
     j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
@@ -138,23 +138,23 @@ def document_attention_stream(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), 0)
         else:
-            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, N), BLOCK_D)
             else:
-                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = qk
         unmasked_hi_test = (start + BLOCK_J > unmasked_hi) | (start + BLOCK_J > j_hi) | (unsure != 0)
@@ -171,11 +171,11 @@ def document_attention_stream(
             mask = j_test & (document == document_j)
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, N), 0)
         else:
-            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -263,24 +263,24 @@ def document_attention_stream_redo_exactly(
         document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
         mask = row_mask & (j < i_minimum) & (document == document_j)
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = qk
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -334,9 +334,9 @@ def document_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
                 j_hi = tl.cast(tl.maximum(tl.minimum(N, i_last + 1) if causal else N, 0), INT)
@@ -390,26 +390,26 @@ def document_attention_stream_redo(
                     document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
                     mask = row_mask & (j < i_minimum) & (document == document_j)
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi
 
                     # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_j_key_ptrs = (
+                        k_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = qk
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -647,14 +647,14 @@ def document_attention_hopper_producer(
                         else:
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                            k_j_key_ptrs = (
+                            k_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
                             d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, TMA)
+                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, TMA)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                            v_j_key_ptrs = (
+                            v_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
                             e_mask = (e < E) | EVEN_E
@@ -668,7 +668,7 @@ def document_attention_hopper_producer(
                             document_j = tl.load(document_j_ptrs, j_key_mask, other=0).to(INT)
                             is_seen &= document == document_j
                             mask = j_key_mask & e_mask & (is_seen if REDO else True)
-                            hopper.gather(v_ring, steps_done, v_j_key_ptrs, mask, TMA)
+                            hopper.gather(v_ring, steps_done, v_ptrs, mask, TMA)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -906,4 +906,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="ae78c6bcbc05")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="02a239a0b238")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="document_attention",
-    digest="ae78c6bcbc05",
+    digest="02a239a0b238",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="0797b5a0c1cb",
+            digest="a84297665253",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

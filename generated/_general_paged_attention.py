@@ -171,10 +171,10 @@ def general_paged_attention_stream(
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            in_range = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            is_outside = (not HAS_FIRST) | (first.to(tl.int64) < lens)
             lens_test = (S == 0) | (S * W < lens)
-            j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & in_range & lens_test, lens, 0)
-            searching_2 = mask_2 & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens) & (j < j_hi)
+            j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & is_outside & lens_test, lens, 0)
+            searching_2 = mask_2 & (cu_q < cu_q_next) & is_outside & lens_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
                 t = point_zeros_like + cu_q
                 found = t < t
@@ -223,13 +223,13 @@ def general_paged_attention_stream(
                         | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                     )
                 )
-                mask = mask & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens)
+                mask = mask & (cu_q < cu_q_next) & is_outside & lens_test & (0 < lens)
                 found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
                 found_2 |= found & ((S == 0) | (j // S >= W))
                 j += 1
                 searching_2 = searching_2 & ~found_2 & (j < j_hi)
-            in_range = point_mask & (cu_q < cu_q_next) & (0 < lens) & in_range & lens_test
-            in_range = ~(in_range & (found_2.to(INT) > 0))
+            is_outside = point_mask & (cu_q < cu_q_next) & (0 < lens) & is_outside & lens_test
+            in_range = ~(is_outside & (found_2.to(INT) > 0))
             kl.require(
                 in_range,
                 "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'",
@@ -248,14 +248,14 @@ def general_paged_attention_stream(
             lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            in_range = j_block < kl.ceil_div(lens, tl.maximum(S, 1))
+            is_outside = j_block < kl.ceil_div(lens, tl.maximum(S, 1))
             mask_2 = (
                 point_mask & (0 < G * R)
                 & (
                     (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
                     | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                 )
-                & in_range
+                & is_outside
             )
             cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
             cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
@@ -265,7 +265,7 @@ def general_paged_attention_stream(
             first = tl.load(first_ptr + b * first_stride_0, point_mask, other=0).to(INT) if HAS_FIRST else 0
             lens_test = (not HAS_FIRST) | (first.to(tl.int64) < lens)
             first_test = (not HAS_FIRST) | (first.to(tl.int64) < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
-            mask_3 = in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            mask_3 = is_outside & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
             table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
             table = tl.load(table_ptrs, point_mask, other=0).to(INT)
             table_test = (table >= P) | (table < 0) | (S == 0)
@@ -315,7 +315,7 @@ def general_paged_attention_stream(
                         (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
                         | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                     )
-                    & in_range
+                    & is_outside
                 )
                 mask = mask & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens)
                 found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
@@ -323,8 +323,8 @@ def general_paged_attention_stream(
                 found_2 |= found & (j >= j_block_term) & (j < j_block_term + tl.maximum(S, 1))
                 j += 1
                 searching_2 = searching_2 & ~found_2 & (j < j_hi)
-            in_range = point_mask & in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
-            in_range = ~(in_range & (found_2.to(INT) > 0) & table_test)
+            is_outside = point_mask & is_outside & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            in_range = ~(is_outside & (found_2.to(INT) > 0) & table_test)
             kl.require(
                 in_range,
                 "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range;"
@@ -340,17 +340,17 @@ def general_paged_attention_stream(
     h_group = batch
     b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
     row_start = tile * BLOCK_T
-    cu_q_index = b + 1
+    cu_q_next_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
     if row_start >= row_count:
         return
     row_2 = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-    t = cu_q_b + row_2 // R
+    t = cu_q + row_2 // R
     h_member = row_2 % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -363,9 +363,9 @@ def general_paged_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
     first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
@@ -373,17 +373,15 @@ def general_paged_attention_stream(
     # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
     first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-    t_first = cu_q_b + row_start // R
-    if HAS_WINDOW:
-        j_lo = tl.maximum(first_term, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
-    else:
-        j_lo = first_term
+    t_first = cu_q + row_start // R
+    j_lo = lens.to(tl.int64) + t_first + 1 - cu_q_next
+    j_lo = tl.maximum(first_term, j_lo - window.to(tl.int64)) if HAS_WINDOW else first_term
     tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
     tile_row_mask = tile_row < row_count
-    t_2 = cu_q_b + tile_row // R
+    t_2 = cu_q + tile_row // R
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos_2 = lens - (cu_q - t_2)
+    pos_2 = lens - (cu_q_next - t_2)
     pos_times_chunk = kl.floor_div(pos_2, chunk) * chunk.to(tl.int64)
     chunk_times_lookback = chunk.to(tl.int64) * lookback.to(tl.int64)
     pos_int64 = tl.cast(pos_times_chunk - chunk_times_lookback, tl.int64)
@@ -394,11 +392,12 @@ def general_paged_attention_stream(
     lens_term_2 = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum_2, lens)
     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
     is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
-    t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+    t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-    j_hi = tl.cast(lens - (cu_q - t_last), tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-    j_hi = tl.minimum(lens_term_2, tl.where(is_causal_test, lens - (cu_q - t_last), j_hi) + 1)
+    j_hi = lens - (cu_q_next - t_last)
+    ahead_or_lens_2 = tl.cast(j_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    j_hi = tl.minimum(lens_term_2, tl.where(is_causal_test, j_hi, ahead_or_lens_2) + 1)
     b_maximum_2 = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
     least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum_2)
     prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
@@ -437,16 +436,14 @@ def general_paged_attention_stream(
     steps_3 = steps_2 + tl.cdiv(j_hi_3 - j_lo_3, BLOCK_J)
     first_step = j_part * steps_3 // split_j if SPLIT else 0
     end_step = (j_part + 1) * steps_3 // split_j if SPLIT else steps_3
-    if HAS_WINDOW:
-        unmasked_lo = tl.maximum(first_term, lens.to(tl.int64) + t_last + 1 - cu_q - window.to(tl.int64))
-    else:
-        unmasked_lo = first_term
+    unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_next
+    unmasked_lo = tl.maximum(first_term, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else first_term
     greatest = tl.max(tl.max(tl.where(tile_row_mask, pos_int64, kl.lowest(tl.int64)), 1), 0)
     if HAS_CHUNK:
         unmasked_lo = tl.maximum(unmasked_lo, greatest)
-    unmasked_hi = tl.cast(lens - (cu_q - t_first), tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-    unmasked_hi = tl.where(is_causal_test, lens - (cu_q - t_first), unmasked_hi)
-    lens_minimum_2 = tl.minimum(lens_term_2, unmasked_hi + 1)
+    unmasked_hi = lens - (cu_q_next - t_first)
+    ahead_or_lens_2 = tl.cast(unmasked_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+    lens_minimum_2 = tl.minimum(lens_term_2, tl.where(is_causal_test, unmasked_hi, ahead_or_lens_2) + 1)
     unmasked_hi = tl.where(b >= B, tl.minimum(lens_minimum_2, -2147483647), lens_minimum_2)
     unmasked_lo_2 = tl.maximum(first_term, greatest) if HAS_CHUNK else first_term
     prefix_or_lens = tl.minimum(lens_minimum_2, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum_2
@@ -472,19 +469,19 @@ def general_paged_attention_stream(
     if SKIP_EMPTY:
         # let pos = lens[b] - (cu_q[b + 1] - t)
         if HAS_WINDOW:
-            cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
+            cu_q_next_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64))
         else:
-            cu_q_or_first = first_term
-        pos = lens - (cu_q - t)
+            cu_q_next_or_first = first_term
+        pos = lens - (cu_q_next - t)
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
-        pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+        row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
         ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
         last = tl.where(is_causal_test, pos, ahead_or_lens)
         lens_minimum = tl.minimum(lens_term_2, last + 1)
         row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-        row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+        row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
         prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
@@ -504,7 +501,7 @@ def general_paged_attention_stream(
         row_hi_3 = b_maximum.to(INT)
 
         # let row = t - cu_q[b]
-        row = t - cu_q_b
+        row = t - cu_q
 
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
         row_term = row * bias_stride_0
@@ -551,12 +548,12 @@ def general_paged_attention_stream(
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     d_rest_term = d_rest * kc_stride_3
-                    kc_d_rest_ptrs = (
+                    kc_ptrs = (
                         kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
                     )
                     d_rest_mask = d_rest < D
-                    kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                    kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+                    kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                    kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                     qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
                 table_index = j // S
 
@@ -600,11 +597,11 @@ def general_paged_attention_stream(
                 acc = tl.dot(p.to(T), value, acc * rescale[:, None], input_precision=PRECISION)
     elif end_step > first_step:
         # let row = t - cu_q[b]
-        row = t - cu_q_b
+        row = t - cu_q
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
         row_term = row * bias_stride_0
-        pos = lens - (cu_q - t)
+        pos = lens - (cu_q_next - t)
 
         # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
         h_group_term = h_group * k_scales_stride_2
@@ -613,16 +610,16 @@ def general_paged_attention_stream(
 
         # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
         if HAS_WINDOW:
-            cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
+            cu_q_next_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64))
         else:
-            cu_q_or_first = first_term
+            cu_q_next_or_first = first_term
         pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
-        pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+        row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
         ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
         last = tl.where(is_causal_test, pos, ahead_or_lens)
         lens_minimum = tl.minimum(lens_term_2, last + 1)
         row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-        row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+        row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
         prefix_or_last = tl.minimum(lens_minimum, prefix.to(tl.int64)) if HAS_WINDOW and HAS_PREFIX else lens_minimum
@@ -674,12 +671,10 @@ def general_paged_attention_stream(
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 d_rest_term = d_rest * kc_stride_3
-                kc_d_rest_ptrs = (
-                    kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
-                )
+                kc_ptrs = kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest_term)
                 d_rest_mask = d_rest < D
-                kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+                kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                 qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
             table_index = j // S
 
@@ -826,23 +821,23 @@ def general_paged_attention_stream_redo_exactly(
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    t = cu_q_b + row // R
-    cu_q_index = b + 1
-    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q + row // R
+    cu_q_next_index = b + 1
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
     if HAS_WINDOW:
-        cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
+        cu_q_next_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64))
     else:
-        cu_q_or_first = first_term
-    pos = lens - (cu_q - t)
+        cu_q_next_or_first = first_term
+    pos = lens - (cu_q_next - t)
 
     # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
     row_lo = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
     pos_minus_chunk = row_lo - chunk.to(tl.int64) * lookback.to(tl.int64)
-    pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+    row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
     lens_minimum = tl.minimum(lens, -2147483647)
     lens_term = tl.where(~tl.cast((0 < E) | (with_lse | (0 < E) & HAS_SINK), tl.int1), lens_minimum, lens)
     is_causal = tl.load(is_causal_ptr + b * is_causal_stride_0, b < B, other=0).to(INT) if HAS_IS_CAUSAL else 0
@@ -850,7 +845,7 @@ def general_paged_attention_stream_redo_exactly(
     last = tl.where(is_causal != 0 if HAS_IS_CAUSAL else causal, pos, ahead_or_lens)
     lens_minimum = tl.minimum(lens_term, last + 1)
     row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-    row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+    row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
     row_hi = row_hi.to(INT)
 
     # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
@@ -873,7 +868,7 @@ def general_paged_attention_stream_redo_exactly(
     row_hi_3 = b_maximum.to(INT)
 
     # let row = t - cu_q[b]
-    row_2 = t - cu_q_b
+    row_2 = t - cu_q
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
 
@@ -925,12 +920,12 @@ def general_paged_attention_stream_redo_exactly(
         qk = tl.dot(q, kc.T, input_precision=PRECISION)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            kc_d_rest_ptrs = (
+            kc_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
             d_rest_mask = d_rest < D
-            kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
         table_index = j // S
 
@@ -1020,15 +1015,15 @@ def general_paged_attention_stream_redo(
                 h_group = batch
                 b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
                 row_start = tile * BLOCK_T
-                cu_q_index = b + 1
+                cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+                cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-                t = cu_q_b + row // R
+                t = cu_q + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -1041,9 +1036,9 @@ def general_paged_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let seen = (j >= first[b] ?? true) and (j <= last and in_window and in_chunks or in_span)
                 first = tl.load(first_ptr + b * first_stride_0, b < B, other=0).to(INT) if HAS_FIRST else 0
@@ -1051,17 +1046,15 @@ def general_paged_attention_stream_redo(
                 # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
                 first_term = tl.maximum(0, first.to(tl.int64)) if HAS_FIRST else 0
                 lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-                t_first = cu_q_b + row_start // R
-                if HAS_WINDOW:
-                    j_lo = tl.maximum(first_term, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
-                else:
-                    j_lo = first_term
+                t_first = cu_q + row_start // R
+                j_lo = lens.to(tl.int64) + t_first + 1 - cu_q_next
+                j_lo = tl.maximum(first_term, j_lo - window.to(tl.int64)) if HAS_WINDOW else first_term
                 tile_row = row_start + tl.arange(0, BLOCK_T).to(INT)[None, :]
                 tile_row_mask = tile_row < row_count
-                t_2 = cu_q_b + tile_row // R
+                t_2 = cu_q + tile_row // R
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
-                pos = lens - (cu_q - t_2)
+                pos = lens - (cu_q_next - t_2)
                 pos_times_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64)
                 chunk_times_lookback = chunk.to(tl.int64) * lookback.to(tl.int64)
                 pos_int64 = tl.cast(pos_times_chunk - chunk_times_lookback, tl.int64)
@@ -1075,11 +1068,12 @@ def general_paged_attention_stream_redo(
                 else:
                     is_causal = 0
                 is_causal_test = is_causal != 0 if HAS_IS_CAUSAL else causal
-                t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
 
                 # let in_window = (j > pos - window or (j < prefix[b] ?? false)) ?? true
-                j_hi = tl.cast(lens - (cu_q - t_last), tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
-                j_hi = tl.minimum(lens_term, tl.where(is_causal_test, lens - (cu_q - t_last), j_hi) + 1)
+                j_hi = lens - (cu_q_next - t_last)
+                ahead_or_lens = tl.cast(j_hi, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
+                j_hi = tl.minimum(lens_term, tl.where(is_causal_test, j_hi, ahead_or_lens) + 1)
                 b_maximum = tl.maximum(tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi), 0)
                 least_minimum = tl.minimum(tl.maximum(j_lo, least) if HAS_CHUNK else j_lo, b_maximum)
                 prefix = tl.load(prefix_ptr + b * prefix_stride_0, b < B, other=0).to(INT) if HAS_PREFIX else 0
@@ -1136,19 +1130,21 @@ def general_paged_attention_stream_redo(
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
                 if HAS_WINDOW:
-                    cu_q_or_first = tl.maximum(first_term, lens.to(tl.int64) + t + 1 - cu_q - window.to(tl.int64))
+                    cu_q_next_or_first = tl.maximum(
+                        first_term, lens.to(tl.int64) + t + 1 - cu_q_next - window.to(tl.int64)
+                    )
                 else:
-                    cu_q_or_first = first_term
-                pos = lens - (cu_q - t)
+                    cu_q_next_or_first = first_term
+                pos = lens - (cu_q_next - t)
 
                 # let last = pos if (is_causal[b] != 0 ?? causal) else (pos + ahead ?? lens[b])
                 pos_minus_chunk = kl.floor_div(pos, chunk) * chunk.to(tl.int64) - chunk_times_lookback
-                pos_or_cu_q = tl.maximum(cu_q_or_first, pos_minus_chunk) if HAS_CHUNK else cu_q_or_first
+                row_lo = tl.maximum(cu_q_next_or_first, pos_minus_chunk)
                 ahead_or_lens = tl.cast(pos, tl.int64) + ahead if HAS_AHEAD else tl.cast(lens, tl.int64)
                 last = tl.where(is_causal_test, pos, ahead_or_lens)
                 lens_minimum = tl.minimum(lens_term, last + 1)
                 row_hi = tl.maximum(tl.where(b >= B, tl.minimum(lens_minimum, -2147483647), lens_minimum), 0)
-                row_lo = tl.minimum(pos_or_cu_q, row_hi).to(INT)
+                row_lo = tl.minimum(row_lo if HAS_CHUNK else cu_q_next_or_first, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
                 pos_or_first = tl.maximum(first_term, pos_minus_chunk) if HAS_CHUNK else first_term
                 if HAS_WINDOW and HAS_PREFIX:
@@ -1174,7 +1170,7 @@ def general_paged_attention_stream_redo(
                 row_hi_3 = b_maximum.to(INT)
 
                 # let row = t - cu_q[b]
-                row = t - cu_q_b
+                row = t - cu_q
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[b, h] * alibi(pos - j) ?? 0) + added
                 if HAS_SLOPE:
@@ -1224,7 +1220,7 @@ def general_paged_attention_stream_redo(
                     qk = tl.dot(q, kc.T, input_precision=PRECISION)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        kc_d_rest_ptrs = (
+                        kc_ptrs = (
                             kc_ptr
                             + (
                                 page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
@@ -1232,8 +1228,8 @@ def general_paged_attention_stream_redo(
                             )
                         )
                         d_rest_mask = d_rest < D
-                        kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                        kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+                        kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                        kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                         qk = tl.dot(q_rest, kc_rest.T, qk, input_precision=PRECISION)
                     table_index = j // S
 
@@ -1515,10 +1511,10 @@ def general_paged_attention_looped(
 
             # o[t, h, e] = attend(j < lens[b] if seen: s, value) * gain
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            in_range = (not HAS_FIRST) | (first.to(tl.int64) < lens)
+            is_outside = (not HAS_FIRST) | (first.to(tl.int64) < lens)
             lens_test = (S == 0) | (S * W < lens)
-            j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & in_range & lens_test, lens, 0)
-            searching_2 = mask_2 & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens) & (j < j_hi)
+            j_hi = tl.where((cu_q < cu_q_next) & (0 < lens) & is_outside & lens_test, lens, 0)
+            searching_2 = mask_2 & (cu_q < cu_q_next) & is_outside & lens_test & (0 < lens) & (j < j_hi)
             while kl.any(searching_2):
                 t = point_zeros_like + cu_q
                 found = t < t
@@ -1567,13 +1563,13 @@ def general_paged_attention_looped(
                         | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                     )
                 )
-                mask = mask & (cu_q < cu_q_next) & in_range & lens_test & (0 < lens)
+                mask = mask & (cu_q < cu_q_next) & is_outside & lens_test & (0 < lens)
                 found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
                 found_2 |= found & ((S == 0) | (j // S >= W))
                 j += 1
                 searching_2 = searching_2 & ~found_2 & (j < j_hi)
-            in_range = point_mask & (cu_q < cu_q_next) & (0 < lens) & in_range & lens_test
-            in_range = ~(in_range & (found_2.to(INT) > 0))
+            is_outside = point_mask & (cu_q < cu_q_next) & (0 < lens) & is_outside & lens_test
+            in_range = ~(is_outside & (found_2.to(INT) > 0))
             tl.device_assert(
                 in_range,
                 "general_paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
@@ -1591,14 +1587,14 @@ def general_paged_attention_looped(
             lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
-            in_range = j_block < kl.ceil_div(lens, tl.maximum(S, 1))
+            is_outside = j_block < kl.ceil_div(lens, tl.maximum(S, 1))
             mask_2 = (
                 point_mask & (0 < G * R)
                 & (
                     (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
                     | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                 )
-                & in_range
+                & is_outside
             )
             cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
             cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
@@ -1608,7 +1604,7 @@ def general_paged_attention_looped(
             first = tl.load(first_ptr + b * first_stride_0, point_mask, other=0).to(INT) if HAS_FIRST else 0
             lens_test = (not HAS_FIRST) | (first.to(tl.int64) < lens)
             first_test = (not HAS_FIRST) | (first.to(tl.int64) < tl.maximum(S, 1) + tl.maximum(S, 1) * j_block)
-            mask_3 = in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            mask_3 = is_outside & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
             table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
             table = tl.load(table_ptrs, point_mask, other=0).to(INT)
             table_test = (table >= P) | (table < 0) | (S == 0)
@@ -1658,7 +1654,7 @@ def general_paged_attention_looped(
                         (0 < E) | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & HAS_K_SCALES
                         | (with_lse | (0 < E) & HAS_SINK | (0 < E)) & (0 < D)
                     )
-                    & in_range
+                    & is_outside
                 )
                 mask = mask & (cu_q < cu_q_next) & lens_test & first_test & (0 < lens)
                 found = mask & (j >= first if HAS_FIRST else True) & (found.to(INT) > 0)
@@ -1666,8 +1662,8 @@ def general_paged_attention_looped(
                 found_2 |= found & (j >= j_block_term) & (j < j_block_term + tl.maximum(S, 1))
                 j += 1
                 searching_2 = searching_2 & ~found_2 & (j < j_hi)
-            in_range = point_mask & in_range & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
-            in_range = ~(in_range & (found_2.to(INT) > 0) & table_test)
+            is_outside = point_mask & is_outside & (cu_q < cu_q_next) & (0 < lens) & lens_test & first_test
+            in_range = ~(is_outside & (found_2.to(INT) > 0) & table_test)
             tl.device_assert(
                 in_range,
                 "general_paged_attention: a subscript of v_scales[table[b, j // S], j % S, h // R] is out of range;"
@@ -1938,4 +1934,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="20e535f872ec")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="c2153af4ae9b")

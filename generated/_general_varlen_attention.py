@@ -123,19 +123,19 @@ def general_varlen_attention_stream(
     h_group = batch
     b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
     row_start = tile * (R if DECODES else BLOCK_T)
-    cu_q_index = b + 1
+    cu_q_next_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-    t = cu_q_b + row // R
+    t = cu_q + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -148,25 +148,25 @@ def general_varlen_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-    t_first = cu_q_b + row_start // R
-    unmasked_hi = cu_k_next + t_first + 1 - cu_q
+    cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
+    t_first = cu_q + row_start // R
+    unmasked_hi = cu_k_next + t_first + 1 - cu_q_next
     j_lo = tl.maximum(cu_k, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
     window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
-    t_last = cu_q_b + (row_end - 1) // R
-    unmasked_lo = cu_k_next + t_last + 1 - cu_q
+    t_last = cu_q + (row_end - 1) // R
+    unmasked_lo = cu_k_next + t_last + 1 - cu_q_next
     j_hi = tl.minimum(cu_k_next, unmasked_lo) if causal else cu_k_next
     if HAS_AHEAD:
-        j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
+        j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q_next)
     j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
     j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
     j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -178,7 +178,7 @@ def general_varlen_attention_stream(
     unmasked_lo = tl.maximum(cu_k, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k
     unmasked_hi = tl.minimum(cu_k_next, unmasked_hi) if causal else cu_k_next
     if HAS_AHEAD:
-        unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q)
+        unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q_next)
     unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
     unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
     unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
@@ -192,12 +192,15 @@ def general_varlen_attention_stream(
     slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-    pos = cu_k_next - (cu_q - t)
+    pos = cu_k_next - (cu_q_next - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    t_minus_cu_q = cu_k_next + t + 1 - cu_q
-    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
-    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q) if HAS_AHEAD else cu_k_next_term
+    t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
+    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+    if HAS_AHEAD:
+        row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+    else:
+        row_hi = cu_k_next_term
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
@@ -208,25 +211,25 @@ def general_varlen_attention_stream(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0)
         else:
-            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(
                     k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
                 )
             else:
-                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -239,11 +242,11 @@ def general_varlen_attention_stream(
             mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
             score = tl.where(mask, score, float("-inf"))
         score = kl.depend_on(score, qk, start)
-        v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
         else:
-            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -326,21 +329,24 @@ def general_varlen_attention_stream_redo_exactly(
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
     cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-    cu_q_index = b + 1
-    cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    t = cu_q_b + row // R
+    cu_q_next_index = b + 1
+    cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+    cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q + row // R
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-    t_minus_cu_q = cu_k_next + t + 1 - cu_q
-    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
+    cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
     ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
     window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
-    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q) if HAS_AHEAD else cu_k_next_term
+    cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
+    if HAS_AHEAD:
+        row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
+    else:
+        row_hi = cu_k_next_term
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(ahead_test, tl.minimum(row_hi, -2147483647), row_hi), cu_k)
@@ -355,7 +361,7 @@ def general_varlen_attention_stream_redo_exactly(
     slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
 
     # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-    pos = cu_k_next - (cu_q - t)
+    pos = cu_k_next - (cu_q_next - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else cap if HAS_CAP else scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -365,17 +371,17 @@ def general_varlen_attention_stream_redo_exactly(
         j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
         mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -384,8 +390,8 @@ def general_varlen_attention_stream_redo_exactly(
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+        v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -419,9 +425,9 @@ def general_varlen_attention_stream_redo_runs(
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
     while tl.condition(run_start < row_end, disable_licm=True):
         run_end = kl.end_of_run(run_start, row_end, R)
-        cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
         row = run_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu_q_b + row // R
+        t = cu_q + row // R
         h_member = row % R
         h = h_group * R + h_member
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -434,29 +440,29 @@ def general_varlen_attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
         cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-        cu_q_index = b + 1
-        cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-        cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-        t_first = cu_q_b + run_start // R
+        cu_q_next_index = b + 1
+        cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+        cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
+        t_first = cu_q + run_start // R
 
         # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-        cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-        unmasked_hi = cu_k_next + t_first + 1 - cu_q
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+        unmasked_hi = cu_k_next + t_first + 1 - cu_q_next
         j_lo = tl.maximum(cu_k, unmasked_hi - window.to(tl.int64)) if HAS_WINDOW else cu_k
         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
         window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-        t_last = cu_q_b + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
-        unmasked_lo = cu_k_next + t_last + 1 - cu_q
+        t_last = cu_q + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
+        unmasked_lo = cu_k_next + t_last + 1 - cu_q_next
         j_hi = tl.minimum(cu_k_next, unmasked_lo) if causal else cu_k_next
         if HAS_AHEAD:
-            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
+            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q_next)
         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
         j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -468,7 +474,7 @@ def general_varlen_attention_stream_redo_runs(
         unmasked_lo = tl.maximum(cu_k, unmasked_lo - window.to(tl.int64)) if HAS_WINDOW else cu_k
         unmasked_hi = tl.minimum(cu_k_next, unmasked_hi) if causal else cu_k_next
         if HAS_AHEAD:
-            unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q)
+            unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q_next)
         unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
         unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
@@ -482,13 +488,13 @@ def general_varlen_attention_stream_redo_runs(
         slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B)) if HAS_SLOPE else 0.0
 
         # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-        pos = cu_k_next - (cu_q - t)
+        pos = cu_k_next - (cu_q_next - t)
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        t_minus_cu_q = cu_k_next + t + 1 - cu_q
-        cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-        cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+        t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
+        cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+        cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
         if HAS_AHEAD:
-            row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+            row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
         else:
             row_hi = cu_k_next_term
         row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
@@ -501,25 +507,25 @@ def general_varlen_attention_stream_redo_runs(
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+            k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
             j_key_mask = j_key < j_hi
 
             # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), 0)
             else:
-                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(
                         k_rest_desc, h_group * k_stride_1, k_stride_0, start, tl.minimum(j_hi, L), BLOCK_D
                     )
                 else:
-                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -532,11 +538,11 @@ def general_varlen_attention_stream_redo_runs(
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                 score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
-            v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+            v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0)
             else:
-                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), v, acc * rescale[:, None])
@@ -603,15 +609,15 @@ def general_varlen_attention_stream_redo(
                 h_group = batch
                 b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
                 row_start = tile * BLOCK_T
-                cu_q_index = b + 1
+                cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+                cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-                t = cu_q_b + row // R
+                t = cu_q + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -624,22 +630,25 @@ def general_varlen_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                 cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-                cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-                t_first = cu_q_b + row_start // R
-                j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
+                cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+                cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L)
+                t_first = cu_q + row_start // R
+                if HAS_WINDOW:
+                    j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q_next - window.to(tl.int64))
+                else:
+                    j_lo = cu_k
                 ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
                 window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-                t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q) if causal else cu_k_next
+                t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q_next) if causal else cu_k_next
                 if HAS_AHEAD:
-                    j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
+                    j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q_next)
                 j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                 j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
                 j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -653,11 +662,11 @@ def general_varlen_attention_stream_redo(
                 row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
                 row_sum = tl.zeros((BLOCK_T,), tl.float32)
                 acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
-                t_minus_cu_q = cu_k_next + t + 1 - cu_q
-                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+                t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
+                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
                 if HAS_AHEAD:
-                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
                 else:
                     row_hi = cu_k_next_term
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
@@ -673,7 +682,7 @@ def general_varlen_attention_stream_redo(
                     slope = 0.0
 
                 # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-                pos = cu_k_next - (cu_q - t)
+                pos = cu_k_next - (cu_q_next - t)
                 j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
@@ -682,17 +691,17 @@ def general_varlen_attention_stream_redo(
                     j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                     mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                    k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                     j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[t, h, d] * k[j, h // R, d])
-                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
+                        k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d_rest * k_stride_2)
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk)
                     score = kl.fast_tanh(scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                     slope_times_j_far = slope * tl.abs((pos - start).to(tl.float32) - j_far)
@@ -701,8 +710,8 @@ def general_varlen_attention_stream_redo(
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
-                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -931,13 +940,13 @@ def general_varlen_attention_hopper_producer(
                 h_group = batch
                 b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
                 row_start = tile * BLOCK_TILE_ROW
-                cu_q_index = b + 1
+                cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+                cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
                     work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
@@ -948,19 +957,21 @@ def general_varlen_attention_hopper_producer(
 
                         # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, v[j, h // R, e])
                         cu_k = kl.clamp_offset(tl.load(cu_k_ptr + b * cu_k_stride_0).to(INT), L)
-                        cu_k_next_ptrs = cu_k_ptr + cu_q_index * cu_k_stride_0
-                        cu_k_next = kl.clamp_offset(tl.load(cu_k_next_ptrs, cu_q_index < B + 1, other=0).to(INT), L)
-                        t_first = cu_q_b + row_start // R
+                        cu_k_next_ptrs = cu_k_ptr + cu_q_next_index * cu_k_stride_0
+                        cu_k_next = kl.clamp_offset(
+                            tl.load(cu_k_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), L
+                        )
+                        t_first = cu_q + row_start // R
                         if HAS_WINDOW:
-                            j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q - window.to(tl.int64))
+                            j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q_next - window.to(tl.int64))
                         else:
                             j_lo = cu_k
                         ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
                         window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-                        t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-                        j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q) if causal else cu_k_next
+                        t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q_next) if causal else cu_k_next
                         if HAS_AHEAD:
-                            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q)
+                            j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q_next)
                         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(ahead_test, tl.minimum(j_hi, -2147483647), j_hi)
@@ -972,11 +983,14 @@ def general_varlen_attention_hopper_producer(
                         steps = tl.maximum(steps, 1)
                         hopper.post(
                             work_queue, tiles_done + REDO,
-                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, cu_k, cu_k_next)
+                            (
+                                steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, cu_k,
+                                cu_k_next
+                            )
                         )
                         for HALF in tl.static_range(2):
                             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-                            t = cu_q_b + row // R
+                            t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
@@ -998,14 +1012,14 @@ def general_varlen_attention_hopper_producer(
                             else:
                                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                                 d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                                k_j_key_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
+                                k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                                 j_key_mask = j_key < j_hi
                                 d_mask = (d < D) | EVEN_D
-                                hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, False)
+                                hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
                                 e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                                v_j_key_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
+                                v_ptrs = v_ptr + (j_key * v_stride_0 + h_group * v_stride_1 + e * v_stride_2)
                                 e_mask = (e < E) | EVEN_E
-                                hopper.gather(v_ring, steps_done, v_j_key_ptrs, j_key_mask & e_mask, False)
+                                hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
@@ -1073,15 +1087,18 @@ def general_varlen_attention_hopper_consumer(
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
-            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, cu_k, cu_k_next = posted
-            t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-            unmasked_lo = tl.maximum(cu_k, cu_k_next + t_last + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else cu_k
+            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, cu_k, cu_k_next = posted
+            t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            if HAS_WINDOW:
+                unmasked_lo = tl.maximum(cu_k, cu_k_next + t_last + 1 - cu_q_next - window.to(tl.int64))
+            else:
+                unmasked_lo = cu_k
             ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
             window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-            t_first = cu_q_b + row_start // R
-            unmasked_hi = tl.minimum(cu_k_next, cu_k_next + t_first + 1 - cu_q) if causal else cu_k_next
+            t_first = cu_q + row_start // R
+            unmasked_hi = tl.minimum(cu_k_next, cu_k_next + t_first + 1 - cu_q_next) if causal else cu_k_next
             if HAS_AHEAD:
-                unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q)
+                unmasked_hi = tl.minimum(unmasked_hi, ahead.to(tl.int64) + cu_k_next + t_first + 1 - cu_q_next)
             unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(ahead_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
@@ -1102,10 +1119,10 @@ def general_varlen_attention_hopper_consumer(
                 slope = tl.load(slope_ptr + (b * slope_stride_0 + h * slope_stride_1), row_mask & (b < B))
             else:
                 slope = 0.0
-            t = cu_q_b + row // R
+            t = cu_q + row // R
 
             # let pos = cu_k[b + 1] - (cu_q[b + 1] - t)
-            pos = cu_k_next - (cu_q - t)
+            pos = cu_k_next - (cu_q_next - t)
             j_near_2 = hopper.near(j_lo, BLOCK_J, SCORE_LAYOUT)
             j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
             slope_times_j_far_2 = slope * tl.abs((pos - j_near_2).to(tl.float32) - j_far)
@@ -1114,11 +1131,11 @@ def general_varlen_attention_hopper_consumer(
                 if sign != 1.0:
                     score_2 *= sign
                 j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
-                t_minus_cu_q = cu_k_next + t + 1 - cu_q
-                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+                t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
+                cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+                cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
                 if HAS_AHEAD:
-                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+                    row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
                 else:
                     row_hi = cu_k_next_term
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
@@ -1133,11 +1150,11 @@ def general_varlen_attention_hopper_consumer(
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
             q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-            t_minus_cu_q = cu_k_next + t + 1 - cu_q
-            cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q - window.to(tl.int64))
-            cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q) if causal else cu_k_next
+            t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
+            cu_k_maximum = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
+            cu_k_next_term = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
             if HAS_AHEAD:
-                row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q)
+                row_hi = tl.minimum(cu_k_next_term, ahead.to(tl.int64) + cu_k_next + t + 1 - cu_q_next)
             else:
                 row_hi = cu_k_next_term
             row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
@@ -1200,7 +1217,7 @@ def general_varlen_attention_hopper_consumer(
             o = tl.where(b < B, tl.where(row_sum_column == 0.0, 0.0, o), 0.0).to(T)
             o = gl.convert_layout(o, hopper.COPY_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-            t = cu_q_b + row // R
+            t = cu_q + row // R
             h_member = row % R
             h = h_group * R + h_member
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
@@ -1215,7 +1232,7 @@ def general_varlen_attention_hopper_consumer(
                 row = first_row + hopper.lanes(BLOCK_ROW, 0, ACC_LAYOUT, INT)
                 h_member = row % R
                 h = h_group * R + h_member
-                t = cu_q_b + row // R
+                t = cu_q + row // R
                 row_mask = row < row_count
                 tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), lse, row_mask)
             qk = hopper.wait(0, next_qk)
@@ -1394,4 +1411,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="1046414130ae")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="e849e4af32a3")

@@ -75,26 +75,26 @@ def int4_linear_product(
                 else:
                     x = tl.load(x_ptr + kl.unfold(m, x_stride_0) + k * x_stride_1, m_mask & k_mask, other=0.0)
                 k_word = kl.runs(k_start, 2, BLOCK_K, BLOCK_K_WORD, INT)[None, :]
-                w_k_word_ptrs = w_ptr + n * w_stride_0 + k_word * w_stride_1
+                w_ptrs = w_ptr + n * w_stride_0 + k_word * w_stride_1
                 k_word_mask = (k_word < K // 2) | EVEN_K
-                w_k_word = tl.load(w_k_word_ptrs, n_mask & k_word_mask, other=0).to(INT)
-                codes = kl.unpack_as(w_k_word, (0, 4), 4, 1, 0, T, NATIVE)
+                w = tl.load(w_ptrs, n_mask & k_word_mask, other=0).to(INT)
+                codes = kl.unpack_as(w, (0, 4), 4, 1, 0, T, NATIVE)
                 k_run = kl.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN, INT)[None, :]
                 k_run_mask = (k_run < K // Z) | EVEN_K
                 if HAS_ZERO:
-                    zero_k_run = tl.load(
+                    zero = tl.load(
                         zero_ptr + k_run * zero_stride_0 + n * zero_stride_1, n_mask & k_run_mask, other=0
                     ).to(INT)
                 else:
-                    zero_k_run = 0
+                    zero = 0
                 if HAS_ZERO:
-                    codes = kl.half_subtract(codes, kl.repeat(kl.convert(zero_k_run, T), BLOCK_K), NATIVE)
+                    codes = kl.half_subtract(codes, kl.repeat(kl.convert(zero, T), BLOCK_K), NATIVE)
                 else:
-                    codes = kl.unpack_as(w_k_word, (0, 4), 4, 1, 8, T, NATIVE)
+                    codes = kl.unpack_as(w, (0, 4), 4, 1, 8, T, NATIVE)
                 k_run = kl.runs(k_start, RUN, BLOCK_K, BLOCK_K_RUN_2, INT)[None, :]
-                scale_k_run_ptrs = scale_ptr + k_run * scale_stride_0 + n * scale_stride_1
+                scale_ptrs = scale_ptr + k_run * scale_stride_0 + n * scale_stride_1
                 k_run_mask = (k_run < K // Z) | EVEN_K
-                scales = kl.repeat(tl.load(scale_k_run_ptrs, n_mask & k_run_mask, other=0.0), BLOCK_K)
+                scales = kl.repeat(tl.load(scale_ptrs, n_mask & k_run_mask, other=0.0), BLOCK_K)
                 w = tl.where(k_mask, kl.half_multiply(codes, scales, NATIVE), tl.zeros((), T))
                 acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
                 acc = kl.wait_for_dot(acc, WAIT)
@@ -150,4 +150,4 @@ def int4_linear_product_merge(
     tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total.to(T), m_mask & n_mask)
 
 
-KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="973347b67074")
+KERNEL = runtime.Kernel(int4_linear, DESCRIPTION, digest="ba6237a09573")

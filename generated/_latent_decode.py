@@ -88,10 +88,10 @@ def latent_decode_stream(
 
             # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
             lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
-            in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
+            is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
             table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
             table = tl.load(table_ptrs, point_mask, other=0).to(INT)
-            in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
+            in_range = ~(is_outside & ((table >= P) | (table < 0) | (S == 0)))
             kl.require(
                 in_range,
                 "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values of"
@@ -118,9 +118,9 @@ def latent_decode_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, h_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, h_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
@@ -152,12 +152,10 @@ def latent_decode_stream(
         qk = tl.dot(q, cache.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            cache_d_rest_ptrs = (
-                cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_rest * cache_stride_2)
-            )
+            cache_ptrs = cache_ptr + (page * cache_stride_0 + j_key % S * cache_stride_1 + d_rest * cache_stride_2)
             d_rest_mask = d_rest < D
-            cache_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            cache_rest = tl.load(cache_d_rest_ptrs, cache_d_rest_mask, other=0.0)
+            cache_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            cache_rest = tl.load(cache_ptrs, cache_mask, other=0.0)
             qk = tl.dot(q_rest, cache_rest.T, qk)
         score = qk
         if (start + BLOCK_J > lens) | (sign != 1.0):
@@ -401,10 +399,10 @@ def latent_decode_hopper_consumer(
 
                 # o[b, h, e] = attend(j < lens[b]: s, cache[page, j % S, e])
                 lens = tl.load(lens_ptr + b * lens_stride_0, point_mask, other=0).to(INT)
-                in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
+                is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (0 < lens)
                 table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
                 table = tl.load(table_ptrs, point_mask, other=0).to(INT)
-                in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
+                in_range = ~(is_outside & ((table >= P) | (table < 0) | (S == 0)))
                 kl.require(
                     in_range,
                     "latent_decode: a subscript of cache[table[b, j // S], j % S, e] is out of range; check the values"
@@ -602,4 +600,4 @@ def latent_decode_looped(
     tl.store(o_ptrs, o_out, h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="f86cef484b33")
+KERNEL = runtime.Kernel(latent_decode, DESCRIPTION, digest="3d99e9ae79c5")

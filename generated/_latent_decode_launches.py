@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="latent_decode",
-    digest="f86cef484b33",
+    digest="3d99e9ae79c5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -37,7 +37,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f878da74c16f",
+            digest="37bce7dfa78a",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -211,7 +211,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="c379ffb135e8",
+            digest="759eeee5d0a8",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"

@@ -88,9 +88,9 @@ def masked_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     j_hi = tl.cast(tl.maximum(J, 0), INT)
     steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
@@ -119,18 +119,18 @@ def masked_attention_stream(
                 i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
                 bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
                 j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                 j_key_mask = j_key < j_hi
 
                 # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
                 qk = tl.dot(q, k.T, input_precision=PRECISION)
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                     d_rest_term = d_rest * k_stride_3
-                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
                     d_rest_mask = d_rest < D
-                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                     qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
                 z = scale * qk
 
@@ -145,8 +145,8 @@ def masked_attention_stream(
                 if sign != 1.0:
                     score *= sign
                 score = tl.where(mask, score, float("-inf"))
-                v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                 row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                 row_sum = row_sum * rescale + tl.sum(p, 1)
                 acc = tl.dot(p.to(T), v, acc * rescale[:, None], input_precision=PRECISION)
@@ -170,24 +170,24 @@ def masked_attention_stream(
             i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
             bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
 
             # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T, input_precision=PRECISION)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
                 d_rest_term = d_rest * k_stride_3
-                k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest_term)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
             z = scale * qk
 
@@ -203,11 +203,11 @@ def masked_attention_stream(
                 score *= sign
             score = tl.where(mask, score, float("-inf"))
             score = kl.depend_on(score, qk, start)
-            v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
             row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
             row_sum = row_sum * rescale + tl.sum(p, 1)
             acc = tl.dot(p.to(T), v, acc * rescale[:, None], input_precision=PRECISION)
@@ -299,17 +299,17 @@ def masked_attention_stream_redo_exactly(
         i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
         bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-        k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+        k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T, input_precision=PRECISION)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
-            k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+            k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
         z = scale * qk
 
@@ -324,8 +324,8 @@ def masked_attention_stream_redo_exactly(
         if sign != 1.0:
             score *= sign
         score = tl.where(mask, score, float("-inf"))
-        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-        v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         finite = kl.finite_values(v)
@@ -381,9 +381,9 @@ def masked_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
                 j_lo = tl.cast(0, INT)
                 j_hi = tl.cast(tl.maximum(J, 0), INT)
                 steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
@@ -410,19 +410,19 @@ def masked_attention_stream_redo(
                     i_plus_j = b * bias_stride_0 + h * bias_stride_1 + i * bias_stride_2 + j * bias_stride_3
                     bias = tl.load(bias_ptr + i_plus_j, row_mask & j_mask).to(tl.float32) if HAS_BIAS else 0.0
                     j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-                    k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+                    k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                     j_key_mask = j_key < j_hi
 
                     # let z = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d])
-                    k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                    k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
                     qk = tl.dot(q, k.T, input_precision=PRECISION)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        k_j_key_ptrs = (
+                        k_ptrs = (
                             k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                         )
                         d_rest_mask = d_rest < D
-                        k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                        k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                         qk = tl.dot(q_rest, k_rest.T, qk, input_precision=PRECISION)
                     z = scale * qk
 
@@ -437,8 +437,8 @@ def masked_attention_stream_redo(
                     if sign != 1.0:
                         score *= sign
                     score = tl.where(mask, score, float("-inf"))
-                    v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
-                    v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                    v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+                    v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
                     row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
                     row_sum = row_sum * rescale + tl.sum(p, 1)
                     finite = kl.finite_values(v)
@@ -623,4 +623,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="585e47f06c6a")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="38666f222ab4")

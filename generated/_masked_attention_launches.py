@@ -7,7 +7,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="masked_attention",
-    digest="585e47f06c6a",
+    digest="38666f222ab4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="1d9cebc71f78",
+            digest="c30921d297b6",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -113,11 +113,11 @@ def paged_attention_stream(
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            in_range = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            is_outside = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
             cu_q_next_test = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64) < lens
             cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
-            in_range = in_range & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test & ((S == 0) | (S * W < lens))
-            in_range = ~(in_range & ((S == 0) | (S * W < lens.to(tl.int64))))
+            is_outside = is_outside & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test
+            in_range = ~(is_outside & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens.to(tl.int64))))
             kl.require(
                 in_range,
                 "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", TRAPS
@@ -135,18 +135,18 @@ def paged_attention_stream(
             cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
             cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
             cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
-            in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
+            is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-            in_range = in_range & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            is_outside = is_outside & window_test & (0 < lens) & (0 < lens.to(tl.int64))
             cu_q_next_minus_window = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64)
             cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
+            is_outside = is_outside & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test
             j_block_term = tl.maximum(S, 1) * j_block
-            cu_q_next_test = (not HAS_WINDOW) | (cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term)
-            in_range = in_range & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test & cu_q_next_test
-            in_range &= j_block_term < lens.to(tl.int64)
+            cu_q_next_test = cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term
+            is_outside = is_outside & ((not HAS_WINDOW) | cu_q_next_test) & (j_block_term < lens.to(tl.int64))
             table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
             table = tl.load(table_ptrs, point_mask, other=0).to(INT)
-            in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
+            in_range = ~(is_outside & ((table >= P) | (table < 0) | (S == 0)))
             kl.require(
                 in_range,
                 "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
@@ -162,19 +162,19 @@ def paged_attention_stream(
     h_group = batch
     b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, DECODES)
     row_start = tile * (R if DECODES else BLOCK_T)
-    cu_q_index = b + 1
+    cu_q_next_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
     if DECODES:
         row_count = tl.minimum(row_count, row_start + R)
     if row_start >= row_count:
         return
     row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-    t = cu_q_b + row // R
+    t = cu_q + row // R
     h_member = row % R
     h = h_group * R + h_member
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -187,19 +187,19 @@ def paged_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+        q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-    t_first = cu_q_b + row_start // R
-    unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q
+    t_first = cu_q + row_start // R
+    unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q_next
     j_lo = tl.maximum(0, unmasked_hi - window.to(tl.int64))
     window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
-    t_last = cu_q_b + (row_end - 1) // R
-    unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q
+    t_last = cu_q + (row_end - 1) // R
+    unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_next
     j_hi = tl.minimum(lens, unmasked_lo)
     j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
     j_hi = tl.maximum(tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi), 0)
@@ -227,14 +227,14 @@ def paged_attention_stream(
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens - (cu_q - t)
+    pos = lens - (cu_q_next - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-    row_hi = lens.to(tl.int64) + t + 1 - cu_q
-    cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+    row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
+    cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
     row_hi = tl.minimum(lens, row_hi)
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-    row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+    row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
     e_mask = (e < E) | EVEN_E
@@ -256,12 +256,12 @@ def paged_attention_stream(
         qk = tl.dot(q, kc.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            kc_d_rest_ptrs = (
+            kc_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
             d_rest_mask = d_rest < D
-            kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk)
         score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         if HAS_SLOPE:
@@ -363,20 +363,20 @@ def paged_attention_stream_redo_exactly(
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
     lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-    cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-    t = cu_q_b + row // R
-    cu_q_index = b + 1
+    cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+    t = cu_q + row // R
+    cu_q_next_index = b + 1
 
     # for b < B, t in cu_q[b]..cu_q[b + 1]:
-    cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-    cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-    row_hi = lens.to(tl.int64) + t + 1 - cu_q
-    cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+    cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+    cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+    row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
+    cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
     window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
     row_hi = tl.minimum(lens, row_hi)
     row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
     row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-    row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+    row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
     row_hi = row_hi.to(INT)
     d = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = (d < D) | EVEN_D
@@ -392,7 +392,7 @@ def paged_attention_stream_redo_exactly(
     slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
     # let pos = lens[b] - (cu_q[b + 1] - t)
-    pos = lens - (cu_q - t)
+    pos = lens - (cu_q_next - t)
     j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
     sign, rate = kl.sign_and_rate(tl.cast(1.0 if HAS_SLOPE else softmax_scale, tl.float32))
     e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -417,12 +417,12 @@ def paged_attention_stream_redo_exactly(
         qk = tl.dot(q, kc.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            kc_d_rest_ptrs = (
+            kc_ptrs = (
                 kc_ptr + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
             )
             d_rest_mask = d_rest < D
-            kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-            kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+            kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+            kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
             qk = tl.dot(q_rest, kc_rest.T, qk)
         score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
         if HAS_SLOPE:
@@ -465,9 +465,9 @@ def paged_attention_stream_redo_runs(
     row_end = tl.minimum(row_start + BLOCK_T, row_count)
     while tl.condition(run_start < row_end, disable_licm=True):
         run_end = kl.end_of_run(run_start, row_end, R)
-        cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+        cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
         row = run_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu_q_b + row // R
+        t = cu_q + row // R
         h_member = row % R
         h = h_group * R + h_member
         d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -480,23 +480,23 @@ def paged_attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
         lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-        t_first = cu_q_b + run_start // R
-        cu_q_index = b + 1
+        t_first = cu_q + run_start // R
+        cu_q_next_index = b + 1
 
         # for b < B, t in cu_q[b]..cu_q[b + 1]:
-        cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-        cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-        unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q
+        cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+        cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+        unmasked_hi = lens.to(tl.int64) + t_first + 1 - cu_q_next
         j_lo = tl.maximum(0, unmasked_hi - window.to(tl.int64))
         window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-        t_last = cu_q_b + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
-        unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q
+        t_last = cu_q + (tl.minimum(run_start + BLOCK_T, run_end) - 1) // R
+        unmasked_lo = lens.to(tl.int64) + t_last + 1 - cu_q_next
         j_hi = tl.minimum(lens, unmasked_lo)
         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
         j_hi = tl.maximum(tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi), 0)
@@ -524,14 +524,14 @@ def paged_attention_stream_redo_runs(
         slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
         # let pos = lens[b] - (cu_q[b + 1] - t)
-        pos = lens - (cu_q - t)
+        pos = lens - (cu_q_next - t)
         j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
-        row_hi = lens.to(tl.int64) + t + 1 - cu_q
-        cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+        row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
+        cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
         row_hi = tl.minimum(lens, row_hi)
         row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
         row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-        row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+        row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
         row_hi = row_hi.to(INT)
         e = tl.arange(0, BLOCK_E).to(INT)[None, :]
         e_mask = (e < E) | EVEN_E
@@ -553,13 +553,13 @@ def paged_attention_stream_redo_runs(
             qk = tl.dot(q, kc.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                kc_d_rest_ptrs = (
+                kc_ptrs = (
                     kc_ptr
                     + (page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2 + d_rest * kc_stride_3)
                 )
                 d_rest_mask = d_rest < D
-                kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+                kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                 qk = tl.dot(q_rest, kc_rest.T, qk)
             score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
             if HAS_SLOPE:
@@ -645,15 +645,15 @@ def paged_attention_stream_redo(
                 h_group = batch
                 b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
                 row_start = tile * BLOCK_T
-                cu_q_index = b + 1
+                cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+                cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
-                t = cu_q_b + row // R
+                t = cu_q + row // R
                 h_member = row % R
                 h = h_group * R + h_member
                 d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -666,17 +666,20 @@ def paged_attention_stream_redo(
                 q_rest = None
                 if BLOCK_D_REST:
                     d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                    q_d_rest_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
+                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_rest * q_stride_2)
                     d_rest_mask = d_rest < D
-                    q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+                    q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
 
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                 lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-                t_first = cu_q_b + row_start // R
-                j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64)) if HAS_WINDOW else 0
+                t_first = cu_q + row_start // R
+                if HAS_WINDOW:
+                    j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q_next - window.to(tl.int64))
+                else:
+                    j_lo = 0
                 window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-                t_last = cu_q_b + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
-                j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q)
+                t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
+                j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q_next)
                 j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                 j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
                 j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, 0)), INT)
@@ -694,19 +697,19 @@ def paged_attention_stream_redo(
                 row_max = tl.full((BLOCK_T,), float("-inf"), tl.float32)
                 row_sum = tl.zeros((BLOCK_T,), tl.float32)
                 acc = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
-                row_hi = lens.to(tl.int64) + t + 1 - cu_q
-                cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+                row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
+                cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
                 row_hi = tl.minimum(lens, row_hi)
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-                row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+                row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
 
                 # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
                 slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
 
                 # let pos = lens[b] - (cu_q[b + 1] - t)
-                pos = lens - (cu_q - t)
+                pos = lens - (cu_q_next - t)
                 j_far = tl.arange(0, BLOCK_J).to(INT)[None, :].to(tl.float32)
                 e = tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = (e < E) | EVEN_E
@@ -733,7 +736,7 @@ def paged_attention_stream_redo(
                     qk = tl.dot(q, kc.T)
                     if BLOCK_D_REST:
                         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                        kc_d_rest_ptrs = (
+                        kc_ptrs = (
                             kc_ptr
                             + (
                                 page * kc_stride_0 + j_key % S * kc_stride_1 + h_group * kc_stride_2
@@ -741,8 +744,8 @@ def paged_attention_stream_redo(
                             )
                         )
                         d_rest_mask = d_rest < D
-                        kc_d_rest_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
-                        kc_rest = kl.convert(tl.load(kc_d_rest_ptrs, kc_d_rest_mask, other=0.0), T)
+                        kc_mask = j_key_mask & d_rest_mask & (page >= 0) & (page < P) & (S != 0)
+                        kc_rest = kl.convert(tl.load(kc_ptrs, kc_mask, other=0.0), T)
                         qk = tl.dot(q_rest, kc_rest.T, qk)
                     score = kl.fast_tanh(k_scale_or_scale / cap * qk, HAS_TANH) if HAS_CAP else qk
                     if HAS_SLOPE:
@@ -963,13 +966,13 @@ def paged_attention_hopper_producer(
                 h_group = batch
                 b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
                 row_start = tile * BLOCK_TILE_ROW
-                cu_q_index = b + 1
+                cu_q_next_index = b + 1
 
                 # for b < B, t in cu_q[b]..cu_q[b + 1]:
-                cu_q_ptrs = cu_q_ptr + cu_q_index * cu_q_stride_0
-                cu_q = kl.clamp_offset(tl.load(cu_q_ptrs, cu_q_index < B + 1, other=0).to(INT), N)
-                cu_q_b = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
-                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q, N) - cu_q_b, 0) * R, INT)
+                cu_q_next_ptrs = cu_q_ptr + cu_q_next_index * cu_q_stride_0
+                cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
+                cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
+                row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
                     work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
@@ -980,14 +983,14 @@ def paged_attention_hopper_producer(
 
                         # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                         lens = tl.load(lens_ptr + b * lens_stride_0, b < B, other=0).to(INT)
-                        t_first = cu_q_b + row_start // R
+                        t_first = cu_q + row_start // R
                         if HAS_WINDOW:
-                            j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q - window.to(tl.int64))
+                            j_lo = tl.maximum(0, lens.to(tl.int64) + t_first + 1 - cu_q_next - window.to(tl.int64))
                         else:
                             j_lo = 0
                         window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-                        t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
-                        j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q)
+                        t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+                        j_hi = tl.minimum(lens, lens.to(tl.int64) + t_last + 1 - cu_q_next)
                         j_hi = tl.where(b >= B, tl.minimum(j_hi, -2147483647), j_hi)
                         j_hi = tl.where(window_test, tl.minimum(j_hi, -2147483647), j_hi)
                         j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, 0)), INT)
@@ -998,11 +1001,11 @@ def paged_attention_hopper_producer(
                         steps = tl.maximum(steps, 1)
                         hopper.post(
                             work_queue, tiles_done + REDO,
-                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, lens)
+                            (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, lens)
                         )
                         for HALF in tl.static_range(2):
                             row = row_start + HALF * BLOCK_ROW + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-                            t = cu_q_b + row // R
+                            t = cu_q + row // R
                             h_member = row % R
                             h = h_group * R + h_member
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
@@ -1093,11 +1096,11 @@ def paged_attention_hopper_consumer(
                 # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
                 window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
                 lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-                in_range = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+                is_outside = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
                 cu_q_next_test = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64) < lens
                 cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
-                in_range = in_range & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test & ((S == 0) | (S * W < lens))
-                in_range = ~(in_range & ((S == 0) | (S * W < lens.to(tl.int64))))
+                is_outside = is_outside & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test
+                in_range = ~(is_outside & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens.to(tl.int64))))
                 kl.require(
                     in_range,
                     "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'", True
@@ -1116,18 +1119,18 @@ def paged_attention_hopper_consumer(
                 cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
                 cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
                 cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
-                in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
+                is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
                 window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-                in_range = in_range & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+                is_outside = is_outside & window_test & (0 < lens) & (0 < lens.to(tl.int64))
                 cu_q_next_minus_window = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64)
                 cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
+                is_outside = is_outside & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test
                 j_block_term = tl.maximum(S, 1) * j_block
-                cu_q_next_test = (not HAS_WINDOW) | (cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term)
-                in_range = in_range & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test & cu_q_next_test
-                in_range &= j_block_term < lens.to(tl.int64)
+                cu_q_next_test = cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term
+                is_outside = is_outside & ((not HAS_WINDOW) | cu_q_next_test) & (j_block_term < lens.to(tl.int64))
                 table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
                 table = tl.load(table_ptrs, point_mask, other=0).to(INT)
-                in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
+                in_range = ~(is_outside & ((table >= P) | (table < 0) | (S == 0)))
                 kl.require(
                     in_range,
                     "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
@@ -1151,15 +1154,15 @@ def paged_attention_hopper_consumer(
         qk = hopper.wait(0, next_qk_2)
         while posted[0] > 0:
             hopper.release(k_ring, steps_done)
-            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q, cu_q_b, lens = posted
-            t_last = cu_q_b + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, lens = posted
+            t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
             if HAS_WINDOW:
-                unmasked_lo = tl.maximum(0, lens.to(tl.int64) + t_last + 1 - cu_q - window.to(tl.int64))
+                unmasked_lo = tl.maximum(0, lens.to(tl.int64) + t_last + 1 - cu_q_next - window.to(tl.int64))
             else:
                 unmasked_lo = 0
             window_test = HAS_WINDOW & (window.to(tl.int64) <= 0)
-            t_first = cu_q_b + row_start // R
-            unmasked_hi = tl.minimum(lens, lens.to(tl.int64) + t_first + 1 - cu_q)
+            t_first = cu_q + row_start // R
+            unmasked_hi = tl.minimum(lens, lens.to(tl.int64) + t_first + 1 - cu_q_next)
             unmasked_hi = tl.where(b >= B, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
             unmasked_hi = tl.where(window_test, tl.minimum(unmasked_hi, -2147483647), unmasked_hi)
 
@@ -1181,10 +1184,10 @@ def paged_attention_hopper_consumer(
 
             # let s = (cap * tanh(z / cap) ?? z) - (slope[h] * (pos - j) ?? 0)
             slope = tl.load(slope_ptr + h * slope_stride_0, row_mask) if HAS_SLOPE else 0.0
-            t = cu_q_b + row // R
+            t = cu_q + row // R
 
             # let pos = lens[b] - (cu_q[b + 1] - t)
-            pos = lens - (cu_q - t)
+            pos = lens - (cu_q_next - t)
             start_2 = tl.maximum(j_lo, 0)
             j_near_2 = hopper.near(start_2, BLOCK_J, SCORE_LAYOUT)
             j_far = hopper.far(BLOCK_J, SCORE_LAYOUT).to(tl.float32)
@@ -1196,12 +1199,12 @@ def paged_attention_hopper_consumer(
                 if sign != 1.0:
                     score_2 *= sign
                 j = j_near_2 + hopper.far(BLOCK_J, SCORE_LAYOUT)
-                row_hi = lens.to(tl.int64) + t + 1 - cu_q
-                cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+                row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
+                cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
                 row_hi = tl.minimum(lens, row_hi)
                 row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
                 row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-                row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+                row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
                 row_hi = row_hi.to(INT)
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
@@ -1210,12 +1213,12 @@ def paged_attention_hopper_consumer(
             row_sum = row_sum * rescale + tl.sum(p_2, 1)
             p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
             q = hopper.slot(q_ring, 2 * tiles_done + CONSUMER)
-            row_hi = lens.to(tl.int64) + t + 1 - cu_q
-            cu_q_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
+            row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
+            cu_q_next_term = tl.maximum(0, row_hi - window.to(tl.int64)) if HAS_WINDOW else 0
             row_hi = tl.minimum(lens, row_hi)
             row_hi = tl.where(b >= B, tl.minimum(row_hi, -2147483647), row_hi)
             row_hi = tl.maximum(tl.where(window_test, tl.minimum(row_hi, -2147483647), row_hi), 0)
-            row_lo = tl.minimum(cu_q_term, row_hi).to(INT)
+            row_lo = tl.minimum(cu_q_next_term, row_hi).to(INT)
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
@@ -1287,7 +1290,7 @@ def paged_attention_hopper_consumer(
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
             o = gl.convert_layout(o, hopper.COPY_LAYOUT)
             row = first_row + hopper.lanes(BLOCK_ROW, 0, hopper.COPY_LAYOUT, INT)
-            t = cu_q_b + row // R
+            t = cu_q + row // R
             h_member = row % R
             h = h_group * R + h_member
             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
@@ -1351,11 +1354,11 @@ def paged_attention_looped(
             # let mixed = attend(j < lens[b] if seen: s, T(vc[page, j % S, h // R, e]))
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
             lens = tl.load(lens_ptr + point * lens_stride_0, point_mask, other=0).to(INT)
-            in_range = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            is_outside = point_mask & (cu_q < cu_q_next) & window_test & (0 < lens) & (0 < lens.to(tl.int64))
             cu_q_next_test = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64) < lens
             cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
-            in_range = in_range & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test & ((S == 0) | (S * W < lens))
-            in_range = ~(in_range & ((S == 0) | (S * W < lens.to(tl.int64))))
+            is_outside = is_outside & ((not HAS_WINDOW) | cu_q_next_test) & cu_q_test
+            in_range = ~(is_outside & ((S == 0) | (S * W < lens)) & ((S == 0) | (S * W < lens.to(tl.int64))))
             tl.device_assert(
                 in_range, "paged_attention: a subscript of table[b, j // S] is out of range; check the values of 'lens'"
             )
@@ -1372,18 +1375,18 @@ def paged_attention_looped(
             cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0, point_mask, other=0).to(INT), N)
             cu_q_next_ptrs = cu_q_ptr + (b + 1) * cu_q_stride_0
             cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, point_mask, other=0).to(INT), N)
-            in_range = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
+            is_outside = point_mask & (j_block < kl.ceil_div(lens, tl.maximum(S, 1))) & (cu_q < cu_q_next)
             window_test = (not HAS_WINDOW) | (window.to(tl.int64) > 0)
-            in_range = in_range & window_test & (0 < lens) & (0 < lens.to(tl.int64))
+            is_outside = is_outside & window_test & (0 < lens) & (0 < lens.to(tl.int64))
             cu_q_next_minus_window = lens.to(tl.int64) + cu_q + 1 - cu_q_next - window.to(tl.int64)
             cu_q_test = (not HAS_WINDOW) | (window.to(tl.int64) + cu_q_next - cu_q - 1 > 0)
+            is_outside = is_outside & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test
             j_block_term = tl.maximum(S, 1) * j_block
-            cu_q_next_test = (not HAS_WINDOW) | (cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term)
-            in_range = in_range & ((not HAS_WINDOW) | (cu_q_next_minus_window < lens)) & cu_q_test & cu_q_next_test
-            in_range &= j_block_term < lens.to(tl.int64)
+            cu_q_next_test = cu_q_next_minus_window < tl.maximum(S, 1) + j_block_term
+            is_outside = is_outside & ((not HAS_WINDOW) | cu_q_next_test) & (j_block_term < lens.to(tl.int64))
             table_ptrs = table_ptr + b * table_stride_0 + j_block * table_stride_1
             table = tl.load(table_ptrs, point_mask, other=0).to(INT)
-            in_range = ~(in_range & ((table >= P) | (table < 0) | (S == 0)))
+            in_range = ~(is_outside & ((table >= P) | (table < 0) | (S == 0)))
             tl.device_assert(
                 in_range,
                 "paged_attention: a subscript of vc[table[b, j // S], j % S, h // R, e] is out of range; check the"
@@ -1485,4 +1488,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="eb1c695903e3")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="200129bd12b6")

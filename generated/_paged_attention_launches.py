@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="paged_attention",
-    digest="eb1c695903e3",
+    digest="200129bd12b6",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -44,7 +44,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="b44fe3d94404",
+            digest="e74fe226ca0b",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
@@ -300,7 +300,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="8d5f395d6163",
+            digest="2611ad9e249e",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D > 32 and D <= 256"
                 " and D % 16 == 0 and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1"
@@ -431,7 +431,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="07b5444dff3d",
+            digest="f249d09288f5",
             applies="not (D <= 1024 and E <= 512 and R > 0)",
             preferred="True",
             knobs=(

@@ -80,9 +80,9 @@ def sigmoid_attention_stream(
     q_rest = None
     if BLOCK_D_REST:
         d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-        q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
         d_rest_mask = d_rest < D
-        q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+        q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
     j_lo = tl.cast(0, INT)
     row_end = tl.minimum(row_start + BLOCK_I, row_count)
     i_last = (row_end - 1) // R
@@ -100,23 +100,23 @@ def sigmoid_attention_stream(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         start = j_lo + step * BLOCK_J
         j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-        k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+        k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
         j_key_mask = j_key < j_hi
 
         # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
         if k_desc is not None:
             k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+            k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
         qk = tl.dot(q, k.T)
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
             d_rest_mask = d_rest < D
             if k_rest_desc is not None:
                 k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
             else:
-                k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
             qk = tl.dot(q_rest, k_rest.T, qk)
         s = scale * qk + bias
 
@@ -127,11 +127,11 @@ def sigmoid_attention_stream(
             mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
             weight = tl.where(mask, weight, 0.0)
         weight = kl.depend_on(weight, qk, start)
-        v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+        v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
         if v_desc is not None:
             v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
         else:
-            v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+            v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
         acc = tl.dot(weight.to(T), v, acc)
     if SPLIT:
         partial_sum_ptrs = (
@@ -195,9 +195,9 @@ def sigmoid_attention_stream_redo_runs(
         q_rest = None
         if BLOCK_D_REST:
             d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-            q_d_rest_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
+            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_rest * q_stride_3)
             d_rest_mask = d_rest < D
-            q_rest = tl.load(q_d_rest_ptrs, row_mask & d_rest_mask, other=0.0)
+            q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
         j_lo = tl.cast(0, INT)
         i_last = (tl.minimum(run_start + BLOCK_I, run_end) - 1) // R
         j_hi = tl.cast(tl.maximum(tl.minimum(J, J + i_last + 1 - I) if causal else J, 0), INT)
@@ -214,25 +214,23 @@ def sigmoid_attention_stream_redo_runs(
         for step in tl.range(first_step, end_step, num_stages=1, disable_licm=True):
             start = j_lo + step * BLOCK_J
             j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
-            k_j_key_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
+            k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
             j_key_mask = j_key < j_hi
 
             # let s = scale * sum(d: q[b, h, i, d] * k[b, h // R, j, d]) + bias
             if k_desc is not None:
                 k = kl.tma_load_rows(k_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                k = tl.load(k_j_key_ptrs, j_key_mask & d_mask, other=0.0)
+                k = tl.load(k_ptrs, j_key_mask & d_mask, other=0.0)
             qk = tl.dot(q, k.T)
             if BLOCK_D_REST:
                 d_rest = BLOCK_D + tl.arange(0, BLOCK_D_REST).to(INT)[None, :]
-                k_j_key_ptrs = (
-                    k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
-                )
+                k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d_rest * k_stride_3)
                 d_rest_mask = d_rest < D
                 if k_rest_desc is not None:
                     k_rest = kl.tma_load_rows(k_rest_desc, k_offset, k_stride_2, start, tl.minimum(j_hi, J), BLOCK_D)
                 else:
-                    k_rest = tl.load(k_j_key_ptrs, j_key_mask & d_rest_mask, other=0.0)
+                    k_rest = tl.load(k_ptrs, j_key_mask & d_rest_mask, other=0.0)
                 qk = tl.dot(q_rest, k_rest.T, qk)
             s = scale * qk + bias
 
@@ -243,11 +241,11 @@ def sigmoid_attention_stream_redo_runs(
                 mask = j < tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
                 weight = tl.where(mask, weight, 0.0)
             weight = kl.depend_on(weight, qk, start)
-            v_j_key_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
+            v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
             if v_desc is not None:
                 v = kl.tma_load_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
             else:
-                v = tl.load(v_j_key_ptrs, j_key_mask & e_mask, other=0.0)
+                v = tl.load(v_ptrs, j_key_mask & e_mask, other=0.0)
             acc = tl.dot(weight.to(T), v, acc)
         if SPLIT:
             partial_sum_ptrs = (
@@ -421,18 +419,18 @@ def sigmoid_attention_hopper_producer(
                         else:
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.COPY_LAYOUT, INT)
                             d = hopper.lanes(BLOCK_D, 1, hopper.COPY_LAYOUT, INT)
-                            k_j_key_ptrs = (
+                            k_ptrs = (
                                 k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                             )
                             j_key_mask = j_key < j_hi
                             d_mask = (d < D) | EVEN_D
-                            hopper.gather(k_ring, steps_done, k_j_key_ptrs, j_key_mask & d_mask, False)
+                            hopper.gather(k_ring, steps_done, k_ptrs, j_key_mask & d_mask, False)
                             e = hopper.lanes(BLOCK_E, 1, hopper.COPY_LAYOUT, INT)
-                            v_j_key_ptrs = (
+                            v_ptrs = (
                                 v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                             )
                             e_mask = (e < E) | EVEN_E
-                            hopper.gather(v_ring, steps_done, v_j_key_ptrs, j_key_mask & e_mask, False)
+                            hopper.gather(v_ring, steps_done, v_ptrs, j_key_mask & e_mask, False)
                         steps_done += 1
                     tiles_done += 1
                 turn += 1
@@ -620,4 +618,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="7b0301e687c3")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="b055d97b061b")

@@ -6,7 +6,7 @@ from kdsl import runtime
 DESCRIPTION = runtime.Description(
     format=2,
     name="sigmoid_attention",
-    digest="7b0301e687c3",
+    digest="b055d97b061b",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -33,7 +33,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="83f82a02df98",
+            digest="34688b7e9e78",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(
