@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import struct
-from dataclasses import dataclass
 from functools import cached_property
 
 from kdsl.analysis.intervals import is_within, limits
@@ -18,7 +17,6 @@ _MOST_ENTRIES = 16
 _MOST_NODES = 256  # the search for a code takes their square
 
 
-@dataclass(frozen=True, eq=False)
 class LookupTable(Expr):
     """`entries[code]`. The entries are constants, or the first elements of a tensor."""
 

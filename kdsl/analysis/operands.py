@@ -1,14 +1,11 @@
 """The operands of a dot: which are plain loads, and the type in which each reaches the tensor cores."""
 
-from dataclasses import dataclass
-
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select
 
 
-@dataclass(frozen=True, eq=False)
 class DualLoad(Select):
     """A dual GEMM's choice between two loads of one type, which is made between their addresses."""
 

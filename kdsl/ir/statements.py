@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from kdsl.ir.values import Definition, Parameter, Value
 from kdsl.semantics.expr import Tensor
@@ -13,10 +13,16 @@ from kdsl.semantics.graph import walk
 S = TypeVar("S", bound="Statement")
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 @dataclass(frozen=True)
 class Statement:
+    """Each subclass is a frozen dataclass too."""
+
     BLOCKS: ClassVar[tuple[str, ...]] = ()  # the fields that hold statements
     comment: str = field(default="", kw_only=True)
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     @property
     def operands(self) -> tuple[Value, ...]:
@@ -37,7 +43,6 @@ class Statement:
 Block = list[Statement]
 
 
-@dataclass(frozen=True)
 class Evaluate(Statement):
     """For its effects."""
 
@@ -48,19 +53,16 @@ class Evaluate(Statement):
         return (self.value,)
 
 
-@dataclass(frozen=True)
 class Let(Evaluate):
     """Computes a pure value here, into a local that later uses read. `names` are those that would suit it."""
 
     names: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
 class Assign(Evaluate):
     targets: tuple[Definition, ...]
 
 
-@dataclass(frozen=True)
 class Store(Statement):
     pointers: Value
     value: Value
@@ -73,7 +75,6 @@ class Store(Statement):
         return self.pointers, self.value, self.mask, *filter(None, [self.eviction])
 
 
-@dataclass(frozen=True)
 class Return(Statement):
     values: tuple[Value, ...] = ()
 
@@ -82,7 +83,6 @@ class Return(Statement):
         return self.values
 
 
-@dataclass(frozen=True)
 class If(Statement):
     """Only one side is compiled if the condition is a compile-time value."""
 
@@ -106,7 +106,6 @@ class Carry:
     result: Definition
 
 
-@dataclass(frozen=True)
 class Loop(Statement):
     BLOCKS = ("body",)
     head: Value  # the range of a `For`, or the condition of a `While`
@@ -118,12 +117,10 @@ class Loop(Statement):
         return (self.head,)
 
 
-@dataclass(frozen=True)
 class While(Loop):
     """Nothing is hoisted out of it, since it is a persistent program's outer loop or a cold one."""
 
 
-@dataclass(frozen=True)
 class For(Loop):
     """Triton unrolls it if its index is a compile-time value."""
 
@@ -131,7 +128,6 @@ class For(Loop):
     hoists: bool = True
 
 
-@dataclass(frozen=True)
 class Region(Statement):
     """Becomes a function of its own, which recomputes the values that it shares with its caller."""
 
@@ -143,7 +139,6 @@ class Region(Statement):
     index: Definition | None = None  # which of a pipeline's consumers it is
 
 
-@dataclass(frozen=True)
 class Pipeline(Statement):
     """Warp specialisation: a producer fills the slots of mbarrier rings, and each consumer is a warp group."""
 

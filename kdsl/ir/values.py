@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from kdsl.semantics.graph import Node
@@ -83,7 +82,6 @@ class Arithmetic:
         return Call(Type(dtype, value.shape, value.type.layout), (value, dtype, *keywords), ".to")
 
 
-@dataclass(frozen=True, eq=False)
 class Value(Node, Arithmetic):
     type: Type
     args: tuple[Value, ...]
@@ -118,14 +116,12 @@ class Value(Node, Arithmetic):
         return {}
 
 
-@dataclass(frozen=True, eq=False)
 class Constant(Value):
     """A literal, or a name such as `tl.float32`."""
 
     text: str
 
 
-@dataclass(frozen=True, eq=False)
 class Parameter(Value):
     """An argument of the kernel. A count is a size that is not worth a compile when it is 1 or a multiple of 16."""
 
@@ -155,7 +151,6 @@ class Variable(Arithmetic):
         return self.value
 
 
-@dataclass(frozen=True, eq=False)
 class Definition(Value):
     """What a variable holds after one assignment, on entry to a loop's body, or after a loop or branch."""
 
@@ -167,7 +162,6 @@ class Definition(Value):
         return {"definitions": frozenset([self]), "is_constexpr": known, "is_static": False, "is_tensor": not known}
 
 
-@dataclass(frozen=True, eq=False)
 class Named(Value):
     """Its argument, with a name for when it is shared or long. Unless `is_hint`, it always gets a local."""
 
@@ -179,7 +173,6 @@ class Named(Value):
         return {} if self.is_hint or self.args[0].is_constexpr else {"is_static": False, "is_tensor": True}
 
 
-@dataclass(frozen=True, eq=False)
 class Guarded(Value):
     """Its argument, which compiles only under a compile-time condition, as an optional tensor's pointer does."""
 
@@ -189,7 +182,6 @@ class Guarded(Value):
         return {"guards": self.args[0].guards | {self.guard}}
 
 
-@dataclass(frozen=True, eq=False)
 class Results(Value):
     """Its argument, which gives several values."""
 
@@ -204,18 +196,15 @@ class Results(Value):
         return [Item(type, (self,), name, at) for at, (name, type) in enumerate(self.parts)]
 
 
-@dataclass(frozen=True, eq=False)
 class Item(Value):
     name: str
     at: int
 
 
-@dataclass(frozen=True, eq=False)
 class Operator(Value):
     op: str
 
 
-@dataclass(frozen=True, eq=False)
 class Choice(Value):
     """`then if condition else otherwise`, of which only one side is compiled."""
 
@@ -225,14 +214,12 @@ class Choice(Value):
         return {"guards": guards, "is_tensor": then.is_tensor and otherwise.is_tensor}
 
 
-@dataclass(frozen=True, eq=False)
 class Syntax(Value):
     """A tuple, subscript, attribute or keyword argument, as a format string."""
 
     pattern: str
 
 
-@dataclass(frozen=True, eq=False)
 class Call(Value):
     """Of a pure function of Triton or kdsl.device. A name that starts with a dot is a method of the first argument."""
 

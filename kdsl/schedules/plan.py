@@ -16,7 +16,6 @@ THREADS = config.warps * gpu.warp_size
 COST = Term("estimate.cost")  # by which the runtime judges whether a tuned entry suits another shape
 
 
-@dataclass(frozen=True, eq=False)
 class Strided(Index):
     """The points of an index that one program visits, when the programs that `part` counts take its tiles in turn."""
 

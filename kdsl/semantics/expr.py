@@ -17,7 +17,6 @@ Types = frozenset[ValueType]
 BOOL, INT, I64, F32, CHOICE = (frozenset({each}) for each in ValueType)
 
 
-@dataclass(frozen=True, eq=False)
 class Expr(graph.Node):
     if TYPE_CHECKING:
 
@@ -83,7 +82,6 @@ class Expr(graph.Node):
 Operand = Expr | bool | int | str
 
 
-@dataclass(frozen=True, eq=False)
 class Const(Expr):
     """A number or truth value, or the name of a function or type."""
 
@@ -101,7 +99,6 @@ class Const(Expr):
 ZERO, ONE, TRUE, FALSE = Const(0), Const(1), Const(True), Const(False)
 
 
-@dataclass(frozen=True, eq=False)
 class Variable(Expr):
     name: str
     type: ValueType = ValueType.INT
@@ -135,7 +132,6 @@ class Term(Variable):
     """A formula that a variant has named, or a fact that the runtime supplies, such as `gpu.sms` or `stride1.x`."""
 
 
-@dataclass(frozen=True, eq=False)
 class Given(Expr):
     """Whether an optional argument is present."""
 
@@ -143,7 +139,6 @@ class Given(Expr):
     types = BOOL
 
 
-@dataclass(frozen=True, eq=False)
 class Index(Expr):
     """An index that runs over `lo..hi`. Indices of one name with different bounds are different indices.
 
@@ -179,7 +174,6 @@ class Tensor:
     drawn_from: tuple[Expr, Expr] | None = None
 
 
-@dataclass(frozen=True, eq=False)
 class Load(Expr):
     """An element of a tensor, widened."""
 
@@ -191,7 +185,6 @@ class Load(Expr):
         return self.tensor.element.value_types
 
 
-@dataclass(frozen=True, eq=False)
 class Op(Expr):
     """An operator or built-in function, by its name in the op table."""
 
@@ -207,7 +200,6 @@ class Op(Expr):
         return promote((operands, I64)) if rule is Rule.TO_I64 else operands
 
 
-@dataclass(frozen=True, eq=False)
 class Cast(Expr):
     """`value` rounded to an element type, then widened again."""
 
@@ -219,7 +211,6 @@ class Cast(Expr):
         return self.element.value_types
 
 
-@dataclass(frozen=True, eq=False)
 class Bitcast(Expr):
     """The bits that `value` has in the type `source`, which holds it, read as `element` and widened."""
 
@@ -232,7 +223,6 @@ class Bitcast(Expr):
         return self.element.value_types
 
 
-@dataclass(frozen=True, eq=False)
 class Select(Expr):
     """`then if condition else otherwise`. Only the side that is taken need be in range or present."""
 
@@ -245,7 +235,6 @@ class Select(Expr):
         return promote((self.then.types, self.otherwise.types))
 
 
-@dataclass(frozen=True, eq=False)
 class Reduce(Expr):
     """A reducer over the points of `indices` where `predicate` holds. `value` is `attend`'s second argument.
 

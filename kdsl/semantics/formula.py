@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -41,7 +40,6 @@ _IDEMPOTENT = ("and", "or", "maximum", "minimum")
 _LONG_TEXT = 100_000  # characters
 
 
-@dataclass(frozen=True, eq=False)
 class HostCall(Expr):
     """A function that formulas have and specs do not."""
 

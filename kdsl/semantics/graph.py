@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 N = TypeVar("N", bound="Node")
 _NUMBERS = (bool, int, float)
@@ -30,8 +30,14 @@ class _Interned(type):
         return node
 
 
+@dataclass_transform(eq_default=False, frozen_default=True)
 @dataclass(frozen=True, eq=False)
 class Node(metaclass=_Interned):
+    """Each subclass is a frozen dataclass too."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+
     @cached_property
     def children(self) -> tuple[Any, ...]:
         flat = (item for part in self._parts() for item in (part if isinstance(part, tuple) else (part,)))

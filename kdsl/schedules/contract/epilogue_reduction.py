@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kdsl.diagnostics import Span
 from kdsl.schedules.contract.roles import Roles
@@ -13,7 +13,6 @@ from kdsl.transforms.scratch import Materialiser
 from kdsl.transforms.split_reduction import split_reducer
 
 
-@dataclass(frozen=True, eq=False)
 class TileReduce(Reduce):
     """A reducer over the points that are in one tile. `tiles` has that tile's number along each index.
 

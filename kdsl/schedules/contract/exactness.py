@@ -49,7 +49,6 @@ class Digits:
 _ANY = Digits(math.inf, -math.inf, math.inf)
 
 
-@dataclass(frozen=True, eq=False)
 class RoundingError(Cast):
     """What a product of two 16-bit floats loses when it is rounded. The value is `a * b - rounded`."""
 

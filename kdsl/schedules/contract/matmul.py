@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kdsl.analysis.contraction import (
     UNSCALED,
@@ -52,7 +52,6 @@ SHORT_RUN = 32  # terms, which are too few for a dot and a rescale of their own
 _BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
 
 
-@dataclass(frozen=True, eq=False)
 class Matmul(Reduce):
     """A sum whose body is one operand times another, each with an axis that the other lacks."""
 

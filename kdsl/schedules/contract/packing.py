@@ -44,7 +44,6 @@ class LaneGroup:
         return [replaced(term, dict.fromkeys(term.axes, ONE)) for term in terms]
 
 
-@dataclass(frozen=True, eq=False)
 class Repeat(Expr):
     """A value for each run, repeated along it."""
 
@@ -65,7 +64,6 @@ class Repeat(Expr):
         return limits(self.value)
 
 
-@dataclass(frozen=True, eq=False)
 class BitFields(Repeat):
     """A word for each run, whose lanes take `bits` bits of it from each of `shifts` in turn."""
 

@@ -16,7 +16,6 @@ from kdsl.semantics.prover import Prover
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 
 
-@dataclass(frozen=True, eq=False)
 class Local(Scalar):
     """A value that the kernel's own loop defines. It changes when `anchor` does."""
 
