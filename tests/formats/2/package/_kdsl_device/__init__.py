@@ -1,0 +1,1 @@
+"""Triton and Gluon helpers. A package carries a copy of those that its kernels reach."""

@@ -1,0 +1,5 @@
+"""What generated kernels need beyond `triton.language`, mostly where its meaning is not the spec's."""
+
+from ..._kdsl_device.language.dots import *
+from ..._kdsl_device.language.memory import *
+from ..._kdsl_device.language.reducers import *

@@ -1,0 +1,4 @@
+"""What the kernels of the contract schedule need beyond `language`."""
+
+from ..._kdsl_device.products.tiles import *
+from ..._kdsl_device.products.walk import *
