@@ -7,7 +7,6 @@ from kdsl.ir.statements import Function
 from kdsl.ir.values import Role
 from kdsl.lowering.checks import checker_count
 from kdsl.package.dependence import output_sources
-from kdsl.package.manifest import PACKAGE_FORMAT
 from kdsl.package.printing import Call
 from kdsl.schedules.plan import Launch, Plan, Variant
 from kdsl.schedules.stream.body import HopperStream
@@ -25,7 +24,6 @@ def describe_kernel(plan: Plan, program: Program, variants: list[Call], digest: 
     kernel = plan.kernel
     return _call(
         "Description",
-        format=PACKAGE_FORMAT,
         name=python_name(kernel.name),
         digest=digest,
         signature=_signature(plan),

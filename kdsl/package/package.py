@@ -16,7 +16,7 @@ from kdsl.codegen.templates import template
 from kdsl.diagnostics import Diagnostic, ErrorList, Source, error
 from kdsl.ir.names import Namer
 from kdsl.package.linker import DEVICE, Global, helper_files
-from kdsl.package.manifest import MANIFEST, Manifest, digest_of
+from kdsl.package.manifest import MANIFEST, PACKAGE_FORMAT, Manifest, digest_of
 from kdsl.package.module import Module, render_module
 from kdsl.package.standalone import RUNTIME, with_own_runtime
 from kdsl.processes import end_with_parent
@@ -88,7 +88,7 @@ def render_package(
                 exports.append({"name": python_name(kernel.name), "module": name, "function": module.function})
     errors.raise_if_any()
     files |= helper_files(helpers)
-    files["__init__.py"] = template("package.py.jinja").render(exports=exports)
+    files["__init__.py"] = template("package.py.jinja").render(format=PACKAGE_FORMAT, exports=exports)
     files = with_own_runtime(files) if standalone else files
     files[MANIFEST] = _manifest(files, entries).text()
     return Package(files, entries, tuple(warnings), {copy: original for original, copy in specs.items()}, digests)

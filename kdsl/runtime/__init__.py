@@ -13,7 +13,7 @@ from kdsl.runtime.description import (
     Variant,
 )
 from kdsl.runtime.internals.format1 import removed_module as __getattr__  # noqa: F401
-from kdsl.runtime.kernel import Kernel
+from kdsl.runtime.kernel import Kernel, begin_import
 
 __all__ = [
     "Description",
@@ -27,4 +27,5 @@ __all__ = [
     "Signature",
     "Tensor",
     "Variant",
+    "begin_import",
 ]

@@ -120,7 +120,6 @@ class Variant:
 
 @dataclass(frozen=True)
 class Description:
-    format: int
     name: str
     digest: str  # of its variants' digests
     signature: Signature

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,8 +49,6 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], description: Description, digest: str) -> None:
         """`digest` is the one that the function's module was built with."""
         module = function.__module__
-        if description.format > PACKAGE_FORMAT:
-            raise ImportError(f"{module} has package format {description.format}, which needs a newer kdsl")
         if description.digest != digest:  # its launches would pass the wrong arguments
             advice = "build the package again, and import it afresh"
             raise ImportError(f"{module} and its launch description are from different builds; {advice}")
@@ -243,6 +242,15 @@ class Kernel:
         if binding.device.type != "cpu" and triton.knobs.runtime.interpret:
             raise ValueError(f"{self.name}: Triton cannot compile under TRITON_INTERPRET; unset it, or use CPU tensors")
         return Call(self.name, self.signature, binding, self.launches(binding, config))
+
+
+def begin_import(package: str, format: int) -> None:
+    """A package that is imported again may have been rebuilt, so it reads its helpers and descriptions again too."""
+    if format > PACKAGE_FORMAT:
+        raise ImportError(f"{package} has package format {format}, which needs a newer kdsl")
+    own = re.compile(rf"{re.escape(package)}\.(_kdsl_device\b.*|_\w+_launches(_\d+)?)")
+    for name in filter(own.fullmatch, list(sys.modules)):
+        del sys.modules[name]
 
 
 def kernel_of(function: Callable[..., Any]) -> Kernel:

@@ -1,5 +1,6 @@
 """Rendering a package, and putting it on disk."""
 
+import importlib
 import itertools
 import os
 import signal
@@ -15,7 +16,7 @@ from kdsl.package import MANIFEST, render_package, write_package
 from kdsl.semantics import load_files, load_text
 from kdsl.semantics.names import python_name
 from kdsl.tuning.packages import import_package
-from tests.building import ROOT
+from tests.building import ROOT, build_text
 
 DIGEST = """
 import hashlib, pathlib, sys
@@ -169,7 +170,7 @@ def test_the_copied_specs_load_whatever_way_a_use_went(tmp_path, written):
     assert render_package(load_files([tmp_path / "built/specs/k.kspec"])).files == package.files
 
 
-@pytest.mark.parametrize("name", ["torch", "tl", "KERNEL", "DESCRIPTION", "lambda", "größe", "_"])
+@pytest.mark.parametrize("name", ["torch", "tl", "KERNEL", "DESCRIPTION", "runtime", "lambda", "größe", "_"])
 def test_a_kernel_is_exported_under_its_own_name(build, name):
     module = build(f"kernel {name}(x: f32[N]) -> (y: f32[N]):\n    y[n] = x[n]\n").module
     (exported,) = module.__all__
@@ -228,13 +229,29 @@ def test_a_module_refuses_the_description_of_another_build(tmp_path):
         import_package(tmp_path)
 
 
+def test_a_package_of_a_later_format_says_so(tmp_path):
+    write_package(package := package_of("a"), tmp_path)
+    (tmp_path / "__init__.py").write_text(package.files["__init__.py"].replace("format=2", "format=3"))
+    with pytest.raises(ImportError, match="has package format 3, which needs a newer kdsl"):
+        import_package(tmp_path)
+
+
+def test_a_package_that_is_imported_again_gets_the_helpers_of_its_new_build(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for reducer, wanted in (("sum", 6), ("max", 3)):
+        build_text(f"kernel k(x: f32[N]) -> (y: f32[]):\n    y = {reducer}(n: x[n])\n", tmp_path / "built_again")
+        importlib.invalidate_caches()
+        assert importlib.import_module("built_again").k(torch.arange(4.0)) == wanted
+        del sys.modules["built_again"], sys.modules["built_again._k"]
+
+
 def test_two_packages_each_run_their_own_helpers(tmp_path):
-    package = render_package(load_text("kernel total(x: f32[N]) -> (y: f32[]):\n    y = sum(n: x[n])\n"))
-    for name in ("plain", "doubled"):
+    package = render_package(load_text("kernel k(x: f32[N]) -> (y: f32[N]):\n    y[n] = max(x[n], 5)\n"))
+    for name in ("plain", "edited"):
         write_package(package, tmp_path / name)
-    for path in tmp_path.glob("doubled/_kdsl_device/**/*.py"):
-        path.write_text(path.read_text().replace("tl.sum(", "2 * tl.sum("))
-    assert [import_package(tmp_path / name).total(torch.ones(5)) for name in ("plain", "doubled")] == [5, 10]
+    for path in tmp_path.glob("edited/_kdsl_device/**/*.py"):
+        path.write_text(path.read_text().replace("tl.maximum(", "tl.minimum("))
+    assert [import_package(tmp_path / name).k(torch.ones(1)) for name in ("plain", "edited")] == [5, 1]
 
 
 FORKED = """

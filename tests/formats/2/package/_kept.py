@@ -6,7 +6,6 @@ import triton.language as tl
 from kdsl import runtime
 
 from ._kdsl_device import language as kl
-from ._kdsl_device import products as kp
 from ._kept_launches import DESCRIPTION
 
 
@@ -34,26 +33,27 @@ def kept(
     return KERNEL((x, w, bias, y, norm), (), (gain,))
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "first_n_tile", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M", "first_n_tile"])
 def kept_product(
     x_ptr, w_ptr, bias_ptr, y_ptr, partial_ptr,
-    x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1, partial_stride_0,
-    partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, first_n_tile, m_tiles, M, N, K,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, SWAP: tl.constexpr, EVEN_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, X_FLIPPED: tl.constexpr, W_FLIPPED: tl.constexpr, F32: tl.constexpr, STAGES: tl.constexpr,
-    FLATTEN: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, gain: tl.constexpr, PERSISTENT: tl.constexpr,
+    x_stride_0, x_stride_1, w_stride_0, w_stride_1, bias_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, K, m_tiles, n_tiles, M, first_n_tile,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, PERSISTENT: tl.constexpr, SPLIT: tl.constexpr, FLATTEN: tl.constexpr,
+    GROUP: tl.constexpr, BACKS_UP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
+    SWAP: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr, EVEN_K: tl.constexpr, X_TRANSPOSED: tl.constexpr,
+    W_TRANSPOSED: tl.constexpr, PIECES: tl.constexpr, HAS_BIAS: tl.constexpr, gain: tl.constexpr,
     x_desc, w_desc, y_desc,
 ):
     """Each program multiplies tiles on the tensor cores. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    for turn in tl.range(kp.turns(SPLIT * m_tiles * n_tiles) if PERSISTENT else 1, flatten=FLATTEN):
+    kl.pdl_wait(OVERLAP)
+    turns = tl.cdiv(SPLIT * m_tiles * n_tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
+    for turn in tl.range(turns, flatten=FLATTEN):
         tile = pid + turn * tl.num_programs(0)
-        matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, GROUP)
-        part = matrix % SPLIT
-        m_start = kp.tile_start(m_tile, BLOCK_M, M, BACKS_UP)
+        batch, m_tile, n_tile = kl.grouped_order(tile, m_tiles, n_tiles, GROUP)
+        split = batch % SPLIT
+        m_start = tl.maximum(tl.minimum(m_tile * BLOCK_M, M - BLOCK_M), 0) if BACKS_UP else m_tile * BLOCK_M
         n_start = (first_n_tile + n_tile) * BLOCK_N
         m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
         m_mask = m < M
@@ -61,26 +61,30 @@ def kept_product(
         n_mask = (n < N) | EVEN_N
 
         # y[m, n] = gain * sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0)
-        acc = kp.zeros(BLOCK_M, BLOCK_N, tl.float32, SWAP)
-        k_first, k_end = kp.share(0, K, part, SPLIT, BLOCK_K)
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32) if SWAP else tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        k_first, k_end = kl.split_k_range(0, K, split, SPLIT, BLOCK_K)
         if FLATTEN or k_first < k_end:
             for k_start in tl.range(k_first, k_end, BLOCK_K, num_stages=STAGES):
                 k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
                 k_mask = (k < K) | EVEN_K
-                x_ptrs = x_ptr + m * x_stride_0 + k * x_stride_1
-                x = tl.load(x_ptrs, m_mask & k_mask, other=0.0) if x_desc is None else kp.fetch(x_desc, (m_start, k_start), X_FLIPPED)
-                w_ptrs = w_ptr + n * w_stride_0 + k * w_stride_1
-                w = tl.load(w_ptrs, n_mask & k_mask, other=0.0) if w_desc is None else kp.fetch(w_desc, (n_start, k_start), W_FLIPPED)
-                acc = kp.multiply(x, w, acc, SWAP, F32, False)
-        total_tile = kp.upright(acc, SWAP)
-
+                if x_desc is not None:
+                    x = kl.tma_load(x_desc, (m_start, k_start), X_TRANSPOSED)
+                else:
+                    x = tl.load(x_ptr + m * x_stride_0 + k * x_stride_1, m_mask & k_mask, other=0.0)
+                if w_desc is not None:
+                    w = kl.tma_load(w_desc, (n_start, k_start), W_TRANSPOSED)
+                else:
+                    w = tl.load(w_ptr + n * w_stride_0 + k * w_stride_1, n_mask & k_mask, other=0.0)
+                acc = tl.dot(w, x.T, acc) if SWAP else tl.dot(x, w.T, acc)
+        if SWAP:
+            acc = acc.T
         if SPLIT > 1:
-            m_part = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
-            m_part_mask = m_part < M
-            n_part = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
-            n_part_mask = (n_part < N) | EVEN_N
-            partial_ptrs = partial_ptr + part * partial_stride_1 + m_part * partial_stride_2 + n_part * partial_stride_3
-            tl.store(partial_ptrs, total_tile, m_part_mask & n_part_mask)
+            m_out = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
+            m_out_mask = m_out < M
+            n_out = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
+            n_out_mask = (n_out < N) | EVEN_N
+            partial_ptrs = partial_ptr + split * partial_stride_1 + m_out * partial_stride_2 + n_out * partial_stride_3
+            tl.store(partial_ptrs, acc, m_out_mask & n_out_mask)
         else:
             for piece in tl.static_range(PIECES):
                 piece_start = n_start + piece * (BLOCK_N // PIECES)
@@ -88,32 +92,32 @@ def kept_product(
                 m_out_mask = m_out < M
                 n_out = piece_start + tl.arange(0, BLOCK_N // PIECES).to(INT)[None, :]
                 n_out_mask = (n_out < N) | EVEN_N
-                total = kp.piece(total_tile, piece, PIECES)
+                total = kl.subtile(acc, piece, PIECES)
 
                 # y[m, n] = gain * sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0)
-                product = tl.cast(gain, tl.float32) * total
+                y = tl.cast(gain, tl.float32) * total
                 bias = tl.load(bias_ptr + n_out * bias_stride_0, n_out_mask) if HAS_BIAS else 0.0
-                y = product + bias if HAS_BIAS else product
-                y_ptrs = y_ptr + m_out * y_stride_0 + n_out * y_stride_1
-                if y_desc is None:
-                    tl.store(y_ptrs, y, m_out_mask & n_out_mask)
+                if HAS_BIAS:
+                    y += bias
+                if y_desc is not None:
+                    kl.tma_store(y_desc, (m_start, piece_start), y)
                 else:
-                    kp.put(y_desc, (m_start, piece_start), y)
+                    tl.store(y_ptr + m_out * y_stride_0 + n_out * y_stride_1, y, m_out_mask & n_out_mask)
 
 
-@triton.jit(do_not_specialize=["M", "n_tiles", "m_tiles"])
+@triton.jit(do_not_specialize=["m_tiles", "n_tiles", "M"])
 def kept_product_merge(
     bias_ptr, y_ptr, partial_ptr,
-    bias_stride_0, y_stride_0, y_stride_1, partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
-    n_tiles, m_tiles, M, N,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr,
-    HAS_BIAS: tl.constexpr, gain: tl.constexpr,
+    bias_stride_0, y_stride_0, y_stride_1,
+    partial_stride_0, partial_stride_1, partial_stride_2, partial_stride_3,
+    N, m_tiles, n_tiles, M,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, HAS_BIAS: tl.constexpr,
+    gain: tl.constexpr, SPLIT: tl.constexpr,
 ):
     """Merges the partial results. Writes y."""
     pid = tl.program_id(0).to(INT)
-    kl.follow_previous_launch(OVERLAP)
-    tile = pid
-    matrix, m_tile, n_tile = kp.place(tile, m_tiles, n_tiles, 1)
+    kl.pdl_wait(OVERLAP)
+    _, m_tile, n_tile = kl.grouped_order(pid, m_tiles, n_tiles, 1)
     m_start = m_tile * BLOCK_M
     n_start = n_tile * BLOCK_N
     m = m_start + tl.arange(0, BLOCK_M).to(INT)[:, None]
@@ -121,12 +125,13 @@ def kept_product_merge(
     n = n_start + tl.arange(0, BLOCK_N).to(INT)[None, :]
     n_mask = n < N
     partial_ptrs = partial_ptr + m * partial_stride_2 + n * partial_stride_3
-    total = kp.add_parts(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
+    total = kl.sum_partials(partial_ptrs, partial_stride_1, m_mask & n_mask, SPLIT, tl.float32)
 
     # y[m, n] = gain * sum(k: x[m, k] * w[n, k]) + (bias[n] ?? 0)
-    product = tl.cast(gain, tl.float32) * total
+    y = tl.cast(gain, tl.float32) * total
     bias = tl.load(bias_ptr + n * bias_stride_0, n_mask) if HAS_BIAS else 0.0
-    y = product + bias if HAS_BIAS else product
+    if HAS_BIAS:
+        y += bias
     tl.store(y_ptr + m * y_stride_0 + n * y_stride_1, y, m_mask & n_mask)
 
 
@@ -134,8 +139,8 @@ def kept_product_merge(
 def kept_product_2(
     x_ptr, norm_ptr,
     x_stride_0, x_stride_1, norm_stride_0,
-    M, K,
-    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, EVEN_K: tl.constexpr, BLOCK_K: tl.constexpr,
+    K, M,
+    INT: tl.constexpr, BLOCK_M: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
 ):
     """Writes norm."""
     pid_m = tl.program_id(0).to(INT)
@@ -145,7 +150,7 @@ def kept_product_2(
         k_ahead = tl.arange(0, BLOCK_K).to(INT)[None, :]
         k_ahead_mask = (k_ahead < K) | EVEN_K
         kl.prefetch(x_ptr + m * x_stride_0 + k_ahead * x_stride_1, m_mask & k_ahead_mask)
-    kl.follow_previous_launch(OVERLAP)
+    kl.pdl_wait(OVERLAP)
     total_acc = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     for k_start in range(0, K, BLOCK_K):
         k = k_start + tl.arange(0, BLOCK_K).to(INT)[None, :]
@@ -156,10 +161,10 @@ def kept_product_2(
 
         # norm[m] = sqrt(sum(k: x[m, k] ** 2))
         total_acc += tl.where(k_mask, x * x, 0.0)
-    total = kl.sum(total_acc, 1)
+    total = tl.sum(total_acc, 1, keep_dims=True)
 
     # norm[m] = sqrt(sum(k: x[m, k] ** 2))
     tl.store(norm_ptr + m * norm_stride_0, tl.sqrt(total), m_mask)
 
 
-KERNEL = runtime.Kernel(kept, DESCRIPTION, digest="55b62395a64c")
+KERNEL = runtime.Kernel(kept, DESCRIPTION, digest="cb8b1b089eeb")

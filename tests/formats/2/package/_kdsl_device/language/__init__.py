@@ -1,5 +1,4 @@
 """What generated kernels need beyond `triton.language`, mostly where its meaning is not the spec's."""
 
-from ..._kdsl_device.language.dots import *
+from ..._kdsl_device.language.gemm import *
 from ..._kdsl_device.language.memory import *
-from ..._kdsl_device.language.reducers import *

@@ -6,8 +6,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
-    """An overlapped launch starts while the one before it still runs, and touches no memory until that has ended."""
+def pdl_wait(OVERLAP: tl.constexpr) -> None:
+    """With PDL a launch starts while the one before it still runs, and touches no memory until that has ended."""
     if OVERLAP != "none":
         gdc_wait()
     if OVERLAP == "early" or OVERLAP == "prefetch":

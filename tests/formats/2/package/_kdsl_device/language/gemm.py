@@ -1,0 +1,75 @@
+"""A GEMM's tile order, its TMA loads and stores, and the parts of its accumulator."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def grouped_order(
+    tile: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's batch, row and column. Going down `GROUP` rows at a time keeps what tiles share in the cache."""
+    within = tile % (row_tiles * column_tiles)
+    first = within // (GROUP * column_tiles) * GROUP
+    height = tl.minimum(row_tiles - first, GROUP)
+    within -= first * column_tiles
+    return tile // (row_tiles * column_tiles), first + within % height, within // height
+
+
+@triton.jit
+def split_k_range(
+    lo: tl.tensor, hi: tl.tensor, part: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """One split's part of a range, in whole tiles."""
+    if SPLITS == 1:
+        return lo, hi
+    else:
+        length = (tl.maximum(hi - lo, 0) + (SPLITS * BLOCK - 1)) // (SPLITS * BLOCK) * BLOCK
+        return lo + part * length, tl.minimum(lo + (part + 1) * length, hi)
+
+
+@triton.jit
+def tma_load(descriptor: tl.tensor, at: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """An operand's tile. A `TRANSPOSED` descriptor has its last two dimensions the other way round."""
+    last: tl.constexpr = len(at) - 1
+    if TRANSPOSED:
+        at = at[: last - 1] + (at[last], at[last - 1])  # noqa: RUF005 (Triton cannot unpack into a tuple)
+    tile = descriptor.load([tl.cast(each, tl.int32) for each in at])
+    tile = tile.reshape(tile.numel // tile.shape[last], tile.shape[last])
+    if TRANSPOSED and tile.dtype == tl.float32:
+        tile += 0.0  # sends it to the dot through registers, which is quicker than transposing it in shared memory
+    return tile.T if TRANSPOSED else tile
+
+
+@triton.jit
+def tma_store(descriptor: tl.tensor, at: tl.tuple, tile: tl.tensor) -> None:
+    shape: tl.constexpr = descriptor.block_shape
+    tile = tl.broadcast_to(tile, shape[len(at) - 2], shape[len(at) - 1]).reshape(shape)
+    descriptor.store([tl.cast(each, tl.int32) for each in at], tile)
+
+
+@triton.jit
+def split_columns(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and the right."""
+    left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+    return left, right
+
+
+@triton.jit
+def subtile(tile: tl.tensor, NUMBER: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """One of `COUNT` equal groups of columns."""
+    if COUNT == 1:
+        return tile
+    else:
+        return subtile(split_columns(tile)[NUMBER // (COUNT // 2)], NUMBER % (COUNT // 2), COUNT // 2)
+
+
+@triton.jit
+def sum_partials(
+    pointers: tl.tensor, stride: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """In order, so the result is the same on every run. The partials of an integer sum are kept as their bits."""
+    total = tl.load(pointers, mask).to(dtype, bitcast=True)
+    for part in tl.static_range(1, SPLITS):
+        total += tl.load(pointers + part * stride, mask).to(dtype, bitcast=True)
+    return total

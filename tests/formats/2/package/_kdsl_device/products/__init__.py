@@ -1,4 +1,0 @@
-"""What the kernels of the contract schedule need beyond `language`."""
-
-from ..._kdsl_device.products.tiles import *
-from ..._kdsl_device.products.walk import *
