@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="act_and_mul_backward",
     digest="e8782597648f",
     signature=runtime.Signature(

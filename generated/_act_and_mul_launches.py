@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="act_and_mul",
     digest="c0bfdf49e266",
     signature=runtime.Signature(

@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="add_rms_norm",
     digest="ed9e6c7d388e",
     signature=runtime.Signature(

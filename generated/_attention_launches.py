@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="attention",
     digest="c306d9cf1b29",
     signature=runtime.Signature(

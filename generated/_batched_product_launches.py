@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="batched_product",
     digest="0049cacd6068",
     signature=runtime.Signature(

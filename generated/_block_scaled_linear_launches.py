@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="block_scaled_linear",
     digest="2bb1c66d89f0",
     signature=runtime.Signature(

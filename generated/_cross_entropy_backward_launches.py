@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="cross_entropy_backward",
     digest="29d3716b6339",
     signature=runtime.Signature(

@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="cross_entropy",
     digest="6ca4bd86a60c",
     signature=runtime.Signature(

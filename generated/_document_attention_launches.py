@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="document_attention",
     digest="02a239a0b238",
     signature=runtime.Signature(

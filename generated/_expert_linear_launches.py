@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="expert_linear",
     digest="9e4d50a6b95f",
     signature=runtime.Signature(

@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="gated_linear",
     digest="56d5c42ebf12",
     signature=runtime.Signature(

@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="general_paged_attention",
     digest="c2153af4ae9b",
     signature=runtime.Signature(

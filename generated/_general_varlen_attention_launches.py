@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="general_varlen_attention",
     digest="e849e4af32a3",
     signature=runtime.Signature(

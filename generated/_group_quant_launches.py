@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="group_quant",
     digest="704087877f27",
     signature=runtime.Signature(

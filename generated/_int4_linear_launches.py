@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="int4_linear",
     digest="ba6237a09573",
     signature=runtime.Signature(

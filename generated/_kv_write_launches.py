@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="kv_write",
     digest="3faeebfe53d9",
     signature=runtime.Signature(

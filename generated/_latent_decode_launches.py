@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="latent_decode",
     digest="3d99e9ae79c5",
     signature=runtime.Signature(

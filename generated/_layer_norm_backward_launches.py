@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="layer_norm_backward",
     digest="ee0788728f2e",
     signature=runtime.Signature(

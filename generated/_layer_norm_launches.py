@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="layer_norm",
     digest="9c13931bc586",
     signature=runtime.Signature(

@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="linear_input_gradient",
     digest="4254c615b510",
     signature=runtime.Signature(

@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="linear",
     digest="7a681b735b3b",
     signature=runtime.Signature(

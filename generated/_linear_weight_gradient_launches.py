@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="linear_weight_gradient",
     digest="5c371d511039",
     signature=runtime.Signature(

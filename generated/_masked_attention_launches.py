@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="masked_attention",
     digest="38666f222ab4",
     signature=runtime.Signature(

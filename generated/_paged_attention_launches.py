@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="paged_attention",
     digest="200129bd12b6",
     signature=runtime.Signature(

@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="rms_norm_backward",
     digest="0d256ec3a12a",
     signature=runtime.Signature(

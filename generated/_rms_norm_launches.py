@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="rms_norm",
     digest="bc1ea6e5db19",
     signature=runtime.Signature(

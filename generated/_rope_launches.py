@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="rope",
     digest="1c0323546529",
     signature=runtime.Signature(

@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="scaled_linear",
     digest="47f9d19d7fd2",
     signature=runtime.Signature(

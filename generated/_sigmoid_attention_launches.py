@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="sigmoid_attention",
     digest="b055d97b061b",
     signature=runtime.Signature(

@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="softmax_backward",
     digest="fe03f399b605",
     signature=runtime.Signature(

@@ -5,7 +5,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="softmax",
     digest="dbc7ee989ac8",
     signature=runtime.Signature(

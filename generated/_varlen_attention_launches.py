@@ -4,7 +4,6 @@
 from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
-    format=2,
     name="varlen_attention",
     digest="a115c17c90ca",
     signature=runtime.Signature(
