@@ -246,7 +246,7 @@ def test_a_package_that_is_imported_again_gets_the_helpers_of_its_new_build(tmp_
 
 
 def test_two_packages_each_run_their_own_helpers(tmp_path):
-    package = render_package(load_text("kernel k(x: f32[N]) -> (y: f32[N]):\n    y[n] = max(x[n], 5)\n"))
+    package = render_package(load_text("kernel k(x: f32[N]) -> (y: f32[N]):\n    y[n] = maximum(x[n], 5)\n"))
     for name in ("plain", "edited"):
         write_package(package, tmp_path / name)
     for path in tmp_path.glob("edited/_kdsl_device/**/*.py"):
