@@ -1,6 +1,7 @@
 """Each folder imports only those that docs/architecture.md allows."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -8,36 +9,29 @@ import pytest
 
 from tests.building import ROOT
 
-ALLOWED = {
-    "syntax": {"diagnostics"},
-    "semantics": {"diagnostics", "syntax"},
+# Each may import those before it.
+FRONT = ["syntax", "semantics", "analysis", "transforms", "schedules"]
+COMPILER = [*FRONT, "ir", "lowering", "passes", "codegen", "pipeline", "package"]
+BELOW_TUNING = {"diagnostics", "processes", "reference", "runtime", *COMPILER}
+ALLOWED = {each: {"diagnostics", *COMPILER[:at]} for at, each in enumerate(COMPILER) if each != "pipeline"} | {
     "reference": {"diagnostics", "semantics"},
-    "analysis": {"semantics"},
-    "transforms": {"diagnostics", "semantics", "analysis"},
-    "schedules": {"diagnostics", "semantics", "analysis", "transforms"},
-    "emit": {"diagnostics", "semantics", "analysis", "transforms", "schedules"},
+    "ir": {"semantics"},
+    "passes": {"semantics", "ir"},
+    "codegen": {"semantics", "ir"},
+    "package": {"diagnostics", "processes", *COMPILER},
     "device": {"runtime"},
-    "package": {"diagnostics", "processes", "semantics", "analysis", "transforms", "schedules", "emit"},
     "runtime": set(),
-    "tuning": {
-        "diagnostics",
-        "processes",
-        "semantics",
-        "reference",
-        "analysis",
-        "transforms",
-        "schedules",
-        "package",
-        "runtime",
-    },
+    "tuning": BELOW_TUNING,
     "integrations": {"kernels", "runtime"},
-    "report": {"diagnostics", "semantics", "reference", "schedules", "package", "runtime", "tuning"},
+    "report": {*BELOW_TUNING, "tuning"},
 }
 
 
 def imported(paths):
     names = set()
-    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))):
+    statements = (each for path in paths for each in ast.parse(path.read_text(encoding="utf-8")).body)
+    running = (each for each in statements if not isinstance(each, ast.If) or ast.unparse(each.test) != "TYPE_CHECKING")
+    for node in (node for each in running for node in ast.walk(each)):
         if isinstance(node, ast.Import):
             names.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -50,6 +44,18 @@ def test_imports_go_one_way(folder):
     names = imported((ROOT / "kdsl" / folder).rglob("*.py"))
     layers = {name.split(".")[1] for name in names if name.startswith("kdsl.")} - {"__version__"}
     assert layers <= ALLOWED[folder] | {folder}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "kdsl").rglob("*.py")}
+    modules = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    del modules["kdsl"]  # it imports its names on first use
+
+    def module_of(name):
+        return name if name in modules else name.rpartition(".")[0]
+
+    graph = {name: {*map(module_of, imported([path]))} & modules.keys() - {name} for name, path in modules.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)
 
 
 @pytest.mark.parametrize("module", ["diagnostics", "processes"])

@@ -74,11 +74,25 @@ def check(specs: Specs, kernel: Names = None) -> None:
 
 
 @app.command()
-def explain(specs: Specs, output: Output = _GENERATED, kernel: Names = None, json: AsJson = False) -> None:
+def explain(
+    specs: Specs,
+    output: Output = _GENERATED,
+    kernel: Names = None,
+    dump: Annotated[
+        str | None, typer.Option(metavar="STAGE", help="Show what this stage of the compiler leaves, such as lower.")
+    ] = None,
+    json: AsJson = False,
+) -> None:
     """Show each kernel's schedule, loops, knobs and tuned configurations."""
+    from kdsl.cli import dump as dumping
     from kdsl.cli.explain import run
 
-    run(specs, kernel, output, json)
+    if dump is None:
+        run(specs, kernel, output, json)
+    elif json:
+        raise typer.BadParameter("a dump is text, so it cannot go with --json", param_hint="--dump")
+    else:
+        dumping.run(specs, kernel, dump)
 
 
 @app.command("compile")

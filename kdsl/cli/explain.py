@@ -45,7 +45,11 @@ def run(paths: list[Path], names: list[str] | None, output: Path, as_json: bool)
     for plan in plans:
         name = plan.kernel.name
         console.print(f"{name}: the {plan.schedule} schedule", style="bold")
-        lines = [*_kernel(plan), *_defaults(plan.kernel, built[name]), *_tuned(python_name(name), digests[name], tuned)]
+        lines = [
+            *describe_plan(plan),
+            *_defaults(plan.kernel, built[name]),
+            *_tuned(python_name(name), digests[name], tuned),
+        ]
         console.print("\n".join(f"  {line}".rstrip() for line in lines), end="\n\n", soft_wrap=True)
         for warning in plan.warnings:
             console.print(str(warning), end="\n\n", style="yellow", soft_wrap=True)
@@ -79,7 +83,7 @@ def _record(plan: Plan, digests: dict[str, str], tuned: list[tables.Table]) -> d
     }
 
 
-def _kernel(plan: Plan) -> Iterator[str]:
+def describe_plan(plan: Plan) -> Iterator[str]:
     kernel = plan.kernel
     yield from (f"{each.name}: {describe(each)}" for each in kernel.parameters)
     yield from (f"-> {each.name}: {describe(each)}" for each in kernel.outputs)

@@ -43,7 +43,7 @@ def lower_nest(plan: Plan, launch: Launch) -> Scope:
 
 def _lower(paired: dict[Load, Pair], scope: Scope, node: Expr) -> Value:
     if isinstance(node, Load) and node in paired:
-        return pairs.load_pair(scope, paired[node])[node is paired[node].odd]
+        return pairs.load_half(scope, paired[node], node)
     return lower_value(scope, node)
 
 

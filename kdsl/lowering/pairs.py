@@ -14,13 +14,13 @@ from kdsl.semantics.expr import Expr, Index, Load
 from kdsl.semantics.kernel import Equation
 
 
-def load_pair(scope: Scope, pair: Pair) -> list[Value]:
-    name, shape = pair.even.tensor.name, scope.shape(pair.even.reach)
-    both = ops.named(f"{name}_pairs", memory.load_from(scope, pair.even, *_access(scope, pair, pair.even.reach)))
+def load_half(scope: Scope, pair: Pair, node: Load) -> Value:
+    name, shape = node.tensor.name, scope.shape(node.reach)
+    both = ops.named(f"{name}_pairs", memory.load_from(scope, pair.even, *_access(scope, pair, node.reach)))
     split = ops.call(Type(), "tl.split", ops.call(Type(), "tl.reshape", both, (*shape, 2)))
-    apart = tuple(memory.load(scope, each) for each in (pair.even, pair.odd))
-    parts = [(f"{name}_{each}", Type(both.type.dtype, shape)) for each in ("even", "odd")]
-    return ops.results(ops.choose(scope(pair.condition), split, apart), parts, scope.comment(pair.even))
+    halves = ops.results(split, [(f"{name}_{each}", Type(both.type.dtype, shape)) for each in ("even", "odd")])
+    value = ops.choose(scope(pair.condition), halves[node is pair.odd], memory.load(scope, node))
+    return ops.named(memory.name_of(scope, node.tensor, node.subscripts), value, scope.comment(node))
 
 
 def paired_stores(scope: Scope, equations: tuple[Equation, ...]) -> list[Statement]:

@@ -170,7 +170,10 @@ class _Rows:
         def here() -> None:
             # It loads the rows' values again: Triton 3.6 may move one that two loops share into the first.
             summary, results = "Sums a tile again, keeping NaN and infinity out of the dots.", self._carries(loop)
-            with builder.only_if(ops.any(ops.expand(has_nan, 0))), builder.region("redo_exactly", summary, results):
+            with (
+                builder.only_if(ops.any(ops.expand(has_nan.to(I32), 0))),
+                builder.region("redo_exactly", summary, results),
+            ):
                 for state in loop.sums:
                     state.start(self._scope)
                 self._loop(loop)

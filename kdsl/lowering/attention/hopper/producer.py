@@ -66,8 +66,9 @@ class Producer:
         """In the second round, those of a flagged tile's rows. In the first, the tile is its one run."""
         builder, alike = self._builder, scope(self._stream.rows_alike)
         last = builder.let("row_end", ops.minimum(start + 2 * self._shared.rows, end))
-        runs = ops.read(Type(I32), "hopper.runs_to_redo", self._shared.redo_flags + work, start, last, alike)
-        count, carries = ops.choose(redo, ops.guarded(runs, redo), 1), (start, end, self._tile, self._step)
+        flag = ops.guarded(self._shared.redo_flags, redo) + work
+        runs = ops.read(Type(I32), "hopper.runs_to_redo", flag, start, last, alike)
+        count, carries = ops.choose(redo, runs, 1), (start, end, self._tile, self._step)
         run = loops.enter_context(builder.loop("run", count, carries=carries, hoists=False))
         with builder.only_if(redo):
             builder.assign(start, ops.where(run.eq(0), start, end))
