@@ -194,7 +194,7 @@ def attention_stream(
         has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
             kl.set_flag(redo_flags_ptr + work, has_nan)
-        elif kl.any(has_nan[:, None]):
+        elif kl.any(has_nan.to(tl.int32)[:, None]):
             row_max, row_sum, acc = attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, j_hi, q, b, h_group, q_rest, k_ptr, v_ptr, slope_ptr,
                 window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1,
@@ -841,8 +841,7 @@ def attention_hopper_producer(
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(I * R, INT)
                 row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
-                for run in range(work_runs_to_redo if REDO else 1):
+                for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                     if REDO:
                         row_start = tl.where(run == 0, row_start, row_count)
                         row_count = kl.end_of_run(row_start, row_end, R)
@@ -1198,4 +1197,4 @@ def attention_looped(
         tl.store(lse_ptrs, lse, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="c306d9cf1b29")
+KERNEL = runtime.Kernel(attention, DESCRIPTION, digest="844993fe1c95")

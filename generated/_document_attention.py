@@ -185,7 +185,7 @@ def document_attention_stream(
         has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
             kl.set_flag(redo_flags_ptr + work, has_nan)
-        elif kl.any(has_nan[:, None]):
+        elif kl.any(has_nan.to(tl.int32)[:, None]):
             row_max, row_sum, acc = document_attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, j_hi, b, q, h_group, q_rest, k_ptr, v_ptr,
                 document_ptr, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2,
@@ -583,8 +583,7 @@ def document_attention_hopper_producer(
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(N * R, INT)
                 row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
-                for run in range(work_runs_to_redo if REDO else 1):
+                for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                     if REDO:
                         row_start = tl.where(run == 0, row_start, row_count)
                         row_count = kl.end_of_run(row_start, row_end, R)
@@ -906,4 +905,4 @@ def document_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="02a239a0b238")
+KERNEL = runtime.Kernel(document_attention, DESCRIPTION, digest="ec817b411247")

@@ -726,7 +726,7 @@ def general_paged_attention_stream(
     has_nan = kl.rows_with_nan(acc, row_max)
     if REDO_LAUNCH:
         kl.set_flag(redo_flags_ptr + work, has_nan)
-    elif kl.any(has_nan[:, None]):
+    elif kl.any(has_nan.to(tl.int32)[:, None]):
         row_max, row_sum, acc = general_paged_attention_stream_redo_exactly(
             first_step, end_step, steps_2, steps, j_lo, j_lo_2, j_lo_3, j_hi, j_hi_2, j_hi_3, row_start, row_count, b,
             q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, k_scale_ptr, k_scales_ptr, v_scales_ptr,
@@ -1934,4 +1934,4 @@ def general_paged_attention_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="c2153af4ae9b")
+KERNEL = runtime.Kernel(general_paged_attention, DESCRIPTION, digest="9cefd2668a07")

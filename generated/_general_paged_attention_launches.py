@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="c2153af4ae9b",
+    digest="9cefd2668a07",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -68,7 +68,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="af8fa2c8b6a3",
+            digest="ed41eb70f18e",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -256,7 +256,7 @@ def general_varlen_attention_stream(
         has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
             kl.set_flag(redo_flags_ptr + work, has_nan)
-        elif kl.any(has_nan[:, None]):
+        elif kl.any(has_nan.to(tl.int32)[:, None]):
             row_max, row_sum, acc = general_varlen_attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, k_ptr, v_ptr, cu_q_ptr,
                 cu_k_ptr, slope_ptr, window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
@@ -949,8 +949,7 @@ def general_varlen_attention_hopper_producer(
                 row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                    work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
-                    for run in range(work_runs_to_redo if REDO else 1):
+                    for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
                             row_count = kl.end_of_run(row_start, row_end, R)
@@ -1411,4 +1410,4 @@ def general_varlen_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="e849e4af32a3")
+KERNEL = runtime.Kernel(general_varlen_attention, DESCRIPTION, digest="f94401ddda35")

@@ -214,7 +214,7 @@ def masked_attention_stream(
     has_nan = kl.rows_with_nan(acc, row_max)
     if REDO_LAUNCH:
         kl.set_flag(redo_flags_ptr + work, has_nan)
-    elif kl.any(has_nan[:, None]):
+    elif kl.any(has_nan.to(tl.int32)[:, None]):
         row_max, row_sum, acc = masked_attention_stream_redo_exactly(
             first_step, end_step, j_lo, row_start, row_count, j_hi, b, h_group, q, q_rest, k_ptr, v_ptr, mask_ptr,
             bias_ptr, cap, scale, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0, v_stride_1, v_stride_2,
@@ -623,4 +623,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="38666f222ab4")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="a36c85b8a6b1")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="38666f222ab4",
+    digest="a36c85b8a6b1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c30921d297b6",
+            digest="d0b87f8791b1",
             applies="D <= 1024 and E <= 512 and R > 0",
             preferred="True",
             knobs=(

@@ -285,7 +285,7 @@ def paged_attention_stream(
         has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
             kl.set_flag(redo_flags_ptr + work, has_nan)
-        elif kl.any(has_nan[:, None]):
+        elif kl.any(has_nan.to(tl.int32)[:, None]):
             row_max, row_sum, acc = paged_attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, kc_ptr, vc_ptr, cu_q_ptr,
                 lens_ptr, table_ptr, k_scale_ptr, slope_ptr, window, cap, scale, kc_stride_0, kc_stride_1, kc_stride_2,
@@ -975,8 +975,7 @@ def paged_attention_hopper_producer(
                 row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                    work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
-                    for run in range(work_runs_to_redo if REDO else 1):
+                    for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
                             row_count = kl.end_of_run(row_start, row_end, R)
@@ -1488,4 +1487,4 @@ def paged_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="200129bd12b6")
+KERNEL = runtime.Kernel(paged_attention, DESCRIPTION, digest="a6331d1df605")

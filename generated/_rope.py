@@ -71,27 +71,29 @@ def rope_tiled(
     i_pairs_mask = i_pairs < 2 * R
     x_pair_mask = t_mask & h_mask & i_pairs_mask
     x_pairs = tl.load(x_pair_ptrs, x_pair_mask, eviction_policy=EVICT).to(tl.float32)
+    x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
 
     # let a = i if neox else 2 * i
     a = i if neox else 2 * i
 
-    # let b = i + R if neox else 2 * i + 1
+    # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + a * x_stride_2
     x_mask = t_mask & h_mask & i_mask
+    x = x_even if not neox else tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let c = table[pos[t], i]
+    pos_ptrs = pos_ptr + t * pos_stride_0
+    pos = tl.load(pos_ptrs, t_mask, other=0)
+
+    # let b = i + R if neox else 2 * i + 1
     b = i + R if neox else 2 * i + 1
 
     # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
     x_b_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + b * x_stride_2
     x_b_mask = t_mask & h_mask & i_mask
-    x = tl.load(x_b_ptrs, x_b_mask, eviction_policy=EVICT).to(tl.float32)
-    if not neox:
-        x_even, x_odd = tl.split(tl.reshape(x_pairs, (BLOCK_T, BLOCK_H, BLOCK_I, 2)))
-    else:
-        x_even, x_odd = (tl.load(x_ptrs, x_mask, eviction_policy=EVICT).to(tl.float32), x)
+    x_b = x_odd if not neox else tl.load(x_b_ptrs, x_b_mask, eviction_policy=EVICT).to(tl.float32)
 
     # let c = table[pos[t], i]
-    pos_ptrs = pos_ptr + t * pos_stride_0
-    pos = tl.load(pos_ptrs, t_mask, other=0)
     table_ptrs = table_ptr + pos * table_stride_0 + i * table_stride_1
     table_mask = t_mask & i_mask & (pos >= 0) & (pos < P)
     c = tl.load(table_ptrs, table_mask).to(tl.float32)
@@ -104,11 +106,11 @@ def rope_tiled(
     tl.debug_barrier()
     if neox:
         # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-        x_out = (x_even * c - x_odd * s).to(T)
+        x_out = (x * c - x_b * s).to(T)
         tl.store(x_ptrs, x_out, x_mask, eviction_policy=EVICT_STORES)
     if neox:
         # x[t, h, b] = x[t, h, b] * c + x[t, h, a] * s
-        x_out_2 = (x_odd * c + x_even * s).to(T)
+        x_out_2 = (x_b * c + x * s).to(T)
         tl.store(x_b_ptrs, x_out_2, x_b_mask, eviction_policy=EVICT_STORES)
     if HAS_CHECK:
         in_range = ~(t_mask & ((pos >= P) | (pos < 0)))
@@ -117,9 +119,9 @@ def rope_tiled(
         )
     if not neox:
         # x[t, h, a] = x[t, h, a] * c - x[t, h, b] * s
-        x_out = (x_even * c - x_odd * s).to(T)
-        x_out_2 = (x_odd * c + x_even * s).to(T)
+        x_out = (x * c - x_b * s).to(T)
+        x_out_2 = (x_b * c + x * s).to(T)
         tl.store(x_pair_ptrs, tl.interleave(x_out, x_out_2), x_pair_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="1c0323546529")
+KERNEL = runtime.Kernel(rope, DESCRIPTION, digest="dd34080c55fa")

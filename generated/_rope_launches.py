@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="1c0323546529",
+    digest="dd34080c55fa",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="ac8e9d7803eb",
+            digest="da7e97386b93",
             preferred="True",
             knobs=(
                 runtime.Knob(

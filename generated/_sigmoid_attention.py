@@ -382,8 +382,7 @@ def sigmoid_attention_hopper_producer(
                 row_start = tile * BLOCK_TILE_ROW
                 row_count = tl.cast(I * R, INT)
                 row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
-                for run in range(work_runs_to_redo if REDO else 1):
+                for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                     if REDO:
                         row_start = tl.where(run == 0, row_start, row_count)
                         row_count = kl.end_of_run(row_start, row_end, R)
@@ -618,4 +617,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="b055d97b061b")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="90739a58936d")

@@ -249,7 +249,7 @@ def varlen_attention_stream(
         has_nan = kl.rows_with_nan(acc, row_max)
         if REDO_LAUNCH:
             kl.set_flag(redo_flags_ptr + work, has_nan)
-        elif kl.any(has_nan[:, None]):
+        elif kl.any(has_nan.to(tl.int32)[:, None]):
             row_max, row_sum, acc = varlen_attention_stream_redo_exactly(
                 first_step, end_step, j_lo, row_start, row_count, b, j_hi, q, h_group, q_rest, k_ptr, v_ptr, cu_q_ptr,
                 cu_k_ptr, slope_ptr, window, ahead, cap, scale, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
@@ -875,8 +875,7 @@ def varlen_attention_hopper_producer(
                 row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
                 if row_start < row_count:
                     row_end = tl.minimum(row_start + 2 * BLOCK_ROW, row_count)
-                    work_runs_to_redo = hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R)
-                    for run in range(work_runs_to_redo if REDO else 1):
+                    for run in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end, R) if REDO else 1):
                         if REDO:
                             row_start = tl.where(run == 0, row_start, row_count)
                             row_count = kl.end_of_run(row_start, row_end, R)
@@ -1270,4 +1269,4 @@ def varlen_attention_looped(
         tl.store(o_ptrs, o_out, t_mask & h_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="a115c17c90ca")
+KERNEL = runtime.Kernel(varlen_attention, DESCRIPTION, digest="6c364b814bf0")

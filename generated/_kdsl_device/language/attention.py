@@ -135,7 +135,7 @@ def has_leak(has_nan: tl.tensor, start: tl.tensor, end: tl.tensor, RUN: tl.tenso
     """Whether these rows have a NaN and several masks."""
     leaks = end < end
     if end_of_run(start, end, RUN) < end:
-        leaks = any(has_nan[:, None])
+        leaks = any(has_nan.to(tl.int32)[:, None])
     return leaks
 
 
