@@ -22,8 +22,10 @@ def _matmul_factors(reducer: Reduce) -> Iterator[Expr]:
         summand = flatten_summand(term, reducer.indices, _unwrapped)
         if summand.is_matmul():
             yield from summand.factors
-        else:
-            terms += {part for each in (term, *summand.factors) for part in _terms(each)}.difference(terms)
+            continue
+        for each in (term, *summand.factors):
+            if isinstance(each, Select) or (isinstance(each, Op) and each.op in ("+", "-")):
+                terms += set(each.children[-2:]).difference(terms)
 
 
 def _unwrapped(node: Expr) -> Expr:
@@ -36,7 +38,3 @@ def _unwrapped(node: Expr) -> Expr:
         case Op("/", args):
             return Op("*", args)
     return node
-
-
-def _terms(node: Expr) -> tuple[Expr, ...]:
-    return node.children[-2:] if isinstance(node, Select) or (isinstance(node, Op) and node.op in ("+", "-")) else ()

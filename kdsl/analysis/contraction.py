@@ -1,4 +1,4 @@
-"""Contraction analysis: flattens a summand into its sign, scales and factors, and gives their indices roles.
+"""Contraction analysis: flattens a summand into its sign, scales and factors.
 
 Every question of whether a sum is a matmul is answered here, so that all spellings of one sum are treated alike.
 """
@@ -7,7 +7,6 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from kdsl.analysis.operands import element_in_dot
 from kdsl.semantics import build
@@ -86,22 +85,6 @@ def product_of(factors: Iterable[Expr]) -> Expr:
 
 def is_matmul(reducer: Reduce) -> bool:
     return reducer.kind in SUMS and summand_of(reducer).is_matmul()
-
-
-class IndexRoles(NamedTuple):
-    batch: Indices  # both operands have them
-    rows: Indices  # only the left operand has them
-    columns: Indices
-
-    @property
-    def is_matmul(self) -> bool:
-        return bool(self.rows and self.columns)
-
-
-def index_roles(left: Expr, right: Expr, summed: Collection[Index], fixed: Iterable[Index] = ()) -> IndexRoles:
-    """The roles of a dot's indices, except those that are `fixed` for a whole tile."""
-    a, b = (free_indices(each, summed).difference(fixed) for each in (left, right))
-    return IndexRoles(a & b, a - b, b - a)
 
 
 def free_indices(factor: Expr, summed: Collection[Index]) -> Indices:

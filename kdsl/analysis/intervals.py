@@ -3,18 +3,33 @@
 import math
 
 from kdsl.semantics.dtypes import DTYPES
-from kdsl.semantics.expr import BOOL, Cast, Const, Expr, Load, Op, Select, walk
+from kdsl.semantics.expr import BOOL, Cast, Const, Expr, Load, Op, Select, Tensor, cached_on_node
 
 Limits = tuple[float, float]
 _ANY = (-math.inf, math.inf)
 
 
-def limits(root: Expr) -> Limits:
+@cached_on_node
+def limits(node: Expr) -> Limits:
     """The least and the greatest value of an integer."""
-    known: dict[Expr, Limits] = {}
-    for node in walk(root):
-        known[node] = (0, 1) if node.types == BOOL else _limits(node, known) if node.is_integer else _ANY
-    return known[root]
+    if not node.is_integer:
+        return (0, 1) if node.types == BOOL else _ANY
+    match node:
+        case Const(int(value)):
+            return value, value
+        case Load(Tensor(element=element)) | Cast(element):
+            types = [DTYPES[choice] for choice in element.choices]
+            return min(each.min for each in types), max(each.max for each in types)
+        case Select(_, then, otherwise):
+            (a, b), (c, d) = limits(then), limits(otherwise)
+            return min(a, c), max(b, d)
+        case Op("int", (value,)):
+            return limits(value)
+        case Op("neg", (value,)):
+            return _combined("-", 0, 0, *limits(value))
+        case Op(op, (left, right)):
+            return _combined(op, *limits(left), *limits(right))
+    return getattr(node, "limits", _ANY)  # a schedule's own nodes say what they hold
 
 
 def is_within(node: Expr, least: float, greatest: float) -> bool:
@@ -22,28 +37,8 @@ def is_within(node: Expr, least: float, greatest: float) -> bool:
     return least <= low and high <= greatest
 
 
-def _limits(node: Expr, known: dict[Expr, Limits]) -> Limits:
-    match node:
-        case Const(int(value)):
-            return value, value
-        case Load() | Cast():
-            element = node.tensor.element if isinstance(node, Load) else node.element
-            types = [DTYPES[choice] for choice in element.choices]
-            return min(each.min for each in types), max(each.max for each in types)
-        case Select(_, then, otherwise):
-            (a, b), (c, d) = known[then], known[otherwise]
-            return min(a, c), max(b, d)
-        case Op("int", (value,)):
-            return known[value]
-        case Op("neg", (value,)):
-            return -known[value][1], -known[value][0]
-        case Op(op, (left, right)):
-            return _combined(op, *known[left], *known[right])
-    found: Limits = getattr(node, "limits", _ANY)  # a schedule's own nodes say what they hold
-    return found
-
-
 def _combined(op: str, a: float, b: float, c: float, d: float) -> Limits:
+    """The limits of an operator's result, for operands within [a, b] and [c, d]."""
     is_finite = math.isfinite(b - a + d - c)
     match op:
         case "+":

@@ -1,7 +1,5 @@
 """A function of one small code, such as a 4-bit float's value, as a table that fits in registers."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import struct
@@ -36,17 +34,21 @@ class LookupTable(Expr):
 
 
 def as_table(node: Expr) -> LookupTable | None:
-    """The node as a lookup table, if it is a float that one code decides by more than a conversion."""
+    """The node as a lookup table, if it is a float that depends on one code alone and is no mere conversion of it."""
     if node.types != F32 or isinstance(node, LookupTable):
         return None
     if isinstance(node, Load):
         return _stored_table(node)
-    code = _code_of(node)
-    if code is None or _is_conversion(node, code):
+    if (code := _code_of(node)) is None:
         return None
+    match node:
+        case Op("float", (Op("-", (value, Const())),)) | Op("float", (value,)) if value is code:
+            return None
+    function = rewrite(node, lambda _, new: new, {code: Variable("code")})
+    values = (evaluate(function, {"code": at}, rounded=_as_in_a_kernel) for at in range(_entry_count(code)))
     try:
-        table = LookupTable(code, _entries(node, code))
-    except (ArithmeticError, ValueError):
+        table = LookupTable(code, tuple(map(Const, values)))
+    except (ArithmeticError, ValueError):  # a step is not a finite number
         return None
     # Triton has no literal for a negative zero.
     is_writable = table.is_mirrored or Const(-0.0) not in table.entries
@@ -68,7 +70,7 @@ def _stored_table(load: Load) -> LookupTable | None:
 
 
 def _code_of(node: Expr) -> Expr | None:
-    """The innermost small integer through which alone the node sees anything but constants."""
+    """The innermost small integer that the node is a function of, with constants as its only other inputs."""
     nodes = list(itertools.islice(walk(node), _MOST_NODES))
     for code in nodes if nodes[-1] is node else ():
         may_be_one = code.is_integer and code.axes == node.axes and code.axes and is_within(code, 0, _MOST_ENTRIES - 1)
@@ -81,19 +83,6 @@ def _is_arithmetic(node: Expr) -> bool:
     if isinstance(node, Op):
         return node.op != "tf32" and OPS[node.op].evaluate is not None
     return isinstance(node, Const | Select)
-
-
-def _is_conversion(node: Expr, code: Expr) -> bool:
-    match node:
-        case Op("float", (Op("-", (value, Const())),)) | Op("float", (value,)):
-            return value is code
-    return False
-
-
-def _entries(root: Expr, code: Expr) -> tuple[Expr, ...]:
-    """The root's value for each code. Raises if a step is not a finite number."""
-    plain = rewrite(root, lambda _, node: node, {code: Variable("code")})
-    return tuple(Const(evaluate(plain, {"code": at}, rounded=_as_in_a_kernel)) for at in range(_entry_count(code)))
 
 
 def _as_in_a_kernel(node: Expr, value: float) -> float:

@@ -4,6 +4,7 @@ from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import TRUE, Cast, Const, Expr, Load, Op, Select
+from kdsl.semantics.formula import Formula, equal, type_name
 
 
 class DualLoad(Select):
@@ -56,6 +57,12 @@ def element_in_dot(node: Expr) -> Element:
     return Element.fixed("f32")
 
 
+def when_i8(node: Expr) -> Formula:
+    """The calls in which the operand reaches the dot as i8."""
+    element = element_in_dot(node)
+    return equal(type_name(element), "i8") & ("i8" in element.choices)
+
+
 def is_zero(node: Expr) -> bool:
     return isinstance(node, Const) and node.value == 0
 
@@ -72,17 +79,15 @@ def is_always_given(load: Load) -> bool:
 
 def stored_alternatives(node: Expr) -> tuple[Expr, Load, Load] | None:
     """The condition and the loads, if the operand is one of two tensors' elements, which have the same type."""
-    node = node.args[0] if isinstance(node, Op) and node.op == "float" else node
-    if not isinstance(node, Select) or node.condition.is_static or any(map(_is_cast, node.children[1:])):
-        return None
-    first, second = map(stored_operand, node.children[1:])
-    if first is None or second is None or first.tensor.element != second.tensor.element:
-        return None
-    return node.condition, first, second
-
-
-def _is_cast(node: Expr) -> bool:
-    return isinstance(node, Cast) or without_tf32(node) is not node
+    match node:
+        case Op("float", (value,)):
+            return stored_alternatives(value)
+        case Select(condition, a, b) if not condition.is_static:
+            is_cast = any(isinstance(each, Cast) or without_tf32(each) is not each for each in (a, b))
+            first, second = stored_operand(a), stored_operand(b)
+            if first and second and first.tensor.element == second.tensor.element and not is_cast:
+                return condition, first, second
+    return None
 
 
 def element_of(node: Expr) -> Element:

@@ -2,29 +2,10 @@
 
 from collections.abc import Iterable
 
-from kdsl.semantics import build
+from kdsl.semantics import build, expr
 from kdsl.semantics.accesses import guarded_children
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import (
-    F32,
-    INT,
-    TRUE,
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Option,
-    Reduce,
-    Scalar,
-    Select,
-    Tensor,
-    loads_in,
-    rewrite,
-    walk,
-)
+from kdsl.semantics.expr import ZERO, Cast, Const, Expr, Index, Load, Op, Select, Tensor, loads_in, rewrite, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 from kdsl.semantics.prover import Prover
 
@@ -53,9 +34,8 @@ def expression_of(terms: Polynomial) -> Expr | None:
 
 def _may_be_huge(atom: Expr) -> bool:
     """A caller may give the largest i32 for a window without limit, and moving it across a comparison could wrap."""
-    return atom.types == INT and (
-        isinstance(atom, Scalar | Option) or (isinstance(atom, Load) and atom.tensor.splits is None)
-    )
+    is_data = isinstance(atom, expr.Scalar | expr.Option) or (isinstance(atom, Load) and atom.tensor.splits is None)
+    return is_data and atom.types == expr.INT
 
 
 def linear_in(node: Expr, index: Index) -> tuple[Polynomial, Polynomial] | None:
@@ -74,7 +54,7 @@ def replaced(root: Expr, changes: dict[Expr, Expr]) -> Expr:
             return changes.get(old, old)
         if isinstance(new, Select):
             return build.select(*new.children)
-        return build.op(new.op, *new.args) if isinstance(new, Op) and new.types != F32 else new
+        return build.op(new.op, *new.args) if isinstance(new, Op) and new.types != expr.F32 else new
 
     return rewrite(root, step)
 
@@ -90,18 +70,13 @@ def as_division(node: Expr) -> tuple[str, Expr, Expr] | None:
 
 def flattened(root: Expr, outer: Index, inner: Index, whole: Index) -> Expr:
     """The root with `whole` for `inner.hi * outer + inner`, in each subscript that has those two in no other way."""
-    loads = loads_in(root)
-    subscripts = {each for load in loads for each in load.subscripts if {outer, inner} <= each.axes}
-    changes = {each: flat for each in subscripts if (flat := _in_terms_of(each, outer, inner, whole))}
+    remainder = Polynomial.atom(whole) - polynomial(inner.hi) * Polynomial.atom(outer)
+    changes: dict[Expr, Expr] = {}
+    for subscript in {each for load in loads_in(root) for each in load.subscripts if {outer, inner} <= each.axes}:
+        linear = linear_in(subscript, inner)
+        if linear and (flat := expression_of(linear[0] * remainder + linear[1])) and outer not in flat.axes:
+            changes[subscript] = flat
     return rewrite(root, changes.get)
-
-
-def _in_terms_of(subscript: Expr, outer: Index, inner: Index, whole: Index) -> Expr | None:
-    if (linear := linear_in(subscript, inner)) is None:
-        return None
-    slope, rest = linear
-    flat = expression_of(slope * (Polynomial.atom(whole) - polynomial(inner.hi) * Polynomial.atom(outer)) + rest)
-    return flat if flat is not None and outer not in flat.axes else None
 
 
 def steps_by_one(subscript: Expr, index: Index) -> bool:
@@ -136,7 +111,7 @@ def count_blocks(length: Expr, run: Expr, loads: Iterable[Load], prover: Prover)
     if any(exact in load.tensor.shape for load in loads if not load.tensor.optional):
         return exact, True
     # The host works it out even under options that skip the sum, where the run may be 0.
-    is_defined = TRUE if prover.less(ZERO, run) else build.op("!=", run, ZERO)
+    is_defined = expr.TRUE if prover.less(ZERO, run) else build.op("!=", run, ZERO)
     return build.select(is_defined, build.op("cdiv", length, run), ZERO), False
 
 
@@ -151,17 +126,14 @@ def inside_range(whole: Index, index: Index) -> list[Expr]:
 
 
 def load_along(body: Expr, index: Index) -> Load | None:
-    """A load that every point of the body makes, with this index as a whole subscript."""
-    return next((each for each in always_evaluated(body) if isinstance(each, Load) and index in each.subscripts), None)
-
-
-def always_evaluated(root: Expr) -> list[Expr]:
-    """The nodes that are evaluated wherever the root is, outermost first."""
-    found = [root]
-    for node in found:
-        if not isinstance(node, Reduce | Index):
-            found += dict.fromkeys(part for part, guards in guarded_children(node) if not guards and part not in found)
-    return found
+    """The outermost load that every point of the body makes, with this index as a whole subscript."""
+    made = [body]
+    for node in made:
+        if isinstance(node, Load) and index in node.subscripts:
+            return node
+        if not isinstance(node, expr.Reduce | Index):
+            made += dict.fromkeys(part for part, guards in guarded_children(node) if not guards and part not in made)
+    return None
 
 
 def every_element(tensor: Tensor) -> tuple[Index, ...]:

@@ -15,7 +15,7 @@ def when_tiny(equations: Sequence[Equation]) -> Expr:
     reducers = reducers_in(*expressions_of(equations))
     if any(each.accumulates for each in equations):  # a += may be a matmul too, of any size
         return FALSE
-    condition = build.all_of(map(_when_tiny, reducers))
+    condition = build.all_of(_when_few(each.indices) & _when_few_results(each) for each in reducers)
     return condition if condition is TRUE or all(map(_has_many_matrices, reducers)) else FALSE
 
 
@@ -24,9 +24,8 @@ def barely_reused(reducer: Reduce) -> list[Load]:
     return [load for load in _summed(reducer) if _when_few(reducer.axes - load.axes) is TRUE]
 
 
-def _when_tiny(reducer: Reduce) -> Expr:
-    has_few_results = build.any_of(_when_few(reducer.axes - load.axes) for load in _summed(reducer))
-    return build.all_of((_when_few(reducer.indices), has_few_results))
+def _when_few_results(reducer: Reduce) -> Expr:
+    return build.any_of(_when_few(reducer.axes - load.axes) for load in _summed(reducer))
 
 
 def _has_many_matrices(reducer: Reduce) -> bool:

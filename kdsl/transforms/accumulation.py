@@ -1,5 +1,6 @@
 """`+=` in terms of sums and plain stores, or else of atomic sums in 32 bits or more."""
 
+import functools
 from dataclasses import replace
 
 from kdsl.analysis.subscripts import every_element, is_dense
@@ -18,21 +19,20 @@ _F32, _I32, _I64 = map(Element.fixed, ("f32", "i32", "i64"))
 def lower_accumulation(equations: Equations, rewriter: Rewriter) -> Equations:
     """A `+=` whose targets cannot collide becomes a sum. The others add atomically, some to zeroed scratch."""
     result: list[Equation] = []
-    read = {access.tensor for equation in equations for access in reads_of(equation)}
     for target in dict.fromkeys(equation.target for equation in equations):
         own = [equation for equation in equations if equation.target == target]
         adding = {equation: _accumulator(equation) for equation in own if equation.accumulates}
+        needs_totals = any(each.choices != target.element.choices for each in adding.values())
+        reads = (access.tensor for equation in equations for access in reads_of(equation))
         if len(adding) == 1 and (plain := _as_sum(next(iter(adding)), rewriter)) is not None:
             result += [plain if equation.accumulates else equation for equation in own]
-        elif not adding or (
-            {each.choices for each in adding.values()} == {target.element.choices} and target not in read
-        ):
+        elif not adding or not (needs_totals or target in reads):
             result += own
         else:
             elements = sorted(set(adding.values()), key=lambda element: element.name, reverse=True)  # floats last
             totals = {each: scratch_like(target, rewriter.reserve(f"{target.name}_total"), each) for each in elements}
             result += [replace(equation, target=totals[element]) for equation, element in adding.items()]
-            result += [*(each for each in own if not each.accumulates), _settle(list(totals.values()), own)]
+            result += [*(each for each in own if not each.accumulates), _store_totals(list(totals.values()), own)]
     return tuple(result)
 
 
@@ -54,10 +54,8 @@ def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
     if inner and not is_dense(equation.subscripts, equation.target):
         return None  # the condition may be what keeps the targets apart, or in range
     value = build.as_number(equation.value)
-    if equation.target.element.value_types == F32:
-        value = build.as_float(value)
-    if summed:
-        value = Reduce("sum", summed, build.all_of(inner), value)
+    value = build.as_float(value) if equation.target.element.value_types == F32 else value
+    value = Reduce("sum", summed, build.all_of(inner), value) if summed else value
     if equation.target.role == "inout":
         value = _added(equation.destination, value, equation.target.element)
     indices = tuple(index for index in equation.indices if index in kept)
@@ -65,17 +63,15 @@ def _as_sum(equation: Equation, rewriter: Rewriter) -> Equation | None:
     return replace(equation, value=value, indices=indices, predicate=predicate, accumulates=False)
 
 
-def _settle(totals: list[Tensor], equations: list[Equation]) -> Equation:
+def _store_totals(totals: list[Tensor], equations: list[Equation]) -> Equation:
     """Rounds the totals into their tensor, leaving alone what an `=` may have written."""
     target = equations[0].target
     indices = every_element(target)
     parts = [Load(total, indices) for total in totals]
     alone = target.role == "output" and all(equation.accumulates for equation in equations)
     predicate = TRUE if alone else build.any_of(build.op("!=", part, ZERO) for part in parts)
-    first, *others = [Load(target, indices)] * (target.role == "inout") + parts
-    value: Expr = first
-    for part in others:
-        value = _added(value, part, target.element)
+    terms: list[Expr] = [Load(target, indices), *parts] if target.role == "inout" else [*parts]
+    value = functools.reduce(lambda old, total: _added(old, total, target.element), terms)
     return Equation(target, indices, value, indices, predicate, False, equations[0].span)
 
 

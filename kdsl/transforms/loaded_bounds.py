@@ -1,32 +1,18 @@
-"""Keeps a loaded bound that the spec never reads, and so may be any number, from setting a long loop going.
+"""Keeps a loaded bound that no result uses, and so may be garbage, from starting a long loop.
 
 Both sides of a condition are computed, and a reducer is worked out ahead of the ranges that it does not depend on.
 So a reducer with such a bound gains, in its predicate, the conditions under which its result is used.
 """
 
 import functools
-from collections.abc import Iterator
+import operator
 from dataclasses import replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
-from kdsl.analysis.mask_solver import Interval, solve_domain
+from kdsl.analysis.mask_solver import solve_domain
 from kdsl.analysis.subscripts import load_along, whole_dimension
-from kdsl.semantics import build
-from kdsl.semantics.expr import (
-    TRUE,
-    ZERO,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    Scalar,
-    axes_in_order,
-    conjuncts,
-    reducers_in,
-    rewrite,
-    walk,
-)
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Op, Reduce, conjuncts, reducers_in, rewrite, walk
 from kdsl.semantics.guards import Conditions, either, search, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter, map_equation
@@ -52,7 +38,10 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
         found = conjuncts(_without(later, build.all_of(each for each in found if each.reach.isdisjoint(indices))))
         implied = {*known, *map(_has_points, (*shared, *indices))}  # a loop is masked by the ranges that it is in
         found = tuple(each for each in found if each not in implied and not _is_certain(each, rewriter))
-        found += tuple(_has_points(each) for each in _inner_ranges(indices))
+        for place, index in enumerate(indices):  # an empty inner range leaves an earlier one's bounds unused
+            earlier = indices[:place]
+            if not index.is_rectangular and index.reach.isdisjoint(earlier) and any(map(may_be_junk, earlier)):
+                found += (_has_points(index),)
         searches = [each for each in found if not set(reducers_in(each)).issubset(written)]
         if searches and not dots.isdisjoint(alike):  # a search in its domain would cost it the tensor cores
             found = tuple(each for each in found if each not in searches)
@@ -70,35 +59,24 @@ def guard_loaded_bounds(equations: Equations, rewriter: Rewriter) -> Equations:
     return tuple(map_equation(each, lambda part: rewrite(part, guard, done)) for each in equations)
 
 
-def _inner_ranges(indices: tuple[Index, ...]) -> Iterator[Index]:
-    """The loaded ranges of a reducer that, by being empty, leave an earlier one's bounds unused."""
-    for place, index in enumerate(indices):
-        earlier = indices[:place]
-        if not index.is_rectangular and index.reach.isdisjoint(earlier) and any(map(may_be_junk, earlier)):
-            yield index
-
-
 def end_capped_ranges(equations: Equations, rewriter: Rewriter) -> Equations:
-    """In `j < lens[b] if j < N`, the greatest integer is a fair length. No loop may run to it, nor step past it."""
-    streams = set(streams_in(equations))  # they solve their own domains
+    """In `j < lens[b] if j < N`, the length may be the greatest integer. No loop may run to it, nor step past it."""
 
-    def capped(binder: Equation | Reduce) -> set[Index]:
-        def bounds(index: Index, seen: Expr) -> tuple[Interval, ...]:
-            return solve_domain(index, seen, (), rewriter.prover).intervals
+    def is_capped(index: Index, binder: Equation | Reduce) -> bool:
+        domains = (solve_domain(index, each, (), rewriter.prover).intervals for each in (binder.predicate, TRUE))
+        return may_be_junk(index) and operator.ne(*domains)
 
-        loaded = filter(may_be_junk, binder.indices)
-        return {each for each in loaded if bounds(each, binder.predicate) != bounds(each, TRUE)}
+    def within_its_target(equation: Equation) -> Equation:
+        for index in [each for each in reversed(equation.indices) if is_capped(each, equation)]:
+            if index in equation.subscripts:
+                equation = rewriter.rebind(equation, {index: _ended(index, equation.destination)})
+        return equation
 
-    reducers = {each for each in reducers_in(*expressions_of(equations)) if each not in streams and capped(each)}
-    equations = rewriter.apply_to(reducers, equations, lambda node: _within_its_tensors(node, rewriter))
-    return tuple(_within_its_target(each, capped(each), rewriter) for each in equations)
-
-
-def _within_its_target(equation: Equation, indices: set[Index], rewriter: Rewriter) -> Equation:
-    for index in reversed(equation.indices):
-        if index in indices and index in equation.subscripts:
-            equation = rewriter.rebind(equation, {index: _ended(index, equation.destination)})
-    return equation
+    reducers = set(filter(_may_run_long, reducers_in(*expressions_of(equations))))
+    reducers -= set(streams_in(equations) if reducers else ())  # they solve their own domains
+    capped = {each for each in reducers if any(is_capped(index, each) for index in each.indices)}
+    equations = rewriter.apply_to(capped, equations, lambda node: _within_its_tensors(node, rewriter))
+    return tuple(map(within_its_target, equations))
 
 
 def launch_conditions(equations: Equations) -> Conditions:
@@ -111,7 +89,7 @@ def launch_conditions(equations: Equations) -> Conditions:
 
 def _for_some(conditions: Conditions, indices: frozenset[Index]) -> Conditions:
     """That the conditions hold at some point of these indices. They must already say that the ranges have points."""
-    for index in reversed(axes_in_order(*conditions)):
+    for index in reversed(expr.axes_in_order(*conditions)):
         varying = tuple(each for each in conditions if index in each.reach)
         if index in indices and varying:
             rest = tuple(each for each in conditions if each not in varying)
@@ -153,10 +131,8 @@ def _ended(index: Index, along: Load) -> Index:
 
 
 def _is_certain(condition: Expr, rewriter: Rewriter) -> bool:
-    match condition:
-        case Op("<", (a, b)) if condition.is_static and a.is_integer and b.is_integer:
-            return rewriter.prover.less(a, b)
-    return False
+    is_less = isinstance(condition, Op) and condition.op == "<" and condition.is_static
+    return is_less and all(each.is_integer for each in condition.children) and rewriter.prover.less(*condition.children)
 
 
 def _has_points(index: Index) -> Expr:
@@ -170,4 +146,6 @@ def _may_run_long(node: Expr) -> bool:
 def may_be_any(bound: Expr) -> bool:
     """Whether the caller's data can take the bound to the limits of its type."""
     found = walk(bound, skipping=bound.axes)
-    return any(isinstance(each, Scalar) or (isinstance(each, Load) and each.tensor.splits is None) for each in found)
+    return any(
+        isinstance(each, expr.Scalar) or (isinstance(each, Load) and each.tensor.splits is None) for each in found
+    )

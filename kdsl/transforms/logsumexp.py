@@ -15,7 +15,7 @@ def add_logarithm_last(node: Expr) -> Expr:
         case Op("exp", (Op("-", (rest, log)),)) if _is_logarithm(log):  # a multiply-add hides the second subtraction
             return build.op("exp2", rest * _LOG2_E - build.op("log2", *log.children))
         case Op("+" | "-" as op, (left, right)) if node.types == F32 and not _is_logarithm(right):
-            (a, a_log), (b, b_log) = _parted(left), _parted(right)
+            (a, a_log), (b, b_log) = _split_logarithms(left), _split_logarithms(right)
             if a_log or b_log:
                 flipped = [(sign * (-1 if op == "-" else 1), log) for sign, log in b_log]
                 node = Op(op, (a, b))
@@ -24,20 +24,18 @@ def add_logarithm_last(node: Expr) -> Expr:
     return node
 
 
-def _parted(node: Expr, depth: int = _MOST_TERMS) -> tuple[Expr, list[tuple[int, Expr]]]:
+def _split_logarithms(node: Expr, depth: int = _MOST_TERMS) -> tuple[Expr, list[tuple[int, Expr]]]:
     """The value without the logarithms that were added to it last, and those with their signs."""
     match node:
         case Op("+" | "-" as op, (rest, log)) if depth and _is_logarithm(log):
-            rest, logs = _parted(rest, depth - 1)
+            rest, logs = _split_logarithms(rest, depth - 1)
             return rest, [*logs, (1 if op == "+" else -1, log)]
         case Op("neg", (value,)) if depth:
-            rest, logs = _parted(value, depth - 1)
+            rest, logs = _split_logarithms(value, depth - 1)
             return Op("neg", (rest,)), [(-sign, log) for sign, log in logs]
     return node, []
 
 
 def _is_logarithm(node: Expr) -> bool:
-    match node:
-        case Op("log", (Reduce("sum_of_exp"),)):
-            return True
-    return False
+    total = node.args[0] if isinstance(node, Op) and node.op == "log" else None
+    return isinstance(total, Reduce) and total.kind == "sum_of_exp"

@@ -1,5 +1,6 @@
 """The transforms that every kernel goes through before a schedule sees it, by name and in order."""
 
+import functools
 from collections.abc import Callable
 
 from kdsl.semantics.expr import Expr, reducers_in
@@ -21,15 +22,13 @@ def _on_each_node(rule: Callable[[Expr], Expr]) -> Transform:
     return lambda equations, rewriter: rewriter.apply(equations, rule)
 
 
-def _lower_reducers(equations: Equations, rewriter: Rewriter) -> Equations:
-    """A `fast_sum` stays until the contract schedule has seen it."""
-    found = {each for each in reducers_in(*expressions_of(equations)) if each.kind != "fast_sum"}
+def _lower_reducers(equations: Equations, rewriter: Rewriter, fast_sums: bool = False) -> Equations:
+    """Lowers the `fast_sum`s, or all the others. Those stay until the contract schedule has seen them."""
+    found = {each for each in reducers_in(*expressions_of(equations)) if (each.kind == "fast_sum") == fast_sums}
     return rewriter.apply_to(found, equations, lambda node: to_primitives(node, rewriter.prover))
 
 
-def without_fast_sums(equations: Equations, rewriter: Rewriter) -> Equations:
-    found = {each for each in reducers_in(*expressions_of(equations)) if each.kind == "fast_sum"}
-    return rewriter.apply_to(found, equations, lambda node: to_primitives(node, rewriter.prover))
+without_fast_sums: Transform = functools.partial(_lower_reducers, fast_sums=True)
 
 
 _OF_VALUES: dict[str, Transform] = {

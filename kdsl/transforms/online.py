@@ -20,22 +20,19 @@ def to_one_pass(node: Expr, prover: Prover) -> Expr:
             case Op("exp", (Op("-", (score, row_max)),)) if row_max is over(node, "max", score):
                 # As written, an infinite maximum makes a term inf - inf.
                 undefined = build.select(has_points(node, prover), Const(math.nan), ZERO)
-                return build.select(_is_finite(row_max), over(node, "sum_of_exp", score, weight), undefined)
+                is_finite = build.op("abs", row_max) < Const(math.inf)
+                return build.select(is_finite, over(node, "sum_of_exp", score, weight), undefined)
     return node
 
 
 def to_two_passes(node: Expr) -> Expr:
-    """A body that is held in registers can simply be gone over twice."""
+    """An online reducer as its maximum and then a plain reducer, for a body that is held in registers."""
     if not isinstance(node, Reduce) or node.value is None:
         return node
     if node.kind == "sum_of_exp":
-        weight = build.op("exp", build.op("-", node.body, shift_of(node)))
-        return over(node, "sum", weight if node.value is UNWEIGHTED else build.op("*", weight, node.value))
+        weight = build.op("exp", node.body - shift_of(node))
+        return over(node, "sum", weight if node.value is UNWEIGHTED else weight * node.value)
     greatest = build.op("==", node.body, maximum_of(node))
     if not node.body.is_integer:
-        greatest = build.op("or", greatest, build.op("!=", node.body, node.body))
-    return Reduce("min", node.indices, build.op("and", node.predicate, greatest), node.value)
-
-
-def _is_finite(value: Expr) -> Expr:
-    return build.op("<", build.op("abs", value), Const(math.inf))
+        greatest |= build.op("!=", node.body, node.body)
+    return Reduce("min", node.indices, node.predicate & greatest, node.value)

@@ -58,7 +58,7 @@ class Rewriter:
         return self.rewrite(equations, lambda old, new: rule(cast(E, new)) if old in nodes else new)
 
     def replace(self, equations: Equations, changes: Mapping[Any, Expr]) -> Equations:
-        return self.rewrite(equations, changes.get)
+        return self.rewrite(equations, changes.get) if changes else equations
 
     def rewrite(self, equations: Equations, rule: Callable[[Expr, Expr], Expr]) -> Equations:
         """`rule` gets each node as it was, and with its new children."""
@@ -94,16 +94,7 @@ class Rewriter:
 
 
 def map_equation(equation: Equation, change: Callable[[Expr], Expr]) -> Equation:
-    return replace(
-        equation,
-        subscripts=tuple(map(change, equation.subscripts)),
-        value=change(equation.value),
-        indices=as_indices(*map(change, equation.indices)),
-        predicate=change(equation.predicate),
-    )
-
-
-def as_indices(*nodes: Expr) -> tuple[Index, ...]:
-    indices = tuple(node for node in nodes if isinstance(node, Index))
-    assert len(indices) == len(nodes), "a rewrite turned an index into a value"
-    return indices
+    subscripts, value = tuple(map(change, equation.subscripts)), change(equation.value)
+    indices = tuple(each for each in map(change, equation.indices) if isinstance(each, Index))
+    assert len(indices) == len(equation.indices), "a rewrite turned an index into a value"
+    return replace(equation, subscripts=subscripts, value=value, indices=indices, predicate=change(equation.predicate))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from kdsl.analysis.subscripts import is_dense
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Expr, Index, Load, Reduce, Tensor, conjuncts, loads_in
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -35,26 +35,19 @@ class Segments:
 def segments_of(rows: Index) -> Segments | None:
     match rows.lo:
         case Load(offsets, (Index() as batch,)) if offsets.splits is not None and batch.lo is ZERO:
-            end = Load(offsets, (batch + 1,))
-            if polynomial(batch.hi) + 1 == polynomial(offsets.shape[0]) and _is_same_load(rows.hi, end):
+            end, hi = Load(offsets, (batch + 1,)), rows.hi
+            step = polynomial(hi.subscripts[0] - batch) if isinstance(hi, Load) and hi.tensor == offsets else None
+            if step == polynomial(ONE) and polynomial(batch.hi) + 1 == polynomial(offsets.shape[0]):
                 return Segments(batch, rows, offsets, offsets.splits, batch.hi)
             for count in batch.hi.children[:1]:
-                if rows.hi is build.select(batch < count, end, offsets.splits):
+                if hi is build.select(batch < count, end, offsets.splits):
                     return Segments(batch, rows, offsets, offsets.splits, count)
     return None
 
 
 def may_be_junk(index: Index) -> bool:
-    """Whether a bound that the spec never reads may be any number. Offsets that split a dimension may not."""
+    """Whether a bound is loaded, and so may be garbage where it is unused. Offsets that split a dimension may not."""
     return any(load.tensor.splits is None for load in loads_in(index))
-
-
-def _is_same_load(node: Expr, wanted: Load) -> bool:
-    return (
-        isinstance(node, Load)
-        and node.tensor == wanted.tensor
-        and polynomial(node.subscripts[0]) == polynomial(wanted.subscripts[0])
-    )
 
 
 def cover_tails(equations: Equations, rewriter: Rewriter) -> Equations:
@@ -66,17 +59,20 @@ def cover_tails(equations: Equations, rewriter: Rewriter) -> Equations:
     return equations
 
 
+def is_only_store(equation: Equation, equations: Equations) -> bool:
+    """Whether the equation is an `=` to an output that no other writes."""
+    is_alone = sum(other.target == equation.target for other in equations) == 1
+    return is_alone and equation.target.role == "output" and not equation.accumulates
+
+
 def fills_segments(equation: Equation, segments: Segments, equations: Equations) -> bool:
     """Whether the equation alone writes an output, and all of it in the segments' rows."""
     whole = segments.all_rows
     return (
-        equation.target.role == "output"
-        and sum(other.target == equation.target for other in equations) == 1
-        and not equation.accumulates
+        is_only_store(equation, equations)
         and equation.predicate is TRUE
         and segments.rows in equation.subscripts
-        and set(equation.indices) == {segments.batch, *equation.subscripts}
-        and segments.batch not in equation.subscripts
+        and set(equation.indices) - {segments.batch} == set(equation.subscripts)
         and is_dense(tuple(whole if each is segments.rows else each for each in equation.subscripts), equation.target)
     )
 

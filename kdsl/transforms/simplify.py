@@ -24,23 +24,14 @@ def skip_neutral_operand(node: Expr) -> Expr:
 
 def divide_exactly_before_rounding(equations: Equations, rewriter: Rewriter) -> Equations:
     """Rounds `/` and `sqrt` correctly where a floor or a coarse cast would turn one ulp of error into a whole step."""
-    pending = [equation.value for equation in equations if _is_coarse(equation.target.element)]
-    for node in walk(*expressions_of(equations)):
-        if isinstance(node, Op) and node.op in (*ROUNDINGS, *COMPARISONS):
-            pending += node.args
-        elif isinstance(node, Cast) and _is_coarse(node.element):
-            pending.append(node.value)
-    reached: set[Expr] = set()
-    while pending:
-        if (node := pending.pop()) not in reached:
-            reached.add(node)
-            if isinstance(node, Select) or (isinstance(node, Op) and node.op in ("+", "-", "maximum", "minimum")):
-                pending += node.children
-    return rewriter.apply_to(reached, equations, _exact_division)
-
-
-def _exact_division(node: Expr) -> Expr:
-    return Op(_EXACT[node.op], node.args) if isinstance(node, Op) and node.op in _EXACT else node
+    rounded = {equation.value for equation in equations if _is_coarse(equation.target.element)}
+    for node in reversed(list(walk(*expressions_of(equations)))):
+        op = node.op if isinstance(node, Op) else None
+        rounds = op in ROUNDINGS or op in COMPARISONS or (isinstance(node, Cast) and _is_coarse(node.element))
+        if rounds or (node in rounded and (isinstance(node, Select) or op in ("+", "-", "maximum", "minimum"))):
+            rounded.update(node.children)
+    inexact = {node for node in rounded if isinstance(node, Op) and node.op in _EXACT}
+    return rewriter.apply_to(inexact, equations, lambda node: Op(_EXACT[node.op], node.args))
 
 
 def _is_coarse(element: Element) -> bool:
@@ -55,18 +46,15 @@ def guard_zero_divisors(equations: Equations, rewriter: Rewriter) -> Equations:
     nodes = list(walk(*expressions_of(equations)))
     conditions = [each.predicate for each in equations] + [n.condition for n in nodes if isinstance(n, Select)]
     tested = set(walk(*(part for each in conditions for part in conjuncts(each) if part.is_static)))
-
-    def guard(node: Expr) -> Expr:
-        if not isinstance(node, Index) or not node.is_rectangular:
-            return node
-        if any(isinstance(part, Select) for part in walk(node)):
-            return node  # the spec has seen to it
-        divisors = (n.args[1] for n in walk(node) if isinstance(n, Op) and n.op in DIVISIONS)
+    guarded: dict[Index, Index] = {}
+    for index in (node for node in nodes if isinstance(node, Index) and node.is_rectangular):
+        divisors = (n.args[1] for n in walk(index) if isinstance(n, Op) and n.op in DIVISIONS)
         doubtful = [each for each in divisors if each in tested and not rewriter.prover.less(ZERO, each)]
-        defined = build.all_of(build.op("!=", each, ZERO) for each in doubtful)
-        return node.map_children(lambda bound: build.select(defined, bound, ZERO))
-
-    return rewriter.apply(equations, guard)
+        if doubtful and not any(isinstance(part, Select) for part in walk(index)):  # or the spec has seen to it
+            defined = build.all_of(build.op("!=", each, ZERO) for each in doubtful)
+            lo, hi = (build.select(defined, bound, ZERO) for bound in (index.lo, index.hi))
+            guarded[index] = Index(index.name, lo, hi, index.tag)
+    return rewriter.replace(equations, guarded)
 
 
 def to_whole_rows(node: Expr, rewriter: Rewriter) -> Expr:

@@ -5,28 +5,11 @@ past 32 bits, an operand is made `wide`. If it depends on the sizes and options,
 which has all integers in 64 bits in the calls that need it.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from kdsl.semantics import primitives
+from kdsl.semantics import expr, primitives
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import (
-    I64,
-    INT,
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    Scalar,
-    Select,
-    Size,
-    rewrite,
-    walk,
-)
+from kdsl.semantics.expr import I64, INT, ZERO, Cast, Const, Expr, Index, Load, Op, Reduce, Select, walk
 from kdsl.semantics.formula import Formula
 from kdsl.semantics.index_width import LONGEST_LOOP, estimate, magnitude, points
 from kdsl.semantics.kernel import expressions_of
@@ -50,7 +33,8 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
     nodes = list(walk(*expressions_of(equations)))
     for node in nodes:
         widths.use_operands_of(node)
-    as_numbers = {child for node in nodes if not _is_sign_test(node) for child in node.children}
+    sign_tests = {node for node in nodes if isinstance(node, Op) and node.op in COMPARISONS and ZERO in node.args}
+    as_numbers = {child for node in nodes if node not in sign_tests for child in node.children}
     as_numbers.update(expressions_of(equations))
 
     def step(old: Expr, new: Expr) -> Expr:
@@ -61,12 +45,14 @@ def widen_integers(equations: Equations, rewriter: Rewriter) -> Equations:
         if isinstance(old, Reduce) and old.kind in primitives.EXTREMES and old.types == INT and old in as_numbers:
             new = Op("i32_if_empty", (rewriter.moved(old, new),))
         if isinstance(old, Index) and isinstance(new, Index):  # loops count in the call's own width
-            new = replace(new, lo=_as_bound(old.lo, new.lo), hi=_as_bound(old.hi, new.hi))
+            lo = new.lo if new.lo.types == old.lo.types else Op("saturate", (new.lo,))
+            hi = new.hi if new.hi.types == old.hi.types else Op("saturate", (new.hi,))
+            new = replace(new, lo=lo, hi=hi)
         return rewriter.moved(old, new)
 
     done: dict[Expr, Expr] = {}
     rewriter.magnitudes |= dict.fromkeys(widths.magnitudes)
-    return tuple(map_equation(each, lambda part: rewrite(part, step, done)) for each in equations)
+    return tuple(map_equation(each, lambda part: expr.rewrite(part, step, done)) for each in equations)
 
 
 def short_enough(matmul: Reduce) -> Formula:
@@ -77,10 +63,9 @@ def short_enough(matmul: Reduce) -> Formula:
 class _Widths:
     def __init__(self, equations: Equations, prover: Prover) -> None:
         self.wide: set[Expr] = set()
+        self.exact: set[Expr] = set()  # the integers that must not wrap
         self.magnitudes: list[Expr] = []
-        self._prover = prover
-        self.exact: set[Expr] = set()
-        self._loops = _loops_around(equations)
+        self._prover, self._loops = prover, _loops_around(equations)
 
     def use_operands_of(self, node: Expr) -> None:
         """Notes what the node needs exactly, even if only its own low bits are used."""
@@ -94,12 +79,15 @@ class _Widths:
                 self.position(hi, is_bound=True)
                 self._count_to(lo, hi)
             case _ if not _has_low_mask(node):
-                modular = set(_modular_operands(node))
+                modular = _modular_operands(node)
                 for child in node.children[len(node.indices) if isinstance(node, Reduce) else 0 :]:
                     if child not in modular or (child.is_integer and not node.is_integer):
                         self.exactly(child)
         if isinstance(node, Op) and node.op in ("<<", ">>") and not self._prover.less(node.args[1], Const(32)):
-            self._allow_long_shift(node, magnitude(node.args[1]))
+            if estimate(count := magnitude(node.args[1])) >= 32:  # a shift by the whole width or more is undefined
+                self.wide.add(node)
+            elif not isinstance(count, Const):
+                self.magnitudes.append(Select(Op(">=", (count, Const(32))), Const(_LIMIT), ZERO))
         if isinstance(node, Op) and node.op == "cdiv" and self._prover.nonnegative(node.args[0]):
             self.wide.update([node] * (estimate(self._magnitude(node.args[0])) >= _LIMIT))  # it adds, then divides
 
@@ -118,7 +106,7 @@ class _Widths:
 
         What passes an i32 by only a little wraps to the other end, and is still out of range.
         """
-        has_data = any(isinstance(part, Load | Scalar) for part in walk(node, skipping=node.reach))
+        has_data = any(isinstance(part, Load | expr.Scalar) for part in walk(node, skipping=node.reach))
         if (has_data or is_bound) and not _LIMIT <= estimate(self._magnitude(node)) < _NEARLY_AN_I32:
             self.exactly(node)
 
@@ -129,7 +117,7 @@ class _Widths:
             if node in self.exact or node.types.isdisjoint((ValueType.INT, ValueType.I64)):
                 continue
             self.exact.add(node)
-            if not (self._may_grow(node) and self._hold(node)) and not _has_low_mask(node):
+            if not (self._may_grow(node) and self._fits_call_width(node)) and not _has_low_mask(node):
                 pending += _modular_operands(node)
 
     def _magnitude(self, node: Expr) -> Expr:
@@ -139,7 +127,7 @@ class _Widths:
         }
         if not ends:
             return magnitude(node)
-        return magnitude(rewrite(node, lambda old, new: old if isinstance(old, Index) else ends.get(old, new)))
+        return magnitude(expr.rewrite(node, lambda old, new: old if isinstance(old, Index) else ends.get(old, new)))
 
     def _count_to(self, lo: Expr, hi: Expr) -> None:
         """Notes what a loop needs of the index width, beyond the sizes and extents that the runtime allows for."""
@@ -148,11 +136,11 @@ class _Widths:
         elif ValueType.I64 in lo.types:  # only the calls in which it is an i64
             self.magnitudes.append(Op("//", (magnitude(lo), Const(2**4))))
         if lo.is_static and hi.is_static:
-            ends = (magnitude(end) for end in (lo, hi) if not isinstance(end, Size))
+            ends = (magnitude(end) for end in (lo, hi) if not isinstance(end, expr.Size))
             self.magnitudes += [end for end in ends if not isinstance(end, Const) or int(end.value) >= _LIMIT]
 
-    def _hold(self, node: Expr) -> bool:
-        """Sees that the node has enough bits. Returns whether the call's own width will do."""
+    def _fits_call_width(self, node: Expr) -> bool:
+        """Whether the call's index width holds the node. If not, the node is widened."""
         if ValueType.INT not in node.types:
             return False
         if estimate(bound := self._magnitude(node)) >= _LIMIT:
@@ -161,19 +149,12 @@ class _Widths:
             self.magnitudes.append(bound)
         return node not in self.wide
 
-    def _allow_long_shift(self, node: Expr, count: Expr) -> None:
-        """Widens a shift whose count may reach 32, since one by the whole width or more is undefined."""
-        if estimate(count) >= 32:
-            self.wide.add(node)
-        elif not isinstance(count, Const):
-            self.magnitudes.append(Select(Op(">=", (count, Const(32))), Const(_LIMIT), ZERO))
-
     def _may_grow(self, node: Expr) -> bool:
-        if isinstance(node, Op) and node.op in ("//", "cdiv"):  # the least i32 over -1
+        if not isinstance(node, Op):
+            return isinstance(node, Reduce) and node.kind in primitives.GROWING
+        if node.op in ("//", "cdiv"):  # the least i32 over -1
             return not any(map(self._prover.nonnegative, node.args))
-        return (isinstance(node, Op) and node.op in _GROWING) or (
-            isinstance(node, Reduce) and node.kind in primitives.GROWING
-        )
+        return node.op in _GROWING
 
 
 def _loops_around(equations: Equations) -> dict[Expr, frozenset[Index]]:
@@ -187,20 +168,16 @@ def _loops_around(equations: Equations) -> dict[Expr, frozenset[Index]]:
     return loops
 
 
-def _modular_operands(node: Expr) -> Iterator[Expr]:
+def _modular_operands(node: Expr) -> tuple[Expr, ...]:
+    """The operands whose low 32 bits alone decide the node's."""
     match node:
         case Op(name, args) if name in _MODULAR:
-            yield from args
+            return args
         case Op("<<" | "**", (base, exponent)) if base is not exponent:
-            yield base
+            return (base,)
         case Select(_, then, otherwise):
-            yield from (then, otherwise)
-        case Reduce(kind, _, _, body) if kind in primitives.GROWING:
-            yield body
-
-
-def _is_sign_test(node: Expr) -> bool:
-    return isinstance(node, Op) and node.op in COMPARISONS and ZERO in node.args
+            return then, otherwise
+    return (node.body,) if isinstance(node, Reduce) and node.kind in primitives.GROWING else ()
 
 
 def _has_low_mask(node: Expr) -> bool:
@@ -219,7 +196,3 @@ def _widened(node: Expr) -> Expr:
     sizes = [estimate(magnitude(each)) for each in node.args]
     at = sizes.index(max(sizes)) if node.op in _MODULAR else 0
     return Op(node.op, (*node.args[:at], Op("wide", (node.args[at],)), *node.args[at + 1 :]))
-
-
-def _as_bound(old: Expr, new: Expr) -> Expr:
-    return new if new.types == old.types else Op("saturate", (new,))

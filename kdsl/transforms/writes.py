@@ -11,17 +11,14 @@ from kdsl.semantics.legality import determined_indices
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.reducers import points_in
 from kdsl.transforms.rewriter import Equations, Rewriter
-from kdsl.transforms.segments import fills_segments, segments_of
+from kdsl.transforms.segments import fills_segments, is_only_store, segments_of
 
 
 def store_zeros_inline(equations: Equations, rewriter: Rewriter) -> Equations:
     """Stores 0 outside an equation's domain, where that saves clearing the output first."""
 
     def fold(equation: Equation) -> Equation:
-        alone = sum(other.target == equation.target for other in equations) == 1
-        if not alone or equation.target.role != "output" or equation.accumulates:
-            return equation
-        if set(equation.indices) != set(equation.subscripts):
+        if not is_only_store(equation, equations) or set(equation.indices) != set(equation.subscripts):
             return equation
         whole = _over_whole_rows(equation, rewriter)
         if not is_dense(whole.subscripts, whole.target):

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 
-from kdsl.schedules.contract.epilogue_reduction import tile_size, topmost
+from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.grouped_gemm import missed_matmuls, with_matmuls
 from kdsl.schedules.contract.hopper import hopper_variant
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in, with_sum_inside
-from kdsl.schedules.contract.model import TUNED, Axis, Contraction, Settings, points
+from kdsl.schedules.contract.model import TUNED, Settings, points
 from kdsl.schedules.contract.partition import Job, plan_jobs
-from kdsl.schedules.contract.roles import main_matmul
-from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings, untuned_settings
+from kdsl.schedules.contract.space import CHOICES, Space, tuned_settings
 from kdsl.schedules.contract.two_pass import RowReductions, find_row_reductions, within_tiles, worth_keeping
 from kdsl.schedules.contract.wave_tail import can_have_tail, tail_launch
 from kdsl.schedules.invariance import INVARIANCE
@@ -21,7 +20,7 @@ from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, overlap_knob, untuned_la
 from kdsl.schedules.plan import COST, Launch, Missed, Scratch, Variant
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, Reduce, walk
+from kdsl.semantics.expr import FALSE, TRUE, Knob, Reduce, walk
 from kdsl.semantics.formula import Formula, Terms, equal, minimum
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -42,7 +41,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
             raise Missed(missed[0], "a range or a subscript ties its rows to its columns")
         return []
     found = find_row_reductions(equations)
-    once = [] if found is None else list(_without_repeats(equations, found, rewriter))
+    once = [] if found is None else list(_single_gemm_variants(equations, found, rewriter))
     try:
         return [*once, *_variants(*plan_jobs(equations, rewriter), rewriter)]
     except Missed:
@@ -51,7 +50,7 @@ def contract_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]
         return [replace(each, preferred=TRUE) for each in once]
 
 
-def _without_repeats(equations: Equations, found: RowReductions, rewriter: Rewriter) -> Iterator[Variant]:
+def _single_gemm_variants(equations: Equations, found: RowReductions, rewriter: Rewriter) -> Iterator[Variant]:
     """Variants that compute a GEMM once, though its epilogue needs a reducer over it."""
     with suppress(Missed):
         if (whole := within_tiles(equations, found, rewriter)) is not None:
@@ -77,11 +76,18 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
             continue
         suffix = "" if job is tuned else str(number)
         own = Terms(f"launch{suffix}")
-        settings = _knob_settings(job) if job is tuned else untuned_settings(f"launch{suffix}")
+        if job is tuned:
+            settings = tuned_settings(job.roles, topmost(*job.fusion.expressions)[0])
+        else:  # terms fix these knobs at their defaults
+            settings = Settings(*(Knob(f"launch{suffix}.{field.name}") for field in fields(Settings)))
         body = with_partials(arrange(job.fusion.equations, job.roles, settings, rewriter), f"partial{suffix}", rewriter)
         scratch += tuple(Scratch(load.tensor) for load in body.partials[:1])
         space, (main, *rest) = Space(body, own), launches_of(body, job.fusion, own)
-        terms |= space.terms() | _tile_sizes(body) | ({} if job is tuned else space.defaults())
+        terms |= space.terms()
+        for reduction in body.tile_reductions:  # the knob in each count of tiles is fixed at this launch's tile
+            for index, number in zip(reduction.indices, reduction.tiles, strict=True):
+                terms[number.hi.children[1]] = settings.rows if index in body.rows.members else settings.columns
+        terms |= {} if job is tuned else space.defaults()
         if job is tuned:
             tuned_space = space
             if can_have_tail(body):
@@ -89,7 +95,8 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
                 rest, terms = [tail, *rest], terms | tail_terms
         launches += [main, *rest]
         applies += [*space.applies(), points(body.owner) <= _MOST_SEGMENTS if body.owner else TRUE]
-    untuned = [job.fusion for job in jobs if job is not tuned and _order_matters(job)]
+    # Integers, such as a count of terms, add up to the same bits in any order.
+    untuned = [job.fusion for job in jobs if job is not tuned and not all(r.is_integer for r in job.fusion.reducers)]
     if (is_run := build.any_of(each.target.condition for fusion in untuned for each in fusion.equations)) is not FALSE:
         terms[INVARIANCE.follows_sizes] = is_run  # some sum's order is then no knob's to decide
     portable = Variant(
@@ -105,21 +112,3 @@ def _variants(jobs: list[Job], scratch: tuple[Scratch, ...], rewriter: Rewriter)
     )
     hopper = hopper_variant(tuned, tuned_space.body, rewriter) if len(jobs) == 1 else None
     return [portable, hopper] if hopper else [portable]
-
-
-def _order_matters(job: Job) -> bool:
-    """Integers, such as a count of terms, add up to the same bits in any order."""
-    return any(isinstance(node, Reduce) and not node.is_integer for node in walk(*job.fusion.expressions))
-
-
-def _knob_settings(job: Job) -> Settings:
-    assert job.roles is not None
-    total = topmost(*job.fusion.expressions)[0]
-    axes = (job.roles.rows, job.roles.columns, (main_matmul(total) or total).indices, total.indices)
-    return tuned_settings(*(Axis(each).name for each in axes))
-
-
-def _tile_sizes(body: Contraction) -> dict[Formula, Formula]:
-    numbered = (pair for tally in body.tile_reductions for pair in zip(tally.indices, tally.tiles, strict=True))
-    rows, columns = body.settings.rows, body.settings.columns
-    return {tile_size(number): rows if index in body.rows.members else columns for index, number in numbered}

@@ -1,9 +1,9 @@
 """Accumulator init: for two matmuls `a + c * b`, `c * b` is computed first, and `a` accumulates on top of it."""
 
-from kdsl.analysis.operands import element_in_dot, is_zero
+from kdsl.analysis.operands import is_zero, when_i8
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Op, Reduce, Select, walk
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Expr, Op, Reduce, Select, walk
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.rewriter import Equations, Rewriter
 
@@ -24,14 +24,12 @@ def _as_init(node: Expr) -> tuple[Matmul, Expr] | None:
             return (inner[0], build.select(condition, inner[1], ZERO)) if inner[0] is otherwise else None
         case Op("+", (a, b)):
             for last, first in ((a, b), (b, a)):
-                if isinstance(last, Matmul) and _is_plain(last) and (other := _scaled_matmul(first)):
+                if not isinstance(last, Matmul) or last.predicate is not TRUE:
+                    continue  # one with a condition may be summed a second time
+                accumulates_in_f32 = all(when_i8(each) is FALSE for each in last.factors)
+                if accumulates_in_f32 and (other := _scaled_matmul(first)):
                     return (last, first) if other.indices != last.indices else None
     return None
-
-
-def _is_plain(matmul: Matmul) -> bool:
-    """Whether the matmul accumulates in f32, and is never summed a second time."""
-    return matmul.predicate is TRUE and all("i8" not in element_in_dot(each).choices for each in matmul.factors)
 
 
 def _scaled_matmul(node: Expr) -> Matmul | None:

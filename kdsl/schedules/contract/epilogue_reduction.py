@@ -1,7 +1,5 @@
 """Epilogue reductions over a matmul's rows or columns. Each tile stores a partial result, for a later merge."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from kdsl.diagnostics import Span
@@ -33,11 +31,6 @@ def topmost(*roots: Expr) -> list[Reduce]:
             else:
                 pending += node.children[::-1]
     return found
-
-
-def tile_size(number: Index) -> Expr:
-    """The knob that must be fixed at the size of the tiles which the index counts."""
-    return number.hi.children[1]
 
 
 def split_by_tiles(reducer: Reduce, roles: Roles, scratch: Materialiser, span: Span, when: Expr) -> Reduce:

@@ -17,15 +17,8 @@ from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.prover import Prover
 
 # Significant bits, and the exponent of the least subnormal number.
-_FORMATS = {
-    "f32": (24, -149),
-    "f16": (11, -24),
-    "bf16": (8, -133),
-    "e4m3": (4, -9),
-    "e5m2": (3, -16),
-    "e4m3fnuz": (4, -10),
-    "e5m2fnuz": (3, -17),
-}
+_FP8_FORMATS = {"e4m3": (4, -9), "e5m2": (3, -16), "e4m3fnuz": (4, -10), "e5m2fnuz": (3, -17)}
+_FORMATS = {"f32": (24, -149), "f16": (11, -24), "bf16": (8, -133), **_FP8_FORMATS}
 _EXACT_IN_HALF = 256  # bf16 holds every integer up to this
 _BEYOND_F32 = 128  # 2 to this is infinite
 
@@ -44,9 +37,6 @@ class Digits:
     def fit(self, name: str) -> bool:
         bits, finest = _FORMATS[name]
         return self.most <= 2**bits and self.finest >= finest and self.largest <= DTYPES[name].max
-
-
-_ANY = Digits(math.inf, -math.inf, math.inf)
 
 
 class RoundingError(Cast):
@@ -86,21 +76,31 @@ def is_exact(node: Expr, element: Element) -> bool:
 
 def digits(node: Expr) -> Digits:
     node = unwidened(node)
-    if isinstance(node, Repeat) and not isinstance(node, BitFields):
-        return digits(node.value)
     if (element := _own_element(node)) is not None and not node.is_integer:
         return _widest(map(_of_type, element.choices))
-    if isinstance(node, Const):
-        return _of_number(float(node.value))
-    if node.is_integer:
-        most = max(map(abs, limits(node)))
+    match node:
+        case Repeat(value) if not isinstance(node, BitFields):
+            return digits(value)
+        case Const(number) if math.isfinite(size := abs(float(number))):
+            numerator, denominator = size.as_integer_ratio()
+            return Digits(numerator // (numerator & -numerator or 1), 1 - denominator.bit_length(), size)
+        case _ if node.is_integer:
+            most = max(map(abs, limits(node)))
+            return Digits(most, 0, most)
+        case _ if table := (node if isinstance(node, LookupTable) else as_table(node)):
+            return _widest(map(digits, table.entries))
+        case Op("exp2", (Op("float", (exponent,)),)) if exponent.is_integer:
+            least, greatest = limits(exponent)
+            return Digits(1, least, 2.0 ** max(min(greatest, _BEYOND_F32 - 1), 0))
+    return Digits(math.inf, -math.inf, math.inf)
+
+
+def _of_type(name: str) -> Digits:
+    if name not in _FORMATS:
+        most = max(-DTYPES[name].min, DTYPES[name].max)
         return Digits(most, 0, most)
-    if (table := node if isinstance(node, LookupTable) else as_table(node)) is not None:
-        return _widest(map(digits, table.entries))
-    if (exponent := _exponent_of_two(node)) is not None:
-        least, greatest = limits(exponent)
-        return Digits(1, least, 2.0 ** max(min(greatest, _BEYOND_F32 - 1), 0))
-    return _ANY
+    bits, finest = _FORMATS[name]
+    return Digits(2**bits - 1, finest, DTYPES[name].max)
 
 
 def _own_element(node: Expr) -> Element | None:
@@ -114,34 +114,12 @@ def _own_element(node: Expr) -> Element | None:
     return None
 
 
-def _exponent_of_two(node: Expr) -> Expr | None:
-    match node:
-        case Op("exp2", (Op("float", (exponent,)),)) if exponent.is_integer:
-            return exponent
-    return None
-
-
-def _of_type(name: str) -> Digits:
-    if name not in _FORMATS:
-        most = max(-DTYPES[name].min, DTYPES[name].max)
-        return Digits(most, 0, most)
-    bits, finest = _FORMATS[name]
-    return Digits(2**bits - 1, finest, DTYPES[name].max)
-
-
-def _of_number(value: float) -> Digits:
-    if not math.isfinite(value):
-        return _ANY
-    numerator, denominator = abs(value).as_integer_ratio()
-    return Digits(numerator // (numerator & -numerator or 1), 1 - denominator.bit_length(), abs(value))
-
-
 def _widest(kinds: Iterable[Digits]) -> Digits:
     most, finest, largest = zip(*((each.most, each.finest, each.largest) for each in kinds), strict=True)
     return Digits(max(most), min(finest), max(largest))
 
 
-def fits_half(node: Expr, prover: Prover) -> bool:
+def is_small_integer(node: Expr, prover: Prover) -> bool:
     """Whether the node is an integer that every floating type of 16 bits or more holds exactly."""
     if not node.is_integer:
         return False

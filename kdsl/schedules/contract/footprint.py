@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from kdsl.analysis.operands import DualLoad, element_in_dot, is_as_loaded, stored, stored_choices, without_tf32
+from kdsl.analysis.operands import DualLoad, element_in_dot, is_as_loaded, stored, stored_choices, when_i8, without_tf32
 from kdsl.analysis.subscripts import linear_in
 from kdsl.schedules.contract.model import BlockLoop, Contraction, Dot, Factor, KLoop, points
 from kdsl.schedules.contract.packing import BitFields, Repeat, is_look_up
 from kdsl.schedules.nest import extents
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Expr, Given, Index, Load, loads_in
+from kdsl.semantics.expr import FALSE, ONE, TRUE, Const, Expr, Index, Load, loads_in
 from kdsl.semantics.formula import Formula, equal, largest, maximum, num_tiles, type_bytes, where
-from kdsl.semantics.kernel import expressions_of
 from kdsl.semantics.polynomial import Polynomial
 from kdsl.transforms.segments import segments_of
 
@@ -28,7 +27,7 @@ def likely_length(index: Index, body: Contraction) -> Formula:
 
 
 def row_tiles(body: Contraction, tile: Formula) -> Formula:
-    """For ragged rows, about as many as there can be. Programs take what tiles there are in turn."""
+    """The number of tiles of rows. For ragged rows it is an estimate, and programs take the actual tiles in turn."""
     if not body.rows.is_ragged:
         return num_tiles(body.rows.length, tile)
     rows, owners = body.rows.members[0], ONE if body.owner is None else points(body.owner)
@@ -37,32 +36,14 @@ def row_tiles(body: Contraction, tile: Formula) -> Formula:
     return owners * maximum(num_tiles(likely_length(rows, body), tile), 1)
 
 
-def batch_row_tiles(body: Contraction, rows: Formula) -> Formula:
-    return build.product(map(points, body.outer)) * row_tiles(body, rows)
-
-
 def tile_count(body: Contraction, rows: Formula, columns: Formula) -> Formula:
-    return batch_row_tiles(body, rows) * num_tiles(body.columns.length, columns)
+    return build.product(map(points, body.outer)) * row_tiles(body, rows) * num_tiles(body.columns.length, columns)
 
 
 def held_tiles(body: Contraction) -> int:
     """How many accumulators there are at once."""
     in_a_block = (len(each.totals) for loop in body.block_loops for each in loop.k_loops)
     return len(body.totals) + max(in_a_block, default=any(map(body.may_hide_nan, body.dots)))
-
-
-def epilogue_loads_tiles(body: Contraction) -> bool:
-    """Whether the epilogue loads more than vectors."""
-    rows, columns = set(body.rows.members), set(body.columns.members)
-    return any(load.axes & rows and load.axes & columns for load in _epilogue_loads(body))
-
-
-def epilogue_has_loads(body: Contraction) -> Formula:
-    return build.any_of(Given(each.tensor.name) if each.tensor.optional else TRUE for each in _epilogue_loads(body))
-
-
-def _epilogue_loads(body: Contraction) -> list[Load]:
-    return loads_in(*expressions_of(body.equations), skipping=body.totals)
 
 
 def operand_bytes(factor: Factor) -> Formula:
@@ -97,7 +78,7 @@ def gathers(body: Contraction) -> Formula:
 
 
 def _may_be_contiguous(load: Load, index: Index) -> bool:
-    """Along its last dimension, or along another if the strides of a call make it so."""
+    """Whether the index may have unit stride: in the last dimension, or in another by the strides of a call."""
     linear = linear_in(load.subscripts[-1], index)
     is_plain = index in load.subscripts and all(isinstance(each, Index) for each in load.subscripts)
     return is_plain or (linear is not None and linear[0] == Polynomial.constant(1))
@@ -110,13 +91,14 @@ def accumulators(body: Contraction) -> Formula:
     if isinstance(body.loops[0], BlockLoop) or not {"e4m3", "e5m2", "f32"}.intersection(element.choices):
         return Const(count)
     # Partial sums of fp8, and those of the three products that make one of f32, have registers of their own.
-    is_i8 = equal(formula.type_name(element), "i8") & ("i8" in element.choices)
-    is_plain = equal(size, 2) | equal(operand_bytes(dot.right), 2) | is_i8 | (equal(size, 1) & dot.fast)
+    is_plain = (
+        equal(size, 2) | equal(operand_bytes(dot.right), 2) | when_i8(dot.left.value) | (equal(size, 1) & dot.fast)
+    )
     return where(is_plain, count, count + len(dot.matmuls))
 
 
 def widest_operand(*dots: Dot) -> Formula:
-    """In bytes."""
+    """The size in bytes of the largest element that reaches the dots."""
     return largest(operand_bytes(each) for dot in dots for each in (dot.left, dot.right))
 
 
@@ -137,13 +119,13 @@ def conversion_bytes(body: Contraction) -> Formula:
 
 
 def stored_bytes(body: Contraction) -> Formula:
-    """For one element of each result that is a whole tile."""
+    """The bytes that the epilogue stores for each element of a tile."""
     whole = (each for each in body.equations if {*body.rows.members, *body.columns.members} <= set(each.indices))
     return build.total(type_bytes(equation.target.element) for equation in whole)
 
 
 def _shared_bytes(body: Contraction, bits: Callable[[Factor, Dot, KLoop], Formula]) -> Formula:
-    """In the K loop that needs most, given the bits for an element of each factor."""
+    """The shared memory of the K loop that needs most, given the bits for an element of each factor."""
 
     def in_loop(loop: KLoop) -> Formula:
         sizes: dict[Factor, Formula] = {}

@@ -27,7 +27,9 @@ def with_matmuls(equations: Equations, rewriter: Rewriter) -> Equations:
         is_short = isinstance(run, Const) and int(run.value) < _FEWEST_ROWS
         if isinstance(index, Index) and index.is_rectangular and index.lo is ZERO and not is_short:
             with suppress(Missed):
-                grouped = _as_matmuls(tuple(_parted(each, index, run, rewriter) for each in equations), rewriter)
+                grouped = _as_matmuls(
+                    tuple(_split_into_blocks(each, index, run, rewriter) for each in equations), rewriter
+                )
                 if len(_other_sums(grouped)) < len(others):
                     return grouped
     return plain
@@ -49,7 +51,7 @@ def _other_sums(equations: Equations) -> list[Reduce]:
     return [each for each in reducers_in(*expressions_of(equations)) if each.kind == "sum" and not matmuls_in(each)]
 
 
-def _parted(equation: Equation, index: Index, run: Expr, rewriter: Rewriter) -> Equation:
+def _split_into_blocks(equation: Equation, index: Index, run: Expr, rewriter: Rewriter) -> Equation:
     nodes = list(walk(*equation.expressions))
     if index not in equation.indices or any(isinstance(node, Reduce) and index in node.indices for node in nodes):
         return equation

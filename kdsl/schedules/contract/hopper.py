@@ -7,7 +7,7 @@ one adds while the other multiplies.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from kdsl.analysis.operands import element_in_dot, is_as_loaded
+from kdsl.analysis.operands import element_in_dot, is_as_loaded, when_i8
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Settings, TmaAccess
@@ -18,7 +18,7 @@ from kdsl.schedules.plan import KnobRange, Launch, Tiling, Variant
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import TYPE_CLASSES
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Knob
-from kdsl.semantics.formula import config, equal, gpu, minimum, num_tiles, type_bytes, type_name, where
+from kdsl.semantics.formula import config, equal, gpu, minimum, num_tiles, type_bytes, where
 from kdsl.transforms.rewriter import Rewriter
 
 WGMMA_ROWS, WIDTH = 64, 128  # the width is also the terms in one step
@@ -60,21 +60,17 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
     )
     stage_bytes = (rows + WIDTH) * WIDTH
     room = gpu.shared_bytes - 1024 - 2 * WGMMA_ROWS * WIDTH * type_bytes(body.equations[0].target.element)
-    elements = (element_in_dot(each.value) for each in (dot.left, dot.right))
     applies = [equal(gpu.capability, 90), left.when, right.when, result.when, ~(left.transposed | right.transposed)]
-    applies += [~equal(type_name(each), "i8") for each in elements if "i8" in each.choices]
-    applies += [body.k_loops[0].axis.length <= WIDTH] * body.has_blocks
+    applies += [~when_i8(each.value) for each in (dot.left, dot.right)]
+    applies += [body.k_loops[0].axis.length <= WIDTH] if body.block_loops else []
+    default_rows = where(footprint.tile_count(body, Const(256), width) > gpu.sms // 2, 256, 128)
+    stages = KnobRange(config.stages, (2, 3, 4, 5, 6), room // stage_bytes)
     return Variant(
         "hopper",
         "one warp group loads, and two multiply and add up in turn",
         (launch,),
         (),
-        (
-            KnobRange(rows, (128, 256), where(footprint.tile_count(body, Const(256), width) > gpu.sms // 2, 256, 128)),
-            KnobRange(config.stages, (2, 3, 4, 5, 6), room // stage_bytes),
-            GROUP,
-            overlap_knob(),
-        ),
+        (KnobRange(rows, (128, 256), default_rows), stages, GROUP, overlap_knob()),
         {TUNED.tiles: footprint.tile_count(body, rows, width)},
         (config.stages * stage_bytes <= room,),
         (rows < 2 * body.rows.length,),
@@ -98,12 +94,11 @@ def _suits(body: Contraction) -> bool:
 
 
 def _term(body: Contraction) -> Expr:
-    """A scale that a whole tile shares is one number. Any other is loaded for each lane."""
+    """What one step adds to the sum. A scale that a whole tile shares is one number, and any other is per lane."""
     loop = body.loops[0]
     if not isinstance(loop, BlockLoop):
         return loop.totals[0]
     total, term = loop.terms[0]
-    is_shared = all(
-        isinstance(g.run, Const) and int(g.run.value) % WIDTH == 0 and not g.steps for g in loop.lane_groups
-    )
+    groups = loop.lane_groups
+    is_shared = all(isinstance(each.run, Const) and each.run % WIDTH is ZERO and not each.steps for each in groups)
     return term if is_shared else build.select(total.predicate, total.body, ZERO)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 from kdsl.schedules.contract import footprint
-from kdsl.schedules.contract.model import Contraction, SplitKMerge
+from kdsl.schedules.contract.model import Contraction, SplitKMerge, points
 from kdsl.schedules.contract.packing import LaneGroup
 from kdsl.schedules.plan import Fusion, Launch, Tiling
 from kdsl.semantics import build
@@ -32,9 +32,14 @@ def with_partials(body: Contraction, name: str, rewriter: Rewriter) -> Contracti
 
 def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]:
     s = body.settings
-    count = s.split * footprint.batch_row_tiles(body, s.rows) * s.column_tiles
+    count = s.split * (build.product(map(points, body.outer)) * footprint.row_tiles(body, s.rows)) * s.column_tiles
+    derived: list[Expr] = [*body.partials, *body.inits.values()]
+    for dot in body.dots:
+        derived += [part for each in (dot.left, dot.right) for part in (each.value, each.live, each.kept)]
+        derived += dot.columns.members
+    derived += [term for loop in body.block_loops for _, term in loop.terms]
     main = Launch(
-        replace(fusion, derived=_derived(body)),
+        replace(fusion, derived=tuple(derived)),
         *_tiling(body, s.rows, s.columns // s.pieces),
         s.warps,
         body=body,
@@ -58,14 +63,6 @@ def launches_of(body: Contraction, fusion: Fusion, terms: Terms) -> list[Launch]
     return [replace(main, overlap=overlap), merge]
 
 
-def _derived(body: Contraction) -> tuple[Expr, ...]:
-    found: list[Expr] = [*body.partials, *body.inits.values()]
-    for dot in body.dots:
-        found += [part for each in (dot.left, dot.right) for part in (each.value, each.live, each.kept)]
-        found += dot.columns.members
-    return (*found, *(term for loop in body.block_loops for _, term in loop.terms))
-
-
 def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling, dict[Index, Formula]]:
     """A result has its rows first and its columns second. A factor has its own axis first and the summed one second."""
     placed: dict[Index, tuple[int, Formula]] = dict.fromkeys(body.rows.members, (0, rows))
@@ -86,7 +83,7 @@ def _tiling(body: Contraction, rows: Formula, columns: Formula) -> tuple[Tiling,
 
 
 def _lanes(group: LaneGroup, tile: Formula, fewest: Formula) -> Formula:
-    """The values that a tile loads for a group: one for each stretch that surely lies within a run.
+    """How many values a tile loads for a lane group: one for each stretch of lanes that surely lies within a run.
 
     The stretch is the lowest set bit of all the numbers that can move a run's ends.
     """

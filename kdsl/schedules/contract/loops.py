@@ -1,29 +1,28 @@
 """Arranges a GEMM launch's matmuls into K loops and dots."""
 
-from __future__ import annotations
-
+import functools
 import itertools
 from dataclasses import replace
 
 from kdsl.analysis.lookup_tables import as_table
-from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened
+from kdsl.analysis.operands import element_in_dot, is_zero, stored, stored_choices, unwidened, when_i8
 from kdsl.analysis.subscripts import flattened
 from kdsl.schedules.contract.accumulator_init import with_accumulator_init
 from kdsl.schedules.contract.dual_gemm import concatenated
 from kdsl.schedules.contract.epilogue_reduction import topmost
 from kdsl.schedules.contract.exactness import RoundingError
 from kdsl.schedules.contract.matmul import Matmul
-from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings, TmaAccess
+from kdsl.schedules.contract.model import Axis, BlockLoop, Contraction, Dot, Factor, KLoop, Settings
 from kdsl.schedules.contract.packing import Packing
 from kdsl.schedules.contract.roles import Roles, blocks_of
-from kdsl.schedules.contract.tma import load_copy, store_copy
+from kdsl.schedules.contract.tma import Tile, tma_load, tma_store
 from kdsl.schedules.plan import Missed
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, ZERO, Const, Expr, Index, Reduce, Select, conjuncts, loads_in, walk
-from kdsl.semantics.formula import Formula, equal, fit, maximum, type_name
+from kdsl.semantics.formula import fit, maximum
 from kdsl.semantics.guards import guards_in
-from kdsl.semantics.kernel import Equation, expressions_of
-from kdsl.transforms.rewriter import Equations, Rewriter, as_indices
+from kdsl.semantics.kernel import expressions_of
+from kdsl.transforms.rewriter import Equations, Rewriter
 
 _FIRST_TAG = 1000  # clear of those that the checker gives out
 _UNPROMOTED_TERMS = 128
@@ -39,15 +38,15 @@ def arrange(equations: Equations, roles: Roles, settings: Settings, rewriter: Re
     arranger = _Arranger(roles, settings, rewriter, is_only_loop=len(groups) == 1)
     ordered = sorted(groups.items(), key=lambda group: group[1][0] in inits)
     loops = tuple(arranger.loop(totals, needed) for (_, _, needed), totals in ordered)
-    copies = tuple(map(arranger.store, equations))
+    tiles = (arranger.rows, settings.rows), (arranger.columns, settings.columns // settings.pieces)
+    copies = tuple(tma_store(each, *tiles, settings.tma, rewriter.prover) for each in equations)
     return Contraction(roles.batch, arranger.rows, arranger.columns, loops, equations, copies, settings, inits)
 
 
 class _Arranger:
     def __init__(self, roles: Roles, settings: Settings, rewriter: Rewriter, is_only_loop: bool) -> None:
         self._roles, self._settings, self._rewriter = roles, settings, rewriter
-        self._tags = itertools.count(_FIRST_TAG)
-        self._is_only_loop = is_only_loop
+        self._tags, self._is_only_loop = itertools.count(_FIRST_TAG), is_only_loop
         self.rows, self.columns = Axis(roles.rows), Axis(roles.columns)
 
     def loop(self, totals: list[Reduce], needed: Expr) -> KLoop | BlockLoop:
@@ -62,14 +61,7 @@ class _Arranger:
         bodies = [build.select(total.predicate, total.body, ZERO) for total in totals]
         packing = self._packing(self.columns, counters)
         terms = tuple(zip(totals, map(packing.spread, bodies) if packing else bodies, strict=True))
-        return BlockLoop(index, k_loops, terms, tuple(packing.lane_groups.values()) if packing else (), needed)
-
-    def store(self, equation: Equation) -> TmaAccess | None:
-        if equation.accumulates or equation.predicate is not TRUE:
-            return None
-        settings = self._settings
-        tiles = (self.rows, settings.rows), (self.columns, settings.columns // settings.pieces)
-        return store_copy(equation.destination, *tiles, settings.tma, self._rewriter.prover)
+        return BlockLoop(index, k_loops, terms, tuple(packing.lane_groups) if packing else (), needed)
 
     def _k_loop(self, matmuls: list[Matmul], needed: Expr, counters: frozenset[Index]) -> KLoop:
         axis, tile = Axis(matmuls[0].indices), self._settings.depth
@@ -83,12 +75,12 @@ class _Arranger:
         pairs = (each[at : at + 2] for each in alike.values() for at in range(0, len(each), 2))
         return KLoop(axis, tile, tuple(self._dot(pair, (axis, tile), counters) for pair in pairs), needed)
 
-    def _dot(self, matmuls: list[Matmul], summed: tuple[Axis, Formula], counters: frozenset[Index]) -> Dot:
+    def _dot(self, matmuls: list[Matmul], summed: Tile, counters: frozenset[Index]) -> Dot:
         settings, tag = self._settings, next(self._tags)
         left, right = self._sides(matmuls[0])
         selector = Index("half", ZERO, Const(2), tag) if len(matmuls) == 2 else None
         right = concatenated(right, self._sides(matmuls[1])[1], selector) if selector else right
-        columns = Axis(as_indices(*(replace(index, tag=tag) for index in self.columns.members)))
+        columns = Axis(tuple(replace(index, tag=tag) for index in self.columns.members))
         moved: dict[Index, Expr] = dict(zip(self.columns.members, columns.members, strict=True))
         conditions = conjuncts(matmuls[0].predicate)
         for condition in conditions:
@@ -98,57 +90,36 @@ class _Arranger:
         right_live = build.all_of(each for each in conditions if each.axes.isdisjoint(self.rows.members))
         right, right_live = (self._rewriter.substitute(each, moved) for each in (right, right_live))
         width = settings.columns
-        if (
-            selector
-            and (joined := _interleaved(right, columns, selector))
-            and columns.members[0] not in right_live.axes
-        ):
+        joined = _interleaved(right, columns, selector) if selector else None
+        if joined and columns.members[0] not in right_live.axes:
             (right, columns), selector, width = joined, None, 2 * width
         across = None if selector else self._packing(columns, counters, fields_only=True)
         packings = [each for each in (across, self._packing(summed[0], counters)) if each]
+
+        def factor(value: Expr, live: Expr, own: Tile, selector: Index | None) -> Factor:
+            # An operand that is the same for every block is loaded by pointers, which Triton can hoist.
+            changes_with_block = counters.difference(self._roles.batch) <= value.reach
+            value, live, kept = _masked(value, live, own[0], summed[0])
+            copies = {}
+            for condition, load in stored_choices(value) if live is TRUE and changes_with_block else ():
+                if copy := tma_load(load, own, summed, selector, settings.tma & condition, self._rewriter.prover):
+                    copies[load] = copy
+            if (source := stored(value)) is None or as_table(source):
+                spread = functools.reduce(lambda node, packing: packing.spread(node), packings, value)
+                value = spread if source is None or stored(spread) is None else value
+            return Factor(value, live, kept, tuple(copies.items()))
+
         is_short = isinstance(length := summed[0].length, Const) and int(length.value) <= _UNPROMOTED_TERMS
-        blocks = counters.difference(self._roles.batch)
         return Dot(
             tuple(matmuls),
-            self._factor(left, left_live, (self.rows, settings.rows), summed, None, packings, blocks <= left.reach),
-            self._factor(right, right_live, (columns, width), summed, selector, packings, blocks <= right.reach),
+            factor(left, left_live, (self.rows, settings.rows), None),
+            factor(right, right_live, (columns, width), selector),
             columns,
             selector,
-            tuple(group for packing in packings for group in packing.lane_groups.values()),
+            tuple(group for packing in packings for group in packing.lane_groups),
             TRUE if is_short else matmuls[0].fast,
-            _both_are_i8(left, right),
+            build.all_of(map(when_i8, (left, right))),
         )
-
-    def _factor(
-        self,
-        value: Expr,
-        live: Expr,
-        own: tuple[Axis, Formula],
-        summed: tuple[Axis, Formula],
-        selector: Index | None,
-        packings: list[Packing],
-        changes_with_block: bool,
-    ) -> Factor:
-        """One operand. If it is the same for every block it is loaded by pointers, which Triton can hoist."""
-        while isinstance(choice := unwidened(value), Select) and any(map(is_zero, choice.children[1:])):
-            padded = is_zero(choice.otherwise)
-            live = live & (choice.condition if padded else build.negate(choice.condition))
-            value = choice.then if padded else choice.otherwise
-        along = frozenset().union(*(load.subscripts[-1].axes for _, load in stored_choices(value) if load.subscripts))
-        mixed = (each for each in conjuncts(live) if all(each.axes & set(axis.members) for axis in (own[0], summed[0])))
-        kept = [each for each in mixed if each.axes & along]
-        kept = [] if _mixes_tiles_and_lanes(kept, own[0], summed[0]) else kept
-        live = build.all_of(each for each in conjuncts(live) if each not in kept)
-        copies = {}
-        for condition, load in stored_choices(value) if live is TRUE and changes_with_block else ():
-            wanted = self._settings.tma & condition
-            if (copy := load_copy(load, own, summed, selector, wanted, self._rewriter.prover)) is not None:
-                copies[load] = copy
-        if (source := stored(value)) is None:
-            value = _spread(value, packings)
-        elif as_table(source) and stored(looked_up := _spread(value, packings)) is None:
-            value = looked_up
-        return Factor(value, live, build.all_of(kept), tuple(copies.items()))
 
     def _packing(self, axis: Axis, counters: frozenset[Index], fields_only: bool = False) -> Packing | None:
         index = axis.members[0]
@@ -161,17 +132,22 @@ class _Arranger:
         return sides
 
 
-def _spread(value: Expr, packings: list[Packing]) -> Expr:
-    for packing in packings:
-        value = packing.spread(value)
-    return value
+def _masked(value: Expr, live: Expr, *axes: Axis) -> tuple[Expr, Expr, Expr]:
+    """A `Factor`'s value, live and kept: its zero padding joins its mask, which is then parted around the load."""
+    while isinstance(choice := unwidened(value), Select) and any(map(is_zero, choice.children[1:])):
+        padded = is_zero(choice.otherwise)
+        live = live & (choice.condition if padded else build.negate(choice.condition))
+        value = choice.then if padded else choice.otherwise
 
+    def is_tile(node: Expr) -> bool:
+        return all(node.axes & set(axis.members) for axis in axes)
 
-def _mixes_tiles_and_lanes(conditions: list[Expr], *axes: Axis) -> bool:
-    """Whether a mask has both a loaded tile and a value for each lane, which Triton 3.6 fails to bring to a dot."""
-    loads = loads_in(*conditions)
-    tiles = [load for load in loads if all(load.axes & set(axis.members) for axis in axes)]
-    return bool(tiles) and any(isinstance(node, Index) for node in walk(*conditions, skipping=tiles))
+    along = frozenset().union(*(load.subscripts[-1].axes for _, load in stored_choices(value) if load.subscripts))
+    kept = [each for each in conjuncts(live) if is_tile(each) and each.axes & along]
+    tiles = list(filter(is_tile, loads_in(*kept)))
+    if tiles and any(isinstance(node, Index) for node in walk(*kept, skipping=tiles)):
+        kept = []  # Triton 3.6 fails to bring a mask to a dot if it has both a loaded tile and a value for each lane
+    return value, build.all_of(each for each in conjuncts(live) if each not in kept), build.all_of(kept)
 
 
 def _interleaved(right: Expr, columns: Axis, selector: Index) -> tuple[Expr, Axis] | None:
@@ -182,7 +158,3 @@ def _interleaved(right: Expr, columns: Axis, selector: Index) -> tuple[Expr, Axi
     both = replace(index, name=f"{index.name}_both", hi=2 * index.hi)
     joined = flattened(right, index, selector, both)
     return (joined, Axis((both,))) if joined.axes.isdisjoint((index, selector)) else None
-
-
-def _both_are_i8(*factors: Expr) -> Formula:
-    return build.all_of(equal(type_name(each), "i8") & ("i8" in each.choices) for each in map(element_in_dot, factors))

@@ -1,45 +1,18 @@
 """Rewrites the sums that are matmuls, so that each has just two operands, as narrow as they can be."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from kdsl.analysis.contraction import (
-    UNSCALED,
-    IndexRoles,
-    Summand,
-    flatten_summand,
-    free_indices,
-    index_roles,
-    product_of,
-    widest,
-)
+from kdsl.analysis.contraction import UNSCALED, Summand, flatten_summand, free_indices, product_of, widest
 from kdsl.analysis.intervals import is_within
 from kdsl.analysis.operands import element_in_dot, unwidened
 from kdsl.analysis.subscripts import as_division, count_blocks, flattened, load_along, replaced, whole_dimension
-from kdsl.schedules.contract.exactness import exact_pieces, fits_half, is_exact
+from kdsl.schedules.contract.exactness import exact_pieces, is_exact, is_small_integer
 from kdsl.schedules.plan import Missed
-from kdsl.semantics import build
+from kdsl.semantics import build, expr
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element
-from kdsl.semantics.expr import (
-    F32,
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Op,
-    Reduce,
-    Select,
-    conjuncts,
-    loads_in,
-    walk,
-)
+from kdsl.semantics.expr import F32, TRUE, ZERO, Cast, Const, Expr, Index, Op, Reduce, Select, conjuncts, loads_in, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import SUMS
@@ -47,23 +20,30 @@ from kdsl.transforms.rewriter import Rewriter
 
 Sides = tuple[list[Expr], list[Expr]]  # the factors of each operand
 
-_MOST_OPTIONS = 2
+_MOST_OPTIONS = 2  # optional scales, each of which may double the number of loops
 SHORT_RUN = 32  # terms, which are too few for a dot and a rescale of their own
 _BF16, _I8 = Element.fixed("bf16"), Element.fixed("i8")
+_DOT_TYPES = {"i8", *TYPE_CLASSES["float"], *TYPE_CLASSES["fp8"]}
 
 
 class Matmul(Reduce):
     """A sum whose body is one operand times another, each with an axis that the other lacks."""
 
-    fast: Expr = FALSE  # when fp8 partial sums need not reach f32
+    fast: Expr = expr.FALSE  # when fp8 partial sums need not reach f32
 
     @property
     def factors(self) -> tuple[Expr, ...]:
         return self.body.children
 
-    def roles(self, fixed: Iterable[Index] = ()) -> IndexRoles:
-        left, right = self.factors
-        return index_roles(left, right, self.indices, fixed)
+    @property
+    def free(self) -> list[frozenset[Index]]:
+        """Each operand's indices that are not summed. The batch indices are in both."""
+        return [free_indices(each, self.indices) for each in self.factors]
+
+    def has_rows_and_columns(self, fixed: Iterable[Index] = ()) -> bool:
+        """Whether each operand has an index of its own, apart from those that are `fixed` for a whole tile."""
+        left, right = (each.difference(fixed) for each in self.free)
+        return bool(left - right and right - left)
 
 
 def matmuls_in(*roots: Expr) -> list[Matmul]:
@@ -76,7 +56,7 @@ def to_matmul(node: Expr, rewriter: Rewriter) -> Expr:
         return _choice_of_precision(node)
     if not isinstance(node, Reduce) or node.kind not in SUMS:
         return node
-    result = _Normaliser(node, rewriter).sum_of(node.body)
+    result = _MatmulBuilder(node, rewriter).sum_of(node.body)
     for matmul in matmuls_in(result) if result else ():
         rewriter.moved(node, matmul)
     return result or replace(node, kind="sum")
@@ -104,7 +84,7 @@ def _choice_of_precision(node: Select) -> Expr:
     return build.select(node.condition, replaced(node.then, changes), replaced(node.otherwise, changes))
 
 
-class _Normaliser:
+class _MatmulBuilder:
     def __init__(self, reducer: Reduce, rewriter: Rewriter) -> None:
         self._reducer, self._rewriter = reducer, rewriter
         self._summed = frozenset(reducer.indices)
@@ -115,7 +95,7 @@ class _Normaliser:
             first, second = map(self.sum_of, body.args)
             return build.op(body.op, first, second) if first and second else None
         summand = flatten_summand(body, self._summed)
-        if (total := self._in_parts(summand) or self._scaled(summand)) is None:
+        if (total := self._as_two_sums(summand) or self._scaled(summand)) is None:
             return None
         return build.as_float(summand.signed(total)) if body.types == F32 else summand.signed(total)
 
@@ -126,46 +106,44 @@ class _Normaliser:
         conditions = conjuncts(self._reducer.predicate)
         inside = build.all_of(each for each in conditions if not self._summed.isdisjoint(each.axes))
         outside = [each for each in conditions if self._summed.isdisjoint(each.axes)]
-        total = self._in_blocks(sides, inside) or self._whole(sides, inside)
+        if (total := self._in_blocks(sides, inside)) is None:
+            pairs = self._in_16_bits(sides) or [sides]
+            main, *rest = (self._matmul(self._reducer.indices, inside, *pair) for pair in pairs)
+            # Where the first sum is not finite the second may be NaN, and has nothing to add.
+            total = main + Op("finite_or_zero", tuple(rest)) if rest else main
         if summand.scales:  # one that no term uses may be NaN
             outside += [index.lo < index.hi for index in self._reducer.indices]
             if inside is not TRUE and not all(isinstance(each, Const) for each in summand.scales):
                 outside.append(_has_terms(self._reducer.indices, self._reducer.predicate))
         return build.select(build.all_of(outside), product_of((total, *summand.scales)), ZERO)
 
-    def _in_parts(self, summand: Summand) -> Expr | None:
+    def _as_two_sums(self, summand: Summand) -> Expr | None:
         """Two sums, where that leaves each with narrower factors: one for each side of an option, or a zero point's."""
+        optional_scales = list(filter(_has_optional_scale, walk(*summand.factors)))
         for place, factor in enumerate(summand.factors):
             others = (*summand.factors[:place], *summand.factors[place + 1 :], *summand.scales)
             match factor:
-                case Select(condition, then, otherwise) if _has_optional_scale(factor) and _has_few_options(summand):
-                    scaled, plain = (self.sum_of(product_of([*others, side])) for side in (then, otherwise))
+                case Select(condition, a, b) if factor in optional_scales and len(optional_scales) <= _MOST_OPTIONS:
+                    scaled, plain = (self.sum_of(product_of([*others, side])) for side in (a, b))
                     return build.select(condition, scaled, plain) if scaled and plain else None
-                case Op("+" | "-" as op, (codes, zero)) if len(others) == 1 and self._has_zero_point(factor, *others):
-                    main = self.sum_of(codes * others[0])
-                    return main and build.op(op, main, zero * replace(self._reducer, kind="sum", body=others[0]))
+                case Op("+" | "-" as op, (codes, zero)) if len(others) == 1 and factor.is_integer:
+                    is_zero_point = self._summed.isdisjoint(zero.axes) and zero.axes <= codes.axes
+                    if is_zero_point and _fits_i8(codes) and _fits_i8(others[0]) and not _fits_i8(factor):
+                        main = self.sum_of(codes * others[0])
+                        return main and build.op(op, main, zero * replace(self._reducer, kind="sum", body=others[0]))
         return None
-
-    def _has_zero_point(self, factor: Expr, other: Expr) -> bool:
-        """Whether only a zero point keeps a matmul of integers from being one of i8."""
-        codes, zero = factor.children
-        is_outside = factor.is_integer and self._summed.isdisjoint(zero.axes) and zero.axes <= codes.axes
-        return is_outside and _fits_i8(codes) and _fits_i8(other) and not _fits_i8(factor)
 
     def _sides(self, factors: Sequence[Expr]) -> Sides | None:
         axes = {factor: free_indices(factor, self._summed) for factor in factors}
         if all(a <= b or b <= a for a, b in itertools.combinations(axes.values(), 2)):
             return None
-        if any(map(self._is_rescaled, matmuls_in(*factors))):
-            return None
+        inner = (each for each in matmuls_in(*factors) if not self._summed.isdisjoint(each.reach))
+        if any(each.has_rows_and_columns(self._summed) for each in inner):
+            return None  # this sum runs over blocks, each with a matmul of its own
         if len(sides := widest(axes.values())) != 2:
             raise Missed(self._reducer, "its factors cannot be parted into one for the rows and one for the columns")
         left = [factor for factor in factors if axes[factor] <= sides[0]]
         return left, [factor for factor in factors if factor not in left]
-
-    def _is_rescaled(self, inner: Matmul) -> bool:
-        """Whether this sum runs over blocks, each with a matmul of its own."""
-        return not self._summed.isdisjoint(inner.reach) and inner.roles(self._summed).is_matmul
 
     def _in_blocks(self, sides: Sides, predicate: Expr) -> Expr | None:
         """A block-scaled matmul: a scale for a run of terms goes after the run's dot, whose operands stay narrow."""
@@ -197,12 +175,6 @@ class _Normaliser:
             return Reduce("sum", (block,), is_used, scale * matmul)
         return None
 
-    def _whole(self, sides: Sides, predicate: Expr) -> Expr:
-        pairs = self._in_16_bits(sides) or [sides]
-        main, *rest = (self._matmul(self._reducer.indices, predicate, *pair) for pair in pairs)
-        # Where the first sum is not finite the second may be NaN, and has nothing to add.
-        return main + Op("finite_or_zero", tuple(rest)) if rest else main
-
     def _in_16_bits(self, sides: Sides) -> list[Sides]:
         """One or two matmuls of 16-bit floats that add up to this one exactly, if a side has a scale."""
         if all(len(side) == 1 for side in sides) or any(len(side) > 2 for side in sides):
@@ -219,12 +191,17 @@ class _Normaliser:
         first, second = product_of(left), product_of(right)
         first, second = self._narrowed(first, second), self._narrowed(second, first)
         if all(map(_fits_i8, (first, second))):
-            first, second = (each if _is_i8(each) else Cast(_I8, each) for each in (first, second))
-        if first.types != F32 and second.types != F32 and not all(map(_is_i8_or_float, (first, second))):
+            first, second = (e if element_in_dot(e).choices == ("i8",) else Cast(_I8, e) for e in (first, second))
+        types = [set(element_in_dot(each).choices) for each in (first, second)]
+        if F32 not in (first.types, second.types) and any(each == {"f32"} or each - _DOT_TYPES for each in types):
             raise Missed(self._reducer, "tensor cores multiply integers only if both are sure to fit i8")
         fast = Const(self._reducer.kind == "fast_sum")
         matmul = Matmul("sum", indices, predicate, Op("*", (first, second)), None, fast)
-        return _in_memory_order(_over_fixed_ranges(_flattened(matmul, self._rewriter), self._rewriter))
+        matmul = _over_fixed_ranges(_flattened(matmul, self._rewriter), self._rewriter)
+        # The summed indices take the order that they have in memory.
+        load = max(loads_in(matmul.body), key=lambda each: len(each.axes), default=None)
+        places = {index: at for at, each in enumerate(load.subscripts if load else ()) for index in each.axes}
+        return replace(matmul, indices=tuple(sorted(matmul.indices, key=lambda index: places.get(index, -1))))
 
     def _narrowed(self, factor: Expr, other: Expr) -> Expr:
         """The operand in the other's type, where that is exact, as it is for a small integer or a 4-bit float."""
@@ -232,12 +209,12 @@ class _Normaliser:
         is_float = set(element.choices) <= set(TYPE_CLASSES["float"]) and element.choices != ("f32",)
         if not is_float or factor.types != F32 or element_in_dot(factor).choices != ("f32",):
             return factor
-        is_small = fits_half(unwidened(factor), self._rewriter.prover)
+        is_small = is_small_integer(unwidened(factor), self._rewriter.prover)
         return Cast(element, factor) if is_small or is_exact(factor, element) else factor
 
 
 def _has_terms(indices: tuple[Index, ...], predicate: Expr) -> Expr:
-    return Reduce("sum", indices, predicate, ONE) > 0
+    return Reduce("sum", indices, predicate, expr.ONE) > 0
 
 
 def _has_optional_scale(factor: Expr) -> bool:
@@ -247,22 +224,8 @@ def _has_optional_scale(factor: Expr) -> bool:
     return factor.otherwise is UNSCALED or any(isinstance(side, Op) and side.op == "*" for side in factor.children[1:])
 
 
-def _has_few_options(summand: Summand) -> bool:
-    """Whether few enough scales are optional, since each may double the number of loops."""
-    return sum(map(_has_optional_scale, walk(*summand.factors))) <= _MOST_OPTIONS
-
-
-def _is_i8(factor: Expr) -> bool:
-    return element_in_dot(factor).choices == _I8.choices
-
-
 def _fits_i8(factor: Expr) -> bool:
     return factor.is_integer and is_within(factor, DTYPES["i8"].min, DTYPES["i8"].max)
-
-
-def _is_i8_or_float(factor: Expr) -> bool:
-    choices = set(element_in_dot(factor).choices)
-    return choices != {"f32"} and choices <= {"i8", *TYPE_CLASSES["float"], *TYPE_CLASSES["fp8"]}
 
 
 def _flattened(matmul: Matmul, rewriter: Rewriter) -> Matmul:
@@ -284,18 +247,10 @@ def _flattened(matmul: Matmul, rewriter: Rewriter) -> Matmul:
 def _over_fixed_ranges(matmul: Matmul, rewriter: Rewriter) -> Matmul:
     """A range that differs within a tile, as `k <= m` does, becomes a condition on a whole dimension."""
     for index in matmul.indices:
-        if index.is_rectangular or (len(matmul.indices) == 1 and matmul.roles(index.reach).is_matmul):
+        if index.is_rectangular or (len(matmul.indices) == 1 and matmul.has_rows_and_columns(index.reach)):
             continue
         if (load := load_along(matmul.body, index)) is None:
             raise Missed(matmul, f"the range of '{index.name}' differs within a tile, and no dimension bounds it")
         widened = rewriter.widen_range(matmul, index, whole_dimension(index, load, index.tag))
         return _over_fixed_ranges(widened, rewriter)
     return matmul
-
-
-def _in_memory_order(matmul: Matmul) -> Matmul:
-    if len(matmul.indices) == 1:
-        return matmul
-    load = max(loads_in(matmul.body), key=lambda each: len(each.axes), default=None)
-    places = {index: at for at, each in enumerate(load.subscripts if load else ()) for index in each.axes}
-    return replace(matmul, indices=tuple(sorted(matmul.indices, key=lambda index: places.get(index, -1))))

@@ -43,7 +43,7 @@ def points(index: Index) -> Expr:
 
 
 def _is_count(node: Expr) -> bool:
-    """Whether it is plainly never negative."""
+    """Whether the length is plainly never negative."""
     if isinstance(node, Op) and node.op in ("*", "+", "exact_div", "cdiv", "//"):
         return all(map(_is_count, node.args))
     return isinstance(node, Size) or (isinstance(node, Const) and int(node.value) >= 0)
@@ -76,7 +76,7 @@ class Factor:
 class Dot:
     """Both factors have the summed axis last.
 
-    In a dual GEMM `selector` picks one of the two products. Without it their columns are interleaved, as in memory.
+    In a dual GEMM `selector` picks one of the two matmuls. Without it their columns are interleaved, as in memory.
     """
 
     matmuls: tuple[Matmul, ...]
@@ -104,7 +104,7 @@ class KLoop:
 
     @property
     def totals(self) -> tuple[Reduce, ...]:
-        return tuple(product for dot in self.dots for product in dot.matmuls)
+        return tuple(matmul for dot in self.dots for matmul in dot.matmuls)
 
 
 @dataclass(frozen=True)
@@ -193,16 +193,12 @@ class Contraction:
     def has_pieces(self) -> bool:
         """Whether the epilogue may take a few columns at a time."""
         reduces = self.tile_reductions or self.has_whole_rows
-        return not (self.has_blocks or self.inits or reduces or any(map(self.may_hide_nan, self.dots)))
+        return not (self.block_loops or self.inits or reduces or any(map(self.may_hide_nan, self.dots)))
 
     def may_hide_nan(self, dot: Dot) -> bool:
         """Whether a term that its condition leaves out is 0 times something, which is NaN if that is not finite."""
         matmul, axes = dot.matmuls[0], self.rows.members + self.columns.members
         return not matmul.is_integer and not matmul.predicate.axes.isdisjoint(axes)
-
-    @property
-    def has_blocks(self) -> bool:
-        return bool(self.block_loops)
 
     @property
     def is_flat(self) -> bool:

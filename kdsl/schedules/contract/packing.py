@@ -1,7 +1,5 @@
 """Values that a run of lanes shares, such as a packed word or a group's scale. Each is loaded once for its run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,10 +87,9 @@ class Packing:
     def __init__(
         self, index: Index, counters: frozenset[Index], prover: Prover, tags: Iterator[int], fields_only: bool
     ) -> None:
-        self._tags = tags
+        self._index, self._prover, self._tags, self._fields_only = index, prover, tags, fields_only
         self._counters = counters  # the indices that have one value for a whole tile
-        self.lane_groups: dict[Index, LaneGroup] = {}
-        self._index, self._prover, self._fields_only = index, prover, fields_only
+        self.lane_groups: list[LaneGroup] = []
         self._done: dict[Expr, Expr] = {}
 
     def spread(self, node: Expr) -> Expr:
@@ -111,8 +108,11 @@ class Packing:
     def _shared(self, node: Expr) -> Expr | None:
         if self._fields_only or any(isinstance(part, Select) and part.condition.is_static for part in walk(node)):
             return None
-        found = self._coarsened(node, whole=False)
-        return found and Repeat(found[0], self._keep(found[1]), self._index)
+        if (found := self._coarsened(node, whole=False)) is None:
+            return None
+        value, group = found
+        self.lane_groups.append(group)
+        return Repeat(value, group.coarse, self._index)
 
     def _fields(self, node: Expr) -> Expr | None:
         loads = [load for load in loads_in(node) if self._index in load.axes]
@@ -135,7 +135,8 @@ class Packing:
         fields = [each for each in taken[:: group.inner] if each is not None]
         if taken != [each for each in fields for _ in range(group.inner)] or len({bits for _, bits in fields}) > 1:
             return None
-        return BitFields(coarse, self._keep(group), self._index, tuple(shift for shift, _ in fields), fields[0][1])
+        self.lane_groups.append(group)
+        return BitFields(coarse, group.coarse, self._index, tuple(shift for shift, _ in fields), fields[0][1])
 
     def _repeats_within(self, node: Expr, group: LaneGroup) -> bool:
         """Whether the node is `position % a` or `position // b % a` at any phase, whose period divides the run."""
@@ -150,13 +151,15 @@ class Packing:
     def _coarsened(self, node: Expr, whole: bool) -> tuple[Expr, LaneGroup] | None:
         """The node in terms of a coarse index, if it then needs the fine one no more."""
         divisions = {each: found for each in walk(node) if (found := as_division(each)) and self._base(found[1])}
-        kinds = {(operator, position, divisor) for operator, position, divisor in divisions.values()}
-        runs, turns = ([each[1:] for each in kinds if each[0] == operator] for operator in ("//", "%"))
+        runs, turns = ([each[1:] for each in set(divisions.values()) if each[0] == op] for op in ("//", "%"))
         if len(runs) != 1 or len(turns) > whole:
             return None
         position, run = runs[0]
         base, inner = self._base(position) or ZERO, turns[0][1] if turns else ONE
-        if not isinstance(inner, Const) or (turns and (turns[0][0] is not position or not _splits(run, inner))):
+        if not isinstance(inner, Const):
+            return None
+        splits_run = isinstance(run, Const) and int(inner.value) in _FIELD_COUNTS and run % inner is ZERO
+        if turns and (turns[0][0] is not position or not splits_run):
             return None
         count = build.op("cdiv", self._index.hi, run)
         limit = count * inner if base is ZERO and not isinstance(run, Select) else _UNBOUNDED
@@ -165,9 +168,7 @@ class Packing:
                 limit = size if subscript in divisions and not turns and self._prover.less(subscript, size) else limit
         narrowest = min(DTYPES[choice].size for load in loads_in(node) for choice in load.tensor.element.choices)
         coarse = Index(f"{self._index.name}_{'word' if whole else 'run'}", ZERO, limit, next(self._tags))
-        changes: dict[Expr, Expr] = {
-            each: build.op(operator, coarse, inner) for each, (operator, *_) in divisions.items()
-        }
+        changes = {each: build.op(operator, coarse, inner) for each, (operator, *_) in divisions.items()}
         value = rewrite(node, lambda old, new: changes.get(old) or (_rejoined(new, coarse, inner) if turns else new))
         group = LaneGroup(coarse, self._index, base, run, int(inner.value), whole, narrowest)
         return None if self._index in value.axes else (value, group)
@@ -177,17 +178,7 @@ class Packing:
         slope, rest = linear_in(position, self._index) or (None, Polynomial({}))
         if slope != Polynomial.constant(1) or not self._prover.nonnegative(rest):
             return None
-        base = expression_of(rest)
-        plain = all(atom.is_static or atom in self._counters for atom in rest.atoms)
-        return base if plain else None
-
-    def _keep(self, group: LaneGroup) -> Index:
-        self.lane_groups[group.coarse] = group
-        return group.coarse
-
-
-def _splits(run: Expr, inner: Const) -> bool:
-    return isinstance(run, Const) and int(inner.value) in _FIELD_COUNTS and int(run.value) % int(inner.value) == 0
+        return expression_of(rest) if all(atom.is_static or atom in self._counters for atom in rest.atoms) else None
 
 
 def _rejoined(node: Expr, coarse: Index, inner: Expr) -> Expr:

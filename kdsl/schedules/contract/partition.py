@@ -3,8 +3,6 @@
 A value that a matmul needs whole, such as a row's statistic, is worked out once by an earlier launch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -38,22 +36,22 @@ def plan_jobs(
     whole_rows: Roles | None = None,
 ) -> tuple[list[Job], tuple[Scratch, ...]]:
     """The launches in order. `kept` values go through scratch, and equations with a `TileReduce` get `whole_rows`."""
-    planner = _Planner(rewriter, guards_in(equations), whole_rows)
+    partitioner = _Partitioner(rewriter, guards_in(equations), whole_rows)
     for node, user in kept:
-        planner.store(node, user)
-    jobs = planner.jobs_for(equations)
-    jobs = planner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), _updates(job)))
+        partitioner.store(node, user)
+    jobs = partitioner.jobs_for(equations)
+    updating = [job for job in jobs if any(each.target.role == "inout" for each in job.fusion.equations)]
+    jobs = partitioner.earlier + sorted(jobs, key=lambda job: (_waits_for(job, jobs), job in updating))
     if any(_waits_for(job, jobs[at + 1 :]) for at, job in enumerate(jobs)):
         raise Missed(matmuls_in(*expressions_of(equations))[0], "its reducers cannot be put in an order of launches")
     if not is_race_free(tuple(job.fusion for job in jobs), rewriter.prover):
         raise Missed(matmuls_in(*expressions_of(equations))[0], "other tiles read what one tile updates in place")
-    return jobs, tuple(map(Scratch, planner.scratch.tensors))
+    return jobs, tuple(map(Scratch, partitioner.scratch.tensors))
 
 
-class _Planner:
+class _Partitioner:
     def __init__(self, rewriter: Rewriter, guards: dict[Expr, Conditions], whole_rows: Roles | None) -> None:
-        self._guards, self._whole_rows = guards, whole_rows
-        self._rewriter = rewriter
+        self._rewriter, self._guards, self._whole_rows = rewriter, guards, whole_rows
         self.earlier: list[Job] = []
         self.stored: dict[Expr, Load] = {}
         self.scratch = Materialiser(rewriter)
@@ -94,8 +92,8 @@ class _Planner:
         """Takes a reducer over a matmul out of the equation. Where tiles cannot share it, the matmul is stored."""
         if (roles := _epilogue_roles(equation, reducer)) is None:
             return self._lower(self._early(_as_stored(reducer), equation))
-        count = len(self.scratch.stores)
-        merge = split_by_tiles(reducer, roles, self.scratch, equation.span, self._when(reducer))
+        count, when = len(self.scratch.stores), static_part(self._guards.get(reducer, ()))
+        merge = split_by_tiles(reducer, roles, self.scratch, equation.span, when)
         by_tile = [pair for each in [*self.scratch.stores.values()][count:] for pair in self._lower(each, roles)]
         (rest,) = self._rewriter.replace((equation,), {reducer: merge})
         place, after, jobs = len(self.earlier), self._lower(rest), self._grouped(by_tile)
@@ -103,9 +101,6 @@ class _Planner:
             self.earlier[place:place] = map(_as_early, jobs)
             return after
         return by_tile + after
-
-    def _when(self, node: Expr) -> Expr:
-        return static_part(self._guards.get(node, ()))
 
     def _early(self, node: Expr, user: Equation) -> Equation:
         """The equation, reading the node from scratch."""
@@ -122,18 +117,16 @@ class _Planner:
         if len(ragged) > 1 or not has_layout(domain):
             raise Missed(node, f"it needs a value for each '{ragged[0]}' first, whose range the host does not know")
         name = self._rewriter.let_name(node) or "early"
-        equation = self.scratch.store(node, name, domain, user.span, self._when(node))
-        jobs = self.jobs_for((equation if matmuls_in(node) else self._over_all_rows(equation),))
-        self.earlier += map(_as_early, jobs)
-        self.stored[node] = equation.destination
-
-    def _over_all_rows(self, equation: Equation) -> Equation:
-        """The equation on a rectangular domain, where the general schedule has a program for each tile of rows."""
-        for segments in filter(None, map(segments_of, equation.indices)):
+        equation = self.scratch.store(node, name, domain, user.span, static_part(self._guards.get(node, ())))
+        destination, segments = equation.destination, next(filter(None, map(segments_of, equation.indices)), None)
+        if segments and not matmuls_in(node):  # the general schedule then has a program for each tile of rows
             if segments.batch in equation.value.axes:
-                return over_all_rows(equation, segments, self._rewriter)
-            return self._rewriter.rebind(segments.unbatched(equation), {segments.rows: segments.all_rows})
-        return equation
+                equation = over_all_rows(equation, segments, self._rewriter)
+            else:
+                equation = self._rewriter.rebind(segments.unbatched(equation), {segments.rows: segments.all_rows})
+        jobs = self.jobs_for((equation,))
+        self.earlier += map(_as_early, jobs)
+        self.stored[node] = destination
 
 
 def _epilogue_roles(equation: Equation, reducer: Reduce) -> Roles | None:
@@ -158,12 +151,8 @@ def sums_whole_matmuls(equations: Equations) -> bool:
     """Whether each term of a sum has a matmul with rows and columns of its own, and no values to weigh."""
     for total in (each for each in topmost(*expressions_of(equations)) if each.kind == "sum"):
         for matmul in filter(is_matmul, topmost(total.body)):
-            has_values = not total.axes <= matmul.axes
-            if (
-                summand_of(matmul).is_matmul(total.indices)
-                and not matmul.axes.isdisjoint(total.indices)
-                and not has_values
-            ):
+            has_values, varies = not total.axes <= matmul.axes, not matmul.axes.isdisjoint(total.indices)
+            if varies and not has_values and summand_of(matmul).is_matmul(total.indices):
                 return True
     return False
 
@@ -172,7 +161,7 @@ def _breadth(total: Reduce) -> tuple[int, int]:
     """The rank of a matmul for giving roles. Among equals, the one with most batch indices suits the others too."""
     matmul = main_matmul(total)
     assert matmul is not None
-    return len(total.reach), len(matmul.roles().batch & total.reach)
+    return len(total.reach), len(total.reach.intersection(*matmul.free))
 
 
 def _join(groups: dict[Roles | None, list[Equation]], roles: Roles, equation: Equation) -> Roles:
@@ -200,18 +189,19 @@ def _shared_roles(first: Roles, second: Roles, equations: Equations) -> Roles | 
 
 
 def _needed_early(equation: Equation, roles: Roles) -> Expr | None:
+    """A value that a GEMM with these roles cannot compute, so that an earlier launch must."""
     for total in topmost(*equation.expressions):
         matmuls = [total] if isinstance(total, Matmul) else blocks_of(total)
-        if not matmuls or not all(map(roles.sides, matmuls)) or _varies_within_tile(total, roles):
+        varies_within_tile = any(not index.reach.isdisjoint(roles.rows + roles.columns) for index in total.indices)
+        if not matmuls or not all(map(roles.sides, matmuls)) or varies_within_tile:
             return total
         for matmul in matmuls:
             if matmuls_in(*matmul.children):
                 return _as_stored(*matmul.children)
             if inner := topmost(*matmul.children):
                 return inner[0]
-        others = (each for each in topmost(*total.children) if each not in matmuls)
-        if (other := next(others, None)) is not None:
-            return other
+        if others := [each for each in topmost(*total.children) if each not in matmuls]:
+            return others[0]
     return None
 
 
@@ -228,12 +218,9 @@ def _refuse_scores(node: Expr, user: Equation) -> None:
     softmaxes = (each for each in reducers_in(*user.expressions) if each.kind == "sum_of_exp")
     weighs_values = any(each.value is not reducers.UNWEIGHTED for each in softmaxes)
     for matmul in matmuls_in(node):
-        if weighs_values or (matmul.roles().batch and not has_matmul_result((user,))):
+        is_batched = frozenset.intersection(*matmul.free)
+        if weighs_values or (is_batched and not has_matmul_result((user,))):
             raise Missed(matmul, "another reducer needs it whole, for every batch, and so it would have to be stored")
-
-
-def _varies_within_tile(total: Reduce, roles: Roles) -> bool:
-    return any(not index.reach.isdisjoint(roles.rows + roles.columns) for index in total.indices)
 
 
 def _in_order(node: Expr, user: Equation) -> list[Index]:
@@ -249,7 +236,3 @@ def _waits_for(job: Job, others: list[Job]) -> bool:
     written = {equation.target for other in others for equation in other.fusion.equations}
     loads = loads_in(*job.fusion.expressions)
     return any(load.tensor.role == "scratch" and load.tensor in written for load in loads)
-
-
-def _updates(job: Job) -> bool:
-    return any(equation.target.role == "inout" for equation in job.fusion.equations)

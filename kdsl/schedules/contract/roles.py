@@ -1,7 +1,5 @@
 """The roles of a GEMM launch's indices: rows, columns, and the batch, of which a program takes one point."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from kdsl.schedules.contract.matmul import Matmul, matmuls_in
@@ -33,12 +31,12 @@ class Roles:
 
 
 def blocks_of(node: Expr) -> list[Matmul]:
-    """The matmuls that a sum takes afresh at each of its points, as a sum over blocks with their scales does."""
+    """The matmuls that a sum computes anew at each of its points, as a sum over block-scaled matmuls does."""
     if not isinstance(node, Reduce) or isinstance(node, Matmul) or node.kind != "sum" or len(node.indices) > 1:
         return []
     inner = [each for each in outermost_reducers(node.body) if node.indices[0] in each.reach]
     found = [each for each in inner if isinstance(each, Matmul)]
-    return found if all(each.roles(node.indices).is_matmul for each in found) else []
+    return found if all(each.has_rows_and_columns(node.indices) for each in found) else []
 
 
 def main_matmul(node: Expr) -> Matmul | None:
@@ -51,7 +49,8 @@ def roles_of(equation: Equation, total: Reduce) -> Roles:
     assert matmul is not None
     bounded = [*equation.indices, *total.indices, *(index for each in matmuls_in(total) for index in each.indices)]
     fixed = frozenset().union(*(index.reach - {index} for index in bounded), total.indices)
-    rows, columns = ([index for index in equation.indices if index in side] for side in matmul.roles(fixed)[1:])
+    left, right = (each - fixed for each in matmul.free)
+    rows, columns = ([index for index in equation.indices if index in side] for side in (left - right, right - left))
     if not rows or not columns:
         raise Missed(total, "the range of one of its indices depends on its row or its column")
     last = [node for node in walk(*equation.subscripts[-1:]) if node in rows + columns]

@@ -1,19 +1,19 @@
 """A GEMM's search space: its knobs, their defaults, and which settings can run or are worth a try."""
 
-from dataclasses import fields
-
 from kdsl.analysis.lookup_tables import LookupTable
 from kdsl.analysis.operands import element_in_dot, is_as_loaded
 from kdsl.schedules.contract import footprint
 from kdsl.schedules.contract.exactness import half_factors
 from kdsl.schedules.contract.matmul import SHORT_RUN
-from kdsl.schedules.contract.model import HAS_TAIL, TUNED, BlockLoop, Contraction, Settings, points
+from kdsl.schedules.contract.model import HAS_TAIL, TUNED, Axis, BlockLoop, Contraction, Settings, points
 from kdsl.schedules.contract.packing import BitFields
+from kdsl.schedules.contract.roles import Roles, main_matmul
 from kdsl.schedules.contract.wave_tail import can_halve_rows, can_have_tail
 from kdsl.schedules.plan import KnobRange, knob_for
 from kdsl.semantics import build, formula
-from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Cast, Const, Expr, Knob, loads_in, walk
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Cast, Const, Expr, Given, Knob, Load, Reduce, loads_in, walk
 from kdsl.semantics.formula import Formula, Terms, config, equal, fit, gpu, maximum, minimum, next_power_of_2, where
+from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.widening import short_enough
 
 _TILES = (16, 32, 64, 128, 256)
@@ -31,18 +31,13 @@ CHOICES: dict[Formula, Formula] = {
 }
 
 
-def tuned_settings(rows: str, columns: str, summed: str, split: str) -> Settings:
-    """The knobs are named after the indices."""
+def tuned_settings(roles: Roles, total: Reduce) -> Settings:
+    """The knobs are named after the indices, of the launch and of its first sum."""
     tiles: list[Knob] = []
-    for name in (rows, columns, summed):
+    for name in (Axis(each).name for each in (roles.rows, roles.columns, (main_matmul(total) or total).indices)):
         clashes = sum(each.name.rstrip("_") == f"tile.{name}" for each in tiles)
         tiles.append(Knob(knob_for("tile", name).name + "_" * clashes))
-    return Settings(tiles[0], tiles[1], tiles[2], knob_for("split", split))
-
-
-def untuned_settings(prefix: str) -> Settings:
-    """Knobs that the variant's terms fix at their defaults."""
-    return Settings(*(Knob(f"{prefix}.{field.name}") for field in fields(Settings)))
+    return Settings(tiles[0], tiles[1], tiles[2], knob_for("split", Axis(total.indices).name))
 
 
 def fits_a_tile(length: Expr) -> Expr:
@@ -50,9 +45,8 @@ def fits_a_tile(length: Expr) -> Expr:
     return (length > 0) & (length <= _TILES[-1])
 
 
-def _is_unpacked_in_f32(node: Expr) -> bool:
-    is_rounded = isinstance(node, Cast) and not node.is_integer and half_factors(node) is None
-    return is_rounded and any(isinstance(part, BitFields) for part in walk(node))
+def _has_bit_fields(*roots: Expr) -> bool:
+    return any(isinstance(node, BitFields) for node in walk(*roots))
 
 
 class Space:
@@ -62,11 +56,9 @@ class Space:
         self.body, self._variables = body, (body.settings, terms)
         summed = {index for loop in body.k_loops for index in loop.axis.members}
         self._words = [group for group in body.lane_groups if group.whole]
-        self._words_across = [
-            each for dot in body.dots for each in dot.lane_groups if each.whole and each.fine not in summed
-        ]
+        self._words_across = [e for dot in body.dots for e in dot.lane_groups if e.whole and e.fine not in summed]
         self._has_tma = any(body.copies) or any(dot.left.copies or dot.right.copies for dot in body.dots)
-        self._is_packed = any(isinstance(node, BitFields) for node in walk(body.dots[0].right.value))
+        self._is_packed = _has_bit_fields(body.dots[0].right.value)
         self._matmuls_in_a_dot = max(len(dot.matmuls) for dot in body.dots)  # 2 for a dual GEMM
         # Triton gives each of four threads 8 neighbours from unpacked bytes, and is wrong if a tile has fewer than 32.
         factors = walk(*(each.value for dot in body.dots for each in (dot.left, dot.right)))
@@ -79,6 +71,7 @@ class Space:
             build.product(footprint.likely_length(index, body) for index in axis.members)
             for axis in (body.rows, *(loop.axis for loop in body.k_loops))
         )
+        blocks = footprint.likely_length(first.index, body) if isinstance(first, BlockLoop) else None
         return {
             t.height: rows,
             t.width: body.columns.length,
@@ -89,9 +82,7 @@ class Space:
             t.accumulators: footprint.accumulators(body),
             t.registers: t.accumulators * s.rows * s.columns // (s.warps * gpu.warp_size),
             t.tiles: footprint.tile_count(body, s.rows, s.columns),
-            t.steps: footprint.likely_length(first.index, body)
-            if isinstance(first, BlockLoop)
-            else formula.cdiv(t.length, s.depth),
+            t.steps: formula.cdiv(t.length, s.depth) if blocks is None else blocks,
             s.first_tile: ZERO,
             s.column_tiles: formula.num_tiles(t.width, s.columns),
             t.stage_bytes: maximum(footprint.stage_bytes(body), 1),
@@ -109,7 +100,7 @@ class Space:
         return formula.cdiv(s.split * t.tiles, gpu.sms) * maximum(multiplying, loading) * stalls // (2 * s.split)
 
     def defaults(self) -> dict[Formula, Formula]:
-        """By setting. Each may use those before it. The numbers are what an H100 liked best."""
+        """Each setting's default, which may use those before it. The numbers were the fastest on an H100."""
         body, (s, t) = self.body, self._variables
         elements, held = self._matmuls_in_a_dot * s.rows * s.columns, footprint.held_tiles(body) * s.rows * s.columns
         is_crowded, gathers = s.split * t.tiles > gpu.sms, footprint.gathers(body)
@@ -124,13 +115,16 @@ class Space:
         is_alone = (t.accumulators * s.rows * s.columns > 16384) & ~is_crowded
         unpacks_i8 = self._is_packed and "i8" in element_in_dot(body.dots[0].right.value).choices
         needs_8_warps = is_heavy | is_alone | (gathers & (elements >= 8192)) | ((held >= 16384) & unpacks_i8)
-        has_one_store = len(body.copies) == 1 and all(body.copies) and not footprint.epilogue_loads_tiles(body)
+        loads = loads_in(*expressions_of(body.equations), skipping=body.totals)  # the epilogue's
+        has_loads = build.any_of(Given(each.tensor.name) if each.tensor.optional else TRUE for each in loads)
+        loads_tiles = any(e.axes & set(body.rows.members) and e.axes & set(body.columns.members) for e in loads)
+        has_one_store = len(body.copies) == 1 and all(body.copies) and not loads_tiles
         is_light = body.is_flat and is_as_loaded(body.dots[0].left.value) and has_one_store
         # Two programs on an SM hide each other's waits, where registers allow two.
         is_paired = _IS_ROOMY & is_crowded & (s.warps < 8) & (s.rows > 32) & (s.rows <= 128)
-        headroom = where(s.resident & footprint.epilogue_has_loads(body), _HEADROOM, 0)
+        headroom = where(s.resident & has_loads, _HEADROOM, 0)
         room = gpu.shared_bytes // where(is_paired, 2, 1) - t.other_bytes - headroom
-        most_stages = (6 if body.has_blocks else 3) if self._is_packed else where((s.rows > 32) & ~is_crowded, 8, 4)
+        most_stages = (6 if body.block_loops else 3) if self._is_packed else where((s.rows > 32) & ~is_crowded, 8, 4)
         return {
             s.rows: maximum(fit(t.height, height), 16),
             s.columns: maximum(fit(t.width, width), 16),
@@ -148,7 +142,7 @@ class Space:
 
     def _most_rows(self) -> Formula:
         _, t = self._variables
-        if self.body.has_blocks:
+        if self.body.block_loops:
             return Const(64)
         if not self._is_packed:  # one row of tiles would have to be narrow to fill the GPU
             return where((t.height <= 128) & (t.batches * t.width <= 64 * gpu.sms) & ~t.needs_work, 64, 128)
@@ -190,7 +184,7 @@ class Space:
     def _default_split(self) -> Formula:
         """Split-K fills the GPU once, or more often where programs do more than multiply and so need occupancy."""
         body, (s, t) = self.body, self._variables
-        occupancy = where(s.rows <= 32, 2, 1) if self._is_packed or body.has_blocks else ONE
+        occupancy = where(s.rows <= 32, 2, 1) if self._is_packed or body.block_loops else ONE
         lengths = (each.axis.length for loop in body.block_loops for each in loop.k_loops)
         if any(isinstance(each, Const) and int(each.value) <= SHORT_RUN for each in lengths):
             occupancy = where(s.rows <= 32, 8, 2)  # each step loads so little that only many programs keep memory busy
@@ -276,11 +270,13 @@ class Space:
     def _unpacks_in_registers(self) -> bool:
         """Triton unpacks bytes along the summed axis where the dot needs them. The rest goes through shared memory."""
         dot = self.body.dots[0]
-        subscripts = (each for load in loads_in(dot.right.value) for each in load.subscripts)
-        looks_up = any(isinstance(node, BitFields) for node in walk(*subscripts))
-        looks_up |= any(isinstance(node, LookupTable) or _is_unpacked_in_f32(node) for node in walk(dot.right.value))
+        for node in walk(dot.right.value):
+            is_rounded_from_f32 = isinstance(node, Cast) and not node.is_integer and half_factors(node) is None
+            looks_up = isinstance(node, LookupTable) or (isinstance(node, Load) and _has_bit_fields(node))
+            if looks_up or (is_rounded_from_f32 and _has_bit_fields(node)):
+                return False
         words = [group for group in dot.lane_groups if group.whole]
-        return not looks_up and all(w.narrowest == w.inner == 1 and w.fine not in dot.columns.members for w in words)
+        return all(each.narrowest == each.inner == 1 and each.fine not in dot.columns.members for each in words)
 
     def _is_swap_quicker(self) -> Formula:
         """wgmma needs 64 rows in its first operand, which alone may come from registers."""

@@ -1,7 +1,5 @@
 """Which of a GEMM's accesses TMA can make: those whose subscripts are linear in the tile's indices."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from kdsl.analysis.subscripts import expression_of, linear_in
@@ -11,6 +9,7 @@ from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Given, Index, Load, axes_in_order
 from kdsl.semantics.formula import Formula, equal, where
+from kdsl.semantics.kernel import Equation
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover
 
@@ -23,35 +22,36 @@ class _Dimension(NamedTuple):
     block: Formula = ONE
 
 
-def load_copy(
+def tma_load(
     load: Load, own: Tile, summed: Tile, selector: Index | None, wanted: Formula, prover: Prover
 ) -> TmaAccess | None:
-    """Either of the tile's axes may be the contiguous one."""
+    """The TMA load of an operand's tile, either of whose axes may be the contiguous one."""
     tiles = (own, summed) if selector is None else (own, summed, (Axis((selector,)), Const(2)))
-    if summed[0].is_ragged or (layout := _Layout.of(load, tiles, prover)) is None:
+    if summed[0].is_ragged or not (layout := _Layout(load, tiles, prover)).tiled:
         return None
     first, second, *dual = layout.tiled
     transposed = FALSE if first.stride is second.stride else equal(first.stride, 1)
     # A tile must start on a multiple of 16 bytes, which ragged rows do not if they are the contiguous axis.
     starts_aligned = ~transposed if own[0].is_ragged else TRUE
-    if dual:  # the two products' columns cannot be side by side in one row of the tile
+    if dual:  # the two matmuls' columns cannot be side by side in one row of the tile
         return layout.access([*dual, first, second], wanted, starts_aligned)
     pairs = ((first, second), (second, first))
     tiled = [_Dimension(*(where(transposed, y, x) for x, y in zip(a, b, strict=True))) for a, b in pairs]
     return layout.access(tiled, wanted, starts_aligned, transposed)
 
 
-def store_copy(target: Load, rows: Tile, columns: Tile, wanted: Formula, prover: Prover) -> TmaAccess | None:
-    if rows[0].is_ragged or (layout := _Layout.of(target, (rows, columns), prover)) is None:
+def tma_store(equation: Equation, rows: Tile, columns: Tile, wanted: Formula, prover: Prover) -> TmaAccess | None:
+    is_plain = not equation.accumulates and equation.predicate is TRUE and not rows[0].is_ragged
+    if not is_plain or not (layout := _Layout(equation.destination, (rows, columns), prover)).tiled:
         return None
     # TMA writes a row's last 16 bytes whole.
-    return layout.access(layout.tiled, wanted, keeps_alignment(layout.tiled[1].length, target.tensor))
+    return layout.access(layout.tiled, wanted, keeps_alignment(layout.tiled[1].length, equation.target))
 
 
 class _Layout:
     """An access as one strided dimension for each axis of the tile, after one for each value that a tile fixes."""
 
-    def __init__(self, access: Load, tiles: tuple[Tile, ...]) -> None:
+    def __init__(self, access: Load, tiles: tuple[Tile, ...], prover: Prover) -> None:
         self._access = access
         self._tiled = {index for axis, _ in tiles for index in axis.members}
         self._strides: dict[Index, Formula] = {}
@@ -59,18 +59,12 @@ class _Layout:
         self._offset: Formula = ZERO
         self._is_valid: Formula = TRUE
         self._leading: list[tuple[Expr, _Dimension]] = []
-        self.tiled: list[_Dimension] = []
-
-    @staticmethod
-    def of(access: Load, tiles: tuple[Tile, ...], prover: Prover) -> _Layout | None:
-        layout = _Layout(access, tiles)
-        is_linear = all(layout._add(at, prover) for at in range(len(access.subscripts)))
-        if access.tensor.element == INT_ELEMENT or not is_linear or not layout._tiled <= layout._strides.keys():
-            return None
-        fixed = [index for index in layout._strides if index not in layout._tiled]
-        layout._leading += [(each - each.lo, layout._along(Axis((each,)), ONE)) for each in fixed]
-        layout.tiled = [layout._along(*tile) for tile in tiles]
-        return layout
+        self.tiled: list[_Dimension] = []  # it stays empty if the access is not linear
+        is_linear = all(self._add(at, prover) for at in range(len(access.subscripts)))
+        if access.tensor.element != INT_ELEMENT and is_linear and self._tiled <= self._strides.keys():
+            fixed = [index for index in self._strides if index not in self._tiled]
+            self._leading += [(each - each.lo, self._along(Axis((each,)), ONE)) for each in fixed]
+            self.tiled = [self._along(*tile) for tile in tiles]
 
     def access(
         self, tiled: list[_Dimension], wanted: Formula, is_aligned: Formula, transposed: Formula = FALSE

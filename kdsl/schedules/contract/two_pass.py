@@ -3,8 +3,6 @@
 A tile's sums are gone before such a reducer has ended, so the matmul would have to be worked out again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +11,7 @@ from kdsl.schedules.contract.matmul import Matmul
 from kdsl.schedules.contract.roles import Roles, main_matmul, roles_of
 from kdsl.schedules.contract.space import fits_a_tile
 from kdsl.semantics import build
-from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Index, Reduce, reducers_in, walk
+from kdsl.semantics.expr import F32, FALSE, Cast, Expr, Reduce, reducers_in, walk
 from kdsl.semantics.guards import guards_in, static_part
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.online import to_two_passes
@@ -22,7 +20,7 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 
 @dataclass(frozen=True)
 class RowReductions:
-    user: Equation  # which has both
+    user: Equation  # which uses both a matmul and a reducer over it
     totals: tuple[Reduce, ...]  # the matmuls
     reducers: tuple[Reduce, ...]  # over those, in any equation
     roles: Roles
@@ -41,16 +39,13 @@ def find_row_reductions(equations: Equations) -> RowReductions | None:
             continue
         roles = roles_of(equation, totals[0])
         matmuls = filter(None, map(main_matmul, totals))
-        if all(map(roles.sides, matmuls)) and all(_is_along_columns(each, over[0].indices, roles) for each in over):
+        is_along_columns = len({each.indices for each in over}) == 1 and set(over[0].indices) <= set(roles.columns)
+        has_second_matmul = any(isinstance(each, Matmul) or not each.axes <= set(roles.indices) for each in over)
+        if all(map(roles.sides, matmuls)) and is_along_columns and not has_second_matmul:
             guards = guards_in(equations)
             needed = build.any_of(static_part(guards[each]) for each in over)
             return RowReductions(equation, totals, over, roles, needed)
     return None
-
-
-def _is_along_columns(reducer: Reduce, shared: tuple[Index, ...], roles: Roles) -> bool:
-    is_second_matmul = isinstance(reducer, Matmul) or not reducer.axes <= set(roles.indices)
-    return reducer.indices == shared and set(shared) <= set(roles.columns) and not is_second_matmul
 
 
 def _runs_over(reducer: Reduce, totals: tuple[Reduce, ...]) -> bool:
