@@ -7,28 +7,14 @@ import itertools
 from dataclasses import dataclass
 
 from kdsl.analysis.subscripts import expression_from
-from kdsl.semantics import build
-from kdsl.semantics.expr import (
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Const,
-    Expr,
-    Index,
-    Op,
-    Option,
-    Select,
-    Size,
-    conjuncts,
-    substitute,
-    walk,
-)
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Op, Select, conjuncts, walk
 from kdsl.semantics.limits import MOST_WRITTEN_OUT
 from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover, facts_of
 
 _MOST_INTERVALS = 3
+_UNIT = Polynomial.constant(1)
 NEVER = Const(1 - 2**31)
 
 
@@ -49,11 +35,10 @@ class Interval:
         return Interval(tuple(dict.fromkeys(self.lows + other.lows)), tuple(dict.fromkeys(self.highs + other.highs)))
 
     def only_if(self, condition: Expr) -> Interval:
-        lows, highs = (
-            tuple(Bound(each.value, build.all_of((condition, each.when))) for each in bounds)
-            for bounds in (self.lows, self.highs)
-        )
-        return Interval(lows, highs)
+        def guarded(bounds: tuple[Bound, ...]) -> tuple[Bound, ...]:
+            return tuple(Bound(each.value, build.all_of((condition, each.when))) for each in bounds)
+
+        return Interval(guarded(self.lows), guarded(self.highs))
 
 
 Union = list[Interval]
@@ -63,6 +48,7 @@ Union = list[Interval]
 class Domain:
     intervals: tuple[Interval, ...]  # each starts with the index's own bounds
     left_over: tuple[Expr, ...]
+    tests_rows: bool  # a condition that is left over depends on the row
     # Whether a tile of rows may loop over a column that none of them sees, and that may so hold junk.
     has_holes: bool
     certain: Interval | None  # in which the conditions that are left over hold too, as `a or b` does where `a` does
@@ -79,11 +65,11 @@ def solve_domain(column: Index, mask: Expr, rows: tuple[Index, ...], prover: Pro
         else:
             union = narrower
     closed = [solver.without_gaps(each) for each in union]
-    is_covered = None not in closed and all(each.axes.isdisjoint(rows) for each in left_over)
-    has_holes = not is_covered and not (rows and solver.sees_itself(mask))
+    tests_rows = any(not each.axes.isdisjoint(rows) for each in left_over)
+    has_holes = (None in closed or tests_rows) and not (rows and solver.sees_itself(mask))
     intervals = tuple(new or old for new, old in zip(closed, union, strict=True))
     certain = solver.part_of(build.all_of(left_over)) if left_over else None
-    return Domain(intervals, tuple(left_over), has_holes, certain and intervals[0] & certain)
+    return Domain(intervals, tuple(left_over), tests_rows, has_holes, certain and intervals[0] & certain)
 
 
 def _bounds_in(limit: Expr, operator: str, rows: tuple[Index, ...]) -> tuple[Bound, ...]:
@@ -100,8 +86,8 @@ def sizes_that_divide(mask: Expr, column: Index, prover: Prover) -> tuple[Expr, 
     for node in walk(mask):
         if isinstance(node, Op) and node.is_integer and node.op in ("//", "*") and node.axes:
             others = node.args[1:] if node.op == "//" else node.args if column in node.axes else ()
-            found += [each for each in others if isinstance(each, Option | Size) and not prover.less(ZERO, each)]
-    return tuple(dict.fromkeys(found))
+            found += [each for each in others if isinstance(each, expr.Option | expr.Size)]
+    return tuple(each for each in dict.fromkeys(found) if not prover.less(ZERO, each))
 
 
 def varies_when(roots: tuple[Expr, ...], rows: tuple[Index, ...]) -> Expr:
@@ -126,8 +112,7 @@ def varies_when(roots: tuple[Expr, ...], rows: tuple[Index, ...]) -> Expr:
 
 def prefix_when(domain: Domain, rows: tuple[Index, ...]) -> Expr:
     """The options under which rows differ only in where their one interval ends, as in causal attention."""
-    tests_rows = any(not each.axes.isdisjoint(rows) for each in domain.left_over)
-    if len(domain.intervals) > 1 or domain.has_holes or tests_rows:
+    if len(domain.intervals) > 1 or domain.has_holes or domain.tests_rows:
         return FALSE
     moving = (bound for bound in domain.intervals[0].lows if not bound.value.axes.isdisjoint(rows))
     applies = (build.all_of(each for each in conjuncts(bound.when) if each.is_static) for bound in moving)
@@ -205,10 +190,8 @@ class _Solver:
             case Op("!=", (a, b)) if a.is_integer and b.is_integer:
                 return _either(self.solve(Op("<", (a, b))), self.solve(Op(">", (a, b))))
             case Op("<" | "<=" | ">" | ">=" | "==", (a, b)) if a.is_integer and b.is_integer:
-                union: Union | None = [Interval()]
-                for fact in facts_of(condition):
-                    union = _both(union, self._at_least_zero(fact))
-                return union
+                whole: Union | None = [Interval()]
+                return functools.reduce(_both, map(self._at_least_zero, facts_of(condition)), whole)
         return None
 
     def part_of(self, condition: Expr, depth: int = 8) -> Interval | None:
@@ -263,46 +246,38 @@ class _Solver:
             case Op("//", (value, divisor)) if divisor.is_static and self._prover.nonnegative(divisor):
                 return compared(polynomial(value), limit * polynomial(divisor))
             case Op("abs", (value,)):
-                return (_either if rises else _both)(
-                    compared(polynomial(value), limit), compared(-polynomial(value), limit)
-                )
+                join = _either if rises else _both
+                return join(compared(polynomial(value), limit), compared(-polynomial(value), limit))
         return None
 
     def without_gaps(self, interval: Interval) -> Interval | None:
         """The interval, if some row of a tile sees each column from the tile's loosest low to its loosest high."""
-        lows, highs = (
-            [each for each in bounds if not self._is_uniform(each.value)] for bounds in (interval.lows, interval.highs)
-        )
+        lows = [each for each in interval.lows if not self._is_uniform(each.value)]
+        highs = [each for each in interval.highs if not self._is_uniform(each.value)]
         directions = {direction(each.value, self._rows, self._prover) for each in (*lows, *highs)}
         if len(lows) + len(highs) <= 1 or (directions in ({1}, {-1}) and not (lows and highs)):
             return interval
         if directions != {1}:
             return None
         for low, high in itertools.product(lows, highs):
-            following = self._in_next_row(low.value)
-            prover = self._prover.knowing(self._steps_of_quotients(low.value))
-            if not prover.nonnegative(polynomial(high.value) - polynomial(following)):
-                width = polynomial(high.value) - polynomial(low.value)
-                if polynomial(following) != polynomial(low.value) + 1 or not all(map(self._is_uniform, width.atoms)):
+            width, step = polynomial(high.value) - polynomial(low.value), self._step(low.value)
+            if not self._prover.knowing(self._steps_of_quotients(low.value)).nonnegative(width - step):
+                if step != _UNIT or not all(map(self._is_uniform, width.atoms)):
                     return None
                 # A window that slides by one leaves no gap, unless it is empty for every row.
                 is_empty = expression_from(width) <= 0
                 interval &= Interval(highs=(Bound(NEVER, build.all_of((low.when, high.when, is_empty))),))
         return interval
 
-    def _in_next_row(self, node: Expr) -> Expr:
-        return substitute(node, {self._rows[0]: self._rows[0] + 1})
+    def _step(self, node: Expr) -> Polynomial:
+        """How much the node rises from one row to the next."""
+        return polynomial(expr.substitute(node, {self._rows[0]: self._rows[0] + 1})) - polynomial(node)
 
     def _steps_of_quotients(self, root: Expr) -> list[Polynomial]:
         """Facts for the prover: a value that rises by one from row to row has a quotient that rises by no more."""
-        return [
-            polynomial(node) + 1 - polynomial(self._in_next_row(node))
-            for node in walk(root)
-            if isinstance(node, Op)
-            and node.op == "//"
-            and self._is_uniform(node.args[1])
-            and polynomial(self._in_next_row(node.args[0])) == polynomial(node.args[0]) + 1
-        ]
+        quotients = (node for node in walk(root) if isinstance(node, Op) and node.op == "//")
+        steady = (each for each in quotients if self._is_uniform(each.args[1]) and self._step(each.args[0]) == _UNIT)
+        return [_UNIT - self._step(each) for each in steady]
 
     def sees_itself(self, mask: Expr) -> bool:
         """Whether row `j` always sees column `j`, in which case no column holds junk."""
@@ -311,7 +286,7 @@ class _Solver:
         uniform = [each for each in conjuncts(mask) if self._is_uniform(each)]
         hi = row.hi.then if isinstance(row.hi, Select) and row.hi.condition in uniform else row.hi
         rest = build.all_of(each for each in conjuncts(mask) if each not in uniform)
-        return (row.lo, hi) == (column.lo, column.hi) and self._always(substitute(rest, {column: row}))
+        return (row.lo, hi) == (column.lo, column.hi) and self._always(expr.substitute(rest, {column: row}))
 
     def _always(self, condition: Expr) -> bool:
         match condition:

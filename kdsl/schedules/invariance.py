@@ -14,28 +14,17 @@ INVARIANCE = Terms("invariance")
 
 def with_invariance(variant: Variant, kernel: Kernel) -> Variant:
     """Lists the sizes that may be the batch, which are all but the lengths of summed or held rows."""
-    last, groups, widths = _last_dimensions(kernel), _group_lengths(kernel), _whole_rows(variant, kernel)
-    sizes = [size for size in map(Size, kernel.sizes) if size not in groups]
+    dimensions = walk(*(size for tensor in kernel.tensors for size in tensor.shape))
+    groups = set(walk(*(node.args[1] for node in dimensions if isinstance(node, Op) and node.op == "exact_div")))
+    floats = (each for each in kernel.tensors if not each.optional and ValueType.F32 in each.element.value_types)
+    last = set(walk(*(each.shape[-1] for each in floats if len(each.shape) > 1)))
+    sizes, widths = [size for size in map(Size, kernel.sizes) if size not in groups], _whole_rows(variant, kernel)
     terms = {INVARIANCE.batch: build.total(size for size in sizes if size not in last)}  # only to name them
     if columns := [size for size in sizes if size in last and size not in widths]:
         terms[INVARIANCE.columns] = build.total(columns)
     if any(equation.accumulates for launch in variant.launches for equation in launch.fusion.equations):
         terms[INVARIANCE.has_atomics] = TRUE
     return replace(variant, terms={**variant.terms, **terms})
-
-
-def _last_dimensions(kernel: Kernel) -> set[Expr]:
-    rows = (
-        tensor.shape[-1]
-        for tensor in kernel.tensors
-        if len(tensor.shape) > 1 and not tensor.optional and ValueType.F32 in tensor.element.value_types
-    )
-    return set(walk(*rows))
-
-
-def _group_lengths(kernel: Kernel) -> set[Expr]:
-    shapes = walk(*(size for tensor in kernel.tensors for size in tensor.shape))
-    return set(walk(*(node.args[1] for node in shapes if isinstance(node, Op) and node.op == "exact_div")))
 
 
 def _whole_rows(variant: Variant, kernel: Kernel) -> set[Expr]:

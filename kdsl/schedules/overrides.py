@@ -13,23 +13,18 @@ from kdsl.semantics.kernel import KnobSetting, Requirement, Tuning
 def apply_tuning(variants: list[Variant], tuning: Tuning) -> tuple[list[Variant], list[Diagnostic]]:
     known = {"variant", *(knob.name for variant in variants for knob in variant.knobs)}
     settings = {dotted_name(setting.name): setting for setting in tuning.knobs}
-    warnings = [
-        warning(
-            f"this kernel has no knob '{setting.name}', so it is ignored",
-            setting.span,
-            suggest(name, known, f"its knobs are {', '.join(sorted(known))}"),
-        )
-        for name, setting in settings.items()
-        if name not in known
-    ]
+    warnings = []
+    for name, setting in settings.items():
+        if name not in known:
+            hint = suggest(name, known, f"its knobs are {', '.join(sorted(known))}")
+            warnings.append(warning(f"this kernel has no knob '{setting.name}', so it is ignored", setting.span, hint))
     if "variant" in settings:
         wanted, names = settings["variant"], [variant.name for variant in variants]
         hint = f"its variants are {', '.join(names)}"
         if not set(names).intersection(wanted.values):
             raise error("this kernel has none of these variants", wanted.span, hint)
-        warnings += [
-            warning(f"this kernel has no variant '{v}'", wanted.span, hint) for v in wanted.values if v not in names
-        ]
+        absent = (name for name in wanted.values if name not in names)
+        warnings += [warning(f"this kernel has no variant '{name}'", wanted.span, hint) for name in absent]
         portable = next(variant.name for variant in variants if not variant.needs_table)
         variants = [variant for variant in variants if variant.name in wanted.values]
         if all(variant.needs_table for variant in variants):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kdsl.diagnostics import Diagnostic
 from kdsl.semantics import build
-from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, Term, loads_in, reducers_in, walk
+from kdsl.semantics.expr import TRUE, ZERO, Expr, Index, Knob, Load, Reduce, Tensor, Term, walk
 from kdsl.semantics.formula import Formula, Substitution, config, dotted_name, equal, gpu, num_tiles, where
 from kdsl.semantics.kernel import Equation, Kernel, Origin, Requirement, Value, expressions_of
 from kdsl.semantics.prover import Prover
@@ -20,6 +20,14 @@ class Strided(Index):
     """The points of an index that one program visits, when the programs that `part` counts take its tiles in turn."""
 
     part: Expr = ZERO
+
+
+def part_of(index: Index) -> Index:
+    return Index(f"{index.name}_part", ZERO, knob_for("split", index.name), index.tag)
+
+
+def strided(index: Index) -> Strided:
+    return Strided(index.name, index.lo, index.hi, index.tag, part_of(index))
 
 
 def is_part(index: Index) -> bool:
@@ -49,22 +57,29 @@ class Fusion:
     held: frozenset[Index] = frozenset()
     derived: tuple[Expr, ...] = ()  # what a launch's body works out beside the equations, such as loop bounds
 
-    @cached_property
+    @property
     def expressions(self) -> tuple[Expr, ...]:
         return (*expressions_of(self.equations), *self.derived)
 
     @cached_property
+    def nodes(self) -> tuple[Expr, ...]:
+        return tuple(walk(*self.expressions))
+
+    @cached_property
     def indices(self) -> tuple[Index, ...]:
-        return tuple(node for node in walk(*self.expressions) if isinstance(node, Index))
+        return tuple(node for node in self.nodes if isinstance(node, Index))
 
     @cached_property
     def reducers(self) -> tuple[Reduce, ...]:
-        return tuple(reducers_in(*self.expressions))
+        return tuple(node for node in self.nodes if isinstance(node, Reduce))
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(node for node in self.nodes if isinstance(node, Load))
 
     @cached_property
     def accesses(self) -> tuple[Load, ...]:
-        """Its loads, then its stores."""
-        return (*loads_in(*self.expressions), *(equation.destination for equation in self.equations))
+        return (*self.loads, *(equation.destination for equation in self.equations))
 
     @property
     def is_merge(self) -> bool:

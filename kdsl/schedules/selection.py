@@ -1,11 +1,11 @@
 """Which fast schedules take a kernel, whole or a stream at a time."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from kdsl.analysis.contraction import is_matmul, streams_in
 from kdsl.analysis.tiny_matmul import when_tiny
-from kdsl.schedules.chaining import chained
 from kdsl.schedules.contract import FILLS_TILES, contract_variants
 from kdsl.schedules.contract.partition import has_matmul_result, sums_whole_matmuls
 from kdsl.schedules.nest.knobs import make_variant
@@ -15,8 +15,8 @@ from kdsl.schedules.stream import stream_variants
 from kdsl.schedules.stream.peeling import peel
 from kdsl.schedules.tma import scratch_facts
 from kdsl.semantics import build
-from kdsl.semantics.expr import FALSE, TRUE, ZERO, Op, Reduce, walk
-from kdsl.semantics.formula import Formula
+from kdsl.semantics.expr import FALSE, TRUE, ZERO, Knob, Op, Reduce, Term, walk
+from kdsl.semantics.formula import Formula, config, replaced, text
 from kdsl.semantics.kernel import expressions_of
 from kdsl.transforms.normalise import without_fast_sums
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -48,9 +48,7 @@ SCHEDULES = {
 }
 
 
-def fast_variants(
-    equations: Equations, rewriter: Rewriter, peels: int = _MOST_PEELS
-) -> tuple[list[Variant], Missed | None]:
+def fast_variants(equations: Equations, rewriter: Rewriter, peeled: int = 0) -> tuple[list[Variant], Missed | None]:
     """By schedule, until every call is served. With none, why the first schedule that nearly had some could not."""
     if when_tiny(equations) is TRUE:
         return [], None
@@ -65,7 +63,7 @@ def fast_variants(
         except Missed as reason:
             missed = missed or reason
     is_poor = not found or SCHEDULES[found[0].schedule].is_poor(equations) or slow_product(found[0])
-    if peels and is_poor and (staged := _after_a_stream(equations, rewriter, peels)):
+    if peeled < _MOST_PEELS and is_poor and (staged := _after_a_stream(equations, rewriter, peeled + 1)):
         return staged + found, None
     ahead = [replace(e, preferred=overtaking[e.schedule, e.name]) for e in found if (e.schedule, e.name) in overtaking]
     return ahead + [each for each in found if (each.schedule, each.name) not in overtaking], None if found else missed
@@ -80,32 +78,56 @@ def slow_product(variant: Variant) -> Reduce | None:
     return next(filter(is_matmul, general), None)
 
 
-def _after_a_stream(equations: Equations, rewriter: Rewriter, peels: int) -> list[Variant]:
-    """A launch leaves one stream's results in scratch, and the rest is planned as a kernel of its own."""
+def _after_a_stream(equations: Equations, rewriter: Rewriter, number: int) -> list[Variant]:
+    """A launch leaves one stream's results in scratch, and the rest is planned afresh. `number` counts the streams."""
     if (peeled := peel(without_fast_sums(equations, rewriter), rewriter)) is None:
         return []
+    stores, rest = peeled
     try:
-        streams = _offered("stream", peeled.stream, rewriter)
+        streams = [each for each in _offered("stream", stores, rewriter) if not each.needs_table]
     except Missed:
         return []
-    if not (streams := [each for each in streams if not each.needs_table]):
+    if not streams:
         return []
     for name in dict.fromkeys(each.tensor.name for stream in streams for each in stream.scratch):
         rewriter.reserve(name)
-    fast, missed = fast_variants(peeled.rest, rewriter, peels - 1)
+    fast, missed = fast_variants(rest, rewriter, number)
     if missed is not None:
         return []
-    later = fast or [make_variant(each) for each in arrangements(peeled.rest, rewriter)]
-    results = tuple(Scratch(each.target) for each in peeled.stream)
+    later = fast or [make_variant(each) for each in arrangements(rest, rewriter)]
+    results = tuple(Scratch(each.target) for each in stores)
     facts = scratch_facts([each.tensor for each in results], with_spans=True)
     later = [replace(each, scratch=results + each.scratch, terms={**facts, **each.terms}) for each in later]
-    number = _MOST_PEELS - peels + 1
     suffix = "" if number == 1 else f"_{number}"  # or two orders of the same streams would share a name
     return [
-        chained(first, rest, f"staged_{rest.name}" + f"_after_{first.name}{suffix}" * bool(at), number)
+        _chained(first, then, f"staged_{then.name}" + f"_after_{first.name}{suffix}" * bool(at), number)
         for at, first in enumerate(streams)
-        for rest in later
+        for then in later
     ]
+
+
+def _chained(earlier: Variant, later: Variant, name: str, least_suffix: int) -> Variant:
+    """Two variants in turn. The earlier's knobs and terms get the least numeric suffix that avoids a clash."""
+    own = [each for each in earlier.knobs if each.knob is not config.overlap]  # that one is shared
+    variables = [text(each) for each in (*(each.knob for each in own), *earlier.terms)]
+    taken = {text(each) for each in (*(each.knob for each in later.knobs), *later.terms)}
+    suffix = next(n for n in itertools.count(least_suffix) if taken.isdisjoint(f"{each}_{n}" for each in variables))
+    new_knobs = {each.knob: Knob(f"{each.name}_{suffix}") for each in own}
+    names = {**new_knobs, **{term: Term(f"{text(term)}_{suffix}") for term in earlier.terms}}
+    knobs = (replace(each, knob=new_knobs[each.knob], default=replaced(each.default, names)) for each in own)
+    main, *merges = (replace(each, renames=names) for each in earlier.launches)
+    return replace(
+        later,
+        name=name,
+        launches=(replace(main, fusion=replace(main.fusion, purpose="early")), *merges, *later.launches),
+        scratch=(*(replace(each, renames=names) for each in earlier.scratch), *later.scratch),
+        knobs=(*knobs, *later.knobs),
+        terms={**{names[term]: replaced(value, names) for term, value in earlier.terms.items()}, **later.terms},
+        legal=(*later.legal, *(replaced(each, names) for each in earlier.legal)),
+        sensible=(*later.sensible, *(replaced(each, names) for each in earlier.sensible)),
+        applies=replaced(earlier.applies, names) & later.applies,
+        schedule=earlier.schedule,
+    )
 
 
 def _offered(schedule: str, equations: Equations, rewriter: Rewriter) -> list[Variant]:

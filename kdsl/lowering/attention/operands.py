@@ -72,7 +72,7 @@ class Step:
         self, body: PortableStream, queries: dict[FeatureTile, Value], start: Value, end: Value, by_tma: bool
     ) -> None:
         self._body, self._stream, self._queries, self._bounds = body, body.stream, queries, (start, end)
-        self._loads: dict[Expr, TmaLoad] = body.copies if by_tma else {}
+        self._loads: dict[Expr, TmaLoad] = body.tma_loads if by_tma else {}
         self._keys: dict[Expr, Value] = {}
 
     def _fetch(self, scope: Scope, operand: Expr, feature: Index, first_feature: Value = ZERO) -> Value:

@@ -1,7 +1,5 @@
 """What a kernel has to assert, and at which points."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
@@ -27,7 +25,7 @@ class UnclampedLoad(Load):
 
 @dataclass(frozen=True)
 class Fault:
-    """A broken promise, at any point where `happens` and all of `evaluated` hold."""
+    """A subscript or offset that is out of range, at any point where `happens` and all of `evaluated` hold."""
 
     happens: Expr
     evaluated: Conditions
@@ -53,11 +51,9 @@ def _splits_fault(tensor: Tensor, kernel: Kernel) -> Fault:
     entry, before = (UnclampedLoad(tensor, (each,)) for each in (at, at - 1))
     # The load before the first entry is masked, and gives 0.
     most = build.select(build.op("==", at, ZERO), ZERO, tensor.splits)
-    happens = (entry < before) | (entry > most)
-    message = (
-        f"{kernel.name}: '{tensor.name}' must start at 0, never decrease and end at or below {show(tensor.splits)}"
-    )
-    return Fault(happens, (Given(tensor.name),) * tensor.optional, (), message, kernel.span)
+    happens, given = (entry < before) | (entry > most), (Given(tensor.name),) * tensor.optional
+    rule = f"must start at 0, never decrease and end at or below {show(tensor.splits)}"
+    return Fault(happens, given, (), f"{kernel.name}: '{tensor.name}' {rule}", kernel.span)
 
 
 def _accesses(kernel: Kernel, prover: Prover) -> Iterator[tuple[Load, Conditions, Span]]:
@@ -86,12 +82,9 @@ def _is_inside_by_cases(subscript: Expr, size: Expr, prover: Prover, depth: int 
     choice = min((each for each in polynomial(subscript).atoms if isinstance(each, Select)), key=sort_key, default=None)
     if choice is None or not depth:
         return depth < 3 and not range_tests(subscript, size, prover)
-    return all(
-        _is_inside_by_cases(
-            rewrite(subscript, lambda _, new: new, {choice: side}), size, prover.assuming(guards), depth - 1
-        )
-        for side, guards in list(guarded_children(choice))[1:]
-    )
+    sides = list(guarded_children(choice))[1:]
+    cases = ((rewrite(subscript, lambda _, new: new, {choice: side}), guards) for side, guards in sides)
+    return all(_is_inside_by_cases(case, size, prover.assuming(guards), depth - 1) for case, guards in cases)
 
 
 def _subscript_faults(access: Load, evaluated: Conditions, span: Span, name: str, prover: Prover) -> Iterator[Fault]:
@@ -115,6 +108,5 @@ def _subscript_faults(access: Load, evaluated: Conditions, span: Span, name: str
         names = dict.fromkeys(f"'{each.tensor.name if isinstance(each, Load) else each.name}'" for each in sources)
         message = f"{name}: a subscript of {show(access, 4)} is out of range"
         message += f"; check the values of {' and '.join(names)}" * bool(names)
-        yield Fault(
-            build.any_of(tested), projected(evaluated, access.reach - indices, prover), subscripts, message, span
-        )
+        when = projected(evaluated, access.reach - indices, prover)
+        yield Fault(build.any_of(tested), when, subscripts, message, span)

@@ -6,25 +6,8 @@ from kdsl.analysis.intervals import limits
 from kdsl.analysis.subscripts import block_length, inside_range, load_along, whole_dimension
 from kdsl.schedules.bounds.checks import Fault
 from kdsl.schedules.bounds.projection import eliminated, projected
-from kdsl.semantics import build
-from kdsl.semantics.expr import (
-    ONE,
-    TRUE,
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    axes_in_order,
-    conjuncts,
-    loads_in,
-    rewrite,
-    substitute,
-    walk,
-)
+from kdsl.semantics import build, expr
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, axes_in_order, rewrite, walk
 from kdsl.semantics.guards import Conditions
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.segments import segments_of
@@ -39,7 +22,7 @@ def possible_when(fault: Fault, prover: Prover) -> Expr:
     unknowns: dict[Expr, Expr] = {}
     for node in walk(*fault.subscripts):
         tag = _CODE - 2 * len(unknowns)
-        if isinstance(node, Reduce) and node.kind == "argmax" and node.predicate is TRUE:
+        if isinstance(node, expr.Reduce) and node.kind == "argmax" and node.predicate is TRUE:
             (index,) = node.indices
             if index.is_rectangular:
                 lo = build.select(index.lo < index.hi, index.lo, Const(-1))
@@ -48,15 +31,14 @@ def possible_when(fault: Fault, prover: Prover) -> Expr:
             unknowns[node] = Index("clamped", ends[0], ends[1] + 1, tag)
         elif node.is_integer and not isinstance(node, Const) and max(map(abs, span := limits(node))) < _LARGEST_CODE:
             unknowns[node] = Index("code", Const(int(span[0])), Const(int(span[1]) + 1), tag)
-    conditions = _without_indices((rewrite(fault.happens, lambda _, new: new, dict(unknowns)),), prover)
+    conditions = _without_indices((rewrite(fault.happens, unknowns.get),), prover)
     unwidened = (rewrite(each, _as_on_the_host) for each in conditions)
     return build.all_of(each for each in unwidened if each.is_static)
 
 
 def _as_on_the_host(_old: Expr, new: Expr) -> Expr:
     """Drops the solver's casts to i64, which Python's integers have no need of."""
-    is_widening = isinstance(new, Cast) and new.element.choices == ("i64",) and new.value.is_integer
-    return new.value if isinstance(new, Cast) and is_widening else new
+    return new.value if isinstance(new, expr.Cast) and new.element.choices == ("i64",) and new.value.is_integer else new
 
 
 def _clamped_between(node: Expr) -> tuple[Expr, Expr] | None:
@@ -68,7 +50,7 @@ def _clamped_between(node: Expr) -> tuple[Expr, Expr] | None:
         if not limit.is_static:
             return None
         limits_by_side[inner.op], inner = limit, data
-    if len(limits_by_side) < 2 or not loads_in(inner):
+    if len(limits_by_side) < 2 or not expr.loads_in(inner):
         return None
     low, high = limits_by_side["maximum"], limits_by_side["minimum"]
     return build.op("minimum", low, high), build.op("maximum", low, high)
@@ -81,7 +63,7 @@ def may_be_large(fault: Fault, indices: tuple[Index, ...]) -> bool:
 
 
 def compacted(fault: Fault, prover: Prover) -> Conditions:
-    """Conditions that hold at some point just if the fault happens at some. They have fewer points, if it can be."""
+    """Conditions that hold somewhere if and only if the fault happens somewhere, over as few points as possible."""
     for index in reversed(axes_in_order(fault.happens)):
         fault = _by_blocks(fault, index, prover)
     for index in reversed(axes_in_order(fault.happens)):
@@ -111,20 +93,16 @@ def _by_blocks(fault: Fault, index: Index, prover: Prover) -> Fault:
     length = block_length(fault.happens, index)
     if length is None or not length.is_static or not prover.nonnegative(length):
         return fault
-    if not _is_innermost(index, (*fault.evaluated, fault.happens)):
-        return fault
-    if not any(index in load.axes for load in loads_in(fault.happens)):
+    is_loaded_by = any(index in load.axes for load in expr.loads_in(fault.happens))
+    if not is_loaded_by or not _is_innermost(index, (*fault.evaluated, fault.happens)):
         return fault
     quotient = next(node for node in walk(fault.happens, skipping=fault.happens.axes) if index in node.children)
     length = length if prover.less(ZERO, length) else build.op("maximum", length, ONE)
     lo = index.lo if index.lo is ZERO else index.lo // length
     block = Index(f"{index.name}_block", lo, build.op("cdiv", index.hi, length), index.tag)
-    first = block * length
-    within = (index >= first, index < first + length)
+    within = (index >= block * length, index < block * length + length)
     evaluated = projected((*fault.evaluated, *within), frozenset({index}), prover)
-    happens, *subscripts = (
-        rewrite(each, lambda _, new: new, {quotient: block}) for each in (fault.happens, *fault.subscripts)
-    )
+    happens, *subscripts = (rewrite(each, {quotient: block}.get) for each in (fault.happens, *fault.subscripts))
     return replace(fault, happens=happens, evaluated=evaluated, subscripts=tuple(subscripts))
 
 
@@ -134,15 +112,15 @@ def _over_whole_dimension(fault: Fault, index: Index, prover: Prover) -> Fault:
     if load is None or not _is_innermost(index, (*fault.evaluated, fault.happens)):
         return fault
     whole = whole_dimension(index, load, _WHOLE)
-    happens, *evaluated = (substitute(each, {index: whole}) for each in (fault.happens, *fault.evaluated))
+    happens, *evaluated = (expr.substitute(each, {index: whole}) for each in (fault.happens, *fault.evaluated))
     inside, segments = inside_range(whole, index), segments_of(index)
     if segments is not None and not any(segments.batch in each.reach for each in (happens, *evaluated)):
         inside = [Op("<", (whole, Load(segments.offsets, (segments.count,))))]
-    conditions = conjuncts(build.all_of((*inside, *evaluated)))
+    conditions = expr.conjuncts(build.all_of((*inside, *evaluated)))
     for other in reversed(axes_in_order(*conditions)):
         if other not in happens.reach:
             if not _is_innermost(other, conditions) or (solved := eliminated(conditions, other, prover)) is None:
                 return fault
             conditions = solved
-    subscripts = tuple(substitute(each, {index: whole}) for each in fault.subscripts)
+    subscripts = tuple(expr.substitute(each, {index: whole}) for each in fault.subscripts)
     return replace(fault, happens=happens, evaluated=conditions, subscripts=subscripts)

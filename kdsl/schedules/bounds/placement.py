@@ -8,7 +8,6 @@ Extra programs take as much of the GPU as those that do the work, so a great man
 """
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kdsl.schedules.bounds.checks import Fault, find_faults
@@ -19,29 +18,9 @@ from kdsl.schedules.contract.wave_tail import TailLaunch
 from kdsl.schedules.nest.fusion import fuse_equations, holding
 from kdsl.schedules.nest.knobs import untuned_launch
 from kdsl.schedules.plan import BoundsCheck, Launch, Strided, Variant, is_part
-from kdsl.semantics import build
+from kdsl.semantics import build, expr
 from kdsl.semantics.dtypes import Element
-from kdsl.semantics.expr import (
-    FALSE,
-    ONE,
-    TRUE,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    Scalar,
-    Tensor,
-    axes_in_order,
-    conjuncts,
-    loads_in,
-    reducers_in,
-    reduces,
-    rewrite,
-    substitute,
-    walk,
-)
+from kdsl.semantics.expr import FALSE, TRUE, Const, Expr, Load, Reduce, conjuncts, loads_in, reducers_in
 from kdsl.semantics.formula import Formula, replaced
 from kdsl.semantics.guards import Conditions, search
 from kdsl.semantics.kernel import Kernel, Requirement
@@ -77,19 +56,16 @@ class BoundsChecks:
     def placed_in(self, variant: Variant) -> Variant:
         launches, beside, ahead = list(variant.launches), list[BoundsCheck](), list[Launch]()
         for each in self._forms:
-            loads = loads_in(*each.compact.expressions)
             # Another program may have overwritten an inout by the time a check reads it.
-            is_stable = all(load.tensor.role == "input" for load in loads)
-            hosts = (
-                (at, _inlined(each.inline, host, self._rewriter)) for at, host in enumerate(launches) if each.inline
-            )
-            if is_stable and (host := next(((at, new) for at, new in hosts if new), None)):
+            is_stable = all(load.tensor.role == "input" for load in loads_in(*each.compact.expressions))
+            hosts = (_inlined(each.inline, launch, self._rewriter) for launch in launches if each.inline)
+            if is_stable and (host := next(((at, new) for at, new in enumerate(hosts) if new), None)):
                 launches[host[0]] = host[1]
             elif is_stable and each.is_flat and not isinstance(launches[0].body, HopperGemm):
                 if each.may_be_large and launches[0].body is not None:
-                    few, many = _by_size(each.compact)
-                    beside.append(few)
-                    ahead.append(self._own_launch(many))
+                    is_small = build.product(map(build.length, each.compact.indices)) <= _MOST_POINTS_BESIDE
+                    beside.append(_only_when(each.compact, is_small))
+                    ahead.append(self._own_launch(_only_when(each.compact, ~is_small)))
                 else:
                     beside.append(each.compact)
             else:
@@ -106,42 +82,34 @@ def _forms(fault: Fault, rewriter: Rewriter) -> _Forms | None:
     possible, compact = possible_when(fault, rewriter.prover), compacted(fault, rewriter.prover)
     if possible is FALSE or FALSE in compact:
         return None
-    exact, smallest = (
-        _as_check(fault, (*each, *conjuncts(possible)), rewriter)
-        for each in ((*fault.evaluated, fault.happens), compact)
-    )
     # A bad bound has to be found before any loop runs to it.
-    is_of_data = any(map(reduces, fault.subscripts)) or any(
-        load.axes <= fault.happens.axes for each in fault.subscripts for load in loads_in(each, skipping=each.axes)
-    )
+    loads = (load for each in fault.subscripts for load in loads_in(each, skipping=each.axes))
+    is_of_data = any(map(expr.reduces, fault.subscripts)) or any(load.axes <= fault.happens.axes for load in loads)
+    exact = _as_check(fault, (*fault.evaluated, fault.happens, *conjuncts(possible)), rewriter)
+    smallest = _as_check(fault, (*compact, *conjuncts(possible)), rewriter)
     smallest = replace(smallest, value=_lazily(smallest.value))
-    is_flat = all(each.is_rectangular for each in smallest.indices) and _only_searches(smallest.value)
+    reducers = reducers_in(smallest.value)
+    only_searches = all(each.kind == "max" and each.body is expr.ONE and len(each.indices) == 1 for each in reducers)
+    is_flat = only_searches and all(each.is_rectangular for each in smallest.indices)
     # A check that the sizes usually rule out, or alone decide, should not weigh on another launch.
     is_flat &= possible is TRUE and _reads_data(smallest)
     return _Forms(exact if is_of_data else None, smallest, is_flat, may_be_large(fault, smallest.indices))
 
 
-def _by_size(check: BoundsCheck) -> Iterator[BoundsCheck]:
-    """The check for the calls in which it has few points, and for the others."""
-    is_small = build.product(map(build.length, check.indices)) <= _MOST_POINTS_BESIDE
-    for when in (is_small, ~is_small):
-        yield replace(check, target=replace(check.target, condition=check.target.condition & when))
-
-
-def _only_searches(value: Expr) -> bool:
-    return all(each.kind == "max" and each.body is ONE and len(each.indices) == 1 for each in reducers_in(value))
+def _only_when(check: BoundsCheck, when: Formula) -> BoundsCheck:
+    return replace(check, target=replace(check.target, condition=check.target.condition & when))
 
 
 def _reads_data(check: BoundsCheck) -> bool:
-    return any(isinstance(node, Load | Scalar) for node in walk(*check.expressions))
+    return any(isinstance(node, Load | expr.Scalar) for node in expr.walk(*check.expressions))
 
 
 def _as_check(fault: Fault, conditions: Conditions, rewriter: Rewriter) -> BoundsCheck:
     by_host = tuple(each for each in conditions if each.is_static)
     by_host = by_host if build.all_of(by_host).length <= MOST_WRITTEN_OUT else ()
-    target = Tensor("check", Element.fixed("bool"), (), "check", condition=build.all_of(by_host))
+    target = expr.Tensor("check", Element.fixed("bool"), (), "check", condition=build.all_of(by_host))
     fails = build.all_of(each for each in conditions if each not in by_host)
-    check = BoundsCheck(target, (), fails, axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
+    check = BoundsCheck(target, (), fails, expr.axes_in_order(*conditions), TRUE, False, fault.span, fault.message)
     (lowered,) = normalise_checks((check,), rewriter)
     assert isinstance(lowered, BoundsCheck)
     if loaded := list(filter(may_be_junk, lowered.indices)):  # as the predicate, these keep an unused bound from a loop
@@ -157,23 +125,19 @@ def _inlined(check: BoundsCheck, launch: Launch, rewriter: Rewriter) -> Launch |
     fusion = launch.fusion
     if launch.body is not None or launch.when is not TRUE:
         return None
-    shared = {
-        Index(each.name, each.lo, each.hi, each.tag): each for each in fusion.indices if isinstance(each, Strided)
-    }
-    shared = {index: own for index, own in shared.items() if index not in fusion.indices}
+    split = (each for each in fusion.indices if isinstance(each, Strided))
+    strided = {expr.Index(each.name, each.lo, each.hi, each.tag): each for each in split}
+    strided = {index: own for index, own in strided.items() if index not in fusion.indices}
     # The launch may have a reducer in another form, such as a merge of its parts.
-    forms = {
-        old: new for new in walk(*fusion.expressions) for old in rewriter.replaced_by(new) if old.reach == new.reach
-    }
-    forms = {old: new for old, new in forms.items() if isinstance(old, Reduce) and old not in fusion.reducers}
-    moved = map_equation(check, lambda part: substitute(rewrite(part, lambda _, new: new, dict(forms)), shared))
-    indices = set(axes_in_order(*moved.indices))
-    spans = [set(each.indices) for each in fusion.equations] + [
-        {*each.reach, *each.indices} for each in fusion.reducers
-    ]
-    if not any(indices <= span for span in spans) or not set(reducers_in(moved.value)) <= set(fusion.reducers):
-        return None
-    if not set(loads_in(moved.value)) <= set(loads_in(*fusion.expressions)):
+    absent = set[Expr](reducers_in(*check.expressions)) - set(fusion.reducers)
+    replacements = ((old, new) for new in fusion.nodes for old in rewriter.replaced_by(new))
+    forms: dict[Expr, Expr] = {old: new for old, new in replacements if old in absent and old.reach == new.reach}
+    moved = map_equation(check, lambda part: expr.substitute(expr.rewrite(part, forms.get), strided))
+    indices = set(expr.axes_in_order(*moved.indices))
+    spans = [set(each.indices) for each in fusion.equations]
+    spans += [{*each.reach, *each.indices} for each in fusion.reducers]
+    has_inputs = {*reducers_in(moved.value), *loads_in(moved.value)}.issubset(fusion.nodes)
+    if not has_inputs or not any(indices <= span for span in spans):
         return None
     # The launch must have programs whenever the check has points.
     knowing = rewriter.prover.assuming(conjuncts(check.target.condition))
@@ -195,18 +159,18 @@ def _own_launch(check: BoundsCheck, rewriter: Rewriter) -> Launch:
 
 def _lazily(fails: Expr) -> Expr:
     """A search for a point that evaluates a subscript runs only where the subscript is out of range."""
-    cheap = build.all_of(each for each in conjuncts(fails) if not reduces(each))
+    cheap = build.all_of(each for each in conjuncts(fails) if not expr.reduces(each))
 
     @functools.cache
     def lazy(condition: Expr) -> Expr:
         match condition:
-            case Op("and" | "or"):
+            case expr.Op("and" | "or"):
                 return condition.map_children(lazy)
-            case Op(">", (Reduce(_, (index,), predicate), _)) if condition is search(index, predicate):
+            case expr.Op(">", (Reduce(_, (index,), predicate), _)) if condition is search(index, predicate):
                 if any(not cheap.reach.isdisjoint(each.indices) for each in reducers_in(predicate)):
                     return condition  # that search would capture an index of the new bound
                 short = replace(index, hi=build.select(cheap, index.hi, index.lo))
-                return search(short, substitute(predicate, {index: short}))
+                return search(short, expr.substitute(predicate, {index: short}))
         return condition
 
     return lazy(fails)

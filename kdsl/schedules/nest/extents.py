@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from kdsl.schedules.plan import Fusion, Launch, Strided, Tiling, is_part
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, Const, Index, Load, Term, loads_in
+from kdsl.semantics.expr import ONE, Const, Index, Load, Term
 from kdsl.semantics.formula import Formula, cdiv, largest
 
 Tiles = Mapping[Index, Formula]
@@ -58,5 +58,4 @@ def column_length(fusion: Fusion, tiling: Tiling) -> Formula | None:
 
 
 def largest_loads(fusion: Fusion) -> list[Load]:
-    loads = loads_in(*fusion.expressions)
-    return [load for load in loads if not any(load.reach < other.reach for other in loads)]
+    return [load for load in fusion.loads if not any(load.reach < other.reach for other in fusion.loads)]

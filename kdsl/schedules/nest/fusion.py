@@ -1,12 +1,13 @@
 """Groups equations into launches, and picks the indices that programs divide among themselves."""
 
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from kdsl.schedules.nest.hazards import conflicts
-from kdsl.schedules.plan import Fusion, Strided, is_part, knob_for
-from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, Tensor, loads_in
+from kdsl.schedules.plan import Fusion, is_part, part_of, strided
+from kdsl.semantics.expr import Expr, Index, Reduce, loads_in
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms import online
 from kdsl.transforms.rewriter import Equations, Rewriter
@@ -15,15 +16,12 @@ from kdsl.transforms.rewriter import Equations, Rewriter
 def outermost_reducers(*roots: Expr) -> list[Reduce]:
     """The reducers that do not depend on a reducer around them, inner ones first."""
     found: dict[Reduce, None] = {}
-    seen: set[tuple[Expr, frozenset[Index]]] = set()
 
+    @functools.cache
     def visit(node: Expr, bound: frozenset[Index]) -> None:
-        bound &= node.reach
-        if (node, bound) in seen or isinstance(node, Index) or node.is_static:
-            return
-        seen.add((node, bound))
-        for child in node.children:
-            visit(child, bound.union(node.indices) if isinstance(node, Reduce) else bound)
+        inside = bound.union(node.indices) if isinstance(node, Reduce) else bound
+        for child in () if isinstance(node, Index) or node.is_static else node.children:
+            visit(child, inside & child.reach)
         if isinstance(node, Reduce) and not bound:
             found[node] = None
 
@@ -62,14 +60,12 @@ def _covers_groups(row: Reduce, group: Reduce) -> bool:
 def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) -> list[Fusion]:
     """With `fuse`, equations that share any index of their grids share a launch; without, they must share all."""
     groups: list[tuple[list[Equation], set[Index]]] = []
-    for equation in sorted(
-        equations, key=lambda each: (bool(_scratch_read(each) & _targets(equations)), each.target.role == "inout")
-    ):
+    for equation in sorted(equations, key=lambda each: (_reads_scratch(each, equations), each.target.role == "inout")):
         own = natural_grid(equation)
         for members, grid in groups:
             # A part picks the tiles of a loop, so it cannot leave the grid.
             fusible = fuse and own & grid and not any(map(is_part, own ^ grid))
-            if (own == grid or fusible) and not _scratch_read(equation) & _targets(tuple(members)):
+            if (own == grid or fusible) and not _reads_scratch(equation, members):
                 members.append(equation)
                 grid &= own
                 break
@@ -81,26 +77,13 @@ def fuse_equations(equations: Equations, rewriter: Rewriter, fuse: bool = True) 
         divisible = set.intersection(*(set(each.indices) for each in members), *(set(shared) for _, shared in found))
         fusion = Fusion("", tuple(members), tuple(index for index in members[0].indices if index in grid & divisible))
         ragged = next((index for index in members[0].indices if not index.is_rectangular), None)
-        fusions.append(
-            split_over_programs(fusion, (ragged,), rewriter) if ragged in divisible and ragged is not None else fusion
-        )
+        fusions.append(split_over_programs(fusion, (ragged,), rewriter) if ragged and ragged in divisible else fusion)
     return fusions
 
 
-def _targets(equations: Equations) -> set[Tensor]:
-    return {equation.target for equation in equations}
-
-
-def _scratch_read(equation: Equation) -> set[Tensor]:
-    return {load.tensor for load in loads_in(*equation.expressions) if load.tensor.role == "scratch"}
-
-
-def part_of(index: Index) -> Index:
-    return Index(f"{index.name}_part", ZERO, knob_for("split", index.name), index.tag)
-
-
-def strided(index: Index) -> Strided:
-    return Strided(index.name, index.lo, index.hi, index.tag, part_of(index))
+def _reads_scratch(reader: Equation, writers: Iterable[Equation]) -> bool:
+    scratch = {each.target for each in writers if each.target.role == "scratch"}
+    return bool(scratch) and any(load.tensor in scratch for load in loads_in(*reader.expressions))
 
 
 def split_over_programs(fusion: Fusion, indices: tuple[Index, ...], rewriter: Rewriter) -> Fusion:

@@ -9,7 +9,7 @@ import functools
 from kdsl.schedules.plan import Fusion, Strided
 from kdsl.semantics.accesses import Access, reads_of, write_of
 from kdsl.semantics.aliasing import shared_indices
-from kdsl.semantics.expr import Index, Load, Reduce, walk
+from kdsl.semantics.expr import Index, reducers_in, walk
 from kdsl.semantics.kernel import Equation
 from kdsl.semantics.prover import Prover
 from kdsl.transforms.rewriter import Equations
@@ -19,15 +19,15 @@ Conflict = tuple[Access, frozenset[Index]]
 
 def conflicts(readers: Equations, writers: Equations, prover: Prover) -> list[Conflict]:
     """Each read that may touch what a write does, with the indices that the two then agree on."""
-    return [found for reader in readers for writer in writers for found in _conflicts(reader, writer, prover)]
+    in_place = [each for each in writers if each.target.role == "inout"]
+    return [found for reader in readers for writer in in_place for found in _conflicts(reader, writer, prover)]
 
 
 @functools.lru_cache(maxsize=256)
 def _conflicts(reader: Equation, writer: Equation, prover: Prover) -> tuple[Conflict, ...]:
     found = []
-    for read in reads_of(reader) if writer.target.role == "inout" else ():
-        shared = shared_indices(read, write_of(writer), prover) if read.tensor == writer.target else None
-        if shared is not None:
+    for read in reads_of(reader):
+        if read.tensor == writer.target and (shared := shared_indices(read, write_of(writer), prover)) is not None:
             shared -= set(read.inner)
             parts = {part for index in shared if isinstance(index, Strided) for part in index.part.axes}
             found.append((read, shared | parts))
@@ -39,10 +39,8 @@ def is_race_free(fusions: tuple[Fusion, ...], prover: Prover) -> bool:
         if any(conflicts(later.equations, fusion.equations, prover) for later in fusions[position + 1 :]):
             return False
         found = conflicts(fusion.equations, fusion.equations, prover)
-        if not all(shared.issuperset(fusion.grid) for _, shared in found):
-            return False
         nests = {fusion.looped(equation) for equation in fusion.equations} - {()}
-        if found and len(nests) > 1:
+        if (found and len(nests) > 1) or not all(shared.issuperset(fusion.grid) for _, shared in found):
             return False
         looping = tuple(equation for equation in fusion.equations if fusion.looped(equation))
         for read, shared in conflicts(looping, looping, prover):
@@ -55,5 +53,5 @@ def _is_inside_loops(read: Access, fusion: Fusion) -> bool:
     looped = set(fusion.looped(read.equation))
     if not read.inner:
         return not looped.isdisjoint(read.load.reach)
-    repeated = [n for n in walk(*read.equation.expressions) if isinstance(n, Reduce) and not looped.isdisjoint(n.reach)]
-    return any(isinstance(node, Load) and node is read.load for node in walk(*repeated))
+    repeated = [each for each in reducers_in(*read.equation.expressions) if not looped.isdisjoint(each.reach)]
+    return read.load in walk(*repeated)

@@ -8,7 +8,7 @@ from kdsl.schedules.nest.extents import ELEMENTS, Tiles, footprints, likely_poin
 from kdsl.schedules.nest.fusion import holding
 from kdsl.schedules.nest.tiling import tile_fusion
 from kdsl.schedules.nest.variants import Arrangement
-from kdsl.schedules.plan import COST, THREADS, Fusion, KnobRange, Launch, Tiling, Variant, is_part, knob_for
+from kdsl.schedules.plan import COST, THREADS, Fusion, KnobRange, Launch, Variant, is_part, knob_for
 from kdsl.semantics import build, formula
 from kdsl.semantics.expr import Const, Index, Knob, Term
 from kdsl.semantics.formula import Formula, config, equal, fit, gpu, largest, next_power_of_2, where
@@ -31,7 +31,7 @@ _CROWDS = Term("launch.crowds")
 
 def make_variant(arrangement: Arrangement) -> Variant:
     space = _Space(arrangement.splits_batch)
-    launches = _with_early_merges([space.add_launch(*tile_fusion(each)) for each in arrangement.fusions])
+    launches = _with_early_merges([space.add_launch(each) for each in arrangement.fusions])
     tuned = [launch for launch in launches if not launch.fusion.is_merge]
     merges = [launch for launch in launches if launch.fusion.is_merge]
     terms = {ELEMENTS: largest(each for launch in tuned for each in footprints(launch.tiling, launch.tiles))}
@@ -65,19 +65,19 @@ def with_merges(
     for equation in merging:
         groups.setdefault(frozenset(equation.indices), []).append(equation)
     fusions = (holding(Fusion("merge", tuple(each), each[0].indices), is_part, rewriter) for each in groups.values())
-    launches = _with_early_merges([launch, *(space.add_launch(*tile_fusion(each)) for each in fusions)])
+    launches = _with_early_merges([launch, *map(space.add_launch, fusions)])
     return launches, (*(replace(k, default=Const(width)) for k in space.counts.values()), overlap_knob(bool(merging)))
 
 
 def untuned_launch(fusion: Fusion) -> tuple[Launch, dict[Formula, Formula]]:
     """A launch whose tiles follow from the sizes alone, as a merge's do, and the value of each of its splits."""
-    space, (tiled, tiling) = _Space(), tile_fusion(replace(fusion, purpose="merge"))
-    launch = space.add_launch(tiled, tiling)
-    width = {config.merge: Const(MERGE_TILE if extents.column_length(tiled, tiling) is None else MERGE_WIDTH)}
+    launch = (space := _Space()).add_launch(replace(fusion, purpose="merge"))
+    is_column = extents.column_length(launch.fusion, launch.tiling) is not None
+    width = {config.merge: Const(MERGE_WIDTH if is_column else MERGE_TILE)}
     tiles = {index: formula.replaced(tile, width) for index, tile in launch.tiles.items()}
-    warps = formula.replaced(launch.warps, width)
-    space.add_splits(tiled, tiles)
-    launch = replace(launch, fusion=replace(tiled, purpose=fusion.purpose), tiles=tiles, warps=warps)
+    space.add_splits(launch.fusion, tiles)
+    tiled = replace(launch.fusion, purpose=fusion.purpose)
+    launch = replace(launch, fusion=tiled, tiles=tiles, warps=formula.replaced(launch.warps, width))
     return launch, {knob: space.counts[knob].default for knob in space.split_limits}
 
 
@@ -85,13 +85,14 @@ def untuned_launch(fusion: Fusion) -> tuple[Launch, dict[Formula, Formula]]:
 class _Space:
     """Launches share a knob when their indices share a name."""
 
-    # In the order that launches need them, since a default may use the knobs of an earlier launch.
     splits_batch: bool = False
+    # In the order that launches need them, since a default may use the knobs of an earlier launch.
     counts: dict[Knob, KnobRange] = field(default_factory=dict)
     lengths: dict[Knob, list[Formula]] = field(default_factory=dict)
     split_limits: dict[Knob, Formula] = field(default_factory=dict)
 
-    def add_launch(self, fusion: Fusion, tiling: Tiling) -> Launch:
+    def add_launch(self, fusion: Fusion) -> Launch:
+        fusion, tiling = tile_fusion(fusion)
         tiles = {index: next_power_of_2(build.length(index)) for index in tiling.dimensions if index in fusion.held}
         for index in (index for index in tiling.dimensions if index not in fusion.held):  # innermost first
             knob, length = knob_for("tile", index.name), likely_points([index], fusion)

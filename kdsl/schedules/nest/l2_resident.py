@@ -10,7 +10,7 @@ from kdsl.schedules.nest.extents import ELEMENTS, grid_rows, largest_loads
 from kdsl.schedules.nest.loops import Loop, build_nest
 from kdsl.schedules.plan import Launch, Variant
 from kdsl.semantics import build
-from kdsl.semantics.expr import Index, Load, Term
+from kdsl.semantics.expr import Index, Term
 from kdsl.semantics.formula import Formula, cdiv, config, divides, equal, gpu, maximum, type_bytes, where
 from kdsl.semantics.reducers import maximum_of
 
@@ -35,9 +35,7 @@ def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
         config.stages: (is_taken, 1),
         config.cache: (is_taken, "bypass"),
     }
-    knobs = tuple(
-        replace(k, default=where(*wanted[k.knob], k.default)) if k.knob in wanted else k for k in looped.knobs
-    )
+    knobs = [replace(k, default=where(*wanted[k.knob], k.default)) if k.knob in wanted else k for k in looped.knobs]
     rows = build.product(map(build.length, grid_rows(launch.fusion)))
     leaves_waves_empty = 10 * rows < 7 * gpu.sms * cdiv(rows, gpu.sms)
 
@@ -45,7 +43,7 @@ def with_rows_in_l2(variants: list[Variant]) -> list[Variant]:
         terms = {**variant.terms, _TILE: tile}
         if variant.name == "split":
             return replace(variant, preferred=variant.preferred & (~_TILE | leaves_waves_empty), terms=terms)
-        return replace(variant, knobs=knobs, terms=terms) if variant is looped else variant
+        return replace(variant, knobs=tuple(knobs), terms=terms) if variant is looped else variant
 
     return list(map(revised, variants))
 
@@ -56,14 +54,10 @@ def _row_index(launch: Launch) -> Index | None:
     match [index for index in fusion.indices if index not in fusion.grid]:
         case [index] if launch.tiling.contiguous == {index} and index.lo.is_static and index.hi.is_static:
             is_read = any(index in load.reach for load in largest_loads(fusion))
-            is_direct = all(_runs_along(access, index) for access in fusion.accesses if index in access.reach)
-            return index if is_read and is_direct else None
+            along = [access.subscripts for access in fusion.accesses if index in access.reach]
+            is_last = not any(index in each.reach for subscripts in along for each in subscripts[:-1])
+            return index if is_read and is_last and all(steps_by_one(each[-1], index) for each in along) else None
     return None
-
-
-def _runs_along(access: Load, index: Index) -> bool:
-    *leading, last = access.subscripts
-    return steps_by_one(last, index) and not any(index in each.reach for each in leading)
 
 
 def _knobs_allow_it(variant: Variant, index: Index) -> bool:

@@ -6,6 +6,7 @@ some of it needs the result of the rest.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from kdsl.analysis.subscripts import inside_range
@@ -44,9 +45,7 @@ class _Task:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         bounds = tuple(bound for index in self.remaining for bound in (index.lo, index.hi))
-        if isinstance(self.work, Reduce):
-            return bounds + self.work.children
-        return bounds + self.work.expressions
+        return bounds + (self.work.children if isinstance(self.work, Reduce) else self.work.expressions)
 
 
 def build_nest(fusion: Fusion) -> Block:
@@ -77,7 +76,11 @@ def _block(fusion: Fusion, tasks: list[_Task], ready: frozenset[Reduce]) -> Bloc
         started = tuple(task.work for task in members if task not in tasks and isinstance(task.work, Reduce))
         inside = [_Task(task.work, task.remaining[1:]) for task in members]
         body = _block(fusion, inside, frozenset(each for each in ready if index not in each.reach))
-        loops.append(Loop(index, started, _conditions(fusion, index, members), body))
+        if may_be_junk(index):
+            conditions = either(_when_needed(fusion, index, task) for task in members)
+        else:
+            conditions = either(map(_known_ahead, members), longest=0)
+        loops.append(Loop(index, started, conditions, body))
         ready = ready.union(started)
     here = [task.work for task in tasks if not task.remaining]
     updates = tuple(work for work in here if isinstance(work, Reduce))
@@ -86,39 +89,29 @@ def _block(fusion: Fusion, tasks: list[_Task], ready: frozenset[Reduce]) -> Bloc
 
 def _only_stored(task: _Task, tasks: list[_Task]) -> bool:
     """Whether the reducer is just the value of an equation here, which no other loop waits for."""
-    stored = any(isinstance(t.work, Equation) and not t.remaining and t.work.value is task.work for t in tasks)
-    others = [t for t in tasks if not (isinstance(t.work, Equation) and t.work.value is task.work and not t.remaining)]
-    return stored and not any(node is task.work for other in others for node in walk(*other.expressions))
+    stores = [t for t in tasks if isinstance(t.work, Equation) and t.work.value is task.work and not t.remaining]
+    others = (part for other in tasks if other not in stores for part in other.expressions)
+    return bool(stores) and not any(node is task.work for node in walk(*others))
 
 
 def _reducers_needed(fusion: Fusion, task: _Task, ready: frozenset[Reduce]) -> list[Reduce]:
     """The looped reducers in a task that do not depend on any loop that is still to be opened."""
     found: list[Reduce] = []
-    seen: set[tuple[Expr, frozenset[Index]]] = set()
 
+    @functools.cache
     def visit(node: Expr, unopened: frozenset[Index]) -> None:
-        unopened &= node.reach
-        if (node, unopened) in seen or isinstance(node, Index) or node.is_static:
-            return
-        seen.add((node, unopened))
-        parts = node.children
+        parts = () if isinstance(node, Index) or node.is_static else node.children
         if isinstance(node, Reduce) and (looped := fusion.looped(node)):
             if not unopened:
-                found.extend(() if node in ready else (node,))
+                found.extend({node} - ready)
                 return
             parts, unopened = _Task(node, looped).expressions, unopened.union(looped)
         for part in parts:
-            visit(part, unopened)
+            visit(part, unopened & part.reach)
 
     for expression in task.expressions:
-        visit(expression, frozenset(task.remaining))
+        visit(expression, expression.reach.intersection(task.remaining))
     return found
-
-
-def _conditions(fusion: Fusion, index: Index, tasks: list[_Task]) -> tuple[Expr, ...]:
-    if may_be_junk(index):
-        return either(_when_needed(fusion, index, task) for task in tasks)
-    return either(map(_known_ahead, tasks), longest=0)
 
 
 def _known_ahead(task: _Task) -> tuple[Expr, ...]:

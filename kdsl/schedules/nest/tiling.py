@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kdsl.analysis.contraction import widest
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.schedules.plan import Fusion, Tiling, is_part
 from kdsl.semantics.expr import Index, Load, loads_in
@@ -13,14 +14,14 @@ _MOST_TILED_GRID_INDICES = 3
 
 def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     """Also sorts the grid, so that neighbouring programs touch neighbouring memory."""
-    depths = _depths(fusion) | {index: -1 for index in fusion.grid if is_part(index)}
+    arguments = [access for access in fusion.accesses if access.tensor.role != "scratch"]  # their layouts come first
+    depths = _depths(fusion.accesses) | _depths(arguments) | {index: -1 for index in fusion.grid if is_part(index)}
     order = sorted(fusion.indices, key=lambda index: -depths.get(index, len(depths) + 1))
     fusion = replace(fusion, grid=tuple(index for index in order if index in fusion.grid))
     scalars = scalar_indices(fusion)
     spans = [frozenset(equation.indices) for equation in fusion.equations]
     spans += [reducer.reach.union(reducer.indices) for reducer in fusion.reducers]
-    spans = [span - scalars for span in dict.fromkeys(spans)]
-    spans = [span for span in dict.fromkeys(spans) if not any(span < other for other in spans)]
+    spans = widest(span - scalars for span in spans)
     # Indices that never meet in one value share a dimension. They are counted from the innermost.
     from_end: dict[Index, int] = {}
     for index in (index for index in reversed(order) if index not in scalars):
@@ -32,13 +33,8 @@ def tile_fusion(fusion: Fusion) -> tuple[Fusion, Tiling]:
     return fusion, Tiling(dimensions, footprints, frozenset(index for index in dimensions if depths.get(index) == 0))
 
 
-def _depths(fusion: Fusion) -> dict[Index, float]:
+def _depths(accesses: Sequence[Load]) -> dict[Index, float]:
     """How far each index is from the last dimension of the largest accesses. 0 is unit stride."""
-    own = [access for access in fusion.accesses if access.tensor.role != "scratch"]
-    return _depths_in(fusion.accesses) | _depths_in(own)
-
-
-def _depths_in(accesses: Sequence[Load]) -> dict[Index, float]:
     depths: dict[Index, float] = {}
     for access in accesses:
         if any(access.axes < other.axes for other in accesses):

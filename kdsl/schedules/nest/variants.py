@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from kdsl.analysis.subscripts import every_element
 from kdsl.schedules.nest.fusion import fuse_equations, holding, natural_grid, split_over_programs, unsplit_reducers
 from kdsl.schedules.nest.hazards import conflicts, is_race_free
-from kdsl.schedules.nest.split import can_split, split_indices, with_merges_of
-from kdsl.schedules.plan import Fusion, Scratch, is_part
-from kdsl.semantics.expr import TRUE, Expr, Load, Reduce, Tensor, loads_in, reducers_in, walk
+from kdsl.schedules.plan import Fusion, Scratch, is_part, part_of, strided
+from kdsl.semantics.expr import TRUE, Expr, Index, Load, Reduce, Tensor, axes_in_order, loads_in, reducers_in, walk
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.transforms.online import to_one_pass
 from kdsl.transforms.rewriter import Equations, Rewriter
 from kdsl.transforms.scratch import Materialiser, scratch_like
 from kdsl.transforms.simplify import to_whole_rows
+from kdsl.transforms.split_reduction import split_reducer
 
 _MOST_SPLIT_ROUNDS = 4
+_MOST_SPLIT_INDICES = 2
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,7 @@ def _candidates(equations: Equations, rewriter: Rewriter) -> Iterator[Arrangemen
     if all(set(fusion.indices) <= set(fusion.grid) and not fusion.reducers for fusion in plain):
         yield Arrangement("tiled", "each program computes one tile", tuple(plain))
         return
-    columns = _columns(equations, rewriter)
-    columns = columns if columns is not None and is_race_free(columns.fusions, rewriter.prover) else None
-    if columns is not None:
+    if (columns := _columns(equations, rewriter)) is not None:
         yield columns
     if (split := _split(equations, plain, rewriter)) is not None:
         yield split
@@ -76,24 +75,49 @@ def _split(equations: Equations, plain: list[Fusion], rewriter: Rewriter) -> Arr
     partials = Materialiser(rewriter)
     fusions: list[Fusion] = []
     for _ in range(_MOST_SPLIT_ROUNDS):
-        waiting = [reducer for reducer in unsplit_reducers(equations) if can_split(reducer)]
+        waiting = [reducer for reducer in unsplit_reducers(equations) if _can_split(reducer)]
         ready = {each for each in waiting if not any(inner in waiting for inner in walk(*each.children))}
         if not ready:
             break
         earlier = len(partials.stores)
-        equations = with_merges_of(ready, equations, partials, rewriter)
+        equations = _with_merges(ready, equations, partials, rewriter)
         fresh = tuple(partials.stores.values())[earlier:]
         fusions += [replace(fusion, purpose="partials") for fusion in fuse_equations(fresh, rewriter)]
-    final = fuse_equations(equations, rewriter, fuse=False)
+    final = _final_fusions(equations, rewriter)
     if not fusions and len(final) == len(plain):
         return None
     scratch = tuple(map(Scratch, partials.tensors))
     summary = "several programs share each row" + (", and their partial results are merged" if scratch else "")
-    return Arrangement("split", summary, _looping(fusions + _label_merges(final), rewriter), scratch)
+    return Arrangement("split", summary, _looping(fusions + final, rewriter), scratch)
 
 
-def _label_merges(fusions: list[Fusion]) -> list[Fusion]:
-    """A fusion that does little but merge parts gets no knobs of its own."""
+def _can_split(reducer: Reduce) -> bool:
+    """Its partial results need a rectangular buffer of one type."""
+    typed = all(len(each.types) == 1 for each in (reducer, reducer.body))
+    return typed and all(index.is_rectangular for index in reducer.reach) and reducer.reach.isdisjoint(reducer.indices)
+
+
+def _split_indices(reducer: Reduce) -> tuple[Index, ...]:
+    independent = [index for index in reducer.indices if index.reach.isdisjoint(set(reducer.indices) - {index})]
+    return tuple({index.name: index for index in independent}.values())[:_MOST_SPLIT_INDICES]
+
+
+def _with_merges(reducers: set[Reduce], equations: Equations, scratch: Materialiser, rewriter: Rewriter) -> Equations:
+    """The equations with a merge in place of each of these reducers."""
+
+    def partial(reducer: Reduce) -> tuple[Expr, tuple[Index, ...]]:
+        changes = {index: strided(index) for index in _split_indices(reducer)}
+        return rewriter.moved(reducer, rewriter.rebind(reducer, changes)), axes_in_order(reducer)
+
+    def merge(reducer: Reduce) -> Reduce:
+        return split_reducer(reducer, tuple(map(part_of, _split_indices(reducer))), partial, scratch, equations[0].span)
+
+    return rewriter.apply_to(reducers, equations, merge)
+
+
+def _final_fusions(equations: Equations, rewriter: Rewriter) -> list[Fusion]:
+    """The launches after the partial results. One that does little but merge them gets no knobs of its own."""
+    fusions = fuse_equations(equations, rewriter, fuse=False)
 
     def only_merges(fusion: Fusion) -> bool:
         split = {index.name.removesuffix("_parts") for index in fusion.indices if is_part(index)}
@@ -108,50 +132,39 @@ def _columns(equations: Equations, rewriter: Rewriter) -> Arrangement | None:
     column = next((each for each in unsplit_reducers(equations) if _crosses_rows(each, equations)), None)
     if column is None:
         return None
-    rows = split_indices(column)
     down_columns = {each for each in unsplit_reducers(equations) if each.indices == column.indices}
     equations = rewriter.apply_to(down_columns, equations, lambda node: to_one_pass(node, rewriter.prover))
-    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and can_split(each)]
+    alike = [each for each in unsplit_reducers(equations) if each.indices == column.indices and _can_split(each)]
     if any(inner in alike for each in alike for inner in walk(*each.children)):
         return None
-    along = tuple(
-        each for each in equations if _runs_along(each, column) and not set(walk(*each.expressions)) & set(alike)
-    )
+    by_rows = (each for each in equations if natural_grid(each).issuperset(column.indices))
+    along = tuple(each for each in by_rows if set(alike).isdisjoint(walk(*each.expressions)))
     partials = Materialiser(rewriter)
-    rest = tuple(equation for equation in equations if equation not in along)
-    rest = with_merges_of(set(alike), rest, partials, rewriter)
-    split = split_over_programs(Fusion("", along, ()), rows, rewriter)
+    rest = _with_merges(set(alike), tuple(each for each in equations if each not in along), partials, rewriter)
+    split = split_over_programs(Fusion("", along, ()), _split_indices(column), rewriter)
     members = split.equations + tuple(partials.stores.values())
     nested = reducers_in(*expressions_of(members))
     shared = set(members[0].indices).intersection(*(each.indices for each in members), *(each.reach for each in nested))
     shared -= {index for reducer in nested for index in reducer.indices}
-    grid = tuple(
-        index for index in members[0].indices if index in shared and index not in split.grid and index.is_rectangular
-    )
+    grid = tuple(index for index in members[0].indices if index in shared - set(split.grid) and index.is_rectangular)
     first = holding(Fusion("partials", members, grid + split.grid), lambda _: True, rewriter)
-    final = _looping(_label_merges(fuse_equations(rest, rewriter, fuse=False)), rewriter)
+    final = _looping(_final_fusions(rest, rewriter), rewriter)
     summary = "each program works through its share of the rows, keeping column sums that are then merged"
-    return Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)), splits_batch=True)
-
-
-def _runs_along(equation: Equation, column: Reduce) -> bool:
-    return natural_grid(equation).issuperset(column.indices)
+    columns = Arrangement("columns", summary, (first, *final), tuple(map(Scratch, partials.tensors)), splits_batch=True)
+    return columns if is_race_free(columns.fusions, rewriter.prover) else None
 
 
 def _crosses_rows(reducer: Reduce, equations: Equations) -> bool:
     """Whether other work is done for each of the rows that this reducer runs over."""
-    if not can_split(reducer) or not all(index.is_rectangular for index in reducer.indices):
+    if not _can_split(reducer) or not all(index.is_rectangular for index in reducer.indices):
         return False
     nested = [inner for inner in reducers_in(reducer.body) if inner.reach.issuperset(reducer.indices)]
     along_rows = any(not reducer.reach.isdisjoint(inner.indices) for inner in nested)
-    others = [equation for equation in equations if reducer not in walk(*equation.expressions)]
-    beside = any(_runs_along(each, reducer) and reducer.reach <= set(each.indices) for each in others)
-    return along_rows or (beside and (not reducer.reach or _runs_down_columns(reducer)))
-
-
-def _runs_down_columns(reducer: Reduce) -> bool:
+    others = (each for each in equations if reducer not in walk(*each.expressions) and reducer.reach <= {*each.indices})
+    beside = any(natural_grid(each).issuperset(reducer.indices) for each in others)
     loads = [load for load in loads_in(reducer.body) if load.reach.issuperset(reducer.indices)]
-    return any(load.subscripts[-1].reach & reducer.reach for load in loads if len(load.subscripts) > 1)
+    down_columns = any(load.subscripts[-1].reach & reducer.reach for load in loads if len(load.subscripts) > 1)
+    return along_rows or (beside and (down_columns or not reducer.reach))
 
 
 def _snapshot(equations: Equations, rewriter: Rewriter) -> Arrangement:

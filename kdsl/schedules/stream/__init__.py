@@ -6,9 +6,9 @@ from kdsl.schedules.plan import Missed, Variant
 from kdsl.schedules.stream.body import Stream
 from kdsl.schedules.stream.deep import deep_variant
 from kdsl.schedules.stream.hopper import hopper_variant
-from kdsl.schedules.stream.lowering import lower
 from kdsl.schedules.stream.portable import portable_variant
 from kdsl.schedules.stream.roles import Roles, find_roles
+from kdsl.schedules.stream.tiling import Tiler
 from kdsl.semantics import build
 from kdsl.semantics.expr import TRUE, Expr, Select, conjuncts, walk
 from kdsl.semantics.kernel import expressions_of
@@ -28,24 +28,15 @@ def stream_variants(equations: Equations, rewriter: Rewriter) -> list[Variant]:
 
 def _with_and_without_a_mask(roles: Roles, rewriter: Rewriter) -> list[Variant]:
     """An optional mask that leaves holes gets variants of its own, so that calls without it do not pay for them."""
-    stream = lower(roles, rewriter)
-    for mask in filter(_is_optional, conjuncts(roles.mask)) if stream.has_holes else ():
-        plain = lower(
-            replace(roles, mask=build.all_of(each for each in conjuncts(roles.mask) if each is not mask)), rewriter
-        )
-        if not plain.has_holes:
-            is_masked = mask.children[0]
-            return [replace(each, applies=~is_masked & each.applies) for each in _variants(plain, rewriter)] + [
-                replace(each, name=f"{each.name}_masked", applies=is_masked & each.applies)
-                for each in _variants(stream, rewriter)
-            ]
+    stream, conditions = Tiler(roles, rewriter).stream(), conjuncts(roles.mask)
+    for mask in conditions if stream.has_holes else ():
+        if isinstance(mask, Select) and (is_masked := mask.condition).is_static and mask.otherwise is TRUE:
+            others = build.all_of(each for each in conditions if each is not mask)
+            if not (plain := Tiler(replace(roles, mask=others), rewriter).stream()).has_holes:
+                return _variants(plain, rewriter, ~is_masked) + _variants(stream, rewriter, is_masked, "_masked")
     return _variants(stream, rewriter)
 
 
-def _is_optional(condition: Expr) -> bool:
-    return isinstance(condition, Select) and condition.condition.is_static and condition.otherwise is TRUE
-
-
-def _variants(stream: Stream, rewriter: Rewriter) -> list[Variant]:
-    others = (each(stream, rewriter) for each in (hopper_variant, deep_variant))
-    return [portable_variant(stream, rewriter), *filter(None, others)]
+def _variants(stream: Stream, rewriter: Rewriter, when: Expr = TRUE, suffix: str = "") -> list[Variant]:
+    offered = (make(stream, rewriter) for make in (portable_variant, hopper_variant, deep_variant))
+    return [replace(each, name=each.name + suffix, applies=when & each.applies) for each in offered if each]

@@ -4,11 +4,11 @@ A tile of scores has rows down and columns across. Keys and values have the same
 features across.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from kdsl.schedules.stream.spans import Local, RowTile, Spans
-from kdsl.schedules.stream.split_kv import SplitKV
 from kdsl.schedules.tma import View
 from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Index, Load, Reduce, Tensor, loads_in, reducers_in, walk
 from kdsl.semantics.formula import Formula
@@ -77,6 +77,15 @@ class TmaLoad:
 
 
 @dataclass(frozen=True)
+class SplitKV:
+    """Several programs share a row's keys, and a later launch merges their results in order."""
+
+    index: Index
+    stores: Equations  # each part's results, into scratch
+    merges: Equations
+
+
+@dataclass(frozen=True)
 class Stream:
     equations: Equations
     split_kv: SplitKV | None
@@ -105,15 +114,24 @@ class Stream:
     features: tuple[Index, ...]
     held: dict[Index, int]  # the indices of any other reducers, each with its dimension
     likely_columns: Formula
-    positive: tuple[Expr, ...]  # the sizes and options that are taken to be above 0
+    assumptions: Formula  # that some sizes and options are above 0
+    can_store_twice: bool  # no equation accumulates or reads its own destination
 
-    @property
+    @cached_property
     def dots(self) -> list[Dot]:
         return list(dict.fromkeys(dot for each in self.passes for dot in each.dots))
 
-    @property
+    @cached_property
+    def weights(self) -> list[Weights]:
+        return [weights for each in self.passes for weights in each.weights]
+
+    @cached_property
     def products(self) -> list[Sum]:
         return [product for each in self.passes for product in each.products]
+
+    @property
+    def scores(self) -> list[Expr]:
+        return [weights.rest for weights in self.weights]
 
     @property
     def value_scales(self) -> list[Expr]:
@@ -139,13 +157,13 @@ class Stream:
         """When such a tile is redone by a loop that keeps NaN and infinity out of the dots."""
         return self.may_leak & ~self.is_prefix if self.can_store_twice else self.may_leak
 
-    @property
-    def can_store_twice(self) -> bool:
-        return not any(each.accumulates or each.destination in walk(each.value) for each in self.equations)
+    def feature_tiles(self, with_rest: bool) -> list[FeatureTile]:
+        return [piece for dot in self.dots for piece in (dot.main, dot.rest)[: 1 + with_rest]]
 
-    @property
-    def scores(self) -> list[Expr]:
-        return [weights.rest for each in self.passes for weights in each.weights]
+    def keys_and_values(self, with_rest: bool) -> dict[Expr, Index]:
+        """Each with its feature."""
+        values = {each.value: each.feature for each in self.products if each.value and each.feature}
+        return {piece.key: piece.feature for piece in self.feature_tiles(with_rest)} | values
 
     def loads_beside(self, *roots: Expr) -> list[Load]:
         """The loads that neither feed a reducer nor wait for one."""
@@ -183,23 +201,21 @@ class Stream:
 @dataclass(frozen=True)
 class PortableStream:
     stream: Stream
-    copies: dict[Expr, TmaLoad]  # by operand; empty unless all of them can be fetched so
+    tma_loads: dict[Expr, TmaLoad]  # by operand; empty unless all of them can be loaded so
     is_deep: bool = False  # each product is a loop of its own, and the results always go through a merge
     redo_flags: Tensor | None = None  # for each program, whether a later launch should go through its tile again
     may_decode: bool = False  # some calls give each token a tile
     is_redo: bool = False  # this is the launch that redoes the flagged tiles
 
-    def describe(self) -> Iterator[str]:
-        if self.is_redo:
-            yield "launch to redo the tiles whose sums have a NaN, if the grid is large"
-        else:
-            yield from self.stream.describe()
+    def describe(self) -> Iterable[str]:
+        redo = "launch to redo the tiles whose sums have a NaN, if the grid is large"
+        return [redo] if self.is_redo else self.stream.describe()
 
 
 @dataclass(frozen=True)
 class HopperStream:
     stream: Stream
-    copies: dict[Expr, TmaLoad]
+    tma_loads: dict[Expr, TmaLoad]
     tile_counter: Tensor  # counts the tiles that programs have taken, under the dynamic schedule
     redo_flags: Tensor  # for each tile of rows whose sums have a NaN, the program that will go through it again
 

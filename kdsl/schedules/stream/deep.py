@@ -26,7 +26,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     (main, *merges), last_knobs = with_merges(main, stream.split_kv.merges, rewriter)
     group, distinct_groups = geometry.group_knob(stream, 1)
     size, column_tiles = maximum(2, *map(type_bytes, elements)), cdiv(COLUMNS, columns)
-    keeps_scores = any(total.value for each in stream.passes for w in each.weights for total in w.sums)
+    keeps_scores = any(total.value for weights in stream.weights for total in weights.sums)
     widest = 128 if keeps_scores else where((gpu.shared_bytes > 200000) & equal(rows, 128), 256, 128)
     stage_bytes = (rows + columns) * depth * size
     stages = gpu.shared_bytes * 7 // 8 // (stage_bytes * size // 2)
@@ -35,7 +35,7 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     return Variant(
         "deep",
         "each program takes a tile of rows through its share of the columns, with a loop for each product",
-        (main, *(geometry.by_rows(each, split) for each in merges)),
+        (main, *(geometry.merge_by_rows(each, split) for each in merges)),
         tuple(Scratch(each.target) for each in stream.split_kv.stores),
         (
             KnobRange(rows, TILES, fit(ROWS, 128)),
@@ -59,5 +59,5 @@ def deep_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             split <= column_tiles,
             distinct_groups,
         ),
-        applies=geometry.assumptions(stream),
+        applies=stream.assumptions,
     )

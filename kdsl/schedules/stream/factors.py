@@ -1,31 +1,15 @@
 """Rewrites of attention's scores and values, which leave each element of a tile as little work as possible."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from kdsl.analysis.contraction import UNSCALED, flatten_summand, product_of, summand_of
 from kdsl.analysis.operands import stored_operand
 from kdsl.analysis.subscripts import linear_in
-from kdsl.semantics import build, reducers
-from kdsl.semantics.expr import (
-    F32,
-    INT,
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Reduce,
-    Select,
-    reducers_in,
-    reduces,
-    rewrite,
-    substitute,
-)
+from kdsl.semantics import build, expr, reducers
+from kdsl.semantics.expr import F32, ZERO, Const, Expr, Index, Op, Reduce, Select, reduces
+from kdsl.semantics.primitives import PRIMITIVES, SUMS
 from kdsl.transforms.rewriter import Rewriter
 
 
@@ -56,9 +40,9 @@ def _zero_if_empty(total: Reduce, scaled: Expr) -> Expr:
 
 def masks_as_predicate(node: Reduce) -> Reduce:
     """`attend(j: s if c else -inf, ...)` as `attend(j if c: s, ...)`, and likewise a term that is 0 unless `c`."""
-    conditions: list[Expr] = []
-    nothing = Const(0.0) if node.kind == "sum" else Const(-math.inf)
-    scored = frozenset().union(*(each.reach for each in reducers_in(node.body)))
+    primitive, is_sum, conditions = PRIMITIVES[node.kind], node.kind in SUMS, list[Expr]()
+    nothing = Const(PRIMITIVES["max"].identity if primitive.is_online else primitive.identity)  # a body with no effect
+    scored = frozenset().union(*(each.reach for each in expr.reducers_in(node.body)))
 
     def is_mask(condition: Expr) -> bool:
         return not reduces(condition) and not condition.axes.isdisjoint(node.indices) and condition.axes <= scored
@@ -68,19 +52,15 @@ def masks_as_predicate(node: Reduce) -> Reduce:
             case Select(condition, then, otherwise) if nothing in (then, otherwise) and is_mask(condition):
                 conditions.append(condition if otherwise is nothing else build.negate(condition))
                 return unmasked(then if otherwise is nothing else otherwise, depth)
-            case Cast(element, value) if depth and element.value_types == F32 and node.kind == "sum":
-                return Cast(element, unmasked(value, depth - 1))
-            case Op("*" | "+" as op, args) if depth and (op == "*") == (node.kind == "sum"):
+            case expr.Cast(element, value) if depth and element.value_types == F32 and is_sum:
+                return expr.Cast(element, unmasked(value, depth - 1))
+            case Op("*" | "+" as op, args) if depth and (op == "*") == is_sum:
                 kept = [each for arg in args if (each := unmasked(arg, depth - 1)) is not Const(float(op == "*"))]
                 return Op(op, tuple(kept)) if len(kept) == 2 else kept[0] if kept else part
         return part
 
-    body = unmasked(node.body) if node.kind in ("sum", "max", "sum_of_exp") and node.types == F32 else node.body
+    body = unmasked(node.body) if primitive.merge in ("+", "maximum") and node.types == F32 else node.body
     return replace(node, predicate=build.all_of((node.predicate, *conditions)), body=body) if conditions else node
-
-
-def sides_of(node: Reduce) -> tuple[Expr, Expr] | None:
-    return (node.body.args[0], node.body.args[1]) if isinstance(node.body, Op) and node.body.op == "*" else None
 
 
 def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> tuple[Expr, Expr]:
@@ -100,9 +80,8 @@ def split_scale(score: Expr, varying: frozenset[Index], rewriter: Rewriter) -> t
             case Op("/", (a, b)) if is_uniform(b):
                 return build.op("/", visit(a)[0], b), visit(a)[1]
             case Select(condition, then, otherwise) if condition.is_static:
-                sides = zip(visit(then), visit(otherwise), strict=True)
-                scale, rest = (build.select(condition, *pair) for pair in sides)
-                return scale, rest
+                (scale_a, rest_a), (scale_b, rest_b) = visit(then), visit(otherwise)
+                return build.select(condition, scale_a, scale_b), build.select(condition, rest_a, rest_b)
             case Op("+" | "-" | "tanh" | "fast_tanh", args):
                 return UNSCALED, rewriter.moved(node, Op(node.op, tuple(product_of(visit(each)) for each in args)))
         return UNSCALED, node
@@ -126,11 +105,11 @@ def _with_op_replaced(score: Expr, op: str, rule: Callable[[Expr], Expr | None],
     """`rule` gets the operand of each use of `op` that is outside the score's dots and loads."""
 
     def step(old: Expr, new: Expr) -> Expr:
-        if isinstance(old, Reduce | Index | Load):
+        if isinstance(old, Reduce | Index | expr.Load):
             return old
         return rewriter.moved(old, (rule(new.args[0]) if isinstance(new, Op) and new.op == op else None) or new)
 
-    return rewrite(score, step)
+    return expr.rewrite(score, step)
 
 
 def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewriter: Rewriter) -> Expr:
@@ -140,11 +119,11 @@ def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewr
         if isinstance(node, Op) and node.op == "abs":
             inner = converted(node.args[0])
             return inner and Op("abs", (inner,))
-        if node.types != INT or not (linear := linear_in(node, column)):
+        if node.types != expr.INT or not (linear := linear_in(node, column)):
             return None
         if (slope := linear[0]).atoms or abs(slope.offset) != 1:
             return None
-        return Op("+" if slope.offset > 0 else "-", (Op("float", (substitute(node, {column: near}),)), far))
+        return Op("+" if slope.offset > 0 else "-", (Op("float", (expr.substitute(node, {column: near}),)), far))
 
     return _with_op_replaced(score, "float", converted, rewriter)
 
@@ -152,8 +131,6 @@ def with_float_distances(score: Expr, column: Index, near: Expr, far: Expr, rewr
 def by_reciprocal(node: Expr) -> Expr:
     """Divides once for each row of a softmax, not for each element. A row's total is 0, or at least about 1."""
     match node:
-        case Op("/", (weighted, Reduce("sum_of_exp", value=reducers.UNWEIGHTED) as total)) if (
-            total.axes < weighted.axes
-        ):
-            return Op("*", (weighted, Op("/", (UNSCALED, total))))
+        case Op("/", (part, Reduce("sum_of_exp", value=reducers.UNWEIGHTED) as total)) if total.axes < part.axes:
+            return Op("*", (part, Op("/", (UNSCALED, total))))
     return node

@@ -5,7 +5,6 @@ from dataclasses import replace
 from kdsl.analysis.operands import element_of
 from kdsl.schedules.plan import Fusion, KnobRange, Launch, Tiling, is_part, knob_for
 from kdsl.schedules.stream.body import HopperStream, PortableStream, Stream, TmaLoad
-from kdsl.schedules.stream.tma import streamed_operands
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import FALSE, ONE, TRUE, ZERO, Const, Expr, Index, Knob, Term, substitute
@@ -26,7 +25,7 @@ SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 
 _MOST_KEY_FEATURES, _MOST_VALUE_FEATURES = 1024, 512
 _PREPASS_TILE = 2048  # columns of a mask that are searched at once for the loop's bounds
-_LISTED_AT_ONCE = 64  # tiles, one for each bit of an integer
+_BLOCK_MASK_TILES = 64  # that are tested at once, one for each bit of an integer
 
 
 def tile_count(stream: Stream, block: Formula, may_decode: bool = False) -> Formula:
@@ -79,22 +78,21 @@ def empty_knob(stream: Stream) -> list[KnobRange]:
     return [KnobRange(config.empty, ("skip", "compute"), Const("compute"))] if stream.may_skip else []
 
 
-def loads_knob(copies: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], Formula]:
+def loads_knob(tma_loads: dict[Expr, TmaLoad]) -> tuple[list[KnobRange], Formula]:
     """The knob, if TMA can load the operands, and what makes a setting legal."""
     knob = KnobRange(config.loads, ("pointers", "tma"), where(ALLOWS_TMA, "tma", "pointers"))
-    return ([knob], equal(config.loads, "pointers") | ALLOWS_TMA) if copies else ([], TRUE)
+    return ([knob], equal(config.loads, "pointers") | ALLOWS_TMA) if tma_loads else ([], TRUE)
 
 
 def tile_sizes(stream: Stream, rows: Formula, with_rest: bool) -> Tiles:
     tiles = {stream.row: rows, stream.rows.each: rows} | dict.fromkeys((stream.column, stream.key), column_knob(stream))
-    tiles |= {
-        index: maximum(formula.next_power_of_2(build.length(index)), 16) for index in (*stream.features, *stream.held)
-    }
+    for index in (*stream.features, *stream.held):
+        tiles[index] = maximum(formula.next_power_of_2(build.length(index)), 16)
     if stream.spans.prepass is not None:
         tiles[stream.spans.prepass.index] = Const(_PREPASS_TILE)
     if (blocks := stream.spans.blocks) is not None:
         tiles[blocks.row] = minimum(formula.next_power_of_2(cdiv(rows - 1, row_run(stream, rows)) + 1), rows)
-        tiles[blocks.column] = Const(_LISTED_AT_ONCE)
+        tiles[blocks.column] = Const(_BLOCK_MASK_TILES)
     for dot in stream.dots:
         length = build.length(dot.main.feature)
         least = maximum(32 // type_bytes(element_of(dot.main.query)), 16)  # a dot takes 32 bytes at a time
@@ -133,51 +131,44 @@ def shared_keys(stream: Stream, tiles: Tiles) -> dict[Expr, tuple[Expr, Formula]
 
 
 def likely_shape(stream: Stream) -> dict[Term, Formula]:
-    return {
-        ROWS: maximum(cdiv(stream.most_rows, maximum(_segment_count(stream), 1)), 1),
-        COLUMNS: stream.likely_columns,
-    }
+    rows = cdiv(stream.most_rows, maximum(_segment_count(stream), 1))
+    return {ROWS: maximum(rows, 1), COLUMNS: stream.likely_columns}
 
 
-def terms(stream: Stream, tiles: Tiles, copies: dict[Expr, TmaLoad], with_rest: bool) -> dict[Term, Formula]:
+def terms(stream: Stream, tiles: Tiles, tma_loads: dict[Expr, TmaLoad], with_rest: bool) -> dict[Term, Formula]:
     def row_bytes(operands: dict[Expr, Index]) -> Formula:
         """An f32 that is split for the tensor cores takes twice its size."""
         sizes = ((feature, type_bytes(element_of(node))) for node, feature in operands.items())
         return build.total(tiles[feature] * where(equal(size, 4), 8, 2) for feature, size in sizes)
 
-    pieces = [piece for dot in stream.dots for piece in (dot.main, dot.rest)[: 1 + with_rest]]
-    streamed, shared = streamed_operands(stream, with_rest), shared_keys(stream, tiles) if with_rest else {}
+    streamed, shared = stream.keys_and_values(with_rest), shared_keys(stream, tiles) if with_rest else {}
     saved = build.total(where(is_same, row_bytes({node: streamed[node]}), 0) for node, (_, is_same) in shared.items())
     widths = [tiles[each.feature] for each in stream.products if each.feature]
     return {
         **likely_shape(stream),
         WIDTH: build.total(widths) if widths else Const(16),
-        QUERY_BYTES: row_bytes({piece.query: piece.feature for piece in pieces}),
+        QUERY_BYTES: row_bytes({piece.query: piece.feature for piece in stream.feature_tiles(with_rest)}),
         KEY_BYTES: row_bytes(streamed) - saved,
-        **({ALLOWS_TMA: gpu.tma & build.all_of(copy.legal for copy in copies.values())} if copies else {}),
+        **({ALLOWS_TMA: gpu.tma & build.all_of(each.legal for each in tma_loads.values())} if tma_loads else {}),
     }
 
 
 def fits_in_a_tile(stream: Stream) -> Formula:
     keys = formula.largest(map(build.length, (*(dot.main.feature for dot in stream.dots), *stream.held)))
     values = formula.largest(map(build.length, stream.features))
-    return (keys <= _MOST_KEY_FEATURES) & (values <= _MOST_VALUE_FEATURES) & assumptions(stream)
-
-
-def assumptions(stream: Stream) -> Formula:
-    return build.all_of(each > 0 for each in stream.positive)
+    return (keys <= _MOST_KEY_FEATURES) & (values <= _MOST_VALUE_FEATURES) & stream.assumptions
 
 
 def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula, programs: Formula) -> Launch:
     stream = body.stream
-    spans, scan = stream.spans, stream.spans.prepass
+    spans, prepass = stream.spans, stream.spans.prepass
     derived: list[Expr] = [stream.row, stream.rows.each, stream.column, stream.key, stream.mask, stream.live]
     derived += [stream.within_bounds] if spans.blocks else []
     derived += [bound for span in (*spans.looped, *spans.inner) for bound in (span.lo, span.hi)]
-    derived += [scan.some_row_may_see, scan.every_row_sees, scan.index] if scan else []
+    derived += [prepass.some_row_may_see, prepass.every_row_sees, prepass.index] if prepass else []
     derived += [spans.blocks.condition, spans.blocks.row, spans.blocks.column] if spans.blocks else []
-    derived += [part for dot in stream.dots for piece in (dot.main, dot.rest) for part in (piece.query, piece.key)]
-    for weights in (weights for each in stream.passes for weights in each.weights):
+    derived += [part for piece in stream.feature_tiles(with_rest=True) for part in (piece.query, piece.key)]
+    for weights in stream.weights:
         derived += [weights.rest, weights.scale]
         derived += [part for each in weights.sums for part in (each.value, each.scale) if part]
     equations = () if isinstance(body, PortableStream) and body.is_deep else stream.equations
@@ -188,7 +179,7 @@ def launch_of(body: PortableStream | HopperStream, tiles: Tiles, warps: Formula,
     return Launch(fusion, Tiling(dimensions), tiles, warps, body=body, programs=programs)
 
 
-def by_rows(merge: Launch, split: Formula) -> Launch:
+def merge_by_rows(merge: Launch, split: Formula) -> Launch:
     """A merge is all latency, so each row has a program, and one warp if that can hold it."""
     tiles, grid = dict(merge.tiles), merge.fusion.grid
     for index in (index for index in tiles if not is_part(index)):

@@ -8,7 +8,7 @@ from kdsl.schedules.plan import KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import HopperStream, Stream
 from kdsl.schedules.stream.geometry import KEY_BYTES, QUERY_BYTES, ROWS, WIDTH, WORKS
-from kdsl.schedules.stream.tma import find_copies, streamed_operands
+from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.schedules.tma import fact, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import Element
@@ -28,13 +28,13 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
         return None
     columns = geometry.column_knob(stream)
     tiles = geometry.tile_sizes(stream, _ROWS, with_rest=False) | {stream.row: _ROWS // 2}
-    copies = find_copies(stream, streamed_operands(stream, with_rest=False), tiles)
+    by_tma = find_tma_loads(stream, tiles, with_rest=False)
     counter = Tensor(rewriter.fresh_name("tile_counter"), Element.fixed("i32"), (), "scratch")
     flags = Tensor(rewriter.fresh_name("redo_flags"), Element.fixed("i32"), (WORKS,), "scratch")
     works = geometry.tile_count(stream, _ROWS) * geometry.batch_count(stream)
-    launch = geometry.launch_of(HopperStream(stream, copies, counter, flags), tiles, Const(4), minimum(works, gpu.sms))
+    launch = geometry.launch_of(HopperStream(stream, by_tma, counter, flags), tiles, Const(4), minimum(works, gpu.sms))
     group, distinct_groups = geometry.group_knob(stream, 8)
-    loads, loads_are_legal = geometry.loads_knob(copies)
+    loads, loads_are_legal = geometry.loads_knob(by_tma)
     # A static schedule saves clearing a counter, but how evenly it loads the programs changes with every length.
     is_one_wave = works <= 2 * gpu.sms
     is_balanced = _IS_DYNAMIC | is_one_wave | (stream.segments is None)
@@ -58,7 +58,7 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
             *loads,
             overlap_knob(),
         ),
-        geometry.terms(stream, tiles, copies, with_rest=False) | {QUERY_SLOTS: slots, WORKS: works},
+        geometry.terms(stream, tiles, by_tma, with_rest=False) | {QUERY_SLOTS: slots, WORKS: works},
         (QUERY_SLOTS >= 1, 2 * WIDTH + 3 * columns <= 896, loads_are_legal),
         (ROWS >= 32, (columns >= 64) | (WIDTH > 128), distinct_groups, is_balanced),
         preferred=FALSE,
@@ -73,9 +73,9 @@ def _suits_the_kernel(stream: Stream) -> bool:
         return False
     if stream.may_leak is not FALSE and not stream.can_store_twice:
         return False
-    if (len(stream.passes), len(stream.dots), len(stream.products), len(stream.passes[0].weights)) != (1, 1, 1, 1):
+    if any(len(each) != 1 for each in (stream.passes, stream.dots, stream.products, stream.weights)):
         return False
-    (weights,) = stream.passes[0].weights
+    (weights,) = stream.weights
     if any(isinstance(node, Reduce) and node is not stream.dots[0].node for node in walk(weights.rest)):
         return False
     others = (each for each in weights.sums if each.feature is None)
@@ -85,12 +85,12 @@ def _suits_the_kernel(stream: Stream) -> bool:
 
 def _suits_the_call(stream: Stream) -> Formula | None:
     """When the operands are of one 16-bit type, and can be copied to shared memory as they are. None if never."""
-    (dot,), (weights,) = stream.dots, stream.passes[0].weights
-    features = {dot.main.query: dot.main.feature, **streamed_operands(stream, with_rest=False)}
+    (dot,), (weights,) = stream.dots, stream.weights
+    features = {dot.main.query: dot.main.feature, **stream.keys_and_values(with_rest=False)}
     tensors: dict[Tensor, None] = {}
     for node, feature in features.items():
         load = stored_operand(node)
-        if load is None or not _runs_from_a_whole_vector(load.subscripts[-1], feature):
+        if load is None or not _starts_aligned(load.subscripts[-1], feature):
             return None
         tensors[load.tensor] = None
     elements = [*map(element_of, features), *(each.element for each in tensors)]
@@ -109,12 +109,10 @@ def _suits_the_call(stream: Stream) -> Formula | None:
     return build.all_of(conditions)
 
 
-def _runs_from_a_whole_vector(subscript: Expr, feature: Index) -> bool:
+def _starts_aligned(subscript: Expr, feature: Index) -> bool:
     """Whether the subscript starts at a multiple of 16, as `d` and `h * D + d` do if D is one."""
     rest = polynomial(subscript) - polynomial(feature)
     if feature.lo is not ZERO or any(feature in atom.axes for atom in rest.atoms):
         return False
-    return all(
-        term.is_multiple_of(polynomial(feature.hi)) or term.is_multiple_of(Polynomial.constant(16))
-        for term in rest.summands()
-    )
+    steps = polynomial(feature.hi), Polynomial.constant(16)
+    return all(any(map(term.is_multiple_of, steps)) for term in rest.summands())

@@ -1,6 +1,7 @@
 """Takes one stream out of a kernel that has more to it, such as a second attention or a projection of the first."""
 
-from dataclasses import dataclass, replace
+import functools
+from dataclasses import replace
 
 from kdsl.analysis.contraction import streams_in
 from kdsl.schedules.stream.roles import in_memory_order
@@ -12,60 +13,48 @@ from kdsl.transforms.scratch import Materialiser, has_layout
 from kdsl.transforms.segments import segments_of
 
 
-@dataclass(frozen=True)
-class Peeled:
-    stream: Equations  # into scratch
-    rest: Equations
-
-
-def peel(equations: Equations, rewriter: Rewriter) -> Peeled | None:
+def peel(equations: Equations, rewriter: Rewriter) -> tuple[Equations, Equations] | None:
+    """Equations that leave an innermost stream's results in scratch, and the rest of the kernel, which loads them."""
     streams, alike = set(streams_in(equations)), dict[object, set[Reduce]]()
     for reducer in reducers_in(*expressions_of(equations)):
         alike.setdefault((reducer.indices, reducer.predicate), set()).add(reducer)
     innermost = (loops for loops in alike.values() if loops & streams and streams.intersection(walk(*loops)) <= loops)
     if (loops := next(innermost, None)) is None:
         return None
-    cutter = _Cutter(loops)
-    for equation in equations:
-        is_always = equation.predicate is TRUE and equation.target.condition is TRUE
-        cutter.visit(equation.value, tuple(in_memory_order(equation)), is_always)
-    if not cutter.cuts or not cutter.are_always_wanted or set(cutter.cuts) == {each.value for each in equations}:
-        return None
-    if not all(map(has_layout, cutter.cuts.values())):
+    cuts = _find_cuts(equations, loops)
+    if not cuts or set(cuts) == {each.value for each in equations} or not all(map(has_layout, cuts.values())):
         return None
     scratch, stores = Materialiser(rewriter), []
-    for node, indices in cutter.cuts.items():
+    for node, indices in cuts.items():
         store = scratch.store(node, rewriter.let_name(node) or "attended", indices, equations[0].span)
         rewriter.reserve(store.target.name)  # the rest is planned with scratch of its own
         stores.append(replace(store, indices=tuple(sorted(indices, key=lambda index: not index.is_rectangular))))
     loads = {node: store.destination for node, store in scratch.stores.items()}
-    return Peeled(tuple(stores), rewriter.replace(equations, loads))
+    return tuple(stores), rewriter.replace(equations, loads)
 
 
-class _Cutter:
-    """Finds the largest values that need no reducers but the stream's own, each with its indices."""
+def _find_cuts(equations: Equations, loops: set[Reduce]) -> dict[Expr, tuple[Index, ...]] | None:
+    """The largest values that need no reducers but the stream's own, each with its indices.
 
-    def __init__(self, loops: set[Reduce]) -> None:
-        self._loops, self._own = loops, set(walk(*loops))
-        self._reach = frozenset[Index]().union(*(each.reach for each in loops))
-        self._seen: set[tuple[Expr, tuple[Index, ...], bool]] = set()
-        self.cuts: dict[Expr, tuple[Index, ...]] = {}
-        self.are_always_wanted = True  # or else they could read what the spec never does
+    None if one is not always used, since it could then read what the spec never does.
+    """
+    own, reach = set(walk(*loops)), frozenset[Index]().union(*(each.reach for each in loops))
+    cuts: dict[Expr, tuple[Index, ...]] = {}
 
-    def visit(self, node: Expr, indices: tuple[Index, ...], is_always: bool) -> None:
-        if (node, indices, is_always) in self._seen or isinstance(node, Index):
-            return
-        self._seen.add((node, indices, is_always))
-        inside = set(reducers_in(node))
-        if self._loops.isdisjoint(inside):
-            return
-        if inside <= self._own and node.reach <= self._reach and node.types == F32:
-            self.cuts.setdefault(node, tuple(dict.fromkeys(index for index in indices if index in node.reach)))
-            may_be_empty = (index for index in indices if not index.is_rectangular)
-            self.are_always_wanted &= is_always and node.reach.issuperset(may_be_empty)
-            return
+    @functools.cache
+    def cut(node: Expr, indices: tuple[Index, ...], is_always_used: bool) -> bool:
+        if isinstance(node, Index) or loops.isdisjoint(inside := reducers_in(node)):
+            return True
+        if own.issuperset(inside) and node.reach <= reach and node.types == F32:
+            cuts.setdefault(node, tuple(dict.fromkeys(index for index in indices if index in node.reach)))
+            return is_always_used and node.reach.issuperset(index for index in indices if not index.is_rectangular)
         indices += node.indices if isinstance(node, Reduce) else ()
         batches = {each.batch for each in map(segments_of, indices) if each is not None}
         for child, guards in guarded_children(node):
-            limits = (guard for guard in guards if not reduces(guard))
-            self.visit(child, indices, is_always and all(each.axes and each.axes <= batches for each in limits))
+            is_by_batch = all(each.axes and each.axes <= batches for each in guards if not reduces(each))
+            if not cut(child, indices, is_always_used and is_by_batch):
+                return False
+        return True
+
+    roots = ((each, each.predicate is TRUE and each.target.condition is TRUE) for each in equations)
+    return cuts if all(cut(each.value, tuple(in_memory_order(each)), is_used) for each, is_used in roots) else None

@@ -9,7 +9,7 @@ from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry
 from kdsl.schedules.stream.body import PortableStream, Stream
 from kdsl.schedules.stream.geometry import COLUMNS, DECODES, KEY_BYTES, QUERY_BYTES, REDO_LAUNCH, ROWS, WIDTH, WORKS
-from kdsl.schedules.stream.tma import find_copies, streamed_operands
+from kdsl.schedules.stream.tma import find_tma_loads
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, ONE, Const, Knob, Tensor
@@ -26,22 +26,21 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     tiles = geometry.tile_sizes(stream, rows, with_rest=True)
     if stream.spans.prepass is not None:  # each of its lanes takes three registers
         tiles[stream.spans.prepass.index] = minimum(tiles[stream.spans.prepass.index], 16 * THREADS)
-    copies = find_copies(stream, streamed_operands(stream, with_rest=True), tiles)
+    by_tma = find_tma_loads(stream, tiles, with_rest=True)
     split, busy = ONE if parts is None else parts.index.hi, geometry.busy_programs(stream, rows)
     may_decode = (decodes := geometry.when_decoding(stream, rows)) is not FALSE
     programs = geometry.tile_count(stream, rows, may_decode) * geometry.batch_count(stream) * split
     flags = None
     if stream.needs_exact_loop is not FALSE and stream.can_store_twice:
-        flags = Tensor(
-            rewriter.fresh_name("redo_flags"), Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH
-        )
-    body = PortableStream(stream, copies, redo_flags=flags, may_decode=may_decode)
+        name = rewriter.fresh_name("redo_flags")
+        flags = Tensor(name, Element.fixed("i32"), (WORKS,), "scratch", condition=REDO_LAUNCH)
+    body = PortableStream(stream, by_tma, redo_flags=flags, may_decode=may_decode)
     options = (("maxnreg", where(config.registers < _ALL_REGISTERS, config.registers, formula.NONE)),)
     main = replace(geometry.launch_of(body, tiles, config.warps, programs), options=options)
     (main, *merges), last_knobs = with_merges(main, parts.merges if parts else (), rewriter, _MERGE_WIDTH)
     group, distinct_groups = geometry.group_knob(stream, 8)
-    loads, loads_are_legal = geometry.loads_knob(copies)
-    knobs = [*_tile_knobs(stream, rows, columns, bool(copies)), group, *loads, *geometry.empty_knob(stream)]
+    loads, loads_are_legal = geometry.loads_knob(by_tma)
+    knobs = [*_tile_knobs(stream, rows, columns, bool(by_tma)), group, *loads, *geometry.empty_knob(stream)]
     sensible = [*_sensible_tiles(stream, rows, columns), distinct_groups]
     if loads and stream.may_skip:
         sensible.append(equal(config.empty, "compute") | equal(config.loads, "pointers"))
@@ -54,7 +53,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
             equal(split, 1) | ((split * busy <= 16 * gpu.sms) & (split * columns <= COLUMNS)),
             (split > 1) | (~equal(config.overlap, "within") & (equal(config.merge, _MERGE_WIDTH) | has_no_width)),
         ]
-    terms, redo = geometry.terms(stream, tiles, copies, with_rest=True) | ({DECODES: decodes} if may_decode else {}), []
+    terms, redo = geometry.terms(stream, tiles, by_tma, with_rest=True) | ({DECODES: decodes} if may_decode else {}), []
     if flags is not None:
         # The loop that redoes a tile takes every register, which only a grid of one wave can spare.
         is_large = (busy * split * config.warps > 8 * gpu.sms) & ~(DECODES & may_decode)
@@ -65,7 +64,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
     return Variant(
         "stream",
         "each program takes a tile of rows through its keys",
-        (main, *redo, *(replace(geometry.by_rows(each, split), when=split > 1) for each in merges)),
+        (main, *redo, *(replace(geometry.merge_by_rows(each, split), when=split > 1) for each in merges)),
         tuple(scratch),
         (*knobs, *last_knobs),
         terms,
@@ -84,7 +83,7 @@ def portable_variant(stream: Stream, rewriter: Rewriter) -> Variant:
 
 def _fewest_columns(stream: Stream) -> int:
     """Weights that reach the tensor cores in 8 bits go 32 at a time."""
-    plain = (weights.rest for each in stream.passes for weights in each.weights if weights.row_max is None)
+    plain = (weights.rest for weights in stream.weights if weights.row_max is None)
     return 32 if any({"e4m3", "e5m2", "i8"}.intersection(element_of(each).choices) for each in plain) else 16
 
 
@@ -109,7 +108,7 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob, has_tma: bool) -> lis
 
 def _loads_plain_rows(stream: Stream) -> bool:
     """Keys and values that are computed, or gathered feature by feature, need registers of their own."""
-    loads = {stored_operand(node): feature for node, feature in streamed_operands(stream, with_rest=False).items()}
+    loads = {stored_operand(node): feature for node, feature in stream.keys_and_values(with_rest=False).items()}
     return not stream.value_scales and all(
         load is not None and steps_by_one(load.subscripts[-1], feature) for load, feature in loads.items()
     )

@@ -1,29 +1,14 @@
 """Finds the stream in a kernel, and what part each index plays in it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TypeGuard
 
 from kdsl.analysis.contraction import flatten_summand, query_and_key, streams_in, summand_of
 from kdsl.analysis.subscripts import exact_quotient
 from kdsl.schedules.plan import Missed
-from kdsl.schedules.stream.factors import as_dot, masks_as_predicate, sides_of, with_scale_outside
-from kdsl.semantics import build, reducers
-from kdsl.semantics.expr import (
-    F32,
-    TRUE,
-    ZERO,
-    Expr,
-    Index,
-    Op,
-    Reduce,
-    conjuncts,
-    loads_in,
-    reducers_in,
-    reduces,
-    walk,
-)
+from kdsl.schedules.stream.factors import as_dot, masks_as_predicate, with_scale_outside
+from kdsl.semantics import build, expr, reducers
+from kdsl.semantics.expr import F32, TRUE, ZERO, Expr, Index, Op, Reduce, reducers_in, reduces, walk
 from kdsl.semantics.guards import Conditions, either, when_used
 from kdsl.semantics.kernel import Equation, expressions_of
 from kdsl.semantics.polynomial import polynomial
@@ -53,7 +38,8 @@ class Roles:
     mask: Expr  # which columns count for a row
     loops: tuple[Reduce, ...]  # the reducers over it, each after those that it needs
     dots: tuple[Reduce, ...]
-    exact: frozenset[Expr]  # scores whose weights the spec gives no leave to round
+    exact: frozenset[Expr]  # scores whose weights the spec does not allow to be rounded
+    outer: tuple[Index, ...]  # the equations' indices but for the features, which the next three divide up
     batch: tuple[Index, ...]
     rows: tuple[Index, ...]  # outermost first
     groups: tuple[Group, ...]
@@ -64,13 +50,13 @@ class Roles:
 def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if (first := next(iter(streams_in(equations)), None)) is None:
         return None
-    equations = _with_masks_as_predicates(equations, first.indices, rewriter)
-    rounded = {node.body for node in _reducers(equations) if node.kind == "sum_of_exp"}
-    marked = {node for node in _reducers(equations) if node.body in rounded}
+    over_keys = [node for node in _reducers(equations) if node.indices == first.indices]
+    if len({masks_as_predicate(node).predicate for node in over_keys}) == 1:  # they must keep one domain
+        equations = rewriter.apply_to(over_keys, equations, masks_as_predicate)
+    attended = {node for node in _reducers(equations) if node.kind == "sum_of_exp"}  # their weights may be rounded
     equations = rewriter.apply(equations, lambda node: online.to_one_pass(node, rewriter.prover))
-    is_exact = any(each.kind == "sum_of_exp" and each not in marked for each in _reducers(equations))
-    flat = _flattened(first, rewriter)
-    (column,) = flat.indices
+    is_exact = any(each.kind == "sum_of_exp" and each not in attended for each in _reducers(equations))
+    (column,) = _flattened(first, rewriter).indices
     scaled = (each for each in _reducers(equations) if query_and_key(each, first.indices) and summand_of(each).scales)
     scaled_depths = tuple(build.length(index) for each in scaled for index in each.indices if index.is_rectangular)
     equations = rewriter.apply(equations, lambda node: _normalised(node, first.indices, column, rewriter))
@@ -81,16 +67,17 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
         return None
     _check_loops(loops, dots)
     _check_writes(equations, loops)
-    values = [value for value in map(value_of, loops) if value is not None]
     features = _features(equations, loops)
     outer = tuple(index for index in equations[0].indices if index not in features)
     for equation in equations:
         if set(equation.indices) - set(features) != set(outer) or len(set(equation.indices) & set(features)) > 1:
             raise Missed(first, f"'{equation.target.name}' does not have a row for each row of the scores")
 
-    streamed = [*values, *(sides[1] for sides in map(sides_of, dots) if sides)]
+    streamed = [*filter(None, map(value_of, loops)), *(dot.body.children[1] for dot in dots)]
     bounding = frozenset().union(*(bound.reach for index in outer for bound in index.children))
-    bounding |= _owners_of_keys(column)
+    # Two values of the `b` in `j in cu[b]..cu[b + 1]` share no keys, so no tile gains by holding both.
+    starts = (each for each in expr.loads_in(column.lo) if each.tensor.splits is not None)
+    bounding |= {part for each in starts for part in each.subscripts if isinstance(part, Index)}
     used = [index for index in outer if index in bounding or any(index in each.axes for each in streamed)]
     groups = tuple(filter(None, (_group(index, streamed) for index in used if index not in bounding)))
     shared = {group.index: group.batch for group in groups}
@@ -104,22 +91,17 @@ def find_roles(equations: Equations, rewriter: Rewriter) -> Roles | None:
     if not all(index.is_rectangular for index in (*batch, *rows[1:], *features)):
         raise Missed(first, "only the rows and the keys may have ranges that are not rectangular")
     exact = frozenset(each.body for each in loops if is_exact)
-    return Roles(equations, column, mask, loops, dots, exact, batch, rows, groups, features, scaled_depths)
-
-
-def _owners_of_keys(column: Index) -> frozenset[Index]:
-    """The `b` of `j in cu[b]..cu[b + 1]`. Two of its values share no keys, so no tile gains by holding both."""
-    starts = (each for each in loads_in(column.lo) if each.tensor.splits is not None)
-    return frozenset(part for each in starts for part in each.subscripts if isinstance(part, Index))
+    return Roles(equations, column, mask, loops, dots, exact, outer, batch, rows, groups, features, scaled_depths)
 
 
 def value_of(loop: Reduce) -> Expr | None:
     """What the reducer's weights multiply, if that has a feature that they lack."""
     if loop.kind == "sum_of_exp":
         return loop.value if loop.value is not None and loop.value.axes - loop.body.reach else None
-    sides = sides_of(loop) if loop.kind == "sum" else None
-    is_dot = sides and sides[1].axes - sides[0].reach and not _contains_dot(sides[1], loop.indices[0])
-    return sides[1] if sides and is_dot and _contains_dot(sides[0], loop.indices[0]) else None
+    match loop:
+        case Reduce("sum", (column, *_), _, Op("*", (weight, value))) if value.axes - weight.reach:
+            return value if _contains_dot(weight, column) and not _contains_dot(value, column) else None
+    return None
 
 
 def weight_of(loop: Reduce) -> Expr:
@@ -131,9 +113,10 @@ def _reducers(equations: Equations) -> list[Reduce]:
 
 
 def _is_dot(node: Expr, column: Index) -> TypeGuard[Reduce]:
-    if not isinstance(node, Reduce) or node.kind != "sum" or column in node.indices or not (sides := sides_of(node)):
-        return False
-    return column not in sides[0].axes and column in sides[1].axes and bool(query_and_key(node, (column,)))
+    match node:
+        case Reduce("sum", indices, _, Op("*", (query, key))) if column in key.axes and column not in query.axes:
+            return column not in indices and bool(query_and_key(node, (column,)))
+    return False
 
 
 def _contains_dot(node: Expr, column: Index) -> bool:
@@ -187,8 +170,6 @@ def _check_loops(loops: tuple[Reduce, ...], dots: tuple[Reduce, ...]) -> None:
             raise Missed(loop, "its domain depends on a reducer")
         if (value := value_of(loop)) is not None:
             _check_value(loop, value, dots)
-        if loop.value is not None and _contains_dot(loop.value, loop.indices[0]) and value_of(loop) is not None:
-            raise Missed(loop, "its value is itself a product; compute that in a kernel of its own")
     for dot in dots:
         if dot.predicate is not TRUE or not dot.indices[0].is_rectangular:
             raise Missed(dot, "the product inside a score must run over a plain range")
@@ -201,11 +182,11 @@ def _check_value(loop: Reduce, value: Expr, dots: tuple[Reduce, ...]) -> None:
         raise Missed(loop, "its weights are integers; cast them to the values' type")
     keys = frozenset().union(*(dot.body.children[1].axes for dot in dots))
     rows = frozenset().union(*(dot.axes for dot in dots)) - keys
-    if any(
-        not each.axes.isdisjoint(rows) and each.axes <= rows | keys
-        for each in flatten_summand(value, value.axes).factors
-    ):
+    factors = flatten_summand(value, value.axes).factors
+    if any(not each.axes.isdisjoint(rows) and each.axes <= rows | keys for each in factors):
         raise Missed(loop, "a factor of its value depends on the row; write a sum, with that factor in the weights")
+    if _contains_dot(value, loop.indices[0]):
+        raise Missed(loop, "its value is itself a product; compute that in a kernel of its own")
 
 
 def _check_writes(equations: Equations, loops: tuple[Reduce, ...]) -> None:
@@ -213,17 +194,16 @@ def _check_writes(equations: Equations, loops: tuple[Reduce, ...]) -> None:
     written = {equation.target for equation in equations}
     for equation in equations:
         in_loops = set(walk(*loops, *reducers_in(equation.value)))
-        for load in loads_in(*equation.expressions):
+        for load in expr.loads_in(*equation.expressions):
             if load.tensor in written and (load is not equation.destination or load in in_loops):
-                name = load.tensor.name
-                raise Missed(loops[0], f"it both reads and writes '{name}'; write it in a kernel of its own")
+                reason = f"it both reads and writes '{load.tensor.name}'; write it in a kernel of its own"
+                raise Missed(loops[0], reason)
 
 
 def _features(equations: Equations, loops: tuple[Reduce, ...]) -> tuple[Index, ...]:
     """The features: each output's last index that the weights do not have. Any others are left to the batch."""
-    scored = frozenset().union(
-        *(weight_of(each).reach | each.predicate.reach | each.indices[0].reach for each in loops)
-    )
+    parts = (part for each in loops for part in (weight_of(each), each.predicate, each.indices[0]))
+    scored = frozenset().union(*(part.reach for part in parts))
     found = [index for each in equations for index in in_memory_order(each) if index not in scored]
     features = []
     for loop in loops:
@@ -256,14 +236,6 @@ def _group(index: Index, streamed: list[Expr]) -> Group | None:
     return None
 
 
-def _with_masks_as_predicates(equations: Equations, columns: tuple[Index, ...], rewriter: Rewriter) -> Equations:
-    """Moves masks from the reducers' bodies to their predicates, unless that would give them different domains."""
-    loops = [node for node in _reducers(equations) if node.indices == columns]
-    if len({masks_as_predicate(node).predicate for node in loops}) > 1:
-        return equations
-    return rewriter.apply_to(loops, equations, masks_as_predicate)
-
-
 def _mask(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, ...], groups: tuple[Group, ...]) -> Expr:
     """Which keys a row sees. One whose result is not used sees none, since what it would read may be anything."""
 
@@ -276,7 +248,7 @@ def _mask(equations: Equations, loops: tuple[Reduce, ...], outer: tuple[Index, .
         for_values = either(used[each] for each in weighted)
         if set(for_values) != set(wanted) and any(each.axes for each in for_values):
             raise Missed(weighted[0], "its rows must be all those that the other reducers over the keys have")
-    mask = build.all_of((*conjuncts(loops[0].predicate), *wanted))
+    mask = build.all_of((*expr.conjuncts(loops[0].predicate), *wanted))
     # A group that its size does not divide has members that do not exist.
     short = (g.index for g in groups if g.is_uneven and g.index in mask.reach | loops[0].indices[0].reach)
     return build.all_of((mask, *(index < index.hi for index in short)))

@@ -1,7 +1,5 @@
 """From what each row sees to what a tile of rows loops over, and which of its tiles need no mask."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable
@@ -56,7 +54,7 @@ class Spans:
     prepass: Prepass | None
     has_left_overs: bool
     certain: Span | None  # every row sees it, whatever is left over
-    blocks: BlockMask | None = None
+    blocks: BlockMask | None
 
     @property
     def inner(self) -> tuple[Span, ...]:
@@ -79,27 +77,29 @@ class RowTile:
         rise = direction(node, self.indices, self.prover)
         if rise is None:
             return Reduce("max" if greatest else "min", (self.each,), self.at_each(among), self.at_each(node))
-        return (
-            substitute(node, {self.indices[0]: self.last if (rise > 0) == greatest else self.first}) if rise else node
-        )
+        end = self.last if (rise > 0) == greatest else self.first
+        return substitute(node, {self.indices[0]: end}) if rise else node
 
 
-def tile_spans(domain: Domain, column: Index, ahead: Index, tile: RowTile) -> Spans:
+def tile_spans(domain: Domain, column: Index, ahead: Index, sampled: Index, tile: RowTile) -> Spans:
+    """`ahead` and `sampled` are the copies of the column for a prepass, and for a block mask."""
     least, greatest = (functools.partial(tile.extreme, greatest=each) for each in (False, True))
-    looped, unmasked = [], []
-    for each in domain.intervals:
-        looped.append(_clamped(each, least, greatest))
-        unmasked.append(Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)))
-    may, surely = _judged(build.all_of(domain.left_over), column, tile)
+    looped = _disjoint([_clamped(each, least, greatest) for each in domain.intervals])
+    unmasked = tuple(
+        Span(_limit("maximum", each.lows, greatest), _limit("minimum", each.highs, least)) for each in domain.intervals
+    )
+    if (blocks := _block_mask(domain, column, sampled, tile)) and blocks.is_all:
+        return Spans(looped, unmasked, None, False, None, blocks)
+    may, surely = _for_rows(build.all_of(domain.left_over), column, tile)
     prepass = None if may is TRUE else Prepass(ahead, *(substitute(each, {column: ahead}) for each in (may, surely)))
     certain = None if domain.certain is None else _clamped(domain.certain, greatest, least)
-    return Spans(_apart(looped), tuple(unmasked), prepass, bool(domain.left_over), certain)
+    return Spans(looped, unmasked, prepass, bool(domain.left_over), certain, blocks)
 
 
-def with_blocks(spans: Spans, domain: Domain, column: Index, sampled: Index, tile: RowTile) -> Spans:
+def _block_mask(domain: Domain, column: Index, sampled: Index, tile: RowTile) -> BlockMask | None:
     lengths = {each: block_length(each, column) for each in domain.left_over if domain.has_holes}
     if (length := next(filter(None, lengths.values()), None)) is None:
-        return spans
+        return None
     conditions = [each for each in lengths if lengths[each] is length or column not in each.reach]
     condition = build.all_of(conditions)
     is_by_first = bool(tile.indices) and condition.axes.isdisjoint(tile.indices[1:])
@@ -107,10 +107,7 @@ def with_blocks(spans: Spans, domain: Domain, column: Index, sampled: Index, til
     height = height if height is not None and height.is_static else ZERO
     row = replace(tile.each, name="row_sample", tag=sampled.tag)
     condition = substitute(tile.at_each(substitute(condition, {column: sampled})), {tile.each: row})
-    blocks = BlockMask(row, sampled, height, length, condition, len(conditions) == len(lengths))
-    if blocks.is_all:
-        return Spans(spans.looped, spans.unmasked, None, False, None, blocks)
-    return replace(spans, blocks=blocks)
+    return BlockMask(row, sampled, height, length, condition, len(conditions) == len(lengths))
 
 
 def row_mask(domain: Domain, column: Index, rows: tuple[Index, ...], end: Local) -> Expr:
@@ -122,8 +119,7 @@ def row_mask(domain: Domain, column: Index, rows: tuple[Index, ...], end: Local)
         # No tile starts below the index's own low, unless that varies among the rows.
         is_bounded = build.any_of(bound.when for bound in each.lows[column.lo.axes.isdisjoint(rows) :])
         above = build.select(is_bounded if is_bounded.is_static else TRUE, column >= lo, TRUE)
-        inside = above & (column < build.op("minimum", hi, end))
-        intervals.append(inside)
+        intervals.append(above & (column < build.op("minimum", hi, end)))
     return build.all_of((build.any_of(intervals), *domain.left_over))
 
 
@@ -142,7 +138,7 @@ def _limit(kind: str, bounds: tuple[Bound, ...], over_rows: Callable[[Expr], Exp
     return limit
 
 
-def _apart(spans: list[Span]) -> tuple[Span, ...]:
+def _disjoint(spans: list[Span]) -> tuple[Span, ...]:
     """The spans in order and disjoint. Sorting the starts and the ends separately keeps their union."""
     starts, ends = [each.lo for each in spans], [each.hi for each in spans]
     for values, (a, b) in itertools.product((starts, ends), itertools.combinations(range(len(spans)), 2)):
@@ -151,7 +147,7 @@ def _apart(spans: list[Span]) -> tuple[Span, ...]:
     return tuple(map(Span, starts, ends))
 
 
-def _judged(condition: Expr, column: Index, tile: RowTile, among: Expr = TRUE, depth: int = 8) -> tuple[Expr, Expr]:
+def _for_rows(condition: Expr, column: Index, tile: RowTile, among: Expr = TRUE, depth: int = 8) -> tuple[Expr, Expr]:
     """Whether some row may meet the condition at a column, and whether all surely do, from the rows' extremes.
 
     Rows that fail `among` do not count, since a condition around this one rules them out.
@@ -162,10 +158,9 @@ def _judged(condition: Expr, column: Index, tile: RowTile, among: Expr = TRUE, d
         case Op("and" | "or" as op, (a, b)) if depth:
             on_rows = (each for each in conjuncts(condition) if op == "and" and column not in each.axes)
             narrower = build.all_of((among, *on_rows))
-            judged = (_judged(e, column, tile, narrower if column in e.axes else among, depth - 1) for e in (a, b))
-            parts = zip(*judged, strict=True)
-            may, surely = (build.op(op, *pair) for pair in parts)
-            return may, surely
+            sides = ((each, column, tile, narrower if column in each.axes else among, depth - 1) for each in (a, b))
+            (may_a, surely_a), (may_b, surely_b) = itertools.starmap(_for_rows, sides)
+            return build.op(op, may_a, may_b), build.op(op, surely_a, surely_b)
         case Op(op, (a, b)) if op in _MIRRORED and a.is_integer and b.is_integer:
             if a.axes.isdisjoint(tile.indices):
                 op, a, b = _MIRRORED[op], b, a

@@ -9,44 +9,30 @@ reads there in place of what is outside a view. `kl.clipped_rows` gives the coor
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from kdsl.analysis.operands import stored_operand
 from kdsl.schedules.stream.body import Stream, TmaLoad
 from kdsl.schedules.tma import View, fact, keeps_alignment, stride_of
 from kdsl.semantics import build
-from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, conjuncts
+from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Op, conjuncts
 from kdsl.semantics.formula import Formula, gpu
-from kdsl.semantics.prover import Prover
 
 _REACH = 2**34  # bytes
 _MOST_ROWS = Const(256)  # in a tile
 _STAND_INS = 131072  # after Hopper, the bytes from the base that TMA may read for what is outside a view
 
 
-def streamed_operands(stream: Stream, with_rest: bool) -> dict[Expr, Index]:
-    """The keys and values, each with its feature."""
-    pieces = [piece for dot in stream.dots for piece in (dot.main, dot.rest)[: 1 + with_rest]]
-    values = {each.value: each.feature for each in stream.products if each.value and each.feature}
-    return {piece.key: piece.feature for piece in pieces} | values
+def find_tma_loads(stream: Stream, tiles: Mapping[Index, Formula], with_rest: bool) -> dict[Expr, TmaLoad]:
+    """A TMA load for each of the keys and values, or else for none."""
+    operands = stream.keys_and_values(with_rest)
+    found = {node: load for node, feature in operands.items() if (load := _tma_load(node, feature, stream, tiles))}
+    return found if len(found) == len(operands) else {}
 
 
-def find_copies(stream: Stream, operands: dict[Expr, Index], tiles: Mapping[Index, Formula]) -> dict[Expr, TmaLoad]:
-    """A TMA load for each of the operands, or else for none."""
-    if stream.live is not TRUE:
-        return {}
-    found = {}
-    for node, feature in operands.items():
-        load = stored_operand(node)
-        copy = None if load is None else _copy(load, stream.key, feature, tiles, stream.rows.prover)
-        if copy is None:
-            return {}
-        found[node] = copy
-    return found
-
-
-def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula], prover: Prover) -> TmaLoad | None:
-    tensor, (*outer, last) = load.tensor, load.subscripts
+def _tma_load(operand: Expr, feature: Index, stream: Stream, tiles: Mapping[Index, Formula]) -> TmaLoad | None:
+    if stream.live is not TRUE or (load := stored_operand(operand)) is None:
+        return None
+    key, prover, tensor, (*outer, last) = stream.key, stream.rows.prover, load.tensor, load.subscripts
     along = [place for place, each in enumerate(outer) if key in each.axes]
     if len(along) != 1 or any(feature in each.axes for each in outer):
         return None
@@ -66,12 +52,8 @@ def _copy(load: Load, key: Index, feature: Index, tiles: Mapping[Index, Formula]
         (span + _MOST_ROWS * stride) * size < _REACH,
         (span * size >= 2 * _STAND_INS) | (gpu.capability <= 90),
     ]
-    sliding = replace(
-        tile,
-        shape=(Const(2**30 + 1), Const(2**31 - 1), tiles[key], length),
-        strides=((_REACH - 16) // size, 16 // size, *strides),
-        block=(ONE, ONE, *tile.block),
-    )
+    shape = (Const(2**30 + 1), Const(2**31 - 1), tiles[key], length)
+    sliding = View(tensor, shape, ((_REACH - 16) // size, 16 // size, *strides), (ONE, ONE, *tile.block), tile.offset)
     is_inside: Expr = TRUE
     for at, each in others.items():
         is_inside &= TRUE if prover.nonnegative(each) else each >= 0

@@ -103,7 +103,7 @@ class Producer:
 
         def by_tma() -> None:
             for ring, operand, _ in operands:
-                load = shared.body.copies[operand]
+                load = shared.body.tma_loads[operand]
                 found = descriptor(load.view, BY_TMA, guard=shared.tma)[0]
                 at = ops.call(Type(), "kl.clipped_rows", found, *tma_rows(scope, load, start, end), 0)
                 ring.tma_load(self._step, (found,), (ops.hinted(f"{load.view.tensor.name}_at", at),))

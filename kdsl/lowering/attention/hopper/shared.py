@@ -50,7 +50,7 @@ class Shared:
         assert self.product.feature is not None
         self.feature, self.dtype = self.product.feature, element_type(element_of(self.dot.main.query))
         self.may_leak = FALSE if self.stream.may_leak is expr.FALSE else constant("MAY_LEAK", self.stream.may_leak)
-        self.tma = constant("TMA", BY_TMA) if body.copies else FALSE
+        self.tma = constant("TMA", BY_TMA) if body.tma_loads else FALSE
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
         self.redo_flags, self.known = pointer(body.redo_flags), _known(scope, self.stream)
         fields = 3 + len(self.known) + 3 * len(self.stream.spans.looped) + bool(self.stream.spans.prepass)

@@ -1,49 +1,50 @@
 """Rewrites a stream in terms of the indices that its tiles have."""
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 from kdsl.analysis.contraction import UNSCALED
 from kdsl.analysis.mask_solver import prefix_when, sizes_that_divide, solve_domain, varies_when
-from kdsl.schedules.plan import Missed
-from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, Stream, Sum, Weights
+from kdsl.schedules.plan import Missed, part_of
+from kdsl.schedules.stream.body import Dot, FeatureTile, Pass, SplitKV, Stream, Sum, Weights
 from kdsl.schedules.stream.factors import by_reciprocal, split_scale, split_value, with_fast_tanh, with_float_distances
 from kdsl.schedules.stream.roles import Roles, flatten, value_of, weight_of
-from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans, with_blocks
-from kdsl.schedules.stream.split_kv import split_keys
+from kdsl.schedules.stream.spans import Local, RowTile, row_mask, tile_spans
 from kdsl.semantics import build, reducers
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import ONE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, rewrite, walk
+from kdsl.semantics.expr import F32, ONE, ZERO, Const, Expr, Index, Op, Reduce, loads_in, reducers_in, rewrite, walk
 from kdsl.semantics.formula import Formula, maximum
 from kdsl.semantics.kernel import Equation, Origin
 from kdsl.semantics.primitives import ONLINE
-from kdsl.semantics.prover import Prover
 from kdsl.transforms import online
 from kdsl.transforms.rewriter import Rewriter, map_equation
-from kdsl.transforms.segments import segments_of
+from kdsl.transforms.scratch import Materialiser, has_layout
+from kdsl.transforms.segments import over_all_rows, segments_of
+from kdsl.transforms.split_reduction import split_reducer
 
 _UNKNOWN_COLUMNS = Const(1024)
 # Tags of the copies of an index that lie along different dimensions of a tile, or cover different parts of its range.
 _COLUMN, _KEY, _PREPASS, _EACH_ROW, _MAIN, _REST, _HELD, _SAMPLED = range(-2, -18, -2)
 
 
-def lower(roles: Roles, rewriter: Rewriter) -> Stream:
-    return _Lowering(roles, rewriter).stream()
-
-
-class _Lowering:
+class Tiler:
     def __init__(self, roles: Roles, rewriter: Rewriter) -> None:
-        self._roles, self._rewriter = roles, rewriter
-        self._held: dict[Index, int] = {}
+        self._roles, self._rewriter, self._held = roles, rewriter, dict[Index, int]()
+        self._segments = segments_of(roles.rows[0]) if roles.rows else None
         name = roles.rows[0].name if len(roles.rows) == 1 else "row"
         self._row, self._flattening = flatten(roles.rows, name, rewriter)
-        self._column = self._column_for_tiles(roles.column)
+        # A tile's columns cannot depend on the row, so a bound that does is left to the mask.
+        varying, lo, hi = {*roles.rows, *(group.index for group in roles.groups)}, roles.column.lo, roles.column.hi
+        if not lo.axes.isdisjoint(varying):
+            lo = ZERO if rewriter.prover.nonnegative(lo) else Local("least")
+        self._column = Index(roles.column.name, lo, hi if hi.axes.isdisjoint(varying) else Local("most"), _COLUMN)
         self._key = replace(self._column, name=f"{self._column.name}_key", tag=_KEY)
         self._near = Local(f"{self._column.name}_near", anchor=self._column)
         self._far = Local(f"{self._column.name}_far", ValueType.F32, self._column)
         self._regrouped: dict[Expr, Expr] = {}
+        self._tiled = functools.cache(lambda node: rewriter.substitute(self._ungrouped(node), self._flattening))
         maxima = (reducers.maximum_of(each) for each in roles.loops if each.kind == "sum_of_exp")
         dots = (rewriter.substitute(each, {roles.column: self._column}) for each in roles.dots)
         self._own = {self._tiled(each) for each in (*roles.loops, *maxima, *dots)}
@@ -53,64 +54,77 @@ class _Lowering:
                 rewriter.origins[value] = Origin(roles.equations[0].span, index.name)
 
     def stream(self) -> Stream:
-        roles, prover = self._roles, self._rewriter.prover
-        segments = segments_of(roles.rows[0]) if roles.rows else None
-        split = split_keys(roles, segments, self._rewriter)
-        column, visible = self._ungrouped(roles.column), self._ungrouped(roles.mask)
-        assert isinstance(column, Index)
-        positive = sizes_that_divide(visible, column, prover)
-        knowing = prover.assuming(each > 0 for each in positive)
-        domain = solve_domain(column, visible, roles.rows, knowing)
-        tile = self._row_tile(knowing)
+        roles, rewriter, rows, split = self._roles, self._rewriter, self._roles.rows, self._split_keys()
+        column, visible = cast(Index, self._ungrouped(roles.column)), self._ungrouped(roles.mask)
+        positive = sizes_that_divide(visible, column, rewriter.prover)
+        knowing = rewriter.prover.assuming(each > 0 for each in positive)
+        domain = solve_domain(column, visible, rows, knowing)
+        name, tile_row = rows[0].name if rows else "row", replace(self._row, name="tile_row", tag=_EACH_ROW)
+
+        def at_tile_row(node: Expr) -> Expr:
+            return rewriter.substitute(rewriter.substitute(node, self._flattening), {self._row: tile_row})
+
+        tile = RowTile(rows, Local(f"{name}_first"), Local(f"{name}_last"), tile_row, at_tile_row, knowing)
         end = Local("end", anchor=column)
-        mask = row_mask(domain, column, roles.rows, end)
-        self._rewriter.moved(roles.mask, mask)
-        by_column = build.all_of(each for each in domain.left_over if each.axes.isdisjoint(roles.rows))
-        per_step = build.product(reducers.points_in(index, prover) for index in roles.rows[1:])
-        spans = tile_spans(domain, column, replace(self._column, name=f"{column.name}_scan", tag=_PREPASS), tile)
+        mask = rewriter.moved(roles.mask, row_mask(domain, column, rows, end))
+        by_column = build.all_of(each for each in domain.left_over if each.axes.isdisjoint(rows))
+        per_step = build.product(reducers.points_in(index, rewriter.prover) for index in rows[1:])
+        positive += tuple(each for each in (per_step, *roles.scaled_depths) if not rewriter.prover.less(ZERO, each))
+        ahead = replace(self._column, name=f"{column.name}_scan", tag=_PREPASS)
         sampled = replace(self._column, name=f"{column.name}_sample", tag=_SAMPLED)
         tiled = {column: self._column, **self._flattening}
-        by_first_row_index = (visible.axes | column.reach).isdisjoint(roles.rows[1:])
-        varies = varies_when((visible, column.lo, column.hi), roles.rows)
-        if by_first_row_index and roles.rows and roles.rows[0].is_rectangular:  # so that decoding compiles less
-            varies = varies & (build.length(roles.rows[0]) > 1)
+        by_first_row_index = (visible.axes | column.reach).isdisjoint(rows[1:])
+        varies = varies_when((visible, column.lo, column.hi), rows)
+        if by_first_row_index and rows and rows[0].is_rectangular:  # so that decoding compiles less
+            varies = varies & (build.length(rows[0]) > 1)
         return Stream(
-            tuple(map(self._equation, self._rewriter.apply(roles.equations, by_reciprocal))),
-            split and replace(split, stores=tuple(map(self._equation, split.stores))),
-            roles.batch,
-            tile,
-            self._row,
-            per_step,
-            segments,
-            (segments.total if segments else self._longest()) * per_step,
-            self._column,
-            self._key,
-            self._rewriter.substitute(mask, tiled),
-            self._rewriter.substitute(row_mask(replace(domain, left_over=()), column, roles.rows, end), tiled),
-            replace(end, anchor=self._column),
-            self._near,
-            self._far,
-            self._rewriter.substitute(by_column, {column: self._key}),
-            domain.has_holes,
-            varies,
-            prefix_when(domain, roles.rows),
-            any(not each.axes.isdisjoint(roles.rows) for each in domain.left_over),
-            per_step if by_first_row_index else ONE,
-            with_blocks(spans, domain, column, sampled, tile),
-            tuple(self._passes()),
-            roles.features,
-            self._held,
-            self._likely_columns(),
-            (*positive, *(each for each in (per_step, *roles.scaled_depths) if not prover.less(ZERO, each))),
+            spans=tile_spans(domain, column, ahead, sampled, tile),
+            equations=(equations := tuple(map(self._equation, rewriter.apply(roles.equations, by_reciprocal)))),
+            split_kv=split and replace(split, stores=tuple(map(self._equation, split.stores))),
+            batch=roles.batch,
+            rows=tile,
+            row=self._row,
+            rows_per_step=per_step,
+            segments=self._segments,
+            most_rows=(self._segments.total if self._segments else self._longest()) * per_step,
+            column=self._column,
+            key=self._key,
+            mask=rewriter.substitute(mask, tiled),
+            within_bounds=rewriter.substitute(row_mask(replace(domain, left_over=()), column, rows, end), tiled),
+            end=replace(end, anchor=self._column),
+            near=self._near,
+            far=self._far,
+            live=rewriter.substitute(by_column, {column: self._key}),
+            has_holes=domain.has_holes,
+            mask_varies=varies,
+            is_prefix=prefix_when(domain, rows),
+            leaves_row_tests=domain.tests_rows,
+            rows_alike=per_step if by_first_row_index else ONE,
+            passes=tuple(self._passes()),
+            features=roles.features,
+            held=self._held,
+            likely_columns=self._likely_columns(),
+            assumptions=build.all_of(each > 0 for each in positive),
+            can_store_twice=not any(each.accumulates or each.destination in walk(each.value) for each in equations),
         )
 
-    def _column_for_tiles(self, column: Index) -> Index:
-        """The index of a tile's columns. They cannot depend on the row, so a bound that does is left to the mask."""
-        varying = {*self._roles.rows, *(group.index for group in self._roles.groups)}
-        lo, hi = column.lo, column.hi
-        if not lo.axes.isdisjoint(varying):
-            lo = ZERO if self._rewriter.prover.nonnegative(lo) else Local("least")
-        return Index(column.name, lo, hi if hi.axes.isdisjoint(varying) else Local("most"), _COLUMN)
+    def _split_keys(self) -> SplitKV | None:
+        """None where the partial results have no rectangular buffer, or a reducer needs the whole of another."""
+        roles, rewriter = self._roles, self._rewriter
+        nested = any(node in roles.loops for each in roles.loops for node in walk(*each.children))
+        if nested or not has_layout(roles.outer) or any(each.types != F32 for each in roles.loops):
+            return None
+        part, scratch, span = part_of(roles.column), Materialiser(rewriter), roles.equations[0].span
+
+        def partial(reducer: Reduce) -> tuple[Expr, tuple[Index, ...]]:
+            """The launch's own loop keeps a program to its part of the keys."""
+            return reducer, (*roles.outer, *(index for index in roles.features if index in reducer.axes))
+
+        merge = functools.partial(split_reducer, parts=(part,), partial=partial, scratch=scratch, span=span)
+        merges = rewriter.apply_to(roles.loops, roles.equations, merge)
+        if self._segments is not None:
+            merges = tuple(over_all_rows(each, self._segments, rewriter) for each in merges)
+        return SplitKV(part, tuple(scratch.stores.values()), merges)
 
     def _ungrouped(self, node: Expr) -> Expr:
         """The node with a GQA group `h // R` as a batch index, and `h` in terms of that and a row index."""
@@ -118,16 +132,12 @@ class _Lowering:
         changes |= {group.index: group.value for group in self._roles.groups}
         return rewrite(node, lambda old, new: changes.get(old) or self._rewriter.moved(old, new), self._regrouped)
 
-    def _tiled(self, node: Expr) -> Expr:
-        return self._rewriter.substitute(self._ungrouped(node), self._flattening)
-
     def _inside(self, node: Expr, column: Index) -> Expr:
         """Part of a reducer over the stream's index, with `column` for that index."""
         return self._with_held_reducers(self._tiled(self._rewriter.substitute(node, {self._roles.column: column})))
 
     def _with_held_reducers(self, root: Expr) -> Expr:
         """Any other reducer, such as a norm of each query, is held along the dimension that its result lacks."""
-
         moved = self._rewriter.moved
 
         def hold(old: Expr, new: Expr) -> Expr:
@@ -150,6 +160,8 @@ class _Lowering:
             self._held[held] = 0 if taken == {1} else 1
             return moved(old, self._rewriter.rebind(new, {index: held}))
 
+        if self._own.issuperset(reducers_in(root)):
+            return root
         skipped = {node: node for node in walk(root) if node in self._own or isinstance(node, Index)}
         return rewrite(root, hold, skipped)
 
@@ -161,21 +173,10 @@ class _Lowering:
 
     def _equation(self, equation: Equation) -> Equation:
         roles = self._roles
-        outer = set(roles.equations[0].indices) - set(roles.features)
-        indices = (*roles.batch, self._row, *(index for index in equation.indices if index not in outer))
+        indices = (*roles.batch, self._row, *(index for index in equation.indices if index not in roles.outer))
         uneven = (group.index < group.index.hi for group in roles.groups if group.is_uneven)
-        predicate = build.all_of((*uneven, equation.predicate))
-        bare = replace(equation, indices=(), predicate=predicate)
+        bare = replace(equation, indices=(), predicate=build.all_of((*uneven, equation.predicate)))
         return replace(map_equation(bare, lambda part: self._with_held_reducers(self._tiled(part))), indices=indices)
-
-    def _row_tile(self, prover: Prover) -> RowTile:
-        rows, each = self._roles.rows, replace(self._row, name="tile_row", tag=_EACH_ROW)
-
-        def at_each(node: Expr) -> Expr:
-            return self._rewriter.substitute(self._rewriter.substitute(node, self._flattening), {self._row: each})
-
-        name = rows[0].name if rows else "row"
-        return RowTile(rows, Local(f"{name}_first"), Local(f"{name}_last"), each, at_each, prover)
 
     def _longest(self) -> Expr:
         """The most values that the first row index can take."""
@@ -187,10 +188,8 @@ class _Lowering:
         for equation in self._roles.equations:
             if index in equation.subscripts and not equation.predicate.axes:
                 return equation.target.shape[equation.subscripts.index(index)]
-        raise Missed(
-            self._roles.loops[0],
-            f"nothing bounds the range of '{index.name}'; loop over `cu[b]..cu[b + 1]`, where `cu` has `splits`",
-        )
+        reason = f"nothing bounds the range of '{index.name}'; loop over `cu[b]..cu[b + 1]`, where `cu` has `splits`"
+        raise Missed(self._roles.loops[0], reason)
 
     def _passes(self) -> Iterator[Pass]:
         """The passes over the keys. A reducer that needs the result of another waits for a later one."""
@@ -202,29 +201,27 @@ class _Lowering:
             yield Pass(tuple(self._dot(each) for each in self._roles.dots if each in used), tuple(self._weights(ready)))
 
     def _dot(self, node: Reduce) -> Dot:
-        (index,), (query, key) = node.indices, node.body.children
-        pieces = []
+        (index,), pieces = node.indices, []
         for feature in (replace(index, tag=_MAIN), replace(index, name=f"{index.name}_rest", tag=_REST)):
-            sides = (
-                self._inside(self._rewriter.substitute(side, {index: feature}), self._key) for side in (query, key)
-            )
-            pieces.append(FeatureTile(feature, *sides))
-        return Dot(_reducer(self._inside(node, self._column)), *pieces)
+            sides = (self._rewriter.substitute(side, {index: feature}) for side in node.body.children)
+            pieces.append(FeatureTile(feature, *(self._inside(side, self._key) for side in sides)))
+        return Dot(cast(Reduce, self._inside(node, self._column)), *pieces)
 
     def _weights(self, loops: list[Reduce]) -> Iterator[Weights]:
-        scores = dict.fromkeys(each.body for each in loops if each.kind == "sum_of_exp")
-        for score in scores:
-            members = [each for each in loops if each.kind == "sum_of_exp" and each.body is score]
+        softmaxes: dict[Expr, list[Reduce]] = {}  # by score
+        for loop in (each for each in loops if each.kind == "sum_of_exp"):
+            softmaxes.setdefault(loop.body, []).append(loop)
+        for score, members in softmaxes.items():
             lowered, may_round = self._score(score), score not in self._roles.exact
             lowered = with_fast_tanh(lowered, self._rewriter) if may_round else lowered
             scale, rest = split_scale(lowered, frozenset((self._row, self._column, *self._held)), self._rewriter)
-            row_max = _reducer(self._tiled(reducers.maximum_of(members[0])))
+            row_max = cast(Reduce, self._tiled(reducers.maximum_of(members[0])))
             yield Weights(rest, scale, tuple(map(self._sum, members)), row_max, may_round)
-        others = [
-            each for each in loops if each.kind != "sum_of_exp" and not (each.kind == "max" and each.body in scores)
-        ]
-        for kind, weight in dict.fromkeys((each.kind, weight_of(each)) for each in others):
-            members = [each for each in others if (each.kind, weight_of(each)) == (kind, weight)]
+        others: dict[tuple[str, Expr], list[Reduce]] = {}
+        for loop in loops:
+            if loop.kind != "sum_of_exp" and not (loop.kind == "max" and loop.body in softmaxes):
+                others.setdefault((loop.kind, weight_of(loop)), []).append(loop)
+        for (_, weight), members in others.items():
             yield Weights(self._score(weight), UNSCALED, tuple(map(self._sum, members)))
 
     def _score(self, node: Expr) -> Expr:
@@ -232,7 +229,7 @@ class _Lowering:
         return with_float_distances(score, self._column, self._near, self._far, self._rewriter)
 
     def _sum(self, loop: Reduce) -> Sum:
-        node, value = _reducer(self._tiled(loop)), value_of(loop)
+        node, value = cast(Reduce, self._tiled(loop)), value_of(loop)
         if value is not None:
             feature = next(index for index in self._roles.features if index in value.axes)
             stored, scale = (value, None) if loop.kind == "sum" else split_value(value, feature)
@@ -247,9 +244,8 @@ class _Lowering:
         column = self._roles.column
         if column.is_rectangular:
             return maximum(build.length(column), 1)
-        segments = segments_of(self._roles.rows[0]) if self._roles.rows else None
         owner = next((each for each in self._roles.batch if each in column.lo.axes), None)
-        count = ONE if owner is None else segments.count if segments else owner.hi
+        count = ONE if owner is None else self._segments.count if self._segments else owner.hi
         for load in loads_in(*self._roles.loops):
             for subscript, size in zip(load.subscripts, load.tensor.shape, strict=True):
                 match subscript:
@@ -258,8 +254,3 @@ class _Lowering:
                     case Op("//", (position, divisor)) if position is column and divisor.is_static:
                         return maximum(size * divisor, 1)
         return _UNKNOWN_COLUMNS
-
-
-def _reducer(node: Expr) -> Reduce:
-    assert isinstance(node, Reduce)
-    return node
