@@ -116,9 +116,8 @@ def _cost_against_default(variant: Variant, config: Config, values: formula.Valu
 def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding) -> Choice:
     """The default for a batch of the usual size, whatever this one's is, with no row's sums split among programs."""
     terms = dict(variants[0].terms)
-    usual = binding.known | {
-        size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))
-    }
+    sizes = {size: length for term, length in _USUAL_SIZES.items() for size in formula.variables(terms.get(term, "0"))}
+    usual = binding.known | sizes | {formula.NOMINAL: True}
     offered = [each for each in variants if not each.needs_table and configs.applies(each, binding.known)]
     reason = "no configuration suits every batch"
     for variant in sorted(offered, key=lambda each: not configs.is_preferred(each, usual)):
@@ -128,7 +127,11 @@ def invariant_choice(name: str, variants: tuple[Variant, ...], binding: Binding)
         splits = (knob for knob in variant.knobs if knob.name.startswith("split.") and not knob.splits_batch)
         fixed: dict[str, Value] = {knob.name: 1 for knob in splits}
         fixed |= {knob.name: "whole" for knob in variant.knobs if knob.name == "tail"}
-        config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)
+        try:
+            config = configs.nearest_legal(replace(variant, applies="True"), fixed, usual)
+        except ZeroDivisionError:
+            config, listed = None, ", ".join(f"{size} = {length}" for size, length in sizes.items())
+            reason = f"it divides by zero at the sizes that its configuration is chosen for ({listed})"
         if not obstacles and config is not None and configs.is_legal(variant, config, binding.known):
             return Choice(config, "invariant", "the same for every batch, under kdsl.batch_invariant()")
     raise ValueError(f"{name} cannot be batch-invariant: {reason}")

@@ -16,15 +16,16 @@ from kdsl.runtime.dtypes import TORCH_TYPES, TRITON_TYPES
 
 Values = Mapping[str, Any]
 _Evaluator = Callable[[Values], Any]
+NOMINAL = "sizes.nominal"  # set among values whose sizes are no call's, so that `/` rounds up and need not be exact
 _EXACT = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 
 
-def _divide(a: Any, b: Any) -> Any:
+def _divide(a: Any, b: Any, may_round: bool) -> Any:
     if not isinstance(a, int) or not isinstance(b, int):
         return a / b
-    if a % b:
+    if a % b and not may_round:
         raise ArithmeticError(f"{a} is not a multiple of {b}")
-    return a // b
+    return _cdiv(a, b)
 
 
 def _cdiv(a: int, b: int) -> int:
@@ -50,7 +51,6 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: _divide,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Pow: lambda a, b: a**b if isinstance(a, int) and isinstance(b, int) and b <= 64 else math.pow(a, b),
@@ -152,6 +152,9 @@ def _compile(node: ast.expr) -> _Evaluator:
             return lambda _: value
         case ast.Name() | ast.Attribute():
             return operator.itemgetter(ast.unparse(node))
+        case ast.BinOp(left, ast.Div(), right):
+            first, second = _compile(left), _compile(right)
+            return lambda values: _divide(first(values), second(values), NOMINAL in values)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             apply, first, second = _OPERATORS[type(op)], _compile(left), _compile(right)
             return lambda values: apply(first(values), second(values))

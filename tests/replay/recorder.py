@@ -97,7 +97,7 @@ def _defaults(label: str, built: runtime.Kernel, binding: Binding) -> Iterator[t
         return
     space = Space(built.variants, binding.known, binding.gpu)
     facts: dict[str, Any] = {"table key": asdict(built.shape(binding))}
-    with contextlib.suppress(ValueError, ArithmeticError):
+    with contextlib.suppress(ValueError):
         facts["batch-invariant configuration"] = dict(invariant_choice(built.name, built.variants, binding).config)
     yield f"{label}, untuned", (Call(dict(configs.default_config(built.variants, binding.known) or {}), facts), [])
     for config in space.defaults:

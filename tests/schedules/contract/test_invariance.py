@@ -75,6 +75,34 @@ def test_the_batch_may_be_a_last_dimension(build, name):
         assert choices() == [choices()[0]] * 3
 
 
+DIVIDED = """
+kernel groups(x: f32[M, N]) -> (y: f32[M, N / 24]):
+    y[m, g] = max(c < 24: x[m, g * 24 + c])
+kernel groups_by_option(x: f32[M, N], const G = 6) -> (y: f32[M, N / G]):
+    y[m, g] = sum(c < G: x[m, g * G + c])
+kernel row_triples(x: f32[M, N]) -> (y: f32[M / 3, N]):
+    y[m, n] = x[3 * m, n] + x[3 * m + 2, n]
+kernel strided(x: f32[M, N]) -> (y: f32[M, (N - 2) / 5]):
+    y[m, n] = x[m, 5 * n] + x[m, 5 * n + 6]
+kernel by_difference(x: f32[M, N], w: f32[H]) -> (y: f32[M, N // (M - H)]):
+    y[m, n] = x[m, 0] + n
+"""
+
+
+@pytest.mark.parametrize("name", ["groups", "groups_by_option", "row_triples", "strided"])
+def test_a_shape_may_divide_a_size_that_the_usual_one_is_no_multiple_of(build, name):
+    kernel, x = getattr(build(DIVIDED).module, name), torch.randn(3000, 72)
+    expected = kernel(x[:6])
+    with batch_invariant():
+        assert kdsl.which(kernel, x).config == kdsl.which(kernel, x[:6]).config
+        torch.testing.assert_close(kernel(x[:6]), expected)
+
+
+def test_a_division_by_zero_at_the_usual_sizes_is_named(build):
+    with batch_invariant(), pytest.raises(ValueError, match=r"cannot be batch-invariant: it divides by zero.*H = 4096"):
+        build(DIVIDED).module.by_difference(torch.ones(5, 8), torch.ones(3))
+
+
 @pytest.mark.parametrize("name", ["rope", "kv_write", "group_quant", "paged_attention", "latent_decode"])
 def test_kernels_with_other_widths_offer_it(name):
     kernel, built = stock().program.kernel(name), kernel_of(getattr(stock().module, name))
