@@ -1,8 +1,6 @@
 """Every read and write of an equation, with the conditions under which it happens."""
 
-from __future__ import annotations
-
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -44,18 +42,17 @@ def write_of(equation: Equation) -> Access:
 
 def reads_of(equation: Equation) -> list[Access]:
     found: dict[Access, None] = {}
-    seen: set[tuple[object, ...]] = set()
-    visits: Counter[tuple[object, ...]] = Counter()
+    visits: defaultdict[object, set[tuple[Expr, ...]]] = defaultdict(set)
 
     def visit(node: Expr, outer: tuple[Index, ...], inner: tuple[Index, ...], guards: tuple[Expr, ...]) -> None:
         if node.is_static or isinstance(node, Index):
             return
-        if visits[node, outer, inner] >= _MOST_GUARDS:
+        seen = visits[node, outer, inner]
+        if len(seen) >= _MOST_GUARDS:
             guards = (_SOME_GUARD,)
-        if (node, outer, inner, guards) in seen:
+        if guards in seen:
             return
-        seen.add((node, outer, inner, guards))
-        visits[node, outer, inner] += 1
+        seen.add(guards)
         if isinstance(node, Load):
             found[Access(node.tensor, node.subscripts, equation, outer, inner, guards)] = None
         if isinstance(node, Reduce):

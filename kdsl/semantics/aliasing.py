@@ -3,21 +3,19 @@
 The second access is given primed copies of its indices, so that the two can stand at different points.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
 
 from kdsl.semantics import build
 from kdsl.semantics.accesses import Access
-from kdsl.semantics.contradiction import is_contradictory
 from kdsl.semantics.expr import Expr, Index, Load, Op, Reduce, Select, conjuncts, rewrite, substitute, walk
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
-from kdsl.semantics.prover import Prover
+from kdsl.semantics.prover import Prover, is_contradictory
 
 _FIRST_PRIMED_TAG = 1_000_000
 _MOST_CASE_SPLITS = 6
+_Guards = tuple[Expr, ...]
 _Pairs = tuple[tuple[Expr, Expr], ...]
 
 
@@ -34,26 +32,20 @@ def shared_indices(a: Access, b: Access, prover: Prover) -> frozenset[Index] | N
         primes[index] = Index(index.name, substitute(index.lo, primes), substitute(index.hi, primes), tag)
     guards = a.guards + tuple(substitute(guard, primes) for guard in b.guards)
     # Both points pass a shared guard `p == q`, so they agree on p - q as they do on a subscript.
-    gaps = [gap for guard in a.guards if guard in b.guards and (gap := _gap_of_equality(guard)) is not None]
+    equalities = [each.args for each in a.guards if each in b.guards and isinstance(each, Op) and each.op == "=="]
+    gaps = [p - q for p, q in equalities if p.is_integer and q.is_integer]
     pairs = zip((*a.subscripts, *gaps), (substitute(part, primes) for part in (*b.subscripts, *gaps)), strict=True)
     prover = prover.knowing(polynomial(size) - 1 for size in a.tensor.shape)
     results = []
     for chosen, case in _cases(tuple(pairs), _MOST_CASE_SPLITS):
-        overlap = _Overlap(a.indices, primes, guards + chosen, prover, case)
+        overlap = _Overlap(a, primes, guards + chosen, prover, case)
         # Identical accesses overlap at every point, so there is no use in trying to show that they do not.
         if (identical and not chosen) or not overlap.is_impossible():
             results.append({index for index, primed in overlap.matched if primes.get(index) is primed})
     return frozenset(set.intersection(*results)) if results else None
 
 
-def _gap_of_equality(guard: Expr) -> Expr | None:
-    match guard:
-        case Op("==", (a, b)) if a.is_integer and b.is_integer:
-            return build.op("-", a, b)
-    return None
-
-
-def _cases(pairs: _Pairs, splits_left: int) -> Iterator[tuple[tuple[Expr, ...], _Pairs]]:
+def _cases(pairs: _Pairs, splits_left: int) -> Iterator[tuple[_Guards, _Pairs]]:
     """The subscripts on each side of the conditions in them, with those conditions."""
     condition = _first_condition([part for pair in pairs for part in pair]) if splits_left else None
     if condition is None:
@@ -88,16 +80,9 @@ def _decide(root: Expr, condition: Expr, taken: bool) -> Expr:
 class _Overlap:
     """Two points at which each pair of subscripts is assumed equal, and the facts that follow."""
 
-    def __init__(
-        self,
-        indices: tuple[Index, ...],
-        primes: dict[Index, Index],
-        guards: tuple[Expr, ...],
-        prover: Prover,
-        pairs: _Pairs,
-    ) -> None:
+    def __init__(self, first: Access, primes: dict[Index, Index], guards: _Guards, prover: Prover, pairs: _Pairs):
         self.matched: list[tuple[Index, Index]] = []
-        self._indices = (*indices, *primes.values())
+        self._indices = (*first.indices, *primes.values())
         self._primes = primes
         self._guards = guards
         self._base = prover
@@ -156,7 +141,7 @@ class _Overlap:
             self.matched.append((a, primed))
             self._merged[primed] = a
             if (a.lo, a.hi) != (b.lo, b.hi):
-                self._guards += (build.op("<=", primed.lo, a), build.op("<", a, primed.hi))
+                self._guards += (primed.lo <= a, a < primed.hi)
             self._current = None
             b = primed
         self._equal[a, b] = None
@@ -185,8 +170,7 @@ class _Overlap:
             other = self._merge(primed)
             if index not in self._indices or primed in self._merged or not any(other in each.axes for each in tied):
                 continue
-            orders = (build.op(op, index, other) for op in "<>")
-            if all(is_contradictory(guards, self._prover.assuming([order])) for order in orders):
+            if all(is_contradictory(guards, self._prover.assuming([each])) for each in (index < other, index > other)):
                 self._match(index, other)
                 return
 
@@ -250,26 +234,21 @@ class _Overlap:
 
     def _locate_in_splits(self, a: Expr, b: Expr) -> None:
         """Learns that segments are equal, since a position lies in just one interval cu[s]..cu[s + 1]."""
-        position = self._merge(a)
-        offsets = self._offsets(a, b)
+        positions = dict.fromkeys(map(self._merge, (a, b)))
         intervals = [
             (start, end)
-            for start, end in itertools.permutations(offsets, 2)
+            for start, end in itertools.permutations(self._offsets(a, b), 2)
             if start.tensor == end.tensor and polynomial(end.subscripts[0]) == polynomial(start.subscripts[0]) + 1
         ]
-        if len(intervals) < 2 or not position.axes:
+        if len(intervals) < 2 or not self._merge(a).axes:
             return
-        holding = [
-            start
-            for start, end in intervals
-            if any(self._lies_between(each, start, end) for each in dict.fromkeys((position, self._merge(b))))
-        ]
+        holding = [start for start, end in intervals if any(self._lies_between(at, start, end) for at in positions)]
         for start, other in itertools.combinations(holding, 2):
             if start.tensor == other.tensor:
                 self._learn(start.subscripts[0], other.subscripts[0])
 
     def _lies_between(self, position: Expr, start: Expr, end: Expr) -> bool:
-        return self._prover.nonnegative(build.op("-", position, start)) and self._prover.less(position, end)
+        return self._prover.nonnegative(position - start) and self._prover.less(position, end)
 
     def _offsets(self, *roots: Expr) -> list[Load]:
         """The entries of `splits` tensors that the roots or the guards use."""

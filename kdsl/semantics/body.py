@@ -1,42 +1,111 @@
 """Checks a kernel's statements into equations, each with its whole domain."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kdsl.diagnostics import ErrorList, Span, error, suggest
 from kdsl.semantics import build, casts
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import FALSE, ONE, TRUE, Expr, Given, Load, Size, axes_in_order, conjuncts
+from kdsl.semantics.expr import FALSE, TRUE, Expr, Given, Load, Size, axes_in_order, conjuncts
 from kdsl.semantics.kernel import Equation, Origin, Requirement
-from kdsl.semantics.lookup import Place
-from kdsl.semantics.names import Let, Scope
+from kdsl.semantics.names import Let, Place, Scope
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import static_value
 from kdsl.syntax import habits, tree
 
 _NOT_YET_KNOWN = Size("?")
+_Statements = tuple[tree.Node, ...]
 
 
-@dataclass(frozen=True)
 class Body:
-    equations: tuple[Equation, ...]
-    requirements: tuple[Requirement, ...]
-    origins: dict[Expr, Origin]
-    mentions: dict[Span, dict[Expr, Span]]  # by the span of the equation
+    """A kernel's checked statements. `range_of` gives the range of an index that has no bounds."""
+
+    def __init__(self, statements: _Statements, scope: Scope, prover: Prover, range_of: Callable[[tree.Name], Expr]):
+        self.elaborator = Elaborator(prover)
+        self.equations: tuple[Equation, ...] = ()
+        self.requirements: tuple[Requirement, ...] = ()
+        self._mentions: dict[Span, dict[Expr, Span]] = {}  # by the span of the equation
+        self._lets: list[tuple[tree.Let, Place]] = []
+        self._errors = ErrorList()
+        accesses = (part for part in tree.descendants(*statements) if isinstance(part, tree.Subscript | tree.Equation))
+        names = frozenset(each.text for part in accesses for each in part.subscripts if isinstance(each, tree.Name))
+        self._block(statements, Place(scope, range_of=range_of, subscripts=names), TRUE)
+        self._errors.raise_if_any()
+        self.requirements += tuple(self.elaborator.divisions.requirements(self.equations))
 
     def locate(self, node: Expr, equation: Equation) -> Span:
         """Where the equation uses an index or load. Equal nodes are one object, so a node's origin may be elsewhere."""
-        origin = self.origins.get(node, Origin(equation.span))
-        return self.mentions[equation.span].get(node, origin.span)
+        origin = self.elaborator.origins.get(node, Origin(equation.span))
+        return self._mentions[equation.span].get(node, origin.span)
+
+    def check_unused_lets(self) -> None:
+        for let, place in self._lets:
+            if let not in self.elaborator.used_lets:
+                with self._errors.attempt(let.span):
+                    self.elaborator.value(let.name, place)
+        self._errors.raise_if_any()
+
+    def _block(self, statements: _Statements, place: Place, predicate: Expr) -> None:
+        place = replace(place, scope=place.scope.new_child())
+        for let in (statement for statement in statements if isinstance(statement, tree.Let)):
+            name = let.name.text
+            if place.index_named(name) or not place.is_free(name):
+                raise error(f"'{name}' is already defined", let.name.span, "a name keeps one meaning; pick another")
+            place.scope[name] = Let(let, place.scope)
+            self._lets.append((let, place))
+        # Requirements come first, because they can make a power an integer.
+        for statement in sorted(statements, key=lambda each: not isinstance(each, tree.Require)):
+            with self._errors.attempt(statement.span):
+                match statement:
+                    case tree.Equation():
+                        self.equations += (self._equation(statement, place, predicate),)
+                    case tree.For():
+                        self._for(statement, place, predicate)
+                    case tree.Require():
+                        self._require(statement, place, predicate)
+
+    def _require(self, node: tree.Require, place: Place, predicate: Expr) -> None:
+        condition = self.elaborator.condition(node.condition, replace(place, range_of=None))
+        static_value(condition, node.condition, "a require")
+        applies = build.all_of(part for part in conjuncts(predicate) if part.is_static)
+        if (condition := ~applies | condition) is FALSE:
+            raise error("this can never hold", node.condition.span, "no call could meet it; correct or remove it")
+        self.requirements += (Requirement(condition, f"it requires {node.condition.span.one_line}", node.span),)
+        self.elaborator.prover = self.elaborator.prover.assuming([condition])
+
+    def _for(self, node: tree.For, place: Place, predicate: Expr) -> None:
+        taken = {index.name for index in axes_in_order(*place.indices, predicate)}
+        for binder in node.domain.binders:
+            if binder.index.text in taken:
+                message = f"index '{binder.index.text}' is already in use by an enclosing for"
+                raise error(message, binder.span, "rename it, or add the condition to that for")
+        _, condition, inside = self.elaborator.domain(node.domain, place)
+        self._block(node.body, inside, predicate & condition)
+
+    def _equation(self, node: tree.Equation, place: Place, predicate: Expr) -> Equation:
+        target = place.writable(node.target)
+        self.elaborator.take_mentions()
+        subscripts = self.elaborator.subscripts(node.target, target, node.subscripts, place)
+        value = casts.bound_for(target.element, self.elaborator.number(node.value, place))
+        self._mentions[node.span] = {Load(target, subscripts): node.span} | self.elaborator.take_mentions()
+        if node.accumulates and "bool" in target.element.choices:
+            raise error("cannot accumulate into bool", node.span, "count in i32, or write true with '='")
+        mentioned = axes_in_order(*subscripts, value, predicate, *place.indices)
+        indices = (*(index for index in mentioned if index not in place.indices), *place.indices)
+        equation = Equation(target, subscripts, value, indices, predicate, node.accumulates, node.span)
+        present = conjuncts(target.condition)
+        for part in equation.expressions:
+            for name, use in part.optionals.items():
+                if Given(name) not in present:
+                    hint = f"say what to use without it: ({show(use)} ?? 0)"
+                    raise error(f"optional '{name}' is used outside any '??'", self.locate(use, equation), hint)
+        return equation
 
 
-def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) -> Body:
+def check_body(statements: _Statements, scope: Scope, prover: Prover) -> Body:
     """Reads the statements twice: to see which dimensions each index addresses, then with the ranges that gives."""
-    survey = _BodyReader(lambda _name: _NOT_YET_KNOWN, prover)
-    survey.read(statements, scope)
+    survey = Body(statements, scope, prover, lambda _name: _NOT_YET_KNOWN)
     ranges = _infer_ranges(survey.elaborator)
     survey.check_unused_lets()
     lets = {part.name.text: part for part in tree.descendants(*statements) if isinstance(part, tree.Let)}
@@ -52,7 +121,7 @@ def check_body(statements: tuple[tree.Node, ...], scope: Scope, prover: Prover) 
         hint = habit or suggest(name.text, [*scope, *lets] if len(name.text) > 1 else [], bound_it)
         raise error(f"'{name.text}' is not a known name, and as an index it has no range", name.span, hint)
 
-    return _BodyReader(range_of, prover).read(statements, scope)
+    return Body(statements, scope, prover, range_of)
 
 
 def _infer_ranges(survey: Elaborator) -> dict[str, Expr]:
@@ -61,94 +130,10 @@ def _infer_ranges(survey: Elaborator) -> dict[str, Expr]:
         if index.hi is not _NOT_YET_KNOWN:
             continue
         first_size, first_node = first_uses.setdefault(index.name, (size, node))
-        if is_offsets and survey.prover.equal(size, build.op("+", first_size, ONE)):
+        if is_offsets and survey.prover.equal(size, first_size + 1):
             continue  # the index runs over the segments, and there is one more offset than those
         if size is not first_size and not survey.prover.equal(size, first_size):
             message = f"index '{index.name}' runs over {show(size)} here, but over {show(first_size)}"
             hint = f"give both dimensions one size, or bound the index: for {index.name} < {show(first_size)}"
             raise error(f"{message} on line {first_node.span.line}", node.span, hint)
     return {name: size for name, (size, _) in first_uses.items()}
-
-
-class _BodyReader:
-    def __init__(self, range_of: Callable[[tree.Name], Expr], prover: Prover) -> None:
-        self.elaborator = Elaborator(prover)
-        self._equations: list[Equation] = []
-        self._requirements: list[Requirement] = []
-        self._mentions: dict[Span, dict[Expr, Span]] = {}
-        self._range_of = range_of
-        self._lets: list[tuple[tree.Let, Place]] = []
-        self._errors = ErrorList()
-
-    def read(self, statements: tuple[tree.Node, ...], scope: Scope) -> Body:
-        accesses = (part for part in tree.descendants(*statements) if isinstance(part, tree.Subscript | tree.Equation))
-        names = frozenset(each.text for part in accesses for each in part.subscripts if isinstance(each, tree.Name))
-        self._block(statements, Place(scope, range_of=self._range_of, subscripts=names), TRUE)
-        self._errors.raise_if_any()
-        self._requirements += self.elaborator.divisions.requirements(self._equations)
-        return Body(tuple(self._equations), tuple(self._requirements), self.elaborator.origins, self._mentions)
-
-    def check_unused_lets(self) -> None:
-        for let, place in self._lets:
-            if let not in self.elaborator.used_lets:
-                with self._errors.attempt(let.span):
-                    self.elaborator.value(let.name, place)
-        self._errors.raise_if_any()
-
-    def _block(self, statements: tuple[tree.Node, ...], place: Place, predicate: Expr) -> None:
-        place = replace(place, scope=place.scope.new_child())
-        for let in (statement for statement in statements if isinstance(statement, tree.Let)):
-            name = let.name.text
-            if place.index_named(name) or not place.is_free(name):
-                raise error(f"'{name}' is already defined", let.name.span, "a name keeps one meaning; pick another")
-            place.scope[name] = Let(let, place.scope)
-            self._lets.append((let, place))
-        # Requirements come first, because they can make a power an integer.
-        for statement in sorted(statements, key=lambda each: not isinstance(each, tree.Require)):
-            with self._errors.attempt(statement.span):
-                match statement:
-                    case tree.Equation():
-                        self._equations.append(self._equation(statement, place, predicate))
-                    case tree.For():
-                        self._for(statement, place, predicate)
-                    case tree.Require():
-                        self._require(statement, place, predicate)
-
-    def _require(self, node: tree.Require, place: Place, predicate: Expr) -> None:
-        condition = self.elaborator.condition(node.condition, replace(place, range_of=None))
-        static_value(condition, node.condition, "a require")
-        applies = build.all_of(part for part in conjuncts(predicate) if part.is_static)
-        condition = build.op("or", build.negate(applies), condition)
-        if condition is FALSE:
-            raise error("this can never hold", node.condition.span, "no call could meet it; correct or remove it")
-        self._requirements.append(Requirement(condition, f"it requires {node.condition.span.one_line}", node.span))
-        self.elaborator.prover = self.elaborator.prover.assuming([condition])
-
-    def _for(self, node: tree.For, place: Place, predicate: Expr) -> None:
-        taken = {index.name for index in axes_in_order(*place.indices, predicate)}
-        for binder in node.domain.binders:
-            if binder.index.text in taken:
-                message = f"index '{binder.index.text}' is already in use by an enclosing for"
-                raise error(message, binder.span, "rename it, or add the condition to that for")
-        _, condition, inside = self.elaborator.domain(node.domain, place)
-        self._block(node.body, inside, build.op("and", predicate, condition))
-
-    def _equation(self, node: tree.Equation, place: Place, predicate: Expr) -> Equation:
-        target = place.writable(node.target)
-        self.elaborator.take_mentions()
-        subscripts = self.elaborator.subscripts(node.target, target, node.subscripts, place)
-        value = casts.bound_for(target.element, self.elaborator.number(node.value, place))
-        mentions = self._mentions[node.span] = {Load(target, subscripts): node.span} | self.elaborator.take_mentions()
-        if node.accumulates and "bool" in target.element.choices:
-            raise error("cannot accumulate into bool", node.span, "count in i32, or write true with '='")
-        mentioned = axes_in_order(*subscripts, value, predicate, *place.indices)
-        indices = (*(index for index in mentioned if index not in place.indices), *place.indices)
-        equation = Equation(target, subscripts, value, indices, predicate, node.accumulates, node.span)
-        present = conjuncts(target.condition)
-        for part in equation.expressions:
-            for name, use in part.optionals.items():
-                if Given(name) not in present:
-                    hint = f"say what to use without it: ({show(use)} ?? 0)"
-                    span = mentions.get(use) or self.elaborator.origins.get(use, Origin(node.span)).span
-                    raise error(f"optional '{name}' is used outside any '??'", span, hint)
-        return equation

@@ -6,27 +6,9 @@ They are also the operators of `Expr`: `a + 1` is `op("+", a, ONE)`.
 import functools
 from collections.abc import Iterable
 
+from kdsl.semantics import expr
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import (
-    BOOL,
-    CHOICE,
-    F32,
-    FALSE,
-    ONE,
-    TRUE,
-    ZERO,
-    Const,
-    Expr,
-    Index,
-    Knob,
-    Op,
-    Operand,
-    Reduce,
-    Select,
-    Term,
-    promote,
-    walk,
-)
+from kdsl.semantics.expr import BOOL, CHOICE, F32, FALSE, ONE, TRUE, ZERO, Const, Expr, Op, Reduce, Select, promote
 from kdsl.semantics.index_width import estimate, magnitude
 from kdsl.semantics.ops import OPS, ROUNDINGS, Rule, apply_on_host
 from kdsl.semantics.primitives import EXTREMES, GROWING
@@ -63,14 +45,14 @@ def op(name: str, *args: Expr) -> Expr:
 
 
 @functools.lru_cache(maxsize=2**14, typed=True)  # kernels have most of their formulas in common
-def apply(name: str, *args: Operand) -> Expr:
+def apply(name: str, *args: expr.Operand) -> Expr:
     operands = tuple(map(as_node, args))
     if name == "*" and ZERO in operands and all(each.is_static and each.is_integer for each in operands):
         return ZERO
     return op(name, *operands)
 
 
-def as_node(value: Operand) -> Expr:
+def as_node(value: expr.Operand) -> Expr:
     return value if isinstance(value, Expr) else Const(value)
 
 
@@ -111,7 +93,7 @@ def total(terms: Iterable[Expr]) -> Expr:
     return _chain("+", terms, ZERO)
 
 
-def length(index: Index) -> Expr:
+def length(index: expr.Index) -> Expr:
     """`hi - lo`, which is negative for some empty ranges."""
     return op("-", index.hi, index.lo)
 
@@ -128,9 +110,7 @@ def as_float(value: Expr) -> Expr:
             return Reduce(value.kind, value.indices, value.predicate, as_float(value.body))
         case Op("**", (base, exponent)):  # so that 10 ** i need not fit an integer
             return op("**", as_float(base), exponent)
-        case Select(condition, Const() as then, Const() as otherwise):
-            return Select(condition, as_float(then), as_float(otherwise))
-        case Select(condition, then, otherwise) if _is_extreme(value):
+        case Select(condition, then, otherwise) if type(then) is type(otherwise) is Const or _is_extreme(value):
             return Select(condition, as_float(then), as_float(otherwise))
     exact = _fold(Op("float", (value,)))
     if not value.is_integer or not _may_pass_64_bits(value):
@@ -176,10 +156,8 @@ def _is_extreme(value: Expr, depth: int = 4) -> bool:
     return isinstance(value, Reduce) and value.kind in EXTREMES
 
 
-def _chain(name: str, operands: Iterable[Expr], result: Expr) -> Expr:
-    for operand in operands:
-        result = op(name, result, operand)
-    return result
+def _chain(name: str, operands: Iterable[Expr], neutral: Expr) -> Expr:
+    return functools.reduce(functools.partial(op, name), operands, neutral)
 
 
 def _unify(*values: Expr) -> tuple[Expr, ...]:
@@ -206,8 +184,8 @@ def _fold(node: Op) -> Expr:
 
 def _truth(node: Expr) -> bool:
     """Code may test an optional expression for None, but not a condition on knobs and terms."""
-    is_condition = isinstance(node, Term) or (node.is_static and node.types == BOOL)
-    if is_condition and any(isinstance(each, Knob | Term) for each in walk(node)):
+    is_condition = isinstance(node, expr.Term) or (node.is_static and node.types == BOOL)
+    if is_condition and any(isinstance(each, expr.Knob | expr.Term) for each in expr.walk(node)):
         raise TypeError("only a call gives this condition a value; use &, |, ~ and select")
     return True
 

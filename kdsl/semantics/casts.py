@@ -1,25 +1,9 @@
 """Conversions to an element type: by a cast or a store, and of the bits alone."""
 
 from kdsl.diagnostics import Span, error
-from kdsl.semantics import build, choices, reducers
+from kdsl.semantics import build, choices, expr, reducers
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
-from kdsl.semantics.expr import (
-    BOOL,
-    F32,
-    I64,
-    INT,
-    TRUE,
-    Bitcast,
-    Cast,
-    Const,
-    Expr,
-    Op,
-    Reduce,
-    Select,
-    Variable,
-    element_of,
-    walk,
-)
+from kdsl.semantics.expr import BOOL, F32, I64, INT, TRUE, Bitcast, Cast, Const, Expr, Op, Reduce, Select, element_of
 from kdsl.semantics.primitives import EXTREMES
 
 
@@ -82,13 +66,13 @@ def _type_of(value: Expr, span: Span) -> Element:
         raise error("the type of this value depends on the call", span, "cast it first, as in bitcast(i32(e), f32)")
     # Arithmetic on u32, or with a mask such as 0xFFFF0000, is done in 64 bits but is meant as 32.
     wide: set[Expr] = set()
-    for node in (node for node in walk(value) if node.types == I64):
+    for node in (node for node in expr.walk(value) if node.types == I64):
         if isinstance(node, Const):
             is_wide = int(node.value) >> 32 != 0
         elif (element := element_of(node)) is not None:
             is_wide = "i64" in element.choices
         else:
-            is_wide = isinstance(node, Variable) or not wide.isdisjoint(node.children)
+            is_wide = isinstance(node, expr.Variable) or not wide.isdisjoint(node.children)
         wide.update([node] * is_wide)
     return Element.fixed("i64" if value in wide else "i32")
 

@@ -4,8 +4,7 @@ from kdsl.diagnostics import error, suggest
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
 from kdsl.semantics.expr import CHOICE, Const, Expr, Option
-from kdsl.semantics.lookup import Place
-from kdsl.semantics.names import Builtin, Def, FunctionChoice
+from kdsl.semantics.names import Builtin, Def, FunctionChoice, Place
 from kdsl.syntax import habits, tree
 
 

@@ -8,19 +8,8 @@ from kdsl.semantics import limits
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.elaborate import Elaborator
 from kdsl.semantics.expr import Const, Index, Knob, Tensor, walk
-from kdsl.semantics.kernel import (
-    Gradient,
-    Kernel,
-    KnobSetting,
-    OptionParameter,
-    Parameter,
-    Requirement,
-    ScalarParameter,
-    Tuning,
-    Value,
-)
-from kdsl.semantics.lookup import Place
-from kdsl.semantics.names import Meaning, Scope, check_distinct
+from kdsl.semantics.kernel import Gradient, Kernel, KnobSetting, OptionParameter, Requirement, Tuning, Value, takes_none
+from kdsl.semantics.names import Meaning, Place, Scope, check_distinct
 from kdsl.semantics.signature import literal_value, static_value
 from kdsl.syntax import tree
 
@@ -65,9 +54,8 @@ def _knob_value(knob: str, node: tree.Node, scope: Scope) -> Value:
     if counted and (type(value) is not int or value < 1):
         raise error(f"{knob} must be a whole number, 1 or more", node.span, "for example: 4")
     if (kind in ("merge", "warps") or knob.startswith("tile.")) and int(value) & (int(value) - 1):
-        raise error(
-            f"{knob} must be a power of two", node.span, f"use {1 << int(value).bit_length() - 1} or twice that"
-        )
+        below = 1 << int(value).bit_length() - 1
+        raise error(f"{knob} must be a power of two", node.span, f"use {below} or twice that")
     return value
 
 
@@ -80,9 +68,7 @@ def _named_knobs(condition: tree.Node, knobs: Mapping[str, KnobSetting], scope: 
             words = [operand.text for operand in part.operands if isinstance(operand, tree.Name)]
             if any(word in named and word not in scope.maps[0] for word in words):
                 meanings |= {word: Knob(word, ValueType.CHOICE) if word in named else Const(word) for word in words}
-    return {
-        name: meaning for name, meaning in meanings.items() if isinstance(meaning, Knob) or name not in scope.maps[0]
-    }
+    return {name: each for name, each in meanings.items() if isinstance(each, Knob) or name not in scope.maps[0]}
 
 
 def check_grad(node: tree.Grad, forward: Kernel, kernels: Mapping[str, Kernel], scope: Scope) -> Gradient:
@@ -128,12 +114,12 @@ def _backward_arguments(
         message = f"'{backward.name}' takes {count(len(backward.parameters), 'argument')}"
         raise error(message, call.args[len(backward.parameters)].span, "remove the extra ones")
     for parameter in backward.parameters[len(call.args) :]:
-        if not isinstance(parameter, OptionParameter) and not _takes_none(parameter):
+        if not isinstance(parameter, OptionParameter) and not takes_none(parameter):
             raise error(f"'{backward.name}' also needs '{parameter.name}'", call.span, "pass it")
     arguments: list[str | tuple[Value | None]] = []
     for arg, parameter in zip(call.args, backward.parameters, strict=False):
         text = arg.span.text
-        if text == "none" and text not in known and _takes_none(parameter):
+        if text == "none" and text not in known and takes_none(parameter):
             arguments.append((None,))
             continue
         if (text in tensors) != isinstance(parameter, Tensor):
@@ -149,25 +135,17 @@ def _backward_arguments(
     return tuple(arguments)
 
 
-def _takes_none(parameter: Parameter) -> bool:
-    if isinstance(parameter, ScalarParameter):
-        return parameter.optional or parameter.default is not None
-    return isinstance(parameter, Tensor) and parameter.optional
-
-
 def _check_shared(call: tree.Call, forward: Kernel, backward: Kernel) -> None:
     """Refuses to leave out a parameter that both kernels have: the backward would silently use its own default."""
     shared = {each.name for each in forward.parameters}
     for parameter in backward.parameters[len(call.args) :]:
         if parameter.name in shared:
-            other = "none" if _takes_none(parameter) else "a literal"
+            other = "none" if takes_none(parameter) else "a literal"
             message = f"both kernels have '{parameter.name}', but this call of '{backward.name}' leaves it out"
             raise error(message, call.span, f"pass {parameter.name}, or {other} if the backward must not follow it")
 
 
 def _check_rank(node: tree.Node, own: Tensor, other: Tensor) -> None:
     if len(own.shape) != len(other.shape) and not own.folded and not other.folded:
-        message = (
-            f"'{node.span.text}' has {count(len(own.shape), 'dimension')}, but '{other.name}' has {len(other.shape)}"
-        )
-        raise error(message, node.span, "check the order")
+        message = f"'{node.span.text}' has {count(len(own.shape), 'dimension')}"
+        raise error(f"{message}, but '{other.name}' has {len(other.shape)}", node.span, "check the order")

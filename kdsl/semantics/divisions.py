@@ -18,7 +18,8 @@ class ExactDivisions:
 
     def as_integer(self, value: Expr, span: Span, prover: Prover) -> Expr:
         """The value as an integer if only such divisions make it a float, and otherwise as it is."""
-        if value.is_integer or not ("/" in span.text.replace("//", "") or any(map(_is_division, walk(value)))):
+        divisions = (node for node in walk(value) if isinstance(node, Op) and node.op == "/")
+        if value.is_integer or not ("/" in span.text.replace("//", "") or any(divisions)):
             return value
         whole: dict[Expr, Expr | None] = {}
         unproved = []
@@ -52,12 +53,6 @@ class ExactDivisions:
         guards = guards_in(equations) if self._unproved else {}
         for node in (node for node in walk(*expressions_of(equations)) if node in self._unproved):
             dividend, divisor = node.children
-            exact = build.op("and", build.op("!=", divisor, ZERO), build.op("==", build.op("%", *node.children), ZERO))
-            condition = build.op("or", build.negate(static_part(guards.get(node, ()))), exact)
-            yield Requirement(
-                condition, f"{show(dividend)} must be a multiple of {show(divisor)}", self._unproved[node]
-            )
-
-
-def _is_division(node: Expr) -> bool:
-    return isinstance(node, Op) and node.op == "/"
+            exact = build.op("!=", divisor, ZERO) & build.op("==", dividend % divisor, ZERO)
+            message = f"{show(dividend)} must be a multiple of {show(divisor)}"
+            yield Requirement(~static_part(guards.get(node, ())) | exact, message, self._unproved[node])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 
 class ValueType(IntEnum):
@@ -14,8 +15,7 @@ class ValueType(IntEnum):
     CHOICE = 4  # the name of a function or type, which can only be compared
 
 
-@dataclass(frozen=True)
-class DType:
+class DType(NamedTuple):
     value_type: ValueType
     size: int
     min: int | float

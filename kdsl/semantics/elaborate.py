@@ -1,8 +1,6 @@
 """Expression trees to the typed graph: inlines `let` and `def`, and binds indices."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,11 +9,10 @@ from kdsl.diagnostics import Span, count, error, suggest
 from kdsl.semantics import build, casts, choices, operators
 from kdsl.semantics.divisions import ExactDivisions
 from kdsl.semantics.dtypes import Element, ValueType
-from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Index, Load, OptionalScalar, Tensor
+from kdsl.semantics.expr import TRUE, ZERO, Cast, Const, Expr, Given, Index, Load, OptionalScalar, Tensor
 from kdsl.semantics.kernel import Origin
 from kdsl.semantics.limits import MOST_DEPTH, MOST_OPERATIONS, check_written_out, too_deep
-from kdsl.semantics.lookup import PYTHON_CONSTANTS, Place
-from kdsl.semantics.names import Builtin, Callee, Def, FunctionChoice, Let, Meaning
+from kdsl.semantics.names import PYTHON_CONSTANTS, Builtin, Callee, Def, FunctionChoice, Let, Meaning, Place
 from kdsl.semantics.ops import OPS, Rule
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.reducers import REDUCERS, reduction
@@ -60,9 +57,6 @@ class Elaborator:
     def number(self, node: tree.Node, place: Place) -> Expr:
         return operators.number(self.value(node, place), node.span)
 
-    def integer(self, node: tree.Node, place: Place, what: str) -> Expr:
-        return operators.integer(self.value(node, place), node.span, what)
-
     def position(self, node: tree.Node, place: Place, what: str) -> Expr:
         """A bound or a subscript."""
         value = self.divisions.as_integer(self.number(node, place), node.span, self.prover)
@@ -74,9 +68,7 @@ class Elaborator:
         with self._entering(node):
             return build.op(node.operator, *(self.condition(operand, place) for operand in node.operands))
 
-    def subscripts(
-        self, name: tree.Name, tensor: Tensor, nodes: tuple[tree.Node, ...], place: Place
-    ) -> tuple[Expr, ...]:
+    def subscripts(self, name: tree.Name, tensor: Tensor, nodes: Sequence[tree.Node], place: Place) -> tuple[Expr, ...]:
         if len(nodes) != len(tensor.shape):
             message = f"'{name.text}' has {count(len(tensor.shape), 'dimension')} but {count(len(nodes), 'subscript')}"
             hint = "give one subscript for each dimension; a *M counts as one"
@@ -150,7 +142,8 @@ class Elaborator:
             case tree.Operation(_, "??", (first, fallback)):
                 with _pushed(self._guards, MOST_DEPTH):
                     preferred = self.number(first, place)
-                return operators.fall_back(preferred, self.number(fallback, place))
+                is_present = build.all_of(map(Given, sorted(preferred.optionals)))
+                return build.select(is_present, preferred, self.number(fallback, place))
             case tree.Operation(_, "not", (operand,)):
                 return build.negate(self.condition(operand, place))
             case tree.Operation(_, "==" | "!=") if (comparison := choices.comparison(node, place)) is not None:

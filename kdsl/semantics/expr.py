@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import cache, cached_property, reduce, wraps
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kdsl.semantics import graph
@@ -35,6 +35,26 @@ class Expr(graph.Node):
     @cached_property
     def types(self) -> Types:
         """The value's type, or several if it depends on a type variable."""
+        match self:
+            case Op(name, args):
+                if (rule := OPS[name].rule) in FIXED_RESULTS:
+                    return frozenset({FIXED_RESULTS[rule]})
+                operands = promote(arg.types for arg in args)
+                return promote((operands, I64)) if rule is Rule.TO_I64 else operands
+            case Const(bool()) | Given():
+                return BOOL
+            case Const(int(value)):
+                return INT if -(2**31) <= value < 2**31 else I64
+            case Const(value):
+                return CHOICE if isinstance(value, str) else F32
+            case Variable(_, value_type):
+                return frozenset({value_type})
+            case Load(Tensor(_, element)) | Cast(element) | Bitcast(element):
+                return element.value_types
+            case Select(_, then, otherwise):
+                return promote((then.types, otherwise.types))
+            case Reduce(kind, _, _, body):
+                return INT if kind in POSITIONS else body.types
         raise NotImplementedError
 
     @cached_property
@@ -87,14 +107,6 @@ class Const(Expr):
 
     value: bool | int | float | str
 
-    @cached_property
-    def types(self) -> Types:
-        if isinstance(self.value, bool):
-            return BOOL
-        if isinstance(self.value, int):
-            return INT if -(2**31) <= self.value < 2**31 else I64
-        return CHOICE if isinstance(self.value, str) else F32
-
 
 ZERO, ONE, TRUE, FALSE = Const(0), Const(1), Const(True), Const(False)
 
@@ -102,10 +114,6 @@ ZERO, ONE, TRUE, FALSE = Const(0), Const(1), Const(True), Const(False)
 class Variable(Expr):
     name: str
     type: ValueType = ValueType.INT
-
-    @cached_property
-    def types(self) -> Types:
-        return frozenset({self.type})
 
 
 class Size(Variable):
@@ -136,7 +144,6 @@ class Given(Expr):
     """Whether an optional argument is present."""
 
     name: str
-    types = BOOL
 
 
 class Index(Expr):
@@ -173,16 +180,15 @@ class Tensor:
     splits: Expr | None = None
     drawn_from: tuple[Expr, Expr] | None = None
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # every load hashes its tensor, and the other fields seldom set two apart
+
 
 class Load(Expr):
     """An element of a tensor, widened."""
 
     tensor: Tensor
     subscripts: tuple[Expr, ...]
-
-    @cached_property
-    def types(self) -> Types:
-        return self.tensor.element.value_types
 
 
 class Op(Expr):
@@ -191,24 +197,12 @@ class Op(Expr):
     op: str
     args: tuple[Expr, ...]
 
-    @cached_property
-    def types(self) -> Types:
-        rule = OPS[self.op].rule
-        if rule in FIXED_RESULTS:
-            return frozenset({FIXED_RESULTS[rule]})
-        operands = promote(arg.types for arg in self.args)
-        return promote((operands, I64)) if rule is Rule.TO_I64 else operands
-
 
 class Cast(Expr):
     """`value` rounded to an element type, then widened again."""
 
     element: Element
     value: Expr
-
-    @cached_property
-    def types(self) -> Types:
-        return self.element.value_types
 
 
 class Bitcast(Expr):
@@ -218,10 +212,6 @@ class Bitcast(Expr):
     source: Element
     value: Expr
 
-    @cached_property
-    def types(self) -> Types:
-        return self.element.value_types
-
 
 class Select(Expr):
     """`then if condition else otherwise`. Only the side that is taken need be in range or present."""
@@ -229,10 +219,6 @@ class Select(Expr):
     condition: Expr
     then: Expr
     otherwise: Expr
-
-    @cached_property
-    def types(self) -> Types:
-        return promote((self.then.types, self.otherwise.types))
 
 
 class Reduce(Expr):
@@ -246,10 +232,6 @@ class Reduce(Expr):
     predicate: Expr
     body: Expr
     value: Expr | None = None
-
-    @cached_property
-    def types(self) -> Types:
-        return INT if self.kind in POSITIONS else self.body.types
 
     @cached_property
     def axes(self) -> frozenset[Index]:
@@ -278,10 +260,12 @@ def element_of(node: Expr) -> Element | None:
 
 
 def promote(operands: Iterable[Types]) -> Types:
-    result = BOOL
-    for types in operands:
-        result = frozenset(max(a, b) for a in result for b in types)
-    return result
+    return reduce(_greater, operands, BOOL)
+
+
+@cache
+def _greater(left: Types, right: Types) -> Types:
+    return frozenset(max(a, b) for a in left for b in right)
 
 
 def walk(*roots: Expr, skipping: Iterable[Expr] = ()) -> Iterator[Expr]:
@@ -307,6 +291,7 @@ def axes_in_order(*roots: Expr) -> tuple[Index, ...]:
     return tuple(node for node in walk(*roots) if isinstance(node, Index) and node in reach)
 
 
+@cached_on_node
 def conjuncts(predicate: Expr) -> tuple[Expr, ...]:
     found: list[Expr] = []
     seen: set[Expr] = {TRUE}

@@ -6,7 +6,7 @@ Each refusal rests on a corner of the domain at which the access happens and is 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kdsl.diagnostics import Span, error
 from kdsl.semantics import build
@@ -20,11 +20,9 @@ from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover, facts_of
 
 _MOST_CORNERS = 8
-_MINUS_ONE = build.op("neg", ONE)
 
 
-@dataclass(frozen=True)
-class _Corner:
+class _Corner(NamedTuple):
     """The value of a subscript at one point, and what must hold for the access to happen there."""
 
     value: Expr
@@ -32,7 +30,7 @@ class _Corner:
 
     def at(self, index: Index, position: Expr) -> _Corner:
         parts = [_fold(substitute(part, {index: position})) for part in (self.value, *self.conditions)]
-        return _Corner(parts[0], (build.op("<", index.lo, index.hi), *parts[1:]))
+        return _Corner(parts[0], (index.lo < index.hi, *parts[1:]))
 
 
 def range_requirements(body: Body, prover: Prover) -> tuple[Requirement, ...]:
@@ -44,27 +42,25 @@ def range_requirements(body: Body, prover: Prover) -> tuple[Requirement, ...]:
 
 
 def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Requirement]:
-    limits = (*access.guards, *access.indices)
     for subscript, size in zip(access.subscripts, access.tensor.shape, strict=True):
         is_whole = isinstance(subscript, Index) and (subscript.lo, subscript.hi) == (ZERO, size)
-        if is_whole or not _follows_from_sizes(subscript, *limits):
+        if is_whole or not _follows_from_sizes(subscript, *access.guards, *access.indices):
             continue
         inside = outer.assuming(access.guards, access.indices)
         where = f"in {show(access.load)}, the subscript {show(subscript)}"
         for upper, fault in ((False, "is negative"), (True, f"passes the end of a dimension of size {show(size)}")):
-            if inside.less(*_in_range(subscript, size, upper)) and not (
-                upper and _may_divide_by_zero(subscript, inside)
-            ):
+            may_wrap = upper and _may_divide_by_zero(subscript, inside)
+            if inside.less(*_in_range(subscript, size, upper)) and not may_wrap:
                 continue
             for corner in _corners(access, subscript, upper, inside):
                 reached = build.all_of(corner.conditions)
                 low, high = _in_range(corner.value, size, upper)
-                if inside.less(low, high) and upper and _may_divide_by_zero(subscript, inside):
+                if may_wrap and inside.less(low, high):
                     low, high = ZERO, size  # what was proved holds only if there is an element to wrap round to
                 elif outer.assuming([reached]).less(low, high):
                     continue
-                condition = build.op("or", build.negate(reached), build.op("<", low, high))
-                if condition is FALSE or _always_fails(access, reached, build.op("-", low, high), outer):
+                condition = ~reached | (low < high)
+                if condition is FALSE or _always_fails(access, reached, low - high, outer):
                     hint = "narrow the index's range, or guard the access: a if condition else b"
                     raise error(f"{where} {fault}", span, hint)
                 if condition is not TRUE and condition.length <= MOST_WRITTEN_OUT:
@@ -73,7 +69,7 @@ def _requirements(access: Access, span: Span, outer: Prover) -> Iterator[Require
 
 def _in_range(value: Expr, size: Expr, upper: bool) -> tuple[Expr, Expr]:
     """A pair `(a, b)` such that `a < b` keeps the value within one end of the dimension."""
-    return (value, size) if upper else (_MINUS_ONE, value)
+    return (value, size) if upper else (-ONE, value)
 
 
 def _follows_from_sizes(*roots: Expr) -> bool:
@@ -88,9 +84,8 @@ def _may_divide_by_zero(subscript: Expr, prover: Prover) -> bool:
 def _always_fails(access: Access, reached: Expr, excess: Expr, outer: Prover) -> bool:
     """Whether every call that has anything to do would be refused."""
     busy = outer.assuming((), (index for index in access.indices if index.is_rectangular))
-    return (
-        reached is not FALSE and busy.nonnegative(excess) and all(_is_proved(each, busy) for each in conjuncts(reached))
-    )
+    is_reached = reached is not FALSE and all(_is_proved(each, busy) for each in conjuncts(reached))
+    return is_reached and busy.nonnegative(excess)
 
 
 def _is_proved(condition: Expr, prover: Prover) -> bool:
@@ -103,7 +98,7 @@ def _corners(access: Access, subscript: Expr, upper: bool, prover: Prover) -> li
     corners = [_Corner(subscript, access.guards)]
     # Inner indices first, because their bounds use outer ones. One that is bound twice is put in place twice.
     for index in reversed(access.outer + access.inner):
-        ends = (_fold(build.op("-", index.hi, ONE)), index.lo)
+        ends = (_fold(index.hi - 1), index.lo)
         corners = [each for corner in corners for each in _worst(corner, index, ends, upper, prover)][:_MOST_CORNERS]
     return corners
 

@@ -11,23 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from kdsl.semantics import build, printing
+from kdsl.semantics import build, expr, printing
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
-from kdsl.semantics.expr import (
-    ONE,
-    Const,
-    Expr,
-    Given,
-    Knob,
-    Op,
-    Operand,
-    Option,
-    Select,
-    Term,
-    Types,
-    Variable,
-    rewrite,
-)
+from kdsl.semantics.expr import ONE, Const, Expr, Given, Knob, Op, Operand, Option, Select, Term, Types, rewrite
 from kdsl.semantics.limits import MOST_WRITTEN_OUT, check_written_out
 from kdsl.semantics.names import python_name
 from kdsl.semantics.ops import OPS
@@ -174,7 +160,7 @@ def _print(node: Formula) -> Text:
             return Text(name if node is NONE else dotted_name(name))
         case Knob(name):  # a dot keeps it apart from any name in a spec
             return Text(dotted_name(name if "." in name else f"config.{name}"))
-        case Variable(name):
+        case expr.Variable(name):
             return Text(python_name(name))
         case Given(name):
             return Text(f"given.{python_name(name)}")

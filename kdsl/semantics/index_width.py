@@ -7,26 +7,9 @@ import functools
 import math
 from collections import defaultdict
 
+from kdsl.semantics import expr
 from kdsl.semantics.dtypes import DTYPES, Element, ValueType
-from kdsl.semantics.expr import (
-    BOOL,
-    INT,
-    ONE,
-    ZERO,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Op,
-    Option,
-    Reduce,
-    Scalar,
-    Select,
-    Size,
-    cached_on_node,
-    element_of,
-    walk,
-)
+from kdsl.semantics.expr import BOOL, INT, ONE, ZERO, Const, Expr, Index, Load, Op, Reduce, Select, element_of, walk
 from kdsl.semantics.ops import OPS, Trait, apply_on_host
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.primitives import EXTREMES, POSITIONS, SUMS
@@ -38,7 +21,7 @@ _LONGEST = 200  # nodes, written out
 LONGEST_LOOP = 2**29  # the most steps of a loop whose bounds are loaded
 
 
-@cached_on_node
+@expr.cached_on_node
 def magnitude(node: Expr) -> Expr:
     """An upper bound on the node's absolute value, in the calls where it is an integer."""
     found = _magnitude(node)
@@ -56,7 +39,7 @@ def estimate(bound: Expr, size: int = 1) -> int:
             if name == "**":  # Python's limit on the bits of a result is lower than this needs
                 return int(min(values[0] ** min(values[1], 100), _BEYOND_64_BITS))
             return int(apply_on_host(name, *values))
-    sizes = {node.name: size for node in walk(bound) if isinstance(node, Size)}
+    sizes = {node.name: size for node in walk(bound) if isinstance(node, expr.Size)}
     return int(evaluate_or(1, bound, defaultdict(lambda: 1, sizes)))
 
 
@@ -94,13 +77,13 @@ def _magnitude(node: Expr) -> Expr:
     match node:
         case Const(value):
             return Const(abs(int(value)))
-        case Size():
+        case expr.Size():
             return node
         case Op("wide" | "saturate" | "int", (value,)):
             return magnitude(value)
         case _ if node.is_static:
             return Op("abs", (node,))
-        case Scalar():
+        case expr.Scalar():
             return Const(2**31 if node.types == INT else 2**63)
         case Load(tensor) if tensor.splits is not None:
             return magnitude(tensor.splits)
@@ -127,7 +110,7 @@ def _of_element(element: Element) -> Expr:
         return bounds[element.name]
     result: Expr = ZERO
     for name, bound in bounds.items():
-        result = Select(Op("==", (Option(element.name, ValueType.CHOICE), Const(name))), bound, result)
+        result = Select(Op("==", (expr.Option(element.name, ValueType.CHOICE), Const(name))), bound, result)
     return result
 
 

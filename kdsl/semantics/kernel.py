@@ -1,9 +1,8 @@
 """A checked kernel: all that the reference and the schedules need to know."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kdsl.diagnostics import Span
 from kdsl.semantics.dtypes import Element, ValueType
@@ -31,6 +30,12 @@ class OptionParameter:
 
 
 Parameter = Tensor | ScalarParameter | OptionParameter
+
+
+def takes_none(parameter: Parameter) -> bool:
+    if isinstance(parameter, ScalarParameter):
+        return parameter.optional or parameter.default is not None
+    return isinstance(parameter, Tensor) and parameter.optional
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,7 @@ class Requirement:
     span: Span
 
 
-@dataclass(frozen=True)
-class KnobSetting:
+class KnobSetting(NamedTuple):
     name: str
     values: tuple[Value, ...]
     span: Span
@@ -112,8 +116,7 @@ class Gradient:
     arguments: tuple[str | tuple[Value | None], ...]
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """Where a value was written, and the `let` that names it, if one does."""
 
     span: Span

@@ -8,7 +8,7 @@ from kdsl.semantics import build
 from kdsl.semantics.accesses import reads_of, write_of
 from kdsl.semantics.aliasing import shared_indices
 from kdsl.semantics.body import Body
-from kdsl.semantics.expr import ONE, Index, Load, Op, Option, Size, axes_in_order, walk
+from kdsl.semantics.expr import Index, Load, Op, Option, Size, axes_in_order, walk
 from kdsl.semantics.kernel import Equation, Requirement
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
@@ -51,7 +51,7 @@ def _loose_indices(equation: Equation, prover: Prover) -> list[Index]:
 def _positive_strides(equation: Equation, body: Body, prover: Prover) -> Iterator[Requirement]:
     """Requires the strides to be positive that keep writes apart, as in `y[i * stride] = x[i]`."""
     strides = [node for node in walk(*equation.subscripts) if isinstance(node, Size | Option) and node.is_integer]
-    needed = {stride: build.op(">=", stride, ONE) for stride in strides}
+    needed = {stride: stride >= 1 for stride in strides}
     if loose := _loose_indices(equation, prover.assuming(needed.values())):
         raise _collision(equation, loose[0], body)
     for stride in strides:
@@ -81,12 +81,11 @@ def _check_apart(first: Equation, second: Equation, prover: Prover) -> None:
     if first.target != second.target or (first.accumulates and second.accumulates):
         return
     if shared_indices(write_of(first), write_of(second), prover) is not None:
+        message = f"this equation and the one on line {first.span.line} may write one element of '{first.target.name}'"
+        if first.accumulates or second.accumulates:
+            raise error(message, second.span, "write += in both to add them up")
         hint = "keep them apart by range or by remainder, or join them with 'a if condition else b'"
-        raise error(
-            f"this equation and the one on line {first.span.line} may write one element of '{first.target.name}'",
-            second.span,
-            "write += in both to add them up" if first.accumulates or second.accumulates else hint,
-        )
+        raise error(message, second.span, hint)
 
 
 def _check_slices(body: Body) -> None:
@@ -99,8 +98,6 @@ def _check_slices(body: Body) -> None:
         for access in accesses if own_reads and shared else ():
             shared = {at for at in shared if show(access.subscripts[at]) == show(accesses[0].subscripts[at])}
             if not shared:
-                raise error(
-                    f"'{tensor.name}' is read outside the slice being written",
-                    body.locate(access.load, access.equation),
-                    "its reads and writes must all share a subscript; otherwise write to an output",
-                )
+                span = body.locate(access.load, access.equation)
+                hint = "its reads and writes must all share a subscript; otherwise write to an output"
+                raise error(f"'{tensor.name}' is read outside the slice being written", span, hint)

@@ -5,8 +5,7 @@ from collections import ChainMap
 from pathlib import Path
 
 from kdsl.diagnostics import ErrorList, Source, error, suggest
-from kdsl.semantics.lookup import Place
-from kdsl.semantics.names import Ambiguous, Def, Scope, check_distinct
+from kdsl.semantics.names import Ambiguous, Def, Place, Scope, check_distinct
 from kdsl.semantics.ops import BUILTINS
 from kdsl.syntax import find_path, parse, read_source, tree
 

@@ -6,7 +6,7 @@ from kdsl.diagnostics import Span, SpecError, error
 from kdsl.semantics import build
 from kdsl.semantics.cancellation import without_cancellation
 from kdsl.semantics.dtypes import ValueType
-from kdsl.semantics.expr import BOOL, CHOICE, FALSE, ZERO, Const, Expr, Given, Op, Select
+from kdsl.semantics.expr import BOOL, CHOICE, FALSE, ZERO, Const, Expr, Op, Select
 from kdsl.semantics.ops import DIVISIONS, OPS, Rule
 from kdsl.semantics.prover import Prover
 
@@ -74,17 +74,9 @@ def operate(operator: str, operands: list[tuple[Expr, Span]], prover: Prover) ->
         return build.negate(values[0])
     if len(values) == 1 and operator in ("+", "-"):
         return build.as_number(values[0]) if operator == "+" else build.op("neg", values[0])
-    if operator == "**" and not isinstance(values[1], Const) and not _is_natural(build.as_number(values[1]), prover):
-        values[0] = build.as_float(values[0])  # 2 ** -h is a fraction
+    if operator == "**" and not isinstance(exponent := build.as_number(values[1]), Const):
+        is_natural = exponent.is_integer and prover.nonnegative(exponent)
+        values[0] = values[0] if is_natural else build.as_float(values[0])  # 2 ** -h is a fraction
     if operator == "isnan":
         return build.op("!=", values[0], values[0]) if ValueType.F32 in values[0].types else FALSE
     return without_cancellation(build.op(operator, *values))
-
-
-def fall_back(value: Expr, fallback: Expr) -> Expr:
-    """`value ?? fallback`."""
-    return build.select(build.all_of(map(Given, sorted(value.optionals))), value, fallback)
-
-
-def _is_natural(exponent: Expr, prover: Prover) -> bool:
-    return exponent.is_integer and prover.nonnegative(exponent)

@@ -3,9 +3,8 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum, Flag, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from kdsl.semantics.dtypes import ValueType
 
@@ -42,8 +41,7 @@ class Trait(Flag):
     DIVIDES = auto()  # it is floored, and an integer divisor must not be 0
 
 
-@dataclass(frozen=True)
-class OpInfo:
+class OpInfo(NamedTuple):
     arity: int
     rule: Rule
     evaluate: Callable[..., Any] | None  # on the host

@@ -164,9 +164,7 @@ def polynomial(node: Expr) -> Polynomial:
 
 def _is_small_product(a: Polynomial, b: Polynomial) -> bool:
     factors = (*a.terms.values(), *b.terms.values())
-    return len(a.terms) * len(b.terms) <= _MOST_TERMS and all(
-        abs(each.numerator) <= _LARGEST_FACTOR for each in factors
-    )
+    return len(a.terms) * len(b.terms) <= _MOST_TERMS and all(abs(f.numerator) <= _LARGEST_FACTOR for f in factors)
 
 
 def _multiply(left: Monomial, right: Iterable[tuple[Expr, int]]) -> Monomial:

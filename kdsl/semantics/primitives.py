@@ -8,11 +8,10 @@ running maximum of their body:
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Primitive:
+class Primitive(NamedTuple):
     merge: str  # the op that merges two partial results; for an online one, once both are at the same maximum
     identity: float  # for integers, an infinity stands for the type's limit
     is_online: bool = False

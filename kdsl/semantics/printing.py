@@ -1,6 +1,6 @@
 """Expressions as text, with Python's precedence and no spare brackets."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kdsl.semantics.expr import TRUE, ZERO, Bitcast, Cast, Const, Expr, Given, Index, Load, Op, Reduce, Select, Variable
 from kdsl.semantics.ops import BUILTINS, COMPARISONS, OPS
@@ -12,8 +12,7 @@ _LEVELS = (
 PRECEDENCE = {name: level for level, names in enumerate(_LEVELS) for name in names}
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """Source text, and how tightly its outermost operator binds."""
 
     text: str

@@ -1,7 +1,5 @@
 """Spec files to checked kernels. `check_kernel` lists the passes in order."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -75,7 +73,7 @@ def check_kernel(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
     apart = check_writes(body, prover)
     in_range = range_requirements(body, prover.assuming(requirement.condition for requirement in apart))
     requirements = kernel.requirements + body.requirements + apart + in_range
-    return replace(kernel, equations=body.equations, requirements=requirements, origins=body.origins), scope
+    return replace(kernel, equations=body.equations, requirements=requirements, origins=body.elaborator.origins), scope
 
 
 def _check_all_written(node: tree.Kernel, written: set[str]) -> None:

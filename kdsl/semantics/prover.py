@@ -1,4 +1,4 @@
-"""Proves inequalities between integer expressions. It is sound, and gives up rather than search for long."""
+"""Proves integer inequalities, and contradictions. It is sound, and gives up rather than search for long."""
 
 from __future__ import annotations
 
@@ -7,33 +7,25 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
 
+from kdsl.semantics import expr
 from kdsl.semantics.build import negate
 from kdsl.semantics.dtypes import DTYPES
-from kdsl.semantics.expr import (
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Knob,
-    Load,
-    Op,
-    Select,
-    Size,
-    Variable,
-    cached_on_node,
-    conjuncts,
-)
+from kdsl.semantics.expr import CHOICE, FALSE, Cast, Const, Expr, Index, Knob, Load, Op, Select, Size, conjuncts
 from kdsl.semantics.polynomial import Polynomial, polynomial, sort_key
 
 _FACTS_PER_PROOF = 2
 _STEPS_PER_PROOF = 400
+_MOST_NESTING = 4
+# The ways in which two values can compare. With a NaN, they are unordered.
+_OUTCOMES = {"<": "<", "<=": "<=", ">": ">", ">=": ">=", "==": "=", "!=": "<>?"}
+_MIRRORED = str.maketrans("<>", "><")
 
 
-@cached_on_node
+@expr.cached_on_node
 def facts_of(condition: Expr) -> list[Polynomial]:
     """Polynomials that are at least 0 wherever the condition holds."""
     facts = []
-    for part in spread_conjuncts(condition):
+    for part in _spread_conjuncts(condition):
         match part:
             case Op("==", (Op("%", (a, b)) as rest, Const(0))) if rest.is_integer:
                 quotient = polynomial(Op("//", (a, b)))
@@ -47,15 +39,14 @@ def facts_of(condition: Expr) -> list[Polynomial]:
     return facts
 
 
-def spread_conjuncts(condition: Expr) -> list[Expr]:
+def _spread_conjuncts(condition: Expr) -> list[Expr]:
     """The conjuncts, with `not (a or b)` counted as two."""
     found = list(conjuncts(condition))
     for part in found:
         match part:
             case Op("not", (Op("or", alternatives),)):
-                found += dict.fromkeys(
-                    new for each in alternatives for new in conjuncts(negate(each)) if new not in found
-                )
+                denied = dict.fromkeys(new for each in alternatives for new in conjuncts(negate(each)))
+                found += [new for new in denied if new not in found]
     return found
 
 
@@ -130,18 +121,18 @@ class Prover:
 
     def _search(self, claim: Polynomial, facts_left: int) -> bool:
         bounded = [atom for atom in claim.atoms if atom.children and claim.powers_of(atom) == {1}]
-        if bounded and self._eliminate(claim, _outermost(bounded), facts_left):
+        # The tallest atom is eliminated first, since it is inside no other, nor in another's bounds.
+        if bounded and self._eliminate(claim, max(_in_order(bounded)[::-1], key=lambda atom: atom.height), facts_left):
             return True
         return facts_left > 0 and any(self._holds(rest, facts_left - 1) for rest in self._less_a_fact(claim))
 
     def _is_at_least_zero(self, factor: Polynomial, facts_left: int) -> bool:
         """Whether a factor is not negative. Unlike a claim, it may be a fraction."""
         whole = factor * math.lcm(*(each.denominator for each in factor.terms.values()))
-        return self._holds(whole, facts_left) if whole.is_integral else self._is_positive_ratio(whole, facts_left)
-
-    def _is_positive_ratio(self, ratio: Polynomial, facts_left: int) -> bool:
-        signs = all(factor > 0 for factor in ratio.terms.values())
-        return signs and all(self._holds(Polynomial.atom(atom), facts_left) for atom in _in_order(ratio.atoms))
+        if whole.is_integral:
+            return self._holds(whole, facts_left)
+        signs = all(each > 0 for each in whole.terms.values())
+        return signs and all(self._holds(Polynomial.atom(atom), facts_left) for atom in _in_order(whole.atoms))
 
     def _eliminate(self, claim: Polynomial, atom: Expr, facts_left: int) -> bool:
         """Whether the claim holds with the atom's worst value in its place."""
@@ -198,9 +189,7 @@ class Prover:
     def _less_a_fact(self, claim: Polynomial) -> Iterator[Polynomial]:
         """The claim minus each non-negative multiple of a fact that cancels one of its terms."""
         terms = [term for term in claim.summands() if term.atoms]
-        for fact in self._facts:
-            if fact.atoms.isdisjoint(claim.atoms):
-                continue
+        for fact in (fact for fact in self._facts if not fact.atoms.isdisjoint(claim.atoms)):
             for known, term in itertools.product(fact.summands(), terms):
                 if known.atoms and known.atoms <= term.atoms and (inverse := known.reciprocal()) is not None:
                     multiple = term * inverse
@@ -209,13 +198,47 @@ class Prover:
                         yield claim - multiple * fact
 
 
+def is_contradictory(conditions: Iterable[Expr], prover: Prover) -> bool:
+    """Whether the conditions are proved never to hold together. `prover` must already assume them."""
+    known = list(dict.fromkeys(part for condition in conditions for part in _spread_conjuncts(condition)))
+
+    def is_false(condition: Expr, depth: int) -> bool:
+        if condition is FALSE or negate(condition) in known or any(_exclude(condition, other) for other in known):
+            return True
+        match condition:
+            case Op("or", parts) if depth:
+                return all(is_false(part, depth - 1) for part in parts)
+            case Op("and", parts) if depth:
+                return any(is_false(part, depth - 1) for part in parts)
+            case Op("not", (Op("and" | "or" as op, parts),)) if depth:
+                return (all if op == "and" else any)(is_false(negate(part), depth - 1) for part in parts)
+            case Op("!=", (a, b)) if a.is_integer and b.is_integer:
+                return prover.equal(a, b)
+        return any(prover.nonnegative(-fact - 1) for fact in facts_of(condition))
+
+    return any(is_false(condition, _MOST_NESTING) for condition in known)
+
+
+def _exclude(first: Expr, second: Expr) -> bool:
+    """Whether two comparisons rule each other out, even if they compare floats or choices."""
+    match first, second:
+        case Op("==", (a, Const(one))), Op("==", (b, Const(other))) if a is b and a.types == CHOICE:
+            return one != other
+        case Op(op, args), Op(other_op, other_args) if op in _OUTCOMES and other_op in _OUTCOMES:
+            if args == other_args:
+                return set(_OUTCOMES[op]).isdisjoint(_OUTCOMES[other_op])
+            if args == other_args[::-1]:
+                return set(_OUTCOMES[op]).isdisjoint(_OUTCOMES[other_op].translate(_MIRRORED))
+    return False
+
+
 def _floors(facts: Iterable[Polynomial]) -> dict[Expr, int]:
     """The least value of each variable that a fact alone keeps at or above 0."""
     floors: dict[Expr, int] = {}
     for fact in (fact for fact in facts if len(fact.atoms) == 1):
         (atom,) = fact.atoms
         least = math.ceil(-fact.offset)
-        if isinstance(atom, Variable) and least >= 0 and fact + least == Polynomial.atom(atom):
+        if isinstance(atom, expr.Variable) and least >= 0 and fact + least == Polynomial.atom(atom):
             floors[atom] = max(floors.get(atom, 0), least)
     return floors
 
@@ -238,12 +261,6 @@ def _cases(atom: Expr) -> tuple[Polynomial, ...]:
             if polynomial(a).is_integral and varying.is_multiple_of(Polynomial.constant(divisor)):
                 return (Polynomial.constant(polynomial(a).offset % divisor),)
     return ()
-
-
-def _outermost(atoms: list[Expr]) -> Expr:
-    """The atom to eliminate first: one that is inside no other, nor in another's bounds."""
-    height = max(atom.height for atom in atoms)
-    return _in_order([atom for atom in atoms if atom.height == height])[-1]
 
 
 def _in_order(atoms: Collection[Expr]) -> list[Expr]:

@@ -1,7 +1,8 @@
 """The language's reducers: one row for each, with its type rule and its rewrite to the primitive reducers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from kdsl.semantics import build
 from kdsl.semantics.expr import BOOL, F32, ONE, TRUE, ZERO, Const, Expr, Index, Op, Reduce, reduces
@@ -86,8 +87,7 @@ def _argmin(node: Reduce) -> Expr:
     return over(node, "argmax", build.op("~" if node.body.is_integer else "neg", node.body))
 
 
-@dataclass(frozen=True)
-class ReducerInfo:
+class ReducerInfo(NamedTuple):
     """A reducer that the reference evaluates has a `rewrite`, unless it is primitive. Any other is a `macro`."""
 
     rule: Rule  # NUMERIC, FLOAT or LOGICAL, as for an op

@@ -1,35 +1,15 @@
 """A kernel's type variables, sizes, parameters and outputs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from kdsl.diagnostics import ErrorList, SpecError, error, suggest
-from kdsl.semantics import build, operators
+from kdsl.semantics import build, expr, operators
 from kdsl.semantics.dtypes import DTYPES, TYPE_CLASSES, Element, ValueType
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import (
-    BOOL,
-    F32,
-    TRUE,
-    ZERO,
-    Cast,
-    Const,
-    Expr,
-    Given,
-    Op,
-    Option,
-    OptionalScalar,
-    Scalar,
-    Select,
-    Size,
-    Tensor,
-    walk,
-)
+from kdsl.semantics.expr import BOOL, F32, TRUE, ZERO, Cast, Const, Expr, Given, Op, Option, Select, Size, Tensor, walk
 from kdsl.semantics.kernel import Kernel, OptionParameter, Parameter, Requirement, ScalarParameter, Value
 from kdsl.semantics.limits import MOST_DEPTH, check_written_out, too_deep
-from kdsl.semantics.lookup import CONSTANTS, NUMBERS, Place
-from kdsl.semantics.names import Builtin, Def, FunctionChoice, Scope, check_distinct
+from kdsl.semantics.names import CONSTANTS, NUMBERS, Builtin, Def, FunctionChoice, Place, Scope, check_distinct
 from kdsl.semantics.polynomial import polynomial
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
@@ -42,7 +22,6 @@ _SHAPE_FUNCTIONS = ("cdiv", "minimum", "maximum")
 
 def check_signature(node: tree.Kernel, file_scope: Scope) -> tuple[Kernel, Scope]:
     """The kernel as yet without equations, and the scope of its body."""
-    check_distinct(_declared(node), "parameters")
     checker = _SignatureChecker(node, file_scope)
     return checker.check(), checker.scope
 
@@ -54,10 +33,6 @@ def prover_of(kernel: Kernel) -> Prover:
     divisions = [part for part in walk(*certain) if isinstance(part, Op) and part.op == "exact_div"]
     exact = [build.op("==", build.op("%", *division.args), ZERO) for division in divisions]
     return Prover().assuming([*(requirement.condition for requirement in kernel.requirements), *exact])
-
-
-def _declared(node: tree.Kernel) -> list[tree.Name]:
-    return [each.name for group in (node.type_variables, node.parameters, node.outputs) for each in group]
 
 
 def literal_value(node: tree.Node, scope: Scope, what: str) -> Value:
@@ -80,6 +55,7 @@ class _SignatureChecker:
         self.scope = file_scope.new_child()
         self.place = Place(self.scope)
         self.elaborator = Elaborator()
+        self.declared = [each.name for each in (*node.type_variables, *node.parameters, *node.outputs)]
         self.sizes: dict[str, tree.Name] = {}
         self.requirements: dict[Expr, Requirement] = {}
         self.signed_options: set[str] = set()
@@ -87,6 +63,7 @@ class _SignatureChecker:
         self.options = [each for each in node.parameters if isinstance(each, tree.Option)]
 
     def check(self) -> Kernel:
+        check_distinct(self.declared, "parameters")
         type_variables = tuple(map(self._type_variable, self.node.type_variables))
         parameters: dict[str, Parameter] = {each.name.text: self._option(each) for each in self.options}
         self._declare_sizes()
@@ -155,15 +132,14 @@ class _SignatureChecker:
         return OptionParameter(name, default, tuple(meanings), is_type=not functions)
 
     def _require_at_least(self, value: Expr, least: int, node: tree.Node) -> None:
-        condition = build.op(">=", value, Const(least))
         if not self.elaborator.prover.nonnegative(polynomial(value) - least):
+            condition = value >= least
             self.requirements[condition] = Requirement(condition, f"{show(value)} must be at least {least}", node.span)
             self.elaborator.prover = self.elaborator.prover.assuming([condition])
 
     def _declare_sizes(self) -> None:
         """Declares as a size each name in a parameter's shape that stands for nothing else."""
-        declared = _declared(self.node)
-        skipped = {name.text for name in declared} | {*CONSTANTS, *_RESERVED_TYPES}
+        skipped = {name.text for name in self.declared} | {*CONSTANTS, *_RESERVED_TYPES}
         skipped |= {each.span.text for option in self.options for each in option.choices or ()}
         parts = tree.descendants(*(dimension for argument in self.arguments for dimension in argument.shape or ()))
         called = {part.function for part in parts if isinstance(part, tree.Call)}
@@ -171,7 +147,7 @@ class _SignatureChecker:
             if isinstance(part, tree.Name) and part.text not in skipped and part not in called:
                 self.sizes.setdefault(part.text, part)
                 self.scope[part.text] = Size(part.text)
-        check_distinct([*declared, *self.sizes.values()], "parameters or sizes")
+        check_distinct([*self.declared, *self.sizes.values()], "parameters or sizes")
 
     def _element(self, name: tree.Name) -> Element:
         found = self.scope.get(name.text)
@@ -189,7 +165,7 @@ class _SignatureChecker:
             hint = f"for one element, write {element.name}[]"
             raise error(f"'{name}' is a Python number, not a tensor", node.span, hint)
         value_type = max(element.value_types)
-        scalar = (OptionalScalar if node.optional else Scalar)(name, value_type)
+        scalar = (expr.OptionalScalar if node.optional else expr.Scalar)(name, value_type)
         self.scope[name] = scalar if element.name in ("f32", "i32", "i64", "bool") else Cast(element, scalar)
         if node.default is None:
             return ScalarParameter(name, value_type, None, node.optional)
@@ -280,7 +256,8 @@ class _SignatureChecker:
             case tree.Name(span, text) if self.place.meaning(node) is None:
                 hint = suggest(text, self.sizes, f"give a parameter this size, or add: const {text} = ...")
                 raise error(f"size '{text}' is not known from the arguments", span, hint)
-        size = static_value(self.elaborator.integer(node, self.place, "a size"), node, "a shape")
+        size = operators.integer(self.elaborator.value(node, self.place), node.span, "a size")
+        static_value(size, node, "a shape")
         if isinstance(size, Option) and size.name not in self.signed_options:
             self._require_at_least(size, 0, node)
         return size

@@ -1,37 +1,18 @@
 """Expands `workload` blocks into cases."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 from kdsl.diagnostics import error, suggest
-from kdsl.semantics import static
+from kdsl.semantics import expr, static
 from kdsl.semantics.body import check_body
 from kdsl.semantics.dtypes import Element, ValueType
 from kdsl.semantics.elaborate import Elaborator
-from kdsl.semantics.expr import (
-    BOOL,
-    F32,
-    Bitcast,
-    Cast,
-    Const,
-    Expr,
-    Index,
-    Load,
-    Option,
-    OptionalScalar,
-    Scalar,
-    Size,
-    Tensor,
-    Variable,
-    walk,
-)
+from kdsl.semantics.expr import BOOL, F32, Const, Expr, Index, Load, Option, Size, Tensor, Variable, walk
 from kdsl.semantics.kernel import Case, Equation, Kernel, Value
 from kdsl.semantics.legality import check_writes
-from kdsl.semantics.lookup import Place
-from kdsl.semantics.names import Meaning, Scope
+from kdsl.semantics.names import Meaning, Place, Scope
 from kdsl.semantics.printing import show
 from kdsl.semantics.prover import Prover
 from kdsl.semantics.signature import literal_value
@@ -52,11 +33,8 @@ def expand_workload(node: tree.Workload, kernel: Kernel, scope: Scope) -> list[C
     points = [{name: value for name, value in _defaults(node, kernel, names, given).items() if name not in names}]
     for setting in settings:
         values = [_reader(setting, value, kernel, scope, points[0]) for value in setting.values]
-        points = [
-            {**point, setting.name.text: value}
-            for point in points
-            for value in dict.fromkeys(read(point) for read in values)
-        ]
+        name = setting.name.text
+        points = [{**point, name: value} for point in points for value in dict.fromkeys(read(point) for read in values)]
     varying = [setting.name.text for setting in settings if len(setting.values) > 1]
     cases = []
     for point in points:
@@ -145,7 +123,7 @@ def _expression(node: tree.Node, scope: Scope, known: Collection[str]) -> Expr:
     for part in walk(expression):
         if isinstance(part, Variable) and part.name not in known:
             raise error(f"'{part.name}' is not set yet", node.span, "a workload's lines may use only earlier ones")
-        if isinstance(part, Index | Load | Cast | Bitcast):
+        if isinstance(part, Index | Load | expr.Cast | expr.Bitcast):
             raise error("a setting may use only numbers and earlier lines", node.span, "write the value out")
     return expression
 
@@ -172,8 +150,8 @@ def _fills(node: tree.Workload, kernel: Kernel, scope: Scope) -> tuple[Equation,
     for name in (each.name for each in (*kernel.parameters, *kernel.outputs)):
         if isinstance(meaning := scope[name], Tensor):
             present[name] = replace(meaning, optional=False)
-        elif isinstance(meaning, OptionalScalar):
-            present[name] = Scalar(meaning.name, meaning.type)
+        elif isinstance(meaning, expr.OptionalScalar):
+            present[name] = expr.Scalar(meaning.name, meaning.type)
     scope = scope.new_child(present)
     lines = [line for line in node.lines if isinstance(line, tree.Equation)]
     fills: list[Equation] = []

@@ -1,7 +1,5 @@
 """lark's parse tree to `kdsl.syntax.tree`."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from dataclasses import dataclass, replace
@@ -33,8 +31,7 @@ class TreeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, tree.File])
         self._rules = _Rules(source)
 
     def __default__(self, data: str, children: list[Any], meta: lark.tree.Meta) -> Any:
-        rule = getattr(self._rules, data, None)
-        if rule is None:
+        if (rule := getattr(self._rules, data, None)) is None:
             return tuple(children)
         span = None if meta.empty else Span(self._rules.source, meta.line, meta.column, meta.start_pos, meta.end_pos)
         return rule(span, *children)
@@ -50,6 +47,7 @@ class _Rules:
     grad, option, output, with_line, order = tree.Grad, tree.Option, tree.Output, tree.With, tree.Order
     let, require, ranged, filtered = tree.Let, tree.Require, tree.Binder, _Filtered
     conditional, attribute, subscript = tree.Conditional, tree.Attribute, tree.Subscript
+    function, type_variable, tune = tree.Function, tree.TypeVariable, tree.Tune
 
     def start(self, _span: Span, *items: tree.Node) -> tree.File:
         for item in items[1:]:
@@ -61,15 +59,9 @@ class _Rules:
         start = path.start_pos or 0
         return tree.Use(span, _unquote(path), slice(start, start + len(path)))
 
-    def function(self, span: Span, name: tree.Name, parameters: Any, body: tree.Node) -> tree.Function:
-        return tree.Function(span, name, parameters or (), body)
-
     def kernel(self, span: Span, name: tree.Name, types: Any, parameters: Any, outputs: Any, body: Any) -> tree.Kernel:
         doc = body[0] and inspect.cleandoc(_unquote(body[0]))
         return tree.Kernel(span, name, types or (), parameters or (), outputs or (), doc, body[1:])
-
-    def type_variable(self, span: Span, name: tree.Name, *choices: tree.Name) -> tree.TypeVariable:
-        return tree.TypeVariable(span, name, choices)
 
     def argument(self, span: Span, inout: str | None, *parts: Any) -> tree.Argument:
         name, element, shape, optional, promises, default = parts
@@ -86,9 +78,6 @@ class _Rules:
 
     def for_block(self, span: Span, items: Any, body: Any) -> tree.For:
         return tree.For(span, _domain(items), body)
-
-    def tune(self, span: Span, kernel: tree.Name, *lines: Any) -> tree.Tune:
-        return tree.Tune(span, kernel, lines)
 
     def knob(self, span: Span, name: tree.Name, member: tree.Name | None, values: Any) -> tree.Setting:
         return self.setting(span, tree.Name(name.span, f"{name.text}.{member.text}") if member else name, values)

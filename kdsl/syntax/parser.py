@@ -110,7 +110,7 @@ def parse(source: Source) -> tree.File:
     while len(faults) < MOST_ERRORS:
         try:
             with _LAYOUT_IN_USE:
-                file = _parse(source, text, *_parser())
+                file = _parse(source, text)
         except SpecError as failure:
             faults += failure.diagnostics
             span = faults[-1].span
@@ -135,7 +135,8 @@ def _blank(text: str) -> str:
     return ("\n" * text.count("\n")).rjust(len(text))
 
 
-def _parse(source: Source, text: str, parser: lark.Lark, layout: _Layout) -> tree.File:
+def _parse(source: Source, text: str) -> tree.File:
+    parser, layout = _parser()
     layout.source = source
     try:
         return TreeBuilder(source).transform(parser.parse(text))

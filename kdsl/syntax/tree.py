@@ -1,7 +1,5 @@
 """The syntax tree. Its names are not yet resolved."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import dataclass_transform
 
@@ -201,8 +199,9 @@ def descendants(*roots: Node) -> list[Node]:
         node = pending.pop()
         if node not in found:  # a < b < c holds b twice
             found[node] = None
-            parts = (
-                part for value in vars(node).values() for part in (value if isinstance(value, tuple) else (value,))
-            )
-            pending += reversed([part for part in parts if isinstance(part, Node)])
+            for value in reversed(vars(node).values()):
+                if isinstance(value, Node):
+                    pending.append(value)
+                elif isinstance(value, tuple):
+                    pending += reversed(value)
     return list(found)

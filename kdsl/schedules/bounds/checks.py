@@ -10,13 +10,12 @@ from kdsl.diagnostics import Span
 from kdsl.schedules.bounds.projection import projected
 from kdsl.semantics import build
 from kdsl.semantics.accesses import guarded_children, write_of
-from kdsl.semantics.contradiction import is_contradictory
 from kdsl.semantics.expr import ZERO, Expr, Given, Index, Load, Scalar, Select, Tensor, loads_in, rewrite, walk
 from kdsl.semantics.guards import Conditions, either, when_used
 from kdsl.semantics.kernel import Kernel
 from kdsl.semantics.polynomial import polynomial, sort_key
 from kdsl.semantics.printing import show
-from kdsl.semantics.prover import Prover
+from kdsl.semantics.prover import Prover, is_contradictory
 
 
 class UnclampedLoad(Load):
