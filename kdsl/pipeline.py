@@ -19,7 +19,7 @@ Pass = Callable[[Function], Function]
 
 
 def _on_callees_too(run: Pass) -> Pass:
-    return lambda function: replace(run(function), callees=tuple(map(run, function.callees)))
+    return lambda function: replace(run(function), callees=tuple(map(_on_callees_too(run), function.callees)))
 
 
 PASSES: dict[str, Pass] = {

@@ -1,18 +1,60 @@
 """Prints a function of the tile IR, once passes have placed and named its locals."""
 
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
 from kdsl.codegen.templates import template
-from kdsl.codegen.wrapping import WIDTH, wrap
+from kdsl.codegen.wrapping import WIDTH
 from kdsl.ir import statements as ir
 from kdsl.ir.ops import is_local
-from kdsl.ir.printing import key_of, spell, texts_of
-from kdsl.ir.values import F32, TRUE, Choice, Named, Operator, Results, Value
+from kdsl.ir.printing import Texts, key_of
+from kdsl.ir.values import F32, TRUE, Call, Choice, Constant, Named, Operator, Parameter, Results, Value
+
+_INDENT = "    "
 
 
-def print_function(function: ir.Function, is_kernel: bool = True) -> str:
-    """With the functions that it calls."""
-    text = template("function.jinja").render(function=function, print=_Printer(function, is_kernel), ir=ir)
-    lines = "".join(f"{part}\n" for line in text.splitlines() for part in wrap(line))
-    return "\n\n".join([lines, *(print_function(each, is_kernel=False) for each in function.callees)])
+def print_functions(function: ir.Function, is_kernel: bool = True) -> Iterator[str]:
+    """It and those that it calls, with each statement on one line however long."""
+    printer = _Printer(function)
+    printer.block(function.body, _INDENT)
+    # Triton would compile anew when one of these is 1 or a multiple of 16.
+    counts = [each for each in function.parameters if each.role in ("count", "scalar") and each.type.dtype is not F32]
+    yield template("function.jinja").render(
+        function=function,
+        unspecialized=[function.names[each] for each in counts if is_kernel],
+        parameters=_parameters(function, is_kernel),
+        lines=printer.lines,
+    )
+    for callee in function.callees:
+        yield from print_functions(callee, is_kernel=False)
+
+
+def _parameters(function: ir.Function, is_kernel: bool) -> list[list[str]]:
+    """In groups that each start a line: by role, and the strides of a kernel's larger tensors by tensor."""
+
+    def group(each: Parameter) -> object:
+        is_large = each.role == "stride" and is_kernel and len(each.source.shape) > 2
+        return each.source.name if is_large else [each.role.replace("count", "size")]
+
+    def declared(each: Value) -> str:
+        name, dtype = function.names[key_of(each)], each.type.dtype
+        if is_kernel and isinstance(each, Parameter) and each.role == "scalar" and isinstance(dtype, Constant):
+            return f"{name}: {dtype.text}"
+        return f"{name}: tl.constexpr" if each.is_constexpr else name
+
+    groups = [function.arguments, *(tuple(members) for _, members in groupby(function.parameters, group))]
+    return [list(map(declared, each)) for each in groups if each]
+
+
+def _comments(block: ir.Block) -> dict[int, str]:
+    """By position. A comment goes above the locals that only shorten its line, and is not repeated."""
+    found, last = dict[int, str](), ""
+    for at, statement in enumerate(block):
+        if statement.comment and statement.comment != last:
+            while at and _is_step(block[at - 1]) and at - 1 not in found:
+                at -= 1
+            found[at] = last = statement.comment
+    return found
 
 
 def _is_step(statement: ir.Statement) -> bool:
@@ -20,72 +62,87 @@ def _is_step(statement: ir.Statement) -> bool:
 
 
 class _Printer:
-    """The text of a function's values, for its template."""
+    """Lists a function's lines for its template: each one's indent and kind, and the texts that fill it in."""
 
-    def __init__(self, function: ir.Function, is_kernel: bool) -> None:
-        self._function, self._is_kernel, self._names = function, is_kernel, function.names
-        self._texts = texts_of(ir.values_in(function.body), function.names)
+    def __init__(self, function: ir.Function) -> None:
+        self.lines: list[tuple[str, str, object, object]] = []
+        self._names, self._texts = function.names, Texts(function.values, function.names)
 
-    def __call__(self, *values: Value) -> str:
-        return ", ".join([self._texts[each].text for each in values])
+    def _add(self, indent: str, kind: str, value: object = "", other: object = "") -> None:
+        self.lines.append((indent, kind, value, other))
 
-    def name(self, *values: Value) -> str:
-        return ", ".join(self._names[key_of(each)] for each in values)
+    def _target(self, values: Sequence[Value]) -> str:
+        return ", ".join([self._names[key_of(each)] for each in values])
 
-    def comments(self, block: ir.Block) -> list[str]:
-        """For each statement. A comment goes above the locals that only shorten its line, and is not repeated."""
-        found, last = [""] * len(block), ""
+    def block(self, block: ir.Block, indent: str) -> None:
+        comments = _comments(block)
         for at, statement in enumerate(block):
-            if statement.comment and statement.comment != last:
-                while at and _is_step(block[at - 1]) and not found[at - 1]:
-                    at -= 1
-                found[at] = last = statement.comment
-        return found
+            if at in comments:
+                self._add(indent, "paragraph" if at else "comment", comments[at])
+            if isinstance(statement, (ir.Let, ir.Assign)):
+                self._assignment(statement, indent)
+            else:
+                self._statement(statement, indent)
+        if not block:
+            self._add(indent, "expression", "pass")
 
-    def access(self, store: ir.Store) -> str:
-        return self(store.pointers, store.value, *[store.mask] * (store.mask is not TRUE))
+    def _statement(self, statement: ir.Statement, indent: str, branch: str = "if") -> None:
+        texts, inner = self._texts, indent + _INDENT
+        match statement:
+            case ir.If(condition, then, otherwise):
+                self._add(indent, branch, texts[condition])
+                self.block(then, inner)
+                if len(otherwise) == 1 and isinstance(otherwise[0], ir.If) and not otherwise[0].comment:
+                    self._statement(otherwise[0], indent, "elif")
+                elif otherwise:
+                    self._add(indent, "else")
+                    self.block(otherwise, inner)
+            case ir.Evaluate(value):
+                self._add(indent, "expression", texts[value])
+            case ir.Store(pointers, value, mask, is_atomic_add, eviction):
+                access = texts.join([pointers, value] if mask is TRUE else [pointers, value, mask])
+                self._add(indent, "atomic_add" if is_atomic_add else "store", access, eviction and texts[eviction])
+            case ir.For(head, _, body, index):
+                self._add(indent, "for", texts[head], self._target([index]))
+                self.block(body, inner)
+            case ir.While(head, _, body):
+                self._add(indent, "while", texts[head])
+                self.block(body, inner)
+            case ir.Return(values):
+                self._add(indent, "return", texts.join(values))
+            case ir.Pipeline(_, roles, _, registers):
+                calls = (each for role in roles for each in role.operands if isinstance(each, Call))
+                partitions = [(each.function, texts.join(each.args)) for each in calls]
+                self._add(indent, "pipeline", partitions, texts[registers])
 
-    def parameters(self) -> list[str]:
-        """In groups that each start a line: by role, and the strides of a kernel's larger tensors by tensor."""
-        lines: list[tuple[object, list[str]]] = []
-        for each in (*self._function.arguments, *self._function.parameters):
-            role = getattr(each, "role", "argument").replace("count", "size")
-            group = each.source if role == "stride" and self._is_kernel and each.source.shape[2:] else role  # type: ignore[attr-defined]
-            lines += [(group, [])] * (not lines or lines[-1][0] != group)
-            dtype = each.type.dtype.text if role == "scalar" and self._is_kernel else "tl.constexpr" * each.is_constexpr  # type: ignore[union-attr]
-            lines[-1][1].append(self.name(each) + f": {dtype}" * bool(dtype))
-        return [", ".join(names) for _, names in lines]
-
-    def unspecialized(self) -> list[str]:
-        """Triton would compile anew when one of these is 1 or a multiple of 16."""
-        found = (each for each in self._function.parameters if each.role in ("count", "scalar") and self._is_kernel)
-        return [self.name(each) for each in found if each.type.dtype is not F32]
-
-    def assignment(self, statement: ir.Let | ir.Assign, depth: int) -> list[tuple[str, str]]:
+    def _assignment(self, statement: ir.Let | ir.Assign, indent: str) -> None:
         """One line, or a line for each side of a compile-time choice that reads better as an `if`."""
-        value = statement.value
+        value, texts = statement.value, self._texts
         if isinstance(statement, ir.Assign):
-            target = self.name(*statement.targets)
+            target = self._target(statement.targets)
         else:
-            target = self.name(*value.items) if isinstance(value, Results) else self.name(value)
+            target = self._target(value.items) if isinstance(value, Results) else texts[value]
             target += ": tl.constexpr" * value.is_constexpr
-            value = value.args[0] if isinstance(value, Named | Results) else value
-        if key_of(value) in self._names and not (isinstance(statement, ir.Let) and value is statement.value):
-            return [("", f"{target} = {self(value)}")]
-        line = self._line(target, value)
-        is_update = isinstance(value, Choice) and self(value.args[2]) == target
-        if not isinstance(value, Choice) or value.is_constexpr or (4 * depth + len(line) <= WIDTH and not is_update):
-            return [("", line)]
-        sides: list[tuple[str, Value]] = []
-        while isinstance(value, Choice) and not (sides and value in self._names):
+            value = value.args[0] if isinstance(value, (Named, Results)) else value
+        is_own = isinstance(statement, ir.Let) and value is statement.value
+        text, is_copy = texts.spell(value)[0] if is_own else texts[value], value in self._names and not is_own
+        is_choice = isinstance(value, Choice) and not value.is_constexpr and not is_copy
+        if not is_choice or (len(f"{indent}{target} = {text}") <= WIDTH and texts[value.args[2]] != target):
+            self._assign(indent, target, value, text)
+            return
+        branch = "if"
+        while isinstance(value, Choice) and (branch == "if" or value not in self._names):
             condition, then, value = value.args
-            sides.append((f"{'elif' if sides else 'if'} {self(condition)}", then))
-        sides += [("else", value)] * (self(value) != target)
-        return [
-            (head, f"{target} = {self(x)}" if key_of(x) in self._names else self._line(target, x)) for head, x in sides
-        ]
+            self._add(indent, branch, texts[condition])
+            self._assign(indent + _INDENT, target, then, texts[then])
+            branch = "elif"
+        if texts[value] != target:
+            self._add(indent, "else")
+            self._assign(indent + _INDENT, target, value, texts[value])
 
-    def _line(self, target: str, value: Value) -> str:
-        if isinstance(value, Operator) and value.op in ("+", "*", "|", "&") and self(value.args[0]) == target:
-            return f"{target} {value.op}= {self(value.args[1])}"
-        return f"{target} = {spell(value, self._texts)}"
+    def _assign(self, indent: str, target: str, value: Value, text: str) -> None:
+        op = value.op if isinstance(value, Operator) and not text.isidentifier() else ""
+        if op in ("+", "*", "|", "&") and self._texts[value.args[0]] == target:
+            self._add(indent, f"{op}=", self._texts[value.args[1]], target)
+        else:
+            self._add(indent, "=", text, target)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 import textwrap
 from importlib import resources
@@ -10,20 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-
-def python_literal(value: object) -> str:
-    """Like repr, but with double quotes, and with any text safely escaped."""
-    if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False) if value.isprintable() else repr(value)
-    if isinstance(value, list):
-        return f"[{', '.join(map(python_literal, value))}]"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(python_literal, value))}{',' * (len(value) == 1)})"
-    return repr(value) if not isinstance(value, float) or value - value == 0 else f'float("{value}")'
-
-
-def _block(text: str, levels: int = 1) -> str:
-    return textwrap.indent(text, "    " * levels)
+from kdsl.ir.names import python_literal
 
 
 @functools.cache
@@ -48,5 +34,5 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"python": python_literal, "block": _block}
+    environment.filters |= {"python": python_literal, "block": functools.partial(textwrap.indent, prefix="    ")}
     return environment

@@ -10,19 +10,22 @@ _TOKENS = re.compile(
 )
 # From the loosest. A line ends with a comma, or the next starts with its operator.
 _LEVELS = ((",",), (" if", " else"), (" or",), (" and",), (" |",), (" &",), (" +", " -"), (" *", " /", " //"))
-_STATEMENT = re.compile(r"((?:el)?if |while |return |for \w+ in |[\w, :.]+ [-+*|&]?= )?(.*?)(:?)")
+_STATEMENT = re.compile(r"^((?:el)?if |while |return |for \w+ in |[\w, :.]+ [-+*|&]?= )?(.*?)(:?)$")
 
 
-def wrap(line: str) -> list[str]:
-    if len(line) <= WIDTH:
-        return [line]
+def wrap(text: str) -> str:
+    """Each of its lines is a statement, or else ends with a comma inside brackets."""
+    return "\n".join([line if len(line) <= WIDTH else "\n".join(_statement(line)) for line in text.split("\n")])
+
+
+def _statement(line: str) -> list[str]:
     code = line.lstrip()
     indent = line[: len(line) - len(code)]
     if code.startswith(("#", '"""')):
         return textwrap.wrap(line, WIDTH, subsequent_indent=indent + "# " * (code[0] == "#"), break_long_words=False)
     if code.endswith(","):  # it is already in brackets
         return _expression(code, indent)
-    head, body, colon = _STATEMENT.fullmatch(code).groups("")  # type: ignore[union-attr]
+    ((head, body, colon),) = _STATEMENT.findall(code)
     return _brackets(head + (f"({body})" if _split(body) else body) + colon, indent)
 
 
@@ -31,7 +34,8 @@ def _top_level(text: str) -> list[re.Match[str]]:
     found, depth = [], 0
     for token in _TOKENS.finditer(text):
         depth -= token[0] in ")]}"
-        found += [token] * (depth == 0)
+        if not depth:
+            found.append(token)
         depth += token[0] in "([{"
     return found
 
@@ -51,16 +55,21 @@ def _expression(text: str, indent: str) -> list[str]:
         return [indent + each for each in string_pieces(text, WIDTH - len(indent))]
     if not parts:
         return _brackets(text, indent)
+    return [line for row in filled(parts, WIDTH - len(indent)) for line in _expression(row, indent)]
+
+
+def filled(parts: list[str], width: int) -> list[str]:
+    """As many parts on each row as fit."""
     rows = parts[:1]
     for part in parts[1:]:
-        rows[-1:] = [f"{rows[-1]} {part}"] if len(f"{indent}{rows[-1]} {part}") <= WIDTH else [rows[-1], part]
-    return [line for row in rows for line in _expression(row, indent)]
+        rows[-1:] = [f"{rows[-1]} {part}"] if len(rows[-1]) + len(part) < width else [rows[-1], part]
+    return rows
 
 
 def _brackets(text: str, indent: str) -> list[str]:
-    """Opens the longest pair. A line with none stays as long as it is."""
+    """Opens the longest pair. A line with none, such as `def name(`, stays as long as it is."""
     marks = [each.start() for each in _top_level(text) if each[0] in "()[]{}"]
-    first, last = max(zip(marks[::2], marks[1::2], strict=True), key=lambda pair: pair[1] - pair[0], default=(0, 0))
+    first, last = max(zip(marks[::2], marks[1::2], strict=False), key=lambda pair: pair[1] - pair[0], default=(0, 0))
     if last - first < 2:
         return [indent + text]
     return [indent + text[: first + 1], *_expression(text[first + 1 : last], indent + "    "), indent + text[last:]]

@@ -4,36 +4,8 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from kdsl.ir.values import (
-    FALSE,
-    I32,
-    NONE,
-    ONE,
-    POINTER,
-    TRUE,
-    Call,
-    Choice,
-    ConstexprCall,
-    Definition,
-    Dot,
-    Effect,
-    Elementwise,
-    Guarded,
-    Item,
-    Load,
-    Named,
-    Operand,
-    Operator,
-    Parameter,
-    Results,
-    Syntax,
-    Type,
-    Value,
-    aligned,
-    broadcast,
-    lift,
-    operator,
-)
+from kdsl.ir import values
+from kdsl.ir.values import FALSE, I32, ONE, TRUE, Named, Operand, Syntax, Type, Value, broadcast, lift, operator
 from kdsl.semantics.expr import Tensor
 from kdsl.semantics.printing import PRECEDENCE
 
@@ -42,17 +14,15 @@ K = TypeVar("K")
 
 def _arguments(args: Iterable[Operand], keywords: dict[str, Operand]) -> tuple[Value, ...]:
     """A keyword that is None is left out."""
-    given = (keyword(name, value) for name, value in keywords.items() if value is not None)
-    return (*map(lift, args), *given)
+    return *map(lift, args), *[keyword(name, value) for name, value in keywords.items() if value is not None]
 
 
 @functools.lru_cache(256)
-def tensor_parameters(tensor: Tensor) -> tuple[Parameter, ...]:
+def tensor_parameters(tensor: Tensor) -> tuple[values.Parameter, ...]:
     """Its pointer, and then its strides."""
-    strides = (
-        Parameter(Type(I32), (), f"{tensor.name}_stride_{at}", "stride", tensor, ()) for at in range(len(tensor.shape))
-    )
-    return Parameter(Type(POINTER), (), f"{tensor.name}_ptr", "pointer", tensor, ()), *strides
+    strides = [f"{tensor.name}_stride_{at}" for at in range(len(tensor.shape))]
+    pointer = values.Parameter(Type(values.POINTER), (), f"{tensor.name}_ptr", "pointer", tensor, ())
+    return pointer, *(values.Parameter(Type(I32), (), name, "stride", tensor, ()) for name in strides)
 
 
 def keyword(name: str, value: Operand) -> Value:
@@ -60,12 +30,12 @@ def keyword(name: str, value: Operand) -> Value:
 
 
 def call(type: Type, function: str, /, *args: Operand, **keywords: Operand) -> Value:
-    return Call(type, _arguments(args, keywords), function)
+    return values.Call(type, _arguments(args, keywords), function)
 
 
 def elementwise(function: str, *args: Operand, dtype: Value | None = None) -> Value:
-    values = _arguments(args, {})
-    return Elementwise(broadcast(values, dtype), values, function)
+    lifted = tuple(map(lift, args))
+    return values.Elementwise(broadcast(lifted, dtype), lifted, function)
 
 
 def apply(spelling: str, *args: Operand) -> Value:
@@ -74,16 +44,16 @@ def apply(spelling: str, *args: Operand) -> Value:
 
 
 def constexpr(function: str, *args: Operand) -> Value:
-    return ConstexprCall(Type(), _arguments(args, {}), function)
+    return values.ConstexprCall(Type(), tuple(map(lift, args)), function)
 
 
 def effect(function: str, *args: Operand, type: Type | None = None) -> Value:
-    return Effect(type or Type(), _arguments(args, {}), function)
+    return values.Effect(type or Type(), tuple(map(lift, args)), function)
 
 
 def read(type: Type, function: str, /, *args: Operand, **keywords: Operand) -> Value:
     """A call that reads memory."""
-    return Load(type, _arguments(args, keywords), function)
+    return values.Load(type, _arguments(args, keywords), function)
 
 
 def named(name: str, value: Operand, comment: str = "") -> Value:
@@ -96,21 +66,21 @@ def named(name: str, value: Operand, comment: str = "") -> Value:
 
 def hinted(name: str, value: Value, comment: str = "") -> Value:
     """With a name for its local, should it need one."""
-    return (
-        value if isinstance(value, Named | Item) or not value.args else Named(value.type, (value,), name, comment, True)
-    )
+    if isinstance(value, (Named, values.Item)) or not value.args:
+        return value
+    return Named(value.type, (value,), name, comment, True)
 
 
 def guarded(value: Value, guard: Value) -> Value:
-    return value if guard is TRUE else Guarded(value.type, (value,), guard)
+    return value if guard is TRUE else values.Guarded(value.type, (value,), guard)
 
 
 def is_local(value: Value) -> bool:
-    return isinstance(value, Definition | Item) or (isinstance(value, Named) and not value.is_hint)
+    return not value.is_hint if isinstance(value, Named) else isinstance(value, (values.Definition, values.Item))
 
 
 def results(value: Value, parts: Iterable[tuple[str, Type]], comment: str = "") -> list[Value]:
-    return [*Results(Type(), (value,), tuple(parts), comment).items]
+    return [*values.Results(Type(), (value,), tuple(parts), comment).items]
 
 
 def choose(condition: Value, then: Operand, otherwise: Operand) -> Value:
@@ -118,18 +88,19 @@ def choose(condition: Value, then: Operand, otherwise: Operand) -> Value:
     a, b = _taken(lift(then), condition, 1), _taken(lift(otherwise), condition, 2)
     if a is b or condition in (TRUE, FALSE):
         return b if condition is FALSE else a
-    shape = tuple(choose(condition, x, y) for x, y in zip(*aligned(a.shape, b.shape), strict=True))
+    shape = tuple(choose(condition, x, y) for x, y in zip(*values.aligned(a.shape, b.shape), strict=True))
     dtype = choose(condition, a.type.dtype, b.type.dtype) if a.is_tensor and b.is_tensor else broadcast((a, b)).dtype
-    return Choice(Type(None if dtype is NONE else dtype, shape, a.type.layout or b.type.layout), (condition, a, b))
+    type = Type(None if dtype is values.NONE else dtype, shape, a.type.layout or b.type.layout)
+    return values.Choice(type, (condition, a, b))
 
 
 def _taken(value: Value, condition: Value, side: int) -> Value:
-    return value.args[side] if isinstance(value, Choice) and value.args[0] is condition else value
+    return value.args[side] if isinstance(value, values.Choice) and value.args[0] is condition else value
 
 
 def where(condition: Operand, then: Operand, otherwise: Operand) -> Value:
-    args = _arguments((condition, then, otherwise), {})
-    return Call(broadcast(args), args, "tl.where")
+    args = lift(condition), lift(then), lift(otherwise)
+    return values.Call(broadcast(args), args, "tl.where")
 
 
 def cast(value: Operand, dtype: Value) -> Value:
@@ -146,7 +117,7 @@ def maximum(a: Operand, b: Operand) -> Value:
 
 
 def all_of(masks: Iterable[Value]) -> Value:
-    return functools.reduce(lambda a, b: a & b, dict.fromkeys(masks), TRUE)
+    return functools.reduce(Value.__and__, dict.fromkeys(masks), TRUE)
 
 
 def both(*conditions: Value) -> Value:
@@ -161,7 +132,7 @@ def either(a: Value, b: Value) -> Value:
 
 def negated(condition: Value) -> Value:
     """Python's `not`, for a compile-time condition."""
-    if isinstance(condition, Operator) and condition.op == "not":
+    if isinstance(condition, values.Operator) and condition.op == "not":
         return condition.args[0]
     return {TRUE: FALSE, FALSE: TRUE}.get(condition) or operator("not", condition)
 
@@ -201,7 +172,7 @@ def expand(vector: Value, dimension: int, rank: int = 2) -> Value:
 
 def broadcast_to(value: Value, shape: tuple[Value, ...]) -> Value:
     """Unless it has those extents under every setting of the options."""
-    if all(wanted in (own, ONE) for own, wanted in zip(*aligned(value.shape, shape), strict=True)):
+    if all(wanted in (own, ONE) for own, wanted in zip(*values.aligned(value.shape, shape), strict=True)):
         return value
     return call(Type(value.type.dtype, shape, value.type.layout), "tl.broadcast_to", value, shape)
 
@@ -210,9 +181,9 @@ def transposed(tile: Value) -> Value:
     return Syntax(Type(tile.type.dtype, tile.shape[::-1]), (tile,), "{}.T")
 
 
-def item(values: Value, at: Operand, type: Type) -> Value:
+def item(parts: Value, at: Operand, type: Type) -> Value:
     """Of a tuple."""
-    return Syntax(type, (values, lift(at)), "{}[{}]")
+    return Syntax(type, (parts, lift(at)), "{}[{}]")
 
 
 def retyped(value: Value, type: Type) -> Value:
@@ -239,10 +210,10 @@ def any(flags: Value) -> Value:
 
 def unravel(position: Value, counts: Mapping[K, Value]) -> dict[K, Value]:
     """A position's digits, the last running fastest. The first one's count goes unused."""
-    digits, (first, *others) = {}, counts or [None]
-    for key in reversed(others):
-        digits[key], position = position % counts[key], position // counts[key]  # type: ignore[index]
-    return {key: position if key is first else digits[key] for key in counts}
+    digits, keys = {}, list(counts)
+    for key in reversed(keys[1:]):
+        digits[key], position = position % counts[key], position // counts[key]
+    return {key: digits.get(key, position) for key in keys}
 
 
 def load(pointers: Value, mask: Value, dtype: Value, **keywords: Operand) -> Value:
@@ -255,4 +226,4 @@ def dot(
     a: Value, b: Value, acc: Value | None, dtype: Value | None, function: str = "tl.dot", **keywords: Operand
 ) -> Value:
     args = _arguments(filter(None, (a, b, acc)), keywords)
-    return Dot(acc.type if acc else Type(dtype, (a.shape[0], b.shape[-1])), args, function)
+    return values.Dot(acc.type if acc else Type(dtype, (a.shape[0], b.shape[-1])), args, function)

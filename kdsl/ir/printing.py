@@ -3,34 +3,56 @@
 from collections.abc import Hashable, Iterable, Mapping
 
 from kdsl.ir.values import Call, Choice, Constant, Definition, Guarded, Named, Operator, Results, Syntax, Value
-from kdsl.semantics import printing
-from kdsl.semantics.printing import Text
+from kdsl.semantics.printing import PRECEDENCE
 
-_ATOM = printing.PRECEDENCE["atom"]
+_LEVELS = PRECEDENCE | {"is not": PRECEDENCE["=="]}
+_ATOM, _NEGATIVE, _COMPARISON, _CHOICE = (_LEVELS[each] for each in ("atom", "neg", "==", "if"))
 
 
-def spell(value: Value, texts: Mapping[Value, Text]) -> Text:
-    """In terms of its arguments' texts. A leaf has the name that it was built with."""
-    args = [texts[each] for each in value.args]
-    match value:
-        case Operator(op="is not"):
-            return Text(f"{args[0]} is not {args[1]}", printing.PRECEDENCE["=="])
-        case Operator():
-            return printing.apply(value.op, *args)
-        case Call() if value.function[0] == ".":
-            return printing.call(args[0].at_least(_ATOM) + value.function, *args[1:])
-        case Call():
-            return printing.call(value.function, *args)
-        case Constant():
-            return printing.literal(value.text)
-        case Named() | Results() | Guarded():
-            return args[0]
-        case Choice():
-            return printing.conditional(*args)
-        case Syntax():
-            first = args[0].at_least(_ATOM) if value.pattern[0] == "{" else args[0] if args else ""
-            return Text(value.pattern.format(first, *args[1:]))
-    return Text(name_of(value))
+class Texts(dict[Hashable, str]):
+    """How each value is written where it is used: by its name, or else in terms of its arguments."""
+
+    def __init__(self, values: Iterable[Value] = (), names: Mapping[Hashable, str] | None = None) -> None:
+        """Arguments come before their users."""
+        super().__init__(names or {})
+        self._levels: dict[Value, int] = {}  # how tightly each text's outermost operator binds
+        for value in values:
+            if value not in self:
+                self[value], self._levels[value] = self.spell(value)
+
+    def add(self, value: Value, name: str = "") -> str:
+        text, self._levels[value] = (name, _ATOM) if name else self.spell(value)
+        self[value] = text
+        return text
+
+    def join(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.__getitem__, values))
+
+    def spell(self, value: Value) -> tuple[str, int]:
+        """With its precedence. A leaf has the name that it was built with."""
+        args, operand = value.args, self._operand
+        if isinstance(value, Operator):
+            op, level = value.op, _LEVELS[value.op]
+            if len(args) == 1:
+                return {"neg": "-", "not": "not "}.get(op, op) + operand(args[0], level + (op != "not")), level
+            return f"{operand(args[0], level + (level == _COMPARISON))} {op} {operand(args[1], level + 1)}", level
+        if isinstance(value, (Named, Results, Guarded)):
+            return self[args[0]], self._levels.get(args[0], _ATOM)
+        if isinstance(value, Call):
+            if value.function[0] == ".":
+                return f"{operand(args[0], _ATOM)}{value.function}({self.join(args[1:])})", _ATOM
+            return f"{value.function}({self.join(args)})", _ATOM
+        if isinstance(value, Constant):
+            return value.text, _NEGATIVE if value.text.startswith("-") else _ATOM
+        if isinstance(value, Syntax):
+            first = [operand(args[0], _ATOM if value.pattern[0] == "{" else _CHOICE)] if args else []
+            return value.pattern.format(*first, *map(self.__getitem__, args[1:])), _ATOM
+        if isinstance(value, Choice):
+            return f"{operand(args[1], _CHOICE + 1)} if {operand(args[0], _CHOICE + 1)} else {self[args[2]]}", _CHOICE
+        return self.get(key_of(value)) or name_of(value), _ATOM
+
+    def _operand(self, value: Value, level: int) -> str:
+        return self[value] if self._levels.get(value, _ATOM) >= level else f"({self[value]})"
 
 
 def name_of(value: Value) -> str:
@@ -41,12 +63,3 @@ def name_of(value: Value) -> str:
 def key_of(value: Value) -> Hashable:
     """What a function's table of names lists it under. A variable's definitions share its name."""
     return value.variable if isinstance(value, Definition) else value
-
-
-def texts_of(values: Iterable[Value], names: Mapping[Hashable, str]) -> dict[Value, Text]:
-    """How each is written where it is used. Arguments come before their users."""
-    texts: dict[Value, Text] = {}
-    for value in values:
-        name = names.get(key_of(value))
-        texts[value] = spell(value, texts) if name is None else Text(name)
-    return texts

@@ -2,55 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from kdsl.ir.values import Definition, Parameter, Value
 from kdsl.semantics.expr import Tensor
 from kdsl.semantics.graph import walk
 
-S = TypeVar("S", bound="Statement")
-
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Statement:
     """Each subclass is a frozen dataclass too."""
 
     BLOCKS: ClassVar[tuple[str, ...]] = ()  # the fields that hold statements
+    operands: ClassVar[Sequence[Value]] = ()  # what it evaluates, outside its blocks
+    binds: ClassVar[Sequence[Definition]] = ()  # on entry to its blocks
+    defines: ClassVar[Sequence[Definition]] = ()  # for the statements after it
     comment: str = field(default="", kw_only=True)
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True)(cls)
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        """What it evaluates, outside its blocks."""
-        return ()
-
-    def map_blocks(self: S, change: Callable[[Block], Block]) -> S:
-        if not self.BLOCKS:
-            return self
-        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in self.BLOCKS}
-        return replace(self, **changed)
+        dataclass(frozen=True, eq=False)(cls)
 
     @property
     def blocks(self) -> list[Block]:
         return [getattr(self, name) for name in self.BLOCKS]
 
+    def map_blocks(self, change: Callable[..., Block], *args: object) -> Self:
+        if not self.BLOCKS:
+            return self
+        changed: dict[str, Any] = {name: change(getattr(self, name), *args) for name in self.BLOCKS}
+        return self if list(changed.values()) == self.blocks else replace(self, **changed)
+
 
 Block = list[Statement]
+
+
+def _derived(compute: Callable[[Any], Sequence[Value]]) -> Any:
+    """A property in place of one of `Statement`'s empty sequences."""
+    return property(compute)
 
 
 class Evaluate(Statement):
     """For its effects."""
 
     value: Value
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.value,)
+    operands = _derived(lambda self: (self.value,))
 
 
 class Let(Evaluate):
@@ -61,6 +60,7 @@ class Let(Evaluate):
 
 class Assign(Evaluate):
     targets: tuple[Definition, ...]
+    defines = _derived(attrgetter("targets"))
 
 
 class Store(Statement):
@@ -69,18 +69,12 @@ class Store(Statement):
     mask: Value
     is_atomic_add: bool = False
     eviction: Value | None = None
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return self.pointers, self.value, self.mask, *filter(None, [self.eviction])
+    operands = _derived(lambda self: (self.pointers, self.value, self.mask, *filter(None, [self.eviction])))
 
 
 class Return(Statement):
     values: tuple[Value, ...] = ()
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return self.values
+    operands = _derived(attrgetter("values"))
 
 
 class If(Statement):
@@ -91,14 +85,11 @@ class If(Statement):
     then: Block
     otherwise: Block = field(default_factory=list)
     results: tuple[Definition, ...] = ()  # of the variables that either side assigns
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.condition,)
+    operands = _derived(lambda self: (self.condition,))
+    defines = _derived(attrgetter("results"))
 
 
-@dataclass(frozen=True)
-class Carry:
+class Carry(NamedTuple):
     """A variable that one iteration leaves to the next: before the loop, on entry to the body, and after the loop."""
 
     initial: Definition
@@ -111,14 +102,14 @@ class Loop(Statement):
     head: Value  # the range of a `For`, or the condition of a `While`
     carries: tuple[Carry, ...]
     body: Block
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return (self.head,)
+    operands = _derived(lambda self: (self.head,))
+    defines = _derived(lambda self: [each.result for each in self.carries])
 
 
 class While(Loop):
     """Nothing is hoisted out of it, since it is a persistent program's outer loop or a cold one."""
+
+    binds = _derived(lambda self: [each.inner for each in self.carries])
 
 
 class For(Loop):
@@ -126,6 +117,7 @@ class For(Loop):
 
     index: Definition
     hoists: bool = True
+    binds = _derived(lambda self: [self.index, *(each.inner for each in self.carries)])
 
 
 class Region(Statement):
@@ -137,6 +129,8 @@ class Region(Statement):
     body: Block
     results: tuple[Definition, ...] = ()  # what it leaves in the caller's variables
     index: Definition | None = None  # which of a pipeline's consumers it is
+    binds = _derived(lambda self: [self.index] if self.index else [])
+    defines = _derived(attrgetter("results"))
 
 
 class Pipeline(Statement):
@@ -147,14 +141,13 @@ class Pipeline(Statement):
     roles: Block  # the producer's region and the consumers', and once they are functions, a call for each warp group
     consumers: int
     registers: Value  # for each thread of each consumer
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return *self.rings, self.registers
+    operands = _derived(lambda self: (*self.rings, self.registers))
 
 
 @dataclass(frozen=True)
 class Function:
+    """Outlining sets the fields from `arguments` to `values`, and the passes after it only place and name values."""
+
     name: str
     summary: str
     body: Block
@@ -163,6 +156,7 @@ class Function:
     arguments: tuple[Definition, ...] = ()  # from its caller, ahead of the kernel's parameters that it uses
     parameters: tuple[Parameter, ...] = ()
     callees: tuple[Function, ...] = ()
+    values: Sequence[Value] = ()  # all that its body uses, each after its arguments
     names: Mapping[Hashable, str] = field(default_factory=dict)  # of its locals, variables and parameters
 
 
@@ -178,4 +172,4 @@ def statements(block: Block) -> Block:
 
 def values_in(block: Block) -> list[Value]:
     """Each once, after its arguments."""
-    return list(walk(*(value for statement in statements(block) for value in statement.operands)))
+    return list(walk(*[value for statement in statements(block) for value in statement.operands]))

@@ -6,15 +6,16 @@ A value has no place in the program until a pass gives it one, and one that no s
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
+from kdsl.ir.names import python_literal
 from kdsl.semantics.graph import Node
 
 Operand: TypeAlias = "Arithmetic | bool | int | float | str | tuple[Operand, ...] | None"
 Role = Literal["pointer", "scalar", "stride", "size", "count", "constexpr", "descriptor"]
-_NONE: frozenset[Any] = frozenset()
-_BOOLEAN = ("<", "<=", ">", ">=", "==", "!=", "and", "or", "not", "is not")
+_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+_BOOLEAN = (*_COMPARISONS, "and", "or", "not", "is not")
 
 
 class Type(NamedTuple):
@@ -25,57 +26,26 @@ class Type(NamedTuple):
     layout: Value | None = None  # only Gluon states it
 
 
+def _binary(op: str) -> Callable[[Arithmetic, Operand], Value]:
+    def apply(left: Arithmetic, right: Operand) -> Value:
+        a, b, neutral = lift(left), lift(right), _NEUTRAL.get(op)
+        return a if b is neutral else b if a is neutral and op in "+*&|" else _operator(op, a, b)
+
+    return apply
+
+
 class Arithmetic:
     """Python's operators build values. `==` stays identity, so `eq` and `ne` compare."""
 
-    def _apply(self, op: str, other: Operand, neutral: Value | None = None) -> Value:
-        a, b = lift(self), lift(other)
-        return a if b is neutral else b if a is neutral and op in "+*&|" else operator(op, a, b)
-
-    def __add__(self, other: Operand) -> Value:
-        return self._apply("+", other, ZERO)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self._apply("-", other, ZERO)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self._apply("*", other, ONE)
+    __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_binary, ("+", "-", "*", "//", "%"))
+    __lt__, __le__, __gt__, __ge__, eq, ne = map(_binary, _COMPARISONS)
+    __and__, __or__ = map(_binary, "&|")
 
     def __rmul__(self, other: Operand) -> Value:
         return lift(other) * self
 
-    def __floordiv__(self, other: Operand) -> Value:
-        return self._apply("//", other, ONE)
-
-    def __mod__(self, other: Operand) -> Value:
-        return self._apply("%", other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self._apply("&", other, TRUE)
-
-    def __or__(self, other: Operand) -> Value:
-        return self._apply("|", other, FALSE)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._apply("<", other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self._apply("<=", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._apply(">", other)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._apply(">=", other)
-
     def __invert__(self) -> Value:
         return operator("~", self)
-
-    def eq(self, other: Operand) -> Value:
-        return self._apply("==", other)
-
-    def ne(self, other: Operand) -> Value:
-        return self._apply("!=", other)
 
     def to(self, dtype: Value, *keywords: Value) -> Value:
         value = lift(self)
@@ -83,37 +53,39 @@ class Arithmetic:
 
 
 class Value(Node, Arithmetic):
+    """Its class gives the facts about it, and its arguments may overrule them."""
+
     type: Type
     args: tuple[Value, ...]
 
-    if TYPE_CHECKING:
-        shape: ClassVar[tuple[Value, ...]]
-        definitions: ClassVar[frozenset[Definition]]  # of the variables that it reads
-        guards: ClassVar[frozenset[Value]]  # compile-time conditions without which it does not compile
-        is_constexpr: ClassVar[bool]  # Python works it out while Triton compiles
-        is_static: ClassVar[bool]  # it reads no memory, variable or scalar argument
-        is_tensor: ClassVar[bool]  # it is never a Python number, as an option or a size of 1 is
-        has_effects: ClassVar[bool]
+    shape: ClassVar[tuple[Value, ...]]
+    definitions: ClassVar[frozenset[Definition]] = frozenset()  # of the variables that it reads
+    guards: ClassVar[frozenset[Value]] = frozenset()  # compile-time conditions without which it does not compile
+    is_constexpr: ClassVar[bool] = True  # Python works it out while Triton compiles
+    is_static: ClassVar[bool] = True  # it reads no memory, variable or scalar argument
+    is_tensor: ClassVar[bool] = False  # it is never a Python number, as an option or a size of 1 is
+    has_effects: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        definitions = guards = _NONE
-        is_constexpr = is_static = True
-        is_tensor = has_effects = False
+        facts = self.__dict__
+        facts["children"], facts["shape"] = self.args, self.type.shape
         for each in self.args:
-            if each.definitions and not each.definitions <= definitions:
-                definitions = definitions | each.definitions
+            if each.definitions:
+                facts["definitions"] = self.definitions | each.definitions
             if each.guards:
-                guards = guards | each.guards
-            is_constexpr, is_static = is_constexpr and each.is_constexpr, is_static and each.is_static
-            is_tensor, has_effects = is_tensor or each.is_tensor, has_effects or each.has_effects
-        facts = vars(self)
-        facts.update(children=self.args, shape=self.type.shape, definitions=definitions, guards=guards)
-        facts.update(is_constexpr=is_constexpr, is_static=is_static, is_tensor=is_tensor, has_effects=has_effects)
-        facts.update(self._facts())
+                facts["guards"] = self.guards | each.guards
+            if not each.is_constexpr:
+                facts["is_constexpr"] = False
+            if not each.is_static:
+                facts["is_static"] = False
+            if each.is_tensor:
+                facts["is_tensor"] = True
+            if each.has_effects:
+                facts["has_effects"] = True
+        self._overrule(facts)
 
-    def _facts(self) -> dict[str, object]:
-        """Those that do not follow from the arguments'."""
-        return {}
+    def _overrule(self, facts: dict[str, object]) -> None:
+        """Sets those that depend on its other fields."""
 
 
 class Constant(Value):
@@ -130,12 +102,9 @@ class Parameter(Value):
     source: Any  # what the host takes it from: a tensor, a scalar, a formula, or a TMA view with its condition
     choices: tuple[str, ...]  # of a type variable
 
-    def _facts(self) -> dict[str, object]:
-        return {
-            "is_constexpr": self.role == "constexpr",
-            "is_static": self.role != "scalar",
-            "is_tensor": self.role in ("scalar", "pointer"),
-        }
+    def _overrule(self, facts: dict[str, object]) -> None:
+        facts.update(is_constexpr=self.role == "constexpr", is_static=self.role != "scalar")
+        facts.update(is_tensor=self.role in ("scalar", "pointer"))
 
 
 class Variable(Arithmetic):
@@ -157,9 +126,9 @@ class Definition(Value):
     variable: Variable
     number: int
 
-    def _facts(self) -> dict[str, object]:
+    def _overrule(self, facts: dict[str, object]) -> None:
         known = self.variable.is_constexpr
-        return {"definitions": frozenset([self]), "is_constexpr": known, "is_static": False, "is_tensor": not known}
+        facts.update(definitions=frozenset([self]), is_constexpr=known, is_static=False, is_tensor=not known)
 
 
 class Named(Value):
@@ -169,8 +138,9 @@ class Named(Value):
     comment: str
     is_hint: bool
 
-    def _facts(self) -> dict[str, object]:
-        return {} if self.is_hint or self.args[0].is_constexpr else {"is_static": False, "is_tensor": True}
+    def _overrule(self, facts: dict[str, object]) -> None:
+        if not self.is_hint and not self.is_constexpr:
+            facts.update(is_static=False, is_tensor=True)
 
 
 class Guarded(Value):
@@ -178,8 +148,8 @@ class Guarded(Value):
 
     guard: Value
 
-    def _facts(self) -> dict[str, object]:
-        return {"guards": self.args[0].guards | {self.guard}}
+    def _overrule(self, facts: dict[str, object]) -> None:
+        facts.update(guards=self.guards | {self.guard})
 
 
 class Results(Value):
@@ -187,9 +157,7 @@ class Results(Value):
 
     parts: tuple[tuple[str, Type], ...]
     comment: str
-
-    def _facts(self) -> dict[str, object]:
-        return {"is_static": False, "is_tensor": True}
+    is_static, is_tensor = False, True
 
     @property
     def items(self) -> list[Item]:
@@ -208,10 +176,10 @@ class Operator(Value):
 class Choice(Value):
     """`then if condition else otherwise`, of which only one side is compiled."""
 
-    def _facts(self) -> dict[str, object]:
+    def _overrule(self, facts: dict[str, object]) -> None:
         condition, then, otherwise = self.args
         guards = (then.guards - conjuncts(condition)) | otherwise.guards
-        return {"guards": guards, "is_tensor": then.is_tensor and otherwise.is_tensor}
+        facts.update(guards=guards, is_tensor=then.is_tensor and otherwise.is_tensor)
 
 
 class Syntax(Value):
@@ -224,26 +192,22 @@ class Call(Value):
     """Of a pure function of Triton or kdsl.device. A name that starts with a dot is a method of the first argument."""
 
     function: str
-
-    def _facts(self) -> dict[str, object]:
-        return {"is_constexpr": False, "is_tensor": True}
+    is_constexpr, is_tensor = False, True
 
 
 class Elementwise(Call):
-    def _facts(self) -> dict[str, object]:
-        return {"is_constexpr": False}
+    is_tensor = False
 
 
 class ConstexprCall(Call):
-    def _facts(self) -> dict[str, object]:
-        return {"is_constexpr": True, "is_tensor": False}
+    def _overrule(self, facts: dict[str, object]) -> None:
+        facts.update(is_constexpr=True, is_tensor=False)
 
 
 class Load(Call):
     """By pointers or TMA. It is masked, and what it reads is not yet overwritten, so it may be shared and hoisted."""
 
-    def _facts(self) -> dict[str, object]:
-        return super()._facts() | {"is_static": False}
+    is_static = False
 
 
 class Dot(Call):
@@ -253,8 +217,7 @@ class Dot(Call):
 class Effect(Call):
     """A call that writes, waits or synchronises. It runs once for each statement that has it."""
 
-    def _facts(self) -> dict[str, object]:
-        return super()._facts() | {"is_static": False, "has_effects": True}
+    is_static, has_effects = False, True
 
 
 @functools.lru_cache(1024)
@@ -275,28 +238,26 @@ def lift(operand: Operand) -> Value:
     if isinstance(operand, tuple):
         pattern = "({},)" if len(operand) == 1 else f"({', '.join(['{}'] * len(operand))})"
         return Syntax(Type(), tuple(map(lift, operand)), pattern)
-    text = repr(operand)
-    if isinstance(operand, str) and '"' not in operand and "\\" not in text:
-        text = f'"{operand}"'
-    return symbol(f'float("{text}")' if text in ("inf", "-inf", "nan") else text, _LITERAL_TYPES.get(type(operand)))
+    return symbol(python_literal(operand), _LITERAL_TYPES.get(type(operand)))
 
 
 ZERO, ONE, TRUE, FALSE, NONE = map(lift, (0, 1, True, False, None))
+_NEUTRAL = {"+": ZERO, "-": ZERO, "*": ONE, "//": ONE, "&": TRUE, "|": FALSE}
 
 
 def broadcast(values: Iterable[Value], dtype: Value | None = None) -> Type:
     """The type of an elementwise result. Whether the extents agree is for the verifier to say."""
+    return _broadcast(dtype, *[each.type for each in values])
+
+
+@functools.lru_cache(1024)
+def _broadcast(dtype: Value | None, *types: Type) -> Type:
     shape: tuple[Value, ...] = ()
-    widest = layout = None
-    for own, other, placed in [each.type for each in values]:
-        widest = own if own is not widest and _RANKS.get(own, 3) > _RANKS.get(widest, 3) else widest
-        layout = layout or placed
-        if not shape or not other or other == shape:
-            shape = shape or other
-            continue
-        pairs = zip(*aligned(shape, other), strict=True)
-        shape = tuple([y if x is ONE or (y is not ONE and ONE in extents(x)) else x for x, y in pairs])
-    return Type(dtype or widest, shape, layout)
+    for each in types:
+        pairs = zip(*aligned(shape, each.shape), strict=True)
+        shape = tuple(y if x is ONE or (y is not ONE and ONE in extents(x)) else x for x, y in pairs)
+    widest = max((each.dtype for each in types), key=lambda each: _RANKS.get(each, 3), default=None)
+    return Type(dtype or widest, shape, next((each.layout for each in types if each.layout), None))
 
 
 def aligned(a: tuple[Value, ...], b: tuple[Value, ...]) -> tuple[tuple[Value, ...], tuple[Value, ...]]:
@@ -315,5 +276,9 @@ def conjuncts(condition: Value) -> frozenset[Value]:
 
 
 def operator(op: str, *operands: Operand) -> Value:
-    args = tuple(map(lift, operands))
+    return _operator(op, *map(lift, operands))
+
+
+@functools.lru_cache(4096)  # a kernel's launches repeat most of one another's arithmetic
+def _operator(op: str, *args: Value) -> Value:
     return Operator(broadcast(args, BOOL if op in _BOOLEAN else None), args, op)

@@ -3,8 +3,8 @@
 import textwrap
 from dataclasses import dataclass
 
-from kdsl.codegen.templates import python_literal
 from kdsl.codegen.wrapping import WIDTH
+from kdsl.ir.names import python_literal
 from kdsl.package.printing import Call, Name, statement
 from kdsl.semantics.dtypes import ValueType
 from kdsl.semantics.expr import TRUE, Const, Tensor

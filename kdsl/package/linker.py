@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import kdsl
-from kdsl.codegen.wrapping import WIDTH
-from kdsl.package.normal_form import normal_form
-from kdsl.package.printing import packed
+from kdsl.codegen.wrapping import WIDTH, wrap
+from kdsl.package.normal_form import NormalForm, normal_form
 
 DEVICE = "_kdsl_device"  # a package's copy
 _ROOT, _FOLDER = "kdsl.device", Path(kdsl.__file__).parent / "device"
@@ -31,42 +30,39 @@ class Linked:
 
 
 class Definition:
-    """A function or a constant."""
+    """A function or a constant. `text` gives its source, with a line for each statement."""
 
-    def __init__(self, source: Source, node: ast.stmt, name: str) -> None:
-        self._source, self._node, self._name = source, node, name
-        self._parameters = [each.arg for each in node.args.args] if isinstance(node, ast.FunctionDef) else []
+    def __init__(self, source: Source, name: str, text: Callable[[], str]) -> None:
+        self._source, self._name, self._text = source, name, text
+
+    @functools.cached_property
+    def _form(self) -> NormalForm:
+        return normal_form(self._text(), self._name)
 
     @functools.cached_property
     def linked(self) -> Linked:
-        for decorator in getattr(self._node, "decorator_list", ()):
-            for node in ast.walk(decorator):  # `do_not_specialize` names parameters
-                if isinstance(node, ast.Constant) and node.value in self._parameters:
-                    node.value = self._parameters.index(node.value)
-        form, used = normal_form(self._node), set[Global]()
-        callees: list[Definition] = []
-        numbers: dict[str, int] = {}
+        form, used, callees = self._form, set[Global](), list[Definition]()
+        numbers: dict[str, str] = {}
 
         def resolved(name: str) -> str:
-            dotted, _, keyword = name.partition("=")
-            first, *members = dotted.split(".")
+            first, *members = name.split(".")
             if first in form.bound:
-                return ".".join([f"%{numbers.setdefault(first, len(numbers))}", *members, keyword])
+                return ".".join([numbers.setdefault(first, f"%{len(numbers)}"), *members])
             found = self._source.find(first, used)
             while isinstance(found, Source):
                 found = found.find(members.pop(0), used)
-                assert found is not None, f"there is no helper {dotted}"
-            if not isinstance(found, Definition):
-                return ".".join([found or first, *members, keyword])
-            if keyword in found._parameters:
-                return f"={found._parameters.index(keyword)}"
-            callees.append(found)
-            return ".".join([f"@{len(callees)}", *members, keyword])
+                assert found is not None, f"there is no helper {name}"
+            if isinstance(found, Definition):
+                callees.append(found)
+                found = f"@{len(callees)}"
+            return ".".join([found or first, *members])
 
-        # An assignment may have several targets, of which this is one.
-        names = [*form.names, self._name] if isinstance(self._node, ast.Assign) else form.names
-        words = {name: resolved(name) for name in dict.fromkeys(names)}
-        return Linked(" ".join([form.text, *map(words.__getitem__, names)]), callees, used)
+        words = {name: resolved(name) for name in dict.fromkeys(form.names) if name[-1] not in "='\""}
+        # A keyword goes by its place among the parameters of each callee that has it.
+        for keyword in {name for name in form.names if name[-1] == "="}:
+            places = [each._form.parameters.get(keyword[:-1]) for each in callees]
+            words[keyword] = f"{places}=" if any(places) else keyword
+        return Linked(" ".join([form.text, *map(words.get, form.names, form.names)]), callees, used)
 
 
 class Source:
@@ -86,7 +82,8 @@ class Source:
             elif isinstance(node, ast.Import):
                 self._imports |= {_bound_by(each): (each.name, "") for each in node.names}
             else:
-                self.definitions |= {each: Definition(self, node, each) for each in _defined_by(node)}
+                unparsed = functools.partial(ast.unparse, node)
+                self.definitions |= {each: Definition(self, each, unparsed) for each in _defined_by(node)}
 
     def find(self, name: str, used: set[Global]) -> Definition | Source | str | None:
         """What a global is: for one from outside `kdsl.device`, its full name. Adds each step of the way to `used`."""
@@ -130,7 +127,12 @@ class Source:
 
 
 def kernel_source(functions: Iterable[str]) -> Source:
-    return Source(_PRELUDE, "\n".join([_path_of(_PRELUDE).read_text(encoding="utf-8"), *functions]))
+    """Of functions as they are printed, before their lines are wrapped. They are too long to parse."""
+    source = Source(_PRELUDE, _path_of(_PRELUDE).read_text(encoding="utf-8"))
+    for text in functions:
+        name = text.partition("def ")[2].partition("(")[0]
+        source.definitions[name] = Definition(source, name, functools.partial(str, text))
+    return source
 
 
 def reserved_names() -> list[str]:
@@ -175,7 +177,7 @@ def _import_statement(module: str, aliases: list[ast.alias], dots: int) -> str:
         module = "." * dots + DEVICE + module.removeprefix(_ROOT)
     start = f"from {module} import " if module else "import "
     line = start + ", ".join(names)
-    return line if len(line) <= WIDTH else "\n".join([f"{start}(", *packed(names), ")"])
+    return line if len(line) <= WIDTH else wrap(f"{start}({', '.join(names)},)")
 
 
 def _bound_by(alias: ast.alias) -> str:

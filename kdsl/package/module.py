@@ -4,9 +4,9 @@ import re
 import textwrap
 from dataclasses import dataclass, replace
 
-from kdsl.codegen.printer import print_function
+from kdsl.codegen.printer import print_functions
 from kdsl.codegen.templates import template
-from kdsl.codegen.wrapping import WIDTH
+from kdsl.codegen.wrapping import WIDTH, wrap
 from kdsl.ir.names import RESERVED, Namer
 from kdsl.ir.statements import Function
 from kdsl.package import linker
@@ -56,7 +56,7 @@ def render_module(plan: Plan, program: Program, spec: str, description_module: s
         description_module=description_module,
         description=description_variable,
         entry=make_entry(kernel, function_name, kernel_variable),
-        functions=functions,
+        functions=map(wrap, functions),
         binding=statement(f"{kernel_variable} = ", binding),
     )
     description = statement("DESCRIPTION = ", describe_kernel(plan, program, variants, digest))
@@ -80,7 +80,7 @@ def _compile_variants(plan: Plan, namer: Namer) -> tuple[list[str], list[Call]]:
             checks[launch.fusion] = compile_launch(plan, variant, launch, namer.claim(f"{kernel.name}_check"))
         ahead = [describe_launch(launch, checks[launch.fusion], ()) for launch in variant.checks]
         variants.append(describe_variant(variant, launches, ahead))
-    return list(map(print_function, (*functions, *checks.values()))), variants
+    return [text for each in (*functions, *checks.values()) for text in print_functions(each)], variants
 
 
 def _header(spec: str) -> str:

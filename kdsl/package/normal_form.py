@@ -1,68 +1,35 @@
-"""A syntax tree as text, with no layout, comments or docstrings, and with its names taken out.
+"""A definition's text with no comments or docstrings, and with its names taken out.
 
-`ast.dump` is slow, and differs between versions of Python, which add fields. This leaves out every field that is empty.
+The text has one layout, since it is the printer's or `ast.unparse`'s, so patterns can do what a walk of its syntax
+tree would take ten times as long over.
 """
 
-import ast
+import re
 from dataclasses import dataclass
+
+_STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_PROSE = re.compile(r"""\n *+(?:#.*|("{3}|'{3})(?:\\.|[^\\])*?\1)?(?=\n)""")  # and blank lines
+_WORD = re.compile(rf"({_STRING}|(?<![\w.])[^\W\d][\w.]*+=?)")
+_TARGETS = re.compile(r"\n([\w, ()]++)(?:: [\w.]+ )?= "), re.compile(r" for ([\w, ()]+?) in ")
 
 
 @dataclass(frozen=True)
 class NormalForm:
-    text: str  # with a $ for each variable
-    names: list[str]  # a dotted name is one; a keyword argument is FUNCTION=KEYWORD
-    bound: set[str]  # the names that the tree assigns, or has as parameters
+    text: str  # with a $ for each name
+    names: list[str]  # a dotted name is one, a keyword argument ends with `=`, and a string has its quotes
+    bound: set[str]  # its own name, its parameters, and what it assigns
+    parameters: dict[str, int]  # from 1
 
 
-def normal_form(root: ast.AST) -> NormalForm:
-    words: list[str] = []
-    names: list[str] = []
-    bound: set[str] = set()
-
-    def add(node: object) -> None:
-        if type(node) is ast.Name:
-            words.append("$")
-            names.append(node.id)
-            if type(node.ctx) is ast.Store:
-                bound.add(node.id)
-        elif type(node) is ast.BinOp:  # the commonest, and so spared the loop below
-            words.append(type(node.op).__name__)
-            add(node.left)
-            add(node.right)
-        elif type(node) is ast.Constant:
-            words.append(ascii(node.value))
-        elif type(node) is list:
-            for each in node:
-                add(each)
-            words.append("]")
-        elif type(node) is ast.Attribute and (name := _dotted_name(node)):
-            words.append("$")
-            names.append(name)
-        elif type(node) is ast.Call:
-            words.append("Call")
-            add([node.func, *node.args])
-            for each in node.keywords:
-                names.append(f"{_dotted_name(node.func)}={each.arg}")
-                add(each.value)
-            words.append("]")
-        elif type(node) is ast.arg:
-            bound.add(node.arg)
-            add([ast.Name(node.arg, ast.Load()), node.annotation])
-        elif not isinstance(node, ast.AST):
-            words.append(ascii(node))
-        elif not (type(node) is ast.Expr and type(node.value) is ast.Constant):
-            words.append(type(node).__name__)
-            for field in node._fields:
-                if field != "ctx" and (value := getattr(node, field)) and not (node is root and field == "name"):
-                    words.append(field)
-                    add(value)
-            words.append("]")
-
-    add(root)
-    return NormalForm(" ".join(words), names, bound)
-
-
-def _dotted_name(node: ast.expr) -> str | None:
-    if type(node) is ast.Attribute:
-        return (owner := _dotted_name(node.value)) and f"{owner}.{node.attr}"
-    return node.id if type(node) is ast.Name else None
+def normal_form(text: str, name: str) -> NormalForm:
+    text, parameters = _PROSE.sub("", f"\n{text}\n"), list[str]()
+    head, keyword, rest = text.partition(f"\ndef {name}")
+    if keyword:
+        signature, colon, body = rest.partition(":\n")
+        parameters = re.findall(r"[(,][\s*]*([^\W\d]\w*)", signature)
+        # `do_not_specialize` names parameters, and one with a default is no keyword argument.
+        text = re.sub("['\"]", "", head) + keyword + signature.replace("=", " = ") + colon + body
+    code = re.sub(_STRING, "", text)
+    bound = {name, *parameters, *re.findall(r"\w+", " ".join(x for each in _TARGETS for x in each.findall(code)))}
+    parts = _WORD.split(text + name)  # an assignment may have several targets, of which this is one
+    return NormalForm("$".join(parts[::2]), parts[1::2], bound, {each: at for at, each in enumerate(parameters, 1)})

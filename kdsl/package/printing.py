@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kdsl.codegen.templates import python_literal
-from kdsl.codegen.wrapping import WIDTH, string_pieces
+from kdsl.codegen.wrapping import WIDTH, filled, string_pieces
+from kdsl.ir.names import python_literal
 
 _INDENT = "    "
 _WIDEST_PACKED = 60  # a tuple with a wider item has one on each line
@@ -43,7 +43,7 @@ def _lines(value: object, indent: str, start: str, end: str) -> list[str]:
         start += value.function
         body = [line for key, each in value.arguments for line in _lines(each, inner, key, ",")]
     elif isinstance(value, tuple) and max(map(len, items := list(map(python_literal, value)))) <= _WIDEST_PACKED:
-        body = packed(items, inner)
+        body = [inner + row for row in filled([f"{each}," for each in items], WIDTH - len(inner))]
     elif isinstance(value, tuple | list):
         body = [line for each in value for line in _lines(each, inner, "", ",")]
     else:
@@ -51,21 +51,10 @@ def _lines(value: object, indent: str, start: str, end: str) -> list[str]:
     return [f"{indent}{start}(", *body, f"{indent}){end}"]
 
 
-def packed(items: list[str], indent: str = _INDENT) -> list[str]:
-    """As many items on each line as fit."""
-    lines: list[str] = []
-    for item in items:
-        if lines and len(lines[-1]) + len(item) + 2 <= WIDTH:
-            lines[-1] += f" {item},"
-        else:
-            lines.append(f"{indent}{item},")
-    return lines
-
-
 def _flat(value: object) -> str | None:
     """On one line, unless it is a list, or a call that is passed a list or a call."""
     if isinstance(value, Call):
-        if any(isinstance(each, Call | list) for _, each in value.arguments):
+        if any(isinstance(each, (Call, list)) for each in (*value.args, *value.keywords.values())):
             return None
         return f"{value.function}({', '.join(key + python_literal(each) for key, each in value.arguments)})"
     return None if isinstance(value, list) else python_literal(value)

@@ -4,32 +4,32 @@ Triton shares equal expressions itself, so a short one is left where it is used.
 is used once, so that its line fits.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kdsl.ir import ops
 from kdsl.ir import statements as ir
-from kdsl.ir.printing import name_of, spell
+from kdsl.ir.printing import Texts, name_of
 from kdsl.ir.values import BOOL, POINTER, Choice, Dot, Item, Named, Operator, Results, Value, conjuncts
 from kdsl.semantics.graph import walk
-from kdsl.semantics.printing import Text
 
-_LONGEST_REPEATED, _LONGEST_INLINE = 28, 88  # characters
+_LONGEST_REPEATED, _LONGEST_REPEATED_TILE, _LONGEST_INLINE = 26, 18, 86  # characters
 _WORDS = {"+": "plus", "-": "minus", "*": "times", "/": "over", "//": "div", "%": "mod", "where": "or"}
 
 
 def eliminate_common_subexpressions(function: ir.Function) -> ir.Function:
-    names = _Locals(function.body).names
+    names = _Locals(function).names
 
-    def place(block: ir.Block, known: set[Value]) -> ir.Block:
-        placed: ir.Block = []
+    def place(block: ir.Block, outer: set[Value]) -> ir.Block:
+        placed, known = list[ir.Statement](), set(outer)
         for statement in block:
-            for value in [each for each in walk(*statement.operands, skipping=known) if each in names]:
+            for value in walk(*statement.operands, skipping=known):
                 known.add(value)
-                placed.append(ir.Let(value, names[value], comment=getattr(value, "comment", "")))
+                if value in names:
+                    placed.append(ir.Let(value, names[value], comment=getattr(value, "comment", "")))
             if not isinstance(statement, ir.Let):
-                placed.append(statement.map_blocks(lambda inner: place(inner, set(known))))
+                placed.append(statement.map_blocks(place, known))
         return placed
 
     return replace(function, body=place(function.body, set()))
@@ -38,78 +38,87 @@ def eliminate_common_subexpressions(function: ir.Function) -> ir.Function:
 class _Locals:
     """`names` has each value that gets a local, with the names that would suit it."""
 
-    def __init__(self, body: ir.Block) -> None:
-        values, statements = ir.values_in(body), [each for each in ir.statements(body) if not isinstance(each, ir.Let)]
-        self._confined, self._texts = set(_confined(statements, values)), dict[Value, Text]()
-        self._uses = Counter(value for each in statements for value in each.operands)
-        self._goals: dict[Value, Value] = {}  # the nearest named value that each is a step towards
-        self._goals |= {each.value: each.targets[0] for each in statements if isinstance(each, ir.Assign)}
-        self._users: dict[Value, list[Value]] = defaultdict(list)
+    def __init__(self, function: ir.Function) -> None:
+        statements = [each for each in ir.statements(function.body) if not isinstance(each, ir.Let)]
         self.names: dict[Value, tuple[str, ...]] = {}
-        for value in reversed(values):
-            goal = value if isinstance(value, Named) else self._goals.get(value)
-            for each in value.args:
-                self._users[each].append(value)
-                if goal is not None and (each not in self._goals or goal is value):
-                    self._goals[each] = goal
-        for value in values:
-            self._texts[value] = spell(value, self._texts)
-            if value.args:
-                self._visit(value)
+        self._confined, self._texts = _confined(statements, function.values), Texts()
+        self._short: set[Value] = set()  # those that are named, or have nothing worth naming in them
+        self._goals = _goals(statements, function.values)
+        uses = Counter([value for each in statements for value in each.operands])
+        users: dict[Value, list[Value]] = {each: [] for each in function.values}
+        for value in function.values:
+            for each in () if isinstance(value, Named) else value.args:
+                users[each].append(value)
+        for value in function.values:
+            length = len(self._texts.add(value))
+            if length <= _LONGEST_REPEATED:
+                self._short.add(value)
+            elif length > _LONGEST_INLINE:
+                self._shorten(value)
+            is_shared = uses.get(value, 0) + len(users[value]) > 1
+            if self._must_name(value) or (is_shared and self._is_worth_naming(value, users[value])):
+                self._name(value)
         for operands in (each.operands for each in statements):
-            while self._length(operands) > _LONGEST_INLINE and self._split(operands, only_hints=True):
+            while len(self._texts.join(operands)) > _LONGEST_INLINE and self._split(operands, only_hints=True):
                 pass
 
-    def _visit(self, value: Value) -> None:
-        goal = self._goals.get(value)
-        is_address = isinstance(value, Operator) and goal is not None and goal.type.dtype is POINTER
-        is_whole = is_address or isinstance(value, Named | Results)
-        # A choice that is too long is printed as an `if`, with a line for each side.
-        for line in [(each,) for each in value.args] if isinstance(value, Choice) else [(value,)] * (not is_whole):
-            while self._length(line) > _LONGEST_INLINE and self._split(
-                line if isinstance(value, Choice) else value.args
-            ):
-                self._respell(value)
-        users = [each for each in self._users[value] if not isinstance(each, Named)]
-        is_shared = self._uses[value] + len(users) > 1
-        is_prefix = all(isinstance(x, Operator) and x.op in "+&" and x.op == getattr(value, "op", 0) for x in users)
-        is_worth_it = self._length([value]) > _LONGEST_REPEATED - 8 * bool(value.shape) and not (users and is_prefix)
-        if (
-            isinstance(value, Results)
-            or (self._may_name(value) and is_shared and is_worth_it)
-            or (isinstance(value, Named) and not value.is_hint and value not in self._confined)
-        ):
-            self._name(value)
-
-    def _length(self, values: Iterable[Value]) -> int:
-        return sum(len(self._texts[each].text) + 2 for each in values)
+    def _must_name(self, value: Value) -> bool:
+        if isinstance(value, Named):
+            return not value.is_hint and value not in self._confined
+        return isinstance(value, Results)
 
     def _may_name(self, value: Value) -> bool:
         """A static value stays where it is used, since a local would make a tensor of a Python number."""
-        is_fixed = value.is_static or value.is_constexpr or value.has_effects or value in self._confined
-        is_number = value.type.dtype is not None or isinstance(value, Named)
-        return bool(value.args) and is_number and not is_fixed and not isinstance(value, Item)
+        if not value.args or value.is_static or value.is_constexpr or value.has_effects or value in self._confined:
+            return False
+        return isinstance(value, Named) or (value.type.dtype is not None and not isinstance(value, Item))
 
-    def _split(self, values: tuple[Value, ...], only_hints: bool = False) -> bool:
+    def _is_worth_naming(self, value: Value, users: list[Value]) -> bool:
+        """A sum or a mask that is only ever extended is left in the longer ones."""
+        if len(self._texts[value]) <= (_LONGEST_REPEATED_TILE if value.shape else _LONGEST_REPEATED):
+            return False
+        op = value.op if isinstance(value, Operator) else ""
+        is_prefix = op in ("+", "&") and users and all(isinstance(each, Operator) and each.op == op for each in users)
+        return not is_prefix and self._may_name(value)
+
+    def _shorten(self, value: Value) -> None:
+        """An address stays whole. A choice that is too long is printed as an `if`, with a line for each side."""
+        goal = self._goals.get(value)
+        is_address = isinstance(value, Operator) and goal is not None and goal.type.dtype is POINTER
+        if isinstance(value, Choice):
+            for side in value.args:
+                while len(self._texts[side]) > _LONGEST_INLINE and self._split([side]):
+                    self._texts.add(value)
+        elif not is_address and not isinstance(value, Named | Results):
+            while len(self._texts[value]) > _LONGEST_INLINE and self._split(value.args):
+                self._texts.add(value)
+
+    def _split(self, values: Sequence[Value], only_hints: bool = False) -> bool:
         """Moves a part to a line of its own: the longest that has a name to take, or else the longest of all."""
-        parts = [each for each in walk(*values, skipping=self.names) if self._may_name(each)]
-        hinted = [each for each in parts if isinstance(each, Named) and self._length([each]) > _LONGEST_REPEATED]
-        others = [each for each in parts if _LONGEST_REPEATED < self._length([each]) < self._length(values) - 12]
-        if chosen := hinted or others * (not only_hints):
-            self._name(max(chosen, key=lambda each: self._length([each])))
-            self._respell(*values)
+        length = len(self._texts.join(values))
+        parts = list(walk(*values, skipping=self._short))
+        long = [each for each in parts if len(self._texts[each]) > _LONGEST_REPEATED and self._may_name(each)]
+        chosen: list[Value] = [each for each in long if isinstance(each, Named)]
+        if not chosen and not only_hints:
+            chosen = [each for each in long if len(self._texts[each]) < length - 12]
+        if chosen:
+            self._name(max(chosen, key=lambda each: len(self._texts[each])))
+            for each in parts:
+                if each not in self.names:
+                    self._texts.add(each)
         return bool(chosen)
-
-    def _respell(self, *values: Value) -> None:
-        for each in walk(*values, skipping=self.names):
-            self._texts[each] = spell(each, self._texts)
 
     def _name(self, value: Value) -> None:
         """A step towards a named value of the same kind may take its name, as in `x = ...; x = f(x)`."""
-        names, goal = [name_of(value) or self._describe(value)], self._goals.get(value)
-        if goal and not name_of(value) and goal.shape == value.shape and _kind(goal) == _kind(value):
-            names.insert(0, name_of(goal))
-        self.names[value], self._texts[value] = tuple(names), Text(names[0])
+        goal = self._goals.get(value)
+        if name := name_of(value):
+            self.names[value] = (name,)
+        elif goal and goal.shape == value.shape and _kind(goal) == _kind(value):
+            self.names[value] = name_of(goal), self._describe(value)
+        else:
+            self.names[value] = (self._describe(value),)
+        self._texts.add(value, self.names[value][0])
+        self._short.add(value)
 
     def _describe(self, value: Value) -> str:
         """Its operation, with what that is done to: `x_exp`, `x_times_w` or `x_test`."""
@@ -119,7 +128,7 @@ class _Locals:
         if value.type.dtype is BOOL:
             return "mask" if word == "&" and value.shape else f"{subjects[0]}_test"
         if word in ("to", "cast"):
-            return f"{subjects[0]}_{self._texts[value.args[1]].text.removeprefix('tl.').lower()}"
+            return f"{subjects[0]}_{self._texts[value.args[1]].removeprefix('tl.').lower()}"
         if word in _WORDS and subjects[1:]:
             return f"{subjects[0]}_{_WORDS[word]}_{subjects[1]}"
         return f"{subjects[0]}_{word if word.isidentifier() and word != 'where' else 'term'}"
@@ -139,16 +148,26 @@ def _kind(value: Value) -> tuple[bool, bool]:
     return value.type.dtype is BOOL, value.type.dtype is POINTER
 
 
-def _confined(statements: ir.Block, values: list[Value]) -> list[Value]:
+def _goals(statements: ir.Block, values: Sequence[Value]) -> dict[Value, Value]:
+    """The nearest named value that each is a step towards."""
+    goals: dict[Value, Value] = {each.value: each.targets[0] for each in statements if isinstance(each, ir.Assign)}
+    for value in reversed(values):
+        if isinstance(value, Named):
+            goals[value.args[0]] = value
+        elif goal := goals.get(value):
+            for each in value.args:
+                goals.setdefault(each, goal)
+    return goals
+
+
+def _confined(statements: ir.Block, values: Sequence[Value]) -> set[Value]:
     """Those that cannot be computed ahead: dots, guarded parts of a choice, and what changes in a loop's condition."""
-    found: list[Value] = []
-    dots: set[Value] = set()
+    found, dots = list[Value](), set[Value]()
     for value in values:
         if isinstance(value, Dot) or not dots.isdisjoint(value.args):  # the other side of a choice may not fit them
             dots.add(value)
         if isinstance(value, Choice) and (guards := value.args[1].guards & conjuncts(value.args[0])):
             found += [each for each in walk(value.args[1]) if not guards.isdisjoint(each.guards)]
     for loop in (each for each in statements if isinstance(each, ir.While)):
-        carried = {each.inner for each in loop.carries}
-        found += [each for each in walk(loop.head) if not carried.isdisjoint(each.definitions)]
-    return [*found, *dots]
+        found += [each for each in walk(loop.head) if not each.definitions.isdisjoint(loop.binds)]
+    return dots.union(found)

@@ -1,18 +1,18 @@
 """Loop-invariant code motion. Triton hoists arithmetic itself, but no load."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from kdsl.ir import statements as ir
 from kdsl.ir.values import Value, conjuncts
 
 
-@dataclass
-class _Level:
+class _Level(NamedTuple):
     """A block that is being rebuilt, and the statement that it belongs to."""
 
-    owner: ir.Statement | None
-    body: ir.Block = field(default_factory=list)
-    defined: set[Value] = field(default_factory=set)  # locals and definitions
+    owner: ir.Statement
+    body: ir.Block
+    defined: set[Value]  # locals and definitions
 
     def holds(self, value: Value) -> bool:
         """Whether the value cannot leave this block."""
@@ -24,31 +24,33 @@ class _Level:
 
 def hoist_loop_invariants(function: ir.Function) -> ir.Function:
     levels: list[_Level] = []
+    hoisted, stayed = set[Value](), set[Value]()
 
-    def visit(block: ir.Block, owner: ir.Statement | None) -> ir.Block:
-        levels.append(level := _Level(owner))
-        level.defined.update(each.inner for each in getattr(owner, "carries", ()))
-        level.defined.update([owner.index] if isinstance(owner, ir.For) else [])
+    def visit(block: ir.Block, owner: ir.Statement) -> ir.Block:
+        levels.append(level := _Level(owner, [], set(owner.binds)))
         for statement in block:
             if not isinstance(statement, ir.Let):
-                level.body.append(statement.map_blocks(lambda inner: visit(inner, statement)))  # noqa: B023
-                level.defined.update(getattr(statement, "targets", ()), getattr(statement, "results", ()))
-                level.defined.update(each.result for each in getattr(statement, "carries", ()))
-            elif not any(statement.value in each.defined for each in levels):
-                home = levels[_home(statement.value, levels)]
+                level.body.append(statement.map_blocks(visit, statement))
+                level.defined.update(statement.defines)
+            elif (value := statement.value) not in hoisted or not any(value in each.defined for each in levels):
+                home = _home(value, levels)
                 home.body.append(statement)
-                home.defined.add(statement.value)
+                home.defined.add(value)
+                (stayed if home is level else hoisted).add(value)
         return levels.pop().body
 
-    return replace(function, body=visit(function.body, None))
+    body = visit(function.body, ir.Statement())
+    if hoisted & stayed:  # one copy may have moved ahead of another that could not, which would assign it again
+        body = visit(body, ir.Statement())
+    return replace(function, body=body)
 
 
-def _home(value: Value, levels: list[_Level]) -> int:
+def _home(value: Value, levels: list[_Level]) -> _Level:
     """The block around the outermost loop that the value can leave. Leaving an unrolled one saves nothing."""
-    home = len(levels) - 1
-    for depth in range(home, 0, -1):
+    home = levels[-1]
+    for depth in range(len(levels) - 1, 0, -1):
         if levels[depth].holds(value):
             break
         if isinstance(owner := levels[depth].owner, ir.For) and not owner.index.is_constexpr:
-            home = depth - 1
+            home = levels[depth - 1]
     return home

@@ -5,16 +5,18 @@ from typing import get_args
 
 from kdsl.ir import ops
 from kdsl.ir import statements as ir
+from kdsl.ir.names import Namer
 from kdsl.ir.values import Definition, Operand, Parameter, Role, Value
+
+_ROLES = get_args(Role)
 
 
 def outline(function: ir.Function, is_kernel: bool = True) -> ir.Function:
-    callees: list[ir.Function] = []
+    callees, namer = list[ir.Function](), Namer()
 
     def callee(region: ir.Region) -> ir.Function:
         body = region.body + ([ir.Return(region.results)] if region.results else [])
-        count = sum(each.summary == region.summary for each in callees)
-        name = f"{function.name}_{region.name}" + f"_{count + 1}" * bool(count)
+        name = namer.claim(f"{function.name}_{region.name}")
         captured = sorted(_captured(body), key=lambda each: each is not region.index)
         made = replace(function, name=name, summary=region.summary, body=body, arguments=tuple(captured))
         callees.append(outline(made, is_kernel=False))
@@ -28,6 +30,8 @@ def outline(function: ir.Function, is_kernel: bool = True) -> ir.Function:
         return list(map(replaced, block))
 
     def replaced(statement: ir.Statement) -> ir.Statement:
+        if not statement.BLOCKS:
+            return statement
         match statement:
             case ir.Region(results=()):
                 return ir.Evaluate(call(callee(statement)))
@@ -40,26 +44,24 @@ def outline(function: ir.Function, is_kernel: bool = True) -> ir.Function:
         return statement.map_blocks(visit)
 
     body = visit(function.body)
-    return replace(function, body=body, parameters=_parameters(function, body, is_kernel), callees=tuple(callees))
+    values = ir.values_in(body)
+    parameters = _parameters(function, values, is_kernel)
+    return replace(function, body=body, parameters=parameters, callees=tuple(callees), values=values)
 
 
-def _parameters(function: ir.Function, body: ir.Block, is_kernel: bool) -> tuple[Parameter, ...]:
+def _parameters(function: ir.Function, values: list[Value], is_kernel: bool) -> tuple[Parameter, ...]:
     """By role, and tensors in the spec's order. The runtime passes a tensor to a kernel with all its strides."""
-    used = dict.fromkeys(each for each in ir.values_in(body) if isinstance(each, Parameter))
+    used = dict.fromkeys(each for each in values if isinstance(each, Parameter))
     tensors = dict.fromkeys(each.source for each in used if each.role in ("pointer", "stride"))
     tensors |= dict.fromkeys(each.source[0].tensor for each in used if each.role == "descriptor")
     ordered = (each for each in (*function.tensors, *tensors) if each in tensors)
     passed = [each for tensor in ordered for each in ops.tensor_parameters(tensor) if is_kernel or each in used]
-    return tuple(sorted(dict.fromkeys((*passed, *used)), key=lambda each: get_args(Role).index(each.role)))
+    return tuple(sorted(dict.fromkeys((*passed, *used)), key=lambda each: _ROLES.index(each.role)))
 
 
 def _captured(body: ir.Block) -> list[Definition]:
-    own: set[Definition | None] = set()
+    statements = ir.statements(body)
+    own = {each for statement in statements for each in (*statement.binds, *statement.defines)}
     read = [each for each in ir.values_in(body) if isinstance(each, Definition)]
-    for statement in ir.statements(body):
-        own.update(getattr(statement, "targets", ()), getattr(statement, "results", ()))
-        own.add(getattr(statement, "index", None))
-        for carry in getattr(statement, "carries", ()):
-            own.update((carry.inner, carry.result))
-            read.append(carry.initial)
+    read += [each.initial for loop in statements if isinstance(loop, ir.Loop) for each in loop.carries]
     return [each for each in dict.fromkeys(read) if each not in own]

@@ -105,6 +105,7 @@ Operand = Expr | bool | int | str
 class Const(Expr):
     """A number or truth value, or the name of a function or type."""
 
+    IS_LITERAL = True
     value: bool | int | float | str
 
 

@@ -10,40 +10,46 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 N = TypeVar("N", bound="Node")
-_NUMBERS = (bool, int, float)
-
-
-class _Interned(type):
-    nodes: ClassVar[weakref.WeakValueDictionary[tuple[Any, ...], Any]] = weakref.WeakValueDictionary()
-    __dataclass_fields__: dict[str, Any]
-
-    def __call__(cls, *parts: Any, **named: Any) -> Any:
-        if named or len(parts) < len(cls.__dataclass_fields__):
-            parts = tuple(super().__call__(*parts, **named)._parts())
-        # repr keeps 1, 1.0, true and the two zeros apart.
-        key = (cls, *[repr(part) if type(part) in _NUMBERS else part for part in parts])
-        if (node := _Interned.nodes.get(key)) is None:
-            node = _Interned.nodes.setdefault(key, super().__call__(*parts))
-        return node
+_interned: weakref.WeakValueDictionary[tuple[type, object], Any] = weakref.WeakValueDictionary()
 
 
 @dataclass_transform(eq_default=False, frozen_default=True)
-@dataclass(frozen=True, eq=False)
-class Node(metaclass=_Interned):
-    """Each subclass is a frozen dataclass too."""
+@dataclass(frozen=True, eq=False, init=False)
+class Node:
+    """Each subclass is a frozen dataclass too. It has no metaclass, which would slow every `isinstance`."""
+
+    IS_LITERAL: ClassVar[bool] = False  # it goes by its repr, which keeps 1, 1.0, true and the two zeros apart
+    __match_args__: ClassVar[tuple[str, ...]]  # its fields
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, eq=False)(cls)
+        dataclass(frozen=True, eq=False, init=False)(cls)
+
+    def __new__(cls, *parts: Any, **named: Any) -> Self:
+        fields = cls.__match_args__
+        if named or len(parts) != len(fields):
+            parts += tuple(named.pop(each) if each in named else getattr(cls, each) for each in fields[len(parts) :])
+            assert not named and len(parts) == len(fields), f"{cls.__name__} takes {fields}"
+        key = cls, repr(parts) if cls.IS_LITERAL else parts
+        node: Self | None = _interned.get(key)
+        if node is None:
+            node = object.__new__(cls)
+            node.__dict__.update(zip(fields, parts))  # noqa: B905
+            node.__post_init__()
+            node = _interned.setdefault(key, node)
+        return node
+
+    def __post_init__(self) -> None:
+        pass
 
     @cached_property
     def children(self) -> tuple[Any, ...]:
         flat = (item for part in self._parts() for item in (part if isinstance(part, tuple) else (part,)))
         return tuple(item for item in flat if isinstance(item, Node))
 
-    def map_children(self: N, change: Callable[[Any], Node]) -> N:
+    def map_children(self, change: Callable[[Any], Node]) -> Self:
         def apply(part: Any) -> Any:
             if isinstance(part, tuple):
                 return tuple(map(apply, part))
@@ -54,7 +60,7 @@ class Node(metaclass=_Interned):
         return self if changed == parts else type(self)(*changed)
 
     def _parts(self) -> list[Any]:
-        return [getattr(self, name) for name in self.__dataclass_fields__]
+        return [getattr(self, name) for name in self.__match_args__]
 
 
 def walk(*roots: N, skipping: Iterable[N] = ()) -> Iterator[N]:

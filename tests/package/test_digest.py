@@ -2,6 +2,7 @@
 
 import pytest
 
+from kdsl.codegen import wrapping
 from kdsl.package import linker, render_package
 from kdsl.package.digest import variant_digest
 from kdsl.package.printing import Call
@@ -98,7 +99,7 @@ def digest(helpers):
         terms = [tuple(parts[each].split(" = ")) for each in ("term", "other term")]
         scratch = [Call("Tensor", (parts["scratch"], "f32", ("M",)))]
         variant = Call("Variant", (), {"launches": [launch], "terms": terms, "scratch": scratch})
-        return variant_digest(variant, linker.kernel_source([parts["functions"]]))
+        return variant_digest(variant, linker.kernel_source(parts["functions"].split("\n\n")))
 
     return digest
 
@@ -117,7 +118,8 @@ def digests_of(text):
         [("axis", "dimension"), ("GAIN", "SCALE"), ("def sum", "def total"), ("kl.sum", "kl.total")],
         [("as kl", "as helpers"), ("kl.", "helpers.")],
         [('"""Adds."""', "# A comment."), ("Along an axis", "Other words"), ("comes last", "is here")],
-        [("tl.arange(0, BLOCK)", "(\n        tl.arange(0, BLOCK,)\n    )")],
+        [("start + GAIN * tl.sum(tile, axis)", "(\n        start + (GAIN * tl.sum(tile, axis,))\n    )")],
+        [("start", "initial"), ("tile,", "unused,")],
         [("x + 17", "x + 18"), ("tl.max(tile)", "tl.min(tile)")],
         [("kl.max(5)", "kl.max(6)")],
         [("launch.block", "launch.step"), ("* 7", "* 8"), ("partial", "sums")],
@@ -142,6 +144,9 @@ def test_it_is_blind_to(digest, edits):
         ('["count"]', '["pointer"]'),
         ("BLOCK: tl.constexpr", "BLOCK"),
         ("tl.load", "tl.abs"),
+        ("start + GAIN * tl.sum(tile, axis)", "(start + GAIN) * tl.sum(tile, axis)"),
+        ("    lanes = tl", "    if count:\n        count = 1\n    lanes = tl"),
+        ("tl.sum(tile, axis)", "tl.sum(tile, axis=axis)"),
         ("cdiv(N", "cdiv(M"),
         ("tile.n * 4", "tile.n * 2"),
     ],
@@ -153,7 +158,7 @@ def test_it_changes_with(digest, edit):
 
 def test_it_is_the_same_in_every_version_of_python(digest):
     """A change to this number makes every user's entries stale at the next build."""
-    assert digest() == "cf20f883ea9b"
+    assert digest() == "fe516cf01f38"
 
 
 def test_a_specs_docstring_comments_and_own_names_do_not_count():
@@ -166,6 +171,20 @@ def test_a_knobs_range_and_the_other_variants_do_not_count():
     assert narrowed == {"looped": digests_of(NORM)["looped"]}
 
 
+def test_where_lines_are_wrapped_does_not_count(monkeypatch):
+    before = render_package(load_text(ATTENTION))
+    monkeypatch.setattr(wrapping, "WIDTH", 70)
+    after = render_package(load_text(ATTENTION))
+    assert after.files["_mix.py"] != before.files["_mix.py"]
+    assert after.digests == before.digests
+
+
+def test_a_string_binds_no_name(helpers):
+    helpers({name: text for name, text in PARTS.items() if name.endswith(".py")})
+    source = linker.kernel_source(['def first(x):\n    tl.device_assert(kl.sum(x, 0), "for kl in 0..N")\n'])
+    assert len(source.definitions["first"].linked.callees) == 1
+
+
 def test_an_edit_to_the_maths_changes_every_variant():
     before, after = digests_of(ATTENTION), digests_of(ATTENTION.replace("0.25", "0.75"))
     assert "hopper" in before
@@ -174,7 +193,7 @@ def test_an_edit_to_the_maths_changes_every_variant():
 
 def test_only_the_helpers_that_are_reached_are_copied(helpers):
     helpers({name: text for name, text in PARTS.items() if name.endswith(".py")})
-    reached = linker.reached([linker.kernel_source([PARTS["functions"]]).definitions["first"]])
+    reached = linker.reached([linker.kernel_source(PARTS["functions"].split("\n\n")).definitions["first"]])
     sums = PARTS["rows/sums.py"].partition("\n\n@triton.jit\ndef max")[0].replace("GAIN, unused", "GAIN")
     assert linker.helper_files(name for each in reached for name in each.linked.globals) == {
         "_kdsl_device/__init__.py": "",
