@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul_backward",
-    digest="e8782597648f",
+    digest="f7237ae8a41a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -24,7 +24,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="2ac9d53ce637",
+            digest="c95bbd6a260b",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="act_and_mul",
-    digest="c0bfdf49e266",
+    digest="6ec8c08b45db",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="d2cb693e37fe",
+            digest="335014e3ba22",
             preferred="True",
             knobs=(
                 runtime.Knob(

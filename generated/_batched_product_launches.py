@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="batched_product",
-    digest="0049cacd6068",
+    digest="0c6f43124436",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -21,7 +21,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="508a11073b24",
+            digest="7094b047476d",
             preferred="not (K <= 9 and (N <= 9 or M <= 9))",
             knobs=(
                 runtime.Knob(
@@ -278,7 +278,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f997d8c910d6",
+            digest="a2ee575957d7",
             applies="K <= 9 and (N <= 9 or M <= 9)",
             preferred="True",
             knobs=(

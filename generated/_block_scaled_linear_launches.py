@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear",
-    digest="2bb1c66d89f0",
+    digest="db8ab842ff69",
     signature=runtime.Signature(
         sizes=("M", "K", "N"),
         tensors=(
@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="8e71f0739b94",
+            digest="7c21ba8b8437",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 64), 16)"),
@@ -368,7 +368,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="9702d3501e31",
+            digest="dd68562fc085",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else 128) > 0"

@@ -211,4 +211,4 @@ def cross_entropy_looped(
     )
 
 
-KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="6ca4bd86a60c")
+KERNEL = runtime.Kernel(cross_entropy, DESCRIPTION, digest="71bc88377686")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy_backward",
-    digest="29d3716b6339",
+    digest="70452da90bc8",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="8c8d334ff5a2",
+            digest="240b745e223a",
             preferred=(
                 "M < 4 * gpu.sms and V > 16384 and (not launch.l2_tile or 10 * M < 7 * gpu.sms * cdiv(M, gpu.sms))"
             ),
@@ -128,7 +128,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="e0b91f66f445",
+            digest="d47c96ecacbb",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -192,7 +192,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="3e7a41ce021a",
+            digest="ad3c8cd542d4",
             preferred="True",
             knobs=(
                 runtime.Knob(

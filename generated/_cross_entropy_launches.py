@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cross_entropy",
-    digest="6ca4bd86a60c",
+    digest="71bc88377686",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="d972bebb2429",
+            digest="cfea6210fbe4",
             preferred="M < 4 * gpu.sms and V > 16384",
             knobs=(
                 runtime.Knob(
@@ -142,7 +142,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="961f4c012eb7",
+            digest="b4ab3a5b3a59",
             preferred="next_power_of_2(V) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -210,7 +210,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="c1aa1ea5e0b6",
+            digest="ffa806c77907",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="expert_linear",
-    digest="9e4d50a6b95f",
+    digest="4cbbedf57e55",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="a56656c69f1d",
+            digest="fea7af75b182",
             applies="E + 1 <= 16384",
             preferred="True",
             knobs=(
@@ -252,7 +252,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="605571fd374a",
+            digest="659f084197c1",
             applies="E + 1 > 16384",
             preferred="True",
             knobs=(

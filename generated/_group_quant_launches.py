@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="group_quant",
-    digest="704087877f27",
+    digest="e3639a3b5150",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,7 +32,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="0e0e9b6c1df3",
+            digest="ae8a7e6f7a57",
             preferred=(
                 "M * (N / group) < 4 * gpu.sms and group > 16384"
                 " and (not launch.l2_tile or 10 * M * (N / group) < 7 * gpu.sms * cdiv(M * (N / group), gpu.sms))"
@@ -182,7 +182,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="d6401ce63306",
+            digest="e8df44b5e885",
             preferred="next_power_of_2(group) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -261,7 +261,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="f96fa935d5b6",
+            digest="dec2f81a7a0f",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="int4_linear",
-    digest="ba6237a09573",
+    digest="782dd61fe7ca",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="b7c9d98b7aa6",
+            digest="057e0602dc1f",
             preferred="True",
             knobs=(
                 runtime.Knob("tile.m", (16, 32, 64, 128, 256), "max(fit(launch.height, 128), 16)"),

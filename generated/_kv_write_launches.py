@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kv_write",
-    digest="3faeebfe53d9",
+    digest="77d1345460f9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="split",
-            digest="cbb0ef2457f4",
+            digest="7788856e0792",
             preferred="N * G < 4 * gpu.sms and D > 16384",
             knobs=(
                 runtime.Knob(
@@ -148,7 +148,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="row",
-            digest="7c06008dd3cf",
+            digest="e29765464ef1",
             preferred="max(next_power_of_2(D), next_power_of_2(E)) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -233,7 +233,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="af98fc0fd4cf",
+            digest="7fe896d610f5",
             preferred="True",
             knobs=(
                 runtime.Knob(

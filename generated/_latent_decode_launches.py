@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="3d99e9ae79c5",
+    digest="b307348902ef",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -36,7 +36,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="37bce7dfa78a",
+            digest="c2247a75e2db",
             applies="D <= 1024 and E <= 512",
             preferred="True",
             knobs=(
@@ -210,7 +210,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="759eeee5d0a8",
+            digest="cd96f7071580",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D > 32 and D <= 256 and D % 16 == 0"
                 " and E > 32 and E <= 256 and E % 16 == 0 and aligned.q and stride1.q == 1 and stride3.q % 16 == 0"
@@ -320,7 +320,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="a5ce32d4f3ea",
+            digest="49be64a64d6f",
             applies="not (D <= 1024 and E <= 512)",
             preferred="True",
             knobs=(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="layer_norm_backward",
-    digest="ee0788728f2e",
+    digest="04f6e2f7d03a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="bf8b4717b833",
+            digest="80b204b947e0",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -132,7 +132,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="3a65cf3a27c8",
+            digest="7912f3f87846",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -306,7 +306,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="b6e70f63045e",
+            digest="2d31186a0468",
             preferred="True",
             knobs=(
                 runtime.Knob(

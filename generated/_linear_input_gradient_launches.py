@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_input_gradient",
-    digest="4254c615b510",
+    digest="6b568fdfbf0d",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -26,7 +26,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="92b12209dd9b",
+            digest="40fe3dd8510f",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear",
-    digest="7a681b735b3b",
+    digest="110106323165",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -39,7 +39,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="a47bd0b0b821",
+            digest="04de480f03ad",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_weight_gradient",
-    digest="5c371d511039",
+    digest="0af72452279e",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="23b5fd0544fd",
+            digest="5422c7ec17f8",
             preferred="True",
             knobs=(
                 runtime.Knob(

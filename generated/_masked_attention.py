@@ -623,4 +623,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="a36c85b8a6b1")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="648f964a17b6")

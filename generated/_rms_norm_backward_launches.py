@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rms_norm_backward",
-    digest="0d256ec3a12a",
+    digest="b527fc7278f1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="columns",
-            digest="ead3da0ea583",
+            digest="636d60631866",
             preferred="next_power_of_2(N) <= 16384",
             knobs=(
                 runtime.Knob(
@@ -127,7 +127,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="split",
-            digest="2d8cbbfed24f",
+            digest="27f8f20fe4e2",
             preferred="M < 4 * gpu.sms and N > 16384",
             knobs=(
                 runtime.Knob(
@@ -266,7 +266,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="df74899ce667",
+            digest="db1b81226efe",
             preferred="True",
             knobs=(
                 runtime.Knob(

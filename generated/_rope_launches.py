@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="rope",
-    digest="dd34080c55fa",
+    digest="4d9262a748b7",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -27,7 +27,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="tiled",
-            digest="da7e97386b93",
+            digest="f043d038bf7e",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="scaled_linear",
-    digest="47f9d19d7fd2",
+    digest="f6dfb3b73cff",
     signature=runtime.Signature(
         types=(
             ("Q", ("e4m3", "e5m2", "i8")),
@@ -29,7 +29,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="product",
-            digest="5cbc0b70d1a5",
+            digest="1dacb76033e6",
             applies="K < 131072 or Q != 'i8'",
             preferred="True",
             knobs=(
@@ -396,7 +396,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="88411e2014cf",
+            digest="7adebf129f70",
             applies=(
                 "gpu.capability == 90 and gpu.tma and aligned.x"
                 " and (stride2.x if stride2.x == 1 else stride1.x) == 1 and (M if stride2.x == 1 else K) > 0"
@@ -480,7 +480,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="87c31d5686e1",
+            digest="3b1d8589f184",
             applies="not (K < 131072 or Q != 'i8')",
             preferred="True",
             knobs=(
