@@ -5,7 +5,8 @@ from pathlib import Path
 
 from kdsl.cli import specs
 from kdsl.cli.explain import describe_plan
-from kdsl.codegen.printer import print_function
+from kdsl.codegen.printer import print_functions
+from kdsl.codegen.wrapping import wrap
 from kdsl.diagnostics import error
 from kdsl.ir.dump import dump
 from kdsl.ir.verifier import verify
@@ -42,7 +43,7 @@ def _after(stage: str, kernel: Kernel) -> Iterator[str]:
             for name, function in launch_stages(plan, variant, launch, title):
                 verify(function)
                 yield from dump(function) if name == stage else ()
-            yield print_function(function) if stage == "triton" else ""
+            yield from map(wrap, print_functions(function)) if stage == "triton" else [""]
 
 
 def _equations(equations: tuple[Equation, ...]) -> list[str]:

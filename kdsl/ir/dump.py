@@ -1,26 +1,30 @@
 """A function as typed SSA text, for `kdsl explain --dump`."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from kdsl.ir import statements as ir
 from kdsl.ir.printing import Texts, name_of
-from kdsl.ir.values import Definition, Item, Type, Value
+from kdsl.ir.values import Definition, Item, Named, Results, Type, Value
 from kdsl.semantics.graph import walk
 
 
 def dump(function: ir.Function) -> Iterator[str]:
     """A value is listed before its first use, wherever it is computed. `let` shows where a pass has put it."""
-    texts = Texts()
+    texts, numbers = Texts(), itertools.count()
 
     def lines(block: ir.Block, listed: set[Value], indent: str) -> Iterator[str]:
         for statement in block:
-            for value in list(walk(*statement.operands, skipping=listed)):
-                listed.add(value)
-                if not value.args or value.is_static:
+            values = list(walk(*statement.operands, skipping=listed))
+            listed.update(values)
+            named = (each.args[0] for each in values if isinstance(each, Named | Results))
+            inline = {each for each in named if not name_of(each) and each not in function.names}
+            for value in values:
+                if not value.args or value.is_static or value.has_effects or value in inline:
                     texts.add(value, _versions([value]) if isinstance(value, Definition) else "")
                     continue
                 name = function.names.get(value) or name_of(value)
-                label = texts.add(value, texts.get(value) or f"%{name}{'.' * bool(name)}{len(texts)}")
+                label = texts.add(value, f"%{name}{'.' * bool(name)}{next(numbers)}")
                 text = f"{texts[value.args[0]]}[{value.at}]" if isinstance(value, Item) else texts.spell(value)[0]
                 yield f"{indent}{label}{_type(value.type)} = {text}"
             yield indent + _head(statement, texts)

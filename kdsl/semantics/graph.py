@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 N = TypeVar("N", bound="Node")
 _interned: weakref.WeakValueDictionary[tuple[type, object], Any] = weakref.WeakValueDictionary()
@@ -35,10 +35,10 @@ class Node:
         key = cls, repr(parts) if cls.IS_LITERAL else parts
         node: Self | None = _interned.get(key)
         if node is None:
-            node = object.__new__(cls)
-            node.__dict__.update(zip(fields, parts))  # noqa: B905
-            node.__post_init__()
-            node = _interned.setdefault(key, node)
+            made = object.__new__(cls)
+            made.__dict__.update(zip(fields, parts))  # noqa: B905
+            made.__post_init__()
+            node = cast(Self, _interned.setdefault(key, made))
         return node
 
     def __post_init__(self) -> None:
